@@ -1,0 +1,12 @@
+"""The compiler, installed as ``jitquant.passes``.
+
+``flatten`` turns a ScriptModule into a ``Program``, ``run`` applies passes to it by name, and
+``Program.to_module`` turns it back. ``PASSES`` lists the passes.
+"""
+
+from . import pipelines
+from .flatten import flatten
+from .program import Program
+from .runner import PASSES, Pass, register_pass, run, run_on_module
+
+__all__ = ["PASSES", "Pass", "Program", "flatten", "pipelines", "register_pass", "run", "run_on_module"]

@@ -1,0 +1,74 @@
+"""What a node does besides computing its results."""
+
+from ..bridge import types
+from ..ir import Node, Value, constant
+from ..ir.graph import GET_STATE
+
+_TRUSTED_NAMESPACES = ("aten::", "quantized::", "onednn::", "prim::")
+
+_PURE_PRIMITIVES = {GET_STATE} | {
+    f"prim::{name}"
+    for name in (
+        "If Loop ListConstruct ListUnpack TupleConstruct TupleUnpack TupleIndex TupleSlice "
+        "DictConstruct unchecked_cast isinstance Uninitialized ConstantChunk CreateObject GetAttr "
+        "EnumName EnumValue tolist"
+    ).split()
+}
+_PURE_WITHOUT_SCHEMA = {"aten::__getitem__", "aten::format", "aten::percentFormat"}
+_NOISY = {"aten::wait", "aten::manual_seed", "aten::backward", "prim::Enter", "prim::Exit", "prim::fork"}
+
+# These can return their input, or a view of it, though their schemas do not say so.
+_UNDECLARED_VIEWS = {
+    f"aten::{name}"
+    for name in (
+        "dropout feature_dropout alpha_dropout feature_alpha_dropout type_as einsum meshgrid "
+        "broadcast_tensors atleast_1d atleast_2d atleast_3d _unsafe_view unsafe_chunk unsafe_split "
+        "unsafe_split_with_sizes dequantize sum_to_size conj_physical cartesian_prod to_dense "
+        "_pack_padded_sequence wait"
+    ).split()
+}
+_READS_METADATA = {"aten::size", "aten::dim", "aten::numel", "prim::device", "prim::is_nested", "prim::shape"}
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether the node may do anything to its inputs: a call, a custom op or an unknown primitive."""
+    if node.signature is None:
+        return node.kind not in _PURE_PRIMITIVES and node.kind not in _PURE_WITHOUT_SCHEMA
+    return not node.kind.startswith(_TRUSTED_NAMESPACES)
+
+
+def written_inputs(node: Node) -> list[Value]:
+    if node.signature is None:
+        return []
+    written = [node.inputs[index] for index in node.signature.writes]
+    if node.kind in ("quantized::conv2d_add", "quantized::conv2d_add_relu"):
+        written.append(node.arg("qaccum"))
+    elif node.has_arg("running_mean"):
+        flags = [node.arg(name) for name in ("training", "use_input_stats") if node.has_arg(name)]
+        if any(constant(flag) is not False for flag in flags):
+            written += [node.arg("running_mean"), node.arg("running_var")]
+    return written
+
+
+def has_effects(node: Node) -> bool:
+    if node.blocks:
+        return any(has_effects(inner) for block in node.blocks for inner in block)
+    if is_opaque(node) or node.kind in _NOISY or bool(written_inputs(node)):
+        return True
+    return all(value.type == types.NONE for value in node.outputs) and node.kind not in _PURE_PRIMITIVES
+
+
+def returns_fresh_tensors(node: Node) -> bool:
+    """Whether the node is a tensor op whose results share no memory with anything older."""
+    if node.signature is None or node.signature.returns_alias or is_opaque(node):
+        return False
+    return node.kind not in _UNDECLARED_VIEWS and all(r.type == types.TENSOR for r in node.signature.returns)
+
+
+def reads_only_metadata(node: Node) -> bool:
+    return node.kind in _READS_METADATA or (node.kind == "aten::len" and node.inputs[0].is_tensor)
+
+
+def data_users(value: Value) -> list[Node]:
+    """The users that need the tensor's elements, not just its shape."""
+    return [user for user in value.users if not reads_only_metadata(user)]

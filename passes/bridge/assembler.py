@@ -1,0 +1,267 @@
+"""Builds a new ScriptModule from state and method bodies.
+
+Weights become attributes rather than graph constants: torch never frees a compiled graph, so a
+constant would outlive the module.
+"""
+
+import copy
+import io
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.jit import _recursive, _state
+
+from ..ir.graph import Block, Constant
+from . import types
+from .signatures import REQUIRED, Signature
+from .writer import GraphWriter
+
+_C: Any = torch._C
+
+_LARGEST_LITERAL = 1
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An attribute. Its role is attribute, parameter, buffer, module, packed (a module that never
+    changes, so copies may share it) or boxed (see ``box``)."""
+
+    value: Any
+    type: types.Type
+    role: str = "attribute"
+
+    @classmethod
+    def of_module(cls, module: torch.jit.ScriptModule) -> "Slot":
+        return cls(module._c, module._c._type(), "module")
+
+    def as_module(self) -> torch.jit.ScriptModule:
+        return wrap(self.value)
+
+
+@dataclass
+class Method:
+    signature: Signature
+    body: Block
+
+
+def wrap(module: Any) -> torch.jit.ScriptModule:
+    """The Python face of a raw C++ module."""
+    wrapped: torch.jit.ScriptModule = _recursive.wrap_cpp_module(module)
+    return wrapped
+
+
+def is_raw_module(candidate: object) -> bool:
+    return isinstance(candidate, _C.ScriptModule)
+
+
+def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
+    """Make the Python object ``model`` stand for ``new``."""
+    inner = model.__dict__.get("_actual_script_module")
+    if inner is not None:
+        rebind(inner, new)
+        # A traced module forwards to its inner module, but caches the methods that it was asked for.
+        for name, value in list(model.__dict__.items()):
+            if isinstance(value, _C.ScriptMethod):
+                del model.__dict__[name]
+    else:
+        model.__dict__.clear()
+        model.__dict__.update(new.__dict__)
+        model.__dict__["_modules"] = _recursive.torch.jit._script.OrderedModuleDict(
+            new._c, dict(new._modules.items())
+        )
+
+
+def reload(model: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """What a user would get from saving and loading the model."""
+    archive = io.BytesIO()
+    torch.jit.save(model, archive)
+    archive.seek(0)
+    loaded: torch.jit.ScriptModule = torch.jit.load(archive)
+    return loaded
+
+
+def tensors_in(data: Any) -> Iterator[torch.Tensor]:
+    if isinstance(data, torch.Tensor):
+        yield data
+    elif isinstance(data, list | tuple | dict):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from tensors_in(item)
+
+
+def identity(data: Any) -> Hashable:
+    """A key that is equal for two views of the same elements, and for equal plain values."""
+    if isinstance(data, torch.Tensor) and data.layout == torch.strided and not data.is_quantized:
+        return (data.data_ptr(), data.dtype, tuple(data.shape), data.stride())
+    if isinstance(data, list | tuple):
+        return tuple(map(identity, data))
+    return data if data is None or isinstance(data, int | float | str) else (id(data),)
+
+
+def private_state(state: Mapping[str, Slot]) -> dict[str, Slot]:
+    """A deep copy in which attributes that shared memory still do."""
+    memo: dict[Any, Any] = {}
+    detached = {id(t): t.detach() for slot in state.values() for t in tensors_in(slot.value)}
+    for slot in state.values():
+        for tensor in tensors_in(slot.value):
+            twin = copy.deepcopy(detached[id(tensor)], memo)
+            memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    # Modules get no memo, so that two slots that hold one prototype become two modules.
+    return {
+        path: slot
+        if slot.role == "packed"
+        else replace(slot, value=copy.deepcopy(slot.value, None if slot.role == "module" else memo))
+        for path, slot in state.items()
+    }
+
+
+def box(graph: Any, value: Any, argument: Any) -> Any:
+    """A module whose attribute ``value`` holds what ``graph`` computes from ``argument``."""
+    holder = _instantiate("Box", {"value": Slot(None, value.type(), "boxed")}, {}, "")
+    target = graph.addInput().setType(holder._type())
+    graph.appendNode(graph.create("prim::SetAttr", [target, value], 0)).s_("name", "value")
+    _C._jit_interpret_graph(graph, (argument, holder))
+    return holder
+
+
+def _unbox(holder: Any, module: Any, name: str, type_: types.Type) -> None:
+    graph = _C.Graph()
+    source, target = (graph.addInput().setType(m._type()) for m in (holder, module))
+    get = graph.appendNode(graph.create("prim::GetAttr", [source], 1)).s_("name", "value")
+    value = get.output().setType(type_)
+    graph.appendNode(graph.create("prim::SetAttr", [target, value], 0)).s_("name", name)
+    _C._jit_interpret_graph(graph, (holder, module))
+
+
+def assemble(
+    name: str, state: Mapping[str, Slot], methods: Mapping[str, Method], share_weights: bool
+) -> torch.jit.ScriptModule:
+    """A module that owns a copy of ``state``. With ``share_weights`` its constants are not copied."""
+    slots = private_state(state)
+    stored = _store_constants(methods, slots, share_weights)
+    attribute_types: dict[str, types.Type] = {}
+    module = _instantiate(name, slots, attribute_types, "")
+    for method_name, method in methods.items():
+        graph = _declare(module, method_name, method.signature)
+        writer = GraphWriter(graph, lambda c: stored.get(identity(c.data)), attribute_types.__getitem__)
+        writer.write(method.body)
+        graph.lint()
+    # A class's methods die with the archive that they came from, so take them along.
+    return reload(wrap(module)) if _uses_classes(slots, methods) else wrap(module)
+
+
+def _uses_classes(slots: Mapping[str, Slot], methods: Mapping[str, Method]) -> bool:
+    bodies = [method.body for method in methods.values()]
+    return (
+        any(slot.role == "boxed" for slot in slots.values())
+        or any(types.holds_objects(value.type) for body in bodies for value in body.parameters)
+        or any(node.kind == "prim::CreateObject" for body in bodies for node in body.walk())
+    )
+
+
+def _fits_in_graph(data: Any) -> bool:
+    if isinstance(data, torch.Tensor):
+        return data.numel() <= _LARGEST_LITERAL and not data.is_quantized
+    if isinstance(data, list):
+        return {type(item) for item in data} in (set(), {int}, {float}, {bool})
+    return not isinstance(data, tuple | dict | torch.ScriptObject)
+
+
+def _store_constants(
+    methods: Mapping[str, Method], slots: dict[str, Slot], share: bool
+) -> dict[Hashable, str]:
+    """Give each large constant an attribute, named after its first use."""
+    stored: dict[Hashable, str] = {}
+    for method in methods.values():
+        for node in (*method.body.walk(), method.body.end):
+            for user in (node, *(block.end for block in node.blocks)):
+                for index, value in enumerate(user.inputs):
+                    if not isinstance(value, Constant) or _fits_in_graph(value.data):
+                        continue
+                    if identity(value.data) not in stored:
+                        arguments = user.signature.arguments if user.signature else ()
+                        role = arguments[index].name if index < len(arguments) else "constant"
+                        stem = re.sub(r"\W", "_", f"_{user.path}_{role}", flags=re.ASCII).lower()
+                        name = _unused("_" + stem.lstrip("_"), slots, len(stored))
+                        stored[identity(value.data)] = name
+                        slots[name] = Slot(_detached(value.data, share), value.type)
+    return stored
+
+
+def _unused(name: str, slots: Mapping[str, Slot], number: int) -> str:
+    return f"{name}_{number}" if name in slots or name in vars(torch.nn.Module()) else name
+
+
+def _detached(data: Any, share: bool) -> Any:
+    if isinstance(data, torch.Tensor):
+        return data.detach() if share else data.detach().clone()
+    if isinstance(data, dict):
+        return {key: _detached(item, share) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        items = [_detached(item, share) for item in data]
+        return items if isinstance(data, list) else tuple(items)
+    return data
+
+
+def _instantiate(
+    name: str, slots: Mapping[str, Slot], attribute_types: dict[str, types.Type], prefix: str
+) -> Any:
+    """A module with no methods. Dotted paths become submodules."""
+    own = {"training": Slot(False, types.BOOL)}
+    nested: dict[str, dict[str, Slot]] = {}
+    for path, slot in slots.items():
+        head, dot, rest = path.partition(".")
+        if dot:
+            nested.setdefault(head, {})[rest] = slot
+        else:
+            own[head] = slot
+    for head, inner in nested.items():
+        child = _instantiate("Scope", inner, attribute_types, f"{prefix}{head}.")
+        own[head] = Slot(child, child._type(), "module")
+
+    builder = _C.ConcreteModuleTypeBuilder(type(name, (torch.nn.Module,), {"__module__": "quantized"}))
+    for key, slot in own.items():
+        attribute_types[prefix + key] = slot.type
+        if slot.role in ("module", "packed"):
+            builder.add_module(key, _C.ConcreteModuleType.from_jit_type(slot.type))
+        else:
+            builder.add_attribute(key, slot.type, slot.role == "parameter", slot.role == "buffer")
+    module = _C._create_module_with_type(builder.build().jit_type)
+    for key, slot in own.items():
+        if slot.role != "boxed":
+            module.setattr(key, slot.value)
+        elif slot.value is not None:
+            _unbox(slot.value, module, key, slot.type)
+    return module
+
+
+def _declare(module: Any, name: str, signature: Signature) -> Any:
+    """Add a method with this signature, and return its empty graph.
+
+    Only the compiler can make a method, so this compiles a stub. Its types are named through
+    stand-in classes, which works for named tuples and classes that have no Python source.
+    """
+    arguments = signature.arguments
+    wanted = [argument.type for argument in (*arguments, *signature.returns)]
+    stand_ins = {f"T{index}": type(f"T{index}", (), {}) for index in range(len(wanted))}
+    parameters = [f"{argument.name}: T{index}" for index, argument in enumerate(arguments)]
+    if any(argument.keyword_only for argument in arguments):
+        parameters.insert([argument.keyword_only for argument in arguments].index(True), "*")
+    text = f"def {name}({', '.join(['self', *parameters])}) -> T{len(arguments)}:\n  raise Error()\n"
+    defaults = {a.name: a.default for a in arguments if a.default is not REQUIRED}
+    registry: dict[type, Any] = _state._script_classes
+    registry.update(zip(stand_ins.values(), wanted, strict=True))
+    try:
+        _C.ConcreteModuleType.from_jit_type(module._type())._create_methods_and_properties(
+            [], [], [_C._parse_source_def(text)], [{**stand_ins, "Error": Exception}.get], [defaults]
+        )
+    finally:
+        for stand_in in stand_ins.values():
+            del registry[stand_in]
+    graph = module._get_method(name).graph
+    graph.eraseOutput(0)
+    for node in reversed(list(graph.nodes())):
+        node.destroy()
+    return graph

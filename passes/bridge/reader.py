@@ -1,0 +1,76 @@
+"""Translates torch's graphs into the IR."""
+
+import functools
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+
+from ..ir.graph import Block, Constant, Node, Value
+from . import signatures, types
+from .quiet import quiet
+
+_C: Any = torch._C
+
+CALL_MODULE = "jitquant::call_module"
+
+
+def read_method(graph: Any, module_classes: Container[str]) -> Block:
+    """A copy of ``graph`` with functions inlined, and calls on modules left as ``CALL_MODULE``.
+
+    Torch's inliner would flatten those too, and lose the module paths.
+    """
+    graph = graph.copy()
+    for call in graph.findAllNodes("prim::CallMethod"):
+        if call.inputsAt(0).type().annotation_str in module_classes:
+            hidden = graph.create(CALL_MODULE, list(call.inputs()), 1).insertBefore(call)
+            hidden.s_("name", call.s("name")).output().setType(call.output().type())
+            call.replaceAllUsesWith(hidden)
+            call.destroy()
+    _C._jit_pass_inline(graph)
+    _C._jit_pass_erase_shape_information(graph)
+    return _read_graph(graph)
+
+
+@functools.cache
+def read_function(function: Callable[..., Any]) -> Block:
+    with quiet():
+        return read_method(torch.jit.script(function).graph, ())
+
+
+def _read_graph(graph: Any) -> Block:
+    block = Block(_type(value) for value in graph.inputs())
+    _read_block(graph, block, {})
+    return block
+
+
+def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
+    values.update(zip((value.unique() for value in source.inputs()), block.parameters, strict=True))
+    for original in source.nodes():
+        if original.kind() == "prim::Constant":
+            output = original.output()
+            if output.type().kind() != "FunctionType":
+                values[output.unique()] = Constant(output.toIValue(), output.type())
+            continue
+        node = Node(
+            original.kind(),
+            [values[value.unique()] for value in original.inputs()],
+            map(_type, original.outputs()),
+            signatures.by_text(original.schema()),
+            {name: _attribute(original, name) for name in original.attributeNames()},
+        )
+        node.move_before(block.end)
+        for inner in original.blocks():
+            _read_block(inner, node.add_block(map(_type, inner.inputs())), values)
+        values.update(zip((value.unique() for value in original.outputs()), node.outputs, strict=True))
+    block.end.set_inputs([values[value.unique()] for value in source.outputs()])
+
+
+def _type(value: Any) -> types.Type:
+    type_ = value.type()
+    return types.TENSOR if types.is_tensor(type_) else type_
+
+
+def _attribute(node: Any, name: str) -> Any:
+    kind = node.kindOf(name)
+    return getattr(node, kind)(name)

@@ -1,0 +1,29 @@
+"""What jitquant raises and warns."""
+
+
+class JitquantError(Exception):
+    """Base of every error whose message is written for the user."""
+
+
+class ModelError(JitquantError, ValueError):
+    """The model cannot be read, or holds something that cannot be compiled."""
+
+
+class CalibrationError(JitquantError, ValueError):
+    """The calibration data is missing, unreadable or does not fit the model."""
+
+
+class ConfigError(JitquantError, ValueError):
+    """A qconfig, target or option cannot be used."""
+
+
+class PassError(JitquantError, RuntimeError):
+    """A pass failed or left invalid IR. The message names the pass."""
+
+
+class VerificationError(JitquantError, RuntimeError):
+    """The quantized model does not compute what it should."""
+
+
+class JitquantWarning(UserWarning):
+    """The result is usable, but something about it deserves a look."""

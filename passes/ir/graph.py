@@ -1,0 +1,255 @@
+"""Values, nodes and blocks.
+
+The form is TorchScript's: SSA with structured control flow, and torch's own op names. It differs
+in three ways. Constants are operands, not nodes, and nothing ever writes to one. Module attributes
+are reached by path, through ``state::get`` and ``state::set``. Every node knows its module path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..bridge import types
+from ..bridge.signatures import Signature
+from ..bridge.types import Type
+
+GET_STATE = "state::get"
+SET_STATE = "state::set"
+
+
+class Value:
+    """A node's result or a block's parameter."""
+
+    __slots__ = ("_uses", "node", "type")
+
+    def __init__(self, type_: Type, node: Node) -> None:
+        self.type = type_
+        self.node = node
+        self._uses: dict[Node, int] = {}
+
+    @property
+    def users(self) -> list[Node]:
+        return list(self._uses)
+
+    @property
+    def is_tensor(self) -> bool:
+        return types.is_tensor(self.type)
+
+    def made_by(self, *kinds: str) -> Node | None:
+        """The node that defines this value, if it is of one of these kinds."""
+        return self.node if self.node.kind in kinds else None
+
+    def replace_uses(self, new: Value, users: Iterable[Node] | None = None) -> None:
+        for user in self.users if users is None else users:
+            user.set_inputs([new if value is self else value for value in user.inputs])
+
+
+class Constant(Value):
+    """A value known at compile time. It belongs to no block and keeps no list of users."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: Any, declared: Type = None) -> None:
+        if isinstance(data, torch.dtype):
+            data = types.dtype_code(data)
+        super().__init__(types.of_data(data, declared), _CONSTANTS)
+        self.data = data
+
+
+def constant(value: Value, otherwise: Any = ...) -> Any:
+    """The data of a constant. An unknown value gives ``...``, as ``None`` is a constant too."""
+    return value.data if isinstance(value, Constant) else otherwise
+
+
+class Node:
+    """One operation.
+
+    ``path`` is the module whose code holds the op, and ``name`` identifies the op in its program.
+    ``origin`` is equal for copies of one op that sit in several public methods. ``rank`` is the
+    rank of the first input, where the op's original spelling enforced one.
+    """
+
+    __slots__ = (
+        "attrs", "block", "blocks", "inputs", "kind", "name", "next",
+        "origin", "outputs", "path", "prev", "rank", "signature",
+    )  # fmt: skip
+
+    block: Block
+    prev: Node
+    next: Node
+
+    def __init__(
+        self,
+        kind: str,
+        inputs: Sequence[Value] = (),
+        output_types: Iterable[Type] = (),
+        signature: Signature | None = None,
+        attrs: dict[str, Any] | None = None,
+        path: str = "",
+    ) -> None:
+        self.kind = kind
+        self.signature = signature
+        self.attrs = attrs or {}
+        self.path = path
+        self.name = ""
+        self.origin = ""
+        self.rank: int | None = None
+        self.blocks: list[Block] = []
+        self.outputs = [Value(type_, self) for type_ in output_types]
+        self.inputs: tuple[Value, ...] = ()
+        self.set_inputs(inputs)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name or self.path}>"
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def overload(self) -> str:
+        return self.signature.overload if self.signature else ""
+
+    @property
+    def erased(self) -> bool:
+        return not hasattr(self, "block")
+
+    def has_arg(self, name: str) -> bool:
+        return self.signature is not None and name in self.signature.positions
+
+    def arg(self, name: str) -> Value:
+        """The input that the op's schema calls ``name``."""
+        assert self.signature is not None
+        return self.inputs[self.signature.positions[name]]
+
+    def const(self, name: str) -> Any:
+        return constant(self.arg(name))
+
+    def set_arg(self, name: str, value: Value) -> None:
+        assert self.signature is not None
+        self.set_input(self.signature.positions[name], value)
+
+    def set_input(self, index: int, value: Value) -> None:
+        self.set_inputs((*self.inputs[:index], value, *self.inputs[index + 1 :]))
+
+    def set_inputs(self, inputs: Sequence[Value]) -> None:
+        for value in self.inputs:
+            value._uses.pop(self, None)
+        self.inputs = tuple(inputs)
+        for value in self.inputs:
+            if not isinstance(value, Constant):
+                value._uses[self] = 1
+
+    def add_block(self, parameter_types: Iterable[Type] = ()) -> Block:
+        self.blocks.append(Block(parameter_types, self))
+        return self.blocks[-1]
+
+    def move_before(self, anchor: Node) -> None:
+        if not self.erased:
+            self._unlink()
+        self.block, self.prev, self.next = anchor.block, anchor.prev, anchor
+        anchor.prev.next = anchor.prev = self
+
+    def replace_with(self, *values: Value) -> None:
+        """Hand this node's users over to ``values``, and erase it."""
+        for old, new in zip(self.outputs, values, strict=True):
+            old.replace_uses(new)
+        self.erase()
+
+    def erase(self) -> None:
+        self._unlink()
+        self._release()
+
+    def inherit(self, other: Node) -> None:
+        """Take over the identity of the op that this node replaces."""
+        self.path, self.name, self.origin, self.rank = other.path, other.name, other.origin, other.rank
+
+    def copy(self, inputs: Sequence[Value]) -> Node:
+        """A detached twin on other inputs, without blocks."""
+        output_types = [value.type for value in self.outputs]
+        twin = Node(self.kind, inputs, output_types, self.signature, dict(self.attrs))
+        twin.inherit(self)
+        return twin
+
+    def _unlink(self) -> None:
+        self.prev.next, self.next.prev = self.next, self.prev
+
+    def _release(self) -> None:
+        self.set_inputs(())
+        del self.block
+        for block in self.blocks:
+            for node in (*block, block.end):
+                node._release()
+
+
+_CONSTANTS = Node("prim::Constant")
+
+
+class Block:
+    """A sequence of nodes between a ``start`` that defines its parameters and an ``end`` that uses
+    its results. A block with no ``owner`` is a whole method."""
+
+    __slots__ = ("end", "owner", "start")
+
+    def __init__(self, parameter_types: Iterable[Type] = (), owner: Node | None = None) -> None:
+        self.owner = owner
+        self.start = Node("prim::Param", output_types=parameter_types)
+        self.end = Node("prim::Return")
+        self.start.block = self.end.block = self
+        self.start.next, self.end.prev = self.end, self.start
+
+    @property
+    def parameters(self) -> list[Value]:
+        return self.start.outputs
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.end.inputs
+
+    def __iter__(self) -> Iterator[Node]:
+        """The nodes that are here now, less those that are erased on the way."""
+        nodes = []
+        node = self.start.next
+        while node is not self.end:
+            nodes.append(node)
+            node = node.next
+        return (node for node in nodes if not node.erased)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node in program order, each before those nested in it."""
+        for node in self:
+            yield node
+            for block in node.blocks:
+                yield from block.walk()
+
+    def scopes(self) -> Iterator[Block]:
+        """This block, then those around it."""
+        block = self
+        while block.owner is not None:
+            yield block
+            block = block.owner.block
+        yield block
+
+    def copy_before(self, anchor: Node, arguments: Sequence[Value]) -> list[Value]:
+        """Splice a copy of this block in before ``anchor``, and return its results."""
+        return self._copy(anchor, dict(zip(self.parameters, arguments, strict=True)))
+
+    def copy(self) -> Block:
+        twin = Block(value.type for value in self.parameters)
+        twin.end.set_inputs(self.copy_before(twin.end, twin.parameters))
+        return twin
+
+    def _copy(self, anchor: Node, twins: dict[Value, Value]) -> list[Value]:
+        for node in self:
+            twin = node.copy([twins.get(value, value) for value in node.inputs])
+            twin.move_before(anchor)
+            for block in node.blocks:
+                inner = twin.add_block(value.type for value in block.parameters)
+                twins.update(zip(block.parameters, inner.parameters, strict=True))
+                inner.end.set_inputs(block._copy(inner.end, twins))
+            twins.update(zip(node.outputs, twin.outputs, strict=True))
+        return [twins.get(value, value) for value in self.results]

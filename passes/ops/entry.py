@@ -1,0 +1,82 @@
+"""The form of an entry in the op table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from ..ir import Builder, Constant, Node, Value
+from ..numerics import QParams
+from ..planning.request import Scheme
+
+
+class Worth(Enum):
+    """When an op is worth running on 8-bit activations."""
+
+    ALWAYS = auto()
+    """Even if its input has to be quantized for it."""
+    IF_ASKED = auto()
+    """Always under a qconfig; otherwise as ``IF_PRODUCED``."""
+    IF_AVAILABLE = auto()
+    """If every operand is quantized already, whether for this op or for another."""
+    IF_PRODUCED = auto()
+    """If the operand comes from a quantized op, so that no float original exists."""
+
+
+Derivation = Callable[[Node, QParams], QParams]
+
+
+def shared(node: Node, operand: QParams) -> QParams:
+    return operand
+
+
+@dataclass(frozen=True)
+class Op:
+    """A family of float ops that are quantized alike.
+
+    ``operands`` are the positions of the activations; a list there stands for its items.
+    ``weights`` name the arguments that must be constant. ``derive`` gives the result's qparams
+    from the operand's; without it the result is observed. ``refusal`` says why one node of the
+    family cannot be quantized on any target.
+    """
+
+    name: str
+    kinds: frozenset[str]
+    overloads: tuple[str, ...] = ("",)
+    worth: Worth = Worth.IF_PRODUCED
+    operands: tuple[int, ...] = (0,)
+    weights: tuple[str, ...] = ()
+    schemes: tuple[Scheme, ...] = (Scheme.STATIC,)
+    derive: Derivation | None = None
+    refusal: Callable[[Node], str | None] = lambda node: None
+
+    def activations(self, node: Node) -> list[Value]:
+        values = [node.inputs[index] for index in self.operands]
+        if values and (items := values[0].made_by("prim::ListConstruct")):
+            return list(items.inputs)
+        return values
+
+    def set_activations(self, node: Node, values: Sequence[Value]) -> None:
+        if self.operands and not node.inputs[self.operands[0]].is_tensor:
+            values = [Builder(node).value(list(values))]
+        for index, value in zip(self.operands, values, strict=True):
+            node.set_input(index, value)
+
+    def matrices(self, node: Node) -> list[torch.Tensor]:
+        """The constant weights, without the biases that some ops list among them."""
+        tensors = []
+        for name in self.weights:
+            if isinstance(value := node.arg(name), Constant):
+                tensors += value.data if isinstance(value.data, list) else [value.data]
+        return [tensor for tensor in tensors if tensor.dim() > 1]
+
+
+def results(node: Node) -> list[Value]:
+    """The tensors that a quantized op gives: its first result, or the parts of a list it returns."""
+    first = node.outputs[0]
+    if first.is_tensor:
+        return [first]
+    users = first.users
+    is_unpacked = len(users) == 1 and users[0].kind == "prim::ListUnpack" and users[0].block is node.block
+    return list(users[0].outputs) if is_unpacked else []

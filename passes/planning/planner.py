@@ -1,0 +1,265 @@
+"""Decides, op by op in program order, what is quantized and how.
+
+The planner runs twice. Before calibration it is hopeful, and its plan says what to observe. After
+calibration it has the evidence and the target's traps, and its plan is final.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..analysis.tensors import TensorFacts
+from ..ir import Block, Constant, Node, Value
+from ..numerics import QParams
+from ..ops import table, work
+from ..ops.entry import Op, Worth, results, shared
+from ..program import Program
+from ..targets.target import Candidate, Kernel, Target
+from .evidence import Observation, operand_key, result_key
+from .fusion import fusions
+from .plan import Decision, Plan, Site
+from .request import Request, Scheme
+
+_UNKNOWN = Site(QParams(1.0, 0))
+_NOT_ASKED = Request(Scheme.FLOAT, reason="the configuration leaves it in float")
+
+
+def make_plan(program: Program, target: Target, hopeful: bool = False) -> Plan:
+    planner = _Planner(program, target, hopeful)
+    for name, method in program.methods.items():
+        planner.plan_method(name, method.body)
+    planner.drop_needless_outputs()
+    return planner.plan
+
+
+class _Refusal(Exception):
+    """Why a scheme cannot be used. After a ``final`` refusal no other scheme is tried."""
+
+    def __init__(self, reason: str, final: bool = False) -> None:
+        self.reason, self.final = reason, final
+
+
+@dataclass
+class _Group:
+    """A decision in the making, with the sites that it would add."""
+
+    node: Node
+    entry: Op
+    request: Request
+    tail: Sequence[Node] = ()
+    operands: list[Value] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    output: str | None = None
+    sites: dict[str, Site] = field(default_factory=dict)
+
+    @property
+    def last(self) -> Node:
+        return self.tail[-1] if self.tail else self.node
+
+
+class _Planner:
+    def __init__(self, program: Program, target: Target, hopeful: bool) -> None:
+        self.program, self.target, self.hopeful = program, target, hopeful
+        self.evidence = program.evidence
+        self.aliases = Aliases(program)
+        self.plan = Plan(target.name)
+        self.absorbed: set[Node] = set()
+        self.produced: dict[Value, str] = {}
+        self.converted: dict[tuple[Value, Block], str] = {}
+        self.could_give_floats: list[Decision] = []
+
+    def plan_method(self, method: str, body: Block) -> None:
+        self.facts = TensorFacts(body.walk())
+        for node in body.walk():
+            if node.name and node not in self.absorbed:
+                decision = self.plan.decisions[node.name] = Decision(node.name, node.kind, node.path, method)
+                decision.macs = work.multiply_adds(node, self.evidence.runs.get(node.name))
+                self.decide(node, decision)
+
+    def decide(self, node: Node, decision: Decision) -> None:
+        entry, request = table.lookup(node), self.program.requests.get(node.name, _NOT_ASKED)
+        decision.reason = request.reason
+        if entry is None:
+            decision.reason = _no_entry(node)
+            return
+        decision.weight_bytes = sum(m.numel() * m.element_size() for m in entry.matrices(node))
+        if request.scheme is Scheme.FLOAT:
+            return
+        reasons = []
+        for scheme in _schemes(request.scheme, entry):
+            try:
+                self.check_legal(node, entry)
+                self.commit(self.best_group(node, entry, request, scheme), scheme, decision)
+                break
+            except _Refusal as refusal:
+                reasons.append(refusal.reason)
+                if refusal.final:
+                    break
+        if reasons or decision.scheme is Scheme.FLOAT:
+            decision.reason = reasons[0] if reasons else f"it has no {request.scheme} form"
+
+    def check_legal(self, node: Node, entry: Op) -> None:
+        if not all(isinstance(node.arg(name), Constant) for name in entry.weights):
+            raise _Refusal("its weight is computed or changed at run time", final=True)
+        for matrix in entry.matrices(node):
+            if not (matrix.is_floating_point() and matrix.layout == torch.strided and matrix.numel()):
+                raise _Refusal("its weight is not a dense float tensor", final=True)
+            if not all(bound.isfinite() for bound in torch.aminmax(matrix.detach())):
+                raise _Refusal("its weight holds inf or NaN", final=True)
+        if reason := entry.refusal(node):
+            raise _Refusal(reason, final=True)
+        seen = self.evidence.observations.get(operand_key(node.name, 0))
+        if seen is not None and not seen.finite:
+            raise _Refusal("calibration saw inf or NaN in its input", final=True)
+
+    def best_group(self, node: Node, entry: Op, request: Request, scheme: Scheme) -> _Group:
+        """The longest fusion that the target can run. The lone op comes last, and may be refused."""
+        kernel = self.target.kernels.get((entry.name, scheme))
+        if kernel is None:
+            raise _Refusal(f"the {self.target.name} target has no {scheme} kernel for it")
+        for tail in fusions(node, kernel.tails, self.program.requests, self.absorbed):
+            try:
+                return self.group(_Group(node, entry, request, tail), scheme, kernel)
+            except _Refusal:
+                continue
+        return self.group(_Group(node, entry, request), scheme, kernel)
+
+    def group(self, group: _Group, scheme: Scheme, kernel: Kernel) -> _Group:
+        if scheme is Scheme.STATIC:
+            self.find_inputs(group)
+            self.find_output(group, kernel)
+        if not self.hopeful:
+            node = group.node
+            candidate = Candidate(
+                node,
+                group.tail,
+                [self.site(group, key).qparams for key in group.inputs],
+                self.site(group, group.output).qparams if group.output else None,
+                self.facts.rank(node.inputs[0], node),
+                self.evidence.runs.get(node.name),
+                group.request,
+            )
+            if trap := next((trap for trap in kernel.traps if trap.applies(candidate)), None):
+                raise _Refusal(trap.reason)
+        return group
+
+    def site(self, group: _Group, key: str) -> Site:
+        return group.sites.get(key) or self.plan.sites[key]
+
+    def find_inputs(self, group: _Group) -> None:
+        node, worth = group.node, group.entry.worth
+        if worth is Worth.IF_ASKED:
+            worth = Worth.ALWAYS if group.request.literal else Worth.IF_PRODUCED
+        first = node.inputs[0]
+        if not first.is_tensor and (
+            not first.made_by("prim::ListConstruct") or self.aliases.is_edited(first)
+        ):
+            raise _Refusal("its list of operands is built at run time")
+        for index, value in enumerate(group.entry.activations(node)):
+            key = self.available(value, node, worth)
+            if key is None and worth is Worth.ALWAYS:
+                key = operand_key(node.name, index)
+                group.sites[key] = self.observed(self.evidence.observations.get(key), node)
+            if key is None:
+                raise _Refusal("its input is in float")
+            group.operands.append(value)
+            group.inputs.append(key)
+        if not group.inputs:
+            raise _Refusal("it has no operands")
+        for previous, follower in zip((node, *group.tail), group.tail, strict=False):
+            for value in _side_operands(follower, previous):
+                if (key := self.available(value, follower, Worth.IF_AVAILABLE)) is None:
+                    raise _Refusal("the other operand is in float")
+                group.operands.append(value)
+                group.inputs.append(key)
+
+    def available(self, value: Value, user: Node, worth: Worth) -> str | None:
+        """The site of a quantized form of ``value`` that ``user`` can reach."""
+        if value in self.produced or worth is Worth.IF_PRODUCED:
+            return self.produced.get(value)
+        reachable = (self.converted.get((value, block)) for block in user.block.scopes())
+        return next((key for key in reachable if key), None)
+
+    def find_output(self, group: _Group, kernel: Kernel) -> None:
+        last, derive = group.last, group.entry.derive
+        if not results(last):
+            raise _Refusal("its list of results is used whole")
+        if not effects.returns_fresh_tensors(last) and any(map(self.aliases.is_written, results(last))):
+            raise _Refusal("its result is a view that is written to")
+        if derive is shared:
+            group.output = group.inputs[0]
+            return
+        group.output = result_key(last.name)
+        if derive is not None:
+            operand = self.site(group, group.inputs[0])
+            group.sites[group.output] = Site(derive(group.node, operand.qparams), operand.dtype)
+        else:
+            group.sites[group.output] = self.observed(self.observation_of(last), last)
+
+    def observation_of(self, node: Node) -> Observation | None:
+        """What was seen of a result, whether for its own sake or as another op's operand."""
+        keys = [result_key(node.name), *_operand_keys(node.outputs[0])]
+        return next((self.evidence.observations[k] for k in keys if k in self.evidence.observations), None)
+
+    def observed(self, seen: Observation | None, node: Node) -> Site:
+        if self.hopeful:
+            return _UNKNOWN
+        if node.name not in self.evidence.runs:
+            raise _Refusal("calibration never ran it")
+        if seen is None or seen.dtype is None:
+            raise _Refusal("calibration saw no float values there")
+        if not seen.finite:
+            raise _Refusal("calibration saw inf or NaN there")
+        return Site(seen.qparams, str(seen.dtype).removeprefix("torch."))
+
+    def commit(self, group: _Group, scheme: Scheme, decision: Decision) -> None:
+        decision.scheme, decision.inputs, decision.output = scheme, group.inputs, group.output
+        decision.fused = [node.name for node in group.tail]
+        self.absorbed.update(group.tail)
+        self.plan.sites.update(group.sites)
+        # A value that is written to may differ at its next use, so each use quantizes it anew.
+        for value, key in zip(group.operands, group.inputs, strict=True):
+            if key in group.sites and not self.aliases.is_written(value):
+                self.converted[value, group.node.block] = key
+        if group.output is not None:
+            for value in results(group.last):
+                if not self.aliases.is_written(value):
+                    self.produced[value] = group.output
+            if self.target.kernels[group.entry.name, scheme].float_output and not group.request.literal:
+                self.could_give_floats.append(decision)
+
+    def drop_needless_outputs(self) -> None:
+        needed = {key for decision in self.plan.decisions.values() for key in decision.inputs}
+        for decision in self.could_give_floats:
+            if not self.hopeful and decision.output not in needed:
+                decision.output = None
+
+
+def _schemes(asked: Scheme, entry: Op) -> list[Scheme]:
+    """The schemes to try, in order. What cannot be static may still be dynamic."""
+    order = [asked, Scheme.DYNAMIC] if asked is Scheme.STATIC else [asked]
+    return [scheme for scheme in order if scheme in entry.schemes]
+
+
+def _side_operands(follower: Node, previous: Node) -> list[Value]:
+    entry = table.lookup(follower)
+    assert entry is not None
+    return [value for value in entry.activations(follower) if value is not previous.outputs[0]]
+
+
+def _operand_keys(value: Value) -> Iterator[str]:
+    for user in value.users:
+        entry = table.lookup(user)
+        if entry is not None and value in (operands := entry.activations(user)):
+            yield operand_key(user.name, operands.index(value))
+
+
+def _no_entry(node: Node) -> str:
+    if node.kind.startswith(("quantized::", "onednn::")) or "quantize" in node.kind:
+        return "it belongs to an earlier quantization"
+    if effects.written_inputs(node):
+        return "it writes to memory that other values can see"
+    return f"{node.kind} has no 8-bit form"

@@ -1,0 +1,1 @@
+"""The back ends. ``registry`` finds one by name."""

@@ -1,0 +1,31 @@
+"""Targets made of ``quantized::`` ops, for one of torch's engines or for all of them.
+
+Each module here takes the set of engines under which the result must be right, and gives kernels
+that avoid the faults of every one.
+"""
+
+from ..target import Target
+from ..transposed import rewrite_transposed_convolutions
+from . import elementwise, layers, spatial, tables
+
+ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
+
+
+def engine_target(name: str) -> Target:
+    """``name`` is an engine, or ``portable``."""
+    # x86 hands each op to fbgemm or to oneDNN, depending on the CPU.
+    engines = frozenset({"portable": ENGINES, "x86": ("fbgemm", "onednn")}.get(name, (name,)))
+    kernels = {
+        **tables.kernels(),
+        **elementwise.kernels(engines),
+        **spatial.kernels(engines),
+        **layers.kernels(name, engines),
+    }
+    keep = layers.has_transposed_kernel if name == "qnnpack" else lambda node, request: False
+    return Target(
+        name,
+        kernels,
+        engine=None if name == "portable" else name,
+        saturates=name != "qnnpack",
+        before_planning=[lambda program: rewrite_transposed_convolutions(program, keep)],
+    )

@@ -1,0 +1,163 @@
+"""Arithmetic, concatenation, activations and norms."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...bridge import types
+from ...ir import Builder, Value, constant
+from ...planning.request import Scheme
+from ..match import Match
+from ..reference import RELU
+from ..target import Candidate, Kernel, Trap
+
+_QNNPACK_ADD_RATIOS = (2.0**-14, 2.0**8)
+
+
+def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
+    qnnpack = "qnnpack" in engines
+    add_traps = [
+        Trap("qnnpack cannot add tensors of such different scales", _scales_differ_widely),
+        Trap("qnnpack cannot add 0-d tensors", lambda op: op.run is not None and 0 in op.run.ranks),
+    ]
+    unless_empty = _unless_empty if qnnpack else lambda emit, match: emit(match)
+    table = {
+        "add": Kernel("quantized::add", _binary, add_traps if qnnpack else [], RELU),
+        "mul": Kernel("quantized::mul", _binary, tails=RELU),
+        "add_scalar": Kernel("quantized::add_scalar", _with_scalar, tails=RELU),
+        "mul_scalar": Kernel("quantized::mul_scalar", _with_scalar, tails=RELU),
+        "cat": Kernel("quantized::cat", _cat, tails=RELU),
+        "stack": Kernel("quantized::cat", _stack),
+        "batch_norm": Kernel("quantized::batch_norm", _batch_norm, tails=RELU),
+        "layer_norm": Kernel("quantized::layer_norm", partial(_norm, ("normalized_shape",))),
+        "group_norm": Kernel("quantized::group_norm", partial(_norm, ("num_groups",))),
+        "instance_norm": Kernel("quantized::instance_norm", partial(_norm, ())),
+        "hardswish": Kernel("quantized::hardswish", partial(unless_empty, _hardswish)),
+        "elu": Kernel("quantized::elu", _elu, [Trap("the kernel scales ELU differently", _is_scaled_elu)]),
+        "sigmoid": Kernel("aten::sigmoid", partial(unless_empty, same_op)),
+        "hardsigmoid": Kernel("aten::hardsigmoid", partial(unless_empty, same_op)),
+        "tanh": Kernel("aten::tanh", partial(unless_empty, same_op)),
+        "relu": Kernel("aten::relu", same_op),
+        "leaky_relu": Kernel("aten::leaky_relu", same_op),
+        "clamp": Kernel("aten::hardtanh, aten::clamp", partial(_clamp, qnnpack)),
+        "shape": Kernel("the same aten op", same_op),
+        "order": Kernel("the same aten op", same_op),
+    }
+    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+
+
+def same_op(match: Match) -> list[Value]:
+    """For an op that torch also runs on quantized tensors."""
+    twin = match.repeat(match.node, match.x)
+    if twin.outputs[0].is_tensor:
+        return twin.outputs
+    (unpack,) = match.node.output.users
+    return match.build.node(unpack.kind, twin.outputs, [value.type for value in unpack.outputs]).outputs
+
+
+def _kernel_name(match: Match, suffix: str = "") -> str:
+    return match.node.kind.replace("aten::", "quantized::") + suffix + ("_relu" if match.tail else "")
+
+
+def _scales_differ_widely(op: Candidate) -> bool:
+    assert op.output is not None
+    least, most = _QNNPACK_ADD_RATIOS
+    return any(not least <= x.scale / op.output.scale < most for x in op.inputs)
+
+
+def _binary(match: Match) -> Value:
+    operands = [operand.value for operand in match.inputs]
+    # The kernel gives its result the shape and layout of its first operand, then resizes it.
+    if match.run is not None and match.run.input_is_broadcast:
+        expanded = match.build.op("aten::broadcast_tensors", operands[::-1])
+        operands = match.build.node("prim::ListUnpack", [expanded], [types.TENSOR] * 2).outputs
+    return match.build.op(_kernel_name(match), *operands, *match.output_args)
+
+
+def _with_scalar(match: Match) -> Value:
+    return match.build.op(_kernel_name(match, "_scalar"), match.x, match.node.arg("other"))
+
+
+def _cat(match: Match) -> Value:
+    operands = [operand.value for operand in match.inputs]
+    return match.build.op(_kernel_name(match), operands, match.node.arg("dim"), *match.output_args)
+
+
+def _stack(match: Match) -> Value:
+    dim = match.node.arg("dim")
+    layers = [match.build.op("aten::unsqueeze", operand.value, dim) for operand in match.inputs]
+    return match.build.op("quantized::cat", layers, dim, *match.output_args)
+
+
+def _batch_norm(match: Match) -> Value:
+    weight, bias, mean, variance = map(match.node.const, ("weight", "bias", "running_mean", "running_var"))
+    weight = torch.ones_like(mean) if weight is None else weight
+    bias = torch.zeros_like(mean) if bias is None else bias
+    statistics = (weight, bias, mean, variance, match.node.arg("eps"))
+    return match.build.op(_kernel_name(match), match.x, *statistics, *match.output_args)
+
+
+def _norm(settings: tuple[str, ...], match: Match) -> Value:
+    arguments = map(match.node.arg, (*settings, "weight", "bias", "eps"))
+    return match.build.op(_kernel_name(match), match.x, *arguments, *match.output_args)
+
+
+def _hardswish(match: Match) -> Value:
+    return match.build.op("quantized::hardswish", match.x, *match.output_args)
+
+
+def _is_scaled_elu(op: Candidate) -> bool:
+    return bool(op.node.const("scale") != 1 or op.node.const("input_scale") != 1)
+
+
+def _elu(match: Match) -> Value:
+    return match.build.op("quantized::elu", match.x, *match.output_args, match.node.arg("alpha"))
+
+
+def _unless_empty(emit: Callable[[Match], Value | list[Value]], match: Match) -> Value:
+    """qnnpack's table lookups divide by the batch size."""
+    outer = match.build
+
+    def run(build: Builder) -> Value:
+        match.build = build
+        result = emit(match)
+        return result if isinstance(result, Value) else result[0]
+
+    filled = outer.op("aten::gt.int", outer.op("aten::numel", match.x), 0)
+    return outer.choose(filled, run, lambda build: build.inline(_empty_like, match.x, *match.output_args))
+
+
+def _empty_like(x: Tensor, scale: float, zero_point: int) -> Tensor:
+    return torch._empty_affine_quantized(x.size(), scale=scale, zero_point=zero_point, dtype=torch.quint8)
+
+
+def _clamp(qnnpack: bool, match: Match) -> Value:
+    node, build = match.node, match.build
+    assert match.output is not None
+    lowest, highest = match.output.limits
+    low, high = map(constant, node.inputs[1:])
+    low, high = lowest if low is None else low, highest if high is None else high
+    half_step = match.output.scale / 2
+    if not match.request.literal and low <= lowest + half_step and high >= highest - half_step:
+        return match.x
+    low, high = min(max(low, lowest), highest), min(max(high, lowest), highest)
+    if not qnnpack:
+        return match.repeat(node, match.x, low, high).output
+    # qnnpack reads channels-last memory as if it were contiguous, so make the two agree.
+    is_permuted = build.inline(_is_channels_last, match.x)
+    dense = build.inline(_as_contiguous, match.x, is_permuted)
+    return build.inline(_permuted_back, match.repeat(node, dense, low, high).output, is_permuted)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _as_contiguous(x: Tensor, is_permuted: bool) -> Tensor:
+    return x.permute(0, 2, 3, 1) if is_permuted else x.contiguous()
+
+
+def _permuted_back(x: Tensor, is_permuted: bool) -> Tensor:
+    return x.permute(0, 3, 1, 2) if is_permuted else x

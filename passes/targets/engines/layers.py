@@ -1,0 +1,155 @@
+"""Convolutions, linear layers and recurrent layers."""
+
+from collections.abc import Hashable
+from functools import partial
+
+import torch
+
+from ...bridge import holders, signatures, types
+from ...ir import Constant, Node, Value
+from ...numerics import HalfWeight, Weight
+from ...planning.request import Request, Scheme
+from ..match import Match
+from ..reference import RELU
+from ..target import Kernel, Trap
+
+
+def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
+    # Under x86 every linear layer goes to fbgemm.
+    linear_engines = frozenset({"fbgemm"}) if name == "x86" else engines
+    no_half = Trap("only fbgemm has float16 weights", lambda op: linear_engines != {"fbgemm"})
+    table = {
+        ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, engines), tails=RELU),
+        ("linear", Scheme.STATIC): Kernel("quantized::linear", partial(_linear, linear_engines), tails=RELU),
+        ("linear", Scheme.DYNAMIC): Kernel(
+            "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines), tails=RELU
+        ),
+        ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, [no_half], RELU),
+        ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", _recurrent),
+        ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", _recurrent, [no_half]),
+        ("recurrent_cell", Scheme.DYNAMIC): Kernel("quantized::quantized_*_cell_dynamic", _cell),
+        ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", _cell, [no_half]),
+    }
+    if name == "qnnpack":
+        table["conv_transpose", Scheme.STATIC] = Kernel(
+            "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines), tails=RELU
+        )
+    return table
+
+
+def has_transposed_kernel(node: Node, request: Request) -> bool:
+    """qnnpack's is right up to two dimensions, and with one scale for the whole weight."""
+    return (
+        request.literal and not hasattr(request.weight, "ch_axis") and node.kind != "aten::conv_transpose3d"
+    )
+
+
+def _suffix(match: Match) -> str:
+    return "_relu" if match.tail else ""
+
+
+def _private_to(match: Match, engines: frozenset[str]) -> Hashable:
+    """What a packed weight remembers of its first use: qnnpack the qparams, oneDNN the fused op."""
+    if not engines & {"qnnpack", "onednn"}:
+        return None
+    qparams = ([x.qparams for x in match.inputs], match.output) if "qnnpack" in engines else None
+    return repr(qparams), _suffix(match), bool(match.inputs)
+
+
+def _pack(match: Match, engines: frozenset[str], op: str, *settings: object) -> Value:
+    weight = match.packer.tensor(match.weights[0], "as_qint8")
+    private_to = _private_to(match, engines)
+    return match.packer.pack(match.build, op, weight, match.bias, *settings, private_to=private_to)
+
+
+def _conv(engines: frozenset[str], match: Match) -> Value:
+    axes = int(match.node.kind[-2])
+    geometry = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
+    packed = _pack(match, engines, f"quantized::conv{axes}d_prepack", *geometry, match.node.const("groups"))
+    op = f"quantized::conv{axes}d{_suffix(match)}{'.new' if axes > 1 else ''}"
+    return match.batched(axes + 2, lambda x: match.build.op(op, x, packed, *match.output_args))
+
+
+def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
+    axes = int(match.node.kind[-2])
+    op = f"quantized::conv_transpose{axes}d"
+    geometry = [match.per_axis(name, axes) for name in ("stride", "padding", "output_padding", "dilation")]
+    packed = _pack(match, engines, f"{op}_prepack", *geometry, match.node.const("groups"))
+    y = match.batched(axes + 2, lambda x: match.build.op(op, x, packed, *match.output_args))
+    return match.build.op("aten::relu", y) if match.tail else y
+
+
+def _on_rows(match: Match, x: Value, op: str, *arguments: object) -> Value:
+    """A linear kernel, which needs two dimensions or more."""
+    if match.rank is not None and match.rank >= 2:
+        return match.build.op(op, x, *arguments)
+    return match.batches.apply(match.build, x, 2, lambda rows: match.build.op(op, rows, *arguments))
+
+
+def _linear(engines: frozenset[str], match: Match) -> Value:
+    packed = _pack(match, engines, "quantized::linear_prepack")
+    return _on_rows(match, match.x, f"quantized::linear{_suffix(match)}", packed, *match.output_args)
+
+
+def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
+    packed = _pack(match, engines, "quantized::linear_prepack")
+    op = f"quantized::linear{_suffix(match)}_dynamic"
+    return _on_rows(match, match.node.inputs[0], op, packed, match.request.reduce_range)
+
+
+def _half_linear(match: Match) -> Value:
+    weight = match.packer.tensor(match.weights[0], "dequantize")
+    packed = match.packer.pack(match.build, "quantized::linear_prepack_fp16", weight, match.bias)
+    return _on_rows(match, match.node.inputs[0], f"quantized::linear{_suffix(match)}_dynamic_fp16", packed)
+
+
+def _prepack_op(match: Match, weight: Weight) -> tuple[str, torch.Tensor]:
+    if isinstance(weight, HalfWeight):
+        return "quantized::linear_prepack_fp16", match.packer.tensor(weight, "dequantize")
+    return "quantized::linear_prepack", match.packer.tensor(weight, "as_qint8")
+
+
+def _zero_bias(weight: Weight) -> torch.Tensor:
+    return torch.zeros(len(weight.dequantize()))
+
+
+def _recurrent(match: Match) -> list[Value]:
+    node, weights = match.node, match.weights
+    listed = [value.data.detach() for value in node.arg("params").node.inputs if isinstance(value, Constant)]
+    biases = [bias for bias in listed if bias.dim() == 1] or [_zero_bias(weight) for weight in weights]
+    cells = [
+        match.packer.once(
+            tuple(weights[i : i + 2]), partial(_cell_params, match, weights[i : i + 2], biases[i : i + 2])
+        )
+        for i in range(0, len(weights), 2)
+    ]
+    name = f"aten::quantized_{node.kind.removeprefix('aten::')}.{node.overload}"
+    signature = signatures.find(name)
+    assert signature is not None and node.signature is not None
+    cell_type = signature.arguments[signature.positions["params"]].type.getElementType()
+    arguments = dict(zip(node.signature.positions, node.inputs, strict=True))
+    arguments["params"] = match.build.node(
+        "prim::ListConstruct", [Constant(cell, cell_type) for cell in cells], [types.list_of(cell_type)]
+    ).output
+    dynamic = {"dtype": torch.qint8, "use_dynamic": True} if node.kind == "aten::lstm" else {}
+    return match.build.invoke(name, **arguments, **dynamic).outputs
+
+
+def _cell_params(match: Match, weights: list[Weight], biases: list[torch.Tensor]) -> object:
+    packs = []
+    for weight, bias in zip(weights, biases, strict=True):
+        op, tensor = _prepack_op(match, weight)
+        packs.append(holders.prepack(op, [tensor, bias]))
+    if isinstance(weights[0], HalfWeight):
+        return torch.ops.quantized.make_quantized_cell_params_fp16(*packs)
+    return torch.ops.quantized.make_quantized_cell_params_dynamic(*packs, *biases, match.request.reduce_range)
+
+
+def _cell(match: Match) -> list[Value]:
+    node = match.node
+    packs, biases = [], []
+    for weight, name in zip(match.weights, ("b_ih", "b_hh"), strict=True):
+        biases.append(_zero_bias(weight) if node.const(name) is None else node.const(name))
+        packs.append(match.packer.pack(match.build, *_prepack_op(match, weight), biases[-1]))
+    op = f"quantized::quantized_{node.kind.removeprefix('aten::')}_dynamic"
+    return match.build.invoke(op, *node.inputs[:2], *packs, *biases).outputs

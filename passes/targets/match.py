@@ -1,0 +1,92 @@
+"""What an emitter is given: one planned group, as it stands in the reference graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ir import Builder, Node, Value
+from ..numerics import QParams, Weight
+from ..planning.evidence import Run
+from ..planning.request import Request
+from .packing import Packer
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A quantized tensor."""
+
+    value: Value
+    qparams: QParams
+
+
+class Batches:
+    """Gives kernels the batch axis that they insist on, and takes it off again.
+
+    A chain of such kernels keeps the axis throughout, as dead code removal drops the steps between.
+    """
+
+    def __init__(self) -> None:
+        self._batched: dict[tuple[Value, int], tuple[Value, Value]] = {}
+
+    def apply(self, build: Builder, x: Value, rank: int, kernel: Callable[[Value], Value]) -> Value:
+        if (x, rank) in self._batched:
+            batched, lacked = self._batched[x, rank]
+        else:
+            lacked = build.op("aten::lt.int", build.op("aten::dim", x), rank)
+            batched = build.choose(lacked, lambda b: b.op("aten::unsqueeze", x, 0), lambda b: x)
+        y = kernel(batched)
+        result = build.choose(lacked, lambda b: b.op("aten::squeeze.dim", y, 0), lambda b: y)
+        self._batched[result, rank] = y, lacked
+        return result
+
+
+@dataclass
+class Match:
+    """``inputs`` are a static group's operands. Other schemes find float ones on ``node``.
+
+    ``rank`` is that of the first operand, if it is proved. An emitter returns the quantized
+    result, or a float one if ``output`` is None.
+    """
+
+    build: Builder
+    node: Node
+    tail: list[Node]
+    inputs: list[Operand]
+    output: QParams | None
+    weights: list[Weight]
+    rank: int | None
+    run: Run | None
+    request: Request
+    packer: Packer
+    batches: Batches
+
+    @property
+    def x(self) -> Value:
+        return self.inputs[0].value
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        bias: torch.Tensor | None = self.node.const("bias")
+        return bias
+
+    @property
+    def output_args(self) -> tuple[float, int]:
+        assert self.output is not None
+        return self.output.scale, self.output.zero_point
+
+    def per_axis(self, name: str, axes: int) -> list[int]:
+        values: list[int] = self.node.const(name)
+        return values * axes if len(values) == 1 else values
+
+    def repeat(self, node: Node, *operands: Any) -> Node:
+        """A copy of one of the group's float ops, on other leading operands."""
+        inputs = [*map(self.build.value, operands), *node.inputs[len(operands) :]]
+        return self.build.node(node.kind, inputs, [v.type for v in node.outputs], node.signature)
+
+    def batched(self, rank: int, kernel: Callable[[Value], Value]) -> Value:
+        """``kernel`` on the first operand, which may lack the batch axis unless its rank is proved."""
+        if self.rank == rank:
+            return kernel(self.x)
+        return self.batches.apply(self.build, self.x, rank, kernel)

@@ -1,0 +1,73 @@
+"""What a target is: typed data that says what can run, under which conditions, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..ir import Node, Value
+from ..numerics import QParams
+from ..planning.evidence import Run
+from ..planning.request import Request, Scheme
+
+if TYPE_CHECKING:
+    from ..program import Program
+    from .match import Match
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An op as the planner would have it run. ``tail`` holds the ops fused onto it."""
+
+    node: Node
+    tail: Sequence[Node]
+    inputs: Sequence[QParams]
+    output: QParams | None
+    rank: int | None
+    run: Run | None
+    request: Request
+
+
+@dataclass(frozen=True)
+class Trap:
+    """A condition under which a kernel is wrong, crashes or refuses."""
+
+    reason: str
+    applies: Callable[[Candidate], bool]
+
+
+Emitter = Callable[["Match"], Value | Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to run one entry of the op table.
+
+    ``tails`` are the sequences of entries that may be fused on, longest first. With
+    ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
+    kernel in the docs.
+    """
+
+    label: str
+    emit: Emitter
+    traps: Sequence[Trap] = ()
+    tails: Sequence[tuple[str, ...]] = ()
+    float_output: bool = False
+
+
+@dataclass
+class Target:
+    """``engine`` is the torch engine that packs the weights, or None for the active one.
+
+    ``before_planning`` reshapes the float graph to suit the kernels, and ``after_lowering`` tidies up.
+    A target that ``saturates`` may run where pairs of products are summed in 16 bits.
+    """
+
+    name: str
+    kernels: Mapping[tuple[str, Scheme], Kernel]
+    engine: str | None = None
+    saturates: bool = True
+    lowers: bool = True
+    before_planning: list[Callable[[Program], bool]] = field(default_factory=list)
+    after_lowering: list[Callable[[Program], bool]] = field(default_factory=list)

@@ -1,0 +1,143 @@
+"""Hides from the rest of the program that quantized kernels change a tensor's memory layout.
+
+Quantized convolutions give channels-last results whatever they are given. Mostly that cannot be
+seen, and it is the faster layout. ``view`` can see it, so it becomes ``reshape`` where nothing
+writes through it. So can callers, and ops that look at strides: for those, the float program's
+layout is restored where the quantized region ends.
+"""
+
+import torch
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..analysis.tensors import TensorFacts
+from ..bridge import signatures
+from ..ir import Block, Builder, Constant, Node, Value
+from ..ops import kinds, table
+from ..ops.entry import results
+from ..planning.request import Scheme
+from ..program import Program
+
+_SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ stride is_contiguous view_as_complex")
+_STORES = kinds.aten("append _set_item insert extend")
+_RESETS_LAYOUT = kinds.aten("linear matmul mm bmm addmm contiguous layer_norm softmax embedding")
+_CHANGES_LAYOUT = kinds.SPATIAL | kinds.aten("batch_norm group_norm instance_norm channel_shuffle")
+_RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
+
+# TorchScript spells a memory format as an integer.
+CONTIGUOUS = 0
+CHANNELS_LAST = {4: 2, 5: 3}
+
+
+def preserve_layout(program: Program) -> bool:
+    """Keep ``view`` working, and give results the memory format that they had in float."""
+    static = {
+        name
+        for decision in program.plan.quantized()
+        if decision.scheme is Scheme.STATIC
+        for name in (decision.name, *decision.fused)
+    }
+    if not static:
+        return False
+    aliases = Aliases(program)
+    for node in program.walk():
+        relaxed = _RELAXED.get((node.kind, node.overload))
+        if relaxed and not aliases.is_written(node.output):
+            node.kind, node.signature = relaxed, signatures.find(relaxed)
+    for method in program.methods.values():
+        _Restorer(method.body, static, aliases).run()
+    return True
+
+
+class _Restorer:
+    """Walks back from each place that sees a layout, to the quantized ops that decide it."""
+
+    def __init__(self, body: Block, static: set[str], aliases: Aliases) -> None:
+        self.facts = TensorFacts(body.walk())
+        self.static = static
+        self.quantized: set[Value] = set()
+        self.rearranged: set[Value] = set()
+        self.pending = list(body.results)
+        for node in body.walk():
+            if node.name in static:
+                self.quantized.update(results(node))
+                inherits = node.kind not in _RESETS_LAYOUT and self.rearranged.intersection(_operands(node))
+                if inherits or node.kind in _CHANGES_LAYOUT:
+                    self.rearranged.update(results(node))
+            elif _sees_layout(node, aliases):
+                self.pending += node.inputs
+
+    def run(self) -> None:
+        seen: set[Value] = set()
+        while self.pending:
+            value = self.pending.pop()
+            if value not in seen and not isinstance(value, Constant):
+                seen.add(value)
+                if value in self.rearranged:
+                    self.restore(value)
+                elif value not in self.quantized:
+                    self.pending += _layout_inputs(value)
+
+    def restore(self, value: Value) -> None:
+        users = [user for user in effects.data_users(value) if not self.is_static(user)]
+        build, source = Builder.after(value.node), self.source(value)
+        if isinstance(source, Value):
+            self.pending.append(source)
+            restored = build.inline(_in_layout_of, value, source)
+        else:
+            restored = build.op("aten::contiguous", value, memory_format=source)
+        value.replace_uses(restored, users)
+
+    def is_static(self, user: Node) -> bool:
+        if user.kind == "prim::ListConstruct":
+            return all(map(self.is_static, user.output.users))
+        return user.name in self.static
+
+    def source(self, value: Value) -> Value | int:
+        """The memory format that the value had in float, or the tensor that it took it from."""
+        if self.facts.rank(value, value.node) not in (None, *CHANNELS_LAST):
+            return CONTIGUOUS
+        while value.node.kind in kinds.KEEPS_LAYOUT and (operands := _operands(value.node)):
+            node = value.node
+            if node.kind in kinds.WEIGHTED and isinstance(weight := node.const("weight"), torch.Tensor):
+                if weight.dim() not in CHANNELS_LAST:
+                    return CONTIGUOUS
+                if not weight.is_contiguous() and weight.stride(1) == 1:
+                    return CHANNELS_LAST[weight.dim()]
+            value = operands[0]
+        return CONTIGUOUS if value in self.quantized or value.node.kind in _RESETS_LAYOUT else value
+
+
+def _operands(node: Node) -> list[Value]:
+    entry = table.lookup(node)
+    values = entry.activations(node) if entry else node.inputs
+    return [value for value in values if value.is_tensor and not isinstance(value, Constant)]
+
+
+def _sees_layout(node: Node, aliases: Aliases) -> bool:
+    if node.kind in ("aten::reshape", "aten::flatten", "aten::contiguous"):
+        # Whether these copy depends on the layout, and a write would tell.
+        return aliases.is_written(node.output)
+    if node.kind in _STORES:
+        return aliases.escapes(node.inputs[0])
+    return node.kind in _SEES_STRIDES or effects.is_opaque(node)
+
+
+def _layout_inputs(value: Value) -> list[Value]:
+    """The values whose layout may decide this float value's."""
+    node = value.node
+    if node.kind == "prim::Param":
+        return [*node.block.owner.inputs, *node.block.results] if node.block.owner else []
+    if node.kind in _RESETS_LAYOUT or effects.reads_only_metadata(node):
+        return []
+    return [*node.inputs, *(result for block in node.blocks for result in block.results)]
+
+
+def _in_layout_of(y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    layout = torch.contiguous_format
+    if y.dim() == like.dim() and not like.is_contiguous():
+        if like.is_contiguous(memory_format=torch.channels_last):
+            layout = torch.channels_last
+        elif like.is_contiguous(memory_format=torch.channels_last_3d):
+            layout = torch.channels_last_3d
+    return y.contiguous(memory_format=layout)

@@ -1,0 +1,23 @@
+from ..errors import ConfigError
+from ..planning.planner import make_plan
+from ..program import Program
+from ..targets.target import Target
+
+
+def target_of(program: Program) -> Target:
+    if program.target is None:
+        raise ConfigError("This pass needs a target. Set program.target first.")
+    return program.target
+
+
+def legalize(program: Program) -> bool:
+    """Reshape the float graph into forms that the target has good kernels for."""
+    changed = any([rewrite(program) for rewrite in target_of(program).before_planning])
+    program.name_nodes()
+    return changed
+
+
+def plan(program: Program) -> bool:
+    """Decide each op's scheme, fusion group and qparams, or the reason that it stays float."""
+    program.plan = make_plan(program, target_of(program))
+    return True

@@ -1,0 +1,98 @@
+"""Measures each op's own error, by running it beside an untouched copy on the same inputs.
+
+    %y = aten::linear(%x, ...)        %y = aten::linear(%x, ...)     a copy, which feeds the model
+                                      %s = aten::linear(%x, ...)     the planned op
+                                      meter(0, %y, %s)
+
+Later passes change only the planned op. On a float program, quantizing then shows what each op
+loses by rounding; on a reference graph, lowering shows how far each kernel strays.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..bridge.assembler import Slot
+from ..ir import Builder, Node, Value
+from ..ops.entry import results
+from ..planning.plan import Decision, Plan
+from ..program import Program
+from .observe import call_module, script
+
+_METER = "_jitquant_meter"
+
+
+class _Meter(nn.Module):
+    rows: Tensor
+
+    def __init__(self, ops: int) -> None:
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(ops, 3, dtype=torch.float64))
+
+    def forward(self, index: int, expected: Tensor, actual: Tensor) -> None:
+        row = self.rows[index]
+        if expected.size() != actual.size():
+            row[1:].fill_(math.inf)
+        elif expected.numel() > 0:
+            error = (expected - actual).abs().nan_to_num(math.inf, math.inf)
+            row[0].add_(expected.double().square().sum())
+            row[1].add_(error.double().square().sum())
+            row[2].clamp_(min=error.max())
+
+
+@dataclass(frozen=True)
+class Error:
+    """Sums of squares, and the largest difference."""
+
+    signal: float
+    noise: float
+    largest: float = 0.0
+
+    @property
+    def sqnr(self) -> float:
+        """In decibels."""
+        if self.noise == 0:
+            return math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+
+def shadow(program: Program) -> bool:
+    """Run each quantized op on the side, and meter its result against an untouched copy's."""
+    nodes, decisions = program.named_nodes(), program.plan.quantized()
+    program.state[_METER] = Slot.of_module(script(_Meter(len(decisions))))
+    program.preserved.add(_METER)
+    for index, decision in enumerate(decisions):
+        group = _group(decision, nodes)
+        twins: dict[Value, Value] = {}
+        for node in group:
+            twin = node.copy([twins.get(value, value) for value in node.inputs])
+            twin.name = ""
+            twin.move_before(node)
+            twins.update(zip(node.outputs, twin.outputs, strict=True))
+        for value, twin_value in twins.items():
+            value.replace_uses(twin_value, [user for user in value.users if user not in group])
+        measured = group[-1].outputs[0]
+        call_module(program, Builder.after(group[-1]), _METER, index, twins[measured], measured)
+    return bool(decisions)
+
+
+def _group(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
+    """The group's ops in program order, with the rounding of its results if that is there."""
+    group = [nodes[name] for name in (decision.name, *decision.fused)]
+    outputs = results(group[-1])
+    if outputs[0].node is not group[-1]:
+        group.append(outputs[0].node)
+    for output in reversed(outputs) if decision.output else ():
+        for quantize in output.users:
+            if quantize.kind == "aten::quantize_per_tensor" and not quantize.name:
+                group += [quantize, *quantize.output.users]
+    return group
+
+
+def read_meter(module: torch.jit.ScriptModule, plan: Plan) -> dict[str, Error]:
+    """The error of each op that ran."""
+    rows = zip(plan.quantized(), getattr(module, _METER).rows.tolist(), strict=True)
+    return {decision.name: Error(*row) for decision, row in rows if any(row)}

@@ -1,0 +1,55 @@
+"""``quantize``: the whole pipeline in one call."""
+
+from collections.abc import Iterable
+
+from torch.jit import ScriptModule
+
+from . import checks, configure, models, stages
+from .calibration import Calibration, Call, calibrate
+from .passes import run
+from .passes.runner import Dump
+from .passes.targets import registry
+from .passes.transforms.observe import read_observers
+
+
+def quantize(
+    model: models.Model,
+    calibration: Calibration | None = None,
+    *,
+    target: str = "auto",
+    cost_model: bool = True,
+    debug: bool = False,
+    preserved_attrs: Iterable[str] = (),
+    progress: bool = False,
+    dump: Dump | None = None,
+) -> ScriptModule:
+    """An int8 form of ``model`` that loads in stock torch. The model itself is not changed.
+
+    Args:
+        model: A ScriptModule, an nn.Module that can be scripted, or the path of an archive.
+        calibration: Typical inputs: an iterable of samples (tensors, tuples of arguments or dicts of
+            keyword arguments), a mapping from method name to such an iterable, or a function that
+            is given the model and runs it. Without it, only what needs no data is quantized.
+        target: Where the result will run; see docs/targets.md.
+        cost_model: If False, also quantize ops that are too small to gain from it.
+        debug: Return the target's reference graph: float ops between quantize and dequantize.
+        preserved_attrs: Attributes to keep in the result.
+        progress: Show a progress bar, if stderr is a terminal.
+        dump: Called after each pass with its name and the IR.
+    """
+    chosen = registry.find(target)
+    preserved = list(preserved_attrs)
+    original = models.compiled(model)
+    program = stages.simplify(original, preserved, dump)
+    configure.request_automatically(program, calibrated=calibration is not None)
+    samples: list[Call] = []
+    if calibration is not None:
+        run(program, ["insert_observers"], dump)
+        prepared = program.to_module(share_weights=True)
+        samples = calibrate(prepared, calibration, progress)
+        program = read_observers(prepared, preserved)
+    program.target = chosen
+    stages.plan(program, dump)
+    result = stages.finish(program.copy(), debug, dump)
+    checks.verify(original, result, program, samples)
+    return result

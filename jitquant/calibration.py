@@ -1,0 +1,162 @@
+"""Runs a prepared model on the user's samples."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from .passes.bridge import signatures
+from .passes.bridge.assembler import tensors_in
+from .passes.bridge.quiet import quiet
+from .passes.bridge.signatures import REQUIRED, Signature
+from .passes.errors import CalibrationError
+
+Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[Any], Any]
+
+_KEPT_PER_METHOD = 2
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def copy(self) -> "Call":
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (self.args, self.kwargs))
+        return Call(self.method, args, kwargs)
+
+    def on(self, model: ScriptModule) -> Any:
+        """Run on copies of the arguments, as a model may write to them."""
+        private = self.copy()
+        # Calling the module rather than its forward runs its hooks too.
+        function = model if self.method == "forward" else getattr(model, self.method)
+        with inference():
+            return function(*private.args, **private.kwargs)
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
+    with quiet(), torch.no_grad(), torch.jit.optimized_execution(False):
+        yield
+
+
+def calibrate(prepared: ScriptModule, calibration: Calibration, progress: bool = False) -> list[Call]:
+    """Feed the samples through, one at a time, and return the first few calls of each method."""
+    recorder = _Recorder(prepared)
+    if callable(calibration) and not isinstance(calibration, Iterable):
+        with inference():
+            calibration(recorder)
+    else:
+        total = (
+            len(calibration)
+            if isinstance(calibration, Sized) and not isinstance(calibration, Mapping)
+            else None
+        )
+        shown = tqdm(
+            calls(prepared, calibration),
+            "calibrating",
+            total,
+            leave=False,
+            disable=None if progress else True,
+        )
+        with inference():
+            for call in shown:
+                recorder.run(call.copy())
+    if not recorder.count:
+        raise CalibrationError(
+            "The calibration data is empty. Give at least one sample (100 is typical), or none at all "
+            "for dynamic quantization."
+        )
+    return recorder.kept
+
+
+def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
+    """The calls that an iterable of samples, or a mapping from method to one, stands for."""
+    methods = [name for name in model._c._method_names() if not name.startswith("_")]
+    for method, items in (samples if isinstance(samples, Mapping) else {"forward": samples}).items():
+        if method not in methods:
+            raise CalibrationError(
+                f"The model has no method {method!r} to calibrate; it has {', '.join(methods)}. Give a "
+                "mapping from method name to samples, or a list of samples for forward."
+            )
+        if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+            raise CalibrationError(
+                f"Calibration data must be an iterable of samples, not a {type(items).__name__}."
+            )
+        signature = signatures.of_schema(getattr(model, method).schema, skip=1)
+        if isinstance(items, torch.Tensor):
+            items = items.split(1) if items.dim() else [items]
+        for index, sample in enumerate(items):
+            yield _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
+
+
+def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels: bool) -> Call:
+    names = list(signature.positions)
+    required = [argument.name for argument in signature.arguments if argument.default is REQUIRED]
+    sole = signature.arguments[0].type.kind() if len(required) == 1 else None
+    call = Call(method, (sample,), {})
+    if isinstance(sample, Mapping):
+        if sole != "DictType" or required[0] in sample:
+            call = Call(method, (), {k: v for k, v in sample.items() if k in names or not has_labels})
+    elif isinstance(sample, tuple) or (isinstance(sample, list) and sole != "ListType"):
+        if sole != "TupleType" or isinstance(next(iter(sample), None), tuple | list):
+            is_labelled = has_labels and len(sample) == len(required) + 1
+            call = Call(method, tuple(sample[:-1] if is_labelled else sample), {})
+    given = [*names[: len(call.args)], *call.kwargs]
+    if len(call.args) > len(names) or set(given) - set(names) or set(required) - set(given):
+        held = f"the keys {', '.join(map(str, call.kwargs))}" if call.kwargs else f"{len(call.args)} value(s)"
+        raise CalibrationError(
+            f"Calibration sample {index} has {held}, but the model takes {method}({', '.join(names)}). "
+            "Give each sample as a tensor, a tuple of arguments or a dict of keyword arguments, "
+            "without labels."
+        )
+    return call
+
+
+class _Recorder:
+    """Stands in for the prepared model, to count its calls and to explain their failures."""
+
+    def __init__(self, model: ScriptModule) -> None:
+        self._model = model
+        self.count = 0
+        self.kept: list[Call] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(Call("forward", args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if self._model._c._has_method(name):
+            return lambda *args, **kwargs: self.run(Call(name, args, kwargs))
+        return getattr(self._model, name)
+
+    def run(self, call: Call) -> Any:
+        index, self.count = self.count, self.count + 1
+        if sum(kept.method == call.method for kept in self.kept) < _KEPT_PER_METHOD:
+            self.kept.append(call.copy())
+        try:
+            result = getattr(self._model, call.method)(*call.args, **call.kwargs)
+        except Exception as error:
+            shapes = ", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors_in([call.args, call.kwargs]))
+            raise CalibrationError(
+                f"The model raised on calibration sample {index} ({shapes or 'no tensors'}): "
+                f"{last_line(error)}\nSamples must be inputs that the float model accepts."
+            ) from error
+        if any(t.is_floating_point() and not t.is_nested and t.isnan().any() for t in tensors_in(result)):
+            raise CalibrationError(
+                f"The model gave NaN on calibration sample {index}. Remove or repair that sample."
+            )
+        return result
+
+
+def last_line(error: Exception) -> str:
+    """The cause, without the interpreter's traceback that torch puts before it."""
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return lines[-1] if "TorchScript" in lines[0] else lines[0]

@@ -1,0 +1,147 @@
+"""The safety net: a result is saved, loaded and run before the user gets it."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from .calibration import Call, last_line
+from .passes import Program, pipelines, run
+from .passes.bridge import assembler
+from .passes.bridge.quiet import quiet
+from .passes.errors import JitquantWarning, VerificationError
+from .passes.planning.request import Scheme
+from .passes.targets.packing import using_engine
+from .passes.transforms.shadow import Error, read_meter
+
+POOR_SQNR = 15.0
+
+# A kernel may round a value the other way; one without a step may differ by its own rounding.
+_STEPS_ALLOWED = 1.5
+_SQNR_ALLOWED = 25.0
+_REPORT = "This is a fault in jitquant or in torch's kernel; please report it."
+
+
+def verify(original: ScriptModule, result: ScriptModule, planned: Program, samples: Sequence[Call]) -> None:
+    """Raise if the result is broken, and warn if it is merely poor."""
+    assert planned.target is not None
+    with quiet(), using_engine(planned.target.engine):
+        try:
+            loaded = assembler.reload(result)
+        except Exception as error:
+            raise VerificationError(
+                f"The quantized model does not save and load: {last_line(error)}"
+            ) from error
+        expected = outputs(float_copy(original, planned), samples)
+        try:
+            actual = outputs(loaded, samples)
+        except Exception as error:
+            culprit = _first_to_raise(planned, samples)
+            raise VerificationError(
+                f"The quantized model raises at {culprit}: {last_line(error)}. {_REPORT}"
+            ) from error
+        del loaded
+        sqnr = output_error(expected, actual).sqnr
+        if sqnr >= POOR_SQNR:
+            return
+        if faults := kernel_faults(planned, samples):
+            raise VerificationError(
+                f"The quantized model is wrong ({sqnr:.1f} dB). The first op to diverge from the "
+                f"reference graph is {faults[0]}. {_REPORT} Leaving that op in float avoids it."
+            )
+    errors = own_errors(planned, samples)
+    worst = sorted(errors, key=lambda name: errors[name].sqnr)[:3]
+    warnings.warn(
+        f"The quantized model's outputs are far from the float model's ({sqnr:.1f} dB). The layers that "
+        f"lose most are {', '.join(f'{name} ({errors[name].sqnr:.1f} dB)' for name in worst)}. "
+        "Set min_sqnr, or leave them in float.",
+        JitquantWarning,
+        stacklevel=3,
+    )
+
+
+def float_copy(model: ScriptModule, program: Program) -> ScriptModule:
+    """A model in evaluation mode that may be run without a trace. It is a copy only if need be."""
+    if program.live_state() or any(getattr(module, "training", False) for module in model.modules()):
+        return copy.deepcopy(model).eval()
+    return model
+
+
+def outputs(model: ScriptModule, samples: Sequence[Call]) -> list[Any]:
+    # A result may be the model's own state, which the next call changes.
+    return [Call("", (call.on(model),), {}).copy().args[0] for call in samples]
+
+
+def output_error(expected: Any, actual: Any) -> Error:
+    """Over all float tensors. One whose shape changed counts as lost."""
+    signal = noise = 0.0
+    for want, got in _pairs(expected, actual):
+        finite = want.isfinite()
+        power = float(want[finite].double().square().sum())
+        signal += power
+        if got is None or got.shape != want.shape:
+            noise += power
+        else:
+            noise += float((want - got)[finite].double().square().sum())
+    return Error(signal, math.inf if math.isnan(noise) else noise)
+
+
+def _pairs(expected: Any, actual: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+    if isinstance(expected, torch.Tensor):
+        if isinstance(actual, torch.Tensor) and actual.dtype != expected.dtype:
+            raise VerificationError(f"An output changed from {expected.dtype} to {actual.dtype}. {_REPORT}")
+        if expected.is_floating_point() and not expected.is_nested:
+            yield expected, actual if isinstance(actual, torch.Tensor) else None
+    elif isinstance(expected, dict | list | tuple):
+        wanted, given = (x if isinstance(x, dict) else dict(enumerate(x or ())) for x in (expected, actual))
+        for key, item in wanted.items():
+            yield from _pairs(item, given.get(key))
+
+
+def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
+    """What each quantized op loses when it is given the float model's own activations."""
+    return _metered(planned, ["quantize_weights", "shadow", "insert_quantization"], samples)
+
+
+def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
+    """The ops whose kernels stray from the reference graph on the same inputs, in program order."""
+    errors = _metered(planned, [*pipelines.REFERENCE, "shadow", "lower"], samples)
+    plan, faults = planned.plan, []
+    for name, error in errors.items():
+        decision = plan.decisions[name]
+        if decision.scheme is Scheme.STATIC and decision.output:
+            is_right = error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
+        else:
+            is_right = error.sqnr >= _SQNR_ALLOWED
+        if not is_right:
+            faults.append(name)
+    return faults
+
+
+def _metered(planned: Program, passes: Sequence[str], samples: Sequence[Call]) -> dict[str, Error]:
+    program = planned.copy()
+    run(program, passes)
+    module = program.to_module(share_weights=True)
+    for call in samples:
+        call.on(module)
+    return read_meter(module, program.plan)
+
+
+def _first_to_raise(planned: Program, samples: Sequence[Call]) -> str:
+    """The op after the last one that the meter saw."""
+    program = planned.copy()
+    run(program, [*pipelines.REFERENCE, "shadow", "lower"])
+    module = program.to_module(share_weights=True)
+    try:
+        outputs(module, samples)
+    except Exception:
+        seen = read_meter(module, program.plan)
+        ran = planned.evidence.runs
+        return next(
+            (d.name for d in program.plan.quantized() if d.name not in seen and d.name in ran), "an op"
+        )
+    return "an op between the quantized ones"

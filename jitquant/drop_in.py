@@ -1,0 +1,138 @@
+"""The functions of ``torch.ao.quantization.quantize_jit``, with the same signatures.
+
+They take their scales from the given observers, add no accuracy tricks, and emit ``quantized::``
+ops for the active engine.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from . import configure, stages
+from .passes import Program, run
+from .passes.bridge import assembler
+from .passes.errors import ConfigError, ModelError
+from .passes.targets import registry
+from .passes.transforms.observe import read_observers
+from .qconfig import QConfig
+
+QConfigDict = Mapping[str, Any]
+
+
+def script_qconfig(qconfig: Any) -> QConfig:
+    """A qconfig of the two observers, instantiated and scripted."""
+    return QConfig(*(configure.scripted_observer(qconfig, role)._c for role in QConfig._fields))
+
+
+def script_qconfig_dict(qconfig_dict: QConfigDict) -> dict[str, QConfig | None]:
+    return {path: script_qconfig(qconfig) if qconfig else None for path, qconfig in qconfig_dict.items()}
+
+
+def fuse_conv_bn_jit(model: ScriptModule, inplace: bool = False) -> ScriptModule:
+    """A frozen float model in which batch norms are folded, wherever that is exact."""
+    _check_is_compiled(model)
+    return _deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
+
+
+def prepare_jit(model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False) -> ScriptModule:
+    """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
+    return _deliver(_prepare(model, qconfig_dict, dynamic=False), model, inplace)
+
+
+def prepare_dynamic_jit(
+    model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False
+) -> ScriptModule:
+    """A model for ``convert_dynamic_jit``. It needs no calibration."""
+    return _deliver(_prepare(model, qconfig_dict, dynamic=True), model, inplace)
+
+
+def convert_jit(
+    model: ScriptModule,
+    inplace: bool = False,
+    debug: bool = False,
+    preserved_attrs: Iterable[str] | None = None,
+) -> ScriptModule:
+    """The quantized form of a prepared model. ``debug`` gives the reference graph instead."""
+    _check_is_compiled(model)
+    return _deliver(_convert(read_observers(model, list(preserved_attrs or ())), debug), model, inplace)
+
+
+def convert_dynamic_jit(
+    model: ScriptModule,
+    inplace: bool = False,
+    debug: bool = False,
+    preserved_attrs: Iterable[str] | None = None,
+) -> ScriptModule:
+    """The quantized form of a model from ``prepare_dynamic_jit``."""
+    return convert_jit(model, inplace, debug, preserved_attrs)
+
+
+def quantize_jit(
+    model: ScriptModule,
+    qconfig_dict: QConfigDict,
+    run_fn: Callable[..., Any] | None,
+    run_args: Sequence[Any],
+    inplace: bool = False,
+    debug: bool = False,
+) -> ScriptModule:
+    """Prepare, calibrate with ``run_fn(prepared, *run_args)``, and convert."""
+    if not run_fn:
+        raise AssertionError("Static quantization needs run_fn, a function that runs the model on samples.")
+    if not run_args:
+        raise AssertionError("Static quantization needs run_args, a non-empty list of arguments for run_fn.")
+    prepared = _prepare(model, qconfig_dict, dynamic=False, lasting=False)
+    # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
+    with torch.jit.optimized_execution(False):
+        run_fn(prepared, *run_args)
+    return _deliver(_convert(read_observers(prepared), debug), model, inplace)
+
+
+def quantize_dynamic_jit(
+    model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False, debug: bool = False
+) -> ScriptModule:
+    """Quantize weights now, and activations at run time. It needs no data."""
+    return _deliver(_convert(_configured(model, qconfig_dict, dynamic=True), debug), model, inplace)
+
+
+def _check_is_compiled(model: object) -> None:
+    if not isinstance(model, ScriptModule):
+        raise ModelError(
+            f"The model must be a ScriptModule, not a {type(model).__name__}. "
+            "Compile it with torch.jit.script or torch.jit.trace first."
+        )
+
+
+def _configured(
+    model: ScriptModule, qconfig_dict: QConfigDict, dynamic: bool, carry: bool = False
+) -> Program:
+    _check_is_compiled(model)
+    if not model._c._has_method("forward"):
+        raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
+    if not isinstance(qconfig_dict, Mapping) or not all(isinstance(key, str) for key in qconfig_dict):
+        raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')
+    program = stages.simplify(model, carry=carry)
+    configure.request_by_qconfig(program, qconfig_dict, dynamic)
+    return program
+
+
+def _prepare(
+    model: ScriptModule, qconfig_dict: QConfigDict, dynamic: bool, lasting: bool = True
+) -> ScriptModule:
+    program = _configured(model, qconfig_dict, dynamic, carry=lasting)
+    run(program, ["insert_observers"])
+    return program.to_module(share_weights=not lasting)
+
+
+def _convert(program: Program, debug: bool) -> ScriptModule:
+    program.target = registry.find(registry.active_engine())
+    stages.plan(program)
+    return stages.finish(program, debug)
+
+
+def _deliver(result: ScriptModule, model: ScriptModule, inplace: bool) -> ScriptModule:
+    if not inplace:
+        return result
+    assembler.rebind(model, result)
+    return model

@@ -1,0 +1,127 @@
+"""What all observers share, and the step from a range to qparams."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..passes.errors import ConfigError
+from ..passes.numerics import SMALLEST_SCALE
+
+_LEVELS = {
+    torch.quint8: (0, 255),
+    torch.uint8: (0, 255),
+    torch.qint8: (-128, 127),
+    torch.int8: (-128, 127),
+}
+PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
+PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
+
+
+class Factory(functools.partial):  # type: ignore[type-arg]
+    """An observer class with some of its arguments given."""
+
+    def with_args(self, **arguments: Any) -> "Factory":
+        return Factory(self.func, **{**self.keywords, **arguments})
+
+
+class Observer(nn.Module):
+    """Returns its input unchanged. ``calculate_qparams`` gives a scale and a zero point."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    @classmethod
+    def with_args(cls, **arguments: Any) -> Factory:
+        return Factory(cls, **arguments)
+
+    @torch.jit.unused
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # A buffer's shape may depend on what was observed, so take the saved one's.
+        for name, buffer in self.named_buffers(recurse=False):
+            if prefix + name in state_dict:
+                buffer.resize_(state_dict[prefix + name].shape)
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
+
+
+class RangeObserver(Observer):
+    """Keeps a range in ``min_val`` and ``max_val``, which is empty until a finite value is seen."""
+
+    min_val: Tensor
+    max_val: Tensor
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        qscheme: torch.qscheme,
+        reduce_range: bool,
+        quant_min: int | None,
+        quant_max: int | None,
+        eps: float = SMALLEST_SCALE,
+        qschemes: tuple[torch.qscheme, ...] = PER_TENSOR,
+    ) -> None:
+        super().__init__(dtype)
+        if qscheme not in qschemes:
+            raise ConfigError(f"{type(self).__name__} takes a qscheme among {qschemes}, not {qscheme}.")
+        self.qscheme = qscheme
+        self.symmetric = qscheme == qschemes[1]
+        self.reduce_range = reduce_range
+        self.quant_min, self.quant_max = level_range(dtype, reduce_range, quant_min, quant_max)
+        self.eps = eps
+        self.register_buffer("min_val", torch.tensor(math.inf))
+        self.register_buffer("max_val", torch.tensor(-math.inf))
+
+    @torch.jit.export
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        low, high = self._range()
+        return self._qparams(low, high)
+
+    @torch.jit.export
+    def reset_min_max_vals(self) -> None:
+        self.min_val.resize_([]).fill_(math.inf)
+        self.max_val.resize_([]).fill_(-math.inf)
+
+    def _range(self) -> tuple[Tensor, Tensor]:
+        return self.min_val, self.max_val
+
+    def _qparams(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        unseen = (low > high).reshape(-1)
+        # Zero must be exact, since it is what padding and ReLU produce.
+        low, high = low.clamp(max=0.0).reshape(-1), high.clamp(min=0.0).reshape(-1)
+        steps = self.quant_max - self.quant_min
+        half_span = torch.maximum(-low, high) if self.symmetric else high / 2 - low / 2
+        scale = (half_span / (steps / 2)).clamp(min=self.eps).masked_fill(unseen, 1.0)
+        if self.symmetric:
+            middle = 0 if self.quant_min < 0 else (self.quant_min + self.quant_max + 1) // 2
+            return scale, torch.full_like(scale, middle, dtype=torch.int64)
+        zero_point = self.quant_min - torch.round(low / scale).long()
+        return scale, zero_point.clamp(self.quant_min, self.quant_max).masked_fill(unseen, 0)
+
+
+def level_range(
+    dtype: torch.dtype, reduce_range: bool, quant_min: int | None, quant_max: int | None
+) -> tuple[int, int]:
+    if dtype not in _LEVELS:
+        raise ConfigError(f"Observers take an 8-bit dtype such as torch.quint8, not {dtype}.")
+    lowest, highest = _LEVELS[dtype]
+    low = lowest if quant_min is None else quant_min
+    high = highest if quant_max is None else quant_max
+    if reduce_range:
+        low, high = math.trunc(low / 2), high // 2
+    if not (lowest <= low <= 0 <= high <= highest and low < high):
+        raise ConfigError(
+            f"quant_min and quant_max must differ, include 0 and fit {dtype}; they are {low} and {high}."
+        )
+    return low, high
+
+
+def finite_values(x: Tensor) -> Tensor:
+    """The finite elements, as flat float32."""
+    values = x.detach().float()
+    if values.is_contiguous(memory_format=torch.channels_last):
+        values = values.permute(0, 2, 3, 1)
+    values = values.reshape(-1)
+    return values if bool(values.sum().isfinite()) else values[values.isfinite()]

@@ -1,0 +1,40 @@
+"""The stretches of the pipeline that ``quantize`` and the drop-in functions share."""
+
+from collections.abc import Iterable
+
+from torch.jit import ScriptModule
+
+from .passes import Program, flatten, manifest, pipelines, run, run_on_module
+from .passes.attributes import carry_attributes
+from .passes.errors import CalibrationError, ModelError
+from .passes.runner import Dump
+
+
+def simplify(
+    model: ScriptModule, preserved: Iterable[str] = (), dump: Dump | None = None, carry: bool = False
+) -> Program:
+    """With ``carry``, attributes are kept for a later step to preserve."""
+    if manifest.read(model).get("stage") == "prepared":
+        raise ModelError("This model has observers already. Calibrate it, then pass it to convert_jit.")
+    program = flatten(model, preserved)
+    if carry:
+        carry_attributes(program, model)
+    run(program, pipelines.SIMPLIFY, dump)
+    return program
+
+
+def plan(program: Program, dump: Dump | None = None) -> None:
+    if program.evidence.observations and not program.evidence.calibrated:
+        raise CalibrationError(
+            "Nothing was calibrated: the prepared model was never run. Run it on some typical inputs "
+            "before converting it, or use dynamic quantization, which needs no data."
+        )
+    run(program, pipelines.PLAN, dump)
+
+
+def finish(program: Program, debug: bool = False, dump: Dump | None = None) -> ScriptModule:
+    """The module for a planned program, which is used up."""
+    run(program, pipelines.REFERENCE, dump)
+    if debug or program.target is None or not program.target.lowers:
+        return program.to_module()
+    return run_on_module(program, ["lower", *pipelines.NATIVE], dump)

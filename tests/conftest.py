@@ -1,0 +1,26 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from jitquant.passes.targets.engines import ENGINES
+from jitquant.passes.targets.packing import using_engine
+
+_QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=50, derandomize=True, **_QUIET)
+settings.register_profile("long", max_examples=1000, **_QUIET)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    """Runs a test under each engine that this machine has."""
+    if request.param not in torch.backends.quantized.supported_engines:
+        pytest.skip(f"no {request.param} engine")
+    with using_engine(request.param):
+        yield request.param

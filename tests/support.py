@@ -1,0 +1,95 @@
+"""Helpers that many tests share."""
+
+import io
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import jitquant
+from jitquant import passes
+from jitquant.checks import output_error
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def needs_engine(name):
+    return pytest.mark.skipif(
+        name not in torch.backends.quantized.supported_engines, reason=f"no {name} engine"
+    )
+
+
+def noise(*shape):
+    """Clipped, so that one outlier cannot decide a test."""
+    return torch.randn(shape).clamp(-2.0, 2.0)
+
+
+def samples(*shape, count=8):
+    return [noise(*shape) for _ in range(count)]
+
+
+def script(model):
+    return torch.jit.script(model.eval())
+
+
+def saved(model):
+    buffer = io.BytesIO()
+    torch.jit.save(model, buffer)
+    return buffer.getvalue()
+
+
+def reload(model):
+    return torch.jit.load(io.BytesIO(saved(model)))
+
+
+def sqnr(expected, actual):
+    return output_error(expected, actual).sqnr
+
+
+def ops(model):
+    """How often each kind of op occurs in a module or a Program."""
+    program = model if isinstance(model, passes.Program) else passes.flatten(model)
+    return Counter(node.kind for node in program.walk())
+
+
+def after(model, *names):
+    """The Program that these passes leave."""
+    program = passes.flatten(model)
+    passes.run(program, names)
+    return program
+
+
+def feed(model, inputs):
+    for sample in inputs:
+        model(*sample) if isinstance(sample, tuple) else model(sample)
+
+
+def drop_in(model, inputs, qconfig=None, **options):
+    """Static quantization with the active engine's default qconfig."""
+    qconfig = qconfig or jitquant.get_default_qconfig(torch.backends.quantized.engine)
+    return jitquant.quantize_jit(model, {"": qconfig}, feed, [inputs], **options)
+
+
+def batch_norm(kind, channels, **options):
+    """A batch norm that is far from the identity, so that a bad fold shows."""
+    norm = kind(channels, **options)
+    for tensor, low, high in (
+        (norm.weight, 1.0, 2.0),
+        (norm.bias, -1.0, 1.0),
+        (norm.running_mean, -0.5, 0.5),
+        (norm.running_var, 0.2, 0.6),
+    ):
+        if tensor is not None:
+            nn.init.uniform_(tensor, low, high)
+    return norm
+
+
+def python(*arguments, **environment):
+    """Run Python in another process, with this checkout importable."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    return subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, text=True)

@@ -6,7 +6,7 @@ from torch.jit import ScriptModule
 
 from . import checks, configure, models, stages
 from .calibration import Calibration, Call, calibrate
-from .passes import run
+from .passes import Program, run
 from .passes.runner import Dump
 from .passes.targets import registry
 from .passes.transforms.observe import read_observers
@@ -37,10 +37,34 @@ def quantize(
         progress: Show a progress bar, if stderr is a terminal.
         dump: Called after each pass with its name and the IR.
     """
-    chosen = registry.find(target)
-    preserved = list(preserved_attrs)
     original = models.compiled(model)
-    program = stages.simplify(original, preserved, dump)
+    program, samples = planned(
+        original,
+        calibration,
+        target=target,
+        cost_model=cost_model,
+        preserved_attrs=preserved_attrs,
+        progress=progress,
+        dump=dump,
+    )
+    result = stages.finish(program.copy(), debug, dump)
+    checks.verify(original, result, program, samples)
+    return result
+
+
+def planned(
+    model: ScriptModule,
+    calibration: Calibration | None = None,
+    *,
+    target: str = "auto",
+    cost_model: bool = True,
+    preserved_attrs: Iterable[str] = (),
+    progress: bool = False,
+    dump: Dump | None = None,
+) -> tuple[Program, list[Call]]:
+    """The float program with its final plan, and the first few calibration calls."""
+    chosen, preserved = registry.find(target), list(preserved_attrs)
+    program = stages.simplify(model, preserved, dump)
     configure.request_automatically(program, calibrated=calibration is not None)
     samples: list[Call] = []
     if calibration is not None:
@@ -50,6 +74,4 @@ def quantize(
         program = read_observers(prepared, preserved)
     program.target = chosen
     stages.plan(program, dump)
-    result = stages.finish(program.copy(), debug, dump)
-    checks.verify(original, result, program, samples)
-    return result
+    return program, samples

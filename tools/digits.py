@@ -103,9 +103,8 @@ def main() -> None:
     for name, each, latency in zip(
         ("float", "int8"), models, milliseconds(models, test_images[:32]), strict=True
     ):
-        print(
-            f"{name:8}{megabytes(each):7.2f} MB{latency:11.1f} ms{accuracy(each, test_images, test_labels):17.1f}%"
-        )
+        score = accuracy(each, test_images, test_labels)
+        print(f"{name:8}{megabytes(each):7.2f} MB{latency:11.1f} ms{score:17.1f}%")
 
 
 if __name__ == "__main__":

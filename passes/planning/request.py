@@ -23,14 +23,17 @@ class Request:
 
     A request with a ``weight`` observer is literal: it is carried out as a qconfig would be, with
     no tricks. Without one the compiler picks weight scales, and skips what would gain nothing.
-    ``reduce_range`` is for dynamic ops, ``bits`` for embeddings; ``reason`` goes into the plan.
+    It may also choose another scheme, unless the request is ``pinned``. ``reduce_range`` and
+    ``per_row`` are for dynamic ops, ``bits`` is for embeddings, and ``reason`` goes into the plan.
     """
 
     scheme: Scheme
     activation: torch.jit.ScriptModule | None = None
     weight: torch.jit.ScriptModule | None = None
     reduce_range: bool = False
+    per_row: bool = False
     bits: int = 8
+    pinned: bool = False
     reason: str = ""
 
     @property

@@ -25,6 +25,7 @@ class Aliases:
         self._parents: dict[Hashable, Hashable] = {}
         self._tensor_writes: list[Hashable] = []
         self._container_writes: list[Hashable] = []
+        self._reshapes: list[Hashable] = []
         self._escapes: list[Hashable] = [_ARGUMENTS]
         self.assigned = set(program.preserved)
         for path, slot in program.state.items():
@@ -39,6 +40,7 @@ class Aliases:
                 self._visit(node)
         self._written_tensors = {self._find(key) for key in self._tensor_writes}
         self._written_containers = {self._find(key) for key in self._container_writes}
+        self._reshaped = {self._find(key) for key in self._reshapes}
         self._escaping = {self._find(key) for key in self._escapes}
 
     def is_written(self, value: Value) -> bool:
@@ -53,11 +55,17 @@ class Aliases:
         """Whether the container may gain, lose or swap elements."""
         return container not in self._parents or self._find(container) in self._written_containers
 
+    def is_reshaped(self, tensor: Value) -> bool:
+        """Whether the tensor's sizes or strides may change after it is defined."""
+        return tensor not in self._parents or self._find(tensor) in self._reshaped
+
     def escapes(self, value: Value) -> bool:
         """Whether the caller or the model's state may hold on to the value's memory."""
         return types.is_mutable(value.type) and self._find(value) in self._escaping
 
     def may_alias(self, first: Value, second: Value) -> bool:
+        if first not in self._parents or second not in self._parents:
+            return True
         return self._find(first) == self._find(second)
 
     def _visit(self, node: Node) -> None:
@@ -84,6 +92,7 @@ class Aliases:
             self._container_writes += touched
             if node.kind != "prim::SetAttr":
                 self._tensor_writes += touched
+                self._reshapes += touched
         else:
             self._visit_op(node, outputs)
 
@@ -94,6 +103,8 @@ class Aliases:
                 self._container_writes.append(value)
             if value.is_tensor or node.kind.startswith("aten::_foreach"):
                 self._tensor_writes.append(value)
+            if value.is_tensor and effects.may_reshape(node):
+                self._reshapes.append(value)
         if not outputs or effects.returns_fresh_tensors(node):
             return
         sources: Iterable[Value] = node.inputs

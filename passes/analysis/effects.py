@@ -27,6 +27,10 @@ _UNDECLARED_VIEWS = {
         "_pack_padded_sequence wait"
     ).split()
 }
+_RESHAPES_IN_PLACE = {
+    f"aten::{name}_"
+    for name in "resize resize_as set squeeze unsqueeze t transpose swapaxes swapdims as_strided".split()
+}
 _READS_METADATA = {"aten::size", "aten::dim", "aten::numel", "prim::device", "prim::is_nested", "prim::shape"}
 
 
@@ -48,6 +52,11 @@ def written_inputs(node: Node) -> list[Value]:
         if any(constant(flag) is not False for flag in flags):
             written += [node.arg("running_mean"), node.arg("running_var")]
     return written
+
+
+def may_reshape(write: Node) -> bool:
+    """Whether an op that writes to a tensor may change its sizes or strides too."""
+    return write.kind in _RESHAPES_IN_PLACE or write.has_arg("out")
 
 
 def has_effects(node: Node) -> bool:

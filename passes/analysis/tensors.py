@@ -44,6 +44,7 @@ class TensorFacts:
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self._ranks = _Property()
         self._dtypes = _Property()
+        self._widths = _Property()
         for node in nodes:
             self.visit(node)
 
@@ -58,6 +59,11 @@ class TensorFacts:
         root = self._ranks.root(value)
         return root if isinstance(root, Value) else value
 
+    def width(self, value: Value, at: Node) -> int | None:
+        """The size of the last axis, if the program has checked it."""
+        width: int | None = self._widths.known(value, at)
+        return width
+
     def dtype(self, value: Value, at: Node) -> torch.dtype | None:
         if isinstance(value, Constant):
             return value.data.dtype if value.is_tensor else None
@@ -69,8 +75,8 @@ class TensorFacts:
         return bool(terms[0] == terms[1])
 
     def visit(self, node: Node) -> None:
-        if checked := rank_check(node):
-            self._ranks.settle(checked[0], node, checked[1])
+        if checked := _required_number(node):
+            self._learn(*checked, node)
         if not node.inputs or not node.outputs or not node.outputs[0].is_tensor:
             return
         if node.rank is not None:
@@ -80,6 +86,14 @@ class TensorFacts:
             self._ranks.terms[node.outputs[0]] = rank
         if (dtype := self._result_dtype(kind, node)) is not None:
             self._dtypes.terms[node.outputs[0]] = dtype
+
+    def _learn(self, measure: Value, number: int, check: Node) -> None:
+        source = measure.node
+        if source.kind == "aten::dim":
+            self._ranks.settle(source.inputs[0], check, number)
+        elif source.kind == "prim::ListUnpack" and measure is source.outputs[-1]:
+            if (size := source.inputs[0].made_by("aten::size")) and size.output.users == [source]:
+                self._widths.settle(size.inputs[0], check, number)
 
     def _rank_term(self, value: Value, at: Node) -> Any:
         if not value.is_tensor:
@@ -133,14 +147,14 @@ class TensorFacts:
         return dtype if kind in kinds.ACTIVATIONS or is_plain_mean else None
 
 
-def rank_check(node: Node) -> tuple[Value, int] | None:
-    """For ``if x.dim() != n: raise``, the pair of x and n."""
+def _required_number(node: Node) -> tuple[Value, int] | None:
+    """For ``if x != n: raise``, the pair of x and n."""
     if node.kind != "prim::If" or not (test := node.inputs[0].made_by("aten::ne", "aten::eq")):
         return None
     failing = node.blocks[0 if test.kind == "aten::ne" else 1]
-    dim, rank = test.inputs[0].made_by("aten::dim"), constant(test.inputs[1])
-    if dim and isinstance(rank, int) and any(n.kind == "prim::RaiseException" for n in failing):
-        return dim.inputs[0], rank
+    number = constant(test.inputs[1])
+    if isinstance(number, int) and any(n.kind == "prim::RaiseException" for n in failing):
+        return test.inputs[0], number
     return None
 
 

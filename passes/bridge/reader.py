@@ -59,11 +59,26 @@ def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
             signatures.by_text(original.schema()),
             {name: _attribute(original, name) for name in original.attributeNames()},
         )
+        _restore_numbers(node, original)
         node.move_before(block.end)
         for inner in original.blocks():
             _read_block(inner, node.add_block(map(_type, inner.inputs())), values)
         values.update(zip((value.unique() for value in original.outputs()), node.outputs, strict=True))
     block.end.set_inputs([values[value.unique()] for value in source.outputs()])
+
+
+def _restore_numbers(node: Node, original: Any) -> None:
+    """A trace holds the 2 of ``x * 2`` as a tensor that promotes like a number, and reaches Python
+    as one. The op's overload for numbers keeps that meaning; without one it must be a tensor again."""
+    for index, value in enumerate(node.inputs):
+        if value.is_tensor or not types.is_tensor(original.inputsAt(index).type()):
+            continue
+        twin = signatures.find(f"{node.kind}.{node.overload.replace('Tensor', 'Scalar') or 'Scalar'}")
+        fits = twin and node.signature and list(twin.positions) == list(node.signature.positions)
+        if twin and fits and index == 1 and not types.is_tensor(twin.arguments[1].type):
+            node.signature = twin
+        else:
+            node.set_input(index, Constant(original.inputsAt(index).node().t("value").clone()))
 
 
 def _type(value: Any) -> types.Type:

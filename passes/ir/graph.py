@@ -168,6 +168,12 @@ class Node:
         """Take over the identity of the op that this node replaces."""
         self.path, self.name, self.origin, self.rank = other.path, other.name, other.origin, other.rank
 
+    def share_origin(self, before: Node) -> None:
+        """Mark the nodes between ``before`` and this one as the parts of its replacement."""
+        count = 0
+        while (before := before.next) is not self:
+            before.origin, count = self.origin and f"{self.origin}r{count}", count + 1
+
     def copy(self, inputs: Sequence[Value]) -> Node:
         """A detached twin on other inputs, without blocks."""
         output_types = [value.type for value in self.outputs]

@@ -16,8 +16,10 @@ from ..bridge import types
 from ..ir import Builder, Constant, Node, Value, constant
 from ..ops import kinds
 from ..program import Program
+from .attention import open_attention
 from .freeze import fold_constants
 from .functionalize import functionalize
+from .split_weights import split_shared_weights
 
 Rule = Callable[[Node, Builder], Value | None]
 
@@ -37,10 +39,12 @@ def rule(*node_kinds: str) -> Callable[[Rule], Rule]:
 
 def canonicalize(program: Program) -> bool:
     """Rewrite each op to its one spelling, and in-place ops to pure ones where that is safe."""
-    changed = False
+    if changed := open_attention(program):
+        fold_constants(program)
     while any([_respell(node) for node in program.walk()]) | functionalize(program):
         fold_constants(program)
         changed = True
+    changed |= split_shared_weights(program)
     program.name_nodes(afresh=not program.requests)
     return changed
 
@@ -49,10 +53,7 @@ def _respell(node: Node) -> bool:
     for function in _RULES.get(node.kind, ()):
         before = node.prev
         if (result := function(node, Builder(node))) is not None:
-            new, count = before.next, 0
-            while new is not node:
-                new.origin = node.origin and f"{node.origin}r{count}"
-                new, count = new.next, count + 1
+            node.share_origin(before)
             node.replace_with(result)
             return True
     return False

@@ -9,9 +9,10 @@ from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..bridge import types
 from ..ir import Builder, Constant, Node, Value, constant
+from ..ops import kinds
 
 _MAX_UNROLLED_TRIPS = 64
-_LIST_READERS = {"aten::cat", "aten::stack", "aten::len", "aten::__getitem__", "prim::ListUnpack"}
+_LIST_READERS = kinds.aten("cat stack len __getitem__ any all") | {"prim::ListUnpack"}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 _Results = Sequence[Value] | None
@@ -30,9 +31,11 @@ class Peephole:
             "aten::__getitem__": self.index,
             "aten::len": self.length,
             "aten::dim": self.rank,
+            "aten::size": self.width,
             "prim::unchecked_cast": self.cast,
-            "aten::__is__": self.none_test,
-            "aten::__isnot__": self.none_test,
+            "aten::__is__": self.identity_test,
+            "aten::__isnot__": self.identity_test,
+            "aten::unsqueeze": self.repeated_view,
             "aten::wait": self.wait,
             "prim::fork": self.unused_future,
             "aten::has_torch_function": lambda node: [Constant(False)],
@@ -68,25 +71,49 @@ class Peephole:
     def length(self, node: Node) -> _Results:
         if (size := node.inputs[0].made_by("aten::size")) and not self.aliases.is_edited(size.output):
             return [Builder.after(size).op("aten::dim", size.inputs[0])]
+        if (table := node.inputs[0].made_by("prim::DictConstruct")) and not table.inputs:
+            return None if self.aliases.is_edited(table.output) else [Constant(0)]
         items = self.items(node.inputs[0])
         return None if items is None else [Constant(len(items))]
 
     def rank(self, node: Node) -> _Results:
         """Ask the earliest tensor of the same rank, so that later ones are free to be fused."""
         (tensor,) = node.inputs
+        if self.aliases.is_reshaped(tensor):
+            return None
         if (rank := self.facts.rank(tensor, node)) is not None:
             return [Constant(rank)]
         root = self.facts.rank_root(tensor)
         return None if root is tensor else [Builder(node).op("aten::dim", root)]
 
+    def width(self, node: Node) -> _Results:
+        if node.overload != "int" or node.const("dim") != -1 or self.aliases.is_reshaped(node.inputs[0]):
+            return None
+        width = self.facts.width(node.inputs[0], node)
+        return None if width is None else [Constant(width)]
+
     def cast(self, node: Node) -> _Results:
         return node.inputs if node.inputs[0].type.isSubtypeOf(node.output.type) else None
 
-    def none_test(self, node: Node) -> _Results:
+    def identity_test(self, node: Node) -> _Results:
         value, other = node.inputs
-        if constant(other) is None and not types.NONE.isSubtypeOf(value.type):
+        if value is other and value.is_tensor:
+            return [Constant(node.kind == "aten::__is__")]
+        never_none = constant(other) is None and not types.NONE.isSubtypeOf(value.type)
+        if never_none or (value.is_tensor and other.is_tensor and not self.aliases.may_alias(value, other)):
             return [Constant(node.kind == "aten::__isnot__")]
         return None
+
+    def repeated_view(self, node: Node) -> _Results:
+        """Attention unsqueezes query, key and value in a row, then asks whether they are one tensor."""
+        twin = node.prev
+        if (
+            twin.kind != node.kind
+            or twin.inputs[0] is not node.inputs[0]
+            or self.aliases.is_reshaped(node.output)
+        ):
+            return None
+        return twin.outputs if twin.const("dim") == node.const("dim") != ... else None
 
     def wait(self, node: Node) -> _Results:
         ready = node.inputs[0].made_by("prim::fork")
@@ -142,8 +169,9 @@ class Peephole:
 
 
 def _hoist_results(branch: Node) -> bool:
-    """Replace results that do not depend on the branch taken, or only repeat its condition."""
+    """Replace results that do not depend on the branch taken, or only repeat its condition or a result."""
     changed = False
+    earlier: dict[tuple[Value, Value, str], Value] = {}
     for result, first, second in zip(branch.outputs, *(b.results for b in branch.blocks), strict=True):
         data = constant(first), constant(second)
         same_literal = type(data[0]) in (bool, int, str) and first.type == second.type and data[0] == data[1]
@@ -152,5 +180,11 @@ def _hoist_results(branch: Node) -> bool:
             changed = True
         elif result.users and data[0] is True and data[1] is False:
             result.replace_uses(branch.inputs[0])
+            changed = True
+        elif (
+            result.users
+            and (twin := earlier.setdefault((first, second, str(result.type)), result)) is not result
+        ):
+            result.replace_uses(twin)
             changed = True
     return changed

@@ -1,6 +1,7 @@
 """Turns a TorchScript model into a smaller, faster int8 TorchScript model."""
 
 from .api import quantize
+from .config import Rule, load_recipe, save_recipe
 from .drop_in import (
     convert_dynamic_jit,
     convert_jit,
@@ -70,6 +71,7 @@ __all__ = [
     "QConfig",
     "QConfigDynamic",
     "RecordingObserver",
+    "Rule",
     "VerificationError",
     "convert_dynamic_jit",
     "convert_jit",
@@ -84,12 +86,14 @@ __all__ = [
     "float16_dynamic_qconfig",
     "fuse_conv_bn_jit",
     "get_default_qconfig",
+    "load_recipe",
     "per_channel_dynamic_qconfig",
     "prepare_dynamic_jit",
     "prepare_jit",
     "quantize",
     "quantize_dynamic_jit",
     "quantize_jit",
+    "save_recipe",
     "script_qconfig",
     "script_qconfig_dict",
 ]

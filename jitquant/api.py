@@ -6,6 +6,8 @@ from torch.jit import ScriptModule
 
 from . import checks, configure, models, stages
 from .calibration import Calibration, Call, calibrate
+from .config import Config, as_rules
+from .config.feasibility import check_requests
 from .passes import Program, run
 from .passes.runner import Dump
 from .passes.targets import registry
@@ -17,6 +19,7 @@ def quantize(
     calibration: Calibration | None = None,
     *,
     target: str = "auto",
+    config: Config = (),
     cost_model: bool = True,
     debug: bool = False,
     preserved_attrs: Iterable[str] = (),
@@ -31,6 +34,8 @@ def quantize(
             keyword arguments), a mapping from method name to such an iterable, or a function that
             is given the model and runs it. Without it, only what needs no data is quantized.
         target: Where the result will run; see docs/targets.md.
+        config: Rules, a qconfig_dict, a QConfigMapping or the path of a recipe file; see
+            docs/configuration.md. What it does not mention is chosen automatically.
         cost_model: If False, also quantize ops that are too small to gain from it.
         debug: Return the target's reference graph: float ops between quantize and dequantize.
         preserved_attrs: Attributes to keep in the result.
@@ -42,6 +47,7 @@ def quantize(
         original,
         calibration,
         target=target,
+        config=config,
         cost_model=cost_model,
         preserved_attrs=preserved_attrs,
         progress=progress,
@@ -57,15 +63,17 @@ def planned(
     calibration: Calibration | None = None,
     *,
     target: str = "auto",
+    config: Config = (),
     cost_model: bool = True,
     preserved_attrs: Iterable[str] = (),
     progress: bool = False,
     dump: Dump | None = None,
 ) -> tuple[Program, list[Call]]:
     """The float program with its final plan, and the first few calibration calls."""
-    chosen, preserved = registry.find(target), list(preserved_attrs)
+    chosen, preserved, rules = registry.find(target), list(preserved_attrs), as_rules(config)
     program = stages.simplify(model, preserved, dump)
-    configure.request_automatically(program, calibrated=calibration is not None)
+    configure.request_automatically(program, calibration is not None, rules)
+    check_requests(program, chosen)
     samples: list[Call] = []
     if calibration is not None:
         run(program, ["insert_observers"], dump)

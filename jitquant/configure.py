@@ -1,106 +1,95 @@
 """Turns what the user configured into one request per op."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-import torch
-
+from .config import Rule
+from .config.forms import StockRule
+from .config.qconfigs import to_request
+from .config.rules import Catalog, is_qconfig
 from .observers import HistogramObserver
 from .passes import Program
-from .passes.bridge import assembler, types
 from .passes.errors import ConfigError
+from .passes.ir import Node
+from .passes.notices import notify
 from .passes.ops import table
 from .passes.planning.request import Request, Scheme
 from .passes.transforms.observe import script
 
-_TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
+_FLOAT = Request(Scheme.FLOAT, pinned=True, reason="the configuration leaves it in float")
 
 
-def request_automatically(program: Program, calibrated: bool) -> None:
+def automatic_requests(program: Program, calibrated: bool) -> dict[str, Request]:
     """Ask for all that can be had. The passes that choose schemes will narrow it down."""
     layers = Request(Scheme.STATIC, script(HistogramObserver())) if calibrated else Request(Scheme.DYNAMIC)
     no_data = Request(Scheme.FLOAT, reason="it needs calibration data")
+    requests = {}
     for node in program.walk():
         if node.name and (entry := table.lookup(node)):
             if Scheme.WEIGHT_ONLY in entry.schemes:
-                program.requests[node.name] = Request(Scheme.WEIGHT_ONLY)
+                requests[node.name] = Request(Scheme.WEIGHT_ONLY)
             else:
-                program.requests[node.name] = (
-                    layers if calibrated or Scheme.DYNAMIC in entry.schemes else no_data
-                )
+                requests[node.name] = layers if calibrated or Scheme.DYNAMIC in entry.schemes else no_data
+    return requests
 
 
-def request_by_qconfig(program: Program, qconfig_dict: Mapping[str, Any], dynamic: bool) -> None:
-    """An op takes the entry of the nearest module around it."""
-    requests = {path: qconfig and to_request(qconfig, dynamic) for path, qconfig in qconfig_dict.items()}
-    for node in program.walk():
-        path = node.path
-        while path and path not in requests:
-            path = path.rpartition(".")[0]
-        if node.name and (request := requests.get(path)):
-            program.requests[node.name] = request
+def request_automatically(program: Program, calibrated: bool, rules: Sequence[Rule] = ()) -> None:
+    """For ``quantize``: ops that no rule selects are automatic, and a mistaken rule is an error."""
+    chosen, complaints = choose_rules(program, rules)
+    if complaints:
+        raise ConfigError("\n".join(complaints))
+    program.requests.update(automatic_requests(program, calibrated))
+    _request(program, chosen, calibrated, dynamic=False)
 
 
-def to_request(qconfig: Any, dynamic: bool) -> Request:
-    """Reads our qconfigs and torch's alike, by their shape."""
-    activation, weight = (scripted_observer(qconfig, role) for role in ("activation", "weight"))
-    if bits := _table_bits(activation) or _table_bits(weight):
-        return Request(Scheme.WEIGHT_ONLY, weight=weight, bits=bits)
-    if _dtype(weight) == torch.float16:
-        return Request(Scheme.FLOAT16, weight=weight)
-    _check_has_qparams(weight, "weight")
-    if dynamic or getattr(activation, "is_dynamic", False):
-        # Torch's dynamic layers always reduce the range. Only our dynamic observer can ask otherwise.
-        asks = getattr(activation, "is_dynamic", False) and hasattr(activation, "symmetric")
-        return Request(
-            Scheme.DYNAMIC, weight=weight, reduce_range=bool(activation.reduce_range) if asks else True
-        )
-    _check_has_qparams(activation, "activation")
-    if hasattr(activation, "ch_axis") and activation.ch_axis != -1:
-        raise ConfigError("8-bit kernels take one scale per activation tensor, not a per-channel observer.")
-    return Request(Scheme.STATIC, activation, weight, reduce_range=True)
+def request_by_rules(program: Program, rules: Sequence[Rule], dynamic: bool) -> None:
+    """For the drop-in functions: ops that no rule selects stay float, and a mistaken rule warns."""
+    chosen, complaints = choose_rules(program, rules)
+    for complaint in complaints:
+        notify(complaint)
+    _request(program, chosen, not dynamic, dynamic)
 
 
-def scripted_observer(qconfig: Any, role: str) -> torch.jit.ScriptModule:
-    factory = getattr(qconfig, role, None)
-    if assembler.is_raw_module(factory):
-        return assembler.wrap(factory)
-    if isinstance(factory, torch.nn.Module) or not callable(factory):
-        raise ConfigError(
-            f"A qconfig needs an observer class or a with_args factory as its {role}, as in "
-            f"jitquant.get_default_qconfig(); got {qconfig!r}."
-        )
-    observer = factory()
-    try:
-        return script(observer)
-    except Exception as error:
-        raise ConfigError(
-            f"The {role} observer {type(observer).__name__} cannot be scripted: {error}"
-        ) from error
+def choose_rules(program: Program, rules: Sequence[Rule]) -> tuple[dict[Node, Rule], list[str]]:
+    """The last rule to select each op, and what is wrong with the rules that select none."""
+    catalog, chosen, complaints = Catalog(program), {}, []
+    for rule in rules:
+        selected = catalog.select(rule)
+        chosen.update(dict.fromkeys(selected, rule))
+        if not selected and not isinstance(rule, StockRule) and (complaint := catalog.complaint(rule)):
+            complaints.append(complaint)
+    return chosen, complaints
 
 
-def _dtype(observer: torch.jit.ScriptModule) -> torch.dtype | None:
-    return types.dtype_of_code(getattr(observer, "dtype", -1))
+def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynamic: bool) -> None:
+    named = any(isinstance(rule.use, str) for rule in chosen.values())
+    automatic = automatic_requests(program, calibrated) if named else {}
+    qconfigs = {id(rule.use): rule.use for rule in chosen.values() if is_qconfig(rule.use)}
+    literal = {key: to_request(qconfig, dynamic) for key, qconfig in qconfigs.items()}
+    for node, rule in chosen.items():
+        if rule.use is None:
+            request = _FLOAT
+        elif id(rule.use) in literal:
+            request = literal[id(rule.use)]
+        elif node.name in automatic:
+            request = _by_name(rule, automatic[node.name])
+        else:
+            continue
+        if request.scheme is Scheme.STATIC and not calibrated:
+            raise ConfigError(
+                f"{rule} asks for static quantization, which needs calibration data. Give some, or ask "
+                'for "dynamic".'
+            )
+        program.requests[node.name] = request
 
 
-def _table_bits(observer: torch.jit.ScriptModule) -> int | None:
-    if getattr(observer, "qscheme", None) == types.FLOAT_QPARAMS:
-        return 4 if _dtype(observer) == torch.quint4x2 else 8
-    return _TABLE_BITS.get(getattr(observer, "custom_op", ""))
-
-
-def _check_has_qparams(observer: torch.jit.ScriptModule, role: str) -> None:
-    eight_bit = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
-    if (
-        not hasattr(observer, "calculate_qparams")
-        or hasattr(observer, "custom_op")
-        or hasattr(observer, "get_tensor_value")
-    ):
-        raise ConfigError(
-            f"The {role} observer {observer.original_name} gives no scale and zero point. It needs a "
-            "calculate_qparams method marked with @torch.jit.export."
-        )
-    if hasattr(observer, "dtype") and _dtype(observer) not in eight_bit:
-        raise ConfigError(
-            f"The {role} observer has the dtype {_dtype(observer)}, but kernels take 8-bit ones."
-        )
+def _by_name(rule: Rule, automatic: Request) -> Request:
+    if rule.use == "auto":
+        return automatic
+    # An embedding table has one 8-bit form, whatever the layers around it use.
+    if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
+        return Request(Scheme.WEIGHT_ONLY, bits=rule.bits, pinned=True)
+    if rule.use == "static":
+        return replace(automatic, scheme=Scheme.STATIC, pinned=True, reason="")
+    per_row = rule.use == "dynamic-per-row"
+    return Request(Scheme.DYNAMIC if per_row else Scheme(rule.use), per_row=per_row, pinned=True)

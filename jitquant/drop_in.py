@@ -11,6 +11,9 @@ import torch
 from torch.jit import ScriptModule
 
 from . import configure, stages
+from .config import Config, as_rules
+from .config.feasibility import check_requests
+from .config.qconfigs import scripted_observer
 from .passes import Program, run
 from .passes.bridge import assembler
 from .passes.errors import ConfigError, ModelError
@@ -18,15 +21,13 @@ from .passes.targets import registry
 from .passes.transforms.observe import read_observers
 from .qconfig import QConfig
 
-QConfigDict = Mapping[str, Any]
-
 
 def script_qconfig(qconfig: Any) -> QConfig:
     """A qconfig of the two observers, instantiated and scripted."""
-    return QConfig(*(configure.scripted_observer(qconfig, role)._c for role in QConfig._fields))
+    return QConfig(*(scripted_observer(qconfig, role)._c for role in QConfig._fields))
 
 
-def script_qconfig_dict(qconfig_dict: QConfigDict) -> dict[str, QConfig | None]:
+def script_qconfig_dict(qconfig_dict: Mapping[str, Any]) -> dict[str, QConfig | None]:
     return {path: script_qconfig(qconfig) if qconfig else None for path, qconfig in qconfig_dict.items()}
 
 
@@ -36,14 +37,12 @@ def fuse_conv_bn_jit(model: ScriptModule, inplace: bool = False) -> ScriptModule
     return _deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
 
 
-def prepare_jit(model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False) -> ScriptModule:
+def prepare_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
     return _deliver(_prepare(model, qconfig_dict, dynamic=False), model, inplace)
 
 
-def prepare_dynamic_jit(
-    model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False
-) -> ScriptModule:
+def prepare_dynamic_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
     return _deliver(_prepare(model, qconfig_dict, dynamic=True), model, inplace)
 
@@ -71,7 +70,7 @@ def convert_dynamic_jit(
 
 def quantize_jit(
     model: ScriptModule,
-    qconfig_dict: QConfigDict,
+    qconfig_dict: Config,
     run_fn: Callable[..., Any] | None,
     run_args: Sequence[Any],
     inplace: bool = False,
@@ -90,7 +89,7 @@ def quantize_jit(
 
 
 def quantize_dynamic_jit(
-    model: ScriptModule, qconfig_dict: QConfigDict, inplace: bool = False, debug: bool = False
+    model: ScriptModule, qconfig_dict: Config, inplace: bool = False, debug: bool = False
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
     return _deliver(_convert(_configured(model, qconfig_dict, dynamic=True), debug), model, inplace)
@@ -104,22 +103,20 @@ def _check_is_compiled(model: object) -> None:
         )
 
 
-def _configured(
-    model: ScriptModule, qconfig_dict: QConfigDict, dynamic: bool, carry: bool = False
-) -> Program:
+def _configured(model: ScriptModule, qconfig_dict: Config, dynamic: bool, carry: bool = False) -> Program:
     _check_is_compiled(model)
     if not model._c._has_method("forward"):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
-    if not isinstance(qconfig_dict, Mapping) or not all(isinstance(key, str) for key in qconfig_dict):
+    if qconfig_dict is None:
         raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')
+    rules = as_rules(qconfig_dict)
     program = stages.simplify(model, carry=carry)
-    configure.request_by_qconfig(program, qconfig_dict, dynamic)
+    configure.request_by_rules(program, rules, dynamic)
+    check_requests(program, registry.find(registry.active_engine()))
     return program
 
 
-def _prepare(
-    model: ScriptModule, qconfig_dict: QConfigDict, dynamic: bool, lasting: bool = True
-) -> ScriptModule:
+def _prepare(model: ScriptModule, qconfig_dict: Config, dynamic: bool, lasting: bool = True) -> ScriptModule:
     program = _configured(model, qconfig_dict, dynamic, carry=lasting)
     run(program, ["insert_observers"])
     return program.to_module(share_weights=not lasting)

@@ -16,7 +16,7 @@ def fusions(
 ) -> Iterator[list[Node]]:
     """Each of ``tails`` that follows ``head`` in the graph.
 
-    The ops need not have equal requests. Only one that is to stay in float splits a group.
+    The ops need not have equal requests. Only one that was asked to stay in float splits a group.
     """
     for names in tails:
         chain = [head]
@@ -26,7 +26,7 @@ def fusions(
             if follower is None or entry is None or entry.name != name or follower in taken:
                 break
             request = requests.get(follower.name)
-            if request is None or request.scheme is Scheme.FLOAT or entry.refusal(follower):
+            if (request is not None and request.scheme is Scheme.FLOAT) or entry.refusal(follower):
                 break
             chain.append(follower)
         else:

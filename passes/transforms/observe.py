@@ -107,7 +107,8 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
     by_key: dict[str, str] = {}
 
     def attach(site: str, value: Value, build: Builder, *candidates: str) -> None:
-        observer = next(o for name in candidates if (o := program.requests[name].activation))
+        requests = filter(None, map(program.requests.get, candidates))
+        observer = next(request.activation for request in requests if request.activation)
         if id(observer) not in blanks:
             blanks[id(observer)] = Slot.of_module(script(probes.Probe(observer)))
         path = by_site[site] = f"{SCOPE}.probes.{len(by_site)}"

@@ -1,0 +1,77 @@
+"""Holds what was asked for against what the target can run, before any time goes into calibration."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..passes import Program
+from ..passes.errors import ConfigError
+from ..passes.ir import Node
+from ..passes.notices import notify
+from ..passes.ops import table
+from ..passes.ops.entry import Op
+from ..passes.planning import traits
+from ..passes.planning.request import Request, Scheme
+from ..passes.targets.target import Candidate, Target
+from .qconfigs import check_has_qparams
+
+
+def check_requests(program: Program, target: Target) -> None:
+    """Refuse what has no near equivalent on the target, and give notice of what will be adapted."""
+    notices: dict[str, list[str]] = defaultdict(list)
+    for node in program.walk():
+        request, entry = program.requests.get(node.name), table.lookup(node)
+        if entry is None or request is None or not (request.literal or request.pinned):
+            continue
+        if request.scheme in entry.schemes or (request.scheme is Scheme.STATIC and entry.weights):
+            try:
+                for notice in _adaptations(node, entry, request, target):
+                    notices[notice].append(node.name)
+            except ConfigError as error:
+                raise ConfigError(f"The qconfig for {node.name} cannot be used. {error}") from None
+    for notice, names in notices.items():
+        notify(f"{notice} This concerns {len(names)} op(s), such as {names[0]}.")
+
+
+def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Iterator[str]:
+    scheme = request.scheme
+    if request.activation is not None and scheme in entry.schemes and entry.derive is None:
+        check_has_qparams(request.activation, "activation")
+        if target.lowers and traits.channel_axis(request.activation) is not None:
+            raise ConfigError(
+                f"The {target.name} target's kernels take one scale per activation tensor, not a "
+                'per-channel observer. Only target="reference" has per-channel activations.'
+            )
+        if target.lowers and traits.is_signed(request.activation):
+            yield f"The {target.name} target takes unsigned activations, so qint8 is shifted to quint8."
+    has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and Scheme.WEIGHT_ONLY not in entry.schemes
+    if request.weight is not None and entry.weights and has_levels:
+        check_has_qparams(request.weight, "weight")
+        _check_weight_axis(node, entry, request, target)
+    if (
+        scheme is not Scheme.STATIC
+        and not entry.refusal(node)
+        and (reason := _trap(node, entry, request, target))
+    ):
+        yield f"The {target.name} target cannot run {scheme} here, so it stays float: {reason}."
+
+
+def _check_weight_axis(node: Node, entry: Op, request: Request, target: Target) -> None:
+    if (axis := traits.channel_axis(request.weight)) is None:
+        return
+    for rank in {matrix.dim() for matrix in entry.matrices(node)}:
+        if not -rank <= axis < rank:
+            raise ConfigError(f"Its weight has {rank} axes, so there is no ch_axis {axis}.")
+        if target.lowers and axis % rank != 0:
+            raise ConfigError(
+                f"The {target.name} target's kernels take per-channel weight scales on axis 0 only, not "
+                f'on axis {axis}. Only target="reference" takes any axis.'
+            )
+
+
+def _trap(node: Node, entry: Op, request: Request, target: Target) -> str | None:
+    """Why the target refuses a scheme that needs no calibration."""
+    kernel = target.kernels.get((entry.name, request.scheme))
+    if kernel is None:
+        return "it has no such kernel"
+    candidate = Candidate(node, (), (), None, None, None, request)
+    return next((trap.reason for trap in kernel.traps if trap.applies(candidate)), None)

@@ -1,0 +1,72 @@
+"""Reads our qconfigs and torch's alike, by their shape."""
+
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from ..passes.bridge import assembler, types
+from ..passes.errors import ConfigError
+from ..passes.planning import traits
+from ..passes.planning.request import Request, Scheme
+from ..passes.transforms.observe import script
+
+_TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
+_EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
+
+
+def to_request(qconfig: Any, dynamic: bool) -> Request:
+    activation, weight = (scripted_observer(qconfig, role) for role in ("activation", "weight"))
+    if bits := _table_bits(activation) or _table_bits(weight):
+        return Request(Scheme.WEIGHT_ONLY, weight=weight, bits=bits)
+    dynamic = dynamic or getattr(activation, "is_dynamic", False)
+    if traits.dtype(weight) == torch.float16 and (dynamic or traits.dtype(activation) not in _EIGHT_BIT):
+        return Request(Scheme.FLOAT16, weight=weight)
+    if dynamic:
+        # Torch's dynamic layers always reduce the range. Only our dynamic observer can ask otherwise.
+        asks = getattr(activation, "is_dynamic", False) and hasattr(activation, "symmetric")
+        return Request(
+            Scheme.DYNAMIC, weight=weight, reduce_range=bool(activation.reduce_range) if asks else True
+        )
+    return Request(Scheme.STATIC, activation, weight, reduce_range=True)
+
+
+def scripted_observer(qconfig: Any, role: str) -> ScriptModule:
+    factory = getattr(qconfig, role, None)
+    if assembler.is_raw_module(factory):
+        return assembler.wrap(factory)
+    if isinstance(factory, torch.nn.Module) or not callable(factory):
+        raise ConfigError(
+            f"A qconfig needs an observer class or a with_args factory as its {role}, as in "
+            f"jitquant.get_default_qconfig(); got {qconfig!r}."
+        )
+    observer = factory()
+    try:
+        return script(observer)
+    except Exception as error:
+        raise ConfigError(
+            f"The {role} observer {type(observer).__name__} cannot be scripted: {error}"
+        ) from error
+
+
+def _table_bits(observer: ScriptModule) -> int | None:
+    if getattr(observer, "qscheme", None) == types.FLOAT_QPARAMS:
+        return 4 if traits.dtype(observer) == torch.quint4x2 else 8
+    return _TABLE_BITS.get(getattr(observer, "custom_op", ""))
+
+
+def check_has_qparams(observer: ScriptModule, role: str) -> None:
+    if (
+        not hasattr(observer, "calculate_qparams")
+        or hasattr(observer, "custom_op")
+        or hasattr(observer, "get_tensor_value")
+        or observer.original_name == "ReuseInputObserver"
+    ):
+        raise ConfigError(
+            f"The {role} observer {observer.original_name} gives no scale and zero point. It needs a "
+            "calculate_qparams method marked with @torch.jit.export."
+        )
+    if hasattr(observer, "dtype") and traits.dtype(observer) not in _EIGHT_BIT:
+        raise ConfigError(
+            f"The {role} observer has the dtype {traits.dtype(observer)}, but kernels take 8-bit ones."
+        )

@@ -1,0 +1,114 @@
+"""Assertions that pin what quantization did to a model, for use in any test suite."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch.jit import ScriptModule
+
+from .checks import output_error
+from .extras import require
+from .passes import Program, flatten, run
+from .passes.errors import ModelError
+from .passes.ir import Constant, Node, show_block
+
+__all__ = ["assert_graph", "assert_op_counts", "assert_sqnr", "graph_text", "op_counts", "sqnr"]
+
+_QPARAM = re.compile(r"(?:^|_)(scale|zero_point|zp)(?:_i)?$")
+_QUALIFIER = re.compile(r"__torch__\.(?:\w+\.)*")
+
+
+def graph_text(model: ScriptModule | Program, method: str | None = None) -> str:
+    """The graph of one method or of all, in a form that does not depend on the run or the machine.
+
+    Tensors show only their dtype and shape. Scales, zero points and other computed numbers are
+    hidden, so that new weights or new calibration data leave the text as it is.
+    """
+    program = _program(model, method)
+    for node in program.walk():
+        _hide_computed_numbers(node)
+    text = "\n\n".join(show_block(name, program.methods[name].body) for name in sorted(program.methods))
+    # expecttest can write only ASCII back into a source file.
+    return _QUALIFIER.sub("", text).encode("ascii", "backslashreplace").decode()
+
+
+def op_counts(model: ScriptModule | Program, method: str | None = None) -> Counter[str]:
+    """How often each kind of op occurs, as in ``{"quantized::conv2d": 2}``."""
+    return Counter(node.kind for node in _program(model, method).walk())
+
+
+def sqnr(expected: Any, actual: Any) -> float:
+    """The signal-to-noise ratio in decibels, over all float tensors in two results."""
+    error = output_error(expected, actual)
+    if not error.signal and not error.noise:
+        raise ValueError("The expected result has no non-zero float values, so it has no SQNR.")
+    return error.sqnr
+
+
+def assert_graph(
+    model: ScriptModule | Program, expected: str, *, method: str | None = None, skip: int = 0
+) -> None:
+    """Check ``graph_text`` against a triple-quoted literal, which ``EXPECTTEST_ACCEPT=1`` rewrites.
+
+    ``skip`` is the number of helper functions between the literal and this call.
+    """
+    __tracebackhide__ = True
+    expecttest = require("expecttest", "testing")
+    actual = graph_text(model, method)
+    if actual != textwrap.dedent(expected).strip():
+        expecttest.assert_expected_inline(actual + "\n", expected, skip=skip + 1)
+
+
+def assert_op_counts(
+    model: ScriptModule | Program, expected: Mapping[str, int], *, method: str | None = None
+) -> None:
+    """Check the kinds of op that ``expected`` names, and no others. A count of 0 forbids one."""
+    __tracebackhide__ = True
+    counts = op_counts(model, method)
+    if wrong := [f"{counts[kind]} {kind}, not {n}" for kind, n in expected.items() if counts[kind] != n]:
+        raise AssertionError(f"The graph has {'; '.join(wrong)}. All its ops: {dict(counts)}")
+    # A name without its namespace would pass as absent.
+    if bare := [kind for kind in expected if "::" not in kind]:
+        raise ValueError(f"Name ops with their namespace, as in 'aten::{bare[0]}'.")
+
+
+def assert_sqnr(expected: Any, actual: Any, at_least: float) -> None:
+    """Check that two results agree to ``at_least`` decibels."""
+    __tracebackhide__ = True
+    if not (measured := sqnr(expected, actual)) >= at_least:
+        raise AssertionError(f"The SQNR is {measured:.1f} dB, below {at_least:g} dB.")
+
+
+def _program(model: ScriptModule | Program, method: str | None) -> Program:
+    """A private program. A module is frozen, which folds away the checks in torch's own layers."""
+    if isinstance(model, Program):
+        program = model.copy()
+    elif isinstance(model, ScriptModule):
+        program = flatten(model)
+        run(program, ["freeze"])
+    else:
+        raise ModelError(f"Only a ScriptModule has a graph, and this is a {type(model).__name__}.")
+    if method is not None:
+        if method not in program.methods:
+            raise ModelError(f"The model has no method {method!r}; it has {', '.join(program.methods)}.")
+        program.methods = {method: program.methods[method]}
+    return program
+
+
+class _Hidden(str):
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+def _hide_computed_numbers(node: Node) -> None:
+    names = [argument.name for argument in node.signature.arguments] if node.signature else []
+    for index, value in enumerate(node.inputs):
+        if isinstance(value, Constant) and type(value.data) in (int, float):
+            if index < len(names) and (role := _QPARAM.search(names[index])):
+                label = "scale" if role[1] == "scale" else "zero_point"
+                node.set_input(index, Constant(_Hidden(label), value.type))
+            # A number that someone typed is short.
+            elif isinstance(value.data, float) and float(f"{value.data:.4g}") != value.data:
+                node.set_input(index, Constant(_Hidden("float"), value.type))

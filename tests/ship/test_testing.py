@@ -1,0 +1,120 @@
+import runpy
+from typing import NamedTuple
+
+import pytest
+import torch
+from ship.networks import cnn, mlp, tagger
+from support import reload, samples, script
+from torch import nn
+
+import jitquant
+from jitquant import passes, testing
+
+
+def portable(model, inputs):
+    return jitquant.quantize(model, inputs, target="portable", cost_model=False)
+
+
+def test_a_quantized_graph_shows_no_qparams():
+    testing.assert_graph(
+        portable(mlp(), samples(2, 16)),
+        """\
+forward(%0):
+  %1 = aten::quantize_per_tensor(%0, <scale>, <zero_point>, 13)
+  %2: int = aten::dim(%0)
+  %3: bool = aten::lt(%2, 2)
+  %4 = prim::If(%3)
+    then:
+      %5 = aten::unsqueeze(%1, 0)
+      yield %5
+    else:
+      yield %1
+  %6 = quantized::linear_relu(%4, <packed>, <scale>, <zero_point>)
+  %7 = quantized::linear(%6, <packed>, <scale>, <zero_point>)
+  %8 = prim::If(%3)
+    then:
+      %9 = aten::squeeze(%7, 0)
+      yield %9
+    else:
+      yield %7
+  %10 = aten::dequantize(%8)
+  return %10
+""",
+    )
+
+
+def test_a_float_graph_shows_module_paths():
+    testing.assert_graph(
+        mlp(),
+        """\
+forward(%0):
+  %1 = aten::linear(%0, float32[32, 16], float32[32])  # 0
+  %2 = aten::relu(%1)  # 1
+  %3 = aten::linear(%2, float32[4, 32], float32[4])  # 2
+  return %3
+""",
+    )
+
+
+def test_text_ignores_weights_data_and_saving():
+    first = portable(cnn(), samples(1, 3, 8, 8))
+    second = portable(cnn(), [3 * x + 1 for x in samples(1, 3, 8, 8)])
+    assert testing.graph_text(first) == testing.graph_text(reload(second))
+
+
+class Pair(NamedTuple):
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+class Paired(nn.Module):
+    def forward(self, x):
+        return Pair(x, -x)
+
+
+def test_text_is_ascii_without_mangled_names():
+    named = nn.Sequential()
+    named.add_module("größe", nn.ReLU())
+    assert testing.graph_text(torch.jit.trace(named, torch.ones(1))).isascii()
+    assert "__torch__" not in testing.graph_text(script(Paired()))
+
+
+def test_a_program_is_left_as_it_was():
+    program = passes.flatten(portable(mlp(), samples(2, 16)))
+    before = str(program)
+    assert "<scale>" in testing.graph_text(program)
+    assert str(program) == before
+
+
+def test_accepting_rewrites_the_literal(tmp_path, monkeypatch):
+    source = tmp_path / "pinned.py"
+    source.write_text('from jitquant.testing import assert_graph\nassert_graph(model, """old""")\n')
+    scope = {"model": mlp()}
+    monkeypatch.delenv("EXPECTTEST_ACCEPT", raising=False)
+    with pytest.raises(AssertionError, match="EXPECTTEST_ACCEPT"):
+        runpy.run_path(str(source), scope)
+    with monkeypatch.context() as accepting:
+        accepting.setenv("EXPECTTEST_ACCEPT", "1")
+        runpy.run_path(str(source), scope)
+    assert "aten::linear(%0, float32[32, 16]" in source.read_text()
+    runpy.run_path(str(source), scope)
+
+
+def test_op_counts():
+    testing.assert_op_counts(mlp(), {"aten::linear": 2, "aten::conv2d": 0})
+    testing.assert_op_counts(tagger(), {"aten::linear": 0, "aten::lstm": 1}, method="encode")
+    with pytest.raises(AssertionError, match="2 aten::linear, not 1"):
+        testing.assert_op_counts(mlp(), {"aten::linear": 1})
+    with pytest.raises(ValueError, match="namespace"):
+        testing.assert_op_counts(mlp(), {"linear": 0})
+
+
+def test_sqnr():
+    x = torch.ones(4)
+    assert testing.sqnr({"y": x}, {"y": 1.1 * x}) == pytest.approx(20, abs=1e-3)
+    testing.assert_sqnr(x, 1.1 * x, at_least=19)
+    for bad in (1.2 * x, x * torch.nan, x[:2]):
+        with pytest.raises(AssertionError, match="below 19 dB"):
+            testing.assert_sqnr(x, bad, at_least=19)
+    with pytest.raises(ValueError, match="no SQNR"):
+        testing.assert_sqnr(x.long(), 2 * x.long(), at_least=19)

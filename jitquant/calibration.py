@@ -1,7 +1,8 @@
 """Runs a prepared model on the user's samples."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from .passes.bridge.assembler import tensors_in
 from .passes.bridge.quiet import quiet
 from .passes.bridge.signatures import REQUIRED, Signature
 from .passes.errors import CalibrationError
+from .passes.ir.printer import show_data
 
 Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[Any], Any]
 
@@ -31,6 +33,11 @@ class Call:
     def copy(self) -> "Call":
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (self.args, self.kwargs))
         return Call(self.method, args, kwargs)
+
+    def positional(self, model: ScriptModule) -> "Call":
+        """The same call with every argument in its place, for runtimes that take no keywords."""
+        rest = signature_of(model, self.method).arguments[len(self.args) :]
+        return Call(self.method, (*self.args, *(self.kwargs.get(a.name, a.default) for a in rest)), {})
 
     def on(self, model: ScriptModule) -> Any:
         """Run on copies of the arguments, as a model may write to them."""
@@ -55,20 +62,8 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, progress: bool =
         with inference():
             calibration(recorder)
     else:
-        total = (
-            len(calibration)
-            if isinstance(calibration, Sized) and not isinstance(calibration, Mapping)
-            else None
-        )
-        shown = tqdm(
-            calls(prepared, calibration),
-            "calibrating",
-            total,
-            leave=False,
-            disable=None if progress else True,
-        )
         with inference():
-            for call in shown:
+            for call in shown_calls(prepared, calibration, "calibrating", progress):
                 recorder.run(call.copy())
     if not recorder.count:
         raise CalibrationError(
@@ -78,24 +73,39 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, progress: bool =
     return recorder.kept
 
 
+def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
+    """``calls``, with a progress bar if that is wanted and stderr is a terminal."""
+    groups = list(samples.values()) if isinstance(samples, Mapping) else [samples]
+    total = None
+    with contextlib.suppress(TypeError):
+        total = sum(map(len, groups))
+    return tqdm(calls(model, samples), title, total, leave=False, disable=None if progress else True)
+
+
 def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
     """The calls that an iterable of samples, or a mapping from method to one, stands for."""
-    methods = [name for name in model._c._method_names() if not name.startswith("_")]
     for method, items in (samples if isinstance(samples, Mapping) else {"forward": samples}).items():
-        if method not in methods:
-            raise CalibrationError(
-                f"The model has no method {method!r} to calibrate; it has {', '.join(methods)}. Give a "
-                "mapping from method name to samples, or a list of samples for forward."
-            )
-        if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+        signature = signature_of(model, method)
+        if isinstance(items, str | os.PathLike):
+            raise CalibrationError("To take samples from a file, pass jitquant.read_samples(path, model).")
+        if not isinstance(items, Iterable) or isinstance(items, bytes):
             raise CalibrationError(
                 f"Calibration data must be an iterable of samples, not a {type(items).__name__}."
             )
-        signature = signatures.of_schema(getattr(model, method).schema, skip=1)
         if isinstance(items, torch.Tensor):
             items = items.split(1) if items.dim() else [items]
         for index, sample in enumerate(items):
             yield _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
+
+
+def signature_of(model: ScriptModule, method: str) -> Signature:
+    methods = [name for name in model._c._method_names() if not name.startswith("_")]
+    if method not in methods:
+        raise CalibrationError(
+            f"The model has no method {method!r} to give samples to; it has {', '.join(methods)}. Give a "
+            "mapping from method name to samples, or a list of samples for forward."
+        )
+    return signatures.of_schema(model._c._get_method(method).schema, skip=1)
 
 
 def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels: bool) -> Call:
@@ -144,9 +154,8 @@ class _Recorder:
         try:
             result = getattr(self._model, call.method)(*call.args, **call.kwargs)
         except Exception as error:
-            shapes = ", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors_in([call.args, call.kwargs]))
             raise CalibrationError(
-                f"The model raised on calibration sample {index} ({shapes or 'no tensors'}): "
+                f"The model raised on calibration sample {index} ({describe([call.args, call.kwargs])}): "
                 f"{last_line(error)}\nSamples must be inputs that the float model accepts."
             ) from error
         if any(t.is_floating_point() and not t.is_nested and t.isnan().any() for t in tensors_in(result)):
@@ -154,6 +163,10 @@ class _Recorder:
                 f"The model gave NaN on calibration sample {index}. Remove or repair that sample."
             )
         return result
+
+
+def describe(data: Any) -> str:
+    return ", ".join(map(show_data, tensors_in(data))) or "no tensors"
 
 
 def last_line(error: Exception) -> str:

@@ -1,17 +1,27 @@
 """Takes a model in whichever form the user has it, and writes results safely."""
 
 import contextlib
+import copy
 import os
 import secrets
+import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.jit import ScriptModule
+from torch.utils._pytree import tree_map_only
 
-from .passes.bridge.quiet import quiet
-from .passes.errors import ModelError
+from .calibration import Call, describe, last_line
+from .formats import is_archive, what_it_is_instead
+from .passes import manifest
+from .passes.bridge import devices
+from .passes.bridge.quiet import acknowledge_quantized_dtypes, quiet
+from .passes.errors import CalibrationError, ConfigError, ModelError
+from .passes.targets import registry
+from .passes.targets.packing import using_engine
 
 Model = torch.nn.Module | str | os.PathLike[str]
 
@@ -38,27 +48,63 @@ def compiled(model: Model) -> ScriptModule:
 
 
 def load(path: Path) -> ScriptModule:
+    """An archive, on the CPU. A result of ours is packed by the engine that it was made for."""
     if not path.is_file():
         raise ModelError(f"There is no model file at {path}. Check the path.")
+    if not is_archive(path):
+        raise ModelError(f"{path} {what_it_is_instead(path)}")
+    model = _load(path)
+    if engine_of(model) not in (None, registry.active_engine()):
+        with using_engine(engine_of(model)):
+            model = _load(path)
+    devices.name_only_the_cpu(model)
+    return model
+
+
+def _load(path: Path) -> ScriptModule:
+    acknowledge_quantized_dtypes()
     try:
         with quiet():
             model: ScriptModule = torch.jit.load(path, map_location="cpu")
     except (RuntimeError, ValueError, OSError, MemoryError, IndexError) as error:
-        raise ModelError(f"{path} {_diagnose(path, error)}") from error
+        raise ModelError(f"{path} cannot be loaded: {str(error).strip()}") from error
     return model
 
 
-def _diagnose(path: Path, error: Exception) -> str:
-    remedy = "Save the model with torch.jit.save(torch.jit.script(model), path)."
-    if not zipfile.is_zipfile(path):
-        with path.open("rb") as file:
-            if file.read(2) == b"PK":
-                return "is cut short or damaged. Copy or save it again."
-        return f"is not a TorchScript archive. {remedy}"
-    with zipfile.ZipFile(path) as archive:
-        if not any(name.endswith("/constants.pkl") for name in archive.namelist()):
-            return f"is not a TorchScript archive; it may hold a state dict. {remedy}"
-    return f"cannot be loaded: {str(error).strip()}"
+def engine_of(model: ScriptModule) -> str | None:
+    """The engine that a result of ours must be loaded and run under, if it needs a certain one."""
+    target = target_of(model)
+    return registry.find(target).engine if target else None
+
+
+def target_of(model: ScriptModule) -> str | None:
+    target: str | None = manifest.read(model).get("plan", {}).get("target")
+    return target
+
+
+def private_copy(model: ScriptModule) -> ScriptModule:
+    """A copy in evaluation mode, which may be run without changing the model's state."""
+    with quiet(), using_engine(engine_of(model)):
+        return copy.deepcopy(model).eval()
+
+
+def run(model: ScriptModule, call: Call, failure: str) -> Any:
+    """The call's result, under the model's engine. ``failure`` starts the message if it raises."""
+    try:
+        with using_engine(engine_of(model)):
+            result = call.on(model)
+    except Exception as error:
+        raise CalibrationError(
+            f"{failure} ({describe([call.args, call.kwargs])}): {last_line(error)}"
+        ) from error
+    # A result may be the model's own state, which the next call changes.
+    return tree_map_only(torch.Tensor, torch.clone, result)
+
+
+def archive_of(model: ScriptModule, extra: dict[str, bytes] | None = None) -> bytes:
+    with quiet():
+        archive: bytes = model.save_to_buffer(_extra_files=extra or {})
+    return archive
 
 
 def extra_files(path: Path) -> dict[str, bytes]:
@@ -72,23 +118,31 @@ def extra_files(path: Path) -> dict[str, bytes]:
         }
 
 
+def check_writable(path: Path) -> None:
+    """Fail before the work rather than after it."""
+    if (path.exists() and not path.is_file()) or not path.resolve().parent.is_dir():
+        raise ConfigError(f"Cannot write {path}. Give the name of a file in a folder that exists.")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that becomes ``path`` if the block succeeds, and vanishes if not."""
-    path = path.resolve()
-    scratch = path.with_name(f".{secrets.token_hex(6)}.partial{path.suffix}")
+    check_writable(path)
+    destination = path.resolve()
+    scratch = destination.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         yield scratch
         with scratch.open("rb") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        if destination.exists():
+            shutil.copymode(destination, scratch)
+        scratch.replace(destination)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def save(model: ScriptModule, path: Path, extra: dict[str, bytes] | None = None) -> None:
-    """Replace ``path`` whole, or not at all."""
-    with quiet():
-        archive = model.save_to_buffer(_extra_files=extra or {})
+def write(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(archive)
+        scratch.write_bytes(content)

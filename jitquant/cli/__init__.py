@@ -1,33 +1,110 @@
-"""The ``jitquant`` command. Each module here adds one subcommand."""
+"""The ``jitquant`` command. Each subcommand is a module with ``configure`` and ``run``."""
 
 import argparse
+import contextlib
+import json
+import os
+import signal
 import sys
+import threading
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
 
 from .. import __version__
-from ..passes.errors import JitquantError
-from . import quantize
+from ..passes.errors import JitquantError, PassError, VerificationError
+from ..reports.text import as_json
+from . import bench, compare, export, inspect, opt, quantize
+from .arguments import positive
+from .outcome import EXIT_CODES, Exit, Outcome
 
-_COMMANDS = (quantize,)
+_COMMANDS = (quantize, inspect, compare, bench, export, opt)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jitquant", description="Quantize TorchScript models to int8.")
+    options = _parser().parse_args(argv)
+    with _reporting_warnings() as notices, _stopping_cleanly():
+        outcome = _outcome(options)
+    if options.json:
+        content = as_json({"exit_code": outcome.code, **outcome.content, "warnings": notices})
+        _print(json.dumps(content, indent=2, allow_nan=False))
+    elif outcome.text:
+        _print(outcome.text)
+    if outcome.complaint:
+        print(f"jitquant: {outcome.complaint}", file=sys.stderr)
+    return int(outcome.code)
+
+
+def _parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {
+        "epilog": EXIT_CODES,
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
+    parser = argparse.ArgumentParser("jitquant", description="Quantize TorchScript models to int8.", **style)
     parser.add_argument("--version", action="version", version=f"jitquant {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
-        command.add_to(commands)
-    options = parser.parse_args(argv)
+        name, description = command.__name__.rpartition(".")[2], command.__doc__ or ""
+        own = commands.add_parser(name, help=description.partition("\n")[0], description=description, **style)
+        command.configure(own)
+        own.add_argument("--threads", type=positive(int), metavar="N", help="how many threads torch may use")
+        own.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+        own.set_defaults(run=command.run)
+    return parser
+
+
+def _outcome(options: argparse.Namespace) -> Outcome:
+    if options.threads:
+        torch.set_num_threads(min(options.threads, os.cpu_count() or 1))
+    try:
+        outcome: Outcome = options.run(options)
+    except (PassError, VerificationError) as error:
+        return Outcome.failure(Exit.WRONG_RESULT, str(error))
+    except (JitquantError, OSError) as error:
+        return Outcome.failure(Exit.BAD_INPUT, str(error))
+    except KeyboardInterrupt:
+        return Outcome.failure(Exit.INTERRUPTED, "Interrupted.")
+    except Exception as error:
+        # Python's own exit code would read as a missed threshold.
+        traceback.print_exc()
+        return Outcome.failure(Exit.WRONG_RESULT, f"A fault in jitquant; please report it: {error!r}")
+    return outcome
+
+
+@contextlib.contextmanager
+def _reporting_warnings() -> Iterator[list[str]]:
+    notices: list[str] = []
+
+    def show(message: object, *_: object, **__: object) -> None:
+        notices.append(str(message))
+        print(f"jitquant: warning: {message}", file=sys.stderr)
+
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"jitquant: warning: {message}", file=sys.stderr
-        )
-        try:
-            return int(options.run(options))
-        except (JitquantError, OSError) as error:
-            print(f"jitquant: error: {error}", file=sys.stderr)
-            return 2
-        except KeyboardInterrupt:
-            print("jitquant: interrupted", file=sys.stderr)
-            return 130
+        warnings.showwarning = show
+        yield notices
+
+
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that no scratch file is left behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # The reader has seen enough. Python would flush once more on exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

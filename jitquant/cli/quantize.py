@@ -1,33 +1,96 @@
+"""Quantize a TorchScript archive.
+
+Without --calibration, only what needs no data is quantized: linear and recurrent layers, and
+embeddings. The output's suffix picks its format: .ptl for phones, .onnx, or else TorchScript.
+
+  jitquant quantize model.pt --calibration samples.npy -o model.int8.pt
+  jitquant quantize model.pt --calibration photos/ --imagenet -o model.int8.pt --report report.html
+"""
+
 import argparse
 from pathlib import Path
 from typing import Any
 
-from .. import api, data, models, summary
-from ..passes.errors import ConfigError
-from ..passes.targets import registry
+from torch.jit import ScriptModule
+
+from .. import api, models, summary
+from ..export import export_mobile, export_onnx
+from ..export.mobile import check_target
+from ..export.onnx import libraries
+from ..passes.errors import CalibrationError
+from ..reports import compare, explain, text
+from . import planning, samples
+from .arguments import check_outputs
+from .outcome import Outcome
 
 
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser("quantize", help="quantize an archive", description="Quantize an archive.")
+def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a TorchScript archive")
     parser.add_argument("-o", "--output", type=Path, required=True, help="where to write the result")
-    parser.add_argument("--calibration", type=Path, metavar="FILE", help="typical inputs, as .npy or .pt")
     parser.add_argument(
-        "--target", default="auto", choices=registry.names(), help="where the result will run"
+        "--report", type=Path, metavar="REPORT.html", help="also compare the models, and write that as a page"
     )
-    parser.set_defaults(run=run)
+    parser.add_argument(
+        "--debug",
+        action="store_true",
+        help="write the reference graph: float ops between quantize and dequantize",
+    )
+    samples.configure(parser, "--calibration")
+    planning.configure(parser)
 
 
-def run(options: argparse.Namespace) -> int:
-    if options.output.is_dir() or not options.output.resolve().parent.is_dir():
-        raise ConfigError(f"Cannot write {options.output}. Give a file name in a folder that exists.")
+def run(options: argparse.Namespace) -> Outcome:
+    outputs = [options.output, options.report, vars(options).get("save_recipe")]
+    check_outputs(outputs, [options.model, vars(options).get("config"), *samples.paths(options)])
+    suffix = options.output.suffix.lower()
+    settings = _settings(options, suffix)
+    if not options.samples and (options.report or suffix in (".ptl", ".onnx")):
+        raise CalibrationError(
+            f"To write {options.report or options.output} the model has to be run, so give --calibration. "
+            "Or quantize to a .pt, then use jitquant compare or jitquant export."
+        )
     model = models.load(options.model)
-    samples = data.read_samples(options.calibration) if options.calibration else None
-    result = api.quantize(model, samples, target=options.target, progress=True)
-    before = options.model.stat().st_size
-    models.save(result, options.output, models.extra_files(options.model))
-    after = options.output.stat().st_size
+    inputs = samples.read(options, model)
+    result = api.quantize(model, inputs, progress=True, **settings)
+    _write(result, options, suffix, inputs)
+
+    before, after = options.model.stat().st_size, options.output.stat().st_size
     plan = summary.plan_of(result)
-    print(f"{options.output}: {before / 1e6:.2f} MB -> {after / 1e6:.2f} MB, for {plan.target}")
-    print("\n".join(summary.summarize(plan)))
-    return 0
+    lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {plan.target}"]
+    lines += summary.summarize(plan)
+    content = {
+        "output": str(options.output),
+        "size_bytes": [before, after],
+        "explanation": explain(result).to_json(),
+    }
+    if options.report and inputs:
+        comparison = compare(model, result, inputs, progress=True)
+        title = f"{options.output.name} against {options.model.name}, on its calibration data"
+        comparison.save_report(options.report, title=title, min_sqnr=settings.get("min_sqnr"))
+        lines.append(f"{options.report}: {text.decibels(comparison.sqnr)} on the calibration data")
+        content["comparison"] = comparison.to_json()
+    return Outcome("\n".join(lines), content)
+
+
+def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
+    settings = {**planning.given(options), "debug": options.debug}
+    is_open = settings.get("target", "auto") == "auto"
+    if suffix == ".ptl":
+        settings.update({"target": "qnnpack"} if is_open else {})
+        check_target(settings["target"])
+    elif suffix == ".onnx":
+        libraries()
+        settings.update({"target": "portable"} if is_open else {}, debug=True)
+    return settings
+
+
+def _write(
+    result: ScriptModule, options: argparse.Namespace, suffix: str, inputs: samples.Samples | None
+) -> None:
+    extra = models.extra_files(options.model)
+    if suffix == ".ptl" and inputs:
+        export_mobile(result, options.output, inputs, extra_files=extra)
+    elif suffix == ".onnx" and inputs:
+        export_onnx(result, options.output, inputs)
+    else:
+        models.write(options.output, models.archive_of(result, extra | samples.note_shapes(result, inputs)))

@@ -1,0 +1,68 @@
+"""Measure a quantized model's error, size and latency against the float model's.
+
+jitquant compare model.pt model.int8.pt --inputs held_out.npy --report report.html
+jitquant compare model.pt model.int8.pt --inputs held_out.npy --min-sqnr 25 --no-layers
+"""
+
+import argparse
+from pathlib import Path
+
+from .. import models
+from ..passes.errors import CalibrationError, ConfigError
+from ..reports import Comparison, compare, text
+from . import samples
+from .arguments import check_outputs, number
+from .outcome import Exit, Outcome
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("float_model", type=Path, help="the archive that was quantized")
+    parser.add_argument("quantized", type=Path, help="the result")
+    parser.add_argument("--report", type=Path, metavar="REPORT.html", help="also write a page with charts")
+    parser.add_argument("--no-layers", action="store_true", help="measure only the outputs, which is faster")
+    parser.add_argument(
+        "--min-sqnr", type=number, metavar="DB", help="exit with 1 if a float output is worse"
+    )
+    parser.add_argument(
+        "--min-agreement", type=share, metavar="SHARE",
+        help="exit with 1 if an output's top choice is the same less often, as in 0.98",
+    )  # fmt: skip
+    samples.configure(parser, "--inputs")
+
+
+def share(argument: str) -> float:
+    if not 0 <= (value := float(argument)) <= 1:
+        raise argparse.ArgumentTypeError(f"{argument} is not between 0 and 1")
+    return value
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    check_outputs([options.report], [options.float_model, options.quantized, *samples.paths(options)])
+    original, result = models.load(options.float_model), models.load(options.quantized)
+    if (inputs := samples.read(options, original)) is None:
+        raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
+    comparison = compare(original, result, inputs, layers=not options.no_layers, progress=True)
+    misses = _misses(comparison, options.min_sqnr, options.min_agreement)
+    if options.report:
+        title = f"{options.quantized.name} against {options.float_model.name}"
+        comparison.save_report(options.report, title=title, min_sqnr=options.min_sqnr)
+    code = Exit.MISSED_THRESHOLD if misses else Exit.DONE
+    return Outcome(str(comparison), comparison.to_json(), code, "; ".join(misses))
+
+
+def _misses(comparison: Comparison, min_sqnr: float | None, min_agreement: float | None) -> list[str]:
+    misses = []
+    if min_sqnr is not None:
+        if comparison.sqnr is None:
+            raise ConfigError("The model has no float output for --min-sqnr to judge. Use --min-agreement.")
+        if comparison.sqnr < min_sqnr:
+            misses.append(f"the SQNR is {text.decibels(comparison.sqnr)}, below {min_sqnr:g} dB")
+    if min_agreement is not None:
+        shares = [output.agreement for output in comparison.outputs if output.agreement is not None]
+        if not shares:
+            raise ConfigError("The model has no scores or integers for --min-agreement. Use --min-sqnr.")
+        if min(shares) < min_agreement:
+            misses.append(
+                f"the agreement is {text.percent(min(shares))}, below {text.percent(min_agreement)}"
+            )
+    return misses

@@ -1,0 +1,76 @@
+"""Write an archive for phones (.ptl) or as ONNX (.onnx).
+
+The file is run and checked before it is kept. That takes inputs, unless the archive came from
+jitquant quantize with --calibration, which notes their shapes.
+
+  jitquant export model.qnnpack.pt -o model.ptl --operators ops.yaml
+  jitquant export model.reference.pt -o model.onnx --inputs samples.npy
+
+A phone needs a float model, or one for --target qnnpack or portable. ONNX needs a reference graph,
+from --target portable --debug. jitquant quantize makes either in one step, given such an output.
+"""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from .. import models
+from ..export import MobileExport, OnnxExport, export_mobile, export_onnx
+from ..export.mobile import FORMATS, check_target
+from ..passes.errors import ConfigError
+from ..reports import text
+from . import samples
+from .arguments import check_outputs, names
+from .outcome import Outcome
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a TorchScript archive")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="a name ending in .ptl or .onnx")
+    group = parser.add_argument_group("phones")
+    group.add_argument("--format", choices=FORMATS, help="default: zip; a flatbuffer loads faster")
+    group.add_argument("--methods", type=names, metavar="A,B", help="the methods to export (default: all)")
+    group.add_argument("--bundle-inputs", action="store_true", help="store up to 4 samples in the file")
+    group.add_argument(
+        "--operators", type=Path, metavar="OPS.yaml", help="list the ops for a selective build"
+    )
+    samples.configure(parser, "--inputs", may_be_random=True)
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    check_outputs([options.output, options.operators], [options.model, *samples.paths(options)])
+    suffix = options.output.suffix.lower()
+    if suffix not in (".ptl", ".onnx"):
+        raise ConfigError(f"The output's name must end in .ptl or .onnx, and {options.output} does not.")
+    report = _for_phones(options) if suffix == ".ptl" else _as_onnx(options)
+    runtime = "the lite interpreter" if suffix == ".ptl" else "ONNX Runtime"
+    line = f"{options.output}: {text.size(report.size_bytes)}, checked in {runtime}"
+    line += "" if report.sqnr is None else f" ({text.decibels(report.sqnr)})"
+    return Outcome(line, {"output": str(options.output), **asdict(report)})
+
+
+def _for_phones(options: argparse.Namespace) -> MobileExport:
+    model = models.load(options.model)
+    check_target(models.target_of(model))
+    inputs = samples.read_or_invent(options, model, [options.model])
+    if options.methods and not options.samples:
+        inputs = {method: items for method, items in inputs.items() if method in options.methods}
+    report = export_mobile(
+        model,
+        options.output,
+        inputs,
+        methods=options.methods,
+        format=options.format or "zip",
+        bundle_inputs=options.bundle_inputs,
+        extra_files=models.extra_files(options.model),
+    )
+    if options.operators:
+        models.write(options.operators, "".join(f"- {name}\n" for name in report.operators).encode())
+    return report
+
+
+def _as_onnx(options: argparse.Namespace) -> OnnxExport:
+    if options.format or options.methods or options.bundle_inputs or options.operators:
+        raise ConfigError("--format, --methods, --bundle-inputs and --operators apply only to a .ptl file.")
+    model = models.load(options.model)
+    return export_onnx(model, options.output, samples.read_or_invent(options, model, [options.model]))

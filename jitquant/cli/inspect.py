@@ -1,0 +1,28 @@
+"""Show each op's scheme and kernel, or why it stays float.
+
+A result of jitquant says what was done to it. On a float model this is a dry run of quantize,
+with the same options, and it writes nothing.
+
+  jitquant inspect model.int8.pt
+  jitquant inspect model.pt --calibration samples.npy --target qnnpack
+"""
+
+import argparse
+from pathlib import Path
+
+from .. import models
+from ..reports import explain
+from . import planning, samples
+from .outcome import Outcome
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a TorchScript archive, float or quantized")
+    samples.configure(parser, "--calibration")
+    planning.configure(parser)
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    settings, model = planning.given(options), models.load(options.model)
+    explanation = explain(model, samples.read(options, model), progress=True, **settings)
+    return Outcome(str(explanation), explanation.to_json())

@@ -1,0 +1,71 @@
+"""Run named passes, Python or C++, and print the IR after each.
+
+jitquant opt --list
+jitquant opt model.pt --passes freeze,canonicalize,fold_batch_norm --diff
+jitquant opt model.pt --planned --calibration samples.npy --passes quantize_weights,insert_quantization
+"""
+
+import argparse
+import difflib
+import itertools
+from pathlib import Path
+
+from .. import api, models
+from ..passes import PASSES, Program, flatten, run_on_module
+from ..passes.errors import ConfigError
+from ..passes.runner import find_pass
+from ..passes.targets import registry
+from ..reports import text
+from . import planning, samples
+from .arguments import check_outputs, names
+from .outcome import Outcome
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, nargs="?", help="a TorchScript archive")
+    parser.add_argument(
+        "--passes", type=names, default=[], metavar="A,B", help="in order; none prints the IR"
+    )
+    parser.add_argument("--diff", action="store_true", help="print only what each pass changed")
+    parser.add_argument("--list", action="store_true", help="list the passes")
+    parser.add_argument("--planned", action="store_true", help="start from the simplified, planned model")
+    parser.add_argument("-o", "--output", type=Path, help="also save the result")
+    samples.configure(parser, "--calibration")
+    planning.configure(parser)
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    if options.list:
+        rows = [(p.name, "C++" if p.native else "Python", p.summary) for p in PASSES.values()]
+        header = ("name", "language", "summary")
+        return Outcome(
+            text.table(header, rows), {"passes": [dict(zip(header, row, strict=True)) for row in rows]}
+        )
+    if options.model is None:
+        raise ConfigError("Give a model, or --list to see the passes.")
+    check_outputs([options.output], [options.model, *samples.paths(options)])
+    steps = [find_pass(name) for name in options.passes]
+    program = _start(options)
+    stages = [("input", str(program))]
+    result = run_on_module(program, steps, lambda name, ir: stages.append((name, ir)))
+    if options.output:
+        models.write(options.output, models.archive_of(result, models.extra_files(options.model)))
+    sections, entries = [], []
+    for (earlier, before), (name, after) in itertools.pairwise(stages):
+        diff = "\n".join(
+            difflib.unified_diff(before.splitlines(), after.splitlines(), earlier, name, lineterm="")
+        )
+        entries.append({"name": name, "changed": bool(diff), "ir": after, "diff": diff})
+        sections.append(f"# after {name}\n{(diff or '(no change)') if options.diff else after}")
+    return Outcome("\n\n".join(sections) or stages[0][1], {"input": stages[0][1], "passes": entries})
+
+
+def _start(options: argparse.Namespace) -> Program:
+    settings, model = planning.given(options), models.load(options.model)
+    if options.planned:
+        return api.planned(model, samples.read(options, model), progress=True, **settings)[0]
+    if options.samples or settings.keys() - {"target", "preserved_attrs"}:
+        raise ConfigError("Samples and planning options take effect only with --planned.")
+    program = flatten(model, settings.get("preserved_attrs", ()))
+    program.target = registry.find(settings.get("target", "auto"))
+    return program

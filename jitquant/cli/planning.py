@@ -1,0 +1,37 @@
+"""The options that decide a plan, which ``quantize`` and a dry run share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..config import load_recipe
+from ..passes.targets import registry
+from .arguments import names
+
+_OPTIONS = ("target", "config", "cost_model", "preserved_attrs")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    # An option that is not given is not passed on, so the defaults are those of quantize().
+    group = parser.add_argument_group("planning", argument_default=argparse.SUPPRESS)
+    group.add_argument("--target", choices=registry.names(), help="where the result will run (default: auto)")
+    group.add_argument("--config", type=Path, metavar="RECIPE.json", help="rules that choose ops' schemes")
+    group.add_argument(
+        "--no-cost-model", dest="cost_model", action="store_false",
+        help="also quantize ops that are too small to gain from it",
+    )  # fmt: skip
+    group.add_argument(
+        "--preserve",
+        dest="preserved_attrs",
+        type=names,
+        metavar="A,B",
+        help="attributes to keep in the result",
+    )
+
+
+def given(options: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for ``quantize``."""
+    chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
+    if "config" in chosen:
+        chosen["config"] = load_recipe(chosen["config"])
+    return chosen

@@ -1,0 +1,98 @@
+"""Turns photographs into tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..extras import require
+from ..passes.errors import CalibrationError, ConfigError
+
+SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"})
+
+_LARGEST_SIDE = 16384
+
+Size = int | tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageFormat:
+    """How a model expects its images: float32, channels first, as ``(pixel / 255 - mean) / std``.
+
+    ``resize`` is the length of the shorter side, or a height and a width. ``crop`` then cuts a square,
+    or a height and a width, from the centre. ``channels`` is ``rgb``, ``bgr`` or ``gray``.
+    """
+
+    resize: Size | None = None
+    crop: Size | None = None
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    channels: str = "rgb"
+
+    def __post_init__(self) -> None:
+        if self.channels not in ("rgb", "bgr", "gray"):
+            raise ConfigError(f"channels must be rgb, bgr or gray, not {self.channels!r}.")
+        count = 1 if self.channels == "gray" else 3
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if np.shape(values) not in ((1,), (count,)) or not np.isfinite(values).all():
+                raise ConfigError(f"{name} needs one number, or one for each {self.channels} channel.")
+        if min(self.std) <= 0:
+            raise ConfigError("std must be positive.")
+        for name, size in (("resize", self.resize), ("crop", self.crop)):
+            if size is not None and not all(1 <= side <= _LARGEST_SIDE for side in _sides(size)):
+                raise ConfigError(f"{name} must be between 1 and {_LARGEST_SIDE} pixels, not {size}.")
+
+    @classmethod
+    def imagenet(cls) -> "ImageFormat":
+        """What most models that were trained on ImageNet expect."""
+        return cls(resize=256, crop=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
+    """A batch of one image."""
+    image = _resized(_decode(path, "L" if form.channels == "gray" else "RGB"), form.resize)
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+    if form.crop is not None:
+        height, width = _sides(form.crop)
+        if height > image.height or width > image.width:
+            raise CalibrationError(
+                f"{path} is {image.height}x{image.width}, too small to crop to {height}x{width}. "
+                "Resize it to at least that."
+            )
+        top, left = round((image.height - height) / 2), round((image.width - width) / 2)
+        pixels = pixels[:, top : top + height, left : left + width]
+    if form.channels == "bgr":
+        pixels = pixels.flip(0)
+    mean, std = (torch.tensor(list(v), dtype=torch.float32).view(-1, 1, 1) for v in (form.mean, form.std))
+    return ((pixels.contiguous() / 255 - mean) / std)[None]
+
+
+def _decode(path: Path, mode: str) -> Any:
+    pillow, operations = require("PIL.Image", "data"), require("PIL.ImageOps", "data")
+    try:
+        with pillow.open(path) as stored:
+            image = operations.exif_transpose(stored)
+        if image.mode.startswith("I;16"):
+            # Pillow would clip these to 8 bits instead of scaling them.
+            image = pillow.fromarray((np.array(image) >> 8).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no fixed range")
+        return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        raise CalibrationError(f"{path} cannot be read as an image ({error}). Remove it.") from error
+
+
+def _resized(image: Any, size: Size | None) -> Any:
+    if size is None:
+        return image
+    if isinstance(size, int):
+        shorter = min(image.size)
+        size = (image.height * size // shorter, image.width * size // shorter)
+    return image.resize(size[::-1], require("PIL.Image", "data").Resampling.BILINEAR)
+
+
+def _sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size

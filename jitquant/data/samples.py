@@ -1,0 +1,132 @@
+"""A file or a folder as a sequence of samples."""
+
+import bisect
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import models
+from ..calibration import signature_of
+from ..passes.errors import CalibrationError, ConfigError
+from . import layouts
+from .arguments import is_list_of_samples
+from .arrays import ARRAYS, READERS, read_arrays
+from .images import SUFFIXES, ImageFormat, read_image
+
+
+def read_samples(
+    path: str | os.PathLike[str],
+    model: models.Model,
+    *,
+    method: str = "forward",
+    layout: str = "auto",
+    images: ImageFormat | None = None,
+    limit: int | None = None,
+) -> Sequence[Any]:
+    """The samples in a file or a folder, as inputs for one of the model's methods.
+
+    Args:
+        path: A ``.npy``, ``.npz``, ``.pt`` or ``.safetensors`` file, a folder of those, or a folder
+            of images. Each sample is read when it is needed.
+        model: A copy of it is run on a few samples, to find their batch axis and dtype.
+        layout: What an array holds: ``samples`` or ``batches`` along its first axis, ``one-sample``
+            or ``one-batch``. With ``auto``, the first that the model accepts.
+        images: How to prepare images.
+        limit: Take at most this many samples, evenly spaced.
+    """
+    if layout != "auto" and layout not in layouts.LAYOUTS:
+        raise ConfigError(f"There is no layout {layout!r}. Choose auto, {', '.join(layouts.LAYOUTS)}.")
+    if limit is not None and limit < 1:
+        raise ConfigError(f"The limit on samples must be at least 1, not {limit}.")
+    path, model = Path(path), models.compiled(model)
+    signature_of(model, method)
+    files = _find_files(path)
+    if files[0].suffix.lower() in SUFFIXES:
+        if images is None:
+            raise CalibrationError(
+                f"{path} holds images, so say how the model expects them: --imagenet, or --resize, "
+                "--crop, --mean and --std (in Python, images=ImageFormat(...))."
+            )
+        return _Samples(len(files), lambda index: read_image(files[index], images), limit)
+    if images is not None:
+        raise CalibrationError(f"{path} holds arrays, which image options do not apply to.")
+    arrays = _ArrayFiles(files, layouts.Prober(models.private_copy(model), method, layout))
+    if not arrays.ends[-1]:
+        raise CalibrationError(f"{path} holds no samples. Give at least one; 100 is typical.")
+    return _Samples(arrays.ends[-1], arrays.sample, limit)
+
+
+def _find_files(path: Path) -> list[Path]:
+    """Files of one kind. In a folder, hidden files and those of unknown kinds are passed over."""
+    if not path.is_dir():
+        if not path.is_file():
+            raise CalibrationError(f"There is no file or folder of samples at {path}. Check the path.")
+        return [path]
+    found = sorted(_visible_files(path))
+    pictures = [file for file in found if file.suffix.lower() in SUFFIXES]
+    arrays = [file for file in found if file.suffix.lower() in READERS]
+    if pictures and arrays:
+        raise CalibrationError(
+            f"{path} holds both images ({pictures[0].name}) and arrays ({arrays[0].name}). "
+            "Keep the samples in a folder of their own."
+        )
+    if not pictures and not arrays:
+        raise CalibrationError(f"{path} holds no images and no {', '.join(READERS)} files.")
+    return pictures or arrays
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for entry in folder.iterdir():
+        if entry.name.startswith((".", "__MACOSX")):
+            continue
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
+            yield from _visible_files(entry)
+
+
+class _Samples(Sequence[Any]):
+    def __init__(self, count: int, read: Callable[[int], Any], limit: int | None) -> None:
+        self._count, self._read, self._length = count, read, min(count, limit or count)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(self._length)[index]]
+        return self._read(range(self._length)[index] * self._count // self._length)
+
+
+class _ArrayFiles:
+    """Numbers the samples of many files, of which one is open at a time."""
+
+    def __init__(self, files: list[Path], prober: layouts.Prober) -> None:
+        self._files, self._prober = files, prober
+        self._open = functools.lru_cache(maxsize=1)(self._index)
+        self.ends = list(itertools.accumulate(self._open(file)[0] for file in files))
+
+    def sample(self, index: int) -> dict[str, Any]:
+        position = bisect.bisect_right(self.ends, index)
+        _, read = self._open(self._files[position])
+        return read(index - (self.ends[position - 1] if position else 0))
+
+    def _index(self, file: Path) -> tuple[int, Callable[[int], dict[str, Any]]]:
+        """How many samples a file has, and how to read one."""
+        content = read_arrays(file)
+        if isinstance(content, ARRAYS) and 0 in content.shape:
+            content = []
+        if is_list_of_samples(content, self._prober.signature):
+            return len(content), lambda index: layouts.sample(*self._match(file, content[index], False), 0)
+        arguments, reading = self._match(file, content, True)
+        return layouts.count(arguments, reading), functools.partial(layouts.sample, arguments, reading)
+
+    def _match(self, file: Path, record: Any, may_be_stacked: bool) -> tuple[dict[str, Any], layouts.Reading]:
+        try:
+            reading = self._prober.reading(record, may_be_stacked)
+        except CalibrationError as error:
+            raise CalibrationError(f"{file} does not fit the model: {str(error).rstrip('.')}.") from error
+        return self._prober.arguments(record, reading), reading

@@ -1,0 +1,148 @@
+"""Files for the lite interpreter of PyTorch Mobile."""
+
+import io
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.jit import ScriptModule, mobile
+from torch.utils import bundled_inputs
+
+from .. import models
+from ..calibration import Call, inference, last_line, signature_of
+from ..passes import Program, flatten, manifest, pipelines, run
+from ..passes.bridge import assembler
+from ..passes.bridge.quiet import quiet
+from ..passes.errors import ConfigError, ModelError, VerificationError
+from ..passes.targets.packing import using_engine
+from ..reports.outputs import OutputMeter
+from .trials import Inputs, trial_calls
+
+FORMATS = ("zip", "flatbuffer")
+
+_PHONE_TARGETS = ("qnnpack", "portable", "reference")
+_X86_ONLY = ("onednn::", "mkldnn", "fbgemm", "_fp16")
+_REMEDY = 'Quantize the float model again with target="qnnpack" (--target qnnpack), or "portable".'
+
+# Both sides run the same kernels. Only the folding of float layers may move a value.
+_LEAST_SQNR = 50.0
+
+
+@dataclass(frozen=True)
+class MobileExport:
+    """``operators`` are the root operators that a selective build needs.
+
+    ``sqnr`` is that of the lite interpreter's outputs against torch's, both under qnnpack.
+    """
+
+    size_bytes: int
+    methods: tuple[str, ...]
+    operators: tuple[str, ...]
+    sqnr: float | None
+
+
+def export_mobile(
+    model: models.Model,
+    path: str | os.PathLike[str],
+    inputs: Inputs,
+    *,
+    methods: Iterable[str] | None = None,
+    format: str = "zip",
+    bundle_inputs: bool = False,
+    extra_files: dict[str, bytes] | None = None,
+) -> MobileExport:
+    """Write a ``.ptl`` file, once the lite interpreter has run it under qnnpack with the right results.
+
+    Args:
+        model: A float model, or one that was quantized for ``qnnpack`` or ``portable``.
+        inputs: Samples, or a mapping from method name to samples. The first four of each are tried.
+        methods: The methods to export. By default all public ones.
+        format: ``zip``, or ``flatbuffer``, which loads faster.
+        bundle_inputs: Store those samples in the file, for torch's benchmark tools.
+        extra_files: Stored beside the model.
+    """
+    if format not in FORMATS:
+        raise ConfigError(f"There is no mobile format {format!r}. Choose {' or '.join(FORMATS)}.")
+    models.check_writable(Path(path))
+    source = models.compiled(model)
+    check_target(models.target_of(source))
+    trials = trial_calls(source, inputs)
+    with quiet(), using_engine("qnnpack"):
+        program = _cleaned(source, methods, trials)
+        module = assembler.reload(program.to_module(share_weights=True))
+        if bundle_inputs:
+            _bundle(module, trials)
+        content, lite = _compiled(module, format, extra_files or {})
+        sqnr = _check(lite, assembler.reload(source).eval(), trials)
+    models.write(Path(path), content)
+    operators = tuple(sorted(mobile._export_operator_list(lite)))
+    return MobileExport(len(content), tuple(program.methods), operators, sqnr)
+
+
+def check_target(target: str | None) -> None:
+    if target not in (None, *_PHONE_TARGETS):
+        raise ModelError(f"A phone cannot run a model that is quantized for {target}. {_REMEDY}")
+
+
+def _cleaned(model: ScriptModule, methods: Iterable[str] | None, trials: Sequence[Call]) -> Program:
+    """The chosen methods, flat and frozen, with batch norms folded and dropout gone."""
+    stage = manifest.read(model).get("stage")
+    if stage == "prepared":
+        raise ModelError("This model still has observers. Pass it through convert_jit first.")
+    program = flatten(model, [manifest.ATTRIBUTE] if stage == "quantized" else [])
+    kept = list(program.methods if methods is None else methods)
+    for name in kept:
+        signature_of(model, name)
+    if left_out := [call.method for call in trials if call.method not in kept]:
+        raise ConfigError(f"There are inputs for {left_out[0]}, which is not among the methods to export.")
+    program.methods = {name: program.methods[name] for name in kept}
+    run(program, pipelines.SIMPLIFY)
+    for node in program.walk():
+        if any(part in node.kind for part in _X86_ONLY):
+            raise ModelError(f"A phone cannot run {node.kind}. {_REMEDY}")
+    return program
+
+
+def _bundle(module: ScriptModule, trials: Sequence[Call]) -> None:
+    inputs: dict[Any, Any] = defaultdict(list)
+    functions = {call.method: getattr(module, call.method) for call in trials}
+    for call in trials:
+        inputs[functions[call.method]].append(call.args)
+    bundled_inputs.augment_many_model_functions_with_bundled_inputs(module, inputs, skip_size_check=True)
+
+
+def _compiled(module: ScriptModule, format: str, extra_files: dict[str, bytes]) -> tuple[bytes, Any]:
+    """The file's content, and the lite module that it loads as."""
+    try:
+        content = module._save_to_buffer_for_lite_interpreter(
+            _extra_files=extra_files, _use_flatbuffer=format == "flatbuffer"
+        )
+        return content, mobile._load_for_lite_interpreter(io.BytesIO(content))
+    except RuntimeError as error:
+        raise ModelError(
+            f"The lite interpreter cannot take this model: {last_line(error)} Change that code, or leave "
+            "out the method that holds it."
+        ) from error
+
+
+def _check(lite: Any, model: ScriptModule, trials: Sequence[Call]) -> float | None:
+    meter = OutputMeter()
+    for call in trials:
+        expected = models.run(model, call, f"Under qnnpack, {call.method} raised on a sample")
+        try:
+            with inference():
+                actual = lite.run_method(call.method, *call.copy().args)
+        except RuntimeError as error:
+            raise VerificationError(
+                f"{call.method} raises in the lite interpreter, so nothing was written: {last_line(error)}"
+            ) from error
+        meter.add(call.method, expected, actual)
+    if meter.exact_share < 1 or (meter.sqnr is not None and meter.sqnr < _LEAST_SQNR):
+        raise VerificationError(
+            f"The lite interpreter gives other results than torch, so nothing was written: "
+            f"{meter.describe()}. A model that draws random numbers cannot be checked."
+        )
+    return meter.sqnr

@@ -1,0 +1,219 @@
+"""ONNX files in the QDQ form: float ops between QuantizeLinear and DequantizeLinear."""
+
+import io
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.jit import ScriptModule
+
+from .. import models
+from ..calibration import Call, last_line, signature_of
+from ..extras import require
+from ..passes import Program, flatten, pipelines, run
+from ..passes.bridge import signatures
+from ..passes.bridge.assembler import tensors_in
+from ..passes.bridge.quiet import quiet
+from ..passes.errors import ConfigError, ModelError, VerificationError
+from ..passes.transforms.fake_quantize import use_fake_quantization
+from ..reports.outputs import OutputMeter
+from .trials import Inputs, trial_calls
+
+_OPSET = 17
+_CLOSE_SQNR = 40.0
+# Runtimes round some values the other way, which can grow to twice the noise of rounding itself.
+_MARGIN_DECIBELS = 6.0
+_LEAST_EXACT_SHARE = 0.75
+_REMEDY = (
+    "Make it from the float model: jitquant quantize FLOAT.pt --calibration DATA -o OUT.onnx, or in "
+    'Python export_onnx(quantize(model, data, target="portable", debug=True), ...).'
+)
+
+
+@dataclass(frozen=True)
+class OnnxExport:
+    """``sqnr`` is that of ONNX Runtime's outputs against the reference graph's."""
+
+    size_bytes: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    sqnr: float | None
+
+
+def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Inputs) -> OnnxExport:
+    """Write ``forward`` as an ``.onnx`` file, once ONNX Runtime has run it with the right results.
+
+    Args:
+        model: A static reference graph, from ``quantize(..., target="portable", debug=True)``.
+        inputs: Samples, of which the first four are tried. The first axis of each input, and any that
+            differs among those samples, may have any size in the file.
+    """
+    onnx, runtime = libraries()
+    models.check_writable(Path(path))
+    source = models.compiled(model)
+    trials = trial_calls(source, inputs)
+    if any(call.method != "forward" for call in trials):
+        raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")
+    program = _reference_program(source)
+    rounded, unrounded = (_fake_quantized(program, activations) for activations in (True, False))
+    outputs = len(list(tensors_in(models.run(rounded, trials[0], "The model raised on sample 0"))))
+    proto = onnx.load_from_string(_converted(rounded, trials, outputs))
+    _store_weights_as_integers(proto.graph, onnx.numpy_helper)
+    content = proto.SerializeToString()
+    sqnr = _check(runtime, content, rounded, unrounded, trials)
+    models.write(Path(path), content)
+    names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
+    return OnnxExport(len(content), names[0], names[1], sqnr)
+
+
+def libraries() -> tuple[Any, Any]:
+    return require("onnx", "onnx"), require("onnxruntime", "onnx")
+
+
+def _reference_program(model: ScriptModule) -> Program:
+    program = flatten(model)
+    program.methods = {"forward": program.methods["forward"]}
+    run(program, pipelines.SIMPLIFY)
+    kinds = {node.kind for node in program.walk()}
+    if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
+        raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
+    static = [node for node in program.walk() if node.kind == "aten::quantize_per_tensor"]
+    if all(node.const("scale") is ... for node in static):
+        raise ModelError(f"An ONNX export needs statically quantized ops, and this model has none. {_REMEDY}")
+    if program.live_state():
+        raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
+    # ONNX has no memory layouts either.
+    for node in program.walk():
+        if node.kind == "aten::contiguous":
+            node.replace_with(node.inputs[0])
+        elif node.kind == "aten::view" and not node.overload:
+            node.kind, node.signature = "aten::reshape", signatures.find("aten::reshape")
+    return program
+
+
+def _fake_quantized(program: Program, activations: bool) -> ScriptModule:
+    program = program.copy()
+    with quiet():
+        use_fake_quantization(program, activations)
+    return program.to_module(share_weights=True)
+
+
+def _named_tensors(model: ScriptModule, call: Call) -> dict[str, torch.Tensor]:
+    named = {}
+    for name, value in zip(signature_of(model, "forward").positions, call.args, strict=True):
+        if isinstance(value, torch.Tensor):
+            named[name] = value
+        elif isinstance(value, int | float):
+            named[name] = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        elif value is None:
+            raise ModelError(f"An ONNX export needs a value for every input, and {name} is None.")
+        else:
+            named.update((f"{name}_{index}", tensor) for index, tensor in enumerate(tensors_in(value)))
+    return named
+
+
+def _converted(model: ScriptModule, trials: Sequence[Call], outputs: int) -> bytes:
+    feeds = [_named_tensors(model, call) for call in trials]
+    free_axes = {
+        name: {
+            axis: f"{name}_{axis}"
+            for axis in range(tensor.dim())
+            if axis == 0 or any(feed[name].shape[axis] != tensor.shape[axis] for feed in feeds)
+        }
+        for name, tensor in feeds[0].items()
+    }
+    buffer: Any = io.BytesIO()
+    try:
+        # The exporter's warnings are about its own age and about shapes. The check that follows decides.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                model,
+                trials[0].args,
+                buffer,
+                dynamo=False,
+                opset_version=_OPSET,
+                input_names=list(feeds[0]),
+                output_names=["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)],
+                dynamic_axes=free_axes,
+            )
+    except Exception as error:
+        raise ModelError(f"Torch's ONNX exporter cannot convert this model: {last_line(error)}") from error
+    return bytes(buffer.getvalue())
+
+
+def _store_weights_as_integers(graph: Any, arrays: Any) -> None:
+    """Compute each QuantizeLinear of a constant now, so that the file holds 8-bit weights."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant":
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+    for node in [node for node in graph.node if node.op_type == "QuantizeLinear"]:
+        if all(name in constants for name in node.input):
+            values, scale, zero_point = (arrays.to_array(constants[name]) for name in node.input)
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
+            shape = [-1 if index == axis else 1 for index in range(values.ndim)]
+            levels = np.rint(values / scale.reshape(shape)) + zero_point.reshape(shape)
+            limits = np.iinfo(zero_point.dtype)
+            stored = levels.clip(limits.min, limits.max).astype(zero_point.dtype)
+            graph.initializer.append(arrays.from_array(stored, node.output[0]))
+            graph.node.remove(node)
+    _drop_unused(graph)
+
+
+def _drop_unused(graph: Any) -> None:
+    used = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if used.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            used |= _names_read(graph.node[index])
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+
+
+def _names_read(node: Any) -> set[str]:
+    """By the node, or in its branches and loop bodies."""
+    inner = (_names_read(each) for attribute in node.attribute for each in attribute.g.node)
+    return set(node.input).union(*inner)
+
+
+def _check(
+    runtime: Any, content: bytes, rounded: ScriptModule, unrounded: ScriptModule, trials: Sequence[Call]
+) -> float | None:
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    try:
+        session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        wanted = [value.name for value in session.get_inputs()]
+        feeds = [_named_tensors(rounded, call) for call in trials]
+        results = [session.run(None, {name: feed[name].numpy() for name in wanted}) for feed in feeds]
+    except Exception as error:
+        raise VerificationError(
+            f"ONNX Runtime cannot run the export, so nothing was written: {last_line(error)}"
+        ) from error
+    meter, rounding = OutputMeter(), OutputMeter()
+    for call, result in zip(trials, results, strict=True):
+        expected, exact = (
+            list(tensors_in(models.run(model, call, "The model raised on a sample")))
+            for model in (rounded, unrounded)
+        )
+        meter.add("output", expected, [torch.from_numpy(np.asarray(array)) for array in result])
+        rounding.add("output", expected, exact)
+    least = min(_CLOSE_SQNR, (rounding.sqnr or _CLOSE_SQNR) - _MARGIN_DECIBELS)
+    if (
+        meter.sqnr is not None and meter.sqnr < least
+    ) or meter.exact_share < _LEAST_EXACT_SHARE * rounding.exact_share:
+        raise VerificationError(
+            f"ONNX Runtime gives other results than torch, so nothing was written: {meter.describe()}."
+        )
+    return meter.sqnr

@@ -1,0 +1,27 @@
+"""What the exports share: the calls that a file is tried on."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.jit import ScriptModule
+
+from ..calibration import Call, calls
+from ..passes.errors import CalibrationError
+
+Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
+
+_TRIALS_PER_METHOD = 4
+
+
+def trial_calls(model: ScriptModule, inputs: Inputs) -> list[Call]:
+    """The first few calls of each method, with positional arguments only."""
+    trials = []
+    for method, samples in (inputs if isinstance(inputs, Mapping) else {"forward": inputs}).items():
+        first = list(itertools.islice(calls(model, {method: samples}), _TRIALS_PER_METHOD))
+        if not first:
+            raise CalibrationError(f"There are no inputs to try {method} on. Give at least one sample.")
+        trials += [call.positional(model).copy() for call in first]
+    if not trials:
+        raise CalibrationError("There are no inputs to try the export on. Give at least one sample.")
+    return trials

@@ -1,0 +1,72 @@
+"""Tells TorchScript archives from the other files that people call a model, without running any."""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+
+_HOW_TO_SAVE = "torch.jit.save(torch.jit.trace(model.eval(), example), path)"
+_STATE_DICT = (
+    "holds only tensors, as a state dict does, and no code. Build the model in Python, load the weights "
+    f"into it, and save it with {_HOW_TO_SAVE}."
+)
+_EAGER = (
+    "is a pickled Python model, not a TorchScript archive. Load it with torch.load where its class can "
+    f"be imported, and save it with {_HOW_TO_SAVE}."
+)
+_EXPORTED = (
+    "is a torch.export program (.pt2), not a TorchScript archive. Save the original model with "
+    f"{_HOW_TO_SAVE}."
+)
+_ONNX = (
+    "is an ONNX model, not a TorchScript archive. Save the PyTorch model that it came from with "
+    f"{_HOW_TO_SAVE}, or quantize it with ONNX Runtime."
+)
+_UNKNOWN = f"is not a TorchScript archive. Save the model with {_HOW_TO_SAVE}."
+
+_BY_FIRST_BYTES = {
+    rb"\Z": "is empty. Copy or save it again.",
+    rb"PK": "is cut short or damaged. Copy or save it again.",
+    rb"version https://git-lfs": "is a Git LFS pointer. Fetch the file itself with git lfs pull.",
+    rb"....PTMF": "is a flatbuffer for phones. Give the archive that it was exported from.",
+    rb"\x93NUMPY": "is a NumPy array, not a model. Samples go after --calibration or --inputs.",
+    rb'.{4}\0{4}\{"': _STATE_DICT,
+    rb"\x08[\x01-\x1f][\x12\x3a]": _ONNX,
+}
+
+
+def is_archive(path: Path) -> bool:
+    # The very first versions of torch described the model in JSON.
+    return bool(_members(path).keys() & {"constants.pkl", "model.json"})
+
+
+def what_it_is_instead(path: Path) -> str:
+    """The rest of a sentence that starts with the file's name, and a remedy."""
+    members = _members(path)
+    if members.keys() & {"archive_format", "serialized_exported_program.json"}:
+        return _EXPORTED
+    if "data.pkl" in members:
+        with zipfile.ZipFile(path) as archive, archive.open(members["data.pkl"]) as file:
+            return _describe_pickles(file.read(1 << 20))
+    with path.open("rb") as file:
+        head = file.read(1 << 20)
+    if not members:
+        for pattern, description in _BY_FIRST_BYTES.items():
+            if re.match(pattern, head, re.DOTALL):
+                return description
+    return _describe_pickles(head) if head.startswith(pickle.PROTO) else _UNKNOWN
+
+
+def _describe_pickles(head: bytes) -> str:
+    if b"_forward_hooks" in head:
+        return _EAGER
+    return _STATE_DICT if b"_rebuild_tensor" in head else _UNKNOWN
+
+
+def _members(path: Path) -> dict[str, str]:
+    """A zip file's names, by what follows the folder that torch puts them in."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name.split("/", 1)[-1]: name for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        return {}

@@ -1,0 +1,173 @@
+"""A quantized model beside the float model that it came from."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from .. import models
+from ..calibration import Call, shown_calls
+from ..passes import manifest
+from ..passes.errors import CalibrationError, ConfigError
+from ..summary import plan_of
+from . import page, text, timing
+from .explanation import Explanation, explain
+from .layers import Layer, measure_layers, replanned
+from .outputs import Output, OutputMeter
+
+Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
+
+_LAYER_SAMPLES = 16
+_TIMING_SECONDS = 1.0
+_LAYERS_SHOWN = 10
+# A reference graph whose SQNR is further than this from the result's is not quite its twin.
+_DECIBELS_APART = 3.0
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Pairs are the float model's figure, then the quantized model's. ``sqnr`` is the worst output's."""
+
+    samples: int
+    sqnr: float | None
+    outputs: tuple[Output, ...]
+    size_bytes: tuple[int, int]
+    latency_ms: tuple[float, float]
+    threads: int
+    layers: tuple[Layer, ...]
+    notes: tuple[str, ...]
+    explanation: Explanation | None
+
+    def worst_layers(self) -> list[Layer]:
+        """The layers, from the one with the most error of its own."""
+        return sorted(self.layers, key=lambda layer: layer.own_sqnr)
+
+    def to_json(self) -> dict[str, Any]:
+        return text.as_json(asdict(self))
+
+    def save_report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        title: str = "Quantization report",
+        min_sqnr: float | None = None,
+    ) -> None:
+        """Write one self-contained HTML page. Its verdict is judged by ``min_sqnr``, if that is given."""
+        models.write(Path(path), page.render(self, title, min_sqnr).encode(errors="replace"))
+
+    def __repr__(self) -> str:
+        outputs = [
+            (
+                o.name,
+                text.decibels(o.sqnr),
+                "-" if o.sqnr is None else f"{o.largest_error:.3g}",
+                text.percent(o.agreement),
+            )
+            for o in self.outputs
+        ]
+        layers = [
+            (
+                x.name,
+                x.scheme,
+                text.decibels(x.own_sqnr),
+                text.decibels(x.accumulated_sqnr),
+                text.percent(x.clipped, 3),
+            )
+            for x in self.worst_layers()[:_LAYERS_SHOWN]
+        ]
+        costs = [
+            ("size", *map(text.size, self.size_bytes)),
+            (f"latency, {self.threads} thread(s)", *map(text.milliseconds, self.latency_ms)),
+        ]
+        sections = [
+            text.table((f"output, {self.samples} samples", "SQNR", "largest error", "agreement"), outputs),
+            text.table(("", "float", "quantized"), costs),
+            text.table(("worst layers", "scheme", "own", "accumulated", "clipped"), layers) if layers else "",
+            *self.notes,
+        ]
+        return "\n\n".join(filter(None, sections))
+
+
+def compare(
+    float_model: models.Model,
+    quantized: models.Model,
+    inputs: Inputs,
+    *,
+    layers: bool = True,
+    progress: bool = False,
+) -> Comparison:
+    """Error at the outputs and in each layer, clipping, size and latency. Neither model is changed.
+
+    Args:
+        inputs: Samples, in the forms that ``quantize`` takes other than a function. Outputs are
+            compared on all of them, layers on the first 16 of each method, and latency on the first.
+        layers: Measure each layer, which takes longer.
+    """
+    pair = [models.private_copy(models.compiled(model)) for model in (float_model, quantized)]
+    original, result = pair
+    stages = [manifest.read(model).get("stage") for model in pair]
+    if stages[0] == "quantized" and stages[1] != "quantized":
+        raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
+    sizes = len(models.archive_of(original)), len(models.archive_of(result))
+    meter, first_meter, count = OutputMeter(), OutputMeter(), 0
+    first: list[Call] = []
+    first_expected = []
+    for call in shown_calls(original, inputs, "comparing", progress):
+        expected = models.run(original, call, f"The float model raised on sample {count}")
+        actual = models.run(result, call, f"The quantized model raised on sample {count}")
+        meter.add(call.method, expected, actual)
+        count += 1
+        if sum(kept.method == call.method for kept in first) < _LAYER_SAMPLES:
+            first.append(call.copy())
+            first_expected.append(expected)
+            first_meter.add(call.method, expected, actual)
+    if not count:
+        raise CalibrationError("There are no inputs to compare the models on. Give at least one sample.")
+
+    notes = [f"{o.name} changed its shape on {o.reshaped} sample(s)." for o in meter.outputs() if o.reshaped]
+    measured: list[Layer] = []
+    if layers and stages[1] != "quantized":
+        notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")
+    elif layers:
+        source = models.compiled(float_model)
+        measured, doubts = _layers(source, result, first, first_expected, first_meter.sqnr)
+        notes += doubts
+    before, after = timing.latencies(pair, first[0], _TIMING_SECONDS)
+    return Comparison(
+        samples=count,
+        sqnr=meter.sqnr,
+        outputs=meter.outputs(),
+        size_bytes=sizes,
+        latency_ms=(before.median_ms, after.median_ms),
+        threads=torch.get_num_threads(),
+        layers=tuple(measured),
+        notes=tuple(notes),
+        explanation=explain(result) if stages[1] == "quantized" else None,
+    )
+
+
+def _layers(
+    original: ScriptModule,
+    result: ScriptModule,
+    calls: Sequence[Call],
+    expected: list[Any],
+    sqnr: float | None,
+) -> tuple[list[Layer], list[str]]:
+    """The layers, and what the reader should know before trusting them."""
+    program = replanned(original, plan_of(result), calls)
+    if program is None:
+        return [], ["The plan names ops that the float model lacks, so there are no figures for layers."]
+    layers, outputs = measure_layers(program, calls)
+    meter = OutputMeter()
+    for call, wanted, given in zip(calls, expected, outputs, strict=True):
+        meter.add(call.method, wanted, given)
+    if sqnr is None or meter.sqnr is None or abs(sqnr - meter.sqnr) <= _DECIBELS_APART:
+        return layers, []
+    return layers, [
+        f"The figures for layers are estimates. They come from a rebuilt graph that scores "
+        f"{text.decibels(meter.sqnr)} where the quantized model scores {text.decibels(sqnr)}."
+    ]

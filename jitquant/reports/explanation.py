@@ -1,0 +1,88 @@
+"""What happens to each op, and why."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .. import api, models
+from ..calibration import Calibration
+from ..passes import manifest, pipelines, run
+from ..passes.errors import ConfigError
+from ..passes.planning.plan import Plan
+from ..summary import plan_of, summarize
+from . import text
+
+
+@dataclass(frozen=True)
+class ExplainedOp:
+    """One op, with those ``fused`` into its kernel. ``reason`` says why it has no better scheme."""
+
+    name: str
+    path: str
+    method: str
+    kind: str
+    scheme: str
+    kernel: str
+    reason: str
+    fused: tuple[str, ...]
+    macs: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The shares are those of multiply-adds and of float weight bytes that are quantized, if known."""
+
+    target: str
+    dry_run: bool
+    mac_share: float | None
+    weight_share: float | None
+    summary: tuple[str, ...]
+    ops: tuple[ExplainedOp, ...]
+
+    @classmethod
+    def _of(cls, plan: Plan, dry_run: bool) -> "Explanation":
+        ops = tuple(
+            ExplainedOp(
+                d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, d.reason, tuple(d.fused),
+                d.macs, d.weight_bytes,
+            )
+            for d in plan.decisions.values()
+        )  # fmt: skip
+        shares = plan.quantized_share("macs"), plan.quantized_share("weight_bytes")
+        return cls(plan.target, dry_run, *shares, tuple(summarize(plan)), ops)
+
+    def to_json(self) -> dict[str, Any]:
+        return text.as_json(asdict(self))
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                " + ".join([op.name, *(name.rpartition(":")[2].partition("#")[0] for name in op.fused)]),
+                op.scheme,
+                "; ".join(filter(None, (op.kernel, op.reason))),
+            )
+            for op in self.ops
+        ]
+        heading = f"{'Dry run for' if self.dry_run else 'Quantized for'} {self.target}: "
+        listing = text.table(("op", "scheme", "kernel, or why not"), rows)
+        return f"{listing}\n\n{heading}" + "\n".join(map(text.printable, self.summary))
+
+
+def explain(model: models.Model, calibration: Calibration | None = None, **options: Any) -> Explanation:
+    """Each op's scheme and kernel, or the reason that it stays float.
+
+    A result of jitquant says what was done to it. For any other model this is a dry run of
+    ``quantize``, which takes the same calibration data and options.
+    """
+    module = models.compiled(model)
+    if manifest.read(module).get("stage") == "quantized":
+        if calibration is not None or options.keys() - {"progress"}:
+            raise ConfigError(
+                "This model is quantized already, so data and options cannot change its plan. Leave them "
+                "out, or give the float model."
+            )
+        return Explanation._of(plan_of(module), dry_run=False)
+    program, _ = api.planned(module, calibration, **options)
+    # Only lowering knows which kernel an op gets.
+    run(program, [*pipelines.REFERENCE, "lower"])
+    return Explanation._of(program.plan, dry_run=True)

@@ -1,0 +1,144 @@
+"""Measures each quantized layer against the float model.
+
+A lowered graph has no layers left to look at. So the float model is planned again, given the result's
+own schemes and scales, and run as the reference graph.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from .. import api, checks
+from ..calibration import Call
+from ..passes import Pass, Program, run
+from ..passes.numerics import QParams
+from ..passes.planning.plan import Decision, Plan
+from ..passes.transforms.shadow import Error
+from ..passes.transforms.taps import OPERAND, RESULT, drain_taps, insert_taps
+from .text import bounded
+
+_BINS = 72
+# A histogram reaches this share of the 8-bit range beyond either limit.
+_MARGIN = 0.25
+
+
+@dataclass(frozen=True)
+class Range:
+    """A tensor's float values beside the ``limits`` that 8 bits can hold.
+
+    ``counts`` is a histogram over ``span``, whose end bins take all that lies beyond.
+    """
+
+    limits: tuple[float, float]
+    seen: tuple[float, float]
+    clipped: float
+    span: tuple[float, float]
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """``own_sqnr`` is measured on exact inputs, and ``accumulated_sqnr`` after all earlier rounding."""
+
+    name: str
+    scheme: str
+    kernel: str
+    weight_bytes: int
+    own_sqnr: float
+    accumulated_sqnr: float
+    input: Range | None
+    output: Range | None
+
+    @property
+    def clipped(self) -> float | None:
+        return max((side.clipped for side in (self.input, self.output) if side), default=None)
+
+
+def replanned(model: ScriptModule, plan: Plan, calls: Sequence[Call]) -> Program | None:
+    """The float program under ``plan``, or None if that is the plan of another model."""
+    samples = defaultdict(list)
+    for call in calls:
+        samples[call.method].append(call.positional(model).args)
+    was_calibrated = bool(plan.sites) or any(decision.macs for decision in plan.decisions.values())
+    program, _ = api.planned(model, samples if was_calibrated else None, target=plan.target)
+    nodes = program.named_nodes()
+    if not all({d.name, *d.fused} <= nodes.keys() and d.name in program.requests for d in plan.quantized()):
+        return None
+    program.plan = plan
+    return program
+
+
+def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer], list[Any]]:
+    """The layers that ran, and the reference graph's outputs."""
+    plan = program.plan
+    run(program, ["quantize_weights"])
+    exact, rounded = _tapped(program, []), _tapped(program, ["insert_quantization"])
+    meters = {decision.name: _LayerMeter(decision, plan) for decision in plan.quantized()}
+    outputs = []
+    for call in calls:
+        call.on(exact)
+        outputs += checks.outputs(rounded, [call])
+        expected, actual = drain_taps(exact, plan), drain_taps(rounded, plan)
+        for (name, role), tensors in expected.items():
+            meters[name].add(role, tensors, actual[name, role])
+    own = checks.own_errors(program, calls)
+    return [meters[name].layer(error) for name, error in own.items()], outputs
+
+
+def _tapped(program: Program, passes: list[str]) -> ScriptModule:
+    program = program.copy()
+    run(program, [Pass("insert_taps", insert_taps), *passes])
+    return program.to_module(share_weights=True)
+
+
+class _LayerMeter:
+    def __init__(self, decision: Decision, plan: Plan) -> None:
+        self.decision = decision
+        self.signal = self.noise = 0.0
+        sites = {OPERAND: next(iter(decision.inputs), None), RESULT: decision.output}
+        self.ranges = {role: _RangeMeter(plan.sites[key].qparams) for role, key in sites.items() if key}
+
+    def add(self, role: str, expected: list[torch.Tensor], actual: list[torch.Tensor]) -> None:
+        for tensor in expected if role in self.ranges else ():
+            self.ranges[role].add(tensor)
+        if role == RESULT:
+            error = checks.output_error(expected, actual)
+            self.signal += error.signal
+            self.noise += error.noise
+
+    def layer(self, own: Error) -> Layer:
+        decision, accumulated = self.decision, Error(self.signal, self.noise)
+        operand, result = (self.ranges[r].range() if r in self.ranges else None for r in (OPERAND, RESULT))
+        return Layer(
+            decision.name, str(decision.scheme), decision.kernel, decision.weight_bytes,
+            bounded(own.sqnr), bounded(accumulated.sqnr), operand, result,
+        )  # fmt: skip
+
+
+class _RangeMeter:
+    def __init__(self, qparams: QParams) -> None:
+        self.qparams = qparams
+        low, high = qparams.limits
+        self.span = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
+        self.counts = torch.zeros(_BINS, dtype=torch.int64)
+        self.least, self.greatest, self.clipped = math.inf, -math.inf, 0
+
+    def add(self, tensor: torch.Tensor) -> None:
+        values = tensor.double().nan_to_num(0.0)
+        if values.numel():
+            (low, high), half_step = self.qparams.limits, self.qparams.scale / 2
+            self.least = min(self.least, float(values.min()))
+            self.greatest = max(self.greatest, float(values.max()))
+            self.clipped += int(((values < low - half_step) | (values > high + half_step)).sum())
+            self.counts += values.clamp_(*self.span).histc(_BINS, *self.span).long()
+
+    def range(self) -> Range | None:
+        if not (total := int(self.counts.sum())):
+            return None
+        seen, counts = (self.least, self.greatest), tuple(self.counts.tolist())
+        return Range(self.qparams.limits, seen, self.clipped / total, self.span, counts)

@@ -1,0 +1,111 @@
+"""Measures each of a model's outputs against another model's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from ..passes.errors import ModelError
+from ..passes.transforms.shadow import Error
+from .text import bounded, decibels, percent
+
+
+@dataclass(frozen=True)
+class Output:
+    """``agreement`` is the share of equal values in an output that is not float. In a float matrix or
+    sequence of vectors it is the share of rows whose greatest value is in the same place.
+
+    ``reshaped`` counts the samples on which the shape changed, which are scored as wholly wrong.
+    """
+
+    name: str
+    sqnr: float | None
+    largest_error: float | None
+    agreement: float | None
+    reshaped: int
+
+
+class OutputMeter:
+    def __init__(self) -> None:
+        self._tallies: dict[str, _Tally] = {}
+
+    def add(self, method: str, expected: Any, actual: Any) -> None:
+        wanted, given = _leaves(method, expected), _leaves(method, actual)
+        if wanted and given and not wanted.keys() & given.keys():
+            raise ModelError(
+                f"The models return different things: {next(iter(wanted))} and {next(iter(given))}. "
+                "Compare a result with the model that it was made from."
+            )
+        for name, tensor in wanted.items():
+            self._tallies.setdefault(name, _Tally()).add(tensor, given.get(name))
+
+    def outputs(self) -> tuple[Output, ...]:
+        return tuple(tally.output(name) for name, tally in self._tallies.items())
+
+    def describe(self) -> str:
+        return ", ".join(
+            f"{o.name} {f'agrees on {percent(o.agreement)}' if o.sqnr is None else f'at {decibels(o.sqnr)}'}"
+            for o in self.outputs()
+        )
+
+    @property
+    def sqnr(self) -> float | None:
+        """That of the worst float output."""
+        return min((o.sqnr for o in self.outputs() if o.sqnr is not None), default=None)
+
+    @property
+    def exact_share(self) -> float:
+        """The least agreement among outputs that are not float."""
+        shares = [o.agreement for o in self.outputs() if o.sqnr is None and o.agreement is not None]
+        return min(shares, default=1.0)
+
+
+def _leaves(method: str, result: Any) -> dict[str, torch.Tensor]:
+    leaves = {}
+    for path, leaf in tree_flatten_with_path(result)[0]:
+        if isinstance(leaf, torch.Tensor | int | float):
+            tensor = torch.as_tensor(leaf)
+            if tensor.is_nested:
+                tensor = tensor.to_padded_tensor(0.0)
+            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            leaves[method + keystr(path)] = tensor.dequantize() if tensor.is_quantized else tensor
+    return leaves
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.is_float = False
+        self.signal = self.noise = self.largest = 0.0
+        self.agreed = self.votes = self.reshaped = 0
+
+    def add(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
+        if actual is not None and actual.shape != expected.shape:
+            actual = None
+        self.reshaped += actual is None
+        if not expected.is_floating_point():
+            self._vote(expected, actual)
+            return
+        self.is_float = True
+        if expected.dim() in (2, 3) and expected.shape[-1] > 1:
+            self._vote(expected.argmax(-1), None if actual is None else actual.argmax(-1))
+        finite = expected.isfinite()
+        wanted = expected[finite].double()
+        error = wanted if actual is None else (wanted - actual[finite]).nan_to_num(math.inf, math.inf)
+        if error.numel():
+            self.signal += float(wanted.square().sum())
+            self.noise += float(error.square().sum())
+            self.largest = max(self.largest, float(error.abs().max()))
+
+    def _vote(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
+        self.votes += expected.numel()
+        self.agreed += 0 if actual is None else int((expected == actual).sum())
+
+    def output(self, name: str) -> Output:
+        agreement = self.agreed / self.votes if self.votes else None
+        if not self.is_float:
+            return Output(name, None, None, agreement, self.reshaped)
+        return Output(
+            name, bounded(Error(self.signal, self.noise).sqnr), self.largest, agreement, self.reshaped
+        )

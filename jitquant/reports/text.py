@@ -1,0 +1,53 @@
+"""Numbers and tables, for people and for JSON."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+JSON_FORMAT = 1
+
+# JSON has no infinity, which is the SQNR of an exact result.
+_MOST_DECIBELS = 200.0
+
+
+def as_json(content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": JSON_FORMAT, **_finite(content)}
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(item) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(item) for item in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def bounded(sqnr: float) -> float:
+    return -_MOST_DECIBELS if math.isnan(sqnr) else max(-_MOST_DECIBELS, min(sqnr, _MOST_DECIBELS))
+
+
+def decibels(sqnr: float | None) -> str:
+    return "-" if sqnr is None else "exact" if sqnr >= _MOST_DECIBELS else f"{sqnr:.1f} dB"
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "-" if share is None else f"{share:.{digits}%}"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:.{1 if value >= 10 else 3}f} ms"
+
+
+def printable(text: str) -> str:
+    """A model's names may hold anything, and a terminal would obey control characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

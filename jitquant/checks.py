@@ -14,9 +14,10 @@ from .passes import Program, pipelines, run
 from .passes.bridge import assembler
 from .passes.bridge.quiet import quiet
 from .passes.errors import JitquantWarning, VerificationError
+from .passes.planning.plan import Decision, Plan
 from .passes.planning.request import Scheme
 from .passes.targets.packing import using_engine
-from .passes.transforms.shadow import Error, read_meter
+from .passes.transforms.shadow import Error, interrupted_op, read_meter
 
 POOR_SQNR = 15.0
 
@@ -40,7 +41,7 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
         try:
             actual = outputs(loaded, samples)
         except Exception as error:
-            culprit = _first_to_raise(planned, samples)
+            culprit = next(iter(kernel_faults(planned, samples)), "an op between the quantized ones")
             raise VerificationError(
                 f"The quantized model raises at {culprit}: {last_line(error)}. {_REPORT}"
             ) from error
@@ -104,44 +105,34 @@ def _pairs(expected: Any, actual: Any) -> Iterator[tuple[torch.Tensor, torch.Ten
 
 def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
     """What each quantized op loses when it is given the float model's own activations."""
-    return _metered(planned, ["quantize_weights", "shadow", "insert_quantization"], samples)
+    module = _metered(planned, ["quantize_weights", "shadow", "insert_quantization"])
+    for call in samples:
+        call.on(module)
+    return read_meter(module, planned.plan)
 
 
 def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
-    """The ops whose kernels stray from the reference graph on the same inputs, in program order."""
-    errors = _metered(planned, [*pipelines.REFERENCE, "shadow", "lower"], samples)
-    plan, faults = planned.plan, []
-    for name, error in errors.items():
-        decision = plan.decisions[name]
-        if decision.scheme is Scheme.STATIC and decision.output:
-            is_right = error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
-        else:
-            is_right = error.sqnr >= _SQNR_ALLOWED
-        if not is_right:
-            faults.append(name)
-    return faults
+    """The ops whose kernels raise or stray from the reference graph on the same inputs, in program order."""
+    plan, faults = planned.plan, set()
+    module = _metered(planned, [*pipelines.REFERENCE, "shadow", "lower"])
+    for call in samples:
+        try:
+            call.on(module)
+        except (RuntimeError, torch.jit.Error):
+            faults.add(interrupted_op(module, plan))
+    for name, error in read_meter(module, plan).items():
+        if not _is_rounding(error, plan.decisions[name], plan):
+            faults.add(name)
+    return [name for name in plan.decisions if name in faults]
 
 
-def _metered(planned: Program, passes: Sequence[str], samples: Sequence[Call]) -> dict[str, Error]:
+def _is_rounding(error: Error, decision: Decision, plan: Plan) -> bool:
+    if decision.scheme is Scheme.STATIC and decision.output:
+        return error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
+    return error.sqnr >= _SQNR_ALLOWED
+
+
+def _metered(planned: Program, passes: Sequence[str]) -> ScriptModule:
     program = planned.copy()
     run(program, passes)
-    module = program.to_module(share_weights=True)
-    for call in samples:
-        call.on(module)
-    return read_meter(module, program.plan)
-
-
-def _first_to_raise(planned: Program, samples: Sequence[Call]) -> str:
-    """The op after the last one that the meter saw."""
-    program = planned.copy()
-    run(program, [*pipelines.REFERENCE, "shadow", "lower"])
-    module = program.to_module(share_weights=True)
-    try:
-        outputs(module, samples)
-    except Exception:
-        seen = read_meter(module, program.plan)
-        ran = planned.evidence.runs
-        return next(
-            (d.name for d in program.plan.quantized() if d.name not in seen and d.name in ran), "an op"
-        )
-    return "an op between the quantized ones"
+    return program.to_module(share_weights=True)

@@ -13,6 +13,8 @@ from ..bridge import types
 from ..ir import Block, Constant, Node, Value, constant
 from ..ops import kinds
 
+_GIVES_AXES = kinds.SPATIAL | kinds.NORMS | kinds.WEIGHTED | kinds.aten("cat stack flatten unsqueeze")
+
 
 class _Property:
     def __init__(self) -> None:
@@ -45,6 +47,7 @@ class TensorFacts:
         self._ranks = _Property()
         self._dtypes = _Property()
         self._widths = _Property()
+        self._has_axes = _Property()
         for node in nodes:
             self.visit(node)
 
@@ -58,6 +61,11 @@ class TensorFacts:
         """The earliest tensor that has the rank of this one."""
         root = self._ranks.root(value)
         return root if isinstance(root, Value) else value
+
+    def least_rank(self, value: Value, at: Node) -> int:
+        """The rank if that is known, and else 1 for a tensor that cannot be 0-d."""
+        rank = self.rank(value, at)
+        return int(bool(self._has_axes.known(self.rank_root(value), at))) if rank is None else rank
 
     def width(self, value: Value, at: Node) -> int | None:
         """The size of the last axis, if the program has checked it."""
@@ -84,6 +92,10 @@ class TensorFacts:
         kind = kinds.functional(node.kind)
         if (rank := self._result_rank(kind, node)) is not None:
             self._ranks.terms[node.outputs[0]] = rank
+        if kind in _GIVES_AXES or (
+            kind in kinds.BROADCASTING and any(self.least_rank(x, node) for x in node.inputs if x.is_tensor)
+        ):
+            self._has_axes.settle(self.rank_root(node.outputs[0]), node, True)
         if (dtype := self._result_dtype(kind, node)) is not None:
             self._dtypes.terms[node.outputs[0]] = dtype
 

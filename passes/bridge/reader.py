@@ -27,9 +27,17 @@ def read_method(graph: Any, module_classes: Container[str]) -> Block:
             hidden.s_("name", call.s("name")).output().setType(call.output().type())
             call.replaceAllUsesWith(hidden)
             call.destroy()
-    _C._jit_pass_inline(graph)
+    # One round is not enough for a function that first ran with torch's optimizer off.
+    left = None
+    while left != (left := _calls(graph)):
+        _C._jit_pass_inline(graph)
     _C._jit_pass_erase_shape_information(graph)
     return _read_graph(graph)
+
+
+def _calls(graph: Any) -> list[int]:
+    kinds = ("prim::CallFunction", "prim::CallMethod")
+    return [call.output().unique() for kind in kinds for call in graph.findAllNodes(kind)]
 
 
 @functools.cache

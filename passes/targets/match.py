@@ -1,7 +1,7 @@
 """What an emitter is given: one planned group, as it stands in the reference graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,8 +46,8 @@ class Batches:
 class Match:
     """``inputs`` are a static group's operands. Other schemes find float ones on ``node``.
 
-    ``rank`` is that of the first operand, if it is proved. An emitter returns the quantized
-    result, or a float one if ``output`` is None.
+    ``rank`` is that of the first operand, if it is proved, and ``least_rank`` a bound on it. An
+    emitter returns the quantized result, or a float one if ``output`` is None.
     """
 
     build: Builder
@@ -61,6 +61,7 @@ class Match:
     request: Request
     packer: Packer
     batches: Batches
+    least_rank: int = 0
 
     @property
     def x(self) -> Value:
@@ -87,6 +88,15 @@ class Match:
 
     def batched(self, rank: int, kernel: Callable[[Value], Value]) -> Value:
         """``kernel`` on the first operand, which may lack the batch axis unless its rank is proved."""
-        if self.rank == rank:
+        if self.least_rank >= rank:
             return kernel(self.x)
         return self.batches.apply(self.build, self.x, rank, kernel)
+
+    def guarded(self, is_safe: Value, emit: Callable[["Match"], Value]) -> Value:
+        """A lone unary op's kernel for the calls that it gets right, and the float op for the others."""
+
+        def in_float(build: Builder) -> Value:
+            y = replace(self, build=build).repeat(self.node, build.op("aten::dequantize.self", self.x)).output
+            return build.op("aten::quantize_per_tensor", y, *self.output_args, torch.quint8)
+
+        return self.build.choose(is_safe, lambda build: emit(replace(self, build=build)), in_float)

@@ -44,9 +44,9 @@ class _Lowering:
         self.nodes = program.named_nodes()
         self.packer, self.batches = Packer(), Batches()
         facts = TensorFacts(program.walk())
-        self.ranks = {
-            name: facts.rank(node.inputs[0], node) for name, node in self.nodes.items() if node.inputs
-        }
+        firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
+        self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
+        self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
 
     def replace(self, decision: Decision) -> None:
         program, sites = self.program, self.program.plan.sites
@@ -73,6 +73,7 @@ class _Lowering:
             program.requests[decision.name],
             self.packer,
             self.batches,
+            self.least_ranks[decision.name],
         )
         emitted = target_of(program).kernels[entry.name, decision.scheme].emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)

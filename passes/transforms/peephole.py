@@ -89,7 +89,7 @@ class Peephole:
     def width(self, node: Node) -> _Results:
         if node.overload != "int" or node.const("dim") != -1 or self.aliases.is_reshaped(node.inputs[0]):
             return None
-        width = self.facts.width(node.inputs[0], node)
+        width = self.facts.width(node.inputs[0], node) or _width_of_split_weight(node.inputs[0], node)
         return None if width is None else [Constant(width)]
 
     def cast(self, node: Node) -> _Results:
@@ -166,6 +166,17 @@ class Peephole:
         for append in appends:
             append.erase()
         return [Constant(None)]
+
+
+def _width_of_split_weight(x: Value, at: Node) -> int | None:
+    """Attention splits its weight by the width of ``x``, which a linear layer on a part then insists on."""
+    for user in x.users:
+        if user.kind == "aten::linear" and user.inputs[0] is x and user.block is at.block:
+            parts = user.arg("weight").made_by("prim::ListUnpack")
+            split = parts and parts.inputs[0].made_by("aten::split", "aten::split_with_sizes")
+            if split and split.const("dim") == 0 and (weight := split.const("self")) is not ...:
+                return int(weight.shape[-1])
+    return None
 
 
 def _hoist_results(branch: Node) -> bool:

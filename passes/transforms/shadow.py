@@ -25,13 +25,21 @@ _METER = "_jitquant_meter"
 
 
 class _Meter(nn.Module):
+    """``running`` is the index of the op that has begun and not ended, or -1."""
+
     rows: Tensor
 
     def __init__(self, ops: int) -> None:
         super().__init__()
         self.register_buffer("rows", torch.zeros(ops, 3, dtype=torch.float64))
+        self.running = -1
+
+    @torch.jit.export
+    def begin(self, index: int) -> None:
+        self.running = index
 
     def forward(self, index: int, expected: Tensor, actual: Tensor) -> None:
+        self.running = -1
         row = self.rows[index]
         if expected.size() != actual.size():
             row[1:].fill_(math.inf)
@@ -66,6 +74,8 @@ def shadow(program: Program) -> bool:
     program.preserved.add(_METER)
     for index, decision in enumerate(decisions):
         group = _group(decision, nodes)
+        build = Builder(group[0])
+        build.call_method(build.state(_METER, program.state[_METER].type), "begin", [index])
         twins: dict[Value, Value] = {}
         for node in group:
             twin = node.copy([twins.get(value, value) for value in node.inputs])
@@ -96,3 +106,9 @@ def read_meter(module: torch.jit.ScriptModule, plan: Plan) -> dict[str, Error]:
     """The error of each op that ran."""
     rows = zip(plan.quantized(), getattr(module, _METER).rows.tolist(), strict=True)
     return {decision.name: Error(*row) for decision, row in rows if any(row)}
+
+
+def interrupted_op(module: torch.jit.ScriptModule, plan: Plan) -> str | None:
+    """The op in which the last call raised, if it was a quantized one."""
+    index = getattr(module, _METER).running
+    return plan.quantized()[index].name if index >= 0 else None

@@ -1,13 +1,14 @@
 """Arithmetic, concatenation, activations and norms."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...bridge import types
-from ...ir import Builder, Value, constant
+from ...ir import Value, constant
 from ...planning.request import Scheme
 from ..match import Match
 from ..reference import RELU
@@ -18,13 +19,10 @@ _QNNPACK_ADD_RATIOS = (2.0**-14, 2.0**8)
 
 def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
     qnnpack = "qnnpack" in engines
-    add_traps = [
-        Trap("qnnpack cannot add tensors of such different scales", _scales_differ_widely),
-        Trap("qnnpack cannot add 0-d tensors", lambda op: op.run is not None and 0 in op.run.ranks),
-    ]
-    unless_empty = _unless_empty if qnnpack else lambda emit, match: emit(match)
+    add_traps = [Trap("qnnpack cannot add tensors of such different scales", _scales_differ_widely)]
+    lookup = partial(_lookup, qnnpack)
     table = {
-        "add": Kernel("quantized::add", _binary, add_traps if qnnpack else [], RELU),
+        "add": Kernel("quantized::add", partial(_add, qnnpack), add_traps if qnnpack else [], RELU),
         "mul": Kernel("quantized::mul", _binary, tails=RELU),
         "add_scalar": Kernel("quantized::add_scalar", _with_scalar, tails=RELU),
         "mul_scalar": Kernel("quantized::mul_scalar", _with_scalar, tails=RELU),
@@ -32,17 +30,17 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
         "stack": Kernel("quantized::cat", _stack),
         "batch_norm": Kernel("quantized::batch_norm", _batch_norm, tails=RELU),
         "layer_norm": Kernel("quantized::layer_norm", partial(_norm, ("normalized_shape",))),
-        "group_norm": Kernel("quantized::group_norm", partial(_norm, ("num_groups",))),
+        "group_norm": Kernel("quantized::group_norm", _group_norm),
         "instance_norm": Kernel("quantized::instance_norm", partial(_norm, ())),
-        "hardswish": Kernel("quantized::hardswish", partial(unless_empty, _hardswish)),
+        "hardswish": Kernel("quantized::hardswish", partial(lookup, _hardswish)),
         "elu": Kernel("quantized::elu", _elu, [Trap("the kernel scales ELU differently", _is_scaled_elu)]),
-        "sigmoid": Kernel("aten::sigmoid", partial(unless_empty, same_op)),
-        "hardsigmoid": Kernel("aten::hardsigmoid", partial(unless_empty, same_op)),
-        "tanh": Kernel("aten::tanh", partial(unless_empty, same_op)),
-        "relu": Kernel("aten::relu", same_op),
+        "sigmoid": Kernel("aten::sigmoid", partial(lookup, _unary)),
+        "hardsigmoid": Kernel("aten::hardsigmoid", partial(lookup, _unary)),
+        "tanh": Kernel("aten::tanh", partial(lookup, _unary)),
+        "relu": Kernel("aten::relu", partial(_relu, qnnpack)),
         "leaky_relu": Kernel("aten::leaky_relu", same_op),
         "clamp": Kernel("aten::hardtanh, aten::clamp", partial(_clamp, qnnpack)),
-        "shape": Kernel("the same aten op", same_op),
+        "shape": Kernel("the same aten op", _shape_op),
         "order": Kernel("the same aten op", same_op),
     }
     return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
@@ -57,6 +55,13 @@ def same_op(match: Match) -> list[Value]:
     return match.build.node(unpack.kind, twin.outputs, [value.type for value in unpack.outputs]).outputs
 
 
+def _shape_op(match: Match) -> Value | list[Value]:
+    if match.node.kind != "aten::channel_shuffle" or match.rank == 4:
+        return same_op(match)
+    is_image = match.build.op("aten::eq.int", match.build.op("aten::dim", match.x), 4)
+    return match.guarded(is_image, lambda inner: _unary(inner, inner.x))
+
+
 def _kernel_name(match: Match, suffix: str = "") -> str:
     return match.node.kind.replace("aten::", "quantized::") + suffix + ("_relu" if match.tail else "")
 
@@ -65,6 +70,25 @@ def _scales_differ_widely(op: Candidate) -> bool:
     assert op.output is not None
     least, most = _QNNPACK_ADD_RATIOS
     return any(not least <= x.scale / op.output.scale < most for x in op.inputs)
+
+
+def _add(qnnpack: bool, match: Match) -> Value:
+    if not qnnpack or match.least_rank:
+        return _binary(match)
+    # qnnpack cannot add two 0-d tensors.
+    build, operands = match.build, [operand.value for operand in match.inputs]
+    total = build.op(
+        _kernel_name(match), *(build.inline(_with_axis, x) for x in operands), *match.output_args
+    )
+    return build.inline(_without_added_axis, total, *operands)
+
+
+def _with_axis(x: Tensor) -> Tensor:
+    return x if x.dim() else x.unsqueeze(0)
+
+
+def _without_added_axis(total: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return total if first.dim() + second.dim() else total.squeeze(0)
 
 
 def _binary(match: Match) -> Value:
@@ -104,8 +128,25 @@ def _norm(settings: tuple[str, ...], match: Match) -> Value:
     return match.build.op(_kernel_name(match), match.x, *arguments, *match.output_args)
 
 
-def _hardswish(match: Match) -> Value:
-    return match.build.op("quantized::hardswish", match.x, *match.output_args)
+def _group_norm(match: Match) -> Value:
+    """The kernel needs an axis after the channels."""
+    emit, build = partial(_norm, ("num_groups",)), match.build
+    if match.least_rank >= 3:
+        return emit(match)
+    return match.guarded(build.op("aten::ge.int", build.op("aten::dim", match.x), 3), emit)
+
+
+def _unary(match: Match, x: Value) -> Value:
+    return match.repeat(match.node, x).output
+
+
+def _hardswish(match: Match, x: Value) -> Value:
+    return match.build.op("quantized::hardswish", x, *match.output_args)
+
+
+def _relu(qnnpack: bool, match: Match) -> Value:
+    """qnnpack's elementwise kernels need a batch axis."""
+    return match.batched(int(qnnpack), partial(_unary, match))
 
 
 def _is_scaled_elu(op: Candidate) -> bool:
@@ -116,17 +157,19 @@ def _elu(match: Match) -> Value:
     return match.build.op("quantized::elu", match.x, *match.output_args, match.node.arg("alpha"))
 
 
-def _unless_empty(emit: Callable[[Match], Value | list[Value]], match: Match) -> Value:
-    """qnnpack's table lookups divide by the batch size."""
-    outer = match.build
+def _lookup(qnnpack: bool, emit: Callable[[Match, Value], Value], match: Match) -> Value:
+    """qnnpack's table lookups need a batch axis, and divide by its size."""
+    if not qnnpack:
+        return emit(match, match.x)
 
-    def run(build: Builder) -> Value:
-        match.build = build
-        result = emit(match)
-        return result if isinstance(result, Value) else result[0]
+    def unless_empty(x: Value) -> Value:
+        return match.build.choose(
+            match.build.op("aten::gt.int", match.build.op("aten::numel", x), 0),
+            lambda build: emit(replace(match, build=build), x),
+            lambda build: build.inline(_empty_like, x, *match.output_args),
+        )
 
-    filled = outer.op("aten::gt.int", outer.op("aten::numel", match.x), 0)
-    return outer.choose(filled, run, lambda build: build.inline(_empty_like, match.x, *match.output_args))
+    return match.batched(1, unless_empty)
 
 
 def _empty_like(x: Tensor, scale: float, zero_point: int) -> Tensor:
@@ -142,13 +185,17 @@ def _clamp(qnnpack: bool, match: Match) -> Value:
     half_step = match.output.scale / 2
     if not match.request.literal and low <= lowest + half_step and high >= highest - half_step:
         return match.x
-    low, high = min(max(low, lowest), highest), min(max(high, lowest), highest)
+    low, high = (min(max(limit, lowest), highest) for limit in (min(low, high), high))
     if not qnnpack:
         return match.repeat(node, match.x, low, high).output
-    # qnnpack reads channels-last memory as if it were contiguous, so make the two agree.
-    is_permuted = build.inline(_is_channels_last, match.x)
-    dense = build.inline(_as_contiguous, match.x, is_permuted)
-    return build.inline(_permuted_back, match.repeat(node, dense, low, high).output, is_permuted)
+
+    def on_dense_memory(x: Value) -> Value:
+        # qnnpack reads channels-last memory as if it were contiguous, so make the two agree.
+        is_permuted = build.inline(_is_channels_last, x)
+        dense = build.inline(_as_contiguous, x, is_permuted)
+        return build.inline(_permuted_back, match.repeat(node, dense, low, high).output, is_permuted)
+
+    return match.batched(1, on_dense_memory)
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ...bridge import holders, signatures, types
 from ...ir import Constant, Node, Value
@@ -18,6 +19,7 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
     # Under x86 every linear layer goes to fbgemm.
     linear_engines = frozenset({"fbgemm"}) if name == "x86" else engines
     no_half = Trap("only fbgemm has float16 weights", lambda op: linear_engines != {"fbgemm"})
+    recurrent = partial(_recurrent, linear_engines)
     table = {
         ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, engines), tails=RELU),
         ("linear", Scheme.STATIC): Kernel("quantized::linear", partial(_linear, linear_engines), tails=RELU),
@@ -25,8 +27,8 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
             "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines), tails=RELU
         ),
         ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, [no_half], RELU),
-        ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", _recurrent),
-        ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", _recurrent, [no_half]),
+        ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", recurrent),
+        ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", recurrent, [no_half]),
         ("recurrent_cell", Scheme.DYNAMIC): Kernel("quantized::quantized_*_cell_dynamic", _cell),
         ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", _cell, [no_half]),
     }
@@ -79,28 +81,37 @@ def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
     return match.build.op("aten::relu", y) if match.tail else y
 
 
-def _on_rows(match: Match, x: Value, op: str, *arguments: object) -> Value:
+def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
     """A linear kernel, which needs two dimensions or more."""
-    if match.rank is not None and match.rank >= 2:
-        return match.build.op(op, x, *arguments)
-    return match.batches.apply(match.build, x, 2, lambda rows: match.build.op(op, rows, *arguments))
+
+    def kernel(rows: Value) -> Value:
+        y = match.build.op(op, rows, *arguments)
+        return match.build.inline(_with_axes_of, y, rows) if "onednn" in engines and match.rank != 2 else y
+
+    return kernel(x) if match.least_rank >= 2 else match.batches.apply(match.build, x, 2, kernel)
+
+
+def _with_axes_of(y: Tensor, x: Tensor) -> Tensor:
+    """oneDNN flattens the leading axes of an empty input."""
+    return y if y.dim() == x.dim() else y.view(list(x.size())[:-1] + [y.size(-1)])
 
 
 def _linear(engines: frozenset[str], match: Match) -> Value:
     packed = _pack(match, engines, "quantized::linear_prepack")
-    return _on_rows(match, match.x, f"quantized::linear{_suffix(match)}", packed, *match.output_args)
+    return _on_rows(match, engines, match.x, f"quantized::linear{_suffix(match)}", packed, *match.output_args)
 
 
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
     packed = _pack(match, engines, "quantized::linear_prepack")
     op = f"quantized::linear{_suffix(match)}_dynamic"
-    return _on_rows(match, match.node.inputs[0], op, packed, match.request.reduce_range)
+    return _on_rows(match, engines, match.node.inputs[0], op, packed, match.request.reduce_range)
 
 
 def _half_linear(match: Match) -> Value:
     weight = match.packer.tensor(match.weights[0], "dequantize")
     packed = match.packer.pack(match.build, "quantized::linear_prepack_fp16", weight, match.bias)
-    return _on_rows(match, match.node.inputs[0], f"quantized::linear{_suffix(match)}_dynamic_fp16", packed)
+    op = f"quantized::linear{_suffix(match)}_dynamic_fp16"
+    return _on_rows(match, frozenset({"fbgemm"}), match.node.inputs[0], op, packed)
 
 
 def _prepack_op(match: Match, weight: Weight) -> tuple[str, torch.Tensor]:
@@ -113,7 +124,7 @@ def _zero_bias(weight: Weight) -> torch.Tensor:
     return torch.zeros(len(weight.dequantize()))
 
 
-def _recurrent(match: Match) -> list[Value]:
+def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     node, weights = match.node, match.weights
     listed = [value.data.detach() for value in node.arg("params").node.inputs if isinstance(value, Constant)]
     biases = [bias for bias in listed if bias.dim() == 1] or [_zero_bias(weight) for weight in weights]
@@ -131,8 +142,32 @@ def _recurrent(match: Match) -> list[Value]:
     arguments["params"] = match.build.node(
         "prim::ListConstruct", [Constant(cell, cell_type) for cell in cells], [types.list_of(cell_type)]
     ).output
+    arguments["has_biases"] = Constant(True)
     dynamic = {"dtype": torch.qint8, "use_dynamic": True} if node.kind == "aten::lstm" else {}
-    return match.build.invoke(name, **arguments, **dynamic).outputs
+    build = match.build
+    if "onednn" not in engines or node.overload != "input":
+        return build.invoke(name, **arguments, **dynamic).outputs
+    # oneDNN fails on an empty batch, so that runs as a batch of one.
+    x, state, axis = node.arg("input"), node.arg("hx"), build.inline(_batch_axis, node.arg("batch_first"))
+    arguments["input"] = build.inline(_never_empty, x, axis)
+    arguments["hx"] = (
+        build.inline(_never_empty, state, 1) if state.is_tensor else build.inline(_none_empty, state)
+    )
+    y, *states = build.invoke(name, **arguments, **dynamic).outputs
+    size = build.op("aten::size.int", x, axis)
+    return [build.op("aten::narrow", t, at, 0, size) for t, at in [(y, axis), *((s, 1) for s in states)]]
+
+
+def _batch_axis(batch_first: bool) -> int:
+    return 0 if batch_first else 1
+
+
+def _never_empty(x: Tensor, axis: int) -> Tensor:
+    return x if x.size(axis) else x.sum(axis, keepdim=True)
+
+
+def _none_empty(states: list[Tensor]) -> list[Tensor]:
+    return [_never_empty(state, 1) for state in states]
 
 
 def _cell_params(match: Match, weights: list[Weight], biases: list[torch.Tensor]) -> object:

@@ -1,0 +1,43 @@
+"""Models written as source text, and a check of their kernels against the reference graph."""
+
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: F401 (the compiled sources use it)
+from torch import nn
+
+from jitquant import checks
+from jitquant.passes.targets import registry
+from jitquant.passes.targets.engines import ENGINES
+from jitquant.passes.targets.packing import using_engine
+
+# Each target that lowers, with the engine to run it under. The portable one must suit them all.
+_SUPPORTED = [name for name in ENGINES if name in torch.backends.quantized.supported_engines]
+TARGETS = [
+    name for name in registry.names() if name in _SUPPORTED or name not in ("auto", "reference", *ENGINES)
+]
+every_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def define(source, **members):
+    """A scripted model with these methods, and these submodules and tensors as attributes."""
+    model = type("Defined", (nn.Module,), {})()
+    for name, member in members.items():
+        setattr(model, name, member)
+    scripted = torch.jit.script(model.eval())
+    scripted.define(textwrap.dedent(source).strip() + "\n")
+    return torch.jit._recursive.wrap_cpp_module(scripted._c)
+
+
+def engines_for(target):
+    return _SUPPORTED if target == "portable" else [registry.find(target).engine]
+
+
+def faults(planned, calls):
+    """The ops that stray by more than a step, under any engine that the plan's target promises to suit."""
+    found = []
+    for engine in engines_for(planned.target.name):
+        with using_engine(engine):
+            found += [f"{name} under {engine}" for name in checks.kernel_faults(planned, calls)]
+    return found

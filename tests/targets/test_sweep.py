@@ -1,0 +1,254 @@
+"""Every kernel against the reference graph, over ranks, layouts, batch sizes and engines."""
+
+import re
+
+import pytest
+import torch
+from sources import TARGETS, define, every_target, faults
+from support import batch_norm, noise
+from torch import nn
+
+from jitquant import api
+from jitquant.calibration import Call
+from jitquant.passes.planning.request import Scheme
+
+CHANNELS = 8
+CONV = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
+
+# A convolution gives channels-last memory. These give contiguous, permuted and gapped memory too.
+LAYOUTS = ("{}", "{}.contiguous()", "{}.transpose(-1, -2)", "{}[..., ::2]")
+
+# For ops without weights, x86 has the kernels of fbgemm and oneDNN, and portable those of qnnpack.
+weightless = pytest.mark.parametrize(
+    ("target", "axes"),
+    [
+        (target, axes)
+        for target in TARGETS
+        if target not in ("fbgemm", "onednn", "qnnpack")
+        for axes in (1, 2, 3)
+    ],
+)
+
+ELEMENTWISE = """
+    a + b | torch.relu(a + b) | a * b | torch.relu(a * b) | a * a | a + a
+    a + b[..., :1] | a[..., :1] + b | a * b[..., :1] | a[..., :1] * b | a[..., :1] * b[..., :1, :]
+    a[..., :1] + b[..., :1, :] | a + b[0] | a[0] * b | a.max() + b | a.max() + b.min() | a.max() * b.min()
+    a + 0.3 | a + 40 | a + -40 | torch.relu(a + -0.5) | a * 3 | a * -0.5 | a * 0 | torch.relu(a * -2)
+    torch.cat([a, b], 1) | torch.cat([a, b], -1) | torch.relu(torch.cat([a, b, a], 0)) | torch.cat([a], 1)
+    torch.relu(torch.cat([a, b], 1)) | torch.cat([a, b.contiguous()], 1) | torch.cat([a[:, :0], b], 1)
+    torch.stack([a, b]) | torch.stack([a, b], -1)
+    F.hardswish(a) | F.hardsigmoid(a) | torch.sigmoid(a) | torch.tanh(a) | F.elu(a) | F.elu(a, 0.3)
+    torch.relu(a) | F.leaky_relu(a, 0.2) | F.leaky_relu(a, -0.5) | F.silu(a) | F.gelu(a)
+    F.gelu(a, approximate="tanh") | torch.sigmoid(a.max()) | torch.tanh(a.max()) | F.hardswish(a.max())
+    F.hardsigmoid(a.max()) | F.leaky_relu(a.min(), 0.2) | a.max().clamp(0.0, 0.5) | torch.relu(a.min())
+    F.relu6(a) | F.hardtanh(a, -0.3, 0.4) | a.clamp(min=0.2) | a.clamp(max=0.2) | a.clamp(50.0, 60.0)
+    a.clamp(0.4, 0.1) | a.clamp(0.2, 0.2)
+"""
+SHAPES = """
+    a.flatten(1) | a.reshape(-1) | a.permute(self.reverse) | a.unsqueeze(1) | a[..., :1].squeeze(-1) | a.squeeze()
+    a[..., 1] | a.narrow(-1, 1, 1) | a[..., :1].expand_as(b) | a.unsqueeze(0).expand([2] + a.size())
+    a.repeat(self.twice) | a.repeat_interleave(2, -1) | a.repeat_interleave(2) | a.chunk(2, 1)[1] | a.clone()
+    a.movedim(1, -1) | a.detach() | torch.unflatten(a, -1, [1, -1]) | torch.channel_shuffle(a, 2)
+    a.max() | a.min() | a.sort()[0] | a.sort(1, True)[0]
+    a.mean() | a.mean(-1) | a.mean([-1, -2]) | a.mean([-1, -2], True) | a.mean(1, True) | a.mean([2, -1])
+    F.pad(a, [1, 2]) | F.pad(a, [0, 1, 2, 0]) | F.pad(a, [-1, 1])
+"""
+NORMS = """
+    self.norm(a) | torch.relu(self.norm(a)) | self.bare(a) | self.flat(a.flatten(2).mean(2))
+    F.layer_norm(a.transpose(1, -1), [8]) | self.layer(a.transpose(1, -1)) | self.gain(a.transpose(1, -1))
+    self.group(a) | F.group_norm(a, 8) | F.group_norm(a, 1) | F.instance_norm(a) | self.instance(a)
+    F.group_norm(a, 2, self.group.weight) | F.group_norm(a, 2, None, self.group.bias)
+"""
+SPATIAL = """
+    F.max_poolNd(a, 2) | F.max_poolNd(a, 3, 2, 1) | F.max_poolNd(a, 2, 1, 0, 2) | F.max_poolNd(a, 1, 2)
+    F.max_poolNd(a, 2, 2, ceil_mode=True) | F.max_poolNd(a, 2, 2, 1, ceil_mode=True) | torch.max_poolNd(a, [2])
+    F.max_poolNd(a, 2, 3, ceil_mode=True) | F.avg_poolNd(a, 2, 3, 0, True) | F.avg_poolNd(a, [2], [1], [1])
+    F.avg_poolNd(a, 2) | F.avg_poolNd(a, 3, 2, 1) | F.avg_poolNd(a, 3, 1, 1, False, False) | F.avg_poolNd(a, 1)
+    F.avg_poolNd(a, 2, 2, 0, True) | F.avg_poolNd(a, 3, 2, 1, True) | F.avg_poolNd(a, 2, 2, 0, False, True, 3)
+    F.adaptive_avg_poolNd(a, 1) | F.adaptive_avg_poolNd(a, 2) | F.adaptive_avg_poolNd(a, 3)
+    F.adaptive_avg_poolNd(a, 11) | F.adaptive_avg_poolNd(a, a.size()[-N:])
+    F.interpolate(a, scale_factor=2.0) | F.interpolate(a, scale_factor=2.1) | F.pixel_shuffle(a, 2)
+    NEAREST(a, None, [0.5] * N) | NEAREST(a, None, [1.0] * N) | NEAREST(a, None, [3.0] * N)
+    NEAREST(a, None, [1.05] * N) | NEAREST(a, [7] * N, None) | NEAREST(a, a.size()[-N:], None)
+    LINEAR(a, [7] * N, False, None) | LINEAR(a, [9] * N, True, None) | LINEAR(a, [1] * N, True, None)
+    LINEAR(a, None, False, [1.7] * N) | LINEAR(a, None, False, [1.05] * N) | LINEAR(a, a.size()[-N:], False, None)
+"""
+
+
+def listed(text):
+    return [part.strip() for line in text.strip().splitlines() for part in line.split("|")]
+
+
+def accepts(model, call):
+    """No 8-bit tensor can hold NaN, such as the mean of an empty batch."""
+    try:
+        return not any(result.isnan().any() for result in call.on(model))
+    except (RuntimeError, IndexError, torch.jit.Error):
+        return False
+
+
+def sweep(target, model, shapes):
+    """Calibrate each method on the first shape, and check its kernels on all that it takes in float."""
+    methods = model._c._method_names()
+    calls = [Call(name, (noise(*shape),), {}) for name in methods for shape in shapes]
+    calibration = {call.method: [call.args] for call in calls[:: len(shapes)] if accepts(model, call)}
+    planned, _ = api.planned(model, calibration, target=target, cost_model=False)
+    assert sum(d.scheme is Scheme.STATIC for d in planned.plan.quantized()) >= len(calibration) > 0
+    return faults(planned, [call for call in calls if call.method in calibration and accepts(model, call)])
+
+
+def images(axes):
+    size = (6, 7, 8)[-axes:]
+    batches = [(2,), (1,), (0,), ()]
+    return [*((*batch, CHANNELS, *size) for batch in batches), (3, CHANNELS, *(9, 4, 5)[-axes:])]
+
+
+def sweep_expressions(target, axes, expressions, **members):
+    """Each expression is a method, which applies it to two quantized tensors in every layout."""
+    source = ""
+    for index, expression in enumerate(expressions):
+        source += f"def case{index}(self, x):\n  p, q = self.first(x), self.second(x)\n"
+        for number, layout in enumerate(LAYOUTS):
+            source += f"  a, b = {layout.format('p')}, {layout.format('q')}\n  y{number} = {expression}\n"
+        source += "  return y0, y1, y2, y3\n"
+    first, second = (CONV[axes](CHANNELS, CHANNELS, 1) for _ in range(2))
+    second.weight.data *= 3
+    found = sweep(target, define(source, first=first, second=second, **members), images(axes))
+    return [f"{expressions[int(fault[4:].partition('/')[0])]}: {fault}" for fault in found]
+
+
+@weightless
+def test_elementwise_ops(target, axes):
+    assert not sweep_expressions(target, axes, listed(ELEMENTWISE))
+
+
+@weightless
+def test_shape_ops_and_reductions(target, axes):
+    orders = {"reverse": list(range(axes + 2))[::-1], "twice": [2] * (axes + 2)}
+    assert not sweep_expressions(target, axes, listed(SHAPES), **orders)
+
+
+@weightless
+def test_norms(target, axes):
+    kind = getattr(nn, f"BatchNorm{axes}d")
+    norms = {
+        "norm": batch_norm(kind, CHANNELS),
+        "bare": batch_norm(kind, CHANNELS, affine=False),
+        "flat": batch_norm(nn.BatchNorm1d, CHANNELS),
+        "layer": nn.LayerNorm(CHANNELS),
+        "gain": nn.LayerNorm(CHANNELS, bias=False),
+        "group": nn.GroupNorm(2, CHANNELS),
+        "instance": getattr(nn, f"InstanceNorm{axes}d")(CHANNELS, affine=True),
+    }
+    for parameter in nn.ModuleDict(norms).parameters():
+        nn.init.uniform_(parameter, -1, 2)
+    assert not sweep_expressions(target, axes, listed(NORMS), **norms)
+
+
+@weightless
+def test_pooling_and_resizing(target, axes):
+    text = SPATIAL.replace("NEAREST", "torch._C._nn.upsample_nearestNd")
+    text = text.replace("LINEAR", f"torch._C._nn.upsample_{('', 'bi', 'tri')[axes - 1]}linearNd")
+    text = re.sub("N(?!one)", str(axes), text)
+    expressions = [e for e in listed(text) if axes > 1 or not e.endswith("True, 3)")]
+    assert not sweep_expressions(target, axes, expressions)
+
+
+def sweep_layers(target, layers, shapes):
+    """Each layer is a method, which applies it in every layout that keeps the channels in place."""
+    source = "".join(
+        f"def case{i}(self, x):\n  return self.layers[{i}](x), torch.relu(self.layers[{i}](x.flip(-1)[..., ::2]))\n"
+        for i in range(len(layers))
+    )
+    found = sweep(target, define(source, layers=nn.ModuleList(layers)), shapes)
+    return [f"{layers[int(fault[4:].partition('/')[0])]}: {fault}" for fault in found]
+
+
+@every_target
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_convolutions(target, axes):
+    options = [
+        {"kernel_size": 1},
+        {"kernel_size": 1, "stride": 2, "bias": False},
+        {"kernel_size": 1, "padding": 2},
+        {"kernel_size": 3, "padding": 1},
+        {"kernel_size": 3, "padding": 2, "dilation": 2, "stride": 2},
+        {"kernel_size": (1, 3, 2)[-axes:], "padding": (0, 1, 1)[-axes:], "stride": (2, 1, 3)[-axes:]},
+        {"kernel_size": 2, "padding": "same"},
+        {"kernel_size": 3, "padding": 1, "padding_mode": "reflect"},
+        {"kernel_size": 3, "padding": 1, "padding_mode": "circular"},
+        *({"kernel_size": 3, "padding": 1, "groups": g, "stride": s} for g in (2, 4, 8) for s in (1, 2)),
+        {"kernel_size": 5, "padding": 2, "groups": 8},
+        {"kernel_size": 3, "padding": 2, "groups": 8, "dilation": 2},
+        {"kernel_size": 3, "padding": 2, "groups": 8},
+    ]
+    layers = [CONV[axes](CHANNELS, outputs, **o) for o in options for outputs in (8, 16)]
+    assert not sweep_layers(target, [*layers, CONV[axes](CHANNELS, 1, 3, padding=1)], images(axes))
+
+
+@every_target
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_transposed_convolutions(target, axes):
+    options = [
+        {"kernel_size": 2, "stride": 2},
+        {"kernel_size": 4, "stride": 2, "padding": 1, "bias": False},
+        {"kernel_size": 3, "stride": 2, "padding": 1, "output_padding": 1},
+        {"kernel_size": 1, "stride": 3, "output_padding": 2},
+        {"kernel_size": 3, "dilation": 2, "padding": 1, "groups": 2},
+        {"kernel_size": (1, 3, 2)[-axes:], "stride": (2, 1, 3)[-axes:], "groups": 8},
+    ]
+    layers = [TRANSPOSED[axes](CHANNELS, outputs, **o) for o in options for outputs in (8, 16)]
+    assert not sweep_layers(target, layers, images(axes))
+
+
+def sweep_scheme(target, model, calls, calibration=None):
+    planned, _ = api.planned(model, calibration, target=target, cost_model=False)
+    assert planned.plan.quantized_share("weight_bytes") == 1
+    return faults(planned, [call for call in calls if accepts(model, call)])
+
+
+@every_target
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_linear_layers(target, calibrated):
+    sizes = [(1, 1), (3, 5), (8, 1), (33, 16), (64, 65)]
+    layers = nn.ModuleList(nn.Linear(*size, bias=index % 2 == 0) for index, size in enumerate(sizes))
+    source = "def forward(self, x):\n  ys: List[Tensor] = []\n  for layer in self.layers:\n"
+    source += "    part = x[..., : layer.in_features]\n    ys += [layer(part), torch.relu(layer(part.contiguous()))]\n  return ys"
+    inputs = [noise(*shape, 64) for shape in [(16,), (1,), (0,), (), (3, 5), (2, 0), (2, 3, 4)]]
+    inputs += [noise(64, 9).t(), noise(4, 64, 3).transpose(1, 2), torch.zeros(2, 64), noise(64).expand(3, 64)]
+    calls = [Call("forward", (x,), {}) for x in inputs]
+    assert not sweep_scheme(target, define(source, layers=layers), calls, inputs[:1] if calibrated else None)
+
+
+@every_target
+def test_recurrent_layers(target):
+    options = [{}, {"bias": False}, {"num_layers": 2, "bidirectional": True, "batch_first": True}]
+    layers = nn.ModuleList(kind(8, 12, **o) for kind in (nn.LSTM, nn.GRU) for o in options)
+    source = "".join(
+        f"def case{i}(self, x):\n  return [self.layers[{i}](x)[0]]\n" for i in range(len(layers))
+    )
+    inputs = [
+        noise(5, 3, 8),
+        noise(1, 1, 8),
+        noise(5, 8),
+        noise(8, 3, 5).permute(2, 1, 0),
+        noise(5, 0, 8),
+        noise(0, 5, 8),
+    ]
+    calls = [Call(f"case{i}", (x,), {}) for i in range(len(layers)) for x in inputs]
+    assert not sweep_scheme(target, define(source, layers=layers), calls)
+
+
+@every_target
+def test_recurrent_cells(target):
+    cells = {
+        "lstm": nn.LSTMCell(8, 12),
+        "gru": nn.GRUCell(8, 12, bias=False),
+        "tanh": nn.RNNCell(8, 12),
+        "relu": nn.RNNCell(8, 12, nonlinearity="relu"),
+    }
+    source = "def forward(self, x):\n  return [self.lstm(x, self.lstm(x))[1]"
+    source += "".join(f", self.{name}(x, self.{name}(x))" for name in ("gru", "tanh", "relu")) + "]"
+    calls = [Call("forward", (x,), {}) for x in (noise(3, 8), noise(8), noise(0, 8), noise(8, 3).t())]
+    assert not sweep_scheme(target, define(source, **cells), calls)

@@ -2,6 +2,7 @@
 
 from .api import quantize
 from .config import Rule, load_recipe, save_recipe
+from .data import ImageFormat, read_samples
 from .drop_in import (
     convert_dynamic_jit,
     convert_jit,
@@ -13,6 +14,7 @@ from .drop_in import (
     script_qconfig,
     script_qconfig_dict,
 )
+from .export import export_mobile, export_onnx
 from .observers import (
     FixedQParamsObserver,
     HistogramObserver,
@@ -25,6 +27,7 @@ from .observers import (
     PlaceholderObserver,
     RecordingObserver,
 )
+from .on_device import quantize_ondevice_dynamic_jit
 from .passes.errors import (
     CalibrationError,
     ConfigError,
@@ -49,14 +52,18 @@ from .qconfig import (
     get_default_qconfig,
     per_channel_dynamic_qconfig,
 )
+from .reports import Comparison, Explanation, compare, explain
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CalibrationError",
+    "Comparison",
     "ConfigError",
+    "Explanation",
     "FixedQParamsObserver",
     "HistogramObserver",
+    "ImageFormat",
     "JitquantError",
     "JitquantWarning",
     "MinMaxDynamicQuantObserver",
@@ -73,6 +80,7 @@ __all__ = [
     "RecordingObserver",
     "Rule",
     "VerificationError",
+    "compare",
     "convert_dynamic_jit",
     "convert_jit",
     "default_dynamic_qconfig",
@@ -83,6 +91,9 @@ __all__ = [
     "default_per_channel_weight_observer",
     "default_qconfig",
     "default_weight_observer",
+    "explain",
+    "export_mobile",
+    "export_onnx",
     "float16_dynamic_qconfig",
     "fuse_conv_bn_jit",
     "get_default_qconfig",
@@ -93,6 +104,8 @@ __all__ = [
     "quantize",
     "quantize_dynamic_jit",
     "quantize_jit",
+    "quantize_ondevice_dynamic_jit",
+    "read_samples",
     "save_recipe",
     "script_qconfig",
     "script_qconfig_dict",

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.jit import ScriptModule
 
 from .checks import output_error
@@ -41,7 +42,8 @@ def op_counts(model: ScriptModule | Program, method: str | None = None) -> Count
 
 def sqnr(expected: Any, actual: Any) -> float:
     """The signal-to-noise ratio in decibels, over all float tensors in two results."""
-    error = output_error(expected, actual)
+    with torch.no_grad():
+        error = output_error(expected, actual)
     if not error.signal and not error.noise:
         raise ValueError("The expected result has no non-zero float values, so it has no SQNR.")
     return error.sqnr

@@ -1,6 +1,7 @@
 """Time archives on one input, taking turns, and show where the time goes.
 
-jitquant bench model.pt model.int8.pt --shape 1,3,224,224 --threads 1
+examples:
+  jitquant bench model.pt model.int8.pt --shape 1,3,224,224 --threads 1
 """
 
 import argparse

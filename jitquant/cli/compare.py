@@ -1,7 +1,8 @@
 """Measure a quantized model's error, size and latency against the float model's.
 
-jitquant compare model.pt model.int8.pt --inputs held_out.npy --report report.html
-jitquant compare model.pt model.int8.pt --inputs held_out.npy --min-sqnr 25 --no-layers
+examples:
+  jitquant compare model.pt model.int8.pt --inputs held_out.npy --report report.html
+  jitquant compare model.pt model.int8.pt --inputs held_out.npy --min-sqnr 25 --no-layers
 """
 
 import argparse

@@ -3,6 +3,7 @@
 The file is run and checked before it is kept. That takes inputs, unless the archive came from
 jitquant quantize with --calibration, which notes their shapes.
 
+examples:
   jitquant export model.qnnpack.pt -o model.ptl --operators ops.yaml
   jitquant export model.reference.pt -o model.onnx --inputs samples.npy
 

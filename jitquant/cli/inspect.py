@@ -3,6 +3,7 @@
 A result of jitquant says what was done to it. On a float model this is a dry run of quantize,
 with the same options, and it writes nothing.
 
+examples:
   jitquant inspect model.int8.pt
   jitquant inspect model.pt --calibration samples.npy --target qnnpack
 """

@@ -1,8 +1,9 @@
 """Run named passes, Python or C++, and print the IR after each.
 
-jitquant opt --list
-jitquant opt model.pt --passes freeze,canonicalize,fold_batch_norm --diff
-jitquant opt model.pt --planned --calibration samples.npy --passes quantize_weights,insert_quantization
+examples:
+  jitquant opt --list
+  jitquant opt model.pt --passes freeze,canonicalize,fold_batch_norm --diff
+  jitquant opt model.pt --planned --calibration samples.npy --passes quantize_weights,insert_quantization
 """
 
 import argparse

@@ -3,6 +3,7 @@
 Without --calibration, only what needs no data is quantized: linear and recurrent layers, and
 embeddings. The output's suffix picks its format: .ptl for phones, .onnx, or else TorchScript.
 
+examples:
   jitquant quantize model.pt --calibration samples.npy -o model.int8.pt
   jitquant quantize model.pt --calibration photos/ --imagenet -o model.int8.pt --report report.html
 """

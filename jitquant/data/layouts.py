@@ -1,7 +1,8 @@
 """Finds how a file lays out its samples, by trying the likely readings on the model."""
 
+import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -126,29 +127,32 @@ class Prober:
 
     def _check_is_unambiguous(self, arguments: dict[str, Any], reading: Reading, result: Any) -> None:
         """A model may run on a wrong reading, as an LSTM does on one step without its batch axis."""
+        # A model with state or randomness never agrees with itself, so it can tell nothing.
+        if _differ([result], self._try(sample(arguments, reading, 0))):
+            return
         if all(array.shape[1:2] == (1,) for array in _arrays(arguments)):
-            batch = sample(arguments, Reading("batches", reading.match, reading.converts), 0)
-            if self._differs(batch, [result]):
+            if _differ([result], self._try(sample(arguments, replace(reading, layout="batches"), 0))):
                 raise CalibrationError(
                     "its second axis, of length 1, may or may not be the batch axis, and the model gives "
                     "different results. Set the layout to batches if it is, or else to samples"
                 )
         if count(arguments, reading) > 1:
-            second = Call(self.method, (), sample(arguments, reading, 1)).on(self.model)
-            if self._differs(sample(arguments, reading, 0, rows=2), [result, second]):
+            apart = [result, self._try(sample(arguments, reading, 1))]
+            if _differ(apart, self._try(sample(arguments, reading, 0, rows=2))):
                 raise CalibrationError(
                     "the model does not treat its first axis as a batch axis. Set the layout to "
                     f"one of {', '.join(LAYOUTS)}"
                 )
 
-    def _differs(self, arguments: dict[str, Any], results: list[Any]) -> bool:
-        """Whether the model runs on these and gives as many values as ``results``, but other ones."""
-        try:
-            other = Call(self.method, (), arguments).on(self.model)
-        except Exception:
-            return False
-        expected, actual = _sorted_values(results), _sorted_values(other)
-        return expected.shape == actual.shape and output_error(expected, actual).sqnr < _SAME_SQNR
+    def _try(self, arguments: dict[str, Any]) -> Any:
+        with contextlib.suppress(Exception):
+            return Call(self.method, (), arguments).on(self.model)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Whether two results hold equally many values, but other ones."""
+    expected, actual = _sorted_values(first), _sorted_values(second)
+    return expected.shape == actual.shape and output_error(expected, actual).sqnr < _SAME_SQNR
 
 
 def _sorted_values(result: Any) -> torch.Tensor:

@@ -56,6 +56,8 @@ def read_samples(
     arrays = _ArrayFiles(files, layouts.Prober(models.private_copy(model), method, layout))
     if not arrays.ends[-1]:
         raise CalibrationError(f"{path} holds no samples. Give at least one; 100 is typical.")
+    # A list that does not fit should fail now too, and not at its first use.
+    arrays.sample(0)
     return _Samples(arrays.ends[-1], arrays.sample, limit)
 
 

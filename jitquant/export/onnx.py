@@ -20,14 +20,16 @@ from ..passes.bridge import signatures
 from ..passes.bridge.assembler import tensors_in
 from ..passes.bridge.quiet import quiet
 from ..passes.errors import ConfigError, ModelError, VerificationError
-from ..passes.transforms.fake_quantize import use_fake_quantization
+from ..passes.transforms.fake_quantize import quantized_weights, use_fake_quantization
 from ..reports.outputs import OutputMeter
+from .onnx_weights import store_as_integers
 from .trials import Inputs, trial_calls
 
 _OPSET = 17
 _CLOSE_SQNR = 40.0
-# Runtimes round some values the other way, which can grow to twice the noise of rounding itself.
-_MARGIN_DECIBELS = 6.0
+# A runtime rounds biases too, and some values the other way. In a deep model that grows to a few times
+# the noise that rounding the activations makes.
+_MARGIN_DECIBELS = 10.0
 _LEAST_EXACT_SHARE = 0.75
 _REMEDY = (
     "Make it from the float model: jitquant quantize FLOAT.pt --calibration DATA -o OUT.onnx, or in "
@@ -63,7 +65,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     rounded, unrounded = (_fake_quantized(program, activations) for activations in (True, False))
     outputs = len(list(tensors_in(models.run(rounded, trials[0], "The model raised on sample 0"))))
     proto = onnx.load_from_string(_converted(rounded, trials, outputs))
-    _store_weights_as_integers(proto.graph, onnx.numpy_helper)
+    store_as_integers(onnx, proto.graph, quantized_weights(program))
     content = proto.SerializeToString()
     sqnr = _check(runtime, content, rounded, unrounded, trials)
     models.write(Path(path), content)
@@ -145,45 +147,6 @@ def _converted(model: ScriptModule, trials: Sequence[Call], outputs: int) -> byt
     except Exception as error:
         raise ModelError(f"Torch's ONNX exporter cannot convert this model: {last_line(error)}") from error
     return bytes(buffer.getvalue())
-
-
-def _store_weights_as_integers(graph: Any, arrays: Any) -> None:
-    """Compute each QuantizeLinear of a constant now, so that the file holds 8-bit weights."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant":
-            constants[node.output[0]] = node.attribute[0].t
-        elif node.op_type == "Identity" and node.input[0] in constants:
-            constants[node.output[0]] = constants[node.input[0]]
-    for node in [node for node in graph.node if node.op_type == "QuantizeLinear"]:
-        if all(name in constants for name in node.input):
-            values, scale, zero_point = (arrays.to_array(constants[name]) for name in node.input)
-            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
-            shape = [-1 if index == axis else 1 for index in range(values.ndim)]
-            levels = np.rint(values / scale.reshape(shape)) + zero_point.reshape(shape)
-            limits = np.iinfo(zero_point.dtype)
-            stored = levels.clip(limits.min, limits.max).astype(zero_point.dtype)
-            graph.initializer.append(arrays.from_array(stored, node.output[0]))
-            graph.node.remove(node)
-    _drop_unused(graph)
-
-
-def _drop_unused(graph: Any) -> None:
-    used = {value.name for value in graph.output}
-    for index in reversed(range(len(graph.node))):
-        if used.isdisjoint(graph.node[index].output):
-            del graph.node[index]
-        else:
-            used |= _names_read(graph.node[index])
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:
-            del graph.initializer[index]
-
-
-def _names_read(node: Any) -> set[str]:
-    """By the node, or in its branches and loop bodies."""
-    inner = (_names_read(each) for attribute in node.attribute for each in attribute.g.node)
-    return set(node.input).union(*inner)
 
 
 def _check(

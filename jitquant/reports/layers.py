@@ -17,6 +17,7 @@ from .. import api, checks
 from ..calibration import Call
 from ..passes import Pass, Program, run
 from ..passes.numerics import QParams
+from ..passes.ops import table
 from ..passes.planning.plan import Decision, Plan
 from ..passes.transforms.shadow import Error
 from ..passes.transforms.taps import OPERAND, RESULT, drain_taps, insert_taps
@@ -87,7 +88,10 @@ def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer]
         for (name, role), tensors in expected.items():
             meters[name].add(role, tensors, actual[name, role])
     own = checks.own_errors(program, calls)
-    return [meters[name].layer(error) for name, error in own.items()], outputs
+    # An op that only moves values would be blamed for the rounding of its operand.
+    nodes = program.named_nodes()
+    moves = {name for name in own if (entry := table.lookup(nodes[name])) and entry.name == "shape"}
+    return [meters[name].layer(error) for name, error in own.items() if name not in moves], outputs
 
 
 def _tapped(program: Program, passes: list[str]) -> ScriptModule:

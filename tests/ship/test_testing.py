@@ -17,28 +17,21 @@ def portable(model, inputs):
 
 def test_a_quantized_graph_shows_no_qparams():
     testing.assert_graph(
-        portable(mlp(), samples(2, 16)),
+        jitquant.quantize(mlp(), samples(2, 16), target="reference", cost_model=False),
         """\
 forward(%0):
   %1 = aten::quantize_per_tensor(%0, <scale>, <zero_point>, 13)
-  %2: int = aten::dim(%0)
-  %3: bool = aten::lt(%2, 2)
-  %4 = prim::If(%3)
-    then:
-      %5 = aten::unsqueeze(%1, 0)
-      yield %5
-    else:
-      yield %1
-  %6 = quantized::linear_relu(%4, <packed>, <scale>, <zero_point>)
-  %7 = quantized::linear(%6, <packed>, <scale>, <zero_point>)
-  %8 = prim::If(%3)
-    then:
-      %9 = aten::squeeze(%7, 0)
-      yield %9
-    else:
-      yield %7
-  %10 = aten::dequantize(%8)
-  return %10
+  %2 = aten::dequantize(%1)
+  %3 = aten::dequantize(qint8[32, 16])
+  %4 = aten::linear(%2, %3, float32[32])
+  %5 = aten::relu(%4)
+  %6 = aten::quantize_per_tensor(%5, <scale>, <zero_point>, 13)
+  %7 = aten::dequantize(%6)
+  %8 = aten::dequantize(qint8[4, 32])
+  %9 = aten::linear(%7, %8, float32[4])
+  %10 = aten::quantize_per_tensor(%9, <scale>, <zero_point>, 13)
+  %11 = aten::dequantize(%10)
+  return %11
 """,
     )
 
@@ -56,9 +49,12 @@ forward(%0):
     )
 
 
-def test_text_ignores_weights_data_and_saving():
-    first = portable(cnn(), samples(1, 3, 8, 8))
-    second = portable(cnn(), [3 * x + 1 for x in samples(1, 3, 8, 8)])
+@pytest.mark.parametrize("target", ["auto", "portable", "reference"])
+def test_text_ignores_weights_data_and_saving(target):
+    first = jitquant.quantize(cnn(), samples(1, 3, 8, 8), target=target, cost_model=False)
+    second = jitquant.quantize(
+        cnn(), [3 * x + 1 for x in samples(1, 3, 8, 8)], target=target, cost_model=False
+    )
     assert testing.graph_text(first) == testing.graph_text(reload(second))
 
 

@@ -1,0 +1,58 @@
+"""Puts 8-bit weights into an ONNX graph.
+
+Torch's exporter computes whatever is constant, so weights leave it as floats. They are known again
+by their values, and each becomes integers and a DequantizeLinear.
+"""
+
+import hashlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class _Stored(NamedTuple):
+    levels: np.ndarray
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int
+
+
+def store_as_integers(onnx: Any, graph: Any, weights: Iterable[torch.Tensor]) -> None:
+    known = dict(form for weight in weights for form in _forms(weight))
+    _store(onnx, graph, known)
+
+
+def _forms(weight: torch.Tensor) -> Iterator[tuple[Hashable, _Stored]]:
+    """The weight as it is and, as MatMul takes a matrix, transposed."""
+    levels, values = weight.int_repr().numpy(), weight.dequantize().numpy()
+    if weight.qscheme() == torch.per_tensor_affine:
+        scale, zero_point, axis = np.array(weight.q_scale()), np.array(weight.q_zero_point()), 0
+    else:
+        scale, zero_point = weight.q_per_channel_scales().numpy(), weight.q_per_channel_zero_points().numpy()
+        axis = weight.q_per_channel_axis()
+    qparams = scale.astype(np.float32), zero_point.astype(np.int8)
+    yield _key(values), _Stored(levels, *qparams, axis)
+    if values.ndim == 2:
+        yield _key(values.T), _Stored(levels.T, *qparams, 1 - axis)
+
+
+def _key(values: np.ndarray) -> Hashable:
+    return values.shape, hashlib.sha256(values.tobytes()).digest()
+
+
+def _store(onnx: Any, graph: Any, known: dict[Hashable, _Stored]) -> None:
+    constants = [(tensor.name, tensor, graph.initializer, tensor) for tensor in graph.initializer]
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _store(onnx, attribute.g, known)
+            elif node.op_type == "Constant" and attribute.HasField("t"):
+                constants.append((node.output[0], attribute.t, graph.node, node))
+    for name, tensor, home, holder in constants:
+        if stored := known.get(_key(onnx.numpy_helper.to_array(tensor))):
+            home.remove(holder)
+            parts = [f"{name}_{part}" for part in ("levels", "scale", "zero_point")]
+            graph.initializer.extend(map(onnx.numpy_helper.from_array, stored[:3], parts))
+            graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", parts, [name], axis=stored.axis))

@@ -1,0 +1,159 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from ship.networks import cnn, mlp, sentences, tagger
+from support import needs_engine, noise, samples, script, sqnr
+from torch import nn
+from torch.jit.mobile import _load_for_lite_interpreter
+
+import jitquant
+from jitquant import (
+    CalibrationError,
+    ConfigError,
+    ModelError,
+    Rule,
+    VerificationError,
+    export_mobile,
+    export_onnx,
+)
+from jitquant.export import onnx as onnx_export
+from jitquant.passes.targets.packing import using_engine
+
+pytestmark = [needs_engine("qnnpack"), pytest.mark.filterwarnings("ignore:(?i).*lite interpreter")]
+
+
+@pytest.fixture
+def phone():
+    with using_engine("qnnpack"):
+        yield lambda path: _load_for_lite_interpreter(str(path))
+
+
+@pytest.mark.parametrize("target", ["qnnpack", "portable"])
+@pytest.mark.parametrize("format", ["zip", "flatbuffer"])
+def test_a_cnn_runs_on_a_phone(target, format, phone, tmp_path):
+    model, inputs, path = cnn(), samples(1, 3, 8, 8), tmp_path / "m.ptl"
+    quantized = jitquant.quantize(model, inputs, target=target, cost_model=False)
+    report = export_mobile(quantized, path, inputs, format=format, bundle_inputs=True)
+    assert (path.read_bytes()[4:8] == b"PTMF") == (format == "flatbuffer")
+    assert {"quantized::conv2d_relu.new", "aten::softmax.int"} <= set(report.operators)
+    lite = phone(path)
+    assert sqnr(model(inputs[5]), lite(inputs[5])) > 30
+    torch.testing.assert_close(lite.run_method("get_all_bundled_inputs"), [(x,) for x in inputs[:4]])
+    assert not hasattr(quantized, "get_all_bundled_inputs")
+
+
+def test_methods_are_exported_or_left_out(phone, tmp_path):
+    model, inputs, path = tagger(), sentences(), tmp_path / "m.ptl"
+    quantized = jitquant.quantize(model, target="qnnpack", cost_model=False)
+    named = [{"mask": mask, "tokens": tokens} for tokens, mask in inputs]
+    assert set(export_mobile(quantized, path, named).methods) == {"forward", "encode"}
+    tokens = inputs[0][0]
+    assert sqnr(model.encode(tokens), phone(path).run_method("encode", tokens)) > 25
+    report = export_mobile(quantized, path, {"encode": [tokens]}, methods=["encode"])
+    assert "aten::quantized_lstm.input" in report.operators
+    assert "aten::mul.Tensor" not in report.operators
+    with pytest.raises(ConfigError, match="not among the methods"):
+        export_mobile(quantized, path, inputs, methods=["encode"])
+
+
+def test_a_float_model_is_cleaned_up(phone, tmp_path):
+    model, x = script(nn.Sequential(cnn(), nn.Dropout())), noise(1, 3, 8, 8)
+    report = export_mobile(model, tmp_path / "m.ptl", [x])
+    assert not {"aten::batch_norm", "aten::dropout"} & set(report.operators)
+    assert sqnr(model(x), phone(tmp_path / "m.ptl")(x)) > 80
+
+
+@needs_engine("fbgemm")
+def test_a_server_model_is_refused_with_the_remedy(tmp_path):
+    inputs = samples(1, 16)
+    for target in ("auto", "fbgemm"):
+        quantized = jitquant.quantize(mlp(), inputs, target=target, cost_model=False)
+        with pytest.raises(ModelError, match=r"phone cannot run.*--target qnnpack"):
+            export_mobile(quantized, tmp_path / "m.ptl", inputs)
+    assert not list(tmp_path.iterdir())
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def test_a_phone_file_that_differs_is_not_kept(tmp_path):
+    (tmp_path / "m.ptl").write_text("earlier")
+    with pytest.raises(VerificationError, match="other results"):
+        export_mobile(Noisy(), tmp_path / "m.ptl", samples(4))
+    with pytest.raises(CalibrationError, match="no inputs"):
+        export_mobile(Noisy(), tmp_path / "m.ptl", [])
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def reference(model, inputs, **options):
+    return jitquant.quantize(model, inputs, target="portable", debug=True, cost_model=False, **options)
+
+
+def in_onnx_runtime(path, **feed):
+    results = onnxruntime.InferenceSession(path).run(None, {name: x.numpy() for name, x in feed.items()})
+    return [torch.from_numpy(result) for result in results]
+
+
+def integer_weights(path):
+    arrays = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    return sorted(array.size for array in arrays if array.dtype == np.int8 and array.ndim > 1)
+
+
+def test_onnx_holds_qdq_and_integer_weights(tmp_path):
+    model, path = cnn(), tmp_path / "m.onnx"
+    inputs = samples(1, 3, 8, 8, count=2) + samples(1, 3, 6, 8)
+    report = export_onnx(reference(model, inputs), path, inputs)
+    assert (report.inputs, report.outputs) == (("image",), ("output",))
+    onnx.checker.check_model(path, full_check=True)
+    kinds = Counter(node.op_type for node in onnx.load(path).graph.node)
+    assert kinds["QuantizeLinear"] >= 5 and kinds["DequantizeLinear"] == kinds["QuantizeLinear"] + 3
+    assert integer_weights(path) == [40, 216, 576]
+    x = noise(3, 3, 10, 8)
+    assert sqnr([model(x)], in_onnx_runtime(path, image=x)) > 30
+
+
+class Pairwise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Linear(16, 32), nn.Linear(32, 8)
+
+    def forward(self, a, b):
+        y = self.narrow(self.wide(a).relu()) * b
+        return y, y.argmax(-1)
+
+
+def test_onnx_with_several_inputs_and_a_dynamic_layer(tmp_path):
+    model, path = script(Pairwise()), tmp_path / "m.onnx"
+    inputs = [(noise(1, 5, 16), noise(1, 5, 8)) for _ in range(8)]
+    export_onnx(reference(model, inputs, config=[Rule("dynamic", path="narrow")]), path, inputs)
+    assert integer_weights(path) == [256, 512]
+    a, b = inputs[-1]
+    y, top = in_onnx_runtime(path, a=a, b=b)
+    assert sqnr(model(a, b)[0], y) > 30
+    assert torch.equal(top, y.argmax(-1))
+
+
+def test_onnx_refuses_what_is_no_static_reference_graph(tmp_path):
+    model, inputs = mlp(), samples(1, 16)
+    lowered = jitquant.quantize(model, inputs, cost_model=False)
+    for unfit in (model, lowered, reference(model, None)):
+        with pytest.raises(ModelError, match=r"jitquant quantize FLOAT\.pt"):
+            export_onnx(unfit, tmp_path / "m.onnx", inputs)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_onnx_file_that_differs_is_not_kept(tmp_path, monkeypatch):
+    def spoil(onnx, graph, weights):
+        next(node for node in graph.node if node.op_type == "Relu").op_type = "Abs"
+
+    monkeypatch.setattr(onnx_export, "store_as_integers", spoil)
+    inputs = samples(4, 16)
+    with pytest.raises(VerificationError, match="other results"):
+        export_onnx(reference(mlp(), inputs), tmp_path / "m.onnx", inputs)
+    assert not list(tmp_path.iterdir())

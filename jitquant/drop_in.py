@@ -15,10 +15,11 @@ from .config import Config, as_rules
 from .config.feasibility import check_requests
 from .config.qconfigs import scripted_observer
 from .passes import Program, run
-from .passes.bridge import assembler
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
+from .passes.training.simulate import has_fake_quantizers
 from .passes.transforms.observe import read_observers
+from .qat.convert import planned_as_trained, settled
 from .qconfig import QConfig
 
 
@@ -33,18 +34,18 @@ def script_qconfig_dict(qconfig_dict: Mapping[str, Any]) -> dict[str, QConfig | 
 
 def fuse_conv_bn_jit(model: ScriptModule, inplace: bool = False) -> ScriptModule:
     """A frozen float model in which batch norms are folded, wherever that is exact."""
-    _check_is_compiled(model)
-    return _deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
+    stages.check_is_compiled(model)
+    return stages.deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
 
 
 def prepare_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
-    return _deliver(_prepare(model, qconfig_dict, dynamic=False), model, inplace)
+    return stages.deliver(_prepare(model, qconfig_dict, dynamic=False), model, inplace)
 
 
 def prepare_dynamic_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
-    return _deliver(_prepare(model, qconfig_dict, dynamic=True), model, inplace)
+    return stages.deliver(_prepare(model, qconfig_dict, dynamic=True), model, inplace)
 
 
 def convert_jit(
@@ -53,9 +54,13 @@ def convert_jit(
     debug: bool = False,
     preserved_attrs: Iterable[str] | None = None,
 ) -> ScriptModule:
-    """The quantized form of a prepared model. ``debug`` gives the reference graph instead."""
-    _check_is_compiled(model)
-    return _deliver(_convert(read_observers(model, list(preserved_attrs or ())), debug), model, inplace)
+    """The quantized form of a prepared or trained model. ``debug`` gives the reference graph instead."""
+    stages.check_is_compiled(model)
+    preserved = list(preserved_attrs or ())
+    if has_fake_quantizers(model):
+        program = planned_as_trained(settled(model), registry.find(registry.active_engine()), preserved)
+        return stages.deliver(stages.finish(program, debug), model, inplace)
+    return stages.deliver(_convert(read_observers(model, preserved), debug), model, inplace)
 
 
 def convert_dynamic_jit(
@@ -85,26 +90,18 @@ def quantize_jit(
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
     with torch.jit.optimized_execution(False):
         run_fn(prepared, *run_args)
-    return _deliver(_convert(read_observers(prepared), debug), model, inplace)
+    return stages.deliver(_convert(read_observers(prepared), debug), model, inplace)
 
 
 def quantize_dynamic_jit(
     model: ScriptModule, qconfig_dict: Config, inplace: bool = False, debug: bool = False
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
-    return _deliver(_convert(_configured(model, qconfig_dict, dynamic=True), debug), model, inplace)
-
-
-def _check_is_compiled(model: object) -> None:
-    if not isinstance(model, ScriptModule):
-        raise ModelError(
-            f"The model must be a ScriptModule, not a {type(model).__name__}. "
-            "Compile it with torch.jit.script or torch.jit.trace first."
-        )
+    return stages.deliver(_convert(_configured(model, qconfig_dict, dynamic=True), debug), model, inplace)
 
 
 def _configured(model: ScriptModule, qconfig_dict: Config, dynamic: bool, carry: bool = False) -> Program:
-    _check_is_compiled(model)
+    stages.check_is_compiled(model)
     if not model._c._has_method("forward"):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
     if qconfig_dict is None:
@@ -126,10 +123,3 @@ def _convert(program: Program, debug: bool) -> ScriptModule:
     program.target = registry.find(registry.active_engine())
     stages.plan(program)
     return stages.finish(program, debug)
-
-
-def _deliver(result: ScriptModule, model: ScriptModule, inplace: bool) -> ScriptModule:
-    if not inplace:
-        return result
-    assembler.rebind(model, result)
-    return model

@@ -6,6 +6,7 @@ from torch.jit import ScriptModule
 
 from .passes import Program, flatten, manifest, pipelines, run, run_on_module
 from .passes.attributes import carry_attributes
+from .passes.bridge import assembler
 from .passes.errors import CalibrationError, ModelError
 from .passes.runner import Dump
 
@@ -38,3 +39,18 @@ def finish(program: Program, debug: bool = False, dump: Dump | None = None) -> S
     if debug or program.target is None or not program.target.lowers:
         return program.to_module()
     return run_on_module(program, ["lower", *pipelines.NATIVE], dump)
+
+
+def check_is_compiled(model: object) -> None:
+    if not isinstance(model, ScriptModule):
+        raise ModelError(
+            f"The model must be a ScriptModule, not a {type(model).__name__}. "
+            "Compile it with torch.jit.script or torch.jit.trace first."
+        )
+
+
+def deliver(result: ScriptModule, model: ScriptModule, inplace: bool) -> ScriptModule:
+    if not inplace:
+        return result
+    assembler.rebind(model, result)
+    return model

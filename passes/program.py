@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -92,6 +93,11 @@ class Program:
             plan=copy.deepcopy(self.plan),
             weights=dict(self.weights),
         )
+
+    def unused_path(self, wanted: str) -> str:
+        """``wanted``, with a number added if the state has that path already."""
+        paths = (f"{wanted}_{number}" if number else wanted for number in itertools.count())
+        return next(path for path in paths if path not in self.state)
 
     def used_state(self) -> set[str]:
         return {node.attrs["path"] for node in self.walk() if node.kind in (GET_STATE, SET_STATE)}

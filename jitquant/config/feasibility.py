@@ -47,6 +47,10 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
     if request.weight is not None and entry.weights and has_levels:
         check_has_qparams(request.weight, "weight")
         _check_weight_axis(node, entry, request, target)
+        if target.symmetric_weights and traits.is_affine(request.weight):
+            raise ConfigError(
+                f"The {target.name} target's kernels take only weights with a symmetric qscheme."
+            )
     if (
         scheme is not Scheme.STATIC
         and not entry.refusal(node)

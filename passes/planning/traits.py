@@ -6,6 +6,7 @@ from torch.jit import ScriptModule
 from ..bridge import types
 
 # TorchScript spells a qscheme as its index in c10::QScheme.
+_AFFINE = (0, 1)
 _PER_CHANNEL = (1, 3, types.FLOAT_QPARAMS)
 
 
@@ -17,8 +18,8 @@ def is_signed(observer: ScriptModule | None) -> bool:
     return dtype(observer) in (torch.qint8, torch.int8)
 
 
-def is_symmetric(observer: ScriptModule | None) -> bool:
-    return getattr(observer, "qscheme", None) in (2, 3)
+def is_affine(observer: ScriptModule | None) -> bool:
+    return getattr(observer, "qscheme", None) in _AFFINE
 
 
 def channel_axis(observer: ScriptModule | None) -> int | None:

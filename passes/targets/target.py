@@ -60,6 +60,8 @@ class Kernel:
 class Target:
     """``engine`` is the torch engine that packs the weights, or None for the active one.
 
+    With ``symmetric_weights`` its kernels take no weight zero point but 0.
+
     ``before_planning`` reshapes the float graph to suit the kernels, and ``after_lowering`` tidies up.
     A target that ``saturates`` may run where pairs of products are summed in 16 bits.
     """
@@ -67,6 +69,7 @@ class Target:
     name: str
     kernels: Mapping[tuple[str, Scheme], Kernel]
     engine: str | None = None
+    symmetric_weights: bool = False
     saturates: bool = True
     lowers: bool = True
     before_planning: list[Callable[[Program], bool]] = field(default_factory=list)

@@ -26,6 +26,7 @@ def engine_target(name: str) -> Target:
         name,
         kernels,
         engine=None if name == "portable" else name,
+        symmetric_weights=name in ("onednn", "portable"),
         saturates=name != "qnnpack",
         before_planning=[lambda program: rewrite_transposed_convolutions(program, keep)],
     )

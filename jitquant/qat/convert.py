@@ -1,0 +1,55 @@
+"""Plans a model that holds fake-quantizers, ours or torch's, from the scales that they learned."""
+
+import copy
+from collections.abc import Iterable
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from ..passes import Program, flatten, manifest
+from ..passes.bridge.quiet import quiet
+from ..passes.errors import CalibrationError
+from ..passes.notices import notify
+from ..passes.targets.target import Target
+from ..passes.training.adopt import adopt_learned_scales
+from ..passes.training.simulate import is_fake_quantizer
+from .switches import disable_fake_quant, disable_observer
+
+
+def settled(model: ScriptModule) -> ScriptModule:
+    """A copy in evaluation mode whose ranges no longer move."""
+    with quiet():
+        twin = copy.deepcopy(model).eval().apply(disable_observer)
+    quantizers = {path: module for path, module in twin.named_modules() if is_fake_quantizer(module)}
+    unused = [path for path, module in quantizers.items() if _never_ran(module)]
+    # Preparing shows each weight to its quantizer, so only the others tell whether the model ran.
+    if unused and all(path in unused or "weight_fake_quant" in path for path in quantizers):
+        raise CalibrationError(
+            "Nothing was learned: the model was never run with its observers enabled. Train it before "
+            "converting it."
+        )
+    if unused:
+        notify(f"{len(unused)} fake-quantizer(s), such as {unused[0]}, never ran. Their ops stay float.")
+    if disabled := [path for path, module in quantizers.items() if not module.fake_quant_enabled]:
+        notify(
+            f"{len(disabled)} fake-quantizer(s), such as {disabled[0]}, are disabled, so their ops stay "
+            "float, as in training. To quantize them, call model.apply(enable_fake_quant) first."
+        )
+    for path in unused:
+        disable_fake_quant(quantizers[path])
+    return twin
+
+
+def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[str] = ()) -> Program:
+    """The planned program of a ``settled`` model."""
+    program = flatten(model, preserved)
+    program.target = target
+    adopt_learned_scales(program, simulates_all=bool(manifest.read(model)))
+    return program
+
+
+def _never_ran(quantizer: nn.Module) -> bool:
+    """Whether it has neither a range that it saw nor a scale that it was given."""
+    scale, observer = quantizer.scale, getattr(quantizer, "activation_post_process", None)
+    has_seen = hasattr(observer, "min_val") and bool(observer.min_val.isfinite().any())  # type: ignore[union-attr]
+    return not has_seen and bool((scale == 1).all())  # type: ignore[union-attr]

@@ -1,0 +1,38 @@
+"""``prepare_qat_jit``: a compiled model that trains with its rounding simulated."""
+
+from torch.jit import ScriptModule
+
+from .. import configure, stages
+from ..config import Config, as_rules
+from ..config.feasibility import check_requests
+from ..observers import FixedQParamsObserver
+from ..passes import manifest, pipelines, run
+from ..passes.errors import ModelError
+from ..passes.numerics import QParams
+from ..passes.targets import registry
+from ..passes.training.simulate import has_fake_quantizers, simulate
+from ..passes.training.trainable import trainable
+from ..passes.transforms.observe import script
+from .fake_quantize import FakeQuantize
+
+
+def prepare_qat_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
+    """A model in training mode with fake-quantizers. Train it, then pass it to ``convert_jit``.
+
+    It has its own copy of the parameters, under the same names, so make the optimizer afterwards.
+    """
+    stages.check_is_compiled(model)
+    rules = as_rules(qconfig_dict)
+    if has_fake_quantizers(model) or manifest.read(model).get("stage") in ("prepared", "quantized"):
+        raise ModelError("This model is prepared or quantized already. Start from the float model.")
+    program = trainable(model)
+    deployed = program.copy()
+    run(deployed, pipelines.SIMPLIFY)
+    configure.request_by_rules(deployed, rules, dynamic=False)
+    check_requests(deployed, registry.find(registry.active_engine()))
+    simulate(program, deployed, _fixed)
+    return stages.deliver(program.to_module().train(), model, inplace)
+
+
+def _fixed(qparams: QParams) -> ScriptModule:
+    return script(FakeQuantize(FixedQParamsObserver, scale=qparams.scale, zero_point=qparams.zero_point))

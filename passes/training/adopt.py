@@ -1,0 +1,202 @@
+"""Plans a trained model so that it rounds exactly where, and as, its fake-quantizers did.
+
+Each fake-quantizer becomes evidence for the planner, and gives way to a stand-in that computes
+nothing (or clamps, if it used fewer than 256 levels). The plan is then held against the simulation.
+An op that would round where training did not stays float, a rounding that no kernel takes over
+comes back as a float op, and the planner runs again.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..bridge.quiet import quiet
+from ..ir import Builder, Constant, Node, Value
+from ..numerics import LEVELS, QParams
+from ..ops import table
+from ..ops.entry import results
+from ..planning.evidence import Evidence, Observation, Run, operand_key, result_key
+from ..planning.plan import Decision, Plan
+from ..planning.planner import make_plan
+from ..planning.request import Request, Scheme
+from ..program import Program
+from ..runner import run
+from ..transforms.observe import script
+from ..transforms.plan import target_of
+from .grids import KEEPS_GRID, PER_TENSOR, Grid, find_grids
+from .learned_weights import Learned, LearnedWeights
+from .torch_idioms import LAYERS
+
+_NOT_SIMULATED = "training did not simulate its rounding"
+# No sample is at hand, so shapes are unknown.
+_ANY_RUN = Run(torch.float32, range(1, 7), (), (), False)
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    grid: Grid
+    qparams: QParams
+
+
+def adopt_learned_scales(program: Program, simulates_all: bool) -> None:
+    """Simplify and plan ``program``, whose observers are off.
+
+    Unless it ``simulates_all``, an op such as average pooling may round to its operand's grid with
+    no fake-quantizer after it, as torch's eager mode has none there.
+    """
+    with quiet(), torch.no_grad():
+        learned = LearnedWeights()
+        for node, grid in find_grids(program).items():
+            if isinstance(node.inputs[0], Constant):
+                learned.fold(node, grid)
+            else:
+                node.replace_with(grid.emit(Builder(node), node.inputs[0]))
+        run(program, ["freeze", "canonicalize"])
+        learned.attach(program)
+        roundings = {
+            _stand_in(node, grid): _Rounding(grid, qparams)
+            for node, grid in find_grids(program).items()
+            if node.kind == PER_TENSOR and (qparams := grid.qparams)
+        }
+        run(program, ["functionalize", "fold_batch_norm"])
+        program.name_nodes(afresh=True)
+        _request(program, learned)
+        program.evidence = _evidence(program, roundings)
+        run(program, ["legalize"])
+        _Adopter(program, roundings, simulates_all).settle()
+
+
+def _stand_in(rounding: Node, grid: Grid) -> Node:
+    build, x = Builder(rounding), rounding.inputs[0]
+    if grid.high - grid.low == LEVELS:
+        result = build.op("aten::clone", x)
+    else:
+        limits = [float(grid.scale * (level - grid.zero_point)) for level in (grid.low, grid.high)]
+        result = build.op("aten::hardtanh", x, *limits)
+    rounding.replace_with(result)
+    return result.node
+
+
+def _request(program: Program, learned: LearnedWeights) -> None:
+    no_weight = script(Learned(torch.ones(1), torch.zeros(1)))
+    for name, node in program.named_nodes().items():
+        if (entry := table.lookup(node)) is None:
+            continue
+        if not entry.weights:
+            program.requests[name] = Request(Scheme.STATIC, weight=no_weight)
+        elif node.kind not in LAYERS or node.const("weight") is ...:
+            program.requests[name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
+        elif isinstance(observer := learned.observer(node, target_of(program)), str):
+            program.requests[name] = Request(Scheme.FLOAT, reason=observer)
+        else:
+            program.requests[name] = Request(Scheme.STATIC, weight=script(observer))
+
+
+def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:
+    evidence, aliases = Evidence(calibrated=True), Aliases(program)
+    on_grid: dict[Value, Observation] = {}
+    for name, node in program.named_nodes().items():
+        evidence.runs[name] = _ANY_RUN
+        if node in roundings:
+            qparams = roundings[node].qparams
+            observer = Learned(torch.tensor([qparams.scale]), torch.tensor([qparams.zero_point]), qparams.top)
+            seen = Observation(script(observer), torch.float32, finite=True)
+            if not aliases.is_written(node.output):
+                on_grid[node.output] = seen
+            if _follower(node.inputs[0]) is node:
+                evidence.observations[result_key(node.inputs[0].node.name)] = seen
+        elif entry := table.lookup(node):
+            for index, operand in enumerate(entry.activations(node)):
+                if operand in on_grid:
+                    evidence.observations[operand_key(name, index)] = on_grid[operand]
+                    if entry.name in KEEPS_GRID:
+                        on_grid.update(
+                            {r: on_grid[operand] for r in results(node) if not aliases.is_written(r)}
+                        )
+    return evidence
+
+
+def _follower(value: Value) -> Node | None:
+    users = effects.data_users(value)
+    return users[0] if len(users) == 1 else None
+
+
+class _Adopter:
+    def __init__(self, program: Program, roundings: dict[Node, _Rounding], simulates_all: bool) -> None:
+        self.program, self.roundings, self.simulates_all = program, roundings, simulates_all
+        self.standing = set(roundings)
+        self.nodes = program.named_nodes()
+        self.plan = Plan()
+
+    def settle(self) -> None:
+        while True:
+            self.plan = make_plan(self.program, target_of(self.program))
+            self.static = {name for d in self.plan.quantized() for name in (d.name, *d.fused)}
+            if strays := [d for d in self.plan.quantized() if not self.is_faithful(d)]:
+                for decision in strays:
+                    self.program.requests[decision.name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
+            elif lost := [
+                node for node in self.roundings if node in self.standing and not self.is_taken_over(node)
+            ]:
+                for node in lost:
+                    self.bring_back(node)
+            else:
+                break
+        aliases = Aliases(self.program)
+        for node in self.roundings:
+            if node in self.standing and node.kind == "aten::clone" and node.name in self.plan.decisions:
+                if not (aliases.is_written(node.inputs[0]) or aliases.is_written(node.output)):
+                    del self.plan.decisions[node.name]
+                    node.replace_with(node.inputs[0])
+        for decision in self.plan.decisions.values():
+            decision.reason = _NOT_SIMULATED if decision.reason.startswith("calibration") else decision.reason
+        self.program.plan = self.plan
+
+    def is_faithful(self, decision: Decision) -> bool:
+        """Whether the group's result is rounded as it was in training. Its operands then are too."""
+        group = [self.nodes[name] for name in (decision.name, *decision.fused)]
+        entry, last = table.lookup(group[0]), group[-1]
+        if decision.scheme is not Scheme.STATIC or decision.output is None or entry is None:
+            return False
+        if any(node in self.roundings for node in group[:-1]):
+            return False
+        if last not in self.roundings and entry.name in KEEPS_GRID:
+            return True
+        if (rounding := self.next_rounding(last)) is None:
+            return entry.derive is not None and not self.simulates_all
+        wanted, planned = self.roundings[rounding].qparams, self.plan.sites[decision.output].qparams
+        return (wanted.scale, wanted.zero_point) == (planned.scale, planned.zero_point)
+
+    def next_rounding(self, node: Node) -> Node | None:
+        """The rounding that all of the node's result goes through, maybe after ops that commute with it."""
+        while node not in self.roundings:
+            follower = _follower(node.outputs[0])
+            entry = table.lookup(follower) if follower else None
+            if follower is None or not (follower in self.roundings or (entry and entry.name in KEEPS_GRID)):
+                return None
+            node = follower
+        return node
+
+    def is_taken_over(self, stand_in: Node) -> bool:
+        return stand_in.name in self.static or self.is_always_quantized(stand_in.output)
+
+    def is_always_quantized(self, value: Value) -> bool:
+        for user in effects.data_users(value):
+            entry = table.lookup(user)
+            if user.kind == "prim::ListConstruct":
+                if not self.is_always_quantized(user.output):
+                    return False
+            elif user.name not in self.static:
+                passes_on = entry is not None and entry.name in KEEPS_GRID and user not in self.roundings
+                if not (passes_on and results(user) and all(map(self.is_always_quantized, results(user)))):
+                    return False
+        return True
+
+    def bring_back(self, stand_in: Node) -> None:
+        rounding = self.roundings[stand_in]
+        rounded = rounding.grid.emit(Builder(stand_in), stand_in.inputs[0])
+        stand_in.replace_with(rounded)
+        self.standing.remove(stand_in)
+        self.roundings[rounded.node] = rounding

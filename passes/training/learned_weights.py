@@ -1,0 +1,117 @@
+"""Follows each rounded weight, with its learned scales, to the layer that uses it.
+
+A weight reaches its layer as a view of the rounded tensor, so a tensor of each element's scale,
+viewed alike, tells the layer's scales. Folding a batch norm then multiplies each output channel by
+a gain, which leaves the levels as they are and multiplies the scale.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..ir import Constant, Node, constant
+from ..ops import kinds
+from ..program import Program
+from ..targets.target import Target
+from .grids import Grid
+from .torch_idioms import LAYERS, fold_arithmetic
+
+
+class Learned(nn.Module):
+    """Stands in for an observer, and gives the qparams that training found."""
+
+    def __init__(
+        self, scale: Tensor, zero_point: Tensor, top: int | None = None, axis: int | None = None
+    ) -> None:
+        super().__init__()
+        self.scale, self.zero_point, self.quant_max = scale, zero_point, top
+        if axis is not None:
+            self.ch_axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+    @torch.jit.export
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        return self.scale, self.zero_point
+
+
+@dataclass
+class _Rounded:
+    """Values, with the scale and signed zero point of each. A negative scale stands for flipped levels."""
+
+    values: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+
+class LearnedWeights:
+    def __init__(self) -> None:
+        self._by_storage: dict[int, _Rounded] = {}
+        self._by_layer: dict[Node, _Rounded] = {}
+
+    def fold(self, rounding: Node, grid: Grid) -> None:
+        """Replace the rounding of a constant, and a division by constant gains after it, by the result."""
+        values = grid.round(constant(rounding.inputs[0]).detach()).contiguous()
+        along = [-1 if axis == grid.axis else 1 for axis in range(values.dim())]
+        scale, zero_point = (x.view(along).expand_as(values) for x in (grid.scale, grid.zero_point))
+        last, users = rounding, rounding.output.users
+        if [(user.kind, len(user.inputs)) for user in users] == [("aten::div", 2)]:
+            gain = constant(users[0].inputs[1])
+            if isinstance(gain, Tensor) and torch.broadcast_shapes(gain.shape, values.shape) == values.shape:
+                last, values, scale = users[0], (values / gain.detach()).contiguous(), scale / gain.detach()
+        last.replace_with(Constant(values))
+        if last is not rounding:
+            rounding.erase()
+        if (shift := grid.unsigned_shift) is not None:
+            signed = (zero_point + (shift - 128)).to(torch.int8).contiguous()
+            self._by_storage[_storage(values)] = _Rounded(values, scale.contiguous(), signed)
+
+    def attach(self, program: Program) -> None:
+        """Note each layer's scales by output channel. Call this before anything is folded into layers."""
+        for layer in program.walk():
+            weight = layer.const("weight") if layer.kind in LAYERS else None
+            if isinstance(weight, Tensor) and (whole := self._by_storage.get(_storage(weight))):
+                view = (weight.size(), weight.stride(), weight.storage_offset())
+                parts = (part.as_strided(*view) for part in (whole.values, whole.scale, whole.zero_point))
+                self._by_layer[layer] = _Rounded(*(_rows(layer, part) for part in parts))
+                fold_arithmetic(layer)
+
+    def observer(self, layer: Node, target: Target) -> Learned | str:
+        """What gives the layer's weight the levels that it was trained with, or why nothing can."""
+        if (old := self._by_layer.get(layer)) is None:
+            return "training did not round its weight to 8 bits"
+        new = _rows(layer, layer.const("weight"))
+        gain = (new * old.values).sum(1).div(old.values.square().sum(1)).nan_to_num(1.0)
+        scale, zero_point = old.scale[:, 0] * gain, old.zero_point[:, 0].long()
+        zero_point, scale = torch.where(scale < 0, -zero_point, zero_point), scale.abs()
+        scale = torch.where(new.any(1) & (scale > 0), scale, old.scale[:, 0].abs())
+        levels = new / scale[:, None] + zero_point[:, None]
+        if (levels - levels.round().clamp(-128, 127)).abs().max() > 0.01 or zero_point.max() > 127:
+            return "its learned weight scales do not fit one per output channel"
+        if target.symmetric_weights and zero_point.any():
+            return f"the {target.name} target takes only symmetric weights"
+        if torch.allclose(scale, scale[0], rtol=1e-5, atol=0) and bool((zero_point == zero_point[0]).all()):
+            return Learned(scale[:1], zero_point[:1])
+        if layer.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
+            return Learned(scale, zero_point, axis=0)
+        if not target.lowers:
+            return "the reference target keeps one scale for a transposed convolution"
+        # It will be rewritten as a convolution with one output channel for each phase of the stride.
+        stride = layer.const("stride")
+        phases = math.prod(stride * (int(layer.kind[-2]) // len(stride)))
+        return Learned(scale.repeat_interleave(phases), zero_point.repeat_interleave(phases), axis=0)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _rows(layer: Node, like_weight: Tensor) -> Tensor:
+    if layer.kind in kinds.TRANSPOSED_CONVOLUTIONS:
+        like_weight = (
+            torch.unflatten(like_weight, 0, (layer.const("groups"), -1)).transpose(1, 2).flatten(0, 1)
+        )
+    return like_weight.detach().reshape(len(like_weight), -1)

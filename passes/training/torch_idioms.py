@@ -1,0 +1,66 @@
+"""Sees through how torch's own training modules spell a layer with a batch norm.
+
+shape = [1] * 4; shape[0] = -1
+y = conv(x, fq(w * gain.reshape(shape)), zeros(dtype=x.dtype))
+y = bn(y / gain + bias)
+"""
+
+import torch
+
+from ..analysis import effects
+from ..ir import Constant, Node, constant
+from ..ops import kinds, weights
+from ..program import Program
+
+LAYERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::linear"}
+
+
+def make_operands_constant(program: Program) -> bool:
+    """Fold such a shape, and drop such a bias."""
+    changed = False
+    for node in program.walk():
+        if node.kind == "aten::_set_item":
+            changed |= _fold_shape(node)
+        elif node.kind in LAYERS and node.arg("bias").made_by("aten::zeros", "aten::zeros_like"):
+            if node.arg("bias").users == [node]:
+                node.set_arg("bias", Constant(None))
+                changed = True
+    return changed
+
+
+def _fold_shape(write: Node) -> bool:
+    shape, index, size = write.inputs[0], *map(constant, write.inputs[1:])
+    repeat = shape.made_by("aten::mul")
+    if repeat is not write.prev or not (unit := repeat.inputs[0].made_by("prim::ListConstruct")):
+        return False
+    items, count = [constant(item) for item in unit.inputs], constant(repeat.inputs[1])
+    is_only_read = all(user is write or user.kind == "aten::reshape" for user in shape.users)
+    is_known = all(isinstance(number, int) for number in (*items, count, index, size))
+    if not (is_known and is_only_read and unit.output.users == [repeat] and not write.output.users):
+        return False
+    sizes = items * count
+    sizes[index] = size
+    write.erase()
+    repeat.replace_with(Constant(sizes))
+    return True
+
+
+def fold_arithmetic(layer: Node) -> None:
+    """Fold ``layer(x) / gain + bias`` into the layer."""
+    while len(users := effects.data_users(layer.output)) == 1 and (step := users[0]).block is layer.block:
+        is_sum = step.kind == "aten::add" and step.overload == "Tensor" and step.const("alpha") == 1
+        if not (is_sum or (step.kind, step.overload) == ("aten::div", "Tensor")):
+            return
+        weight, bias, other = layer.const("weight"), layer.const("bias"), constant(step.inputs[1])
+        channels = [len(weights.by_output_channel(layer)), *[1] * (weight.dim() - 2)]
+        if (
+            bias is ...
+            or not isinstance(other, torch.Tensor)
+            or list(other.shape) not in (channels, [1, *channels])
+        ):
+            return
+        other, bias = other.detach().flatten(), torch.zeros(channels[0]) if bias is None else bias.detach()
+        if not is_sum:
+            layer.set_arg("weight", Constant(weights.scale_output_channels(layer, other.reciprocal())))
+        layer.set_arg("bias", Constant(bias + other if is_sum else bias / other))
+        step.replace_with(layer.output)

@@ -1,0 +1,106 @@
+"""Reads a model as a program that can still be trained: nothing is frozen, and the module tree is kept."""
+
+import re
+from dataclasses import replace
+
+import torch
+
+from ..bridge import types
+from ..bridge.quiet import quiet
+from ..bridge.source import Source, join
+from ..errors import ModelError
+from ..flatten import flatten
+from ..ir import Node, Value
+from ..ir.graph import GET_STATE
+from ..notices import notify
+from ..ops import kinds
+from ..program import Program
+from ..transforms.freeze import fold_constants
+
+_PRODUCTS = kinds.aten("matmul mm addmm")
+
+
+def trainable(model: torch.jit.ScriptModule) -> Program:
+    """Each node gets an ``origin`` of its own, by which a simplified copy refers back to it."""
+    program = flatten(model)
+    _keep_tree(program, model)
+    slots = program.state.values()
+    if any(
+        s.role == "parameter" and s.value.is_floating_point() and s.value.dtype != torch.float32
+        for s in slots
+    ):
+        raise ModelError("Quantization-aware training needs float32 parameters. Call model.float() first.")
+    if not any(slot.role == "parameter" for slot in slots):
+        _lift_constants(program)
+    elif baked := [node.name for node in program.walk() if _has_baked_mode(node)]:
+        notify(
+            f"train() and eval() have no effect on {len(baked)} op(s), such as {baked[0]}: a trace keeps "
+            "dropout and batch norm in the mode that it was made in. Script the model to train those."
+        )
+    elif isinstance(model, torch.jit.TracedModule):
+        notify(
+            "The model is traced, so train() and eval() switch only its fake-quantizers, not its own code."
+        )
+    fold_constants(program)
+    for index, node in enumerate(program.walk()):
+        node.origin = str(index)
+    return program
+
+
+def _keep_tree(program: Program, model: torch.jit.ScriptModule) -> None:
+    whole = tuple(f"{path}." for path, slot in program.state.items() if slot.role == "module")
+    with quiet():
+        source = Source(model)
+        for owner in source.modules():
+            if f"{owner.home}.".startswith(whole):
+                continue
+            for name, type_ in source.attribute_types(owner).items():
+                if types.is_data(type_):
+                    slot = source.slot(owner, name, type_)
+                    if slot.role != "attribute" or not name.startswith("_"):
+                        program.state.setdefault(join(owner.home, name), slot)
+                        program.carried.add(join(owner.home, name))
+
+
+def _has_baked_mode(node: Node) -> bool:
+    if node.kind == "aten::batch_norm":
+        return node.const("training") is not ... and node.const("running_mean") is not None
+    return "dropout" in node.kind and node.has_arg("train") and node.const("train") is not ...
+
+
+def _lift_constants(program: Program) -> None:
+    """Make the weights of a frozen model parameters, under a module named after the op that uses them."""
+    moved: dict[str, str] = {}
+    for node in program.walk():
+        for role, value in _weights(node).items():
+            while value.node.kind in kinds.VIEWS:
+                value = value.node.inputs[0]
+            path = value.node.attrs["path"] if value.node.kind == GET_STATE else None
+            if path is None or not (value.is_tensor and program.state[path].value.dtype == torch.float32):
+                continue
+            if path not in moved:
+                node.path = node.path or re.sub(r"\W", "_", node.name).strip("_")
+                moved[path] = program.unused_path(join(node.path, role))
+                weight = program.state[path].value.detach().clone().requires_grad_()
+                program.state[moved[path]] = replace(program.state[path], value=weight, role="parameter")
+    for node in program.walk():
+        if node.attrs.get("path") in moved:
+            node.attrs["path"] = moved[node.attrs["path"]]
+    program.carried -= set(moved)
+    notify(
+        f"The model is frozen, so {len(moved)} constant(s) became parameters, named after their ops. "
+        "Freezing removed its dropout and its module tree, and fixed its batch norms' statistics, so "
+        "train() cannot bring those back."
+    )
+
+
+def _weights(node: Node) -> dict[str, Value]:
+    if node.kind in _PRODUCTS:
+        return (
+            {"weight": node.inputs[2], "bias": node.inputs[0]}
+            if node.has_arg("mat1")
+            else {"weight": node.inputs[1]}
+        )
+    if kinds.functional(node.kind) == "aten::add" and node.inputs[0].node.kind in _PRODUCTS:
+        return {"bias": node.inputs[1]}
+    return {name: node.arg(name) for name in ("weight", "bias") if node.has_arg(name)}

@@ -49,6 +49,11 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
         sqnr = output_error(expected, actual).sqnr
         if sqnr >= POOR_SQNR:
             return
+        if (unrounded := _float_sqnr(planned, samples, expected)) < POOR_SQNR:
+            raise VerificationError(
+                f"The model is wrong ({unrounded:.1f} dB) before any op is quantized: "
+                f"a rewrite of the float graph broke it. {_REPORT}"
+            )
         if faults := kernel_faults(planned, samples):
             raise VerificationError(
                 f"The quantized model is wrong ({sqnr:.1f} dB). The first op to diverge from the "
@@ -65,6 +70,10 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
     )
 
 
+def _float_sqnr(planned: Program, samples: Sequence[Call], expected: list[Any]) -> float:
+    return output_error(expected, outputs(_built(planned, ["preserve_layout"]), samples)).sqnr
+
+
 def float_copy(model: ScriptModule, program: Program) -> ScriptModule:
     """A model in evaluation mode that may be run without a trace. It is a copy only if need be."""
     if program.live_state() or any(getattr(module, "training", False) for module in model.modules()):
@@ -74,7 +83,10 @@ def float_copy(model: ScriptModule, program: Program) -> ScriptModule:
 
 def outputs(model: ScriptModule, samples: Sequence[Call]) -> list[Any]:
     # A result may be the model's own state, which the next call changes.
-    return [Call("", (call.on(model),), {}).copy().args[0] for call in samples]
+    with torch.random.fork_rng(devices=[]):
+        # Two models that draw random numbers alike can then be compared.
+        torch.default_generator.manual_seed(0)
+        return [Call("", (call.on(model),), {}).copy().args[0] for call in samples]
 
 
 def output_error(expected: Any, actual: Any) -> Error:
@@ -105,7 +117,7 @@ def _pairs(expected: Any, actual: Any) -> Iterator[tuple[torch.Tensor, torch.Ten
 
 def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
     """What each quantized op loses when it is given the float model's own activations."""
-    module = _metered(planned, ["quantize_weights", "shadow", "insert_quantization"])
+    module = _built(planned, ["quantize_weights", "shadow", "insert_quantization"])
     for call in samples:
         call.on(module)
     return read_meter(module, planned.plan)
@@ -114,7 +126,7 @@ def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
 def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
     """The ops whose kernels raise or stray from the reference graph on the same inputs, in program order."""
     plan, faults = planned.plan, set()
-    module = _metered(planned, [*pipelines.REFERENCE, "shadow", "lower"])
+    module = _built(planned, [*pipelines.REFERENCE, "shadow", "lower"])
     for call in samples:
         try:
             call.on(module)
@@ -132,7 +144,7 @@ def _is_rounding(error: Error, decision: Decision, plan: Plan) -> bool:
     return error.sqnr >= _SQNR_ALLOWED
 
 
-def _metered(planned: Program, passes: Sequence[str]) -> ScriptModule:
+def _built(planned: Program, passes: Sequence[str]) -> ScriptModule:
     program = planned.copy()
     run(program, passes)
     return program.to_module(share_weights=True)

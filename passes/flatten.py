@@ -179,6 +179,11 @@ class _Flattener:
     def emit(
         self, node: Node, inputs: list[_Operand], frame: _Frame, end: Node, scope: dict[Value, _Operand]
     ) -> list[_Operand]:
+        if node.kind == "prim::PythonOp":
+            raise ModelError(
+                f"The code of {frame.path or 'the model'} calls back into Python, so it cannot be saved. "
+                "Script that function, or mark it with @torch.jit.unused."
+            )
         twin = node.copy([self.value(operand) for operand in inputs])
         twin.path, twin.origin = frame.path, frame.origin
         if twin.kind == reader.CALL_MODULE:
@@ -265,6 +270,8 @@ class _Flattener:
         return Builder(end).state(path, self.state[path].type)
 
     def set(self, owner: Member, name: str, value: Value, end: Node) -> None:
+        if owner.module is None:
+            raise _NeededAtRunTime(owner)
         declared = self.source.attribute_types(owner).get(name) or self.source.member(owner, name, None).type
         if types.is_object(declared):
             self.value(self.get(owner, name, declared, end))

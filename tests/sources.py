@@ -41,3 +41,12 @@ def faults(planned, calls):
         with using_engine(engine):
             found += [f"{name} under {engine}" for name in checks.kernel_faults(planned, calls)]
     return found
+
+
+def linears():
+    return {name: nn.Linear(8, 8) for name in "ab"}
+
+
+def convs(channels):
+    """Two that keep the size of an image."""
+    return {name: nn.Conv2d(channels, channels, 3, padding=1) for name in "ab"}

@@ -11,7 +11,7 @@ _PURE_PRIMITIVES = {GET_STATE} | {
     for name in (
         "If Loop ListConstruct ListUnpack TupleConstruct TupleUnpack TupleIndex TupleSlice "
         "DictConstruct unchecked_cast isinstance Uninitialized ConstantChunk CreateObject GetAttr "
-        "EnumName EnumValue tolist"
+        "Constant EnumName EnumValue tolist"
     ).split()
 }
 _PURE_WITHOUT_SCHEMA = {"aten::__getitem__", "aten::format", "aten::percentFormat"}

@@ -157,7 +157,9 @@ def _uses_classes(slots: Mapping[str, Slot], methods: Mapping[str, Method]) -> b
     return (
         any(slot.role == "boxed" for slot in slots.values())
         or any(types.holds_objects(value.type) for body in bodies for value in body.parameters)
-        or any(node.kind == "prim::CreateObject" for body in bodies for node in body.walk())
+        or any(
+            node.kind in ("prim::CreateObject", "prim::Constant") for body in bodies for node in body.walk()
+        )
     )
 
 

@@ -57,7 +57,9 @@ def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
     for original in source.nodes():
         if original.kind() == "prim::Constant":
             output = original.output()
-            if output.type().kind() != "FunctionType":
+            if types.holds_objects(output.type()):
+                values[output.unique()] = _opaque_literal(original, block)
+            elif output.type().kind() != "FunctionType":
                 values[output.unique()] = Constant(output.toIValue(), output.type())
             continue
         node = Node(
@@ -73,6 +75,15 @@ def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
             _read_block(inner, node.add_block(map(_type, inner.inputs())), values)
         values.update(zip((value.unique() for value in original.outputs()), node.outputs, strict=True))
     block.end.set_inputs([values[value.unique()] for value in source.outputs()])
+
+
+def _opaque_literal(original: Any, block: Block) -> Value:
+    """Python cannot hold an enum or object whose class has no source, so it stays in a graph of its own."""
+    graph = _C.Graph()
+    graph.registerOutput(graph.appendNode(graph.createClone(original, lambda value: value)).output())
+    node = Node("prim::Constant", [], [original.output().type()], attrs={"graph": graph})
+    node.move_before(block.end)
+    return node.output
 
 
 def _restore_numbers(node: Node, original: Any) -> None:

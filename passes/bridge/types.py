@@ -102,7 +102,8 @@ def is_data(type_: Type) -> bool:
 
 
 def holds_objects(type_: Type) -> bool:
-    return any(is_object(part) for part in parts(type_))
+    """Whether a value of this type may need a class that Python has no source for."""
+    return any(is_object(part) or part.kind() == "EnumType" for part in parts(type_))
 
 
 def holds_container(type_: Type) -> bool:

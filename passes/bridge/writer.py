@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ..errors import ModelError
 from ..ir.graph import GET_STATE, SET_STATE, Block, Constant, Node, Value
 from . import types
 
@@ -91,11 +90,8 @@ class GraphWriter:
 
 
 def _create(graph: Any, node: Node, inputs: list[Any]) -> Any:
-    if node.kind == "prim::PythonOp":
-        raise ModelError(
-            f"The code of {node.path or 'the model'} calls back into Python, so it cannot be saved. "
-            "Script that function, or mark it with @torch.jit.unused."
-        )
+    if node.kind == "prim::Constant":
+        return graph.createClone(next(node.attrs["graph"].nodes()), lambda value: value)
     new = graph.create(node.kind, inputs, len(node.outputs))
     for output, value in zip(new.outputs(), node.outputs, strict=True):
         output.setType(value.type)

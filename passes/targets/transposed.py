@@ -36,6 +36,11 @@ def rewrite_transposed_convolutions(program: Program, keep: Callable[[Node, Requ
     return changed
 
 
+def is_rewrite_step(node: Node) -> bool:
+    """Whether the node shuffles or crops for a rewritten convolution, whose name it bears with a number."""
+    return node.name.rpartition("/")[2].isdigit()
+
+
 def _rewrite(node: Node, program: Program, request: Request) -> None:
     axes = int(node.kind[-2])
     stride, padding, extra, dilation = (

@@ -17,6 +17,7 @@ from ..ops import kinds, table
 from ..ops.entry import results
 from ..planning.request import Scheme
 from ..program import Program
+from ..targets.transposed import is_rewrite_step
 
 _SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ stride is_contiguous view_as_complex")
 _STORES = kinds.aten("append _set_item insert extend")
@@ -44,8 +45,10 @@ def preserve_layout(program: Program) -> bool:
         relaxed = _RELAXED.get((node.kind, node.overload))
         if relaxed and not aliases.is_written(node.output):
             node.kind, node.signature = relaxed, signatures.find(relaxed)
+    # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
+    literal = any(program.requests[name].literal for name in static)
     for method in program.methods.values():
-        _Restorer(method.body, static, aliases).run()
+        _Restorer(method.body, static, aliases).run(exact_results=not literal)
     return True
 
 
@@ -54,10 +57,12 @@ class _Restorer:
 
     def __init__(self, body: Block, static: set[str], aliases: Aliases) -> None:
         self.facts = TensorFacts(body.walk())
-        self.static = static
+        self.static, self.aliases = static, aliases
         self.quantized: set[Value] = set()
         self.rearranged: set[Value] = set()
-        self.pending = list(body.results)
+        self.results = list(body.results)
+        self.pending: list[Value] = []
+        self.seen: set[Value] = set()
         for node in body.walk():
             if node.name in static:
                 self.quantized.update(results(node))
@@ -67,19 +72,41 @@ class _Restorer:
             elif _sees_layout(node, aliases):
                 self.pending += node.inputs
 
-    def run(self) -> None:
-        seen: set[Value] = set()
+    def run(self, exact_results: bool) -> None:
+        """Ops get the very strides that they had, and callers those or else the memory format."""
+        self.drain(exact=True)
+        self.pending = self.results
+        self.drain(exact_results)
+
+    def drain(self, exact: bool) -> None:
         while self.pending:
             value = self.pending.pop()
-            if value not in seen and not isinstance(value, Constant):
-                seen.add(value)
-                if value in self.rearranged:
+            if value not in self.seen and not isinstance(value, Constant):
+                self.seen.add(value)
+                if exact and value in self.quantized and _is_view(value.node):
+                    self.view_in_float(value)
+                elif value in self.rearranged:
                     self.restore(value)
                 elif value not in self.quantized:
                     self.pending += _layout_inputs(value)
 
+    def float_users(self, value: Value) -> list[Node]:
+        """Those who need the float layout. If there are writes, all must share one tensor."""
+        if self.aliases.is_written(value):
+            return value.users
+        return [user for user in effects.data_users(value) if not self.is_static(user)]
+
+    def view_in_float(self, value: Value) -> None:
+        """Dequantizing a view gives a dense tensor, so take the view anew from the dequantized base."""
+        twin = value.node.copy(value.node.inputs)
+        twin.name = ""
+        twin.move_before(value.node)
+        value.replace_uses(twin.output, self.float_users(value))
+        self.seen.discard(twin.inputs[0])
+        self.pending.append(twin.inputs[0])
+
     def restore(self, value: Value) -> None:
-        users = [user for user in effects.data_users(value) if not self.is_static(user)]
+        users = self.float_users(value)
         build, source = Builder.after(value.node), self.source(value)
         if isinstance(source, Value):
             self.pending.append(source)
@@ -97,7 +124,7 @@ class _Restorer:
         """The memory format that the value had in float, or the tensor that it took it from."""
         if self.facts.rank(value, value.node) not in (None, *CHANNELS_LAST):
             return CONTIGUOUS
-        while value.node.kind in kinds.KEEPS_LAYOUT and (operands := _operands(value.node)):
+        while _keeps_layout(value.node) and (operands := _operands(value.node)):
             node = value.node
             if node.kind in kinds.WEIGHTED and isinstance(weight := node.const("weight"), torch.Tensor):
                 if weight.dim() not in CHANNELS_LAST:
@@ -106,6 +133,14 @@ class _Restorer:
                     return CHANNELS_LAST[weight.dim()]
             value = operands[0]
         return CONTIGUOUS if value in self.quantized or value.node.kind in _RESETS_LAYOUT else value
+
+
+def _is_view(node: Node) -> bool:
+    return node.kind in kinds.VIEWS and not is_rewrite_step(node)
+
+
+def _keeps_layout(node: Node) -> bool:
+    return node.kind in kinds.KEEPS_LAYOUT or is_rewrite_step(node)
 
 
 def _operands(node: Node) -> list[Value]:

@@ -41,9 +41,9 @@ class Observer(nn.Module):
     @torch.jit.unused
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # A buffer's shape may depend on what was observed, so take the saved one's.
-        for name, buffer in self.named_buffers(recurse=False):
-            if prefix + name in state_dict:
-                buffer.resize_(state_dict[prefix + name].shape)
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            if (saved := state_dict.get(prefix + name)) is not None and saved.shape != buffer.shape:
+                setattr(self, name, buffer.new_empty(saved.shape))
         nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
 
 

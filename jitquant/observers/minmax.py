@@ -61,8 +61,9 @@ class PerChannelMinMaxObserver(RangeObserver):
                 low = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1)
                 high = rows.nan_to_num(-math.inf, -math.inf, -math.inf).amax(1)
             if self.min_val.dim() == 0:
-                self.min_val.resize_(low.shape).fill_(math.inf)
-                self.max_val.resize_(high.shape).fill_(-math.inf)
+                # A loaded tensor cannot grow in place.
+                self.min_val = torch.full_like(low, math.inf)
+                self.max_val = torch.full_like(high, -math.inf)
             if low.numel() != self.min_val.numel():
                 raise ValueError("the observed tensor's number of channels changed")
             self._update(low, high)

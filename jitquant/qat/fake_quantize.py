@@ -45,8 +45,10 @@ class FakeQuantize(Observer):
         if bool(self.observer_enabled) and (self.training or not rounds or bool((self.scale == 1).all())):
             self.activation_post_process(x.detach())
             scale, zero_point = self.calculate_qparams()
-            self.scale.resize_(scale.shape).copy_(scale)
-            self.zero_point.resize_(zero_point.shape).copy_(zero_point)
+            if self.scale.numel() != scale.numel():
+                self.scale, self.zero_point = scale.clone(), zero_point.to(torch.int32)
+            self.scale.copy_(scale)
+            self.zero_point.copy_(zero_point)
         if not rounds:
             return x
         if self.is_per_channel:

@@ -9,6 +9,7 @@ from .calibration import Calibration, Call, calibrate
 from .config import Config, as_rules
 from .config.feasibility import check_requests
 from .passes import Program, run
+from .passes.options import Options
 from .passes.runner import Dump
 from .passes.targets import registry
 from .passes.transforms.observe import read_observers
@@ -80,6 +81,6 @@ def planned(
         prepared = program.to_module(share_weights=True)
         samples = calibrate(prepared, calibration, progress)
         program = read_observers(prepared, preserved)
-    program.target = chosen
+    program.target, program.options = chosen, Options(cost_margin=float(cost_model))
     stages.plan(program, dump)
     return program, samples

@@ -14,7 +14,7 @@ from .passes.ir import Node
 from .passes.notices import notify
 from .passes.ops import table
 from .passes.planning.request import Request, Scheme
-from .passes.transforms.observe import script
+from .passes.transforms.recorders import script
 
 _FLOAT = Request(Scheme.FLOAT, pinned=True, reason="the configuration leaves it in float")
 
@@ -38,8 +38,12 @@ def request_automatically(program: Program, calibrated: bool, rules: Sequence[Ru
     chosen, complaints = choose_rules(program, rules)
     if complaints:
         raise ConfigError("\n".join(complaints))
-    program.requests.update(automatic_requests(program, calibrated))
+    automatic = automatic_requests(program, calibrated)
+    program.requests.update(automatic)
     _request(program, chosen, calibrated, dynamic=False)
+    for name, request in automatic.items():
+        if not program.requests[name].literal:
+            program.requests[name] = replace(program.requests[name], activation=request.activation)
 
 
 def request_by_rules(program: Program, rules: Sequence[Rule], dynamic: bool) -> None:

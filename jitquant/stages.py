@@ -30,7 +30,7 @@ def plan(program: Program, dump: Dump | None = None) -> None:
             "Nothing was calibrated: the prepared model was never run. Run it on some typical inputs "
             "before converting it, or use dynamic quantization, which needs no data."
         )
-    run(program, pipelines.PLAN, dump)
+    run(program, (*pipelines.CHOOSE, *pipelines.PLAN), dump)
 
 
 def finish(program: Program, debug: bool = False, dump: Dump | None = None) -> ScriptModule:

@@ -23,6 +23,11 @@ class QParams:
     zero_point: int
     top: int = LEVELS
 
+    @classmethod
+    def covering(cls, low: float, high: float) -> "QParams":
+        scale = float(torch.tensor((high - low) / LEVELS).clamp(min=SMALLEST_SCALE))
+        return cls(scale, min(round(-low / scale), LEVELS))
+
     @property
     def limits(self) -> tuple[float, float]:
         """The least and greatest values that 8 bits can hold."""
@@ -58,6 +63,9 @@ class QuantizedWeight:
 
     def dequantize(self) -> torch.Tensor:
         return self.centered().mul_(_along(self.scale, self.axis, self.levels))
+
+    def row_sums(self) -> torch.Tensor:
+        return (self.levels.sum(1) - self.zero_point * self.levels.shape[1]) * self.scale
 
     def as_qint8(self) -> torch.Tensor:
         acknowledge_quantized_dtypes()

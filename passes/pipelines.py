@@ -1,6 +1,11 @@
 """Every pass, and the order in which they run."""
 
+from .accuracy.bias import correct_bias
+from .accuracy.choose import choose_schemes
+from .accuracy.rounding import compensate_rounding
+from .accuracy.scaling import equalize_channels, smooth_activations
 from .bridge import native
+from .planning.cost import apply_cost_model
 from .runner import register_pass
 from .transforms.canonicalize import canonicalize
 from .transforms.dead_code import remove_dead_code
@@ -23,9 +28,15 @@ for _python_pass in (
     canonicalize,
     fold_batch_norm,
     insert_observers,
+    choose_schemes,
+    apply_cost_model,
+    equalize_channels,
+    smooth_activations,
     legalize,
     plan,
     quantize_weights,
+    compensate_rounding,
+    correct_bias,
     preserve_layout,
     insert_quantization,
     lower,
@@ -38,6 +49,8 @@ for _native_pass in (native.cancel_requantization, native.fuse_relu, native.remo
 # Leaves the float results as they were, in the simplest graph.
 SIMPLIFY = ("freeze", "canonicalize", "fold_batch_norm", "fold_constants")
 # Calibration may have shown more batch norms to be foldable.
-PLAN = ("fold_batch_norm", "legalize", "plan")
-REFERENCE = ("quantize_weights", "preserve_layout", "insert_quantization")
+CHOOSE = ("fold_batch_norm", "choose_schemes", "apply_cost_model")
+PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
+ROUND = ("quantize_weights", "compensate_rounding", "correct_bias")
+REFERENCE = (*ROUND, "preserve_layout", "insert_quantization")
 NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")

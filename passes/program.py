@@ -17,6 +17,7 @@ from .bridge.assembler import Method, Slot
 from .bridge.quiet import quiet
 from .ir import InvalidIR, Node, show_block, verify_block
 from .ir.graph import GET_STATE, SET_STATE
+from .options import Options
 from .planning.evidence import Evidence
 from .planning.plan import Plan
 from .planning.request import Request
@@ -42,6 +43,7 @@ class Program:
     preserved: set[str] = field(default_factory=set)
     carried: set[str] = field(default_factory=set)
     target: Target | None = None
+    options: Options = field(default_factory=Options)
     requests: dict[str, Request] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=Evidence)
     plan: Plan = field(default_factory=Plan)

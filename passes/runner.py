@@ -76,6 +76,8 @@ def _resolve(passes: Iterable[str | Pass]) -> list[Pass]:
 
 
 def _apply(step: Pass, subject: Subject, dump: Dump | None) -> bool:
+    if isinstance(subject, Program) and step.name in subject.options.skipped:
+        return False
     try:
         with quiet(), torch.no_grad():
             changed = step.apply(subject)

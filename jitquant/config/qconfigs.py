@@ -9,7 +9,7 @@ from ..passes.bridge import assembler, types
 from ..passes.errors import ConfigError
 from ..passes.planning import traits
 from ..passes.planning.request import Request, Scheme
-from ..passes.transforms.observe import script
+from ..passes.transforms.recorders import script
 
 _TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
 _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)

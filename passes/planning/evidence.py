@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
+from ..accuracy.profiles import Profile
 from ..bridge import types
 from ..numerics import LEVELS, QParams
 
@@ -29,14 +32,23 @@ class Run:
 
 @dataclass(eq=False)
 class Observation:
-    """One tensor's values. ``dtype`` is None if calibration never saw a float there."""
+    """One tensor's values. ``dtype`` is None if calibration never saw a float there.
+
+    A pass that knows the range better than the observer gives it as ``limits``.
+    """
 
     observer: torch.jit.ScriptModule
     dtype: torch.dtype | None
     finite: bool
+    limits: tuple[float, float] | None = None
+
+    def with_range(self, low: float, high: float) -> Observation:
+        return replace(self, limits=(low, high))
 
     @functools.cached_property
     def qparams(self) -> QParams:
+        if self.limits is not None:
+            return QParams.covering(*self.limits)
         scale, zero_point = self.observer.calculate_qparams()
         top = getattr(self.observer, "quant_max", None) or LEVELS
         zero_point = int(zero_point)
@@ -55,20 +67,52 @@ def result_key(op: str) -> str:
 
 @dataclass
 class Evidence:
-    """``runs`` is keyed by op name, and ``observations`` by ``operand_key`` and ``result_key``."""
+    """``runs`` and ``grams`` are keyed by op name, and the others by ``operand_key`` and ``result_key``."""
 
     calibrated: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
     observations: dict[str, Observation] = field(default_factory=dict)
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    grams: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def copy(self) -> Evidence:
-        return Evidence(self.calibrated, dict(self.runs), dict(self.observations))
+        tables = {name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)}
+        return replace(self, **tables)  # type: ignore[arg-type]
+
+    def rescale(self, keys: Sequence[str], gain: torch.Tensor, headroom: float) -> None:
+        """Note that the channels of these tensors are now multiplied by ``gain``.
+
+        Their histograms no longer hold, so each range becomes the extremes times ``headroom``.
+        """
+        before = {key: self.profiles.pop(key) for key in keys if key in self.profiles}
+        before = {key: profile for key, profile in before.items() if profile.mean.shape == gain.shape}
+        self.profiles.update({key: profile.scaled(gain) for key, profile in before.items()})
+        observed = {key: self.observations.pop(key) for key in keys if key in self.observations}
+        rescaled: dict[Observation, Observation] = {}
+        # Operands may share the observation of an earlier result, whose profile is the one to go by.
+        for key in sorted(before.keys() & observed.keys(), key=lambda key: (not key.endswith(">"), key)):
+            seen = observed[key]
+            if seen not in rescaled and seen.finite:
+                rescaled[seen] = seen.with_range(*(headroom * end for end in self.profiles[key].limits))
+        self.observations.update({key: rescaled[seen] for key, seen in observed.items() if seen in rescaled})
+
+    def scale_gram(self, op: str, gain: torch.Tensor) -> None:
+        if op in self.grams:
+            per_tap = gain.repeat_interleave(len(self.grams[op]) // len(gain))
+            self.grams[op] = self.grams[op] * per_tap * per_tap[:, None]
+
+    def widen(self, op: str, width: int) -> None:
+        """Note that a linear layer has gained outputs."""
+        if op in self.runs:
+            self.runs[op] = replace(self.runs[op], shape=(*self.runs[op].shape[:-1], width))
 
     def move_result(self, source: str, destination: str) -> None:
         """Note that ``destination`` now computes what ``source`` did."""
-        self.observations.pop(result_key(destination), None)
-        if result_key(source) in self.observations:
-            self.observations[result_key(destination)] = self.observations[result_key(source)]
+        tables: tuple[dict[str, Any], ...] = (self.observations, self.profiles)
+        for table in tables:
+            table.pop(result_key(destination), None)
+            if result_key(source) in table:
+                table[result_key(destination)] = table[result_key(source)]
 
     def lend(self, source: str, destination: str) -> None:
         """Take what was seen of ``source`` to hold for ``destination`` too."""

@@ -163,6 +163,8 @@ class _Planner:
             if key is None and worth is Worth.ALWAYS:
                 key = operand_key(node.name, index)
                 group.sites[key] = self.observed(self.evidence.observations.get(key), node)
+            if key is None and self.can_join(value, group):
+                key = result_key(group.last.name)
             if key is None:
                 raise _Refusal("its input is in float")
             group.operands.append(value)
@@ -175,6 +177,14 @@ class _Planner:
                     raise _Refusal("the other operand is in float")
                 group.operands.append(value)
                 group.inputs.append(key)
+
+    def can_join(self, value: Value, group: _Group) -> bool:
+        """A float operand among a concatenation's 8-bit ones is quantized straight to its range."""
+        if group.entry.name != "cat" or group.request.literal:
+            return False
+        runs = [self.evidence.runs.get(name) for name in (value.node.name, group.node.name)]
+        is_alike = self.hopeful or (all(runs) and len({run.dtype for run in runs if run}) == 1)
+        return is_alike and any(operand in self.produced for operand in group.entry.activations(group.node))
 
     def available(self, value: Value, user: Node, worth: Worth) -> str | None:
         """The site of a quantized form of ``value`` that ``user`` can reach."""
@@ -196,8 +206,14 @@ class _Planner:
         if derive is not None:
             operand = self.site(group, group.inputs[0])
             group.sites[group.output] = Site(derive(group.node, operand.qparams), operand.dtype)
+        elif (
+            (seen := self.observation_of(last)) is None
+            and not self.hopeful
+            and _can_give_floats(group, kernel)
+        ):
+            group.output = None
         else:
-            group.sites[group.output] = self.observed(self.observation_of(last), last)
+            group.sites[group.output] = self.observed(seen, last)
 
     def observation_of(self, node: Node) -> Observation | None:
         """What was seen of a result, whether for its own sake or as another op's operand."""
@@ -222,13 +238,13 @@ class _Planner:
         self.plan.sites.update(group.sites)
         # A value that is written to may differ at its next use, so each use quantizes it anew.
         for value, key in zip(group.operands, group.inputs, strict=True):
-            if key in group.sites and not self.aliases.is_written(value):
+            if key in group.sites and key != group.output and not self.aliases.is_written(value):
                 self.converted[value, group.node.block] = key
         if group.output is not None:
             for value in results(group.last):
                 if not self.aliases.is_written(value):
                     self.produced[value] = group.output
-            if self.target.kernels[group.entry.name, scheme].float_output and not group.request.literal:
+            if _can_give_floats(group, self.target.kernels[group.entry.name, scheme]):
                 self.could_give_floats.append(decision)
 
     def drop_needless_outputs(self) -> None:
@@ -236,6 +252,10 @@ class _Planner:
         for decision in self.could_give_floats:
             if not self.hopeful and decision.output not in needed:
                 decision.output = None
+
+
+def _can_give_floats(group: _Group, kernel: Kernel) -> bool:
+    return kernel.float_output and len(group.inputs) == 1 and not group.request.literal
 
 
 def _schemes(asked: Scheme, entry: Op) -> list[Scheme]:

@@ -39,3 +39,7 @@ class Request:
     @property
     def literal(self) -> bool:
         return self.weight is not None
+
+    @property
+    def is_automatic(self) -> bool:
+        return not (self.literal or self.pinned)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..ir import Node, Value
+from ..ir import Builder, Node, Value
 from ..numerics import QParams
 from ..planning.evidence import Run
 from ..planning.request import Request, Scheme
@@ -37,6 +37,7 @@ class Trap:
     applies: Callable[[Candidate], bool]
 
 
+Conversion = Callable[[Builder, Value, QParams], Value]
 Emitter = Callable[["Match"], Value | Sequence[Value]]
 
 
@@ -63,7 +64,9 @@ class Target:
     With ``symmetric_weights`` its kernels take no weight zero point but 0.
 
     ``before_planning`` reshapes the float graph to suit the kernels, and ``after_lowering`` tidies up.
-    A target that ``saturates`` may run where pairs of products are summed in 16 bits.
+    A target that ``saturates`` may run where pairs of products are summed in 16 bits. One that does
+    not hold levels in quint8 tensors gives its own ``conversions`` to them and from them.
+    ``call_time`` is a static layer's fixed cost in microseconds.
     """
 
     name: str
@@ -72,5 +75,7 @@ class Target:
     symmetric_weights: bool = False
     saturates: bool = True
     lowers: bool = True
+    call_time: float = 30.0
+    conversions: tuple[Conversion, Conversion] | None = None
     before_planning: list[Callable[[Program], bool]] = field(default_factory=list)
     after_lowering: list[Callable[[Program], bool]] = field(default_factory=list)

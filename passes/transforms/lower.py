@@ -8,14 +8,17 @@
 from ..analysis import effects
 from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Node, Value
+from ..numerics import QParams
 from ..ops import table
 from ..ops.entry import results
+from ..planning.evidence import operand_key
 from ..planning.fusion import is_unary
 from ..planning.plan import Decision
 from ..planning.request import Scheme
 from ..program import Program
 from ..targets.match import Batches, Match, Operand
 from ..targets.packing import Packer, using_engine
+from ..targets.target import Conversion
 from .dead_code import remove_dead_code
 from .plan import target_of
 
@@ -32,6 +35,8 @@ def lower(program: Program) -> bool:
         _measure_quantized_tensors(program)
         remove_dead_code(program)
         lowering.packer.finish(program)
+        if target.conversions:
+            lowering.convert(*target.conversions)
     for tidy in target.after_lowering:
         tidy(program)
     remove_dead_code(program)
@@ -47,6 +52,12 @@ class _Lowering:
         firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
+        self.roundings = {
+            step: QParams(node.const("scale"), node.const("zero_point"))
+            for node in program.walk()
+            if node.kind == "aten::quantize_per_tensor" and not node.name and node.const("scale") is not ...
+            for step in (node, *node.output.users)
+        }
 
     def replace(self, decision: Decision) -> None:
         program, sites = self.program, self.program.plan.sites
@@ -54,7 +65,7 @@ class _Lowering:
         head, entry = group[0], table.lookup(group[0])
         assert entry is not None
         if decision.scheme is Scheme.DYNAMIC and entry.operands:
-            head.set_input(0, _levels(head.inputs[0]).node.inputs[0])
+            head.set_input(0, self.nodes[operand_key(head.name, 0)].inputs[0])
         # A kernel runs as soon as it has all its operands.
         anchor = next(node for node in reversed(group) if node is head or not is_unary(node))
         before = anchor.prev
@@ -79,6 +90,13 @@ class _Lowering:
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
         decision.kernel = _main_kernel(before, anchor)
         self.rewire(group, values, decision)
+
+    def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:
+        """Replace the reference graph's quantize and dequantize ops that no kernel took in."""
+        for node, qparams in self.roundings.items():
+            if not node.erased:
+                conversion = from_levels if node.kind == "aten::dequantize" else to_levels
+                node.replace_with(conversion(Builder(node), node.inputs[0], qparams))
 
     def rewire(self, group: list[Node], values: list[Value], decision: Decision) -> None:
         floats = results(group[-1])

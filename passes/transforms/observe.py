@@ -15,7 +15,7 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ import torch
 from .. import manifest, probes
 from ..bridge import types
 from ..bridge.assembler import Slot, private_state
-from ..bridge.quiet import quiet
 from ..errors import JitquantWarning, ModelError
 from ..flatten import flatten
 from ..ir import Builder, Constant, Node, Value, constant
@@ -36,15 +35,23 @@ from ..planning.request import Request, Scheme
 from ..program import Program
 from ..targets.reference import REFERENCE
 from .freeze import freeze
+from .profile import attach_profilers, read_profilers
+from .recorders import SCOPE, call_module, script
 
-SCOPE = "_jitquant"
 _LEDGER = f"{SCOPE}.ledger"
 _OBSERVER_FIELDS = ("activation", "weight")
 
 
 def insert_observers(program: Program) -> bool:
     """Make the program record the shapes and ranges that planning needs."""
-    plan = make_plan(program, REFERENCE, hopeful=True)
+    # Observe all that could be static, so that one calibration serves any choice of schemes.
+    hopes = {
+        name: replace(request, scheme=Scheme.STATIC)
+        if request.activation and not request.literal
+        else request
+        for name, request in program.requests.items()
+    }
+    plan = make_plan(replace(program, requests=hopes), REFERENCE, hopeful=True)
     nodes = [node for node in program.walk() if node.name and results(node)]
     content = {
         "classes": program.module_classes,
@@ -54,6 +61,7 @@ def insert_observers(program: Program) -> bool:
     }
     _write_ledger(program, nodes)
     content["probes"] = _attach_probes(program, plan)
+    content |= attach_profilers(program, plan)
     program.state[manifest.ATTRIBUTE] = Slot(manifest.encode("prepared", **content), types.STR)
     program.carried |= {path for path in program.state if path.startswith(SCOPE)}
     return True
@@ -84,10 +92,6 @@ def _store_requests(program: Program, nodes: list[Node]) -> dict[str, Any]:
         for n in nodes
     ]
     return {"ops": ops, "requests": [json.loads(text) for text in requests]}
-
-
-def call_module(program: Program, build: Builder, path: str, *arguments: Any) -> None:
-    build.call_method(build.state(path, program.state[path].type), "forward", arguments)
 
 
 def _write_ledger(program: Program, nodes: list[Node]) -> None:
@@ -134,12 +138,6 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
     return by_key
 
 
-def script(module: torch.nn.Module) -> torch.jit.ScriptModule:
-    with quiet():
-        scripted: torch.jit.ScriptModule = torch.jit.script(module)
-    return scripted
-
-
 def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = ()) -> Program:
     """The float program of a prepared model, with its requests and its evidence."""
     content = manifest.read(prepared)
@@ -170,6 +168,7 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
         {name: run for name, run in runs.items() if run},
         {key: seen[path] for key, path in content["probes"].items()},
     )
+    read_profilers(program.evidence, content, modules)
     freeze(program)
     _lend_to_helper_methods(program)
     return program

@@ -17,9 +17,11 @@ from ..ir import Builder, Constant, Node, Value
 from ..numerics import HalfWeight, QuantizedWeight, Weight
 from ..ops import table
 from ..ops.entry import Op, results
+from ..planning.evidence import operand_key
 from ..planning.plan import Decision
 from ..planning.request import Scheme
 from ..program import Program
+from ..targets import rows
 
 
 def insert_quantization(program: Program) -> bool:
@@ -79,7 +81,13 @@ class _Writer:
         build = Builder(head)
         operand = _cast(build, head.inputs[0], dtype, torch.float32)
         if decision.scheme is Scheme.DYNAMIC:
-            operand = build.inline(_round_dynamically, operand, self.program.requests[head.name].reduce_range)
+            request, before = self.program.requests[head.name], head.prev
+            if request.per_row:
+                operand = rows.round_trip(build, operand)
+            else:
+                operand = build.inline(_round_dynamically, operand, request.reduce_range)
+            # A kernel does this rounding itself, and finds its input by this name.
+            before.next.name = operand_key(head.name, 0)
         head.set_input(0, operand)
 
     def replace_weights(self, head: Node, entry: Op) -> None:

@@ -19,7 +19,7 @@ from ..ir import Builder, Node, Value
 from ..ops.entry import results
 from ..planning.plan import Decision, Plan
 from ..program import Program
-from .observe import call_module, script
+from .recorders import call_module, script
 
 _METER = "_jitquant_meter"
 

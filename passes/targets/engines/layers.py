@@ -10,6 +10,7 @@ from ...bridge import holders, signatures, types
 from ...ir import Constant, Node, Value
 from ...numerics import HalfWeight, Weight
 from ...planning.request import Request, Scheme
+from .. import rows
 from ..match import Match
 from ..reference import RELU
 from ..target import Kernel, Trap
@@ -84,9 +85,9 @@ def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
 def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
     """A linear kernel, which needs two dimensions or more."""
 
-    def kernel(rows: Value) -> Value:
-        y = match.build.op(op, rows, *arguments)
-        return match.build.inline(_with_axes_of, y, rows) if "onednn" in engines and match.rank != 2 else y
+    def kernel(matrix: Value) -> Value:
+        y = match.build.op(op, matrix, *arguments)
+        return match.build.inline(_with_axes_of, y, matrix) if "onednn" in engines and match.rank != 2 else y
 
     return kernel(x) if match.least_rank >= 2 else match.batches.apply(match.build, x, 2, kernel)
 
@@ -102,9 +103,23 @@ def _linear(engines: frozenset[str], match: Match) -> Value:
 
 
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
+    if match.request.per_row:
+        return _linear_per_row(engines, match)
     packed = _pack(match, engines, "quantized::linear_prepack")
     op = f"quantized::linear{_suffix(match)}_dynamic"
     return _on_rows(match, engines, match.node.inputs[0], op, packed, match.request.reduce_range)
+
+
+def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
+    build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
+    weight = match.packer.tensor(match.weights[0], "as_qint8")
+    private_to = "per row" if _private_to(match, engines) else None
+    packed = match.packer.pack(build, "quantized::linear_prepack", weight, None, private_to=private_to)
+    low, span = rows.ranges(build, x)
+    products = _on_rows(
+        match, engines, rows.normalized(build, x, low, span), "quantized::linear_dynamic", packed
+    )
+    return rows.restore(match, products, low, span)
 
 
 def _half_linear(match: Match) -> Value:

@@ -1,0 +1,1 @@
+"""Passes that keep a model's quality. They leave literal requests alone."""

@@ -1,0 +1,38 @@
+"""Takes the mean of a layer's weight rounding error out through its bias.
+
+Inputs seldom average to zero, so rounded weights shift each output channel by
+``(W_rounded - W) @ mean(x)``, and later layers pass such shifts on undiminished. Dynamic layers
+are left alone: they mostly see sequences, whose mean is that of the padding.
+"""
+
+from collections import Counter
+
+import torch
+
+from ..ir import Constant
+from ..numerics import QuantizedWeight
+from ..ops import kinds
+from ..planning.evidence import operand_key
+from ..planning.request import Scheme
+from ..program import Program
+
+
+def correct_bias(program: Program) -> bool:
+    """Cancel the shift that rounding its weights gives each output channel of a layer."""
+    nodes, changed = program.named_nodes(), False
+    users = Counter(weight for rounded in program.weights.values() for weight in rounded)
+    for name, (rounded, *_) in program.weights.items():
+        node, profile = nodes[name], program.evidence.profiles.get(operand_key(name, 0))
+        if profile is None or not isinstance(rounded, QuantizedWeight) or users[rounded] > 1:
+            continue
+        if program.requests[name].literal or program.plan.decisions[name].scheme is not Scheme.STATIC:
+            continue
+        if node.kind not in kinds.CONVOLUTIONS | {"aten::linear"}:
+            continue
+        weight, bias = node.const("weight"), node.const("bias")
+        error = rounded.dequantize().sub_(weight).reshape(*weight.shape[:2], -1).sum(2)
+        means = profile.mean.view(-1, error.shape[1], 1)
+        shift = torch.bmm(error.view(len(means), -1, error.shape[1]), means).flatten()
+        node.set_arg("bias", Constant(((0 if bias is None else bias) - shift).to(weight.dtype)))
+        changed = True
+    return changed

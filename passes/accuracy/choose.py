@@ -1,0 +1,66 @@
+"""Narrows automatic requests down to a scheme that suits each op."""
+
+import math
+from dataclasses import replace
+
+from ..ir import Node
+from ..numerics import LEVELS
+from ..ops import table
+from ..planning.evidence import operand_key
+from ..planning.request import Request, Scheme
+from ..program import Program
+
+# One range for all inputs has to leave a linear layer's input this clean, in decibels.
+_STATIC_SQNR = 40.0
+
+_BETTER_IN_FLOAT = {
+    **dict.fromkeys(
+        ("layer_norm", "group_norm", "instance_norm"), "norms lose much in 8 bits and gain little"
+    ),
+    **dict.fromkeys(("mean", "adaptive_avg_pool"), "an average is finer than the steps of its input"),
+    "order": "rounding would change the order of close values",
+}
+
+
+def choose_schemes(program: Program) -> bool:
+    """Pick static, dynamic, dynamic per row or float for each op, from the graph and its statistics."""
+    changed = False
+    for node in program.walk():
+        request, entry = program.requests.get(node.name), table.lookup(node)
+        if request is None or entry is None or not request.is_automatic:
+            continue
+        if entry.name in _BETTER_IN_FLOAT and request.scheme is Scheme.STATIC:
+            program.requests[node.name] = replace(
+                request, scheme=Scheme.FLOAT, reason=_BETTER_IN_FLOAT[entry.name]
+            )
+        elif entry.name == "linear" and not entry.refusal(node):
+            program.requests[node.name] = _for_linear(node, request, program)
+        changed |= program.requests[node.name] != request
+    return changed
+
+
+def _for_linear(node: Node, request: Request, program: Program) -> Request:
+    run = program.evidence.runs.get(node.name)
+    rows = math.prod(run.input_shape[:-1]) if run else None
+    dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=rows != 1)
+    if run is None:
+        return replace(dynamic, reason="calibration never ran it") if program.evidence.calibrated else dynamic
+    if (sqnr := _static_sqnr(node, program)) is None:
+        return request if request.scheme is Scheme.STATIC else dynamic
+    if sqnr < _STATIC_SQNR:
+        return replace(dynamic, reason=f"one range for all inputs would leave only {sqnr:.0f} dB")
+    return request
+
+
+def _static_sqnr(node: Node, program: Program) -> float | None:
+    """The input's power over its rounding noise, with each channel weighed by the weights that read it."""
+    profile = program.evidence.profiles.get(operand_key(node.name, 0))
+    if profile is None:
+        return None
+    low, high = profile.limits
+    energy = node.const("weight").detach().float().square().sum(0)
+    signal, noise = (
+        float((profile.power * energy).sum()),
+        ((high - low) / LEVELS) ** 2 / 12 * float(energy.sum()),
+    )
+    return 10 * math.log10(signal / noise) if signal > 0 and noise > 0 else None

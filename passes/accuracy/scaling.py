@@ -1,0 +1,198 @@
+"""Moves range between activations and weights, channel by channel.
+
+Dividing an activation's channel by s, and multiplying the weights that read it by s, changes no
+float result. But one wide channel no longer sets the step for all the others. ``factors`` picks s.
+
+``equalize_channels`` folds the division into the layers that make the activation, through any ops
+that commute with it. ``smooth_activations`` serves the remaining linear layers with a multiply.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..bridge.assembler import identity
+from ..ir import Builder, Constant, Node, Value
+from ..ops import kinds, table, weights
+from ..planning.evidence import operand_key, result_key
+from ..planning.request import Request, Scheme
+from ..program import Program
+from . import factors
+from .profiles import layer_axis
+
+_POINTWISE = kinds.aten("relu leaky_relu contiguous")
+_OVER_IMAGES = kinds.POOLS | kinds.UPSAMPLES
+_SMOOTHING = Request(Scheme.FLOAT, pinned=True, reason="it smooths the input of the linear layers after it")
+
+
+@dataclass
+class _Family:
+    """Values that must be scaled alike, with the layers that make them and that read them."""
+
+    axis: int
+    values: list[Value] = field(default_factory=list)
+    makers: list[Node] = field(default_factory=list)
+    readers: list[Node] = field(default_factory=list)
+
+
+def equalize_channels(program: Program) -> bool:
+    """Even out activation channels by rescaling the weights on both sides of them."""
+    scaler, seen, changed = _Scaler(program), set[Value](), False
+    for node in program.walk():
+        if scaler.is_reader(node) and node.inputs[0] not in seen:
+            family, is_closed = scaler.family(node)
+            seen.update(family.values)
+            if is_closed and (factor := factors.equalizing(family.readers, program)) is not None:
+                for maker in family.makers:
+                    scaler.divide_output(maker, factor)
+                scaler.apply(family, factor)
+                changed = True
+    return changed
+
+
+def smooth_activations(program: Program) -> bool:
+    """Move the outliers of linear layers' inputs into their weights."""
+    scaler, changed = _Scaler(program), False
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in program.walk():
+        if (
+            node.kind == "aten::linear"
+            and scaler.is_reader(node)
+            and not scaler.aliases.is_written(node.inputs[0])
+        ):
+            if program.requests[node.name].scheme is Scheme.DYNAMIC:
+                groups[node.inputs[0], node.block].append(node)
+    for readers in groups.values():
+        x, family = readers[0].inputs[0], _Family(-1, readers=readers)
+        if (factor := factors.smoothing(readers, program)) is None:
+            continue
+        if set(effects.data_users(x)) == set(readers) and scaler.is_maker(x.node, -1):
+            scaler.divide_output(x.node, factor)
+        else:
+            dtype = readers[0].const("weight").dtype
+            smoothed = Builder(readers[0]).op("aten::mul.Tensor", x, factor.reciprocal().to(dtype))
+            smoothed.node.name = f"{readers[0].name}/smooth"
+            program.requests[smoothed.node.name] = _SMOOTHING
+            x.replace_uses(smoothed, readers)
+        scaler.apply(family, factor)
+        changed = True
+    return changed
+
+
+class _Scaler:
+    def __init__(self, program: Program) -> None:
+        self.program, self.evidence = program, program.evidence
+        self.aliases = Aliases(program)
+        self.uses: dict[Hashable, int] = defaultdict(int)
+        for node in program.walk():
+            if node.kind in kinds.WEIGHTED - {"aten::embedding"} and node.const("weight") is not ...:
+                self.uses[identity(node.const("weight"))] += 1
+
+    def is_layer(self, node: Node) -> bool:
+        """A weight that several ops share must stay one tensor."""
+        entry, request = table.lookup(node), self.program.requests.get(node.name)
+        if node.kind not in kinds.CONVOLUTIONS | {"aten::linear"} or entry is None or entry.refusal(node):
+            return False
+        return not (request and request.literal) and self.uses[identity(node.const("weight"))] <= 1
+
+    def is_reader(self, node: Node) -> bool:
+        return self.is_layer(node) and operand_key(node.name, 0) in self.evidence.profiles
+
+    def is_maker(self, node: Node, axis: int) -> bool:
+        if node.kind == "aten::layer_norm":
+            is_affine = all(isinstance(node.const(name), Tensor) for name in ("weight", "bias"))
+            request = self.program.requests.get(node.name)
+            return axis == -1 and is_affine and not (request and request.literal)
+        return self.is_layer(node) and layer_axis(node) == axis
+
+    def family(self, reader: Node) -> tuple[_Family, bool]:
+        """The family of a layer's input, and whether every way in and out of it is a layer."""
+        axis = layer_axis(reader)
+        assert axis is not None
+        family, pending, is_closed = _Family(axis), [reader.inputs[0]], True
+        seen: set[Value] = set()
+        while pending:
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            family.values.append(value)
+            is_closed &= not self.aliases.is_written(value)
+            if self.is_maker(value.node, axis):
+                family.makers.append(value.node)
+            elif self.commutes(value.node, axis):
+                pending += [operand for operand in value.node.inputs if operand.is_tensor]
+            else:
+                is_closed = False
+            for user in effects.data_users(value):
+                if self.is_reader(user) and layer_axis(user) == (
+                    -1 if value.made_by("aten::flatten") else axis
+                ):
+                    family.readers.append(user)
+                elif self.commutes(user, axis):
+                    pending.append(user.outputs[0])
+                else:
+                    is_closed = False
+        widths = {_input_width(node) for node in family.readers} | {
+            _output_width(node) for node in family.makers
+        }
+        return family, is_closed and len(widths) == 1
+
+    def commutes(self, node: Node, axis: int) -> bool:
+        """Whether scaling the channels of the op's operands scales its result alike."""
+        request = self.program.requests.get(node.name)
+        if (request and request.literal) or any(isinstance(v, Constant) and v.is_tensor for v in node.inputs):
+            return False
+        if node.kind == "aten::flatten":
+            pool = node.inputs[0].made_by("aten::adaptive_avg_pool2d")
+            is_vector = (
+                pool is not None and pool.const("output_size") == [1, 1] and node.const("start_dim") == 1
+            )
+            return is_vector and axis == -3 and all(user.kind == "aten::linear" for user in node.output.users)
+        if node.kind in _OVER_IMAGES:
+            return axis == -1 - int(node.kind[-2])
+        return node.kind in _POINTWISE or (node.kind, node.overload) == ("aten::add", "Tensor")
+
+    def divide_output(self, maker: Node, factor: Tensor) -> None:
+        weight, bias = maker.const("weight"), maker.const("bias")
+        gain = factor.reciprocal().to(weight.dtype)
+        scaled = (
+            weight * gain if maker.kind == "aten::layer_norm" else weights.scale_output_channels(maker, gain)
+        )
+        maker.set_arg("weight", Constant(scaled))
+        if bias is not None:
+            maker.set_arg("bias", Constant(bias * gain))
+
+    def apply(self, family: _Family, factor: Tensor) -> None:
+        for reader in family.readers:
+            reader.set_arg("weight", Constant(_scale_input_channels(reader, factor)))
+            self.evidence.scale_gram(reader.name, factor.reciprocal())
+        self.evidence.rescale(list(_keys(family)), factor.reciprocal(), factors.HEADROOM)
+
+
+def _keys(family: _Family) -> Iterable[str]:
+    yield from (operand_key(reader.name, 0) for reader in family.readers)
+    for value in family.values:
+        yield result_key(value.node.name)
+        for user in value.users:
+            if user not in family.readers:
+                yield operand_key(user.name, user.inputs.index(value))
+
+
+def _input_width(layer: Node) -> int:
+    return int(layer.const("weight").shape[1] * (layer.const("groups") if layer.has_arg("groups") else 1))
+
+
+def _output_width(maker: Node) -> int:
+    return int(maker.const("weight").shape[-1 if maker.kind == "aten::layer_norm" else 0])
+
+
+def _scale_input_channels(layer: Node, factor: Tensor) -> Tensor:
+    weight: Tensor = layer.const("weight").detach()
+    groups = len(factor) // weight.shape[1]
+    shape: Sequence[int] = (groups, 1, -1, *[1] * (weight.dim() - 2))
+    return (torch.unflatten(weight, 0, (groups, -1)) * factor.to(weight.dtype).view(shape)).flatten(0, 1)

@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """Settings that passes read.
+
+    A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
+    the cost model off. The runner passes over the passes in ``skipped``. With ``grams``, calibration
+    also gathers what ``compensate_rounding`` needs.
+    """
+
+    cost_margin: float = 0.0
+    skipped: frozenset[str] = frozenset()
+    grams: bool = False

@@ -1,0 +1,47 @@
+"""The fastest stock kernels on x86-64: oneDNN's, on plain ``uint8`` tensors.
+
+Only ops that gain from 8 bits have kernels here. The rest run in float, which costs little,
+because oneDNN can give float results at no charge.
+"""
+
+import platform
+
+from ...bridge import signatures
+from ...errors import ConfigError
+from ...planning.request import Scheme
+from ...transforms.merge_linears import merge_linears
+from ...transforms.share_ranges import share_concatenated_ranges
+from ..engines import engine_target
+from ..target import Target
+from . import convolution, levels, linear, movement, residuals
+
+_BORROWED = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
+
+
+def is_available() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64") and bool(
+        signatures.find("onednn::qconv_pointwise")
+    )
+
+
+def server_target(quantized_dtypes: bool = True) -> Target:
+    """Without ``quantized_dtypes`` the result neither holds nor creates a quint8 or qint8 tensor."""
+    if not is_available():
+        raise ConfigError('The server target needs torch with oneDNN on x86-64. Use "portable" or "qnnpack".')
+    portable, fbgemm = engine_target("portable"), engine_target("fbgemm")
+    borrowed = {
+        (name, scheme): kernel
+        for (name, scheme), kernel in portable.kernels.items()
+        if name in _BORROWED and (quantized_dtypes or scheme is not Scheme.DYNAMIC)
+    }
+    halves = {key: kernel for key, kernel in fbgemm.kernels.items() if key[1] is Scheme.FLOAT16}
+    small_linear = portable.kernels["linear", Scheme.DYNAMIC] if quantized_dtypes else None
+    return Target(
+        "server",
+        {**borrowed, **halves, **convolution.kernels(), **linear.kernels(small_linear), **movement.kernels()},
+        engine="x86",
+        call_time=50.0,
+        before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
+        after_lowering=[residuals.reuse_residuals],
+        conversions=(levels.quantize, levels.dequantize),
+    )

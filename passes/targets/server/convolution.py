@@ -1,0 +1,67 @@
+"""Convolutions, and batch norm as a depthwise one."""
+
+import torch
+
+from ...ir import Value
+from ...planning.request import Scheme
+from ..match import Match
+from ..target import Candidate, Kernel, Trap
+from . import residuals
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, convolve, parts_of
+
+
+def kernels() -> dict[tuple[str, Scheme], Kernel]:
+    conv_traps = [ASYMMETRIC, Trap("the sum needs a 2-d residual of the same shape", _cannot_sum)]
+    images_only = Trap("only a batch of images is normalized in 8 bits", lambda op: op.rank != 4)
+    tails = (("add", "relu"), ("add",), *ACTIVATION_TAILS)
+    label = "onednn::qconv_pointwise"
+    return {
+        ("conv", Scheme.STATIC): Kernel(label, _convolution, conv_traps, tails, float_output=True),
+        ("batch_norm", Scheme.STATIC): Kernel(
+            label, _batch_norm, [images_only], ACTIVATION_TAILS, float_output=True
+        ),
+    }
+
+
+def _cannot_sum(op: Candidate) -> bool:
+    if len(op.inputs) == 1:
+        return False
+    needs_clamp = len(op.tail) > 1 and op.output is not None and op.output.zero_point != 0
+    is_image = op.node.kind == "aten::conv2d" and op.rank == 4
+    return needs_clamp or not is_image or not residuals.same_shape(*op.tail[0].inputs[:2])
+
+
+def _convolution(match: Match) -> Value:
+    axes, operand = int(match.node.kind[-2]), match.inputs[0].qparams
+    stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
+    margins, padding = (padding, [0] * axes) if operand.zero_point else ([0] * axes, padding)
+    filter_ = Filter(*parts_of(match), stride, padding, dilation, match.node.const("groups")).on(operand)
+    shape = _typical_shape(match, margins)
+    residual = match.inputs[1] if len(match.inputs) > 1 else None
+    activation = next((node for node in match.tail if node.kind != "aten::add"), None)
+
+    def kernel(x: Value) -> Value:
+        if any(margins):
+            sides = [margin for margin in reversed(margins) for _ in range(2)]
+            x = match.build.op("aten::constant_pad_nd", x, sides, operand.zero_point)
+        return convolve(match, x, filter_, shape, activation, match.output, residual)
+
+    return match.batched(axes + 2, kernel)
+
+
+def _typical_shape(match: Match, margins: list[int]) -> list[int] | None:
+    """On some CPUs the best weight layout depends on the input's shape. Any other shape works too."""
+    if match.run is None or len(match.run.input_shape) != len(margins) + 2 or 0 in match.run.input_shape:
+        return None
+    batch, channels, *sizes = match.run.input_shape
+    return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
+
+
+def _batch_norm(match: Match) -> Value:
+    names = ("weight", "bias", "running_mean", "running_var", "eps")
+    gamma, beta, mean, variance, eps = map(match.node.const, names)
+    gain = torch.rsqrt(variance.double() + eps) * (1 if gamma is None else gamma)
+    bias = (0 if beta is None else beta) - mean * gain
+    ones = match.packer.once(("identity", len(gain)), lambda: torch.ones(len(gain), 1, dtype=torch.int8))
+    filter_ = Filter.pointwise(ones, gain, bias, len(gain)).on(match.inputs[0].qparams)
+    return convolve(match, match.x, filter_, None, next(iter(match.tail), None), match.output)

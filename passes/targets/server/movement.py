@@ -1,0 +1,84 @@
+"""Ops that only pick or move levels, and so need no arithmetic."""
+
+from ...ir import Builder, Value
+from ...planning.request import Scheme
+from ..engines.elementwise import same_op
+from ..match import Match
+from ..target import Candidate, Kernel, Trap
+from . import levels
+from .onednn import clamp_limits
+
+_WIDEST_WINDOW = 16
+
+
+def kernels() -> dict[tuple[str, Scheme], Kernel]:
+    nearest_only = Trap(
+        "only nearest 2-d resizing takes uint8", lambda op: op.node.kind != "aten::upsample_nearest2d"
+    )
+    table = {
+        "shape": Kernel("the same aten op", same_op),
+        "upsample": Kernel("aten::upsample_nearest2d", same_op, [nearest_only]),
+        "relu": Kernel("aten::clamp", _clamp),
+        "clamp": Kernel("aten::clamp", _clamp),
+        "pad": Kernel("aten::constant_pad_nd", _pad),
+        "cat": Kernel("aten::cat", _cat),
+        "max_pool": Kernel(
+            "aten::maximum", _max_pool, [Trap("its window is too wide or overhangs", _is_awkward)]
+        ),
+    }
+    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+
+
+def _clamp(match: Match) -> Value:
+    low, high = clamp_limits(match.node, match.output)
+    return match.x if low is None and high is None else match.build.op("aten::clamp", match.x, low, high)
+
+
+def _pad(match: Match) -> Value:
+    return match.build.op("aten::constant_pad_nd", match.x, match.node.arg("pad"), match.output_args[1])
+
+
+def _cat(match: Match) -> Value:
+    assert match.output is not None
+    parts = [levels.requantize(match.build, x.value, x.qparams, match.output) for x in match.inputs]
+    return match.build.op("aten::cat", parts, match.node.arg("dim"))
+
+
+def _windows(op: Match | Candidate) -> list[tuple[int, int, int, int]]:
+    """The size, stride, padding and dilation on each axis."""
+    axes = int(op.node.kind[-2])
+    size, stride, padding, dilation = map(op.node.const, ("kernel_size", "stride", "padding", "dilation"))
+    settings = [
+        values * axes if len(values) == 1 else values for values in (size, stride or size, padding, dilation)
+    ]
+    return list(zip(*settings, strict=True))
+
+
+def _is_awkward(op: Candidate) -> bool:
+    rounds_up = op.node.const("ceil_mode")
+    return any(
+        size > _WIDEST_WINDOW or (rounds_up and dilation * (size - 1) + 1 < padding + stride)
+        for size, stride, padding, dilation in _windows(op)
+    )
+
+
+def _max_pool(match: Match) -> Value:
+    """Torch cannot pool channels-last uint8, so take maxima of shifted slices, axis by axis."""
+    build, x, windows = match.build, match.x, _windows(match)
+    overhang = match.node.const("ceil_mode")
+    sides = [side for _, stride, pad, _ in reversed(windows) for side in (pad, pad + overhang * (stride - 1))]
+    if any(sides):
+        x = build.op("aten::constant_pad_nd", x, sides, 0)
+    for axis, (size, stride, _, dilation) in enumerate(windows, -len(windows)):
+        x = _running_maximum(build, x, axis, size, stride, dilation)
+    return x
+
+
+def _running_maximum(build: Builder, x: Value, axis: int, size: int, stride: int, dilation: int) -> Value:
+    result, *others = (
+        build.op("aten::slice.Tensor", x, axis, tap * dilation, (tap + 1 - size) * dilation or None, stride)
+        for tap in range(size)
+    )
+    for other in others:
+        result = build.op("aten::maximum", result, other)
+    return result

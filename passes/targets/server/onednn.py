@@ -1,0 +1,133 @@
+"""Calls oneDNN's 8-bit convolution, which every kernel of this target is built on.
+
+oneDNN is fast only when no zero point is involved, so all that is linear is folded into the
+per-channel gain and the bias. With levels q, weight levels w, and an output of scale t and zero point u:
+
+    y = s * sw * sum(w * (q - z)) + b
+    y / t + u = (s * sw / t) * sum(w * q) + (b - s * sw * z * sum(w)) / t + u
+
+A convolution that pads would pad with level 0 rather than z, so its input is padded beforehand.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...ir import Node, Value, constant
+from ...numerics import LEVELS, QParams, QuantizedWeight
+from ...planning import traits
+from ...planning.request import Request
+from ...transforms.layout import CHANNELS_LAST
+from ..match import Match, Operand
+from ..target import Trap
+
+ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
+
+_CURVES = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
+
+
+def _is_symmetric(request: Request) -> bool:
+    return request.weight is None or (
+        traits.is_signed(request.weight) and traits.is_symmetric(request.weight)
+    )
+
+
+ASYMMETRIC = Trap("oneDNN takes only symmetric, signed weights", lambda op: not _is_symmetric(op.request))
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A convolution as ``gain * sum(levels * q) + bias`` per output channel."""
+
+    levels: torch.Tensor
+    gain: torch.Tensor
+    bias: torch.Tensor
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int = 1
+
+    @classmethod
+    def pointwise(
+        cls, levels: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor, groups: int = 1
+    ) -> "Filter":
+        return cls(levels[:, :, None, None], gain, bias, [1, 1], [0, 0], [1, 1], groups)
+
+    def on(self, operand: QParams) -> "Filter":
+        """This filter of real values, as one of the operand's levels."""
+        gain = self.gain * operand.scale
+        sums = self.levels.flatten(1).sum(1) if operand.zero_point else 0
+        return replace(self, gain=gain, bias=self.bias - gain * operand.zero_point * sums)
+
+    def into(self, output: QParams) -> "Filter":
+        return replace(self, gain=self.gain / output.scale, bias=self.bias / output.scale + output.zero_point)
+
+
+def parts_of(match: Match) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A layer's weight levels, and its scale and bias per output channel in float64."""
+    (weight,) = match.weights
+    assert isinstance(weight, QuantizedWeight)
+    channels = len(weight.levels)
+    bias = torch.zeros(channels) if match.bias is None else match.bias.detach()
+    return weight.levels, weight.scale.double().expand(channels), bias.double()
+
+
+def convolve(
+    match: Match,
+    x: Value,
+    filter_: Filter,
+    typical_shape: list[int] | None,
+    activation: Node | None = None,
+    output: QParams | None = None,
+    residual: Operand | None = None,
+) -> Value:
+    """Apply a filter of levels, add ``residual``, then ``activation``. Without ``output`` it gives floats."""
+    post_op, limits, rounding = "none", [], (1.0, 0)
+    if activation is not None and activation.kind in _CURVES:
+        post_op = _CURVES[activation.kind]
+        rounding = (output.scale, output.zero_point) if output else rounding
+    else:
+        if residual is not None:
+            offset = residual.qparams.scale * residual.qparams.zero_point
+            filter_ = replace(filter_, bias=filter_.bias - offset)
+        filter_ = filter_.into(output) if output else filter_
+        post_op, limits = _clamp(activation, output)
+
+    build, channels = match.build, len(filter_.levels)
+    geometry = (filter_.stride, filter_.padding, filter_.dilation, filter_.groups)
+    unit_scales = match.packer.once(("ones", channels), lambda: torch.ones(channels))
+    zero_points = match.packer.once(("zeros", channels), lambda: torch.zeros(channels, dtype=torch.int64))
+    packed = match.packer.pack(
+        build, "onednn::qconv_prepack", filter_.levels, unit_scales, 1.0, 0, *geometry, typical_shape
+    )
+    weight = (x, 1.0, 0, packed, filter_.gain.float(), zero_points)
+    settings = (filter_.bias.float(), *geometry, *rounding, None if output else torch.float32)
+    if residual is None:
+        return build.op("onednn::qconv_pointwise", *weight, *settings, post_op, limits, "")
+    assert output is not None and post_op == "none"
+    # The kernel overwrites the residual. ``reuse_residuals`` drops the copy where that is safe.
+    accumulator = build.op("aten::clone", residual.value, memory_format=CHANNELS_LAST[4])
+    summing = (residual.qparams.scale / output.scale, 0, "sum", 1.0, "none", [], "")
+    return build.op("onednn::qconv2d_pointwise.binary", *weight, accumulator, *settings, *summing)
+
+
+def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:
+    """The limits of a ReLU or a clamp, as levels if there is an ``output``. None means no limit."""
+    limits = [0.0, None] if node.kind == "aten::relu" else [constant(value) for value in node.inputs[1:]]
+    if output is None:
+        return limits[0], limits[1]
+    low, high = (
+        None if limit is None else round(min(max(limit / output.scale + output.zero_point, 0), LEVELS))
+        for limit in limits
+    )
+    return low or None, None if high == LEVELS else high
+
+
+def _clamp(activation: Node | None, output: QParams | None) -> tuple[str, list[float]]:
+    """Converting to uint8 saturates, which is often all the clamping that is needed."""
+    low, high = clamp_limits(activation, output) if activation else (None, None)
+    if high is None and not low:
+        return "none" if low is None else "relu", []
+    widest = torch.finfo(torch.float32).max
+    return "hardtanh", [-widest if low is None else float(low), widest if high is None else float(high)]

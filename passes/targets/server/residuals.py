@@ -1,0 +1,128 @@
+"""What makes oneDNN's in-place residual sum safe: equal shapes, and a residual that is dead afterwards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...analysis import effects
+from ...bridge import signatures
+from ...ir import Node, Value
+from ...ops import kinds
+from ...program import Program
+
+_FARTHEST_ANCESTOR = 32
+_SAME_SHAPE = kinds.ACTIVATIONS | kinds.aten("batch_norm group_norm instance_norm clone contiguous")
+_BINARY = "onednn::qconv2d_pointwise"
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """An image's shape in terms of an ancestor's: the same batch, and on each axis
+    ``(size + offset) // stride``. ``channels`` is None while they are the ancestor's."""
+
+    channels: int | None = None
+    axes: tuple[tuple[int, int], ...] = ((0, 1), (0, 1))
+
+    def through(self, node: Node) -> "_Shape":
+        """The same shape in terms of the input of ``node``, a convolution or a pool."""
+        is_conv = node.kind == "aten::conv2d"
+        window = list(node.const("weight").shape[2:]) if is_conv else node.const("kernel_size")
+        dilation = node.const("dilation") if node.has_arg("dilation") else [1]
+        settings = (window, node.const("stride") or window, node.const("padding"), dilation)
+        axes = []
+        for (offset, stride), size, step, pad, gap in zip(
+            self.axes, *((s * 2)[:2] for s in settings), strict=True
+        ):
+            axes.append((2 * pad - gap * (size - 1) - 1 + step + offset * step, step * stride))
+        channels = len(node.const("weight")) if is_conv and self.channels is None else self.channels
+        return _Shape(channels, tuple(axes))
+
+
+def same_shape(first: Value, second: Value) -> bool:
+    """Whether two images have equal shapes for every input, as they come from one ancestor alike."""
+    known = dict(_ancestors(first))
+    for ancestor, shape in _ancestors(second):
+        if ancestor in known:
+            shapes = {
+                replace(s, channels=s.channels or _channels(ancestor)) for s in (shape, known[ancestor])
+            }
+            return len(shapes) == 1
+    return False
+
+
+def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
+    shape = _Shape()
+    for _ in range(_FARTHEST_ANCESTOR):
+        yield value, shape
+        node = value.node
+        if node.kind in ("aten::conv2d", "aten::max_pool2d", "aten::avg_pool2d"):
+            if any(v.node.kind != "prim::Constant" for v in node.inputs[1:]):
+                return
+            if node.has_arg("ceil_mode") and node.const("ceil_mode"):
+                return
+            shape, value = shape.through(node), node.inputs[0]
+        elif node.kind in _SAME_SHAPE or (node.kind in kinds.BROADCASTING and node.overload == "Scalar"):
+            value = node.inputs[0]
+        elif node.kind == "aten::mul" and (gated := _gated(node)) is not None:
+            value = gated
+        else:
+            return
+
+
+def _gated(product: Node) -> Value | None:
+    """The x of ``x * gate``, where the gate has one value per channel of x, computed from x's mean."""
+    for x, gate in (product.inputs, product.inputs[::-1]):
+        *_, (source, shape) = _ancestors(gate)
+        pool = source.made_by("aten::adaptive_avg_pool2d", "aten::mean")
+        if pool is None or pool.inputs[0] is not x or shape.axes != _Shape().axes:
+            continue
+        if pool.kind == "aten::mean":
+            is_global = (
+                pool.has_arg("dim") and pool.const("dim") in ([2, 3], [-2, -1]) and pool.const("keepdim")
+            )
+        else:
+            is_global = pool.const("output_size") == [1, 1]
+        if is_global is True and shape.channels in (None, _channels(x)):
+            return x
+    return None
+
+
+def _channels(value: Value) -> int | None:
+    """From a convolution that takes the image, or else from one that made it."""
+    for user in value.users:
+        if user.kind == "aten::conv2d" and user.inputs[0] is value and user.const("weight") is not ...:
+            if user.const("groups") is not ... and user.block is value.node.block:
+                return int(user.const("weight").shape[1] * user.const("groups"))
+    return next((shape.channels for _, shape in _ancestors(value) if shape.channels), None)
+
+
+def reuse_residuals(program: Program) -> bool:
+    """Let a sum overwrite its residual rather than a copy, where nothing needs the residual later."""
+    changed = False
+    order = {node: index for index, node in enumerate(program.walk())}
+    for node in program.walk():
+        copy = (
+            node.arg("qaccum").made_by("aten::clone")
+            if node.kind == _BINARY and node.has_arg("qaccum")
+            else None
+        )
+        if copy is None:
+            continue
+        residual = copy.inputs[0]
+        others = [user for user in effects.data_users(residual) if user is not copy]
+        is_own = residual.node.kind.startswith("onednn::") or residual.node.kind in (
+            "aten::maximum",
+            "aten::cat",
+        )
+        is_dead = all(_only_reads(user) and order.get(user, len(order)) < order[copy] for user in others)
+        if is_own and is_dead and residual.node.block is node.block:
+            if residual.node.kind.startswith("onednn::"):
+                copy.replace_with(residual)
+            else:
+                copy.kind, copy.signature = "aten::contiguous", signatures.find("aten::contiguous")
+            changed = True
+    return changed
+
+
+def _only_reads(user: Node) -> bool:
+    # A cast of uint8 to float copies, though its schema allows it not to.
+    return effects.returns_fresh_tensors(user) or user.kind == "aten::to"

@@ -1,0 +1,56 @@
+"""Adds to a prepared model the per-channel profilers that the accuracy passes need."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..accuracy import profiles
+from ..bridge.assembler import Slot
+from ..ir import Builder, Value
+from ..ops import table
+from ..planning.evidence import Evidence, operand_key, result_key
+from ..planning.plan import Plan
+from ..program import Program
+from .recorders import SCOPE, call_module, script
+
+
+def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
+    """Profile each layer's input and each observed result. Return the manifest's part on them."""
+    nodes = program.named_nodes()
+    blanks: dict[int, Slot] = {}
+    by_value: dict[tuple[Value, object, int], str] = {}
+    by_key: dict[str, str] = {}
+    grams: dict[str, str] = {}
+
+    def attach(key: str, value: Value, axis: int, build: Builder) -> None:
+        place = (value, build.anchor.block, axis)
+        if place not in by_value:
+            if axis not in blanks:
+                blanks[axis] = Slot.of_module(script(profiles.Profiler(axis)))
+            path = by_value[place] = f"{SCOPE}.profilers.{len(by_value)}"
+            program.state[path] = blanks[axis]
+            call_module(program, build, path, value)
+        by_key[key] = by_value[place]
+
+    for decision in plan.quantized():
+        node, last = nodes[decision.name], nodes[decision.last]
+        if program.requests[decision.name].literal:
+            continue
+        if (axis := profiles.layer_axis(node)) is not None:
+            attach(operand_key(node.name, 0), node.inputs[0], axis, Builder(node))
+            if program.options.grams and profiles.has_gram(node):
+                path = grams[node.name] = f"{SCOPE}.grams.{len(grams)}"
+                program.state[path] = Slot.of_module(script(profiles.GramProfiler(node)))
+                call_module(program, Builder(node), path, node.inputs[0])
+        entry = table.lookup(node)
+        if decision.output and entry and entry.derive is None:
+            if (axis := profiles.channel_axis(last.outputs[0])) is not None:
+                attach(result_key(last.name), last.outputs[0], axis, Builder.after(last))
+    return {"profilers": by_key, "grams": grams}
+
+
+def read_profilers(evidence: Evidence, content: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
+    read = {path: profiles.read_profiler(modules[path]) for path in set(content["profilers"].values())}
+    evidence.profiles = {
+        key: profile for key, path in content["profilers"].items() if (profile := read[path])
+    }
+    evidence.grams = {name: modules[path].sums for name, path in content["grams"].items()}

@@ -1,0 +1,59 @@
+"""Gives the operands of a concatenation its own range, so that joining them is a plain copy."""
+
+from ..analysis import effects
+from ..ir import Node, Value
+from ..ops import table
+from ..ops.entry import shared
+from ..planning.evidence import result_key
+from ..program import Program
+
+
+def share_concatenated_ranges(program: Program) -> bool:
+    """An operand that only concatenations use would be rounded to their range in any case."""
+    observations, changed = program.evidence.observations, False
+    for cats, makers in _families(program):
+        seen = [observations.get(result_key(cat.name)) for cat in cats]
+        usable = [each for each in seen if each is not None and each.finite and each.dtype is not None]
+        if len(usable) == len(cats) and not any(program.requests[cat.name].literal for cat in cats):
+            low, high = (
+                pick(each.qparams.limits[end] for each in usable) for end, pick in enumerate((min, max))
+            )
+            common = usable[0].with_range(low, high)
+            for node in (*cats, *makers):
+                own = observations.get(result_key(node.name))
+                if own is not None and own.finite and own.dtype == common.dtype:
+                    observations[result_key(node.name)] = common
+            changed = True
+    return changed
+
+
+def _families(program: Program) -> list[tuple[list[Node], list[Node]]]:
+    """Concatenations that have operands in common, and the ops that make those operands."""
+    family_of: dict[Node, tuple[list[Node], list[Node]]] = {}
+    families = []
+    for cat in program.walk():
+        entry = table.lookup(cat)
+        if entry is None or entry.name != "cat" or cat.name not in program.requests:
+            continue
+        makers = [maker for value in entry.activations(cat) if (maker := _maker(value))]
+        family = next((family_of[maker] for maker in makers if maker in family_of), None)
+        if family is None:
+            families.append(family := ([], []))
+        family[0].append(cat)
+        family[1].extend(maker for maker in makers if maker not in family_of)
+        family_of.update({maker: family_of.get(maker, family) for maker in makers})
+    return families
+
+
+def _maker(value: Value) -> Node | None:
+    """The op whose result's range the value has, if concatenations alone use it."""
+    users = effects.data_users(value)
+    if not all(
+        u.kind == "prim::ListConstruct" and [c.kind for c in u.output.users] == ["aten::cat"] for u in users
+    ):
+        return None
+    while (entry := table.lookup(value.node)) and entry.derive is shared and entry.name != "relu":
+        value = value.node.inputs[0]
+        if len(effects.data_users(value)) > 1:
+            return None
+    return value.node if value.node.name else None

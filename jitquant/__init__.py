@@ -1,6 +1,6 @@
 """Turns a TorchScript model into a smaller, faster int8 TorchScript model."""
 
-from .api import quantize
+from .api import calibrate, prepare, quantize
 from .config import Rule, load_recipe, save_recipe
 from .data import ImageFormat, read_samples
 from .drop_in import (
@@ -29,6 +29,7 @@ from .observers import (
 )
 from .on_device import quantize_ondevice_dynamic_jit
 from .passes.errors import (
+    BudgetError,
     CalibrationError,
     ConfigError,
     JitquantError,
@@ -64,10 +65,12 @@ from .qconfig import (
     per_channel_dynamic_qconfig,
 )
 from .reports import Comparison, Explanation, compare, explain
+from .sharding import merge_calibration, sync_calibration
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BudgetError",
     "CalibrationError",
     "Comparison",
     "ConfigError",
@@ -92,6 +95,7 @@ __all__ = [
     "RecordingObserver",
     "Rule",
     "VerificationError",
+    "calibrate",
     "compare",
     "convert_dynamic_jit",
     "convert_jit",
@@ -116,7 +120,9 @@ __all__ = [
     "get_default_qat_qconfig",
     "get_default_qconfig",
     "load_recipe",
+    "merge_calibration",
     "per_channel_dynamic_qconfig",
+    "prepare",
     "prepare_dynamic_jit",
     "prepare_jit",
     "prepare_qat_jit",
@@ -128,5 +134,6 @@ __all__ = [
     "save_recipe",
     "script_qconfig",
     "script_qconfig_dict",
+    "sync_calibration",
     "update_bn_stats",
 ]

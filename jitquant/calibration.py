@@ -21,8 +21,6 @@ from .passes.ir.printer import show_data
 
 Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[Any], Any]
 
-_KEPT_PER_METHOD = 2
-
 
 @dataclass(frozen=True)
 class Call:
@@ -55,9 +53,15 @@ def inference() -> Iterator[None]:
         yield
 
 
-def calibrate(prepared: ScriptModule, calibration: Calibration, progress: bool = False) -> list[Call]:
-    """Feed the samples through, one at a time, and return the first few calls of each method."""
-    recorder = _Recorder(prepared)
+def feed(
+    prepared: ScriptModule,
+    calibration: Calibration,
+    progress: bool = False,
+    keep: int = 2,
+    may_be_empty: bool = False,
+) -> list[Call]:
+    """Run the samples, one at a time, and return the first ``keep`` calls of each method."""
+    recorder = _Recorder(prepared, keep)
     if callable(calibration) and not isinstance(calibration, Iterable):
         with inference():
             calibration(recorder)
@@ -65,7 +69,7 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, progress: bool =
         with inference():
             for call in shown_calls(prepared, calibration, "calibrating", progress):
                 recorder.run(call.copy())
-    if not recorder.count:
+    if not (recorder.count or may_be_empty):
         raise CalibrationError(
             "The calibration data is empty. Give at least one sample (100 is typical), or none at all "
             "for dynamic quantization."
@@ -134,8 +138,8 @@ def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels
 class _Recorder:
     """Stands in for the prepared model, to count its calls and to explain their failures."""
 
-    def __init__(self, model: ScriptModule) -> None:
-        self._model = model
+    def __init__(self, model: ScriptModule, keep: int) -> None:
+        self._model, self._keep = model, keep
         self.count = 0
         self.kept: list[Call] = []
 
@@ -149,7 +153,7 @@ class _Recorder:
 
     def run(self, call: Call) -> Any:
         index, self.count = self.count, self.count + 1
-        if sum(kept.method == call.method for kept in self.kept) < _KEPT_PER_METHOD:
+        if sum(kept.method == call.method for kept in self.kept) < self._keep:
             self.kept.append(call.copy())
         try:
             result = getattr(self._model, call.method)(*call.args, **call.kwargs)

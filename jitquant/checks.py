@@ -19,6 +19,7 @@ from .passes.planning.request import Scheme
 from .passes.targets.packing import using_engine
 from .passes.transforms.shadow import Error, interrupted_op, read_meter
 
+SAMPLES = 2
 POOR_SQNR = 15.0
 
 # A kernel may round a value the other way; one without a step may differ by its own rounding.
@@ -108,7 +109,7 @@ def _pairs(expected: Any, actual: Any) -> Iterator[tuple[torch.Tensor, torch.Ten
         if isinstance(actual, torch.Tensor) and actual.dtype != expected.dtype:
             raise VerificationError(f"An output changed from {expected.dtype} to {actual.dtype}. {_REPORT}")
         if expected.is_floating_point() and not expected.is_nested:
-            yield expected, actual if isinstance(actual, torch.Tensor) else None
+            yield expected.detach(), actual.detach() if isinstance(actual, torch.Tensor) else None
     elif isinstance(expected, dict | list | tuple):
         wanted, given = (x if isinstance(x, dict) else dict(enumerate(x or ())) for x in (expected, actual))
         for key, item in wanted.items():

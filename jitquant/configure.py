@@ -97,3 +97,15 @@ def _by_name(rule: Rule, automatic: Request) -> Request:
         return replace(automatic, scheme=Scheme.STATIC, pinned=True, reason="")
     per_row = rule.use == "dynamic-per-row"
     return Request(Scheme.DYNAMIC if per_row else Scheme(rule.use), per_row=per_row, pinned=True)
+
+
+def rules_for(program: Program) -> list[Rule]:
+    """Rules that pin each layer to the scheme that it now has."""
+    rules = []
+    for node in program.walk():
+        request, entry = program.requests.get(node.name), table.lookup(node)
+        if request and entry and entry.weights and not request.literal and not entry.refusal(node):
+            scheme = request.scheme if request.scheme in (*entry.schemes, Scheme.FLOAT) else entry.schemes[0]
+            use = None if scheme is Scheme.FLOAT else "dynamic-per-row" if request.per_row else str(scheme)
+            rules.append(Rule(use, name=node.name, bits=request.bits))
+    return rules

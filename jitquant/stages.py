@@ -24,12 +24,16 @@ def simplify(
     return program
 
 
-def plan(program: Program, dump: Dump | None = None) -> None:
+def check_calibrated(program: Program) -> None:
     if program.evidence.observations and not program.evidence.calibrated:
         raise CalibrationError(
             "Nothing was calibrated: the prepared model was never run. Run it on some typical inputs "
             "before converting it, or use dynamic quantization, which needs no data."
         )
+
+
+def plan(program: Program, dump: Dump | None = None) -> None:
+    check_calibrated(program)
     run(program, (*pipelines.CHOOSE, *pipelines.PLAN), dump)
 
 

@@ -17,6 +17,10 @@ class ConfigError(JitquantError, ValueError):
     """A qconfig, target or option cannot be used."""
 
 
+class BudgetError(JitquantError, ValueError):
+    """The accuracy budget cannot be met."""
+
+
 class PassError(JitquantError, RuntimeError):
     """A pass failed or left invalid IR. The message names the pass."""
 

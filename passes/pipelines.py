@@ -2,6 +2,7 @@
 
 from .accuracy.bias import correct_bias
 from .accuracy.choose import choose_schemes
+from .accuracy.ranges import search_ranges
 from .accuracy.rounding import compensate_rounding
 from .accuracy.scaling import equalize_channels, smooth_activations
 from .bridge import native
@@ -28,6 +29,7 @@ for _python_pass in (
     canonicalize,
     fold_batch_norm,
     insert_observers,
+    search_ranges,
     choose_schemes,
     apply_cost_model,
     equalize_channels,
@@ -49,8 +51,9 @@ for _native_pass in (native.cancel_requantization, native.fuse_relu, native.remo
 # Leaves the float results as they were, in the simplest graph.
 SIMPLIFY = ("freeze", "canonicalize", "fold_batch_norm", "fold_constants")
 # Calibration may have shown more batch norms to be foldable.
-CHOOSE = ("fold_batch_norm", "choose_schemes", "apply_cost_model")
+CHOOSE = ("fold_batch_norm", "search_ranges", "choose_schemes", "apply_cost_model")
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
 ROUND = ("quantize_weights", "compensate_rounding", "correct_bias")
 REFERENCE = (*ROUND, "preserve_layout", "insert_quantization")
+OPTIONAL = ("search_ranges", "equalize_channels", "smooth_activations", "correct_bias", "compensate_rounding")
 NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..passes.errors import ConfigError
 from ..passes.numerics import SMALLEST_SCALE
+from .merging import load_merged, merged_state
 
 _LEVELS = {
     torch.quint8: (0, 255),
@@ -37,6 +38,11 @@ class Observer(nn.Module):
     @classmethod
     def with_args(cls, **arguments: Any) -> Factory:
         return Factory(cls, **arguments)
+
+    @torch.jit.unused
+    def merge(self, other: nn.Module) -> None:
+        """Take in what a like observer has seen."""
+        load_merged(self, merged_state(self.state_dict(), other.state_dict()))
 
     @torch.jit.unused
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..passes.errors import ConfigError
 from .base import finite_values
+from .merging import coarsened
 from .minmax import MinMaxObserver
 
 
@@ -57,12 +58,6 @@ class _Histogram(MinMaxObserver):
         """Each bin's lower edge, then the last one's upper edge."""
         positions = torch.arange(self.bins + 1, dtype=torch.float64) - self.bins // 2
         return positions * 2.0 ** int(self.exponent)
-
-
-def coarsened(counts: Tensor, doublings: int) -> Tensor:
-    half = counts.numel() // 2
-    positions = (torch.arange(counts.numel()) - half) >> min(doublings, 32)
-    return torch.zeros_like(counts).index_add_(0, positions + half, counts)
 
 
 class HistogramObserver(_Histogram):

@@ -164,6 +164,7 @@ class _Scaler:
             weight * gain if maker.kind == "aten::layer_norm" else weights.scale_output_channels(maker, gain)
         )
         maker.set_arg("weight", Constant(scaled))
+        self.evidence.rescaled |= {maker.name}
         if bias is not None:
             maker.set_arg("bias", Constant(bias * gain))
 

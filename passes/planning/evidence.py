@@ -45,6 +45,9 @@ class Observation:
     def with_range(self, low: float, high: float) -> Observation:
         return replace(self, limits=(low, high))
 
+    def with_own_range(self) -> Observation:
+        return replace(self, limits=None)
+
     @functools.cached_property
     def qparams(self) -> QParams:
         if self.limits is not None:
@@ -65,6 +68,10 @@ def result_key(op: str) -> str:
     return f"{op}>"
 
 
+def op_of(key: str) -> str:
+    return key[:-1] if key.endswith(">") else key.rpartition("<")[0]
+
+
 @dataclass
 class Evidence:
     """``runs`` and ``grams`` are keyed by op name, and the others by ``operand_key`` and ``result_key``."""
@@ -74,6 +81,7 @@ class Evidence:
     observations: dict[str, Observation] = field(default_factory=dict)
     profiles: dict[str, Profile] = field(default_factory=dict)
     grams: dict[str, torch.Tensor] = field(default_factory=dict)
+    rescaled: frozenset[str] = frozenset()
 
     def copy(self) -> Evidence:
         tables = {name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)}
@@ -84,6 +92,7 @@ class Evidence:
 
         Their histograms no longer hold, so each range becomes the extremes times ``headroom``.
         """
+        self.rescaled |= set(map(op_of, keys))
         before = {key: self.profiles.pop(key) for key in keys if key in self.profiles}
         before = {key: profile for key, profile in before.items() if profile.mean.shape == gain.shape}
         self.profiles.update({key: profile.scaled(gain) for key, profile in before.items()})

@@ -15,7 +15,8 @@ class Decision:
 
     ``inputs`` and ``output`` are keys of ``Plan.sites``. A static op with no ``output`` gives floats.
     ``reason`` says why the op did not get the scheme that was asked for. ``macs`` is the number of
-    multiply-adds in one call, which is 0 without calibration.
+    multiply-adds in one call, which is 0 without calibration. A ``rescaled`` layer's channels were
+    equalized or smoothed, so its ranges and weights are not the float model's.
     """
 
     name: str
@@ -30,6 +31,8 @@ class Decision:
     kernel: str = ""
     macs: int = 0
     weight_bytes: int = 0
+    per_row: bool = False
+    rescaled: bool = False
 
     @property
     def last(self) -> str:

@@ -233,6 +233,8 @@ class _Planner:
 
     def commit(self, group: _Group, scheme: Scheme, decision: Decision) -> None:
         decision.scheme, decision.inputs, decision.output = scheme, group.inputs, group.output
+        decision.per_row = scheme is Scheme.DYNAMIC and group.request.per_row
+        decision.rescaled = decision.name in self.evidence.rescaled
         decision.fused = [node.name for node in group.tail]
         self.absorbed.update(group.tail)
         self.plan.sites.update(group.sites)

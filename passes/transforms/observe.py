@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from .. import manifest, probes
+from ..accuracy.ranges import start_from_extremes
 from ..bridge import types
 from ..bridge.assembler import Slot, private_state
 from ..errors import JitquantWarning, ModelError
@@ -169,6 +170,7 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
         {key: seen[path] for key, path in content["probes"].items()},
     )
     read_profilers(program.evidence, content, modules)
+    start_from_extremes(program)
     freeze(program)
     _lend_to_helper_methods(program)
     return program

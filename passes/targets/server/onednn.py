@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...bridge import types
 from ...ir import Node, Value, constant
 from ...numerics import LEVELS, QParams, QuantizedWeight
 from ...planning import traits
@@ -101,10 +102,11 @@ def convolve(
     packed = match.packer.pack(
         build, "onednn::qconv_prepack", filter_.levels, unit_scales, 1.0, 0, *geometry, typical_shape
     )
+    arguments = build.node("prim::ListConstruct", limits, [types.OPTIONAL_NUMBERS]).output
     weight = (x, 1.0, 0, packed, filter_.gain.float(), zero_points)
     settings = (filter_.bias.float(), *geometry, *rounding, None if output else torch.float32)
     if residual is None:
-        return build.op("onednn::qconv_pointwise", *weight, *settings, post_op, limits, "")
+        return build.op("onednn::qconv_pointwise", *weight, *settings, post_op, arguments, "")
     assert output is not None and post_op == "none"
     # The kernel overwrites the residual. ``reuse_residuals`` drops the copy where that is safe.
     accumulator = build.op("aten::clone", residual.value, memory_format=CHANNELS_LAST[4])

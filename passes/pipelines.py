@@ -17,6 +17,7 @@ from .transforms.layout import preserve_layout
 from .transforms.lower import lower
 from .transforms.observe import insert_observers
 from .transforms.plan import legalize, plan
+from .transforms.pooled_convolutions import linearize_pooled_convolutions
 from .transforms.quantize_weights import quantize_weights
 from .transforms.reference import insert_quantization
 from .transforms.shadow import shadow
@@ -29,6 +30,7 @@ for _python_pass in (
     canonicalize,
     fold_batch_norm,
     insert_observers,
+    linearize_pooled_convolutions,
     search_ranges,
     choose_schemes,
     apply_cost_model,
@@ -51,7 +53,13 @@ for _native_pass in (native.cancel_requantization, native.fuse_relu, native.remo
 # Leaves the float results as they were, in the simplest graph.
 SIMPLIFY = ("freeze", "canonicalize", "fold_batch_norm", "fold_constants")
 # Calibration may have shown more batch norms to be foldable.
-CHOOSE = ("fold_batch_norm", "search_ranges", "choose_schemes", "apply_cost_model")
+CHOOSE = (
+    "fold_batch_norm",
+    "linearize_pooled_convolutions",
+    "search_ranges",
+    "choose_schemes",
+    "apply_cost_model",
+)
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
 ROUND = ("quantize_weights", "compensate_rounding", "correct_bias")
 REFERENCE = (*ROUND, "preserve_layout", "insert_quantization")

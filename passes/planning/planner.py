@@ -23,6 +23,7 @@ from .fusion import fusions
 from .plan import Decision, Plan, Site
 from .request import Request, Scheme
 
+_CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
 _UNKNOWN = Site(QParams(1.0, 0))
 _NOT_ASKED = Request(Scheme.FLOAT, reason="the configuration leaves it in float")
 
@@ -120,7 +121,9 @@ class _Planner:
         kernel = self.target.kernels.get((entry.name, scheme))
         if kernel is None:
             raise _Refusal(f"the {self.target.name} target has no {scheme} kernel for it")
-        for tail in fusions(node, kernel.tails, self.program.requests, self.absorbed):
+        # What a clamp cuts off need not be represented, so its result is the one to observe.
+        clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.literal else []
+        for tail in fusions(node, [*kernel.tails, *clamps], self.program.requests, self.absorbed):
             try:
                 return self.group(_Group(node, entry, request, tail), scheme, kernel)
             except _Refusal:
@@ -218,6 +221,8 @@ class _Planner:
     def observation_of(self, node: Node) -> Observation | None:
         """What was seen of a result, whether for its own sake or as another op's operand."""
         keys = [result_key(node.name), *_operand_keys(node.outputs[0])]
+        if len(users := effects.data_users(node.outputs[0])) == 1 and users[0].kind in _CLAMPS:
+            keys.append(result_key(users[0].name))
         return next((self.evidence.observations[k] for k in keys if k in self.evidence.observations), None)
 
     def observed(self, seen: Observation | None, node: Node) -> Site:

@@ -8,6 +8,7 @@ from ...bridge import signatures
 from ...ir import Node, Value
 from ...ops import kinds
 from ...program import Program
+from ...transforms.pooled_convolutions import pooled_from
 
 _FARTHEST_ANCESTOR = 32
 _SAME_SHAPE = kinds.ACTIVATIONS | kinds.aten("batch_norm group_norm instance_norm clone contiguous")
@@ -62,28 +63,19 @@ def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
             shape, value = shape.through(node), node.inputs[0]
         elif node.kind in _SAME_SHAPE or (node.kind in kinds.BROADCASTING and node.overload == "Scalar"):
             value = node.inputs[0]
-        elif node.kind == "aten::mul" and (gated := _gated(node)) is not None:
+        elif node.kind == "aten::mul" and shape.channels and (gated := _gated(node)) is not None:
             value = gated
         else:
             return
 
 
 def _gated(product: Node) -> Value | None:
-    """The x of ``x * gate``, where the gate has one value per channel of x, computed from x's mean."""
-    for x, gate in (product.inputs, product.inputs[::-1]):
-        *_, (source, shape) = _ancestors(gate)
-        pool = source.made_by("aten::adaptive_avg_pool2d", "aten::mean")
-        if pool is None or pool.inputs[0] is not x or shape.axes != _Shape().axes:
-            continue
-        if pool.kind == "aten::mean":
-            is_global = (
-                pool.has_arg("dim") and pool.const("dim") in ([2, 3], [-2, -1]) and pool.const("keepdim")
-            )
-        else:
-            is_global = pool.const("output_size") == [1, 1]
-        if is_global is True and shape.channels in (None, _channels(x)):
-            return x
-    return None
+    """The x of ``x * gate``, where the gate is a 1x1 image computed from x's mean.
+
+    The gate may widen an x of one channel, which the next convolution settles.
+    """
+    pairs = (product.inputs, product.inputs[::-1])
+    return next((x for x, gate in pairs if pooled_from(gate) is x), None)
 
 
 def _channels(value: Value) -> int | None:

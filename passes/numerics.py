@@ -4,6 +4,7 @@ A real value is ``scale * (level - zero_point)``.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -15,13 +16,25 @@ FLOAT16_MAX = 65504.0
 SMALLEST_SCALE = torch.finfo(torch.float32).eps
 
 
+class Channels(NamedTuple):
+    """A scale and a zero point for each index of ``axis``, which may be negative."""
+
+    axis: int
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class QParams:
-    """How an activation is held in 8 unsigned bits. ``top`` is the highest level that its range uses."""
+    """How an activation is held in 8 unsigned bits. ``top`` is the highest level that its range uses.
+
+    Only the reference target has ``channels``. The other fields are then those of the widest one.
+    """
 
     scale: float
     zero_point: int
     top: int = LEVELS
+    channels: Channels | None = None
 
     @classmethod
     def covering(cls, low: float, high: float) -> "QParams":

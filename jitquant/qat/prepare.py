@@ -12,7 +12,7 @@ from ..passes.numerics import QParams
 from ..passes.targets import registry
 from ..passes.training.simulate import has_fake_quantizers, simulate
 from ..passes.training.trainable import trainable
-from ..passes.transforms.observe import script
+from ..passes.transforms.recorders import script
 from .fake_quantize import FakeQuantize
 
 

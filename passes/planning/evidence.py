@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..accuracy.profiles import Profile
-from ..bridge import types
-from ..numerics import LEVELS, QParams
+from ..numerics import LEVELS, Channels, QParams
+from . import traits
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,12 @@ class Observation:
             return QParams.covering(*self.limits)
         scale, zero_point = self.observer.calculate_qparams()
         top = getattr(self.observer, "quant_max", None) or LEVELS
-        zero_point = int(zero_point)
-        if types.dtype_of_code(getattr(self.observer, "dtype", -1)) in (torch.qint8, torch.int8):
+        if traits.is_signed(self.observer):
             zero_point, top = zero_point + 128, LEVELS
-        return QParams(float(scale), zero_point, top)
+        if (axis := traits.channel_axis(self.observer)) is None:
+            return QParams(float(scale), int(zero_point), top)
+        channels = Channels(axis, tuple(scale.tolist()), tuple(zero_point.tolist()))
+        return QParams(float(scale.max()), int(zero_point[scale.argmax()]), top, channels)
 
 
 def operand_key(op: str, index: int) -> str:

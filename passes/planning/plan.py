@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..numerics import QParams
+from ..numerics import Channels, QParams
 from .request import Scheme
 
 
@@ -47,6 +47,16 @@ class Site:
     qparams: QParams
     dtype: str = "float32"
 
+    def to_row(self) -> list[Any]:
+        qparams = self.qparams
+        return [qparams.scale, qparams.zero_point, qparams.top, self.dtype, *(qparams.channels or ())]
+
+    @classmethod
+    def from_row(cls, row: list[Any]) -> Site:
+        scale, zero_point, top, dtype, *rest = row
+        channels = Channels(rest[0], tuple(rest[1]), tuple(rest[2])) if rest else None
+        return cls(QParams(scale, zero_point, top, channels), dtype)
+
 
 @dataclass
 class Plan:
@@ -71,21 +81,18 @@ class Plan:
         return sum(getattr(d, measure) for d in self.quantized()) / total if total else None
 
     def to_json(self) -> dict[str, Any]:
-        """Decisions are rows under ``columns``, and a site is [scale, zero point, top, dtype]."""
+        """Decisions are rows under ``columns``, and a site is [scale, zero point, top, dtype, *channels]."""
         columns = list(Decision.__dataclass_fields__)
         return {
             "target": self.target,
             "columns": columns,
             "decisions": [[getattr(d, column) for column in columns] for d in self.decisions.values()],
-            "sites": {
-                key: [site.qparams.scale, site.qparams.zero_point, site.qparams.top, site.dtype]
-                for key, site in self.sites.items()
-            },
+            "sites": {key: site.to_row() for key, site in self.sites.items()},
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Plan:
         rows = [dict(zip(content["columns"], row, strict=True)) for row in content["decisions"]]
         decisions = [Decision(**{**row, "scheme": Scheme(row["scheme"])}) for row in rows]
-        sites = {key: Site(QParams(*row[:3]), row[3]) for key, row in content["sites"].items()}
+        sites = {key: Site.from_row(row) for key, row in content["sites"].items()}
         return cls(content["target"], {decision.name: decision for decision in decisions}, sites)

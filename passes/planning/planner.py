@@ -15,9 +15,10 @@ from ..analysis.tensors import TensorFacts
 from ..ir import Block, Constant, Node, Value
 from ..numerics import QParams
 from ..ops import table, work
-from ..ops.entry import Op, Worth, results, shared
+from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
 from ..targets.target import Candidate, Kernel, Target
+from . import traits
 from .evidence import Observation, operand_key, result_key
 from .fusion import fusions
 from .plan import Decision, Plan, Site
@@ -68,6 +69,7 @@ class _Planner:
         self.aliases = Aliases(program)
         self.plan = Plan(target.name)
         self.absorbed: set[Node] = set()
+        self.per_channel: set[str] = set()
         self.produced: dict[Value, str] = {}
         self.converted: dict[tuple[Value, Block], str] = {}
         self.could_give_floats: list[Decision] = []
@@ -144,6 +146,7 @@ class _Planner:
                 self.facts.rank(node.inputs[0], node),
                 self.evidence.runs.get(node.name),
                 group.request,
+                self.evidence.runs.get(group.last.name),
             )
             if trap := next((trap for trap in kernel.traps if trap.applies(candidate)), None):
                 raise _Refusal(trap.reason)
@@ -202,10 +205,17 @@ class _Planner:
             raise _Refusal("its list of results is used whole")
         if not effects.returns_fresh_tensors(last) and any(map(self.aliases.is_written, results(last))):
             raise _Refusal("its result is a view that is written to")
+        if derive is not None and group.inputs[0] in self.per_channel:
+            raise _Refusal("its input has a scale per channel")
         if derive is shared:
             group.output = group.inputs[0]
             return
         group.output = result_key(last.name)
+        if group.tail and (fixed := _derivation(last)) and fixed is not shared:
+            before = last.inputs[0].node
+            inner = self.observed(self.observation_of(before), before)
+            group.sites[group.output] = Site(fixed(last, inner.qparams), inner.dtype)
+            return
         if derive is not None:
             operand = self.site(group, group.inputs[0])
             group.sites[group.output] = Site(derive(group.node, operand.qparams), operand.dtype)
@@ -223,6 +233,8 @@ class _Planner:
         keys = [result_key(node.name), *_operand_keys(node.outputs[0])]
         if len(users := effects.data_users(node.outputs[0])) == 1 and users[0].kind in _CLAMPS:
             keys.append(result_key(users[0].name))
+        if _derivation(node) is shared:
+            keys.append(result_key(node.inputs[0].node.name))
         return next((self.evidence.observations[k] for k in keys if k in self.evidence.observations), None)
 
     def observed(self, seen: Observation | None, node: Node) -> Site:
@@ -243,6 +255,7 @@ class _Planner:
         decision.fused = [node.name for node in group.tail]
         self.absorbed.update(group.tail)
         self.plan.sites.update(group.sites)
+        self.note_per_channel_sites(group)
         # A value that is written to may differ at its next use, so each use quantizes it anew.
         for value, key in zip(group.operands, group.inputs, strict=True):
             if key in group.sites and key != group.output and not self.aliases.is_written(value):
@@ -253,6 +266,13 @@ class _Planner:
                     self.produced[value] = group.output
             if _can_give_floats(group, self.target.kernels[group.entry.name, scheme]):
                 self.could_give_floats.append(decision)
+
+    def note_per_channel_sites(self, group: _Group) -> None:
+        own = group.request.activation
+        last = self.program.requests.get(group.last.name, _NOT_ASKED).activation
+        for key in group.sites:
+            if traits.channel_axis((last or own) if key == group.output else own) is not None:
+                self.per_channel.add(key)
 
     def drop_needless_outputs(self) -> None:
         needed = {key for decision in self.plan.decisions.values() for key in decision.inputs}
@@ -269,6 +289,11 @@ def _schemes(asked: Scheme, entry: Op) -> list[Scheme]:
     """The schemes to try, in order. What cannot be static may still be dynamic."""
     order = [asked, Scheme.DYNAMIC] if asked is Scheme.STATIC else [asked]
     return [scheme for scheme in order if scheme in entry.schemes]
+
+
+def _derivation(node: Node) -> Derivation | None:
+    entry = table.lookup(node)
+    return entry.derive if entry else None
 
 
 def _side_operands(follower: Node, previous: Node) -> list[Value]:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Candidate:
-    """An op as the planner would have it run. ``tail`` holds the ops fused onto it."""
+    """An op as the planner would have it run. ``tail`` holds the ops fused onto it, and
+    ``last_run`` is the run of the last of them all."""
 
     node: Node
     tail: Sequence[Node]
@@ -27,6 +28,7 @@ class Candidate:
     rank: int | None
     run: Run | None
     request: Request
+    last_run: Run | None = None
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from ..planning.planner import make_plan
 from ..planning.request import Request, Scheme
 from ..program import Program
 from ..runner import run
-from ..transforms.observe import script
 from ..transforms.plan import target_of
+from ..transforms.recorders import script
 from .grids import KEEPS_GRID, PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
 from .torch_idioms import LAYERS

@@ -132,7 +132,9 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
                 attach(site, value, Builder(node), decision.name)
             if site in by_site:
                 by_key[key] = by_site[site]
-        if entry.derive is None:
+        # Alone it keeps its operand's range, but onednn can fuse it and use its own.
+        may_fuse = entry.name == "leaky_relu" and node.inputs[0].made_by("aten::linear")
+        if entry.derive is None or may_fuse:
             last, key = nodes[decision.last], result_key(decision.last)
             attach(key, last.outputs[0], Builder.after(last), decision.last, decision.name)
             by_key[key] = by_site[key]

@@ -20,4 +20,7 @@ def legalize(program: Program) -> bool:
 def plan(program: Program) -> bool:
     """Decide each op's scheme, fusion group and qparams, or the reason that it stays float."""
     program.plan = make_plan(program, target_of(program))
+    for decision in program.plan.quantized():
+        for follower in decision.fused:
+            program.requests.setdefault(follower, program.requests[decision.name])
     return True

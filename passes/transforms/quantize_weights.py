@@ -6,9 +6,8 @@ from collections.abc import Hashable
 
 import torch
 
-from ..bridge import types
 from ..bridge.assembler import identity
-from ..errors import ConfigError, JitquantWarning
+from ..errors import JitquantWarning
 from ..ir import Node
 from ..numerics import (
     LEVELS,
@@ -22,6 +21,7 @@ from ..numerics import (
     pair_bound,
 )
 from ..ops import kinds, table
+from ..planning import traits
 from ..planning.request import Request, Scheme
 from ..program import Program
 from .plan import target_of
@@ -106,12 +106,10 @@ def _observe(
     observer = copy.deepcopy(prototype)
     observer(matrix.detach().float())
     scale, zero_point = observer.calculate_qparams()
-    axis = getattr(observer, "ch_axis", None) if scale.numel() > 1 else None
-    if axis is not None and axis % matrix.dim() != 0:
-        raise ConfigError(f"Kernels take per-channel weight scales on axis 0 only, not on axis {axis}.")
+    axis = traits.channel_axis(observer) if scale.numel() > 1 else None
     # The x86 kernels pack only signed weights.
-    unsigned = types.dtype_of_code(getattr(observer, "dtype", -1)) in (torch.quint8, torch.uint8)
-    return scale.float(), zero_point - (128 if unsigned else 0), None if axis is None else 0
+    unsigned = traits.dtype(observer) in (torch.quint8, torch.uint8)
+    return scale.float(), zero_point - (128 if unsigned else 0), None if axis is None else axis % matrix.dim()
 
 
 def _scale_floor(node: Node, operand: QParams | None) -> tuple[float, ...]:

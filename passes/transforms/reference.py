@@ -74,6 +74,9 @@ class _Writer:
 
     def round_trip(self, build: Builder, value: Value, site: str) -> Value:
         qparams = self.sites[site].qparams
+        if qparams.channels is not None:
+            axis, scales, zero_points = qparams.channels
+            return build.inline(_round_channels, value, torch.tensor(scales), torch.tensor(zero_points), axis)
         levels = build.op("aten::quantize_per_tensor", value, qparams.scale, qparams.zero_point, torch.quint8)
         return build.op("aten::dequantize.self", levels)
 
@@ -139,6 +142,14 @@ def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
 
 def _cast(build: Builder, value: Value, current: torch.dtype, wanted: torch.dtype) -> Value:
     return value if current == wanted else build.op("aten::to.dtype", value, wanted)
+
+
+def _round_channels(
+    x: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor, axis: int
+) -> torch.Tensor:
+    # Torch takes no negative axis here, and only some axes of a channels-last tensor.
+    levels = torch.quantize_per_channel(x.contiguous(), scales, zero_points, axis % x.dim(), torch.quint8)
+    return torch.empty_like(x).copy_(levels.dequantize())
 
 
 def _round_dynamically(x: torch.Tensor, reduce_range: bool) -> torch.Tensor:

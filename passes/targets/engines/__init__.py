@@ -6,7 +6,7 @@ that avoid the faults of every one.
 
 from ..target import Target
 from ..transposed import rewrite_transposed_convolutions
-from . import elementwise, layers, spatial, tables
+from . import elementwise, layers, onednn_fusions, spatial, tables
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 
@@ -21,6 +21,8 @@ def engine_target(name: str) -> Target:
         **spatial.kernels(engines),
         **layers.kernels(name, engines),
     }
+    if name == "onednn":
+        kernels |= onednn_fusions.fused(kernels)
     keep = layers.has_transposed_kernel if name == "qnnpack" else lambda node, request: False
     return Target(
         name,
@@ -29,4 +31,5 @@ def engine_target(name: str) -> Target:
         symmetric_weights=name in ("onednn", "portable"),
         saturates=name != "qnnpack",
         before_planning=[lambda program: rewrite_transposed_convolutions(program, keep)],
+        after_lowering=[onednn_fusions.reuse_dead_residuals] if name == "onednn" else [],
     )

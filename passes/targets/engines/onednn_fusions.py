@@ -1,0 +1,115 @@
+"""The fused kernels that only the onednn engine has.
+
+``quantized::conv2d_add`` writes its result over the residual. So it is given a copy, and
+``reuse_dead_residuals`` drops the copy where nothing else needs the original.
+"""
+
+from torch import Tensor
+
+from ...analysis import effects
+from ...ir import Builder, Node, Value
+from ...planning.request import Scheme
+from ...program import Program
+from ...transforms.layout import CHANNELS_LAST
+from ..fusions import with_fusion
+from ..match import Match
+from ..target import Candidate, Kernel, Trap
+
+_SUMS = ("quantized::conv2d_add", "quantized::conv2d_add_relu")
+
+
+def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme], Kernel]:
+    linear, conv = kernels["linear", Scheme.STATIC], kernels["conv", Scheme.STATIC]
+    for activation in ("leaky_relu", "tanh"):
+        linear = with_fusion(linear, (activation,), _linear_with_activation)
+    traps = [
+        Trap("only conv2d fuses with an addition", lambda op: op.node.kind != "aten::conv2d"),
+        Trap("the convolution's result is broadcast", _is_broadcast),
+    ]
+    for tail in (("add",), ("add", "relu")):
+        conv = with_fusion(conv, tail, _conv_with_sum, traps)
+    return {("linear", Scheme.STATIC): linear, ("conv", Scheme.STATIC): conv}
+
+
+def _pack(match: Match, op: str, *settings: object) -> Value:
+    # A packed weight keeps the kernel of its first use, with the fused op and its settings.
+    weight = match.packer.tensor(match.weights[0], "as_qint8")
+    return match.packer.pack(match.build, op, weight, match.bias, *settings, private_to=match.node.name)
+
+
+def _linear_with_activation(match: Match) -> Value:
+    build, (activation,) = match.build, match.tail
+    op = activation.kind.replace("aten::", "quantized::linear_")
+    arguments = (_pack(match, "quantized::linear_prepack"), *match.output_args, *activation.inputs[1:])
+    y = build.op(op, match.x, *arguments)
+    return y if match.rank == 2 else build.inline(_with_leading_axes_of, y, match.x)
+
+
+def _with_leading_axes_of(y: Tensor, x: Tensor) -> Tensor:
+    return y.view(list(x.size())[:-1] + [y.size(-1)])
+
+
+def _is_broadcast(op: Candidate) -> bool:
+    return op.run is None or op.last_run is None or op.run.shape != op.last_run.shape
+
+
+def _conv_with_sum(match: Match) -> Value:
+    build, weight, residual = (
+        match.build,
+        match.packer.tensor(match.weights[0], "as_qint8"),
+        match.inputs[1].value,
+    )
+    stride, padding, dilation = (match.per_axis(name, 2) for name in ("stride", "padding", "dilation"))
+    packed = _pack(match, "quantized::conv2d_prepack", stride, padding, dilation, match.node.const("groups"))
+    margins = [
+        2 * p - d * (size - 1) - 1 for p, d, size in zip(padding, dilation, weight.shape[2:], strict=True)
+    ]
+    # The kernel does not check shapes, so broadcast to its result's.
+    x = build.inline(_with_batch_of, match.x, residual)
+    expanded = build.op(
+        "aten::expand", residual, build.inline(_result_shape, x, len(weight), margins, stride)
+    )
+    copy = build.op("aten::clone", expanded, memory_format=CHANNELS_LAST[4])
+    # The kernel's schema hides its write. This idle one keeps torch from merging equal copies.
+    accumulator = build.op("aten::requires_grad_", copy, False)
+    y = build.op(_SUMS[len(match.tail) - 1], x, accumulator, packed, *match.output_args)
+    return y if match.rank == 4 else build.inline(_without_added_batch, y, match.x, residual)
+
+
+def _with_batch_of(x: Tensor, residual: Tensor) -> Tensor:
+    if x.dim() == 3 or x.size(0) == 1:
+        return x.expand(residual.size(0) if residual.dim() == 4 else 1, -1, -1, -1)
+    return x
+
+
+def _result_shape(x: Tensor, channels: int, margins: list[int], stride: list[int]) -> list[int]:
+    height, width = (x.size(2) + margins[0]) // stride[0] + 1, (x.size(3) + margins[1]) // stride[1] + 1
+    return [x.size(0), channels, height, width]
+
+
+def _without_added_batch(y: Tensor, x: Tensor, residual: Tensor) -> Tensor:
+    return y if max(x.dim(), residual.dim()) == 4 else y.squeeze(0)
+
+
+def reuse_dead_residuals(program: Program) -> bool:
+    """Let a fused sum overwrite its residual, if that is dead afterwards."""
+    order = {node: index for index, node in enumerate(program.walk())}
+    copies = [node.inputs[1].node.inputs[0].node for node in order if node.kind in _SUMS and not node.name]
+    needless = [copy for copy in copies if _is_last_use(copy.inputs[0].node, order)]
+    for copy in needless:
+        copy.replace_with(
+            Builder(copy).op("aten::contiguous", copy.inputs[0], memory_format=CHANNELS_LAST[4])
+        )
+    return bool(needless)
+
+
+def _is_last_use(use: Node, order: dict[Node, int]) -> bool:
+    """Whether the operand is a kernel's own result, of which no view exists and no element is read later."""
+    residual = use.inputs[0]
+    maker = residual.node
+    if not (maker.kind.startswith("quantized::") and maker.block is use.block):
+        return False
+    others = [user for user in effects.data_users(residual) if user is not use]
+    return all(map(effects.returns_fresh_tensors, [maker, *others])) and all(
+        order[user] < order[use] for user in others
+    )

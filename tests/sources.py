@@ -1,6 +1,7 @@
 """Models written as source text, and a check of their kernels against the reference graph."""
 
 import textwrap
+import warnings  # noqa: F401 (the compiled sources use it)
 
 import pytest
 import torch

@@ -3,6 +3,7 @@
 from ..bridge import types
 from ..ir import Node, Value, constant
 from ..ir.graph import GET_STATE
+from ..ops import table
 
 _TRUSTED_NAMESPACES = ("aten::", "quantized::", "onednn::", "prim::")
 
@@ -38,7 +39,8 @@ def is_opaque(node: Node) -> bool:
     """Whether the node may do anything to its inputs: a call, a custom op or an unknown primitive."""
     if node.signature is None:
         return node.kind not in _PURE_PRIMITIVES and node.kind not in _PURE_WITHOUT_SCHEMA
-    return not node.kind.startswith(_TRUSTED_NAMESPACES)
+    # Whoever gives an op an entry vouches for its schema.
+    return not node.kind.startswith(_TRUSTED_NAMESPACES) and table.lookup(node) is None
 
 
 def written_inputs(node: Node) -> list[Value]:

@@ -1,5 +1,6 @@
 """Translates the IR into torch's graphs, and runs single nodes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from . import types
 _C: Any = torch._C
 
 _ATTRIBUTE_SETTERS = {str: "s_", int: "i_", bool: "i_", float: "f_"}
+_JOINS = {f"aten::{name}" for name in ("cat", "stack", "vstack", "hstack", "dstack", "broadcast_tensors")}
 
 
 class GraphWriter:
@@ -39,7 +41,10 @@ class GraphWriter:
 
     def _write_block(self, block: Block, target: Any, end: Any) -> None:
         for node in block:
-            self._write_node(node, end)
+            if node.kind in _JOINS and _is_join_operand(node.inputs[0].node):
+                self._write_node(node.inputs[0].node, end)
+            if not _is_join_operand(node):
+                self._write_node(node, end)
         for result in block.results:
             target.registerOutput(self._value(result, end))
 
@@ -89,10 +94,23 @@ class GraphWriter:
         return literal
 
 
+def _is_join_operand(node: Node) -> bool:
+    """Whether this builds a list for one join alone, and so must be written right before it.
+
+    Torch takes such a list to be read when it is built, and drops writes to its items in between.
+    """
+    if node.kind != "prim::ListConstruct" or len(users := node.output.users) != 1:
+        return False
+    return users[0].kind in _JOINS and users[0].inputs[0] is node.output
+
+
 def _create(graph: Any, node: Node, inputs: list[Any]) -> Any:
     if node.kind == "prim::Constant":
         return graph.createClone(next(node.attrs["graph"].nodes()), lambda value: value)
     new = graph.create(node.kind, inputs, len(node.outputs))
+    if node.kind == "aten::warn":
+        # The interpreter crashes on a warning that has no place in a source file.
+        new.copyMetadata(next(_compiled_stub().nodes()))
     for output, value in zip(new.outputs(), node.outputs, strict=True):
         output.setType(value.type)
     for name, data in node.attrs.items():
@@ -103,6 +121,11 @@ def _create(graph: Any, node: Node, inputs: list[Any]) -> Any:
         else:
             getattr(new, _ATTRIBUTE_SETTERS[type(data)])(name, data)
     return new
+
+
+@functools.cache
+def _compiled_stub() -> Any:
+    return _C.CompilationUnit("def stub(x):\n  return -x\n").stub.graph.copy()
 
 
 def identity_graph(type_: types.Type) -> Any:

@@ -176,6 +176,15 @@ def _scalar_operand(node: Node, build: Builder) -> Value | None:
 _FLOAT_ARRAYS = kinds.CONVOLUTIONS | kinds.NORMS | kinds.POOLS | {"aten::linear"}
 
 
+@rule("aten::hardswish_", "aten::elu_")
+def _activated_argument(node: Node, build: Builder) -> Value | None:
+    """A qconfig has these quantized wherever they are, and the caller must still see the write."""
+    x = node.inputs[0]
+    if x.node.kind != "prim::Param" or x.node.block.owner is not None:
+        return None
+    return build.op("aten::copy_", x, build.op(kinds.functional(node.kind), *node.inputs))
+
+
 @rule("aten::relu6")
 def _relu6(node: Node, build: Builder) -> Value:
     return build.op("aten::hardtanh", node.inputs[0], 0.0, 6.0)

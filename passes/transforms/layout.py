@@ -19,7 +19,7 @@ from ..planning.request import Scheme
 from ..program import Program
 from ..targets.transposed import is_rewrite_step
 
-_SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ stride is_contiguous view_as_complex")
+_SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ resize_ stride is_contiguous view_as_complex")
 _STORES = kinds.aten("append _set_item insert extend")
 _RESETS_LAYOUT = kinds.aten("linear matmul mm bmm addmm contiguous layer_norm softmax embedding")
 _CHANGES_LAYOUT = kinds.SPATIAL | kinds.aten("batch_norm group_norm instance_norm channel_shuffle")

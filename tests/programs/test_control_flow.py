@@ -121,6 +121,12 @@ def test_program(check, name):
     check(define(PROGRAMS[name], **linears()), [noise(12 + i % 3, 8) + (-1) ** i for i in range(8)])
 
 
+def test_a_warning_is_still_given(quantize):
+    model = define("def forward(self, x):\n  warnings.warn('take care')\n  return self.a(x)", **linears())
+    with pytest.warns(UserWarning, match="take care"):
+        quantize(model, samples(16, 8))(noise(16, 8))
+
+
 def test_a_branch_that_calibration_never_took_is_dynamic(check):
     quantized = check(define(BRANCH, **linears()), [x + 1 for x in samples(16, 8)], [noise(16, 8) - 1])
     assert plan_of(quantized).decisions["b:linear"].scheme is Scheme.DYNAMIC

@@ -13,6 +13,7 @@ ALIASES = {
     "read before and after": "y = self.a(x); first = self.b(y); y.neg_(); return first, self.b(y)",
     "item assigned": "y = self.a(x); y[0] = 1.5; y[:, 1] = x[:, 0]; return self.b(y)",
     "written through a list": "y = self.a(x); ys = [y, x]; ys[x.dim() // 9].neg_(); return self.b(y)",
+    "written while in a list": "ys = [self.a(x), x]; ys[0].neg_(); return self.b(torch.cat(ys))",
     "written through a dict": "y = self.a(x); d = {'k': y}; d['k'].relu_(); return y, self.b(y)",
     "written through a chunk": "y = self.a(x); p, q = y.chunk(2, 1); q.zero_(); return p, self.b(y)",
     "written through dropout": "y = self.a(x); F.dropout(y, 0.5, False).neg_(); return self.b(y)",

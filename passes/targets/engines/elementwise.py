@@ -130,10 +130,14 @@ def _norm(settings: tuple[str, ...], match: Match) -> Value:
 
 def _group_norm(match: Match) -> Value:
     """The kernel needs an axis after the channels."""
-    emit, build = partial(_norm, ("num_groups",)), match.build
     if match.least_rank >= 3:
-        return emit(match)
-    return match.guarded(build.op("aten::ge.int", build.op("aten::dim", match.x), 3), emit)
+        return _norm(("num_groups",), match)
+    widened = replace(match.inputs[0], value=match.build.inline(_with_positions, match.x))
+    return match.build.op("aten::view_as", _norm(("num_groups",), replace(match, inputs=[widened])), match.x)
+
+
+def _with_positions(x: Tensor) -> Tensor:
+    return x if x.dim() > 2 else x.unsqueeze(2)
 
 
 def _unary(match: Match, x: Value) -> Value:

@@ -1,0 +1,85 @@
+"""Quantizes real architectures, and runs each result in a process that has not imported jitquant.
+
+It prints the table of docs/models.md, and fails if any model does.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+from zoo_models import MODELS, QUICK
+
+import jitquant
+from jitquant.summary import plan_of
+
+# A detector's archive needs torchvision's own ops, as its float form did.
+STOCK_TORCH = """
+import sys, torch
+torch.set_num_threads(1)
+archive, record, engine, *imports = sys.argv[1:]
+for name in imports:
+    __import__(name)
+torch.backends.quantized.engine = engine
+model = torch.jit.load(archive)
+with torch.no_grad():
+    for arguments, expected in torch.load(record):
+        torch.testing.assert_close(model(*arguments), expected, rtol=1e-3, atol=1e-3)
+assert "jitquant" not in sys.modules
+"""
+
+
+def row(name: str, target: str, folder: Path) -> str:
+    torch.manual_seed(0)
+    model, samples = MODELS[name]()
+    start = time.perf_counter()
+    quantized = jitquant.quantize(model, samples, target=target)
+    seconds = time.perf_counter() - start
+
+    original, archive, record = (folder / file for file in ("float.pt", "int8.pt", "record.pt"))
+    model.save(original)
+    quantized.save(archive)
+    torch.save([(arguments, quantized(*arguments)) for arguments in samples[:3]], record)
+    plan = plan_of(quantized)
+    imports = {decision.kind.partition("::")[0] for decision in plan.decisions.values()} & {"torchvision"}
+    command = [sys.executable, "-W", "ignore", "-c", STOCK_TORCH, archive, record]
+    finished = subprocess.run([*command, torch.backends.quantized.engine, *imports], capture_output=True, text=True)
+    if finished.returncode:
+        raise AssertionError(f"stock torch ended with status {finished.returncode}:\n{finished.stderr}")
+
+    macs, weights = (plan.quantized_share(measure) or 0 for measure in ("macs", "weight_bytes"))
+    if not weights:
+        raise AssertionError("nothing was quantized")
+    sizes = " to ".join(f"{path.stat().st_size / 1e6:.1f}" for path in (original, archive))
+    return f"| {name} | {macs:.1%} | {weights:.1%} | {sizes} | {seconds:.0f} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"default: {', '.join(MODELS)}")
+    parser.add_argument("--quick", action="store_true", help="only a few that need no download")
+    parser.add_argument("--target", default="auto")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MODELS):
+        parser.error(f"the zoo has no {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    print("| Model | Multiply-adds quantized | Weight bytes quantized | File, MB | Seconds |\n|---|---|---|---|---|")
+    failures = 0
+    for name in options.names or (QUICK if options.quick else MODELS):
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            try:
+                print(row(name, options.target, Path(folder)), flush=True)
+            except Exception:
+                failures += 1
+                print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

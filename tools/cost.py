@@ -22,7 +22,9 @@ import jitquant
 
 
 def conv_net(blocks: int) -> torch.jit.ScriptModule:
-    layers = [nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(blocks)]
+    layers = [
+        nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(blocks)
+    ]
     return torch.jit.script(nn.Sequential(*layers).eval())
 
 
@@ -65,7 +67,10 @@ def alone(function: Callable[..., float], *arguments: Any) -> float:
 def report_time() -> None:
     for name, drop_in in (("quantize", False), ("quantize_jit", True)):
         short, long = (alone(seconds, blocks, drop_in) for blocks in (100, 1000))
-        print(f"{name}: 100 blocks {short:.1f} s, 1,000 blocks {long:.1f} s, {long / short:.1f} times", flush=True)
+        print(
+            f"{name}: 100 blocks {short:.1f} s, 1,000 blocks {long:.1f} s, {long / short:.1f} times",
+            flush=True,
+        )
 
 
 def report_memory() -> None:
@@ -74,7 +79,10 @@ def report_memory() -> None:
         model.save(archive := Path(folder) / "float.pt")
         del model
         for count in (0, 8, 128):
-            print(f"{count} samples: {alone(peak_memory, archive, samples, count):.2f} times the model", flush=True)
+            print(
+                f"{count} samples: {alone(peak_memory, archive, samples, count):.2f} times the model",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

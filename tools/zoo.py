@@ -4,6 +4,8 @@ It prints the table of docs/models.md, and fails if any model does.
 """
 
 import argparse
+import itertools
+import math
 import subprocess
 import sys
 import tempfile
@@ -11,12 +13,16 @@ import time
 import traceback
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.jit import ScriptModule
 from zoo_models import MODELS, QUICK
 
 import jitquant
 from jitquant.summary import plan_of
+
+COLUMNS = ("Model", "Multiply-adds quantized", "Weight bytes quantized", "File, MB", "Speed-up", "Seconds")
 
 # A detector's archive needs torchvision's own ops, as its float form did.
 STOCK_TORCH = """
@@ -34,12 +40,23 @@ assert "jitquant" not in sys.modules
 """
 
 
+def speed_up(model: ScriptModule, quantized: ScriptModule, arguments: tuple[Any, ...]) -> float:
+    """Over the frozen float model, by the best of a few calls in turn."""
+    best = {torch.jit.freeze(model.eval()): math.inf, quantized: math.inf}
+    for _, candidate in itertools.product(range(8), best):
+        start = time.process_time()
+        candidate(*arguments)
+        best[candidate] = min(best[candidate], time.process_time() - start)
+    before, after = best.values()
+    return before / after
+
+
 def row(name: str, target: str, folder: Path) -> str:
     torch.manual_seed(0)
     model, samples = MODELS[name]()
-    start = time.perf_counter()
+    start = time.process_time()
     quantized = jitquant.quantize(model, samples, target=target)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
 
     original, archive, record = (folder / file for file in ("float.pt", "int8.pt", "record.pt"))
     model.save(original)
@@ -48,7 +65,9 @@ def row(name: str, target: str, folder: Path) -> str:
     plan = plan_of(quantized)
     imports = {decision.kind.partition("::")[0] for decision in plan.decisions.values()} & {"torchvision"}
     command = [sys.executable, "-W", "ignore", "-c", STOCK_TORCH, archive, record]
-    finished = subprocess.run([*command, torch.backends.quantized.engine, *imports], capture_output=True, text=True)
+    finished = subprocess.run(
+        [*command, torch.backends.quantized.engine, *imports], capture_output=True, text=True
+    )
     if finished.returncode:
         raise AssertionError(f"stock torch ended with status {finished.returncode}:\n{finished.stderr}")
 
@@ -56,7 +75,8 @@ def row(name: str, target: str, folder: Path) -> str:
     if not weights:
         raise AssertionError("nothing was quantized")
     sizes = " to ".join(f"{path.stat().st_size / 1e6:.1f}" for path in (original, archive))
-    return f"| {name} | {macs:.1%} | {weights:.1%} | {sizes} | {seconds:.0f} |"
+    gain = speed_up(model, quantized, samples[0])
+    return f"| {name} | {macs:.1%} | {weights:.1%} | {sizes} | {gain:.2f} | {seconds:.0f} |"
 
 
 def main() -> int:
@@ -69,7 +89,7 @@ def main() -> int:
         parser.error(f"the zoo has no {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    print("| Model | Multiply-adds quantized | Weight bytes quantized | File, MB | Seconds |\n|---|---|---|---|---|")
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     failures = 0
     for name in options.names or (QUICK if options.quick else MODELS):
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():

@@ -190,4 +190,13 @@ MODELS: dict[str, Callable[[], Entry]] = {
 }
 
 # These need no download, and little time.
-QUICK = "resnet18 mobilenet_v3_small shufflenet_v2_x1_0 unet lstm_tagger dlrm transformer_encoder silero_vad".split()
+QUICK = (
+    "resnet18",
+    "mobilenet_v3_small",
+    "ssdlite320",
+    "unet",
+    "lstm_tagger",
+    "dlrm",
+    "transformer_encoder",
+    "silero_vad",
+)

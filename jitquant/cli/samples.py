@@ -84,7 +84,10 @@ def read_or_invent(options: argparse.Namespace, model: ScriptModule, archives: S
     if not shapes:
         raise CalibrationError("The model has to be run, so give it --inputs PATH or --shape N,N,...")
     generator = torch.Generator().manual_seed(0)
-    return {method: [tuple(_random(*s, generator) for s in each)] for method, each in shapes.items()}
+    return {
+        method: [tuple(_random(axes, dtype, generator) for axes, dtype in each)]
+        for method, each in shapes.items()
+    }
 
 
 def note_shapes(model: ScriptModule, samples: Samples | None) -> dict[str, bytes]:

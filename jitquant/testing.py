@@ -12,8 +12,12 @@ from torch.jit import ScriptModule
 from .checks import output_error
 from .extras import require
 from .passes import Program, flatten, run
+from .passes.bridge import types
+from .passes.bridge.signatures import Argument
 from .passes.errors import ModelError
 from .passes.ir import Constant, Node, show_block
+from .passes.ir.graph import GET_STATE
+from .passes.numerics import LEVELS
 
 __all__ = ["assert_graph", "assert_op_counts", "assert_sqnr", "graph_text", "op_counts", "sqnr"]
 
@@ -28,8 +32,10 @@ def graph_text(model: ScriptModule | Program, method: str | None = None) -> str:
     hidden, so that new weights or new calibration data leave the text as it is.
     """
     program = _program(model, method)
+    has_levels = any(node.kind.startswith("onednn::") for node in program.walk())
     for node in program.walk():
-        _hide_computed_numbers(node)
+        _hide_computed_numbers(node, has_levels)
+        _hide_holder(node)
     text = "\n\n".join(show_block(name, program.methods[name].body) for name in sorted(program.methods))
     # expecttest can write only ASCII back into a source file.
     return _QUALIFIER.sub("", text).encode("ascii", "backslashreplace").decode()
@@ -104,13 +110,31 @@ class _Hidden(str):
         return f"<{self}>"
 
 
-def _hide_computed_numbers(node: Node) -> None:
-    names = [argument.name for argument in node.signature.arguments] if node.signature else []
+def _hide_computed_numbers(node: Node, has_levels: bool) -> None:
+    arguments = node.signature.arguments if node.signature else ()
     for index, value in enumerate(node.inputs):
-        if isinstance(value, Constant) and type(value.data) in (int, float):
-            if index < len(names) and (role := _QPARAM.search(names[index])):
-                label = "scale" if role[1] == "scale" else "zero_point"
-                node.set_input(index, Constant(_Hidden(label), value.type))
-            # A number that someone typed is short.
-            elif isinstance(value.data, float) and float(f"{value.data:.4g}") != value.data:
-                node.set_input(index, Constant(_Hidden("float"), value.type))
+        argument = arguments[index] if index < len(arguments) else None
+        if isinstance(value, Constant) and (label := _label(value.data, argument, has_levels)):
+            node.set_input(index, Constant(_Hidden(label), value.type))
+
+
+def _label(data: Any, argument: Argument | None, has_levels: bool) -> str | None:
+    if type(data) not in (int, float):
+        return None
+    if argument and (role := _QPARAM.search(argument.name)):
+        return "scale" if role[1] == "scale" else "zero_point"
+    if isinstance(data, float):
+        # A number that someone typed is short.
+        return None if float(f"{data:.4g}") == data else "float"
+    # On plain uint8 tensors, zero points and limits enter ordinary arithmetic.
+    is_operand = argument is not None and any(t.kind() == "NumberType" for t in types.parts(argument.type))
+    return "level" if has_levels and is_operand and 1 < data < LEVELS else None
+
+
+def _hide_holder(node: Node) -> None:
+    """Show a weight that is packed on load like any other."""
+    if node.kind == "prim::GetAttr" and node.attrs["name"] == "packed":
+        holder = node.inputs[0]
+        node.replace_with(Constant(_Hidden("packed"), node.output.type))
+        if holder.made_by(GET_STATE) and not holder.users:
+            holder.node.erase()

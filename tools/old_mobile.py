@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,8 @@ from jitquant.export.mobile import FORMATS
 from jitquant.passes.targets.packing import using_engine
 from jitquant.testing import sqnr
 
-LEAST_SQNR = 40.0
+# Old kernels round some values the other way, so the results differ but must be as accurate.
+DECIBELS_ALLOWED = 3.0
 
 RUN_IN_OLD_TORCH = """
 import sys, torch
@@ -45,10 +45,10 @@ class Tagger(nn.Module):
         return self.head(self.lstm(self.table(tokens))[0])
 
 
-def check(old_python: str, name: str, model: Any, inputs: list[Tensor], folder: Path) -> bool:
+def check(old_python: str, name: str, model: nn.Module, inputs: list[Tensor], folder: Path) -> bool:
     files = [folder / "model.ptl", folder / "input.pt", folder / "output.pt"]
     torch.save(inputs[0], files[1])
-    passed = True
+    exact, passed = model(inputs[0]), True
     for target, form in itertools.product(("qnnpack", "portable"), FORMATS):
         with using_engine("qnnpack"), torch.no_grad():
             quantized = jitquant.quantize(model, inputs, target=target, cost_model=False)
@@ -56,9 +56,9 @@ def check(old_python: str, name: str, model: Any, inputs: list[Tensor], folder: 
         jitquant.export_mobile(quantized, files[0], inputs, format=form)
         command = [old_python, "-I", "-c", RUN_IN_OLD_TORCH, *map(str, files)]
         version = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
-        score = sqnr(expected, torch.load(files[2]))
-        print(f"{name}, {target}, {form}: {score:.1f} dB in torch {version}")
-        passed &= score >= LEAST_SQNR
+        here, there = sqnr(exact, expected), sqnr(exact, torch.load(files[2]))
+        print(f"{name}, {target}, {form}: {here:.1f} dB from float here, {there:.1f} dB in torch {version}")
+        passed &= there >= here - DECIBELS_ALLOWED
     return passed
 
 
@@ -69,7 +69,10 @@ def main() -> int:
     options = parser.parse_args()
     torch.manual_seed(0)
     cases = [("LSTM", Tagger().eval(), [torch.randint(1000, (1, 12)) for _ in range(2)])]
-    cases += [(path.stem, path, [torch.randn(1, 3, 224, 224) for _ in range(2)]) for path in options.archives]
+    cases += [
+        (path.stem, torch.jit.load(path), [torch.randn(1, 3, 224, 224) for _ in range(2)])
+        for path in options.archives
+    ]
     with tempfile.TemporaryDirectory() as folder:
         return 0 if all([check(options.old_python, *case, Path(folder)) for case in cases]) else 1
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..passes.errors import JitquantError, PassError, VerificationError
+from ..passes.errors import BudgetError, JitquantError, PassError, VerificationError
 from ..reports.text import as_json
 from . import bench, compare, export, inspect, opt, quantize
 from .arguments import positive
@@ -62,6 +62,8 @@ def _outcome(options: argparse.Namespace) -> Outcome:
         torch.set_num_threads(min(options.threads, os.cpu_count() or 1))
     try:
         outcome: Outcome = options.run(options)
+    except BudgetError as error:
+        return Outcome.failure(Exit.MISSED_THRESHOLD, str(error))
     except (PassError, VerificationError) as error:
         return Outcome.failure(Exit.WRONG_RESULT, str(error))
     except (JitquantError, OSError) as error:

@@ -1,7 +1,7 @@
 """Show each op's scheme and kernel, or why it stays float.
 
 A result of jitquant says what was done to it. On a float model this is a dry run of quantize,
-with the same options, and it writes nothing.
+with the same options.
 
 examples:
   jitquant inspect model.int8.pt
@@ -14,6 +14,7 @@ from pathlib import Path
 from .. import models
 from ..reports import explain
 from . import planning, samples
+from .arguments import check_outputs
 from .outcome import Outcome
 
 
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
+    check_outputs([vars(options).get("save_recipe")], [options.model, *samples.paths(options)])
     settings, model = planning.given(options), models.load(options.model)
     explanation = explain(model, samples.read(options, model), progress=True, **settings)
     return Outcome(str(explanation), explanation.to_json())

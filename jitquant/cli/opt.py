@@ -44,7 +44,9 @@ def run(options: argparse.Namespace) -> Outcome:
         )
     if options.model is None:
         raise ConfigError("Give a model, or --list to see the passes.")
-    check_outputs([options.output], [options.model, *samples.paths(options)])
+    check_outputs(
+        [options.output, vars(options).get("save_recipe")], [options.model, *samples.paths(options)]
+    )
     steps = [find_pass(name) for name in options.passes]
     program = _start(options)
     stages = [("input", str(program))]

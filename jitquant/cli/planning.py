@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ..config import load_recipe
+from ..passes import pipelines
 from ..passes.targets import registry
-from .arguments import names
-
-_OPTIONS = ("target", "config", "cost_model", "preserved_attrs")
+from ..settings import EFFORTS, Settings
+from .arguments import names, number
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="also quantize ops that are too small to gain from it",
     )  # fmt: skip
     group.add_argument(
+        "--tune", action="store_true", help="time candidates on this machine; results may vary"
+    )
+    group.add_argument(
+        "--no-quantized-dtypes", dest="quantized_dtypes", action="store_false",
+        help="use only plain uint8 and int8 tensors (server target)",
+    )  # fmt: skip
+    group.add_argument(
+        "--min-sqnr", type=number, metavar="DB", help="ease or skip layers until the outputs are this close"
+    )
+    group.add_argument(
+        "--effort", choices=EFFORTS, help="high is more accurate, and takes more time and memory"
+    )
+    group.add_argument(
+        "--skip-passes", type=names, metavar="A,B", help=f"switch off any of: {', '.join(pipelines.OPTIONAL)}"
+    )
+    group.add_argument(
+        "--save-recipe", type=Path, metavar="RECIPE.json", help="write the decisions, for --config to replay"
+    )
+    group.add_argument(
         "--preserve",
         dest="preserved_attrs",
         type=names,
@@ -31,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for ``quantize``."""
-    chosen = {name: value for name, value in vars(options).items() if name in _OPTIONS}
+    chosen = {name: value for name, value in vars(options).items() if name in Settings.__dataclass_fields__}
     if "config" in chosen:
         chosen["config"] = load_recipe(chosen["config"])
     return chosen

@@ -15,6 +15,7 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from .. import api, models, summary
+from ..config.forms import StockRule
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import libraries
@@ -81,7 +82,9 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
         check_target(settings["target"])
     elif suffix == ".onnx":
         libraries()
-        settings.update({"target": "portable"} if is_open else {}, debug=True)
+        # ONNX gets only static kernels, and torch's costs say nothing about another runtime's.
+        rules = [StockRule("static", op="linear"), *settings.get("config", ())]
+        settings.update({"target": "portable"} if is_open else {}, config=rules, cost_model=False, debug=True)
     return settings
 
 

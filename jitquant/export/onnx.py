@@ -84,9 +84,8 @@ def _reference_program(model: ScriptModule) -> Program:
     kinds = {node.kind for node in program.walk()}
     if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
         raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
-    static = [node for node in program.walk() if node.kind == "aten::quantize_per_tensor"]
-    if all(node.const("scale") is ... for node in static):
-        raise ModelError(f"An ONNX export needs statically quantized ops, and this model has none. {_REMEDY}")
+    if not quantized_weights(program):
+        raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
     # ONNX has no memory layouts either.

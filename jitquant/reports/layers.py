@@ -7,7 +7,7 @@ own schemes and scales, and run as the reference graph.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,13 +15,18 @@ from torch.jit import ScriptModule
 
 from .. import api, checks
 from ..calibration import Call
-from ..passes import Pass, Program, run
+from ..config import Rule
+from ..config.forms import StockRule
+from ..passes import Pass, Program, pipelines, run
 from ..passes.numerics import QParams
 from ..passes.ops import table
 from ..passes.planning.plan import Decision, Plan
-from ..passes.transforms.shadow import Error
+from ..passes.planning.request import Scheme
+from ..passes.transforms.shadow import Error, read_meter
 from ..passes.transforms.taps import OPERAND, RESULT, drain_taps, insert_taps
 from .text import bounded
+
+_RESCALING = ("equalize_channels", "smooth_activations")
 
 _BINS = 72
 # A histogram reaches this share of the 8-bit range beyond either limit.
@@ -66,37 +71,64 @@ def replanned(model: ScriptModule, plan: Plan, calls: Sequence[Call]) -> Program
     for call in calls:
         samples[call.method].append(call.positional(model).args)
     was_calibrated = bool(plan.sites) or any(decision.macs for decision in plan.decisions.values())
-    program, _ = api.planned(model, samples if was_calibrated else None, target=plan.target)
+    was_rescaled = any(decision.rescaled for decision in plan.decisions.values())
+    program, _ = api.planned(
+        model,
+        samples if was_calibrated else None,
+        target=plan.target,
+        config=_pinning(plan),
+        cost_model=False,
+        skip_passes=() if was_rescaled else _RESCALING,
+    )
     nodes = program.named_nodes()
     if not all({d.name, *d.fused} <= nodes.keys() and d.name in program.requests for d in plan.quantized()):
         return None
-    program.plan = plan
+    # A rescaled layer's factors come from the data, so its ranges must come from the same data.
+    rescaled = [d for each in (plan, program.plan) for d in each.quantized() if d.rescaled]
+    keys = {key for decision in rescaled for key in (*decision.inputs, decision.output)}
+    fresh = {key: site for key, site in program.plan.sites.items() if key in keys}
+    program.plan = replace(plan, sites=plan.sites | fresh)
     return program
+
+
+def _pinning(plan: Plan) -> list[Rule]:
+    """Rules that give each layer its scheme again. They may name layers that the model lacks."""
+    rules: list[Rule] = []
+    for name, own in plan.decisions.items():
+        # A layer that was merged into another shares its scheme.
+        decision = plan.decisions.get(own.reason.partition(" part of ")[2], own)
+        if decision.weight_bytes:
+            use = "dynamic-per-row" if decision.per_row else str(decision.scheme)
+            bits = 4 if "4bit" in decision.kernel else 8
+            rules.append(StockRule(None if decision.scheme is Scheme.FLOAT else use, name=name, bits=bits))
+    return rules
 
 
 def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer], list[Any]]:
     """The layers that ran, and the reference graph's outputs."""
     plan = program.plan
-    run(program, ["quantize_weights"])
-    exact, rounded = _tapped(program, []), _tapped(program, ["insert_quantization"])
+    taps, rounding = Pass("insert_taps", insert_taps), [*pipelines.ROUND, "insert_quantization"]
+    exact, rounded = _built(program, taps), _built(program, taps, *rounding)
+    shadowed = _built(program, "shadow", *rounding)
     meters = {decision.name: _LayerMeter(decision, plan) for decision in plan.quantized()}
     outputs = []
     for call in calls:
         call.on(exact)
+        call.on(shadowed)
         outputs += checks.outputs(rounded, [call])
         expected, actual = drain_taps(exact, plan), drain_taps(rounded, plan)
         for (name, role), tensors in expected.items():
             meters[name].add(role, tensors, actual[name, role])
-    own = checks.own_errors(program, calls)
+    own = read_meter(shadowed, plan)
     # An op that only moves values would be blamed for the rounding of its operand.
     nodes = program.named_nodes()
     moves = {name for name in own if (entry := table.lookup(nodes[name])) and entry.name == "shape"}
     return [meters[name].layer(error) for name, error in own.items() if name not in moves], outputs
 
 
-def _tapped(program: Program, passes: list[str]) -> ScriptModule:
+def _built(program: Program, *passes: str | Pass) -> ScriptModule:
     program = program.copy()
-    run(program, [Pass("insert_taps", insert_taps), *passes])
+    run(program, passes)
     return program.to_module(share_weights=True)
 
 

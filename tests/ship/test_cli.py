@@ -78,6 +78,19 @@ def test_thresholds_set_the_exit_code(run):
     assert "Fails" in Path("r.html").read_text("utf-8")
 
 
+def test_planning_options_reach_the_planner(run):
+    def schemes(options):
+        ops = run(f"inspect m.pt --calibration x.npy {options}")["ops"]
+        return [op["scheme"] for op in ops if op["weight_bytes"]]
+
+    usual = schemes("--no-cost-model --effort high --skip-passes correct_bias --save-recipe r.json")
+    assert "float" not in usual
+    assert schemes("--config r.json") == usual
+    assert "float" in schemes("--no-cost-model --min-sqnr 70")
+    assert len(schemes("--tune")) == 3
+    assert "Only the server" in run("inspect m.pt --target portable --no-quantized-dtypes", code=2)["error"]
+
+
 def test_bench_profiles_each_archive(run):
     run(f"{QUANTIZE} -o q.pt --target portable")
     before, after = run("bench m.pt q.pt --seconds 0.01")["models"]

@@ -139,10 +139,10 @@ def test_onnx_with_several_inputs_and_a_dynamic_layer(tmp_path):
     assert torch.equal(top, y.argmax(-1))
 
 
-def test_onnx_refuses_what_is_no_static_reference_graph(tmp_path):
+def test_onnx_refuses_what_is_no_reference_graph(tmp_path):
     model, inputs = mlp(), samples(1, 16)
     lowered = jitquant.quantize(model, inputs, cost_model=False)
-    for unfit in (model, lowered, reference(model, None)):
+    for unfit in (model, lowered):
         with pytest.raises(ModelError, match=r"jitquant quantize FLOAT\.pt"):
             export_onnx(unfit, tmp_path / "m.onnx", inputs)
     assert not list(tmp_path.iterdir())

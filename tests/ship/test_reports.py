@@ -61,6 +61,34 @@ def test_the_bad_layer_is_found():
     assert comparison.notes == ()
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(32)
+        self.query, self.key, self.out = nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.norm.weight.data[:2] = 30
+
+    def forward(self, x):
+        x = self.norm(x)
+        return self.out(self.query(x) + self.key(x).sin())
+
+
+def separable():
+    layers = [nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.ReLU(), nn.Conv2d(16, 8, 1)]
+    layers[0].weight.data[:4] *= 20
+    layers[2].weight.data[:4] /= 20
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(("make", "shape"), [(Attention, (1, 24, 32)), (separable, (1, 3, 12, 12))])
+def test_layers_of_a_merged_or_rescaled_model_add_up_to_its_error(make, shape):
+    model = script(make())
+    quantized = jitquant.quantize(model, samples(*shape), cost_model=False)
+    comparison = compare(model, reload(quantized), samples(*shape))
+    assert comparison.notes == ()
+    assert comparison.layers[-1].accumulated_sqnr == pytest.approx(comparison.sqnr, abs=2)
+
+
 def test_clipping_is_counted_on_the_new_inputs():
     model, inputs = mlp(), samples(8, 16)
     quantized = jitquant.quantize(model, inputs, **PLAIN)

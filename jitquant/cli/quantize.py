@@ -18,7 +18,7 @@ from .. import api, models, summary
 from ..config.forms import StockRule
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
-from ..export.onnx import libraries
+from ..export.onnx import FLOAT_ONLY, libraries
 from ..passes.errors import CalibrationError
 from ..reports import compare, explain, text
 from . import planning, samples
@@ -82,8 +82,8 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
         check_target(settings["target"])
     elif suffix == ".onnx":
         libraries()
-        # ONNX gets only static kernels, and torch's costs say nothing about another runtime's.
-        rules = [StockRule("static", op="linear"), *settings.get("config", ())]
+        # Torch's costs say nothing about another runtime's.
+        rules = [*(StockRule(None, op=family) for family in FLOAT_ONLY), *settings.get("config", ())]
         settings.update({"target": "portable"} if is_open else {}, config=rules, cost_model=False, debug=True)
     return settings
 

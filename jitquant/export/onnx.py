@@ -25,6 +25,9 @@ from ..reports.outputs import OutputMeter
 from .onnx_weights import store_as_integers
 from .trials import Inputs, trial_calls
 
+# The families of ops whose weights the file can hold only as floats.
+FLOAT_ONLY = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
+
 _OPSET = 17
 _CLOSE_SQNR = 40.0
 # A runtime rounds biases too, and some values the other way. In a deep model that grows to a few times
@@ -51,7 +54,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     """Write ``forward`` as an ``.onnx`` file, once ONNX Runtime has run it with the right results.
 
     Args:
-        model: A static reference graph, from ``quantize(..., target="portable", debug=True)``.
+        model: A reference graph, from ``quantize(..., target="portable", debug=True)``.
         inputs: Samples, of which the first four are tried. The first axis of each input, and any that
             differs among those samples, may have any size in the file.
     """

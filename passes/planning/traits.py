@@ -6,7 +6,7 @@ from torch.jit import ScriptModule
 from ..bridge import types
 
 # TorchScript spells a qscheme as its index in c10::QScheme.
-_AFFINE = (0, 1)
+_AFFINE, _SYMMETRIC = (0, 1), (2, 3)
 _PER_CHANNEL = (1, 3, types.FLOAT_QPARAMS)
 
 
@@ -16,6 +16,10 @@ def dtype(observer: ScriptModule | None) -> torch.dtype | None:
 
 def is_signed(observer: ScriptModule | None) -> bool:
     return dtype(observer) in (torch.qint8, torch.int8)
+
+
+def is_symmetric(observer: ScriptModule | None) -> bool:
+    return getattr(observer, "qscheme", None) in _SYMMETRIC
 
 
 def is_affine(observer: ScriptModule | None) -> bool:

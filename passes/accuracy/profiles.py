@@ -36,9 +36,10 @@ class Profiler(nn.Module):
             axes = list(range(values.dim()))
             axes.pop(self.axis)
             if self.sums.numel() == 0:
-                self.min_val.resize_(channels).fill_(math.inf)
-                self.max_val.resize_(channels).fill_(-math.inf)
-                self.sums.resize_(3, channels).zero_()
+                # The buffers of a loaded module cannot be resized.
+                self.min_val = self.min_val.new_full([channels], math.inf)
+                self.max_val = self.max_val.new_full([channels], -math.inf)
+                self.sums = self.sums.new_zeros([3, channels])
             if channels == self.min_val.numel():
                 self.min_val.clamp_(max=values.amin(axes))
                 self.max_val.clamp_(min=values.amax(axes))

@@ -8,11 +8,12 @@ from sources import TARGETS, define, every_target, faults
 from support import batch_norm, noise
 from torch import nn
 
-from jitquant import api
+from jitquant import Rule, api
 from jitquant.calibration import Call
 from jitquant.passes.planning.request import Scheme
 
 CHANNELS = 8
+STATIC = [Rule("static")]
 CONV = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 
@@ -93,7 +94,7 @@ def sweep(target, model, shapes):
     methods = model._c._method_names()
     calls = [Call(name, (noise(*shape),), {}) for name in methods for shape in shapes]
     calibration = {call.method: [call.args] for call in calls[:: len(shapes)] if accepts(model, call)}
-    planned, _ = api.planned(model, calibration, target=target, cost_model=False)
+    planned, _ = api.planned(model, calibration, target=target, config=STATIC, cost_model=False)
     assert sum(d.scheme is Scheme.STATIC for d in planned.plan.quantized()) >= len(calibration) > 0
     return faults(planned, [call for call in calls if call.method in calibration and accepts(model, call)])
 
@@ -155,6 +156,24 @@ def test_pooling_and_resizing(target, axes):
     assert not sweep_expressions(target, axes, expressions)
 
 
+FUSED = """
+    torch.relu(Y) | F.relu6(Y) | F.hardtanh(Y, -0.3, 0.4) | Y.clamp(min=0.2) | Y.clamp(max=-0.2) | Y.clamp(0.4, 0.1)
+    F.hardswish(Y) | F.silu(Y) | Y + y | torch.relu(Y + y) | torch.relu(y + Y) | Y + y[..., :1]
+"""
+
+
+@every_target
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_ops_that_fuse_onto_a_convolution(target, axes):
+    """Each is last once, where a kernel may give floats, and once feeds another layer."""
+    expressions, source = listed(FUSED.replace("Y", "self.second(y)")), ""
+    for index, expression in enumerate(expressions):
+        source += f"def case{index}(self, x):\n  assert x.dim() == {axes + 2}\n  y = self.first(x)\n"
+        source += f"  return {expression}, self.first({expression})\n"
+    layers = {name: CONV[axes](CHANNELS, CHANNELS, 3, padding=1) for name in ("first", "second")}
+    assert not sweep(target, define(source, **layers), images(axes))
+
+
 def sweep_layers(target, layers, shapes):
     """Each layer is a method, which applies it in every layout that keeps the channels in place."""
     source = "".join(
@@ -202,15 +221,18 @@ def test_transposed_convolutions(target, axes):
     assert not sweep_layers(target, layers, images(axes))
 
 
-def sweep_scheme(target, model, calls, calibration=None):
-    planned, _ = api.planned(model, calibration, target=target, cost_model=False)
+def sweep_scheme(target, model, calls, calibration=None, **options):
+    planned, _ = api.planned(model, calibration, target=target, cost_model=False, **options)
     assert planned.plan.quantized_share("weight_bytes") == 1
     return faults(planned, [call for call in calls if accepts(model, call)])
 
 
-@every_target
-@pytest.mark.parametrize("calibrated", [False, True])
-def test_linear_layers(target, calibrated):
+@pytest.mark.parametrize("scheme", ["static", "dynamic", "dynamic-per-row"])
+@pytest.mark.parametrize(
+    ("target", "quantized_dtypes"),
+    [*((t, True) for t in TARGETS), *((t, False) for t in TARGETS if t == "server")],
+)
+def test_linear_layers(target, quantized_dtypes, scheme):
     sizes = [(1, 1), (3, 5), (8, 1), (33, 16), (64, 65)]
     layers = nn.ModuleList(nn.Linear(*size, bias=index % 2 == 0) for index, size in enumerate(sizes))
     source = "def forward(self, x):\n  ys: List[Tensor] = []\n  for layer in self.layers:\n"
@@ -218,7 +240,8 @@ def test_linear_layers(target, calibrated):
     inputs = [noise(*shape, 64) for shape in [(16,), (1,), (0,), (), (3, 5), (2, 0), (2, 3, 4)]]
     inputs += [noise(64, 9).t(), noise(4, 64, 3).transpose(1, 2), torch.zeros(2, 64), noise(64).expand(3, 64)]
     calls = [Call("forward", (x,), {}) for x in inputs]
-    assert not sweep_scheme(target, define(source, layers=layers), calls, inputs[:1] if calibrated else None)
+    options = {"config": [Rule(scheme)], "quantized_dtypes": quantized_dtypes}
+    assert not sweep_scheme(target, define(source, layers=layers), calls, inputs[:1], **options)
 
 
 @every_target

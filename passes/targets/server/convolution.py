@@ -7,11 +7,15 @@ from ...planning.request import Scheme
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
 from . import residuals
-from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, convolve, parts_of
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVED_VOLUME, Filter, convolve, parts_of
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    conv_traps = [ASYMMETRIC, Trap("the sum needs a 2-d residual of the same shape", _cannot_sum)]
+    conv_traps = [
+        ASYMMETRIC,
+        CURVED_VOLUME,
+        Trap("the sum needs a 2-d residual of the same shape", _cannot_sum),
+    ]
     images_only = Trap("only a batch of images is normalized in 8 bits", lambda op: op.rank != 4)
     tails = (("add", "relu"), ("add",), *ACTIVATION_TAILS)
     label = "onednn::qconv_pointwise"
@@ -44,9 +48,15 @@ def _convolution(match: Match) -> Value:
         if any(margins):
             sides = [margin for margin in reversed(margins) for _ in range(2)]
             x = match.build.op("aten::constant_pad_nd", x, sides, operand.zero_point)
-        return convolve(match, x, filter_, shape, activation, match.output, residual)
+        y = convolve(match, x, filter_, shape, activation, match.output, residual)
+        return match.build.inline(_as_sequence, y) if axes == 1 else y
 
     return match.batched(axes + 2, kernel)
+
+
+def _as_sequence(y: torch.Tensor) -> torch.Tensor:
+    """The kernel runs a sequence as an image of one row, and leaves an empty batch that way."""
+    return y.flatten(2)
 
 
 def _typical_shape(match: Match, margins: list[int]) -> list[int] | None:

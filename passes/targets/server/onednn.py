@@ -34,6 +34,10 @@ def _is_symmetric(request: Request) -> bool:
     )
 
 
+CURVED_VOLUME = Trap(
+    "oneDNN fuses no activation onto a 3-d convolution",
+    lambda op: op.node.kind == "aten::conv3d" and any(node.kind in _CURVES for node in op.tail),
+)
 ASYMMETRIC = Trap("oneDNN takes only symmetric, signed weights", lambda op: not _is_symmetric(op.request))
 
 
@@ -96,6 +100,9 @@ def convolve(
         post_op, limits = _clamp(activation, output)
 
     build, channels = match.build, len(filter_.levels)
+    clamps_afterwards = len(filter_.stride) == 3 and post_op != "none"
+    if clamps_afterwards:
+        post_op, limits = "none", []
     geometry = (filter_.stride, filter_.padding, filter_.dilation, filter_.groups)
     unit_scales = match.packer.once(("ones", channels), lambda: torch.ones(channels))
     zero_points = match.packer.once(("zeros", channels), lambda: torch.zeros(channels, dtype=torch.int64))
@@ -106,7 +113,13 @@ def convolve(
     weight = (x, 1.0, 0, packed, filter_.gain.float(), zero_points)
     settings = (filter_.bias.float(), *geometry, *rounding, None if output else torch.float32)
     if residual is None:
-        return build.op("onednn::qconv_pointwise", *weight, *settings, post_op, arguments, "")
+        y = build.op("onednn::qconv_pointwise", *weight, *settings, post_op, arguments, "")
+        # The kernel for volumes takes no post-op.
+        return (
+            build.op("aten::clamp_", y, *clamp_limits(activation, output))
+            if activation and clamps_afterwards
+            else y
+        )
     assert output is not None and post_op == "none"
     # The kernel overwrites the residual. ``reuse_residuals`` drops the copy where that is safe.
     accumulator = build.op("aten::clone", residual.value, memory_format=CHANNELS_LAST[4])

@@ -7,6 +7,7 @@ float result. But one wide channel no longer sets the step for all the others. `
 that commute with it. ``smooth_activations`` serves the remaining linear layers with a multiply.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ def smooth_activations(program: Program) -> bool:
             and scaler.is_reader(node)
             and not scaler.aliases.is_written(node.inputs[0])
         ):
-            if program.requests[node.name].scheme is Scheme.DYNAMIC:
+            request, run = program.requests[node.name], program.evidence.runs.get(node.name)
+            # A layer that sees a single row is too quick to bear another op.
+            if request.scheme is Scheme.DYNAMIC and run is not None and math.prod(run.input_shape[:-1]) > 1:
                 groups[node.inputs[0], node.block].append(node)
     for readers in groups.values():
         x, family = readers[0].inputs[0], _Family(-1, readers=readers)

@@ -3,8 +3,8 @@
 The input is then quantized once, and one wide kernel runs in place of several narrow ones::
 
     %q = aten::linear(%x, Wq, bq)        %y = aten::linear(%x, cat(Wq, Wk), cat(bq, bk))
-    %k = aten::linear(%x, Wk, bk)        %q = contiguous(narrow(%y, -1, 0, n))
-                                         %k = contiguous(narrow(%y, -1, n, m))
+    %k = aten::linear(%x, Wk, bk)        %q = narrow(%y, -1, 0, n)
+                                         %k = narrow(%y, -1, n, m)
 """
 
 from collections import defaultdict
@@ -12,13 +12,18 @@ from collections.abc import Hashable
 
 import torch
 
+from ..analysis import effects
 from ..analysis.aliasing import Aliases
+from ..bridge import signatures
 from ..bridge.assembler import identity
 from ..ir import Builder, Node, Value
-from ..ops import table
+from ..ops import kinds, table
 from ..planning.evidence import result_key
 from ..planning.request import Request, Scheme
 from ..program import Program
+
+_PRODUCTS = kinds.aten("matmul bmm scaled_dot_product_attention")
+_VIEWS = kinds.aten("view reshape transpose permute")
 
 
 def merge_linears(program: Program) -> bool:
@@ -70,11 +75,22 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
     start = 0
     for node, weight in zip(group, weights, strict=True):
         build = Builder(node)
-        part = build.invoke(
-            "aten::contiguous", build.op("aten::narrow", merged.output, -1, start, len(weight))
-        )
+        part = build.invoke("aten::narrow", merged.output, -1, start, len(weight))
+        if not _takes_any_strides(node.output):
+            part = build.invoke("aten::contiguous", part.output)
         if node is not first:
             part.inherit(node)
             program.requests[node.name] = part_of
         node.replace_with(part.output)
         start += len(weight)
+
+
+def _takes_any_strides(value: Value) -> bool:
+    """Whether only matrix products read the value, through views. Those become reshapes."""
+    for user in effects.data_users(value):
+        is_view = user.kind in _VIEWS and user.overload != "dtype"
+        if user.kind not in _PRODUCTS and not (is_view and _takes_any_strides(user.output)):
+            return False
+        if user.kind == "aten::view":
+            user.kind, user.signature = "aten::reshape", signatures.find("aten::reshape")
+    return True

@@ -10,6 +10,7 @@ from ...bridge import signatures
 from ...errors import ConfigError
 from ...planning.request import Scheme
 from ...transforms.merge_linears import merge_linears
+from ...transforms.reuse_memory import reuse_memory
 from ...transforms.share_ranges import share_concatenated_ranges
 from ..engines import engine_target
 from ..target import Target
@@ -42,6 +43,6 @@ def server_target(quantized_dtypes: bool = True) -> Target:
         engine="x86",
         call_time=50.0,
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
-        after_lowering=[residuals.reuse_residuals],
+        after_lowering=[residuals.reuse_residuals, reuse_memory],
         conversions=(levels.quantize, levels.dequantize),
     )

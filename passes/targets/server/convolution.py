@@ -2,12 +2,15 @@
 
 import torch
 
-from ...ir import Value
+from ...ir import Builder, Value
 from ...planning.request import Scheme
+from ...transforms.layout import CHANNELS_LAST
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
 from . import residuals
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVED_VOLUME, Filter, convolve, parts_of
+
+_FEW_CHANNELS = 4
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
@@ -43,6 +46,13 @@ def _convolution(match: Match) -> Value:
     shape = _typical_shape(match, margins)
     residual = match.inputs[1] if len(match.inputs) > 1 else None
     activation = next((node for node in match.tail if node.kind != "aten::add"), None)
+
+    entry = match.x.made_by("aten::quantize_per_tensor")
+    if entry is not None and match.rank == 4 and filter_.levels.shape[1] * filter_.groups <= _FEW_CHANNELS:
+        # Torch interleaves an image's planes twice as fast in float as in uint8.
+        entry.set_input(
+            0, Builder(entry).op("aten::contiguous", entry.inputs[0], memory_format=CHANNELS_LAST[4])
+        )
 
     def kernel(x: Value) -> Value:
         if any(margins):

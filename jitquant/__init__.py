@@ -1,7 +1,9 @@
 """Turns a TorchScript model into a smaller, faster int8 TorchScript model."""
 
+from . import extend
 from .api import calibrate, prepare, quantize
 from .config import Rule, load_recipe, save_recipe
+from .custom import register_observed_custom_module_mapping, register_quantized_custom_module_mapping
 from .data import ImageFormat, read_samples
 from .drop_in import (
     convert_dynamic_jit,
@@ -114,6 +116,7 @@ __all__ = [
     "explain",
     "export_mobile",
     "export_onnx",
+    "extend",
     "float16_dynamic_qconfig",
     "freeze_bn_stats",
     "fuse_conv_bn_jit",
@@ -131,6 +134,8 @@ __all__ = [
     "quantize_jit",
     "quantize_ondevice_dynamic_jit",
     "read_samples",
+    "register_observed_custom_module_mapping",
+    "register_quantized_custom_module_mapping",
     "save_recipe",
     "script_qconfig",
     "script_qconfig_dict",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
 from torch.jit import ScriptModule
 
 from . import budget, checks, configure, models, sharding, stages, tuning
@@ -12,11 +13,15 @@ from .budget import Metric
 from .calibration import Calibration, Call, feed
 from .config import Config, Rule, as_rules, save_recipe
 from .config.feasibility import check_requests
+from .custom import CustomModules, steps
+from .custom.swaps import Swap, find_swaps, with_observed
 from .passes import Program, manifest, pipelines, run
 from .passes.bridge import assembler
 from .passes.errors import CalibrationError, ConfigError, ModelError
 from .passes.runner import Dump
+from .passes.training.simulate import has_fake_quantizers
 from .passes.transforms.observe import read_observers
+from .qat.convert import planned_as_trained, settled
 from .settings import Settings
 
 
@@ -26,6 +31,7 @@ def quantize(
     *,
     target: str = "auto",
     config: Config = (),
+    custom_modules: CustomModules | None = None,
     cost_model: bool = True,
     tune: bool = False,
     effort: str = "normal",
@@ -45,13 +51,14 @@ def quantize(
 
     Args:
         model: A ScriptModule, an nn.Module that can be scripted, the path of an archive, or a model
-            from ``prepare``.
+            from ``prepare`` or ``prepare_qat_jit``.
         calibration: Typical inputs: an iterable of samples (tensors, tuples of arguments or dicts of
             keyword arguments), a mapping from method name to such an iterable, or a function that
             is given the model and runs it. Without it, only what needs no data is quantized.
         target: Where the result will run; see docs/targets.md.
         config: Rules, a qconfig_dict, a QConfigMapping or the path of a recipe file; see
             docs/configuration.md. What it does not mention is chosen automatically.
+        custom_modules: ``{Float: (Observed, Quantized)}``; see docs/custom-modules.md.
         cost_model: If False, also quantize ops that are too small to gain from it.
         tune: Time candidates on this machine instead of estimating. The result may vary between runs.
         effort: "high" rounds weights so that their errors cancel, at a cost in time and memory.
@@ -68,8 +75,9 @@ def quantize(
         dump: Called after each pass with its name and the IR.
     """
     options = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
-    settings, original = Settings(**options), models.compiled(model)
-    program, samples = _plan(original, calibration, settings)
+    settings = Settings(**options)
+    original, swaps = _compiled(model, settings, calibration is not None)
+    program, samples = _plan(original, swaps, calibration, settings)
     result = stages.finish(program.copy(), debug, dump)
     if samples and _is_prepared(original):
         original = read_observers(original).to_module(share_weights=True)
@@ -77,14 +85,22 @@ def quantize(
     return result
 
 
-def prepare(model: models.Model, *, config: Config = (), effort: str = "normal") -> ScriptModule:
+def prepare(
+    model: models.Model,
+    *,
+    config: Config = (),
+    custom_modules: CustomModules | None = None,
+    effort: str = "normal",
+) -> ScriptModule:
     """A copy of ``model`` that records what it is run on. It can be saved, loaded and merged.
 
     Pass it to ``calibrate``, or just run it, and then to ``quantize``.
     """
-    program = _requested(models.compiled(model), Settings(config=config, effort=effort), True, carry=True)
+    settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
+    original, swaps = _compiled(model, settings, calibrated=True)
+    program = _requested(original, swaps, settings, calibrated=True, carry=True)
     run(program, ["insert_observers"])
-    return program.to_module()
+    return steps.remember(program.to_module(), swaps)
 
 
 def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: bool = False) -> None:
@@ -98,16 +114,32 @@ def planned(
     model: ScriptModule, calibration: Calibration | None = None, **options: Any
 ) -> tuple[Program, list[Call]]:
     """The float program with its final plan, and the first few calibration calls."""
-    return _plan(model, calibration, Settings(**options))
+    settings = Settings(**options)
+    return _plan(*_compiled(model, settings, calibration is not None), calibration, settings)
+
+
+def _compiled(model: models.Model, settings: Settings, calibrated: bool) -> tuple[ScriptModule, list[Swap]]:
+    """The model to work from, and its custom modules."""
+    module = model if isinstance(model, nn.Module) else models.compiled(model)
+    if isinstance(module, ScriptModule) and _is_prepared(module):
+        return module, steps.recall(module, settings.custom_modules)
+    if has_fake_quantizers(module):
+        return settled(models.compiled(module)), []
+    swaps = find_swaps(
+        module, settings.custom_modules, [Rule("auto"), *as_rules(settings.config)], calibrated
+    )
+    return models.compiled(with_observed(module, swaps)), swaps
 
 
 def _plan(
-    model: ScriptModule, calibration: Calibration | None, settings: Settings
+    model: ScriptModule, swaps: Sequence[Swap], calibration: Calibration | None, settings: Settings
 ) -> tuple[Program, list[Call]]:
     target = settings.chosen_target()
     if calibration is None and (option := settings.needs_samples()):
         raise CalibrationError(f"{option} needs calibration data to work with.")
-    program, samples = _observed(model, calibration, settings)
+    if has_fake_quantizers(model):
+        return _as_trained(model, calibration, settings)
+    program, samples = _observed(model, swaps, calibration, settings)
     program.target, program.options = target, settings.options()
     stages.check_calibrated(program)
     if settings.tune:
@@ -123,20 +155,36 @@ def _plan(
     return program, _first_of_each(samples)
 
 
+def _as_trained(
+    model: ScriptModule, calibration: Calibration | None, settings: Settings
+) -> tuple[Program, list[Call]]:
+    """Training has made every decision, so samples serve only to check the result."""
+    if as_rules(settings.config) or settings.budget or settings.tune or settings.save_recipe:
+        raise ConfigError(
+            "This model has fake-quantizers, and is converted as it was trained. So config, tune, "
+            "save_recipe and an accuracy budget do not apply."
+        )
+    samples = [] if calibration is None else feed(assembler.reload(model), calibration, settings.progress)
+    return planned_as_trained(model, settings.chosen_target(), settings.preserved_attrs), samples
+
+
 def _is_prepared(model: ScriptModule) -> bool:
     return manifest.read(model).get("stage") == "prepared"
 
 
-def _requested(model: ScriptModule, settings: Settings, calibrated: bool, carry: bool = False) -> Program:
+def _requested(
+    model: ScriptModule, swaps: Sequence[Swap], settings: Settings, calibrated: bool, carry: bool = False
+) -> Program:
     rules: Sequence[Rule] = as_rules(settings.config)
-    program = stages.simplify(model, settings.preserved_attrs, settings.dump, carry)
+    program = stages.simplify(model, settings.preserved_attrs, settings.dump, carry, swaps)
     program.options = settings.options()
     configure.request_automatically(program, calibrated, rules)
+    steps.request(program, swaps)
     return program
 
 
 def _observed(
-    model: ScriptModule, calibration: Calibration | None, settings: Settings
+    model: ScriptModule, swaps: Sequence[Swap], calibration: Calibration | None, settings: Settings
 ) -> tuple[Program, list[Call]]:
     """The float program, with its requests and whatever calibration saw."""
     if _is_prepared(model):
@@ -146,9 +194,10 @@ def _observed(
             )
         prepared = model if calibration is None else assembler.reload(model)
     else:
-        program = _requested(model, settings, calibration is not None)
+        program = _requested(model, swaps, settings, calibration is not None)
         check_requests(program, settings.chosen_target())
         if calibration is None:
+            steps.convert(program, None, swaps, settings.chosen_target())
             return program, []
         run(program, ["insert_observers"], settings.dump)
         prepared = program.to_module(share_weights=True)
@@ -160,7 +209,9 @@ def _observed(
         samples = feed(prepared, calibration, settings.progress, kept, may_be_empty=settings.distributed)
     if settings.distributed:
         sharding.sync_calibration(prepared)
-    return read_observers(prepared, list(settings.preserved_attrs)), samples
+    program = read_observers(prepared, list(settings.preserved_attrs))
+    steps.convert(program, prepared, swaps, settings.chosen_target())
+    return program, samples
 
 
 def _first_of_each(samples: Sequence[Call]) -> list[Call]:

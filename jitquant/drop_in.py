@@ -1,7 +1,7 @@
 """The functions of ``torch.ao.quantization.quantize_jit``, with the same signatures.
 
 They take their scales from the given observers, add no accuracy tricks, and emit ``quantized::``
-ops for the active engine.
+ops for the active engine. ``custom_modules`` is an addition; see docs/custom-modules.md.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,9 +14,12 @@ from . import configure, stages
 from .config import Config, as_rules
 from .config.feasibility import check_requests
 from .config.qconfigs import scripted_observer
+from .custom import CustomModules, steps
+from .custom.swaps import Swap, find_swaps
 from .passes import Program, run
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
+from .passes.targets.target import Target
 from .passes.training.simulate import has_fake_quantizers
 from .passes.transforms.observe import read_observers
 from .qat.convert import planned_as_trained, settled
@@ -38,14 +41,26 @@ def fuse_conv_bn_jit(model: ScriptModule, inplace: bool = False) -> ScriptModule
     return stages.deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
 
 
-def prepare_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
+def prepare_jit(
+    model: ScriptModule,
+    qconfig_dict: Config,
+    inplace: bool = False,
+    *,
+    custom_modules: CustomModules | None = None,
+) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
-    return stages.deliver(_prepare(model, qconfig_dict, dynamic=False), model, inplace)
+    return stages.deliver(_prepare(model, qconfig_dict, custom_modules, dynamic=False), model, inplace)
 
 
-def prepare_dynamic_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
+def prepare_dynamic_jit(
+    model: ScriptModule,
+    qconfig_dict: Config,
+    inplace: bool = False,
+    *,
+    custom_modules: CustomModules | None = None,
+) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
-    return stages.deliver(_prepare(model, qconfig_dict, dynamic=True), model, inplace)
+    return stages.deliver(_prepare(model, qconfig_dict, custom_modules, dynamic=True), model, inplace)
 
 
 def convert_jit(
@@ -53,14 +68,17 @@ def convert_jit(
     inplace: bool = False,
     debug: bool = False,
     preserved_attrs: Iterable[str] | None = None,
+    *,
+    custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """The quantized form of a prepared or trained model. ``debug`` gives the reference graph instead."""
     stages.check_is_compiled(model)
     preserved = list(preserved_attrs or ())
     if has_fake_quantizers(model):
-        program = planned_as_trained(settled(model), registry.find(registry.active_engine()), preserved)
+        program = planned_as_trained(settled(model), _active_target(), preserved)
         return stages.deliver(stages.finish(program, debug), model, inplace)
-    return stages.deliver(_convert(read_observers(model, preserved), debug), model, inplace)
+    program, swaps = read_observers(model, preserved), steps.recall(model, custom_modules)
+    return stages.deliver(_convert(program, swaps, model, debug), model, inplace)
 
 
 def convert_dynamic_jit(
@@ -68,9 +86,11 @@ def convert_dynamic_jit(
     inplace: bool = False,
     debug: bool = False,
     preserved_attrs: Iterable[str] | None = None,
+    *,
+    custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """The quantized form of a model from ``prepare_dynamic_jit``."""
-    return convert_jit(model, inplace, debug, preserved_attrs)
+    return convert_jit(model, inplace, debug, preserved_attrs, custom_modules=custom_modules)
 
 
 def quantize_jit(
@@ -80,46 +100,75 @@ def quantize_jit(
     run_args: Sequence[Any],
     inplace: bool = False,
     debug: bool = False,
+    *,
+    custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """Prepare, calibrate with ``run_fn(prepared, *run_args)``, and convert."""
     if not run_fn:
         raise AssertionError("Static quantization needs run_fn, a function that runs the model on samples.")
     if not run_args:
         raise AssertionError("Static quantization needs run_args, a non-empty list of arguments for run_fn.")
-    prepared = _prepare(model, qconfig_dict, dynamic=False, lasting=False)
+    prepared = _prepare(model, qconfig_dict, custom_modules, dynamic=False, lasting=False)
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
     with torch.jit.optimized_execution(False):
         run_fn(prepared, *run_args)
-    return stages.deliver(_convert(read_observers(prepared), debug), model, inplace)
+    return stages.deliver(convert_jit(prepared, debug=debug), model, inplace)
 
 
 def quantize_dynamic_jit(
-    model: ScriptModule, qconfig_dict: Config, inplace: bool = False, debug: bool = False
+    model: ScriptModule,
+    qconfig_dict: Config,
+    inplace: bool = False,
+    debug: bool = False,
+    *,
+    custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
-    return stages.deliver(_convert(_configured(model, qconfig_dict, dynamic=True), debug), model, inplace)
+    program, swaps = _configured(model, qconfig_dict, custom_modules, dynamic=True)
+    return stages.deliver(_convert(program, swaps, None, debug), model, inplace)
 
 
-def _configured(model: ScriptModule, qconfig_dict: Config, dynamic: bool, carry: bool = False) -> Program:
+def _configured(
+    model: ScriptModule,
+    qconfig_dict: Config,
+    custom: CustomModules | None,
+    dynamic: bool,
+    carry: bool = False,
+) -> tuple[Program, list[Swap]]:
     stages.check_is_compiled(model)
     if not model._c._has_method("forward"):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
     if qconfig_dict is None:
         raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')
     rules = as_rules(qconfig_dict)
-    program = stages.simplify(model, carry=carry)
+    swaps = find_swaps(model, custom, rules, calibrated=not dynamic, dynamic=dynamic)
+    program = stages.simplify(model, carry=carry, swaps=swaps)
     configure.request_by_rules(program, rules, dynamic)
-    check_requests(program, registry.find(registry.active_engine()))
-    return program
+    steps.request(program, swaps)
+    check_requests(program, _active_target())
+    return program, swaps
 
 
-def _prepare(model: ScriptModule, qconfig_dict: Config, dynamic: bool, lasting: bool = True) -> ScriptModule:
-    program = _configured(model, qconfig_dict, dynamic, carry=lasting)
+def _prepare(
+    model: ScriptModule,
+    qconfig_dict: Config,
+    custom: CustomModules | None,
+    dynamic: bool,
+    lasting: bool = True,
+) -> ScriptModule:
+    program, swaps = _configured(model, qconfig_dict, custom, dynamic, carry=lasting)
     run(program, ["insert_observers"])
-    return program.to_module(share_weights=not lasting)
+    return steps.remember(program.to_module(share_weights=not lasting), swaps)
 
 
-def _convert(program: Program, debug: bool) -> ScriptModule:
-    program.target = registry.find(registry.active_engine())
+def _convert(
+    program: Program, swaps: Sequence[Swap], prepared: ScriptModule | None, debug: bool
+) -> ScriptModule:
+    program.target = _active_target()
+    steps.convert(program, prepared, swaps, program.target)
     stages.plan(program)
     return stages.finish(program, debug)
+
+
+def _active_target() -> Target:
+    return registry.find(registry.active_engine())

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .budget import Budget, Metric
-from .config import Config
+from .config import Config, as_rules
+from .custom import CustomModules
 from .passes import pipelines
 from .passes.errors import ConfigError
 from .passes.options import Options
@@ -23,6 +24,7 @@ class Settings:
 
     target: str = "auto"
     config: Config = ()
+    custom_modules: CustomModules | None = None
     cost_model: bool = True
     tune: bool = False
     effort: str = "normal"
@@ -40,6 +42,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.skip_passes, self.preserved_attrs = _names(self.skip_passes), _names(self.preserved_attrs)
+        self.config = as_rules(self.config)
         self.budget = Budget(self.evaluate, self.max_drop, self.min_sqnr)
         if self.effort not in EFFORTS:
             raise ConfigError(f"effort is one of {', '.join(EFFORTS)}, not {self.effort!r}.")

@@ -1,9 +1,11 @@
 """The stretches of the pipeline that ``quantize`` and the drop-in functions share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch.jit import ScriptModule
 
+from .custom import steps
+from .custom.swaps import Swap
 from .passes import Program, flatten, manifest, pipelines, run, run_on_module
 from .passes.attributes import carry_attributes
 from .passes.bridge import assembler
@@ -12,12 +14,17 @@ from .passes.runner import Dump
 
 
 def simplify(
-    model: ScriptModule, preserved: Iterable[str] = (), dump: Dump | None = None, carry: bool = False
+    model: ScriptModule,
+    preserved: Iterable[str] = (),
+    dump: Dump | None = None,
+    carry: bool = False,
+    swaps: Sequence[Swap] = (),
 ) -> Program:
     """With ``carry``, attributes are kept for a later step to preserve."""
     if manifest.read(model).get("stage") == "prepared":
         raise ModelError("This model has observers already. Calibrate it, then pass it to convert_jit.")
-    program = flatten(model, preserved)
+    program = flatten(model, preserved, [swap.path for swap in swaps])
+    steps.install(program, swaps)
     if carry:
         carry_attributes(program, model)
     run(program, pipelines.SIMPLIFY, dump)

@@ -7,11 +7,11 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import manifest
+from . import custom_calls, manifest
 from .bridge import assembler, types
 from .bridge.assembler import Method, Slot
 from .bridge.quiet import quiet
@@ -33,7 +33,8 @@ class Program:
 
     The tables ``requests``, ``evidence``, ``plan`` and ``weights`` are keyed by ``Node.name``, and
     the pipeline fills them in that order. Attributes in ``preserved`` stay variables, and those in
-    ``carried`` are kept even if their uses were folded away.
+    ``carried`` are kept even if their uses were folded away. ``custom`` describes the custom modules
+    by path, for the manifest.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Program:
     module_classes: dict[str, str] = field(default_factory=dict)
     preserved: set[str] = field(default_factory=set)
     carried: set[str] = field(default_factory=set)
+    custom: dict[str, dict[str, Any]] = field(default_factory=dict)
     target: Target | None = None
     options: Options = field(default_factory=Options)
     requests: dict[str, Request] = field(default_factory=dict)
@@ -113,6 +115,10 @@ class Program:
 
         ``share_weights`` saves memory for a module that will not outlive the source model's weights.
         """
+        if any(node.kind == custom_calls.KIND for node in self.walk()):
+            twin = self.copy()
+            custom_calls.write_as_calls(node for node in twin.walk() if node.kind == custom_calls.KIND)
+            return twin.to_module(share_weights)
         state = self.live_state()
         if manifest.ATTRIBUTE not in state:
             state[manifest.ATTRIBUTE] = Slot(manifest.describe(self), types.STR)

@@ -30,14 +30,21 @@ class Pass:
 
 
 PASSES: dict[str, Pass] = {}
+# Each pass that a user added to the pipeline, and the one that it follows.
+_PREDECESSORS: dict[str, str] = {}
 
 Subject = Program | torch.jit.ScriptModule
 Dump = Callable[[str, str], None]
 
 
-def register_pass(apply: Callable[[Any], bool], name: str | None = None, native: bool = False) -> Pass:
+def register_pass(
+    apply: Callable[[Any], bool], name: str | None = None, native: bool = False, after: str | None = None
+) -> Pass:
     """Make a function runnable by name, which by default is its own."""
     new = PASSES[name or apply.__name__] = Pass(name or apply.__name__, apply, native)
+    _PREDECESSORS.pop(new.name, None)
+    if after is not None:
+        _PREDECESSORS[new.name] = after
     return new
 
 
@@ -72,7 +79,11 @@ def run_on_module(
 
 
 def _resolve(passes: Iterable[str | Pass]) -> list[Pass]:
-    return [step if isinstance(step, Pass) else find_pass(step) for step in passes]
+    steps = []
+    for step in passes:
+        steps.append(found := step if isinstance(step, Pass) else find_pass(step))
+        steps += _resolve([name for name, before in _PREDECESSORS.items() if before == found.name])
+    return steps
 
 
 def _apply(step: Pass, subject: Subject, dump: Dump | None) -> bool:
@@ -82,6 +93,8 @@ def _apply(step: Pass, subject: Subject, dump: Dump | None) -> bool:
         with quiet(), torch.no_grad():
             changed = step.apply(subject)
         if changed and isinstance(subject, Program):
+            if step.name in _PREDECESSORS and not subject.requests:
+                subject.name_nodes()
             subject.verify()
     except (JitquantError, Warning):
         raise

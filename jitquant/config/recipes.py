@@ -47,6 +47,8 @@ def load_recipe(path: str | os.PathLike[str]) -> list[Rule]:
             f"The recipe file {path} has format {version}, and this jitquant reads up to {FORMAT}. "
             "Upgrade jitquant."
         )
+    if version is not None and type(version) is not int:
+        raise ConfigError(f"The format of {path} must be a whole number such as {FORMAT}, not {version!r}.")
     if version != FORMAT or set(content) != {"format", "rules"} or not isinstance(content["rules"], list):
         raise ConfigError(
             f'The recipe file {path} must have the form {{"format": {FORMAT}, "rules": [...]}}.'
@@ -82,6 +84,8 @@ def _from_row(row: Any) -> Rule:
     keys = ("use", "bits", *SELECTORS)
     if unknown := [key for key in row if key not in keys]:
         raise ConfigError(f"There is no key {unknown[0]!r}. The nearest are: {nearest(unknown[0], keys)}.")
+    if blank := [key for key in SELECTORS if key in row and row[key] is None]:
+        raise ConfigError(f"{blank[0]!r} is null. Leave the key out if the rule is meant for every op.")
     if isinstance(use := row["use"], dict):
         if set(use) != set(QConfig._fields):
             raise ConfigError('A qconfig has the keys "activation" and "weight".')
@@ -105,6 +109,10 @@ def _observer_factory(description: Any) -> Any:
             f'An observer is an object such as {{"observer": "MinMaxObserver"}}, not {description!r}. '
             f"The observers are: {', '.join(observers.__all__)}."
         )
+    for key, value in arguments.items():
+        is_optional = value is None and key in ("quant_min", "quant_max")
+        if not (key in (*_TORCH_NAMES, "custom_op_name") or is_optional or isinstance(value, int | float)):
+            raise ConfigError(f"{name}'s {key} must be a number, true or false, not {value!r}.")
     for key, type_ in _TORCH_NAMES.items():
         if key in arguments:
             arguments[key] = getattr(torch, str(arguments[key]).removeprefix("torch."), None)

@@ -60,7 +60,7 @@ class Rule:
                 f"A rule cannot use {self.use!r}. Give None for float, a qconfig, or one of: "
                 f"{', '.join(SCHEME_NAMES)}."
             )
-        if self.bits not in ((4, 8) if self.use == "weight-only" else (8,)):
+        if type(self.bits) is not int or self.bits not in ((4, 8) if self.use == "weight-only" else (8,)):
             raise ConfigError(f'bits is 8, or 4 with "weight-only"; got {self.bits!r} with {self.use!r}.')
         try:
             re.compile(self.regex or "")
@@ -117,14 +117,14 @@ class Catalog:
             node
             for node in nodes
             if rule.method in (None, self.methods[node])
-            and (not op or op in _spellings(node))
-            and self._covers(rule, node.path)
+            and (op is False or op in _spellings(node))
+            and covers(rule, node.path, self.classes)
         ]
 
     def complaint(self, rule: Rule) -> str | None:
         """What is wrong with a rule that selects no op. It may name a module whose ops were folded away."""
         if not {"op", "method", "name"} & set(rule.selectors):
-            if any(self._covers(rule, path) for path in self.classes):
+            if any(covers(rule, path, self.classes) for path in self.classes):
                 return None
         known = {
             "path": list(self.classes),
@@ -144,14 +144,16 @@ class Catalog:
             return f"{rule} matches nothing. The nearest names are: {nearest(wanted, known[selector])}."
         return f"{rule} matches nothing: no op meets all its selectors at once."
 
-    def _covers(self, rule: Rule, path: str) -> bool:
-        around = list(_enclosing(path))
-        glob, regex, type_ = rule.path, rule.regex, rule.module_type
-        return (
-            (glob is None or any(p == glob or fnmatch.fnmatchcase(p, glob) for p in around))
-            and (regex is None or any(re.fullmatch(regex, p) for p in around))
-            and (type_ is None or any(is_named(self.classes.get(p, ""), str(type_)) for p in around))
-        )
+
+def covers(rule: Rule, path: str, classes: Mapping[str, str]) -> bool:
+    """Whether the module at ``path``, or one around it, meets the rule's selectors for modules."""
+    around = list(_enclosing(path))
+    glob, regex, type_ = rule.path, rule.regex, rule.module_type
+    return (
+        (glob is None or any(p == glob or fnmatch.fnmatchcase(p, glob) for p in around))
+        and (regex is None or any(re.fullmatch(regex, p) for p in around))
+        and (type_ is None or any(is_named(classes.get(p, ""), str(type_)) for p in around))
+    )
 
 
 def _enclosing(path: str) -> Iterator[str]:

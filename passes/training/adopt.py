@@ -30,7 +30,7 @@ from .learned_weights import Learned, LearnedWeights
 from .torch_idioms import LAYERS
 
 _NOT_SIMULATED = "training did not simulate its rounding"
-# No sample is at hand, so shapes are unknown.
+# The planner wants to know that an op ran. No sample is at hand, so kernels get no shapes.
 _ANY_RUN = Run(torch.float32, range(1, 7), (), (), False)
 
 
@@ -66,6 +66,7 @@ def adopt_learned_scales(program: Program, simulates_all: bool) -> None:
         program.evidence = _evidence(program, roundings)
         run(program, ["legalize"])
         _Adopter(program, roundings, simulates_all).settle()
+        program.evidence.runs.clear()
 
 
 def _stand_in(rounding: Node, grid: Grid) -> Node:
@@ -174,7 +175,9 @@ class _Adopter:
         while node not in self.roundings:
             follower = _follower(node.outputs[0])
             entry = table.lookup(follower) if follower else None
-            if follower is None or not (follower in self.roundings or (entry and entry.name in KEEPS_GRID)):
+            if follower is None or not (
+                follower in self.roundings or (entry and entry.name in (*KEEPS_GRID, "clamp"))
+            ):
                 return None
             node = follower
         return node

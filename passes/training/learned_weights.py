@@ -18,15 +18,22 @@ from ..targets.target import Target
 from .grids import Grid
 from .torch_idioms import LAYERS, fold_arithmetic
 
+_QSCHEMES = (
+    (torch.per_tensor_affine, torch.per_tensor_symmetric),
+    (torch.per_channel_affine, torch.per_channel_symmetric),
+)
+
 
 class Learned(nn.Module):
-    """Stands in for an observer, and gives the qparams that training found."""
+    """Stands in for an observer, and gives the qparams that training found. Weights have no ``top``."""
 
     def __init__(
         self, scale: Tensor, zero_point: Tensor, top: int | None = None, axis: int | None = None
     ) -> None:
         super().__init__()
         self.scale, self.zero_point, self.quant_max = scale, zero_point, top
+        self.dtype = torch.qint8 if top is None else torch.quint8
+        self.qscheme = _QSCHEMES[axis is not None][not zero_point.any()]
         if axis is not None:
             self.ch_axis = axis
 

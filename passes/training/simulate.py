@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from .. import manifest
 from ..bridge import types
 from ..bridge.assembler import Slot
 from ..bridge.source import join
@@ -45,12 +46,9 @@ def is_fake_quantizer(module: object) -> bool:
 
 
 def has_fake_quantizers(model: torch.nn.Module) -> bool:
-    """Those that a model prepared for calibration uses as its observers do not count."""
-    return any(
-        is_fake_quantizer(module)
-        for path, module in model.named_modules()
-        if not path.startswith("_jitquant")
-    )
+    """Those in a model that was prepared for calibration, or is quantized, do not count."""
+    is_float = not isinstance(model, ScriptModule) or manifest.read(model).get("stage") in (None, "float")
+    return is_float and any(map(is_fake_quantizer, model.modules()))
 
 
 def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptModule]) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from .. import manifest, probes
+from .. import custom_calls, manifest, probes
 from ..accuracy.ranges import start_from_extremes
 from ..bridge import types
 from ..bridge.assembler import Slot, private_state
@@ -56,6 +56,7 @@ def insert_observers(program: Program) -> bool:
     nodes = [node for node in program.walk() if node.name and results(node)]
     content = {
         "classes": program.module_classes,
+        "custom": program.custom,
         "folded": sorted(program.carried - program.preserved - program.used_state()),
         "initial": _remember_state(program),
         **_store_requests(program, nodes),
@@ -157,7 +158,7 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
     recorders = [path for path in modules if path.startswith(SCOPE) and path.count(".") == 2]
     recorders = [path for path in recorders if ".initial." not in path]
     initial = {f"{SCOPE}.initial.{index}": path for index, path in enumerate(content["initial"])}
-    program = flatten(prepared, [*initial, *preserved], [_LEDGER, *recorders])
+    program = flatten(prepared, [*initial, *preserved], [_LEDGER, *recorders, *content.get("custom", ())])
     program.module_classes = content["classes"]
     for copy_path, path in initial.items():
         program.state[path] = program.state.pop(copy_path)
@@ -193,6 +194,8 @@ def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, A
             name, kind, path, origin, rank, request = content["ops"][constant(call.inputs[1])]
             node = call.inputs[2].node
             node = node.inputs[0].node if node.kind == "prim::ListUnpack" else node
+            if kind == custom_calls.KIND:
+                node = custom_calls.from_call(node)
             if node.kind == kind:
                 node.name, node.path, node.origin, node.rank = name, path, origin, rank
                 if request is not None:

@@ -196,6 +196,7 @@ def test_weight_only_bits(bits, least, most):
         (Rule(None, regex="haed.*"), "nearest names are: head"),
         (Rule(None, module_type="Lineer"), "nearest names are: Linear"),
         (Rule(None, path="head", op="lineer"), "nearest names are: linear"),
+        (Rule(None, op=""), "nearest names are: linear"),
         (Rule(None, method="froward"), "nearest names are: forward"),
         (Rule(None, name="head:lin"), "nearest names are: head:linear"),
         (Rule(None, path="head", module_type=Block), "all its selectors at once"),
@@ -308,6 +309,13 @@ def test_a_recipe_file_gives_what_its_rules_give(net, tmp_path, encoding):
     [
         ("{", "not valid JSON"),
         ("[]", "must have the form"),
+        ('{"format": "1", "rules": []}', "whole number"),
+        ('{"format": 1, "rules": [{"use": null, "op": null}]}', "'op' is null"),
+        ('{"format": 1, "rules": [{"use": "weight-only", "bits": 4.0}]}', "bits is 8"),
+        (
+            '{"format": 1, "rules": [{"use": {"activation": {"observer": "PercentileObserver", "percentile": "N/A"}, "weight": 1}}]}',
+            "percentile must be a number",
+        ),
         ('{"rules": []}', "must have the form"),
         ('{"format": 2, "rules": []}', "Upgrade"),
         ('{"format": 1, "rules": [{"path": "a"}]}', 'rule 1.*"use"'),

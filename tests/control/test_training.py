@@ -177,6 +177,16 @@ def test_other_programs_convert_as_simulated(make, layers):
     assert_as_simulated(prepared, converted)
 
 
+@pytest.mark.parametrize("target", ["auto", "portable", "reference"])
+def test_quantize_takes_a_trained_model_to_any_target(target):
+    trained = train(prepare_qat_jit(torch.jit.script(Net()), DEFAULT))
+    converted = jitquant.quantize(trained, [noise(*IMAGES)], target=target)
+    assert jitquant.explain(converted).weight_share == 1
+    assert_as_simulated(trained, converted)
+    with pytest.raises(jitquant.ConfigError, match="as it was trained"):
+        jitquant.quantize(trained, target=target, config={"fc": None})
+
+
 def test_a_layer_configured_as_float_stays_float():
     trained = train(prepare_qat_jit(torch.jit.script(Net()), {**DEFAULT, "block": None}))
     converted = convert_jit(trained)

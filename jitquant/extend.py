@@ -1,0 +1,107 @@
+"""Adds ops, kernels, fusions, passes and targets from outside the package; see docs/extending.md.
+
+Registrations last for the process. Registering a name of your own again replaces it.
+"""
+
+from collections.abc import Callable, Sequence
+
+from .passes import PASSES, Program, runner
+from .passes.bridge import signatures
+from .passes.errors import ConfigError
+from .passes.ir import Builder
+from .passes.numerics import QParams
+from .passes.ops import table
+from .passes.ops.entry import Op, Worth, shared
+from .passes.planning.request import Scheme
+from .passes.targets import registry
+from .passes.targets.fusions import with_fusion
+from .passes.targets.match import Match
+from .passes.targets.target import Emitter, Kernel, Target, Trap
+
+__all__ = [
+    "Builder",
+    "Kernel",
+    "Match",
+    "Op",
+    "Program",
+    "QParams",
+    "Scheme",
+    "Target",
+    "Trap",
+    "Worth",
+    "find_target",
+    "register_fusion",
+    "register_kernel",
+    "register_op",
+    "register_pass",
+    "register_target",
+    "shared",
+]
+
+_OWN_PASSES, _OWN_TARGETS = frozenset(PASSES), frozenset(registry.names())
+
+
+def register_op(entry: Op) -> None:
+    """Add a family of float ops to the op table. The reference target can run it at once."""
+    if isinstance(entry.kinds, str) or not entry.kinds:
+        raise ConfigError('An entry\'s kinds are a set of op names, such as {"aten::softplus"}.')
+    for kind in entry.kinds:
+        if not any(signatures.find(f"{kind}.{overload}") for overload in entry.overloads):
+            raise ConfigError(f"Torch has no op {kind} with an overload among {entry.overloads}.")
+    table.register(entry)
+
+
+def register_kernel(target: str, entry: str, kernel: Kernel, scheme: Scheme = Scheme.STATIC) -> None:
+    """Have a target run an entry of the op table with ``kernel``."""
+    _check_entries([entry])
+    registry.amend(_lowering(target).name, (entry, scheme), lambda old: kernel)
+
+
+def register_fusion(target: str, pattern: Sequence[str], emit: Emitter, traps: Sequence[Trap] = ()) -> None:
+    """Have a target run a chain of entries as one static kernel, unless one of ``traps`` applies."""
+    if isinstance(pattern, str) or len(pattern) < 2:
+        raise ConfigError(
+            f'A pattern names two entries or more, such as ("linear", "sigmoid"); got {pattern!r}.'
+        )
+    _check_entries(pattern)
+    found, key = _lowering(target), (pattern[0], Scheme.STATIC)
+    if key not in found.kernels:
+        raise ConfigError(f"The {found.name} target has no static kernel for {pattern[0]} to fuse onto.")
+    if any(entry.name == pattern[0] and entry.derive for entry in table.entries()):
+        raise ConfigError(f"A pattern must start with an op whose result is observed, unlike {pattern[0]}.")
+    registry.amend(found.name, key, lambda old: with_fusion(old, tuple(pattern[1:]), emit, traps))
+
+
+def register_pass(apply: Callable[[Program], bool], after: str | None = None) -> None:
+    """Make a function a pass of its own name, which runs whenever the pass ``after`` has run."""
+    name = apply.__name__
+    if name in _OWN_PASSES or name == after:
+        raise ConfigError(f"There is a pass {name!r} already. Give the function another name.")
+    if after is not None and runner.find_pass(after).native:
+        raise ConfigError(f"{after} works on the finished module, so no pass can follow it.")
+    runner.register_pass(apply, after=after)
+
+
+def register_target(target: Target) -> None:
+    """Make ``quantize(target=target.name)`` use this target."""
+    if target.name in _OWN_TARGETS:
+        raise ConfigError(f"There is a target {target.name!r} already. Give yours another name.")
+    registry.register(target)
+
+
+def find_target(name: str) -> Target:
+    """A target to build your own on, with ``dataclasses.replace``."""
+    return registry.find(name)
+
+
+def _lowering(name: str) -> Target:
+    target = registry.find(name)
+    if not target.lowers:
+        raise ConfigError(f"The {name} target has no kernels. It runs every entry in float.")
+    return target
+
+
+def _check_entries(names: Sequence[str]) -> None:
+    known = [entry.name for entry in table.entries()]
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(f"The op table has no entry {unknown[0]!r}. It has: {', '.join(known)}.")

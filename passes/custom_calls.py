@@ -1,0 +1,102 @@
+"""A call of a user's custom module, as an op that the planner can quantize.
+
+    %y = CallMethod["forward"](%observed, %x, 3)     %y = custom_module([%x], %observed, %quantized, None, 3)
+
+The op exists only in the IR. It is written out as a call again: of the quantized module between a
+dequantize and a quantize, and of the observed one anywhere else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .bridge import types
+from .bridge.signatures import Argument, Signature
+from .ir import Builder, Node, Value
+from .ops import table
+from .ops.entry import Op, Worth
+from .targets.target import Kernel, Target
+
+if TYPE_CHECKING:
+    from .targets.match import Match
+
+KIND = "quantized::custom_module"
+ENTRY = Op("custom_module", frozenset({KIND}), worth=Worth.ALWAYS)
+table.register(ENTRY)
+
+_LEADING = ("operands", "observed", "quantized")
+
+
+def from_call(call: Node) -> Node:
+    """Replace a call of an observed module by the op."""
+    observed, *arguments = call.inputs
+    positions = [index for index, value in enumerate(arguments) if value.is_tensor]
+    settings = [None if value.is_tensor else value for value in arguments]
+    inputs = [[arguments[index] for index in positions], observed, None, *settings]
+    node = Builder(call).node(KIND, inputs, [types.TENSOR], positions=positions)
+    names = [*_LEADING, *(f"setting{index}" for index in range(len(settings)))]
+    declared = tuple(Argument(name, value.type) for name, value in zip(names, node.inputs, strict=True))
+    node.signature = Signature(KIND, "", declared, (Argument("", types.TENSOR),))
+    node.inherit(call)
+    call.replace_with(node.output)
+    return node
+
+
+def argument_types(node: Node) -> list[types.Type]:
+    """What the module is called with, for the op or for a plain call."""
+    if node.kind != KIND:
+        return [value.type for value in node.inputs[1:]]
+    return [types.TENSOR if i in node.attrs["positions"] else v.type for i, v in enumerate(node.inputs[3:])]
+
+
+def write_as_calls(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        build, listed = Builder(node), node.inputs[0].node
+        observed, quantized = node.arg("observed"), node.arg("quantized")
+        if quantized.type != types.NONE and all(x.made_by("aten::dequantize") for x in listed.inputs):
+            levels = _call(build, node, quantized, [x.node.inputs[0] for x in listed.inputs])
+            node.replace_with(build.op("aten::dequantize.self", levels))
+        else:
+            node.replace_with(_call(build, node, observed, listed.inputs))
+        for maker in (listed, observed.node, quantized.node):
+            if not maker.erased and not maker.output.users:
+                maker.erase()
+
+
+def _call(build: Builder, node: Node, module: Value, operands: Sequence[Value]) -> Value:
+    arguments = list(node.inputs[3:])
+    for position, operand in zip(node.attrs["positions"], operands, strict=True):
+        arguments[position] = operand
+    return build.call_method(module, "forward", arguments, types.TENSOR)
+
+
+def kernel(target: Target) -> Kernel:
+    return Kernel("your quantized module", partial(_emit, target.conversions is not None))
+
+
+def _emit(holds_plain_levels: bool, match: Match) -> Value:
+    build, operands = match.build, [operand.value for operand in match.inputs]
+    if holds_plain_levels:
+        operands = [
+            build.op(
+                "aten::_make_per_tensor_quantized_tensor", x.value, x.qparams.scale, x.qparams.zero_point
+            )
+            for x in match.inputs
+        ]
+    result = _call(build, match.node, match.node.arg("quantized"), operands)
+    result = build.inline(_as_observed, result, *match.output_args)
+    return build.op("aten::int_repr", result) if holds_plain_levels else result
+
+
+def _as_observed(y: Tensor, scale: float, zero_point: int) -> Tensor:
+    """The ops that follow were planned for these qparams, but the module is free to choose others."""
+    if not y.is_quantized:
+        raise RuntimeError("a static custom module must return a quantized tensor")
+    if y.q_scale() != scale or y.q_zero_point() != zero_point:
+        y = torch.ops.quantized.cat([y], 0, scale, zero_point)
+    return y

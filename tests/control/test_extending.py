@@ -1,0 +1,150 @@
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import needs_engine, ops, reload, samples, sqnr
+from torch import nn
+
+import jitquant
+from jitquant import ConfigError, extend
+from jitquant.passes import runner
+from jitquant.passes.ops import table
+from jitquant.passes.targets import registry
+
+pytestmark = needs_engine("x86")
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    tables = (table._ENTRIES, registry._FACTORIES, registry._AMENDMENTS, runner.PASSES, runner._PREDECESSORS)
+    before = list(map(copy.copy, tables))
+    yield
+    for now, then in zip(tables, before, strict=True):
+        now.clear()
+        now.update(then)
+
+
+def quantized(model, target="x86", **options):
+    data = samples(4, 8)
+    result = reload(jitquant.quantize(model, data, target=target, cost_model=False, **options))
+    assert sqnr(model(data[0]), result(data[0])) > 28
+    return ops(result)
+
+
+def between_layers(activation):
+    return nn.Sequential(nn.Linear(8, 8), activation, nn.Linear(8, 8)).eval()
+
+
+def by_lookup(function):
+    """An emitter that looks each level up in a table."""
+
+    def emit(match):
+        build, before = match.build, match.inputs[0].qparams
+        values = function((torch.arange(256) - before.zero_point) * before.scale)
+        levels = torch.quantize_per_tensor(values, *match.output_args, torch.quint8).int_repr()
+        indices = build.op("aten::to.dtype", build.op("aten::int_repr", match.x), torch.int64)
+        return build.op(
+            "aten::_make_per_tensor_quantized_tensor",
+            build.op("aten::take", levels, indices),
+            *match.output_args,
+        )
+
+    return emit
+
+
+def test_an_op_entry_and_its_kernel():
+    model = between_layers(nn.Softplus())
+    assert quantized(model)["aten::dequantize"] == 2
+    extend.register_op(extend.Op("softplus", frozenset({"aten::softplus"})))
+    assert quantized(model)["aten::softplus"] == 1
+    extend.register_kernel("x86", "softplus", extend.Kernel("a lookup", by_lookup(F.softplus)))
+    counts = quantized(model)
+    assert (counts["aten::softplus"], counts["aten::take"], counts["aten::dequantize"]) == (0, 1, 1)
+    assert quantized(model, "fbgemm")["aten::softplus"] == 1
+
+
+class Cubes(nn.Module):
+    def forward(self, x):
+        return torch.ops.control_test.cube(x)
+
+
+def test_an_op_of_the_users_own_library():
+    library = torch.library.Library("control_test", "FRAGMENT")
+    library.define("cube(Tensor x) -> Tensor")
+    library.impl("cube", lambda x: x**3, "CompositeExplicitAutograd")
+    extend.register_op(extend.Op("cube", frozenset({"control_test::cube"})))
+    extend.register_kernel("x86", "cube", extend.Kernel("a lookup", by_lookup(lambda x: x**3)))
+    counts = quantized(between_layers(Cubes()))
+    assert (counts["control_test::cube"], counts["aten::dequantize"]) == (0, 1)
+
+
+def linear_then_clamp(match):
+    weight = match.packer.tensor(match.weights[0], "as_qint8")
+    packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, match.bias)
+    return match.build.op("quantized::linear_relu", match.x, packed, *match.output_args)
+
+
+def test_a_fusion_pattern_and_its_trap():
+    def clips_more(op):
+        return op.tail[0].const("min_val") != 0 or op.tail[0].const("max_val") < op.output.limits[1]
+
+    extend.register_fusion(
+        "x86", ("linear", "clamp"), linear_then_clamp, [extend.Trap("it clips more", clips_more)]
+    )
+    config = {"": jitquant.default_qconfig}
+    fused, trapped = (quantized(between_layers(nn.Hardtanh(low, 6.0)), config=config) for low in (0.0, -0.5))
+    assert (fused["quantized::linear_relu"], fused["aten::hardtanh"]) == (1, 0)
+    assert (trapped["quantized::linear_relu"], trapped["aten::hardtanh"]) == (0, 1)
+    assert quantized(between_layers(nn.ReLU()))["quantized::linear_relu"] == 1
+
+
+def test_a_pass_takes_its_place_in_the_pipeline():
+    def threshold_to_relu(program):
+        nodes = [
+            n
+            for n in program.walk()
+            if n.kind == "aten::threshold" and n.const("threshold") == n.const("value") == 0
+        ]
+        for node in nodes:
+            node.replace_with(extend.Builder(node).op("aten::relu", node.inputs[0]))
+        return bool(nodes)
+
+    model, ran = between_layers(nn.Threshold(0.0, 0.0)), []
+    assert quantized(model)["quantized::linear_relu"] == 0
+    extend.register_pass(threshold_to_relu, after="canonicalize")
+    assert quantized(model, dump=lambda name, ir: ran.append(name))["quantized::linear_relu"] == 1
+    assert ran[ran.index("canonicalize") + 1] == "threshold_to_relu"
+
+
+def test_a_target():
+    base = extend.find_target("x86")
+    kernels = {key: kernel for key, kernel in base.kernels.items() if key[0] == "linear"}
+    extend.register_target(dataclasses.replace(base, name="layers only", kernels=kernels))
+    counts = quantized(between_layers(nn.Tanh()), "layers only")
+    assert (counts["quantized::linear"], counts["aten::dequantize"]) == (2, 2)
+
+
+def freeze(program):
+    return False
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: extend.register_op(extend.Op("x", frozenset({"aten::softpluss"}))), "no op aten::softpluss"),
+        (lambda: extend.register_op(extend.Op("x", "aten::softplus")), "a set of op names"),
+        (lambda: extend.register_kernel("x86", "softplus", None), "no entry 'softplus'"),
+        (lambda: extend.register_kernel("x87", "relu", None), "no target 'x87'"),
+        (lambda: extend.register_kernel("reference", "relu", None), "has no kernels"),
+        (lambda: extend.register_fusion("x86", ("linear",), None), "two entries or more"),
+        (lambda: extend.register_fusion("x86", ("relu", "tanh"), None), "result is observed"),
+        (lambda: extend.register_pass(freeze), "already"),
+        (lambda: extend.register_pass(quantized, after="canonicalise"), "Did you mean: canonicalize"),
+        (lambda: extend.register_target(extend.find_target("x86")), "already"),
+    ],
+)
+def test_mistakes(mistake, message):
+    with pytest.raises(ConfigError, match=message):
+        mistake()

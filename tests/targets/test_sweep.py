@@ -244,8 +244,14 @@ def test_linear_layers(target, quantized_dtypes, scheme):
     assert not sweep_scheme(target, define(source, layers=layers), calls, inputs[:1], **options)
 
 
-@every_target
-def test_recurrent_layers(target):
+recurrent = pytest.mark.parametrize(
+    ("target", "scheme"),
+    [*((t, "dynamic") for t in TARGETS), *((t, "float16") for t in TARGETS if t in ("x86", "server"))],
+)
+
+
+@recurrent
+def test_recurrent_layers(target, scheme):
     options = [{}, {"bias": False}, {"num_layers": 2, "bidirectional": True, "batch_first": True}]
     layers = nn.ModuleList(kind(8, 12, **o) for kind in (nn.LSTM, nn.GRU) for o in options)
     source = "".join(
@@ -260,11 +266,11 @@ def test_recurrent_layers(target):
         noise(0, 5, 8),
     ]
     calls = [Call(f"case{i}", (x,), {}) for i in range(len(layers)) for x in inputs]
-    assert not sweep_scheme(target, define(source, layers=layers), calls)
+    assert not sweep_scheme(target, define(source, layers=layers), calls, config=[Rule(scheme)])
 
 
-@every_target
-def test_recurrent_cells(target):
+@recurrent
+def test_recurrent_cells(target, scheme):
     cells = {
         "lstm": nn.LSTMCell(8, 12),
         "gru": nn.GRUCell(8, 12, bias=False),
@@ -274,4 +280,4 @@ def test_recurrent_cells(target):
     source = "def forward(self, x):\n  return [self.lstm(x, self.lstm(x))[1]"
     source += "".join(f", self.{name}(x, self.{name}(x))" for name in ("gru", "tanh", "relu")) + "]"
     calls = [Call("forward", (x,), {}) for x in (noise(3, 8), noise(8), noise(0, 8), noise(8, 3).t())]
-    assert not sweep_scheme(target, define(source, **cells), calls)
+    assert not sweep_scheme(target, define(source, **cells), calls, config=[Rule(scheme)])

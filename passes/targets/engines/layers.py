@@ -19,7 +19,9 @@ from ..target import Kernel, Trap
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
     # Under x86 every linear layer goes to fbgemm.
     linear_engines = frozenset({"fbgemm"}) if name == "x86" else engines
-    no_half = Trap("only fbgemm has float16 weights", lambda op: linear_engines != {"fbgemm"})
+    no_half = (
+        [] if linear_engines == {"fbgemm"} else [Trap("only fbgemm has float16 weights", lambda op: True)]
+    )
     recurrent = partial(_recurrent, linear_engines)
     table = {
         ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, engines), tails=RELU),
@@ -27,11 +29,11 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
         ("linear", Scheme.DYNAMIC): Kernel(
             "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines), tails=RELU
         ),
-        ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, [no_half], RELU),
+        ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, no_half, RELU),
         ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", recurrent),
-        ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", recurrent, [no_half]),
+        ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", recurrent, no_half),
         ("recurrent_cell", Scheme.DYNAMIC): Kernel("quantized::quantized_*_cell_dynamic", _cell),
-        ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", _cell, [no_half]),
+        ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", _cell, no_half),
     }
     if name == "qnnpack":
         table["conv_transpose", Scheme.STATIC] = Kernel(

@@ -8,7 +8,7 @@ from ...transforms.layout import CHANNELS_LAST
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
 from . import residuals
-from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVED_VOLUME, Filter, convolve, parts_of
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, convolve, parts_of
 
 _FEW_CHANNELS = 4
 
@@ -16,7 +16,7 @@ _FEW_CHANNELS = 4
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     conv_traps = [
         ASYMMETRIC,
-        CURVED_VOLUME,
+        CURVES_NEED_IMAGES,
         Trap("the sum needs a 2-d residual of the same shape", _cannot_sum),
     ]
     images_only = Trap("only a batch of images is normalized in 8 bits", lambda op: op.rank != 4)

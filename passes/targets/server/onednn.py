@@ -26,6 +26,8 @@ from ..target import Trap
 ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
 
 _CURVES = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
+# By the number of spatial axes.
+_POST_OPS = {1: ("none", "relu"), 2: ("none", "relu", "hardtanh", *_CURVES.values()), 3: ("none",)}
 
 
 def _is_symmetric(request: Request) -> bool:
@@ -34,9 +36,9 @@ def _is_symmetric(request: Request) -> bool:
     )
 
 
-CURVED_VOLUME = Trap(
-    "oneDNN fuses no activation onto a 3-d convolution",
-    lambda op: op.node.kind == "aten::conv3d" and any(node.kind in _CURVES for node in op.tail),
+CURVES_NEED_IMAGES = Trap(
+    "oneDNN fuses hardswish and SiLU only in 2-d",
+    lambda op: op.node.kind != "aten::conv2d" and any(node.kind in _CURVES for node in op.tail),
 )
 ASYMMETRIC = Trap("oneDNN takes only symmetric, signed weights", lambda op: not _is_symmetric(op.request))
 
@@ -100,7 +102,7 @@ def convolve(
         post_op, limits = _clamp(activation, output)
 
     build, channels = match.build, len(filter_.levels)
-    clamps_afterwards = len(filter_.stride) == 3 and post_op != "none"
+    clamps_afterwards = post_op not in _POST_OPS[len(filter_.stride)]
     if clamps_afterwards:
         post_op, limits = "none", []
     geometry = (filter_.stride, filter_.padding, filter_.dilation, filter_.groups)
@@ -114,7 +116,6 @@ def convolve(
     settings = (filter_.bias.float(), *geometry, *rounding, None if output else torch.float32)
     if residual is None:
         y = build.op("onednn::qconv_pointwise", *weight, *settings, post_op, arguments, "")
-        # The kernel for volumes takes no post-op.
         return (
             build.op("aten::clamp_", y, *clamp_limits(activation, output))
             if activation and clamps_afterwards
@@ -130,6 +131,8 @@ def convolve(
 def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:
     """The limits of a ReLU or a clamp, as levels if there is an ``output``. None means no limit."""
     limits = [0.0, None] if node.kind == "aten::relu" else [constant(value) for value in node.inputs[1:]]
+    if None not in limits:
+        limits[0] = min(limits)
     if output is None:
         return limits[0], limits[1]
     low, high = (

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from torch.jit import ScriptModule
+
 from ..passes import Program
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
@@ -47,6 +49,11 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
     if request.weight is not None and entry.weights and has_levels:
         check_has_qparams(request.weight, "weight")
         _check_weight_axis(node, entry, request, target)
+        if target.saturates and min(map(_levels, (request.activation, request.weight))) > 128:
+            yield (
+                "Full 8-bit activations times full 8-bit weights can saturate on x86 CPUs without VNNI, "
+                "and give wrong results. Use reduce_range=True in one of the two observers."
+            )
         if target.symmetric_weights and traits.is_affine(request.weight):
             raise ConfigError(
                 f"The {target.name} target's kernels take only weights with a symmetric qscheme."
@@ -57,6 +64,11 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
         and (reason := _trap(node, entry, request, target))
     ):
         yield f"The {target.name} target cannot run {scheme} here, so it stays float: {reason}."
+
+
+def _levels(observer: ScriptModule | None) -> int:
+    low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
+    return 0 if low is None or high is None else int(high - low + 1)
 
 
 def _check_weight_axis(node: Node, entry: Op, request: Request, target: Target) -> None:

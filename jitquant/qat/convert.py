@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
-from torch import nn
 from torch.jit import ScriptModule
 
 from ..passes import Program, flatten, manifest
@@ -48,8 +48,8 @@ def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[
     return program
 
 
-def _never_ran(quantizer: nn.Module) -> bool:
+def _never_ran(quantizer: Any) -> bool:
     """Whether it has neither a range that it saw nor a scale that it was given."""
-    scale, observer = quantizer.scale, getattr(quantizer, "activation_post_process", None)
-    has_seen = hasattr(observer, "min_val") and bool(observer.min_val.isfinite().any())  # type: ignore[union-attr]
-    return not has_seen and bool((scale == 1).all())  # type: ignore[union-attr]
+    least = getattr(getattr(quantizer, "activation_post_process", None), "min_val", None)
+    has_range = getattr(quantizer, "has_range", least is not None and least.isfinite().any())
+    return not has_range and bool((quantizer.scale == 1).all())

@@ -23,6 +23,7 @@ class FakeQuantize(Observer):
     zero_point: Tensor
     fake_quant_enabled: Tensor
     observer_enabled: Tensor
+    has_range: Tensor
 
     def __init__(self, observer: Callable[..., Any] = MovingAverageMinMaxObserver, **arguments: Any) -> None:
         inner = observer(**arguments)
@@ -39,17 +40,20 @@ class FakeQuantize(Observer):
         self.register_buffer("zero_point", torch.zeros(1, dtype=torch.int32))
         self.register_buffer("fake_quant_enabled", torch.ones(1, dtype=torch.uint8))
         self.register_buffer("observer_enabled", torch.ones(1, dtype=torch.uint8))
+        self.register_buffer("has_range", torch.tensor(False))
 
     def forward(self, x: Tensor) -> Tensor:
         rounds = bool(self.fake_quant_enabled)
-        if bool(self.observer_enabled) and (self.training or not rounds or bool((self.scale == 1).all())):
+        if bool(self.observer_enabled) and (self.training or not rounds or not bool(self.has_range)):
             self.activation_post_process(x.detach())
             scale, zero_point = self.calculate_qparams()
             if self.scale.numel() != scale.numel():
                 self.scale, self.zero_point = scale.clone(), zero_point.to(torch.int32)
             self.scale.copy_(scale)
             self.zero_point.copy_(zero_point)
-        if not rounds:
+            self.has_range.fill_(True)
+        # Until it has a range, or a scale that was set by hand, there is no grid to round to.
+        if not rounds or not (bool(self.has_range) or bool((self.scale != 1).any())):
             return x
         if self.is_per_channel:
             return torch.fake_quantize_per_channel_affine(

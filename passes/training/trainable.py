@@ -15,6 +15,7 @@ from ..ir.graph import GET_STATE
 from ..notices import notify
 from ..ops import kinds
 from ..program import Program
+from ..transforms.attention import open_attention
 from ..transforms.freeze import fold_constants
 
 _PRODUCTS = kinds.aten("matmul mm addmm")
@@ -42,6 +43,9 @@ def trainable(model: torch.jit.ScriptModule) -> Program:
             "The model is traced, so train() and eval() switch only its fake-quantizers, not its own code."
         )
     fold_constants(program)
+    # Attention's fast path would bypass the fake-quantizers in evaluation mode.
+    if open_attention(program):
+        fold_constants(program)
     for index, node in enumerate(program.walk()):
         node.origin = str(index)
     return program

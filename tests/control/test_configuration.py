@@ -10,6 +10,7 @@ from torch import nn
 
 import jitquant
 from jitquant import ConfigError, JitquantWarning, QConfig, Rule
+from jitquant.cli import main
 
 pytestmark = needs_engine("x86")
 
@@ -266,6 +267,36 @@ def test_what_is_adapted_gets_a_notice_before_calibration(net, use, notice, kern
     with pytest.warns(JitquantWarning, match=notice) as caught:
         result = quantize(net, [Rule(use)], calibrate, "qnnpack")
     assert layers(result) == [kernel] * 6
+
+
+def test_a_qconfig_that_can_saturate_is_reported_before_calibration(net):
+    with pytest.warns(JitquantWarning, match="can saturate"):
+        jitquant.prepare_jit(net, {"": jitquant.get_default_qconfig("qnnpack")})
+
+
+def test_the_command_line_takes_a_recipe(net, tmp_path):
+    torch.jit.save(net, tmp_path / "in.pt")
+    jitquant.save_recipe([Rule("dynamic"), Rule(None, path="blocks")], tmp_path / "r.json")
+    paths = {name: str(tmp_path / name) for name in ("in.pt", "r.json", "out.pt")}
+    assert not main(
+        ["quantize", paths["in.pt"], "--target", "x86", "--config", paths["r.json"], "-o", paths["out.pt"]]
+    )
+    assert layers(torch.jit.load(paths["out.pt"])) == [DYNAMIC, *[FLOAT] * 4, DYNAMIC]
+
+
+@pytest.mark.parametrize("target", ["auto", "x86"])
+def test_a_named_scheme_outranks_the_cost_model(net, target):
+    result = jitquant.quantize(net, samples(4, 8), config=MIXED_RULES, target=target)
+    schemes = [op.scheme for op in jitquant.explain(result).ops if op.name.endswith("linear")]
+    assert schemes == ["static", "dynamic", "dynamic", "float16", "float", "static"]
+
+
+def test_a_range_per_row_spares_quiet_rows():
+    model, x = script(nn.Linear(8, 8, bias=False)), noise(2, 8) * torch.tensor([[100.0], [0.1]])
+    whole, per_row = (
+        sqnr(model(x)[1], quantize(model, [Rule(use)])(x)[1]) for use in ("dynamic", "dynamic-per-row")
+    )
+    assert whole < 15 < 30 < per_row
 
 
 @pytest.mark.parametrize("use", ["static", QCONFIG])

@@ -187,6 +187,30 @@ def test_quantize_takes_a_trained_model_to_any_target(target):
         jitquant.quantize(trained, target=target, config={"fc": None})
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.filterwarnings("ignore:.*(traced|no effect)")
+def test_attentions_fast_path_does_not_bypass_the_simulation(traced):
+    layer, shape = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True).eval(), (4, 6, 8)
+    with torch.no_grad():
+        model = torch.jit.trace(layer, noise(*shape)) if traced else torch.jit.script(layer)
+    trained = train(prepare_qat_jit(model, DEFAULT), shape)
+    converted = convert_jit(trained)
+    assert ops(converted)["quantized::linear"] + ops(converted)["quantized::linear_relu"] == 4
+    assert_as_simulated(trained, converted, shape)
+
+
+def test_a_branch_that_training_never_took_stays_float():
+    class Either(TwoLayers):
+        def forward(self, x):
+            return self.l1(x) if x.size(0) > 4 else self.l2(x)
+
+    trained = train(prepare_qat_jit(torch.jit.script(Either()), DEFAULT), (16, 8))
+    with pytest.warns(JitquantWarning, match="l2.*never ran"):
+        converted = convert_jit(trained)
+    assert ops(converted)["quantized::linear"] == ops(converted)["aten::linear"] == 1
+    assert_as_simulated(trained, converted, (4, 8))
+
+
 def test_a_layer_configured_as_float_stays_float():
     trained = train(prepare_qat_jit(torch.jit.script(Net()), {**DEFAULT, "block": None}))
     converted = convert_jit(trained)
@@ -304,7 +328,9 @@ class Stretched(FakeQuantize):
         return scale * self.stretch, zero_point
 
 
-STRETCHED = QConfig(Stretched.with_args(stretch=2.0), Stretched.with_args(stretch=2.0, dtype=torch.quint8))
+STRETCHED = QConfig(
+    Stretched.with_args(stretch=2.0, reduce_range=True), Stretched.with_args(stretch=2.0, dtype=torch.quint8)
+)
 
 
 @pytest.mark.parametrize(

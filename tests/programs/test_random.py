@@ -11,7 +11,7 @@ from sources import TARGETS, define, faults
 from support import batch_norm, noise, reload
 from torch import nn
 
-from jitquant import api, passes, stages
+from jitquant import Rule, api, passes, stages
 from jitquant.calibration import Call
 from jitquant.checks import output_error
 from jitquant.passes.targets.packing import using_engine
@@ -83,7 +83,8 @@ RESULTS = st.sampled_from(["[p, q, r]", "[r]", "[self.conv(p), q]", "kept + [p]"
 
 @st.composite
 def sources(draw):
-    start = ["p = self.conv(x)", "q = torch.relu(self.depthwise(p))", "r = x", "kept = [self.linear(x)]"]
+    start = [draw(st.sampled_from(["pass", "assert x.dim() == 4"]))]
+    start += ["p = self.conv(x)", "q = torch.relu(self.depthwise(p))", "r = x", "kept = [self.linear(x)]"]
     body = [*start, *(line for part in draw(BODIES) for line in part), f"return {draw(RESULTS)}"]
     return "\n".join(["def forward(self, x, flags, flag: bool):", *indented(body)])
 
@@ -126,10 +127,11 @@ def test_float_passes_keep_the_results(source):
 
 @pytest.mark.parametrize("target", TARGETS)
 @settings(max_examples=settings().max_examples // 4)
-@given(sources())
-def test_lowering_matches_the_reference_graph(target, source):
+@given(sources(), st.sampled_from(["auto", "static"]), st.booleans())
+def test_lowering_matches_the_reference_graph(target, source, scheme, quantized_dtypes):
     model, calls, expected = build(source)
-    planned, _ = api.planned(model, [call.args for call in calls], target=target, cost_model=False)
+    options = {"config": [Rule(scheme)], "quantized_dtypes": quantized_dtypes or target != "server"}
+    planned, _ = api.planned(model, [call.args for call in calls], target=target, cost_model=False, **options)
     assume(planned.plan.quantized())
     assert not faults(planned, calls)
 

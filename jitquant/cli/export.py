@@ -8,7 +8,7 @@ examples:
   jitquant export model.reference.pt -o model.onnx --inputs samples.npy
 
 A phone needs a float model, or one for --target qnnpack or portable. ONNX needs a reference graph,
-from --target portable --debug. jitquant quantize makes either in one step, given such an output.
+from --target reference. jitquant quantize makes either in one step, given such an output.
 """
 
 import argparse

@@ -84,7 +84,9 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
         libraries()
         # Torch's costs say nothing about another runtime's.
         rules = [*(StockRule(None, op=family) for family in FLOAT_ONLY), *settings.get("config", ())]
-        settings.update({"target": "portable"} if is_open else {}, config=rules, cost_model=False, debug=True)
+        settings.update(
+            {"target": "reference"} if is_open else {}, config=rules, cost_model=False, debug=True
+        )
     return settings
 
 

@@ -16,11 +16,11 @@ from .. import models
 from ..calibration import Call, last_line, signature_of
 from ..extras import require
 from ..passes import Program, flatten, pipelines, run
-from ..passes.bridge import signatures
 from ..passes.bridge.assembler import tensors_in
+from ..passes.bridge.onnx_log import without_onnx_log
 from ..passes.bridge.quiet import quiet
 from ..passes.errors import ConfigError, ModelError, VerificationError
-from ..passes.transforms.fake_quantize import quantized_weights, use_fake_quantization
+from ..passes.transforms.for_onnx import quantized_weights, specialize, use_fake_quantization
 from ..reports.outputs import OutputMeter
 from .onnx_weights import store_as_integers
 from .trials import Inputs, trial_calls
@@ -36,7 +36,7 @@ _MARGIN_DECIBELS = 10.0
 _LEAST_EXACT_SHARE = 0.75
 _REMEDY = (
     "Make it from the float model: jitquant quantize FLOAT.pt --calibration DATA -o OUT.onnx, or in "
-    'Python export_onnx(quantize(model, data, target="portable", debug=True), ...).'
+    'Python export_onnx(quantize(model, data, target="reference"), ...).'
 )
 
 
@@ -54,7 +54,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     """Write ``forward`` as an ``.onnx`` file, once ONNX Runtime has run it with the right results.
 
     Args:
-        model: A reference graph, from ``quantize(..., target="portable", debug=True)``.
+        model: A reference graph, from ``quantize(..., target="reference")``.
         inputs: Samples, of which the first four are tried. The first axis of each input, and any that
             differs among those samples, may have any size in the file.
     """
@@ -64,7 +64,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")
-    program = _reference_program(source)
+    program = _reference_program(source, trials[0])
     rounded, unrounded = (_fake_quantized(program, activations) for activations in (True, False))
     outputs = len(list(tensors_in(models.run(rounded, trials[0], "The model raised on sample 0"))))
     proto = onnx.load_from_string(_converted(rounded, trials, outputs))
@@ -80,10 +80,11 @@ def libraries() -> tuple[Any, Any]:
     return require("onnx", "onnx"), require("onnxruntime", "onnx")
 
 
-def _reference_program(model: ScriptModule) -> Program:
+def _reference_program(model: ScriptModule, call: Call) -> Program:
     program = flatten(model)
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
+    specialize(program, [x.dim() if isinstance(x, torch.Tensor) else None for x in call.args])
     kinds = {node.kind for node in program.walk()}
     if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
         raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
@@ -91,12 +92,6 @@ def _reference_program(model: ScriptModule) -> Program:
         raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
-    # ONNX has no memory layouts either.
-    for node in program.walk():
-        if node.kind == "aten::contiguous":
-            node.replace_with(node.inputs[0])
-        elif node.kind == "aten::view" and not node.overload:
-            node.kind, node.signature = "aten::reshape", signatures.find("aten::reshape")
     return program
 
 
@@ -134,7 +129,7 @@ def _converted(model: ScriptModule, trials: Sequence[Call], outputs: int) -> byt
     buffer: Any = io.BytesIO()
     try:
         # The exporter's warnings are about its own age and about shapes. The check that follows decides.
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_onnx_log():
             warnings.simplefilter("ignore")
             torch.onnx.export(
                 model,

@@ -111,7 +111,7 @@ def test_exports(run):
     assert run(f"{QUANTIZE} -o direct.ptl")["explanation"]["target"] == "qnnpack"
     assert run("inspect direct.ptl")["target"] == "qnnpack"
     run(f"{QUANTIZE} -o direct.onnx")
-    run(f"{QUANTIZE} -o reference.pt --target portable --debug")
+    run(f"{QUANTIZE} -o reference.pt --target reference")
     run("export reference.pt -o q.onnx --inputs x.npy")
     assert Path("q.onnx").stat().st_size == pytest.approx(Path("direct.onnx").stat().st_size, rel=0.05)
 

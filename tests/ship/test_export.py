@@ -21,6 +21,7 @@ from jitquant import (
     export_onnx,
 )
 from jitquant.export import onnx as onnx_export
+from jitquant.passes.numerics import pair_bound
 from jitquant.passes.targets.packing import using_engine
 
 pytestmark = [needs_engine("qnnpack"), pytest.mark.filterwarnings("ignore:(?i).*lite interpreter")]
@@ -92,7 +93,7 @@ def test_a_phone_file_that_differs_is_not_kept(tmp_path):
 
 
 def reference(model, inputs, **options):
-    return jitquant.quantize(model, inputs, target="portable", debug=True, cost_model=False, **options)
+    return jitquant.quantize(model, inputs, target="reference", cost_model=False, **options)
 
 
 def in_onnx_runtime(path, **feed):
@@ -137,6 +138,43 @@ def test_onnx_with_several_inputs_and_a_dynamic_layer(tmp_path):
     y, top = in_onnx_runtime(path, a=a, b=b)
     assert sqnr(model(a, b)[0], y) > 30
     assert torch.equal(top, y.argmax(-1))
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 4, 2, stride=2)
+
+    def forward(self, x):
+        y = self.down(x)
+        return {"learned": self.up(y), "plain": nn.functional.interpolate(y, scale_factor=2.0)}
+
+
+def test_onnx_with_upsampling_and_a_dict_result(tmp_path):
+    model, path, inputs = script(Decoder()), tmp_path / "m.onnx", samples(1, 3, 8, 8)
+    assert export_onnx(reference(model, inputs), path, inputs).outputs == ("output_0", "output_1")
+    assert integer_weights(path) == [128, 216]
+    assert sqnr(list(model(inputs[0]).values()), in_onnx_runtime(path, x=inputs[0])) > 30
+
+
+def test_onnx_weights_cannot_saturate_on_a_cpu_without_vnni(tmp_path):
+    inputs = samples(1, 3, 8, 8)
+    export_onnx(reference(cnn(), inputs), tmp_path / "m.onnx", inputs)
+    arrays = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "m.onnx").graph.initializer)
+    bounds = [pair_bound(torch.tensor(array).float()).max() for array in arrays if array.ndim == 4]
+    assert len(bounds) == 2 and max(bounds) <= 128
+
+
+class Unconvertible(nn.Linear):
+    def forward(self, x):
+        return torch.special.i0e(nn.functional.linear(x, self.weight))
+
+
+def test_an_op_that_onnx_lacks_is_named_and_nothing_is_printed(tmp_path, capfd):
+    inputs = samples(1, 16)
+    with pytest.raises(ModelError, match="special_i0e"):
+        export_onnx(reference(Unconvertible(16, 16), inputs), tmp_path / "m.onnx", inputs)
+    assert capfd.readouterr().out == ""
 
 
 def test_onnx_refuses_what_is_no_reference_graph(tmp_path):

@@ -3,7 +3,7 @@
 A real value is ``scale * (level - zero_point)``.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ class QParams:
     scale: float
     zero_point: int
     top: int = LEVELS
-    channels: Channels | None = None
+    channels: Channels | None = field(default=None, kw_only=True)
 
     @classmethod
     def covering(cls, low: float, high: float) -> "QParams":

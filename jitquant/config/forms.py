@@ -33,7 +33,7 @@ def as_rules(config: Config) -> list[Rule]:
         return _of_sections(config) if has_sections else _of_paths(config)
     if is_qconfig(config):
         return [Rule(config)]
-    rules = list(config) if isinstance(config, Iterable) else [config]
+    rules: list[Any] = list(config) if isinstance(config, Iterable) else [config]
     if strays := [rule for rule in rules if not isinstance(rule, Rule)]:
         raise ConfigError(
             "A configuration is a list of jitquant.Rule, a dict from module path to qconfig, a "

@@ -96,10 +96,11 @@ def _from_row(row: Any) -> Rule:
 def _describe_observer(factory: Any) -> dict[str, Any]:
     is_partial = isinstance(factory, functools.partial) and not factory.args
     cls, arguments = (factory.func, factory.keywords) if is_partial else (factory, {})
-    if cls is not getattr(observers, getattr(cls, "__name__", ""), None):
+    name = getattr(cls, "__name__", "")
+    if name not in observers.__all__ or cls is not getattr(observers, name):
         raise ConfigError(f"A recipe file can hold only jitquant's own observers, not {factory!r}.")
     plain = {k: str(v).removeprefix("torch.") if k in _TORCH_NAMES else v for k, v in arguments.items()}
-    return {"observer": cls.__name__, **plain}
+    return {"observer": name, **plain}
 
 
 def _observer_factory(description: Any) -> Any:

@@ -12,8 +12,9 @@ from ..config.rules import is_named
 from ..passes import Program, custom_calls, flatten, manifest
 from ..passes.analysis import effects
 from ..passes.analysis.aliasing import Aliases
-from ..passes.bridge import signatures, types
+from ..passes.bridge import types
 from ..passes.bridge.assembler import Slot
+from ..passes.bridge.source import Source
 from ..passes.errors import ConfigError, ModelError
 from ..passes.ir import Builder, Node
 from ..passes.ir.graph import GET_STATE
@@ -134,7 +135,7 @@ def _scripted(module: nn.Module, calls: Sequence[Node], path: str) -> ScriptModu
     name = type(module).__name__
     try:
         scripted = script(module)
-        signature = signatures.of_schema(scripted.forward.schema, skip=1)
+        signature = Source(scripted).signature("forward")
     except Exception as error:
         raise ConfigError(f"{name}, which stands in for {path}, cannot be scripted: {error}") from error
     for call in calls:

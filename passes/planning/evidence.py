@@ -59,7 +59,7 @@ class Observation:
         if (axis := traits.channel_axis(self.observer)) is None:
             return QParams(float(scale), int(zero_point), top)
         channels = Channels(axis, tuple(scale.tolist()), tuple(zero_point.tolist()))
-        return QParams(float(scale.max()), int(zero_point[scale.argmax()]), top, channels)
+        return QParams(float(scale.max()), int(zero_point[scale.argmax()]), top, channels=channels)
 
 
 def operand_key(op: str, index: int) -> str:

@@ -55,7 +55,7 @@ class Site:
     def from_row(cls, row: list[Any]) -> Site:
         scale, zero_point, top, dtype, *rest = row
         channels = Channels(rest[0], tuple(rest[1]), tuple(rest[2])) if rest else None
-        return cls(QParams(scale, zero_point, top, channels), dtype)
+        return cls(QParams(scale, zero_point, top, channels=channels), dtype)
 
 
 @dataclass

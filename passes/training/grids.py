@@ -96,9 +96,11 @@ def _unfuse(program: Program, node: Node) -> None:
     low, high, axis, per_row, symmetric = arguments[7:]
     result = node.inputs[0]
     if on.item():
-        least, _, scale, zero_point = buffers
+        least, most, scale, zero_point = buffers
         rows = torch.zeros(least.numel(), 1)
-        torch.fused_moving_avg_obs_fake_quant(rows, off, on, *buffers, 0.0, low, high, 0, per_row, symmetric)
+        torch.fused_moving_avg_obs_fake_quant(
+            rows, off, on, least, most, scale, zero_point, 0.0, low, high, 0, per_row, symmetric
+        )
         result = Grid(scale, zero_point, low, high, axis if per_row else None).emit(Builder(node), result)
     node.replace_with(result)
 

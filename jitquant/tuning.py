@@ -1,9 +1,9 @@
 """Replaces the cost model's estimates by timings, on the user's shapes and machine."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import replace
+from time import perf_counter
 
 import torch
 
@@ -36,9 +36,9 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
         for _ in range(_WARM_UP + _ROUNDS):
             for margin, module in candidates.values():
                 calls = [call.copy() for call in samples]
-                start = time.perf_counter()
+                start = perf_counter()
                 for call in calls:
                     getattr(module, call.method)(*call.args, **call.kwargs)
-                times[margin].append(time.perf_counter() - start)
+                times[margin].append(perf_counter() - start)
     medians = {margin: statistics.median(taken[_WARM_UP:]) for margin, taken in times.items()}
     return next(margin for margin, taken in medians.items() if taken <= _TIE * min(medians.values()))

@@ -37,9 +37,9 @@ class MinMaxDynamicQuantObserver(MinMaxObserver):
             scale = floor
         anchor_low = abs(self.quant_min) + low / scale < abs(self.quant_max) - high / scale
         exact = self.quant_min - low / scale if anchor_low else self.quant_max - high / scale
-        zero_point = torch.tensor([exact], dtype=torch.float64).clamp(self.quant_min, self.quant_max)
+        zero_point = torch.full([1], exact, dtype=torch.float64).clamp(self.quant_min, self.quant_max)
         return torch.tensor([scale], dtype=torch.float32), zero_point.round().long()
 
 
 def _float32(value: float) -> float:
-    return float(torch.tensor(value, dtype=torch.float64).float())
+    return float(torch.full([1], value, dtype=torch.float64).float())

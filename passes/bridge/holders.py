@@ -23,17 +23,22 @@ def __setstate__(self, state: Tuple[{annotations}, bool]) -> None:
 
 def prepack(op: str, arguments: Sequence[Any]) -> Any:
     namespace, _, name = op.partition("::")
-    detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    return getattr(getattr(torch.ops, namespace), name)(*detached)
+    return getattr(getattr(torch.ops, namespace), name)(*map(_own, arguments))
 
 
 def packed_on_load(op: str, arguments: Sequence[Any]) -> Slot:
     """A module whose attribute ``packed`` is ``op(*arguments)``."""
     type_ = _holder_type(op)
     holder = _C._create_module_with_type(type_)
-    detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    holder._get_method("__setstate__")((*detached, False))
+    holder._get_method("__setstate__")((*map(_own, arguments), False))
     return Slot(holder, type_, "packed")
+
+
+def _own(argument: Any) -> Any:
+    """A pack keeps the very bias that it is given, which may be the float model's parameter."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    return argument.detach().clone() if argument.dim() == 1 else argument.detach()
 
 
 @functools.cache

@@ -143,7 +143,9 @@ def _zero_bias(weight: Weight) -> torch.Tensor:
 
 def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     node, weights = match.node, match.weights
-    listed = [value.data.detach() for value in node.arg("params").node.inputs if isinstance(value, Constant)]
+    listed = [
+        value.data.detach().clone() for value in node.arg("params").node.inputs if isinstance(value, Constant)
+    ]
     biases = [bias for bias in listed if bias.dim() == 1] or [_zero_bias(weight) for weight in weights]
     cells = [
         match.packer.once(

@@ -1,0 +1,194 @@
+"""Each accuracy pass, on a network with the trouble that it is for."""
+
+import pytest
+import torch
+from support import noise, samples, script, sqnr
+from torch import nn
+
+import jitquant
+from jitquant import Rule, api
+from jitquant.summary import plan_of
+from jitquant.testing import assert_graph
+
+EVERYTHING = {"cost_model": False, "target": "portable"}
+
+
+def gain(name, model, data, **options):
+    """Decibels that a pass wins on samples that calibration did not see."""
+    model, (*calibration, test) = script(model), data
+    results = (
+        jitquant.quantize(model, calibration, skip_passes=skip, **EVERYTHING, **options)
+        for skip in ([], [name])
+    )
+    with_pass, without = (sqnr(model(test), result(test)) for result in results)
+    return with_pass - without
+
+
+def planned_float(model, data):
+    """The float program after the accuracy passes, which must not have changed its results."""
+    program, _ = api.planned(script(model), data, **EVERYTHING)
+    torch.testing.assert_close(program.to_module()(data[0]), model(data[0]), rtol=1e-4, atol=1e-4)
+    return program
+
+
+def test_search_ranges_clips_heavy_tails():
+    data = [torch.distributions.Laplace(0.0, 1.0).sample((1, 8, 20_000)) for _ in range(4)]
+    data[0][0, 0, 0] = 40.0
+    assert gain("search_ranges", nn.Conv1d(8, 8, 1), data) > 3
+
+
+def uneven_convolutions():
+    model = nn.Sequential(nn.Conv2d(4, 32, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 4, 1))
+    with torch.no_grad():
+        model[0].weight[0] *= 40
+        model[3].weight[:, 0] /= 40
+    return model
+
+
+def test_equalize_channels():
+    data = samples(4, 4, 8, 8)
+    program = planned_float(uneven_convolutions(), data)
+    assert_graph(
+        program,
+        """\
+forward(%0):
+  %1 = aten::conv2d(%0, float32[32, 4, 1, 1], float32[32], [1, 1], [0, 0], [1, 1], 1)  # 0
+  %2 = aten::relu(%1)  # 1
+  %3 = aten::max_pool2d(%2, [2, 2], [2, 2], [0, 0], [1, 1], False)  # 2
+  %4 = aten::conv2d(%3, float32[4, 32, 1, 1], float32[4], [1, 1], [0, 0], [1, 1], 1)  # 3
+  return %4
+""",
+    )
+    assert [d.name for d in program.plan.decisions.values() if d.rescaled and d.weight_bytes] == [
+        "0:conv2d",
+        "3:conv2d",
+    ]
+    assert gain("equalize_channels", uneven_convolutions(), data) > 6
+
+
+class Tapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = uneven_convolutions()
+
+    def forward(self, x):
+        middle = self.layers[1](self.layers[0](x))
+        return self.layers[3](middle), middle
+
+
+def test_a_tensor_that_others_see_is_not_equalized():
+    assert not any(d.rescaled for d in planned_float(Tapped(), samples(4, 4, 8, 8)).plan.decisions.values())
+
+
+class Outliers(nn.Module):
+    """A norm with one loud channel, as transformers have."""
+
+    def __init__(self, residual):
+        super().__init__()
+        self.norm, self.linear, self.residual = nn.LayerNorm(32), nn.Linear(32, 32), residual
+        with torch.no_grad():
+            self.norm.weight[0] *= 60
+            self.linear.weight[:, 0] /= 60
+
+    def forward(self, x):
+        x = self.norm(x)
+        return self.linear(x) + x / 60 if self.residual else self.linear(x)
+
+
+def test_smoothing_is_folded_into_the_norm_where_that_is_legal():
+    assert_graph(
+        planned_float(Outliers(residual=False), samples(2, 16, 32)),
+        """\
+forward(%0):
+  %1 = aten::layer_norm(%0, [32], float32[32], float32[32], 1e-05, True)  # norm
+  %2 = aten::linear(%1, float32[32, 32], float32[32])  # linear
+  return %2
+""",
+    )
+    assert_graph(
+        planned_float(Outliers(residual=True), samples(2, 16, 32)),
+        """\
+forward(%0):
+  %1 = aten::layer_norm(%0, [32], float32[32], float32[32], 1e-05, True)  # norm
+  %2 = aten::mul(%1, float32[32])  # linear
+  %3 = aten::linear(%2, float32[32, 32], float32[32])  # linear
+  %4 = aten::div(%1, 60)
+  %5 = aten::add(%3, %4, 1)
+  return %5
+""",
+    )
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_smoothing_gains(residual):
+    assert gain("smooth_activations", Outliers(residual), samples(2, 16, 32)) > 10
+
+
+def test_correct_bias_removes_the_mean_error():
+    model, data = script(nn.Conv1d(64, 16, 1)), [noise(1, 64, 2000) / 4 + 4 for _ in range(2)]
+
+    def mean_error(skip):
+        result = jitquant.quantize(model, data, skip_passes=skip, **EVERYTHING)
+        return (result(data[0]) - model(data[0])).mean(2).abs().mean()
+
+    assert mean_error([]) < mean_error(["correct_bias"]) / 5
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(64, 64), lambda: nn.Conv2d(64, 64, 1)])
+def test_compensate_rounding_gains_on_correlated_input(layer):
+    model, mixing = nn.Sequential(layer()), torch.randn(4, 64)
+    data = [noise(8, 8, 8, 4) @ mixing for _ in range(4)]
+    data = data if isinstance(model[0], nn.Linear) else [x.permute(0, 3, 1, 2) for x in data]
+    program, _ = api.planned(script(model), data, effort="high", **EVERYTHING)
+    jitquant.passes.run(program, ["quantize_weights"])
+    (node,) = [node for node in program.walk() if node.name in program.weights]
+
+    def error():
+        rows = (program.weights[node.name][0].dequantize() - node.const("weight")).flatten(1)
+        return float((rows @ program.evidence.grams[node.name] * rows).sum().detach())
+
+    nearest = error()
+    assert jitquant.passes.run(program, ["compensate_rounding"])
+    assert error() < nearest / 5
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(50, 32), nn.LayerNorm(32)
+        self.tame, self.wild, self.rnn = nn.Linear(32, 32), nn.Linear(32, 32), nn.GRU(32, 8)
+
+    def forward(self, ids):
+        x = self.norm(self.tame(torch.tanh(self.table(ids))))
+        scores = self.wild(x**5)
+        return self.rnn(scores.softmax(-1))[0]
+
+
+def schemes(result):
+    return {name: str(d.scheme) + " per row" * d.per_row for name, d in plan_of(result).decisions.items()}
+
+
+def test_schemes_follow_the_statistics():
+    data = [torch.randint(50, (16, 4)) for _ in range(4)]
+    model = torch.jit.trace(Block().eval(), data[0])
+    expected = {
+        "table:embedding": "weight-only",
+        "tame:linear": "static",
+        "norm:layer_norm": "float",
+        "wild:linear": "dynamic per row",
+        "softmax": "float",
+        "rnn:gru": "dynamic",
+    }
+    assert expected.items() <= schemes(jitquant.quantize(model, data, **EVERYTHING)).items()
+    blind = jitquant.quantize(model, **EVERYTHING)
+    assert (expected | {"tame:linear": "dynamic per row"}).items() <= schemes(blind).items()
+    assert sqnr(model(data[0]), blind(data[0])) > 25
+
+
+def test_a_range_per_row_spares_quiet_rows(engine):
+    model, x = (
+        script(nn.Sequential(nn.Linear(16, 16, bias=False))),
+        noise(8, 16) * torch.logspace(-3, 3, 8)[:, None],
+    )
+    result = jitquant.quantize(model, config=[Rule("dynamic-per-row")], target=engine)
+    assert min(map(sqnr, model(x), result(x))) > 35

@@ -1,0 +1,325 @@
+import copy
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import batch_norm, noise, ops, python, reload, samples, saved, script, sqnr
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import jitquant
+from jitquant import Rule, api, checks, tuning
+from jitquant.passes.targets import server
+from jitquant.summary import plan_of
+from jitquant.testing import assert_graph
+
+pytestmark = pytest.mark.skipif(not server.is_available(), reason="needs oneDNN on x86-64")
+
+CONV, SUM = "onednn::qconv_pointwise", "onednn::qconv2d_pointwise"
+STATIC = [Rule("static", op="linear")]
+
+
+def lowered(model, data, least=25, **options):
+    """The result, once each kernel has been held against the reference graph."""
+    model = model if isinstance(model, torch.jit.ScriptModule) else torch.jit.trace(model.eval(), data[0])
+    options = {"target": "server", "cost_model": False, **options}
+    assert checks.kernel_faults(*api.planned(model, data, **options)) == []
+    result = jitquant.quantize(model, data, **options)
+    assert sqnr(model(data[0]), reload(result)(data[0])) > least
+    return result
+
+
+def conv(inputs, outputs, size=3, **options):
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2, **options)
+
+
+class Residual(nn.Module):
+    def __init__(self, later=False, stride=1):
+        super().__init__()
+        self.stem, self.a, self.b = conv(3, 8), conv(8, 8, stride=stride), conv(8, 8)
+        self.skip = conv(8, 8, 1, stride=stride) if stride > 1 else nn.Identity()
+        self.after = conv(8, 8) if later else None
+
+    def forward(self, x):
+        x = F.max_pool2d(torch.relu(self.stem(x)), 2)
+        y = torch.relu(self.b(torch.relu(self.a(x))) + self.skip(x))
+        return (y if self.after is None else y * self.after(x)).mean((2, 3))
+
+
+def test_a_residual_block():
+    assert_graph(
+        lowered(Residual(), samples(2, 3, 8, 8)),
+        """\
+forward(%0):
+  %1 = aten::contiguous(%0, 2)
+  %2 = aten::add(float32[], %1, <float>)
+  %3 = aten::clamp_(%2, 0, 255)
+  %4 = aten::to(%3, 2, False, False, None)
+  %5 = aten::to(%4, 0, False, False, None)
+  %6 = aten::constant_pad_nd(%5, [1, 1, 1, 1], <level>)
+  %7 = onednn::qconv_pointwise(%6, <scale>, <zero_point>, <packed>, float32[8], int64[8], float32[8], [1, 1], [0, 0], [1, 1], 1, <scale>, <zero_point>, None, 'none', [], '')
+  %8 = aten::slice(%7, -2, 0, -1, 2)
+  %9 = aten::slice(%7, -2, 1, None, 2)
+  %10 = aten::maximum(%8, %9)
+  %11 = aten::slice(%10, -1, 0, -1, 2)
+  %12 = aten::slice(%10, -1, 1, None, 2)
+  %13 = aten::maximum(%11, %12)
+  %14 = onednn::qconv_pointwise(%13, <scale>, <zero_point>, <packed>, float32[8], int64[8], float32[8], [1, 1], [1, 1], [1, 1], 1, <scale>, <zero_point>, None, 'none', [], '')
+  %15 = aten::contiguous(%13, 2)
+  %16 = onednn::qconv2d_pointwise(%14, <scale>, <zero_point>, <packed>, float32[8], int64[8], %15, float32[8], [1, 1], [1, 1], [1, 1], 1, <scale>, <zero_point>, None, <scale>, <zero_point>, 'sum', 1.0, 'none', [], '')
+  %17 = aten::to(%16, 6, False, False, None)
+  %18 = aten::mul_(%17, <float>)
+  %19: int = aten::dim(%16)
+  %20: int = aten::dim(%0)
+  %21: bool = aten::eq(%19, %20)
+  %22: bool = prim::If(%21)
+    then:
+      %23: bool = aten::is_contiguous(%0)
+      %24: bool = aten::__not__(%23)
+      yield %24
+    else:
+      yield False
+  %25: int = prim::If(%22)
+    then:
+      %26: bool = aten::is_contiguous(%0, 2)
+      %27: int = prim::If(%26)
+        then:
+          yield 2
+        else:
+          %28: bool = aten::is_contiguous(%0, 3)
+          %29: int = prim::If(%28)
+            then:
+              yield 3
+            else:
+              yield 0
+          yield %29
+      yield %27
+    else:
+      yield 0
+  %30 = aten::contiguous(%18, %25)
+  %31 = aten::mean(%30, [2, 3], False, None)
+  return %31
+""",
+    )
+
+
+def test_a_residual_is_overwritten_only_when_it_is_dead():
+    counts = [
+        ops(lowered(Residual(**options), samples(2, 3, 9, 9))) for options in ({"stride": 2}, {"later": True})
+    ]
+    assert [(c[SUM], c["aten::clone"]) for c in counts] == [(1, 0), (1, 1)]
+
+
+class Broadcast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = conv(3, 4), nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        return self.a(x) + self.b(x)
+
+
+def test_a_sum_needs_shapes_that_are_equal_for_every_input():
+    assert not ops(lowered(Broadcast(), samples(2, 3, 3, 3)))[SUM]
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU, lambda: nn.Hardtanh(-0.3, 0.4)]
+)
+def test_activations_are_post_ops(activation):
+    model = nn.Sequential(conv(3, 8), activation(), conv(8, 8, groups=8), activation())
+    result = lowered(model, samples(2, 3, 6, 6))
+    assert [len(d.fused) for d in plan_of(result).quantized()] == [1, 1]
+    assert (ops(result)[CONV], ops(result)["aten::to"]) == (2, 2)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_is_a_post_op(approximate):
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(approximate), nn.Linear(16, 8), nn.GELU(approximate))
+    counts = ops(lowered(model, samples(2, 5, 8), config=STATIC))
+    assert (counts["onednn::qlinear_pointwise"], counts["aten::gelu"]) == (2, 0)
+
+
+def test_no_kernel_sees_a_zero_point():
+    result = lowered(nn.Sequential(conv(3, 8), conv(8, 8), conv(8, 4, 1)), samples(2, 3, 6, 6))
+    kernels = [node for node in jitquant.passes.flatten(result).walk() if node.kind == CONV]
+    assert [(node.const("x_zero_point"), node.const("output_zero_point")) for node in kernels] == [(0, 0)] * 3
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.wide, self.narrow = conv(3, 8), conv(8, 16), conv(16, 8, 1)
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), conv(16, 4, 1), nn.SiLU(), conv(4, 16, 1), nn.Sigmoid()
+        )
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = F.silu(self.wide(x))
+        return self.narrow(y * self.gate(y)) + x
+
+
+def test_squeeze_and_excite_costs_one_pass():
+    config = [Rule(None, path="gate")]
+    counts = ops(lowered(Excited(), samples(2, 3, 6, 6), config=config))
+    assert [counts[kind] for kind in (SUM, "aten::linear", "aten::addcmul", "aten::mul")] == [1, 2, 1, 0]
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = conv(3, 4)
+        self.layers = nn.ModuleList(
+            nn.Sequential(batch_norm(nn.BatchNorm2d, width), nn.ReLU(), conv(width, 4))
+            for width in (4, 8, 12)
+        )
+
+    def forward(self, x):
+        features = [F.max_pool2d(self.stem(x), 3, 2, 1, ceil_mode=True)]
+        for layer in self.layers:
+            features.append(layer(torch.cat(features, 1)))
+        return features[-1]
+
+
+def test_concatenation_is_a_plain_copy():
+    counts = ops(lowered(script(Dense()), samples(2, 3, 8, 8)))
+    assert [counts[kind] for kind in (CONV, "aten::cat", "aten::to", "aten::batch_norm")] == [7, 3, 2, 0]
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.Linear(16, 8)
+
+    def forward(self, x):
+        scores = self.q(x) @ self.k(x).transpose(-1, -2)
+        values = self.v(x)
+        return scores.softmax(-1) @ values, values
+
+
+@pytest.mark.parametrize("scheme", ["static", "dynamic-per-row"])
+def test_linears_that_share_an_input_are_merged(scheme):
+    x = noise(2, 5, 16)
+    result = lowered(Attention(), [x], config=[Rule(scheme, op="linear")])
+    assert (ops(result)[CONV], ops(result)["aten::to"]) == (1, 2)
+    assert result(x)[1].is_contiguous()
+    assert "part of q:linear" in plan_of(result).decisions["k:linear"].reason
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(3, 8, 3), (1, 3, 8, 8)),
+        (lambda: nn.Conv2d(16, 8, 1), (1, 16, 8, 8)),
+        (lambda: nn.Conv2d(9, 9, 3, groups=9), (1, 9, 8, 8)),
+        (lambda: nn.Conv2d(10, 6, 3, groups=2), (1, 10, 8, 8)),
+        (lambda: nn.Conv1d(5, 8, 3), (1, 5, 8)),
+        (lambda: nn.Conv3d(5, 8, 2), (1, 5, 4, 4, 4)),
+        (lambda: nn.Sequential(nn.Linear(33, 8)), (8, 33)),
+        (lambda: nn.Sequential(nn.Linear(33, 8), nn.GELU()), (8, 33)),
+    ],
+)
+@pytest.mark.parametrize("effort", ["normal", "high"])
+def test_worst_case_input_does_not_saturate(layer, shape, effort):
+    model = layer()
+    nn.init.uniform_(next(model.parameters()), 0.9, 1.0)
+    data = [torch.ones(shape), torch.rand(shape)]
+    for config in ([Rule("static")], [Rule("dynamic-per-row")])[: 1 + (len(shape) == 2)]:
+        lowered(model, data, least=40, config=config, effort=effort)
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops, self.quantized = set(), False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.ops.add(op.namespace)
+        self.quantized |= any(getattr(x, "is_quantized", False) for x in (result, *args))
+        return result
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.table = Residual(), nn.Embedding(20, 8)
+        self.cell, self.head = nn.GRUCell(8, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(self.cell(self.body(x) + self.table(torch.arange(1))))
+
+
+def test_quantized_dtypes_can_be_forbidden():
+    data = samples(1, 3, 8, 8)
+    options = {"config": [Rule("dynamic", path="head")]}
+    assert b"QInt8Storage" in saved(lowered(Mixed(), data, **options))
+    archive = lowered(Mixed(), data, quantized_dtypes=False, **options)
+    assert b"Int8Storage" not in saved(archive)
+    with Watcher() as watcher:
+        reload(archive)(data[0])
+    assert "onednn" in watcher.ops and not watcher.quantized
+
+
+def test_the_result_copies_and_runs_from_threads_at_any_size():
+    model = script(Residual())
+    result = copy.deepcopy(lowered(model, samples(2, 3, 8, 8)))
+    inputs = [noise(batch, 3, size, size + 3) for batch in (1, 5) for size in (4, 9, 20)] * 4
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(result, inputs))
+    assert all(
+        torch.equal(y, result(x)) and sqnr(model(x), y) > 25 for x, y in zip(inputs, outputs, strict=True)
+    )
+    assert result(noise(0, 3, 8, 8)).shape == (0, 8)
+
+
+RUN = "import sys, torch; torch.save(torch.jit.load(sys.argv[1])(torch.load(sys.argv[2])), sys.argv[2])"
+
+
+def test_a_file_stays_right_on_another_cpu(tmp_path):
+    x = noise(2, 3, 8, 8)
+    result = lowered(Residual(), [x])
+    result.save(tmp_path / "model.pt")
+    torch.save(x, tmp_path / "data.pt")
+    older = {"ONEDNN_MAX_CPU_ISA": "SSE41", "ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": ""}
+    done = python("-c", RUN, tmp_path / "model.pt", tmp_path / "data.pt", **older)
+    assert done.returncode == 0, done.stderr
+    assert sqnr(result(x), torch.load(tmp_path / "data.pt")) > 50
+
+
+def test_weights_are_stored_in_8_bits():
+    model = nn.Sequential(conv(64, 64), nn.ReLU(), conv(64, 64))
+    weights = sum(math.prod(layer.weight.shape) for layer in model[::2])
+    assert len(saved(lowered(model, samples(1, 64, 4, 4)))) < 1.25 * weights
+
+
+class LargeAndSmall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.large, self.small = conv(64, 64), nn.Linear(64, 2)
+
+    def forward(self, x):
+        return self.small(self.large(x).mean((2, 3)))
+
+
+def test_the_cost_model_leaves_small_layers_in_float():
+    decisions = plan_of(lowered(LargeAndSmall(), samples(1, 64, 32, 32, count=2), cost_model=True)).decisions
+    assert decisions["large:conv2d"].scheme == "static"
+    assert (decisions["small:linear"].scheme, decisions["small:linear"].reason) == (
+        "float",
+        "it is too small for 8 bits to be faster",
+    )
+
+
+def test_tuning_keeps_the_fastest_candidate(monkeypatch):
+    model, data = script(LargeAndSmall()), samples(1, 64, 32, 32, count=2)
+    for winner, quantized in enumerate((2, 1, 0)):
+        # Each candidate is timed by two readings of the clock.
+        ticks = (tick for _ in range(100) for index in range(3) for tick in (0, 1 if index == winner else 2))
+        monkeypatch.setattr(tuning, "perf_counter", ticks.__next__)
+        result = jitquant.quantize(model, data, tune=True)
+        assert len(plan_of(result).quantized()) == quantized
+        torch.testing.assert_close(result(data[0]), model(data[0]), rtol=0, atol=0.01)

@@ -57,7 +57,7 @@ class GramProfiler(nn.Module):
         super().__init__()
         weight = layer.const("weight")
         self.patches = _GRAM_PATCHES
-        self.window: list[int] = list(weight.shape[2:]) or [0]
+        self.window = list(weight.shape[2:]) or [0]
         self.dilation, self.padding, self.stride = (
             (layer.const(name) * 2)[:2] if weight.dim() == 4 else [0]
             for name in ("dilation", "padding", "stride")

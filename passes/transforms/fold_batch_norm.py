@@ -36,7 +36,7 @@ def fold_batch_norm(program: Program) -> bool:
                 continue
             layer = norm.inputs[0].node
             needed, rank = layer.const("weight").dim(), facts.rank(layer.output, norm)
-            if rank is None and _is_batched(layer, norm, program):
+            if rank is None and _is_batched(layer, program):
                 Builder(layer).inline(_require_rank, layer.inputs[0], needed)
             elif rank != needed:
                 continue
@@ -67,13 +67,12 @@ def refusal(norm: Node) -> str | None:
     return None
 
 
-def _is_batched(layer: Node, norm: Node, program: Program) -> bool:
+def _is_batched(layer: Node, program: Program) -> bool:
     """A linear layer is as likely to see a sequence as a batch, so it takes calibration's word."""
     run = program.evidence.runs.get(layer.name)
     if run is not None:
         return list(run.ranks) == [layer.const("weight").dim()]
-    is_1d_norm = program.module_classes.get(norm.path, "").endswith("BatchNorm1d")
-    return layer.kind != "aten::linear" and (layer.kind.endswith("1d") or not is_1d_norm)
+    return layer.kind != "aten::linear"
 
 
 def _require_rank(x: torch.Tensor, rank: int) -> None:

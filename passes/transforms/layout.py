@@ -22,6 +22,7 @@ from ..targets.transposed import is_rewrite_step
 _SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ resize_ stride is_contiguous view_as_complex")
 _STORES = kinds.aten("append _set_item insert extend")
 _RESETS_LAYOUT = kinds.aten("linear matmul mm bmm addmm contiguous layer_norm softmax embedding")
+_REDUCTIONS = kinds.aten("mean sum amax amin argmax argmin")
 _CHANGES_LAYOUT = kinds.SPATIAL | kinds.aten("batch_norm group_norm instance_norm channel_shuffle")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
 
@@ -163,7 +164,12 @@ def _layout_inputs(value: Value) -> list[Value]:
     node = value.node
     if node.kind == "prim::Param":
         return [*node.block.owner.inputs, *node.block.results] if node.block.owner else []
-    if node.kind in _RESETS_LAYOUT or effects.reads_only_metadata(node):
+    is_global_pool = node.kind in kinds.ADAPTIVE_POOLS and node.const("output_size") in (
+        [1],
+        [1, 1],
+        [1, 1, 1],
+    )
+    if node.kind in _RESETS_LAYOUT | _REDUCTIONS or is_global_pool or effects.reads_only_metadata(node):
         return []
     return [*node.inputs, *(result for block in node.blocks for result in block.results)]
 

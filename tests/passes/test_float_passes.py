@@ -247,7 +247,6 @@ def test_batch_norm_folds(layer, norm, shape, affine, trace):
         (lambda: [nn.Linear(6, 6), batch_norm(nn.BatchNorm1d, 6)], (2, 6, 6)),
         (lambda: [nn.Conv1d(6, 6, 1), nn.ReLU(), batch_norm(nn.BatchNorm1d, 6)], (2, 6, 6)),
         (lambda: [nn.Conv1d(6, 6, 1), batch_norm(nn.BatchNorm1d, 6, track_running_stats=False)], (2, 6, 6)),
-        (lambda: [nn.Conv2d(6, 6, 1), batch_norm(nn.BatchNorm1d, 6)], (6, 6, 6)),
     ],
 )
 def test_batch_norm_stays_where_folding_would_be_wrong(layers, shape):

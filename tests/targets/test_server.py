@@ -71,36 +71,8 @@ forward(%0):
   %16 = onednn::qconv2d_pointwise(%14, <scale>, <zero_point>, <packed>, float32[8], int64[8], %15, float32[8], [1, 1], [1, 1], [1, 1], 1, <scale>, <zero_point>, None, <scale>, <zero_point>, 'sum', 1.0, 'none', [], '')
   %17 = aten::to(%16, 6, False, False, None)
   %18 = aten::mul_(%17, <float>)
-  %19: int = aten::dim(%16)
-  %20: int = aten::dim(%0)
-  %21: bool = aten::eq(%19, %20)
-  %22: bool = prim::If(%21)
-    then:
-      %23: bool = aten::is_contiguous(%0)
-      %24: bool = aten::__not__(%23)
-      yield %24
-    else:
-      yield False
-  %25: int = prim::If(%22)
-    then:
-      %26: bool = aten::is_contiguous(%0, 2)
-      %27: int = prim::If(%26)
-        then:
-          yield 2
-        else:
-          %28: bool = aten::is_contiguous(%0, 3)
-          %29: int = prim::If(%28)
-            then:
-              yield 3
-            else:
-              yield 0
-          yield %29
-      yield %27
-    else:
-      yield 0
-  %30 = aten::contiguous(%18, %25)
-  %31 = aten::mean(%30, [2, 3], False, None)
-  return %31
+  %19 = aten::mean(%18, [2, 3], False, None)
+  return %19
 """,
     )
 

@@ -19,7 +19,8 @@ from .passes.bridge.signatures import REQUIRED, Signature
 from .passes.errors import CalibrationError
 from .passes.ir.printer import show_data
 
-Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[Any], Any]
+Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
+Calibration = Inputs | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)

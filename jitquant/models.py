@@ -74,7 +74,7 @@ def _load(path: Path) -> ScriptModule:
 def engine_of(model: ScriptModule) -> str | None:
     """The engine that a result of ours must be loaded and run under, if it needs a certain one."""
     target = target_of(model)
-    return registry.find(target).engine if target else None
+    return registry.find(target).engine if target and target in registry.names() else None
 
 
 def target_of(model: ScriptModule) -> str | None:

@@ -12,14 +12,14 @@ from torch.jit import ScriptModule, mobile
 from torch.utils import bundled_inputs
 
 from .. import models
-from ..calibration import Call, inference, last_line, signature_of
+from ..calibration import Call, Inputs, inference, last_line, signature_of
 from ..passes import Program, flatten, manifest, pipelines, run
 from ..passes.bridge import assembler
 from ..passes.bridge.quiet import quiet
 from ..passes.errors import ConfigError, ModelError, VerificationError
 from ..passes.targets.packing import using_engine
 from ..reports.outputs import OutputMeter
-from .trials import Inputs, trial_calls
+from .trials import trial_calls
 
 FORMATS = ("zip", "flatbuffer")
 

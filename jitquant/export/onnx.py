@@ -13,17 +13,23 @@ import torch
 from torch.jit import ScriptModule
 
 from .. import models
-from ..calibration import Call, last_line, signature_of
+from ..calibration import Call, Inputs, last_line, signature_of
 from ..extras import require
 from ..passes import Program, flatten, pipelines, run
 from ..passes.bridge.assembler import tensors_in
 from ..passes.bridge.onnx_log import without_onnx_log
 from ..passes.bridge.quiet import quiet
 from ..passes.errors import ConfigError, ModelError, VerificationError
-from ..passes.transforms.for_onnx import quantized_weights, specialize, use_fake_quantization
+from ..passes.transforms.for_onnx import (
+    quantized_weights,
+    specialize,
+    spell_out_reshapes,
+    use_fake_quantization,
+)
+from ..passes.transforms.observe import read_observers
 from ..reports.outputs import OutputMeter
 from .onnx_weights import store_as_integers
-from .trials import Inputs, trial_calls
+from .trials import trial_calls
 
 # The families of ops whose weights the file can hold only as floats.
 FLOAT_ONLY = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
@@ -64,7 +70,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")
-    program = _reference_program(source, trials[0])
+    program = _reference_program(source, trials)
     rounded, unrounded = (_fake_quantized(program, activations) for activations in (True, False))
     outputs = len(list(tensors_in(models.run(rounded, trials[0], "The model raised on sample 0"))))
     proto = onnx.load_from_string(_converted(rounded, trials, outputs))
@@ -80,11 +86,10 @@ def libraries() -> tuple[Any, Any]:
     return require("onnx", "onnx"), require("onnxruntime", "onnx")
 
 
-def _reference_program(model: ScriptModule, call: Call) -> Program:
+def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     program = flatten(model)
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
-    specialize(program, [x.dim() if isinstance(x, torch.Tensor) else None for x in call.args])
     kinds = {node.kind for node in program.walk()}
     if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
         raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
@@ -92,6 +97,14 @@ def _reference_program(model: ScriptModule, call: Call) -> Program:
         raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
+    specialize(program, [x.dim() if isinstance(x, torch.Tensor) else None for x in trials[0].args])
+    if kinds & {"aten::flatten", "aten::unflatten"}:
+        run(program, ["insert_observers"])
+        prepared = program.to_module(share_weights=True)
+        for call in trials:
+            models.run(prepared, call, "The model raised on a sample")
+        program = read_observers(prepared)
+        spell_out_reshapes(program)
     return program
 
 

@@ -1,15 +1,12 @@
 """What the exports share: the calls that a file is tried on."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from torch.jit import ScriptModule
 
-from ..calibration import Call, calls
+from ..calibration import Call, Inputs, calls
 from ..passes.errors import CalibrationError
-
-Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
 
 _TRIALS_PER_METHOD = 4
 

@@ -1,7 +1,7 @@
 """A quantized model beside the float model that it came from."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch.jit import ScriptModule
 
 from .. import models
-from ..calibration import Call, shown_calls
+from ..calibration import Call, Inputs, shown_calls
 from ..passes import manifest
 from ..passes.errors import CalibrationError, ConfigError
 from ..summary import plan_of
@@ -18,8 +18,6 @@ from . import page, text, timing
 from .explanation import Explanation, explain
 from .layers import Layer, measure_layers, replanned
 from .outputs import Output, OutputMeter
-
-Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
 
 _LAYER_SAMPLES = 16
 _TIMING_SECONDS = 1.0

@@ -46,6 +46,33 @@ def _parts(result: Value) -> list[Value]:
     return [part for item in items for part in _parts(item)]
 
 
+def spell_out_reshapes(program: Program) -> bool:
+    """Name every axis in ``flatten`` and ``unflatten``, as the exporter loses track of ranks.
+
+    The ranks are those in the evidence. Only ``squeeze`` could make them depend on an input's sizes.
+    """
+    if any(node.kind == "aten::squeeze" for node in program.walk()):
+        return False
+    changed = False
+    for node in program.walk():
+        seen = program.evidence.runs.get(node.name)
+        if node.kind in ("aten::flatten", "aten::unflatten") and seen and len(seen.ranks) == 1:
+            if seen.input_shape and all(isinstance(value, Constant) for value in node.inputs[1:]):
+                node.replace_with(_as_reshape(node, len(seen.input_shape)))
+                changed = True
+    return changed
+
+
+def _as_reshape(node: Node, rank: int) -> Value:
+    build, x = Builder(node), node.inputs[0]
+    if node.kind == "aten::flatten":
+        first, last, middle = node.const("start_dim") % rank, node.const("end_dim") % rank, [-1]
+    else:
+        first, last, middle = node.const("dim") % rank, node.const("dim") % rank, node.const("sizes")
+    sizes = [build.op("aten::size.int", x, axis) for axis in range(rank)]
+    return build.op("aten::reshape", x, [*sizes[:first], *middle, *sizes[last + 1 :]])
+
+
 def use_fake_quantization(program: Program, activations: bool = True) -> bool:
     """Replace quantized tensors by rounded floats. Without ``activations``, only weights are rounded."""
     changed = False

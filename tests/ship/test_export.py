@@ -157,6 +157,24 @@ def test_onnx_with_upsampling_and_a_dict_result(tmp_path):
     assert sqnr(list(model(inputs[0]).values()), in_onnx_runtime(path, x=inputs[0])) > 30
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.squeeze, self.excite = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 4, 1), nn.Conv2d(4, 16, 1)
+
+    def forward(self, x):
+        y = self.conv(x)
+        gate = self.excite(nn.functional.silu(self.squeeze(nn.functional.adaptive_avg_pool2d(y, 1))))
+        return (y * gate.sigmoid()).unflatten(1, [4, 4]).flatten(-2)
+
+
+def test_onnx_with_reshapes_takes_any_batch(tmp_path):
+    model, path, inputs = script(Gated()), tmp_path / "m.onnx", samples(1, 3, 8, 8)
+    export_onnx(reference(model, inputs), path, inputs)
+    x = noise(3, 3, 8, 8)
+    assert sqnr([model(x)], in_onnx_runtime(path, x=x)) > 30
+
+
 def test_onnx_weights_cannot_saturate_on_a_cpu_without_vnni(tmp_path):
     inputs = samples(1, 3, 8, 8)
     export_onnx(reference(cnn(), inputs), tmp_path / "m.onnx", inputs)

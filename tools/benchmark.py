@@ -1,7 +1,7 @@
 """Measures one model under jitquant and its peers, and prints a Markdown table.
 
-The model is a TorchScript archive with one tensor as its result. CALIBRATION and TEST are files or
-folders of samples, at batch 1. Top-1 accuracy is given if each test image's name, or its folder's,
+The model is a TorchScript archive with one tensor as its result. CALIBRATION and TEST are files of
+samples, or folders of images for a model trained on ImageNet. Top-1 accuracy is given if each test image's name, or its folder's,
 is its class index. Latencies are medians, taken in turns so that a busy machine slows all alike.
 """
 
@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -77,7 +78,9 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("model", "calibration", "test"):
         parser.add_argument(name, type=Path, metavar=name.upper())
     parser.add_argument("--dynamic", action="store_true", help="run the peers in their mode for transformers")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=", ".join(CONTENDERS))
+    parser.add_argument(
+        "--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=", ".join(CONTENDERS)
+    )
     parser.add_argument("--rounds", type=int, default=9, help="turns at batch 1; a third as many at batch 16")
     options = parser.parse_args()
     if unknown := [name for name in options.only if name not in CONTENDERS]:
@@ -88,8 +91,11 @@ def parse_arguments() -> argparse.Namespace:
 def read(path: Path, model: Path) -> list[Batch]:
     import jitquant
 
-    samples = jitquant.read_samples(path, model, images=jitquant.ImageFormat.imagenet())
-    return [tuple(s.values()) if isinstance(s, dict) else s if isinstance(s, tuple) else (s,) for s in samples]
+    images = replace(jitquant.ImageFormat.imagenet(), resize=224)
+    samples = jitquant.read_samples(path, model, images=images if path.is_dir() else None)
+    return [
+        tuple(s.values()) if isinstance(s, dict) else s if isinstance(s, tuple) else (s,) for s in samples
+    ]
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, str]]:

@@ -95,7 +95,13 @@ def _to_onnx(job: Job, folder: Path) -> Path:
     if not path.exists():
         axes = {name: {0: "batch"} for name in names}
         torch.onnx.export(
-            job.model(), job.calibration[0], path, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17
+            job.model(),
+            job.calibration[0],
+            path,
+            input_names=names,
+            dynamic_axes=axes,
+            dynamo=False,
+            opset_version=17,
         )
     return path
 
@@ -117,7 +123,9 @@ def _build_onnxruntime(job: Job, folder: Path) -> None:
         def get_next(self) -> dict[str, Any] | None:
             return next(self.feeds, None)
 
-    quantization.quantize_static(prepared, result, Reader(), activation_type=quantization.QuantType.QUInt8, **options)
+    quantization.quantize_static(
+        prepared, result, Reader(), activation_type=quantization.QuantType.QUInt8, **options
+    )
 
 
 def _load_onnxruntime(folder: Path, threads: int) -> Runner:

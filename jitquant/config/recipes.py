@@ -1,6 +1,8 @@
 """Recipe files: rules as versioned JSON.
 
-{"format": 1, "rules": [{"use": "dynamic", "op": "linear"}, {"use": null, "path": "head"}]}
+    {"format": 1, "rules": [{"use": "dynamic", "op": "linear"}, {"use": null, "path": "head"}]}
+
+A rule's keys are the arguments of ``Rule``.
 """
 
 import functools

@@ -57,9 +57,10 @@ class GramProfiler(nn.Module):
         super().__init__()
         weight = layer.const("weight")
         self.patches = _GRAM_PATCHES
-        self.window = list(weight.shape[2:]) or [0]
+        self.is_convolution = weight.dim() == 4
+        self.window = tuple(weight.shape[2:]) or (1, 1)
         self.dilation, self.padding, self.stride = (
-            (layer.const(name) * 2)[:2] if weight.dim() == 4 else [0]
+            tuple((layer.const(name) * 2)[:2]) if self.is_convolution else (1, 1)
             for name in ("dilation", "padding", "stride")
         )
         self.register_buffer("sums", torch.zeros(weight[0].numel(), weight[0].numel()))
@@ -67,7 +68,7 @@ class GramProfiler(nn.Module):
     def forward(self, x: Tensor) -> None:
         if x.numel() > 0 and not x.is_nested:
             rows = x.detach().float()
-            if len(self.window) == 2:
+            if self.is_convolution:
                 rows = F.unfold(rows, self.window, self.dilation, self.padding, self.stride).transpose(-1, -2)
             rows = rows.reshape(-1, self.sums.size(0))
             # An odd step does not keep hitting the same columns of an image.

@@ -76,6 +76,7 @@ def smooth_activations(program: Program) -> bool:
             continue
         if set(effects.data_users(x)) == set(readers) and scaler.is_maker(x.node, -1):
             scaler.divide_output(x.node, factor)
+            family.values.append(x)
         else:
             dtype = readers[0].const("weight").dtype
             smoothed = Builder(readers[0]).op("aten::mul.Tensor", x, factor.reciprocal().to(dtype))

@@ -1,10 +1,12 @@
 """Leaves one spelling of each op, so that later passes need know no other.
 
-aten::_convolution(%x, w, b, ..., transposed=False)    aten::conv2d(%x, w, b, ...)
-aten::conv2d(%x, w, b, padding="same")                 aten::conv2d(%x, w, b, padding=[1, 1])
-aten::addmm(b, %x, w), aten::matmul(%x, w) + b         aten::linear(%x, wT, b)
-aten::relu6(%x)                                        aten::hardtanh(%x, 0, 6)
-aten::relu_(%x)                                        aten::relu(%x)
+    aten::_convolution(%x, w, b, ..., transposed=False)    aten::conv2d(%x, w, b, ...)
+    aten::conv2d(%x, w, b, padding="same")                 aten::conv2d(%x, w, b, padding=[1, 1])
+    aten::addmm(b, %x, w), aten::matmul(%x, w) + b         aten::linear(%x, wT, b)
+    aten::relu6(%x)                                        aten::hardtanh(%x, 0, 6)
+    aten::relu_(%x)                                        aten::relu(%x)
+
+A rule is a function from a node to its replacement. Rules are applied until none fires.
 """
 
 from collections.abc import Callable

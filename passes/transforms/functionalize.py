@@ -1,8 +1,10 @@
 """Replaces an in-place op by its pure form where nothing else can see the write.
 
-%y = aten::conv2d(...)          %y = aten::conv2d(...)
-%_ = aten::relu_(%y)            %z = aten::relu(%y)
-return %y                       return %z
+    %y = aten::conv2d(...)          %y = aten::conv2d(...)
+    %_ = aten::relu_(%y)            %z = aten::relu(%y)
+    return %y                       return %z
+
+Later passes can then fuse and quantize it like any other op.
 """
 
 from ..analysis import effects

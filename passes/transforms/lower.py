@@ -1,8 +1,10 @@
 """Replaces each planned group of the reference graph by the target's kernel.
 
-%1 = dequantize(%qx)
-%2 = aten::conv2d(%1, dequantize(W8), b, ...)
-%qy = quantize(aten::relu(%2), s, z)          %qy = quantized::conv2d_relu(%qx, <packed>, s, z)
+    %1 = dequantize(%qx)
+    %2 = aten::conv2d(%1, dequantize(W8), b, ...)
+    %qy = quantize(aten::relu(%2), s, z)          %qy = quantized::conv2d_relu(%qx, <packed>, s, z)
+
+Quantize and dequantize ops that no kernel takes in are left at the edges of each region.
 """
 
 from ..analysis import effects

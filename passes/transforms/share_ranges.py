@@ -7,6 +7,8 @@ from ..ops.entry import shared
 from ..planning.evidence import result_key
 from ..program import Program
 
+_Family = tuple[list[Node], list[Node]]
+
 
 def share_concatenated_ranges(program: Program) -> bool:
     """An operand that only concatenations use would be rounded to their range in any case."""
@@ -27,10 +29,10 @@ def share_concatenated_ranges(program: Program) -> bool:
     return changed
 
 
-def _families(program: Program) -> list[tuple[list[Node], list[Node]]]:
+def _families(program: Program) -> list[_Family]:
     """Concatenations that have operands in common, and the ops that make those operands."""
-    family_of: dict[Node, tuple[list[Node], list[Node]]] = {}
-    families = []
+    family_of: dict[Node, _Family] = {}
+    families: list[_Family] = []
     for cat in program.walk():
         entry = table.lookup(cat)
         if entry is None or entry.name != "cat" or cat.name not in program.requests:

@@ -124,6 +124,16 @@ def test_smoothing_gains(residual):
     assert gain("smooth_activations", Outliers(residual), samples(2, 16, 32)) > 10
 
 
+def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
+    model, data = script(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))), samples(64, 32)
+    with torch.no_grad():
+        dict(model.named_parameters())["0.weight"][1:] /= 30
+        dict(model.named_parameters())["0.bias"][1:] /= 30
+        dict(model.named_parameters())["1.weight"][:, 1:] *= 30
+    config = [Rule("static", path="0"), Rule("dynamic-per-row", path="1")]
+    assert gain("smooth_activations", model, data, config=config) > 6
+
+
 def test_correct_bias_removes_the_mean_error():
     model, data = script(nn.Conv1d(64, 16, 1)), [noise(1, 64, 2000) / 4 + 4 for _ in range(2)]
 

@@ -42,6 +42,7 @@ def server_target(quantized_dtypes: bool = True) -> Target:
         {**borrowed, **halves, **convolution.kernels(), **linear.kernels(small_linear), **movement.kernels()},
         engine="x86",
         call_time=50.0,
+        symmetric_weights=True,
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
         after_lowering=[residuals.reuse_residuals, reuse_memory],
         conversions=(levels.quantize, levels.dequantize),

@@ -90,7 +90,7 @@ def convolve(
     residual: Operand | None = None,
 ) -> Value:
     """Apply a filter of levels, add ``residual``, then ``activation``. Without ``output`` it gives floats."""
-    post_op, limits, rounding = "none", [], (1.0, 0)
+    post_op, limits, rounding = "none", list[float](), (1.0, 0)
     if activation is not None and activation.kind in _CURVES:
         post_op = _CURVES[activation.kind]
         rounding = (output.scale, output.zero_point) if output else rounding
@@ -124,13 +124,15 @@ def convolve(
     assert output is not None and post_op == "none"
     # The kernel overwrites the residual. ``reuse_residuals`` drops the copy where that is safe.
     accumulator = build.op("aten::clone", residual.value, memory_format=CHANNELS_LAST[4])
-    summing = (residual.qparams.scale / output.scale, 0, "sum", 1.0, "none", [], "")
+    summing = (residual.qparams.scale / output.scale, 0, "sum", 1.0, post_op, arguments, "")
     return build.op("onednn::qconv2d_pointwise.binary", *weight, accumulator, *settings, *summing)
 
 
 def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:
     """The limits of a ReLU or a clamp, as levels if there is an ``output``. None means no limit."""
-    limits = [0.0, None] if node.kind == "aten::relu" else [constant(value) for value in node.inputs[1:]]
+    limits: list[Any] = (
+        [0.0, None] if node.kind == "aten::relu" else [constant(value) for value in node.inputs[1:]]
+    )
     if None not in limits:
         limits[0] = min(limits)
     if output is None:

@@ -4,13 +4,14 @@ import re
 
 import pytest
 import torch
-from sources import TARGETS, define, every_target, faults
+from sources import TARGETS, define, faults
 from support import batch_norm, noise
 from torch import nn
 
 from jitquant import Rule, api
 from jitquant.calibration import Call
 from jitquant.passes.planning.request import Scheme
+from jitquant.passes.targets.engines import ENGINES
 
 CHANNELS = 8
 STATIC = [Rule("static")]
@@ -20,15 +21,12 @@ TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3
 # A convolution gives channels-last memory. These give contiguous, permuted and gapped memory too.
 LAYOUTS = ("{}", "{}.contiguous()", "{}.transpose(-1, -2)", "{}[..., ::2]")
 
-# For ops without weights, x86 has the kernels of fbgemm and oneDNN, and portable those of qnnpack.
+# The portable target runs under every engine, so the targets for one engine need only images. For ops
+# without weights, x86 has the kernels of fbgemm and oneDNN, and portable those of qnnpack.
+RANKS = [(target, axes) for target in TARGETS for axes in (1, 2, 3) if axes == 2 or target not in ENGINES]
+weighted = pytest.mark.parametrize(("target", "axes"), RANKS)
 weightless = pytest.mark.parametrize(
-    ("target", "axes"),
-    [
-        (target, axes)
-        for target in TARGETS
-        if target not in ("fbgemm", "onednn", "qnnpack")
-        for axes in (1, 2, 3)
-    ],
+    ("target", "axes"), [(t, axes) for t, axes in RANKS if t == "x86" or t not in ENGINES]
 )
 
 ELEMENTWISE = """
@@ -162,8 +160,7 @@ FUSED = """
 """
 
 
-@every_target
-@pytest.mark.parametrize("axes", [1, 2, 3])
+@weighted
 def test_ops_that_fuse_onto_a_convolution(target, axes):
     """Each is last once, where a kernel may give floats, and once feeds another layer."""
     expressions, source = listed(FUSED.replace("Y", "self.second(y)")), ""
@@ -184,8 +181,7 @@ def sweep_layers(target, layers, shapes):
     return [f"{layers[int(fault[4:].partition('/')[0])]}: {fault}" for fault in found]
 
 
-@every_target
-@pytest.mark.parametrize("axes", [1, 2, 3])
+@weighted
 def test_convolutions(target, axes):
     options = [
         {"kernel_size": 1},
@@ -206,8 +202,7 @@ def test_convolutions(target, axes):
     assert not sweep_layers(target, [*layers, CONV[axes](CHANNELS, 1, 3, padding=1)], images(axes))
 
 
-@every_target
-@pytest.mark.parametrize("axes", [1, 2, 3])
+@weighted
 def test_transposed_convolutions(target, axes):
     options = [
         {"kernel_size": 2, "stride": 2},

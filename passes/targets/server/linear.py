@@ -59,7 +59,7 @@ def _dynamic(small: Kernel | None, match: Match) -> Value:
         return result
     build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
     low, span = rows.ranges(build, x)
-    scaled = build.inline(_scaled_rows, x, low, span, torch.tensor(float(LEVELS)), torch.tensor(0.5))
+    scaled = build.inline(_scaled_rows, x, low, span, torch.tensor(float(LEVELS)), 0.5 / LEVELS)
     image = build.inline(_as_image, levels.truncate(build, scaled))
     filter_ = Filter.pointwise(matrix, scale / LEVELS, torch.zeros(len(matrix)))
     y = build.inline(_as_rows, convolve(match, image, filter_, _typical_shape(match)), x)
@@ -73,9 +73,9 @@ def _typical_shape(match: Match) -> list[int] | None:
     return [1, width, math.prod(leading), 1]
 
 
-def _scaled_rows(x: Tensor, low: Tensor, span: Tensor, top: Tensor, half: Tensor) -> Tensor:
-    gain = torch.div(top, span)
-    return torch.addcmul(torch.addcmul(half, low, gain, value=-1), x, gain)
+def _scaled_rows(x: Tensor, low: Tensor, span: Tensor, top: Tensor, half_step: float) -> Tensor:
+    """Levels plus a half. Two passes beat one addcmul, which torch vectorizes for one row scalar only."""
+    return (x - torch.sub(low, span, alpha=half_step)).mul_(torch.div(top, span))
 
 
 def _as_image(x: Tensor) -> Tensor:

@@ -1,47 +1,84 @@
 """Dynamic quantization with a range for each row, so that one token's outliers spare the others.
 
-With a row written as ``low + span * u``, where u lies between 0 and 1:
+With a row written as ``low + span * u``:
 
     linear(x) = span * (u @ W.T) + low * W.sum(1) + bias
+
+u lies between 0 and 1. For rows that are centred on zero, it lies between -1 and 1 and there is no
+``low``, which saves a pass over the input and one over the result.
 """
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..ir import Builder, Value
-from ..numerics import LEVELS
+from ..ir import Builder, Constant, Value
+from ..numerics import LEVELS, QParams
+from ..ops import kinds
 from .match import Match
 
+UNSIGNED = QParams(1 / LEVELS, 0)
+SIGNED = QParams(1 / 127, 128)
+
 _LEAST_SPAN = 1e-30
+_CENTRED = kinds.aten("layer_norm rms_norm matmul bmm scaled_dot_product_attention")
 
 
-def ranges(build: Builder, x: Value) -> tuple[Value, Value]:
-    """Each row's low end and span. The range includes zero, which keeps the arithmetic well scaled."""
-    low = build.op("aten::clamp_max", build.op("aten::amin", x, [-1], True), 0)
-    high = build.op("aten::clamp_min", build.op("aten::amax", x, [-1], True), _LEAST_SPAN)
-    return low, build.op("aten::sub.Tensor", high, low)
+@dataclass(frozen=True)
+class Rows:
+    x: Value
+    low: Value | None
+    span: Value
 
+    @classmethod
+    def of(cls, build: Builder, x: Value) -> "Rows":
+        """Each range includes zero, which keeps the arithmetic well scaled."""
+        is_centred, x = _is_centred(x), build.op("aten::detach", x)
+        high = build.op("aten::amax", build.op("aten::abs", x) if is_centred else x, [-1], True)
+        high = build.op("aten::clamp_min", high, _LEAST_SPAN)
+        if is_centred:
+            return cls(x, None, high)
+        low = build.op("aten::clamp_max", build.op("aten::amin", x, [-1], True), 0)
+        return cls(x, low, build.op("aten::sub.Tensor", high, low))
 
-def normalized(build: Builder, x: Value, low: Value, span: Value) -> Value:
-    return build.op("aten::div.Tensor", build.op("aten::sub.Tensor", x, low), span)
+    @property
+    def qparams(self) -> QParams:
+        """Those of u."""
+        return SIGNED if self.low is None else UNSIGNED
+
+    def normalized(self, build: Builder) -> Value:
+        shifted = self.x if self.low is None else build.op("aten::sub.Tensor", self.x, self.low)
+        return build.op("aten::div.Tensor", shifted, self.span)
+
+    def restore(self, match: Match, products: Value) -> Value:
+        """The layer's result, from ``u @ W.T``, which is overwritten."""
+        build = match.build
+        if match.bias is None:
+            y = build.op("aten::mul_.Tensor", products, self.span)
+        else:
+            y = build.op("aten::addcmul.out", match.bias, products, self.span, out=products)
+        if self.low is not None:
+            y = build.op("aten::addcmul_", y, self.low, match.packer.tensor(match.weights[0], "row_sums"))
+        return build.op("aten::relu_", y) if match.tail else y
 
 
 def round_trip(build: Builder, x: Value) -> Value:
     """What the reference graph feeds to the float op."""
-    low, span = ranges(build, x)
-    return build.inline(_rounded, normalized(build, x, low, span), low, span, 1 / LEVELS)
+    rows = Rows.of(build, x)
+    y = build.inline(_rounded, rows.normalized(build), rows.span, rows.qparams.scale, rows.qparams.zero_point)
+    return y if rows.low is None else build.op("aten::add.Tensor", y, rows.low)
 
 
-def restore(match: Match, products: Value, low: Value, span: Value) -> Value:
-    """The layer's result, from ``u @ W.T``, which is overwritten."""
-    build, sums = match.build, match.packer.tensor(match.weights[0], "row_sums")
-    if match.bias is None:
-        y = build.op("aten::mul_.Tensor", products, span)
-    else:
-        y = build.op("aten::addcmul.out", match.bias, products, span, out=products)
-    y = build.op("aten::addcmul_", y, low, sums)
-    return build.op("aten::relu_", y) if match.tail else y
+def _is_centred(x: Value) -> bool:
+    """Whether the value comes from a norm or from attention, rather than from an activation."""
+    node = x.node
+    while node.kind in kinds.VIEWS | {"aten::contiguous"} or (
+        node.kind == "aten::mul" and isinstance(node.inputs[1], Constant)
+    ):
+        node = node.inputs[0].node
+    return node.kind in _CENTRED
 
 
-def _rounded(unit: Tensor, low: Tensor, span: Tensor, step: float) -> Tensor:
-    return low + span * torch.quantize_per_tensor(unit, step, 0, torch.quint8).dequantize()
+def _rounded(unit: Tensor, span: Tensor, scale: float, zero_point: int) -> Tensor:
+    return span * torch.quantize_per_tensor(unit, scale, zero_point, torch.quint8).dequantize()

@@ -10,9 +10,9 @@ from ...bridge import holders, signatures, types
 from ...ir import Constant, Node, Value
 from ...numerics import HalfWeight, Weight
 from ...planning.request import Request, Scheme
-from .. import rows
 from ..match import Match
 from ..reference import RELU
+from ..rows import Rows
 from ..target import Kernel, Trap
 
 
@@ -113,15 +113,12 @@ def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
 
 
 def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
-    build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
+    build, rows = match.build, Rows.of(match.build, match.node.inputs[0])
     weight = match.packer.tensor(match.weights[0], "as_qint8")
     private_to = "per row" if _private_to(match, engines) else None
     packed = match.packer.pack(build, "quantized::linear_prepack", weight, None, private_to=private_to)
-    low, span = rows.ranges(build, x)
-    products = _on_rows(
-        match, engines, rows.normalized(build, x, low, span), "quantized::linear_dynamic", packed
-    )
-    return rows.restore(match, products, low, span)
+    products = _on_rows(match, engines, rows.normalized(build), "quantized::linear_dynamic", packed)
+    return rows.restore(match, products)
 
 
 def _half_linear(match: Match) -> Value:

@@ -36,10 +36,10 @@ def server_target(quantized_dtypes: bool = True) -> Target:
         if name in _BORROWED and (quantized_dtypes or scheme is not Scheme.DYNAMIC)
     }
     halves = {key: kernel for key, kernel in fbgemm.kernels.items() if key[1] is Scheme.FLOAT16}
-    small_linear = portable.kernels["linear", Scheme.DYNAMIC] if quantized_dtypes else None
+    per_tensor = portable.kernels["linear", Scheme.DYNAMIC] if quantized_dtypes else None
     return Target(
         "server",
-        {**borrowed, **halves, **convolution.kernels(), **linear.kernels(small_linear), **movement.kernels()},
+        {**borrowed, **halves, **convolution.kernels(), **linear.kernels(per_tensor), **movement.kernels()},
         engine="x86",
         call_time=50.0,
         symmetric_weights=True,

@@ -7,24 +7,20 @@ import torch
 from torch import Tensor
 
 from ...ir import Value
-from ...numerics import LEVELS
 from ...planning.request import Scheme
-from .. import rows
 from ..match import Match
 from ..reference import RELU
+from ..rows import Rows
 from ..target import Kernel
 from . import levels
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, convolve, parts_of
 
-# Below this many multiply-adds, oneDNN's set-up takes longer than fbgemm's whole call.
-_SMALL_MACS = 4_000_000
 
-
-def kernels(small: Kernel | None) -> dict[tuple[str, Scheme], Kernel]:
+def kernels(per_tensor: Kernel | None) -> dict[tuple[str, Scheme], Kernel]:
     label, tails = "onednn::qconv_pointwise", (*ACTIVATION_TAILS, ("gelu",))
     return {
         ("linear", Scheme.STATIC): Kernel(label, _static, [ASYMMETRIC], tails, float_output=True),
-        ("linear", Scheme.DYNAMIC): Kernel(label, partial(_dynamic, small), [ASYMMETRIC], RELU),
+        ("linear", Scheme.DYNAMIC): Kernel(label, partial(_dynamic, per_tensor), [ASYMMETRIC], RELU),
     }
 
 
@@ -49,21 +45,34 @@ def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
     return build.inline(_shaped_like, y, match.x)
 
 
-def _dynamic(small: Kernel | None, match: Match) -> Value:
-    """Each row gets its own range, which costs no more here than one range for all."""
-    matrix, scale, _ = parts_of(match)
-    is_small = match.run is not None and match.run.elements * matrix.shape[1] < _SMALL_MACS
-    if small is not None and not match.request.per_row and (is_small or match.request.literal):
-        result = small.emit(match)
+def _dynamic(per_tensor: Kernel | None, match: Match) -> Value:
+    """With one range for all rows, fbgemm's fused kernel is faster than quantizing op by op."""
+    if per_tensor is not None and not match.request.per_row:
+        result = per_tensor.emit(match)
         assert isinstance(result, Value)
         return result
-    build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
-    low, span = rows.ranges(build, x)
-    scaled = build.inline(_scaled_rows, x, low, span, torch.tensor(float(LEVELS)), 0.5 / LEVELS)
-    image = build.inline(_as_image, levels.truncate(build, scaled))
-    filter_ = Filter.pointwise(matrix, scale / LEVELS, torch.zeros(len(matrix)))
-    y = build.inline(_as_rows, convolve(match, image, filter_, _typical_shape(match)), x)
-    return rows.restore(match, y, low, span)
+    build, (matrix, scale, _) = match.build, parts_of(match)
+    rows = Rows.of(build, match.node.inputs[0])
+    image = build.inline(_as_image, levels.truncate(build, _levels_and_a_half(match, rows, matrix.shape[1])))
+    filter_ = Filter.pointwise(matrix, scale, torch.zeros(len(matrix))).on(rows.qparams)
+    y = convolve(match, image, filter_, _typical_shape(match))
+    return rows.restore(match, build.inline(_as_rows, y, rows.x))
+
+
+def _levels_and_a_half(match: Match, rows: Rows, width: int) -> Value:
+    """Torch vectorizes an op only if at most one operand is constant along the row."""
+    build, step = match.build, rows.qparams.scale
+    if rows.low is None:
+        middle = match.packer.once(
+            ("middle", width), lambda: torch.full([width], rows.qparams.zero_point + 0.5)
+        )
+        return build.op("aten::addcdiv", middle, rows.x, rows.span, value=1 / step)
+    shifted = build.op(
+        "aten::sub.Tensor", rows.x, build.op("aten::sub.Tensor", rows.low, rows.span, alpha=step / 2)
+    )
+    return build.op(
+        "aten::mul_.Tensor", shifted, build.op("aten::div.Tensor", torch.tensor(1 / step), rows.span)
+    )
 
 
 def _typical_shape(match: Match) -> list[int] | None:
@@ -73,17 +82,12 @@ def _typical_shape(match: Match) -> list[int] | None:
     return [1, width, math.prod(leading), 1]
 
 
-def _scaled_rows(x: Tensor, low: Tensor, span: Tensor, top: Tensor, half_step: float) -> Tensor:
-    """Levels plus a half. Two passes beat one addcmul, which torch vectorizes for one row scalar only."""
-    return (x - torch.sub(low, span, alpha=half_step)).mul_(torch.div(top, span))
-
-
 def _as_image(x: Tensor) -> Tensor:
     return x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
 
 
 def _as_rows(image: Tensor, like: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1).reshape(list(like.size()[:-1]) + [image.size(1)])
+    return image.permute(0, 2, 3, 1).view(list(like.size()[:-1]) + [image.size(1)])
 
 
 def _as_matrix(x: Tensor) -> Tensor:

@@ -3,11 +3,14 @@
 from ..analysis import effects
 from ..ir import Node, Value
 from ..ops import table
-from ..ops.entry import shared
 from ..planning.evidence import result_key
+from ..planning.request import Scheme
 from ..program import Program
 
 _Family = tuple[list[Node], list[Node]]
+
+# Clipping before one of these is the same as clipping after it. That is not so for an average.
+_PICKS_VALUES = ("shape", "pad", "max_pool", "clamp")
 
 
 def share_concatenated_ranges(program: Program) -> bool:
@@ -16,17 +19,22 @@ def share_concatenated_ranges(program: Program) -> bool:
     for cats, makers in _families(program):
         seen = [observations.get(result_key(cat.name)) for cat in cats]
         usable = [each for each in seen if each is not None and each.finite and each.dtype is not None]
-        if len(usable) == len(cats) and not any(program.requests[cat.name].literal for cat in cats):
+        if len(usable) == len(cats) and all(_may_share(cat, program) for cat in cats):
             low, high = (
                 pick(each.qparams.limits[end] for each in usable) for end, pick in enumerate((min, max))
             )
             common = usable[0].with_range(low, high)
             for node in (*cats, *makers):
                 own = observations.get(result_key(node.name))
-                if own is not None and own.finite and own.dtype == common.dtype:
+                if own and own.finite and own.dtype == common.dtype and _may_share(node, program):
                     observations[result_key(node.name)] = common
             changed = True
     return changed
+
+
+def _may_share(node: Node, program: Program) -> bool:
+    request = program.requests.get(node.name)
+    return request is not None and request.scheme is Scheme.STATIC and not request.literal
 
 
 def _families(program: Program) -> list[_Family]:
@@ -54,8 +62,15 @@ def _maker(value: Value) -> Node | None:
         u.kind == "prim::ListConstruct" and [c.kind for c in u.output.users] == ["aten::cat"] for u in users
     ):
         return None
-    while (entry := table.lookup(value.node)) and entry.derive is shared and entry.name != "relu":
+    while _picks_values(value.node):
         value = value.node.inputs[0]
         if len(effects.data_users(value)) > 1:
             return None
     return value.node if value.node.name else None
+
+
+def _picks_values(node: Node) -> bool:
+    entry = table.lookup(node)
+    return entry is not None and (
+        entry.name in _PICKS_VALUES or node.kind.startswith("aten::upsample_nearest")
+    )

@@ -295,3 +295,28 @@ def test_tuning_keeps_the_fastest_candidate(monkeypatch):
         result = jitquant.quantize(model, data, tune=True)
         assert len(plan_of(result).quantized()) == quantized
         torch.testing.assert_close(result(data[0]), model(data[0]), rtol=0, atol=0.01)
+
+
+class Narrowed(nn.Module):
+    """What reaches the concatenation has a far smaller range than what ``loud`` gives."""
+
+    def __init__(self, narrow):
+        super().__init__()
+        self.loud, self.quiet, self.head, self.narrow = conv(3, 8), conv(3, 8), conv(16, 4), narrow
+        with torch.no_grad():
+            self.quiet.weight /= 10
+            self.quiet.bias /= 10
+
+    def forward(self, x):
+        parts = [self.narrow(F.max_pool2d(self.loud(x), 1)), F.max_pool2d(self.quiet(x), 1)]
+        return self.head(torch.cat(parts, 1))
+
+
+@pytest.mark.parametrize("narrow", [nn.LeakyReLU(0.1), nn.AvgPool2d(7, 1, 3)])
+def test_a_concatenation_does_not_clip_what_is_narrowed_on_the_way(narrow):
+    model, data = Narrowed(narrow), samples(2, 3, 8, 8)
+    result = lowered(model, data, least=30)
+    plan = plan_of(result)
+    low, high = plan.sites[plan.decisions["loud:conv2d"].output].qparams.limits
+    values = model.loud(data[0])
+    assert ((values < low) | (values > high)).float().mean() < 0.01

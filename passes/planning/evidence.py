@@ -99,13 +99,16 @@ class Evidence:
         before = {key: profile for key, profile in before.items() if profile.mean.shape == gain.shape}
         self.profiles.update({key: profile.scaled(gain) for key, profile in before.items()})
         observed = {key: self.observations.pop(key) for key in keys if key in self.observations}
-        rescaled: dict[Observation, Observation] = {}
-        # Operands may share the observation of an earlier result, whose profile is the one to go by.
-        for key in sorted(before.keys() & observed.keys(), key=lambda key: (not key.endswith(">"), key)):
-            seen = observed[key]
-            if seen not in rescaled and seen.finite:
-                rescaled[seen] = seen.with_range(*(headroom * end for end in self.profiles[key].limits))
-        self.observations.update({key: rescaled[seen] for key, seen in observed.items() if seen in rescaled})
+        ranged = {
+            key: seen.with_range(*(headroom * end for end in self.profiles[key].limits))
+            for key, seen in observed.items()
+            if key in before and seen.finite
+        }
+        # An operand may share the observation of an earlier result, which then covers both. The reverse
+        # does not hold, as a pool in between narrows the range.
+        results = {observed[key]: seen for key, seen in ranged.items() if key.endswith(">")}
+        self.observations.update(ranged)
+        self.observations.update({key: results[seen] for key, seen in observed.items() if seen in results})
 
     def scale_gram(self, op: str, gain: torch.Tensor) -> None:
         if op in self.grams:

@@ -202,3 +202,30 @@ def test_a_range_per_row_spares_quiet_rows(engine):
     )
     result = jitquant.quantize(model, config=[Rule("dynamic-per-row")], target=engine)
     assert min(map(sqnr, model(x), result(x))) > 35
+
+
+class Deep(nn.Module):
+    """Its last sums are too far from a layer to be profiled, and the head sees only their average."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(4, 32, 1), nn.Linear(32, 4)
+        self.layers = nn.ModuleList(nn.Conv2d(32, 32, 1) for _ in range(10))
+        with torch.no_grad():
+            self.stem.weight[0] *= 40
+            for layer in (*self.layers, self.head):
+                layer.weight[:, 0] /= 40
+                layer.weight *= 0.3
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        for layer in self.layers:
+            x = x + layer(x).relu()
+        return self.head(nn.functional.adaptive_avg_pool2d(x, [1, 1]).flatten(1))
+
+
+def test_an_equalized_tensor_does_not_take_the_range_of_its_average():
+    model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
+    result = jitquant.quantize(model, [x], **EVERYTHING)
+    assert plan_of(result).decisions["stem:conv2d"].rescaled
+    assert sqnr(model(x), result(x)) > 20

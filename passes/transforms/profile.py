@@ -5,7 +5,7 @@ from typing import Any
 
 from ..accuracy import profiles
 from ..bridge.assembler import Slot
-from ..ir import Builder, Value
+from ..ir import Block, Builder, Value
 from ..ops import table
 from ..planning.evidence import Evidence, operand_key, result_key
 from ..planning.plan import Plan
@@ -17,12 +17,13 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
     """Profile each layer's input and each observed result. Return the manifest's part on them."""
     nodes = program.named_nodes()
     blanks: dict[int, Slot] = {}
-    by_value: dict[tuple[Value, object, int], str] = {}
+    by_value: dict[tuple[Value, str, Block, int], str] = {}
     by_key: dict[str, str] = {}
     grams: dict[str, str] = {}
 
-    def attach(key: str, value: Value, axis: int, build: Builder) -> None:
-        place = (value, build.anchor.block, axis)
+    def attach(key: str, site: str, value: Value, axis: int, build: Builder) -> None:
+        # A value that is written to has a site for each use, and so a profile for each.
+        place = (value, site, build.anchor.block, axis)
         if place not in by_value:
             if axis not in blanks:
                 blanks[axis] = Slot.of_module(script(profiles.Profiler(axis)))
@@ -36,7 +37,8 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if program.requests[decision.name].literal:
             continue
         if (axis := profiles.layer_axis(node)) is not None:
-            attach(operand_key(node.name, 0), node.inputs[0], axis, Builder(node))
+            key = operand_key(node.name, 0)
+            attach(key, next(iter(decision.inputs), key), node.inputs[0], axis, Builder(node))
             if program.options.grams and profiles.has_gram(node):
                 path = grams[node.name] = f"{SCOPE}.grams.{len(grams)}"
                 program.state[path] = Slot.of_module(script(profiles.GramProfiler(node)))
@@ -44,7 +46,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         entry = table.lookup(node)
         if decision.output and entry and entry.derive is None:
             if (axis := profiles.channel_axis(last.outputs[0])) is not None:
-                attach(result_key(last.name), last.outputs[0], axis, Builder.after(last))
+                attach(result_key(last.name), decision.output, last.outputs[0], axis, Builder.after(last))
     return {"profilers": by_key, "grams": grams}
 
 

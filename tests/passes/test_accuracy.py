@@ -229,3 +229,21 @@ def test_an_equalized_tensor_does_not_take_the_range_of_its_average():
     result = jitquant.quantize(model, [x], **EVERYTHING)
     assert plan_of(result).decisions["stem:conv2d"].rescaled
     assert sqnr(model(x), result(x)) > 20
+
+
+class Overwritten(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = self.first(x)
+        y[:, 0].fill_(50.0)
+        return self.second(y)
+
+
+def test_a_profile_shows_what_was_written_before_the_layer():
+    program, _ = api.planned(
+        script(Overwritten()), samples(4, 8), skip_passes="smooth_activations", **EVERYTHING
+    )
+    assert program.evidence.profiles["second:linear<0"].mean[0] == 50

@@ -10,7 +10,8 @@ from ..ops import kinds
 from ..program import Program
 
 _UNARY = kinds.aten("relu gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu")
-_PASSES_MEMORY_ON = kinds.VIEWS - {"aten::expand"}
+# A new tensor would be dense, which these views are not, and what follows may rely on that.
+_PASSES_MEMORY_ON = kinds.VIEWS - kinds.aten("expand slice select narrow")
 
 
 def reuse_memory(program: Program) -> bool:

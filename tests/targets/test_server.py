@@ -320,3 +320,17 @@ def test_a_concatenation_does_not_clip_what_is_narrowed_on_the_way(narrow):
     low, high = plan.sites[plan.decisions["loud:conv2d"].output].qparams.limits
     values = model.loud(data[0])
     assert ((values < low) | (values > high)).float().mean() < 0.01
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.linear(x)[:, :4].sigmoid().view(-1)
+
+
+def test_an_activation_of_a_slice_stays_dense():
+    result = lowered(Sliced(), samples(6, 8), config=[Rule("dynamic-per-row")])
+    assert result(noise(3, 8)).shape == (12,)

@@ -334,3 +334,18 @@ class Sliced(nn.Module):
 def test_an_activation_of_a_slice_stays_dense():
     result = lowered(Sliced(), samples(6, 8), config=[Rule("dynamic-per-row")])
     assert result(noise(3, 8)).shape == (12,)
+
+
+class ImagesOnly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.batched = conv(3, 8), nn.Sequential(conv(3, 8), batch_norm(nn.BatchNorm2d, 8))
+
+    def forward(self, x):
+        y = self.always(x)
+        return y * self.batched(x) if x.dim() == 4 else y
+
+
+def test_a_rank_that_one_branch_proves_does_not_bind_the_other():
+    model, x = script(ImagesOnly()), noise(3, 6, 6)
+    assert sqnr(model(x), lowered(model, samples(2, 3, 6, 6))(x)) > 25

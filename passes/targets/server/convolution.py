@@ -48,7 +48,9 @@ def _convolution(match: Match) -> Value:
     activation = next((node for node in match.tail if node.kind != "aten::add"), None)
 
     entry = match.x.made_by("aten::quantize_per_tensor")
-    if entry is not None and match.rank == 4 and filter_.levels.shape[1] * filter_.groups <= _FEW_CHANNELS:
+    # The rank is proved only for the convolution's own block.
+    is_image = entry is not None and entry.block is match.node.block and match.rank == 4
+    if entry and is_image and filter_.levels.shape[1] * filter_.groups <= _FEW_CHANNELS:
         # Torch interleaves an image's planes twice as fast in float as in uint8.
         entry.set_input(
             0, Builder(entry).op("aten::contiguous", entry.inputs[0], memory_format=CHANNELS_LAST[4])

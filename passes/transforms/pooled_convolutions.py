@@ -8,6 +8,8 @@ At that size a convolution's set-up takes several times as long as its arithmeti
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from ..ir import Builder, Node, Value
 from ..ops import kinds, table
 from ..program import Program
@@ -19,9 +21,9 @@ def linearize_pooled_convolutions(program: Program) -> bool:
         node
         for node in program.walk()
         if (request := program.requests.get(node.name)) and not request.literal
-        if is_pointwise(node) and pooled_from(node.inputs[0]) is not None
+        if _is_pointwise(node) and pooled_from(node.inputs[0]) is not None
     ]
-    flat: dict[object, object] = {}
+    flat: dict[int, Tensor] = {}
     for conv in pooled:
         build, weight = Builder(conv), conv.const("weight")
         rows = build.op("aten::flatten.using_ints", conv.inputs[0], -3)
@@ -39,7 +41,7 @@ def linearize_pooled_convolutions(program: Program) -> bool:
     return bool(pooled)
 
 
-def is_pointwise(node: Node) -> bool:
+def _is_pointwise(node: Node) -> bool:
     entry = table.lookup(node)
     if node.kind != "aten::conv2d" or entry is None or entry.refusal(node):
         return False
@@ -59,20 +61,24 @@ def pooled_from(value: Value) -> Value | None:
         if node.kind == "aten::mean" and node.overload == "dim":
             is_global = node.const("dim") in ([2, 3], [-2, -1], [-1, -2]) and node.const("keepdim") is True
             return node.inputs[0] if is_global else None
-        if (
-            node.kind == "aten::unflatten"
-            and node.const("dim") == -1
-            and (linear := node.inputs[0].made_by("aten::linear"))
-        ):
-            rows = linear.inputs[0].made_by("aten::flatten")
-            if (
-                rows is None
-                or rows.const("start_dim") != -3
-                or (node.const("sizes") is ... or node.const("sizes")[1:] != [1, 1])
-            ):
-                return None
-            value = rows.inputs[0]
-        elif node.kind in kinds.ACTIVATIONS or is_pointwise(node):
+        if keeps_shape(node) or _is_pointwise(node):
             value = node.inputs[0]
+        elif (image := _linearized_input(node)) is not None:
+            value = image
         else:
             return None
+
+
+def keeps_shape(node: Node) -> bool:
+    """Whether the op is an activation. A clamp between tensors is not, as it broadcasts."""
+    return node.kind in kinds.ACTIVATIONS and node.overload != "Tensor"
+
+
+def _linearized_input(node: Node) -> Value | None:
+    """The p of ``unflatten(linear(flatten(p, -3)))``, if that gives a 1x1 image."""
+    linear = node.inputs[0].made_by("aten::linear") if node.kind == "aten::unflatten" else None
+    rows = linear.inputs[0].made_by("aten::flatten") if linear else None
+    if rows is None or (rows.const("start_dim"), rows.const("end_dim"), node.const("dim")) != (-3, -1, -1):
+        return None
+    sizes = node.const("sizes")
+    return rows.inputs[0] if sizes is not ... and sizes[1:] == [1, 1] else None

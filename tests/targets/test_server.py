@@ -349,3 +349,22 @@ class ImagesOnly(nn.Module):
 def test_a_rank_that_one_branch_proves_does_not_bind_the_other():
     model, x = script(ImagesOnly()), noise(3, 6, 6)
     assert sqnr(model(x), lowered(model, samples(2, 3, 6, 6))(x)) > 25
+
+
+class Clamped(nn.Module):
+    """A clamp between tensors widens a 1x1 image."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.gate, self.body = conv(4, 4, 1), conv(4, 4, 1), conv(4, 4, 1)
+
+    def forward(self, x):
+        pixel = self.stem(x[:, :, :1, :1])
+        return self.gate(torch.clamp(x.mean((2, 3), True), min=x)), self.body(
+            torch.clamp(pixel, min=x)
+        ) + pixel
+
+
+def test_a_clamp_between_tensors_broadcasts():
+    counts = ops(lowered(Clamped(), samples(2, 4, 6, 6)))
+    assert (counts[CONV], counts[SUM]) == (3, 0)

@@ -8,10 +8,10 @@ from ...bridge import signatures
 from ...ir import Node, Value
 from ...ops import kinds
 from ...program import Program
-from ...transforms.pooled_convolutions import pooled_from
+from ...transforms.pooled_convolutions import keeps_shape, pooled_from
 
 _FARTHEST_ANCESTOR = 32
-_SAME_SHAPE = kinds.ACTIVATIONS | kinds.aten("batch_norm group_norm instance_norm clone contiguous")
+_SAME_SHAPE = kinds.aten("batch_norm group_norm instance_norm clone contiguous")
 _BINARY = "onednn::qconv2d_pointwise"
 
 
@@ -61,12 +61,16 @@ def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
             if node.has_arg("ceil_mode") and node.const("ceil_mode"):
                 return
             shape, value = shape.through(node), node.inputs[0]
-        elif node.kind in _SAME_SHAPE or (node.kind in kinds.BROADCASTING and node.overload == "Scalar"):
+        elif keeps_shape(node) or node.kind in _SAME_SHAPE or _has_a_number(node):
             value = node.inputs[0]
         elif node.kind == "aten::mul" and shape.channels and (gated := _gated(node)) is not None:
             value = gated
         else:
             return
+
+
+def _has_a_number(node: Node) -> bool:
+    return node.kind in kinds.BROADCASTING and node.overload == "Scalar"
 
 
 def _gated(product: Node) -> Value | None:
@@ -92,25 +96,21 @@ def reuse_residuals(program: Program) -> bool:
     changed = False
     order = {node: index for index, node in enumerate(program.walk())}
     for node in program.walk():
-        copy = (
-            node.arg("qaccum").made_by("aten::clone")
-            if node.kind == _BINARY and node.has_arg("qaccum")
-            else None
-        )
-        if copy is None:
+        if node.kind != _BINARY or not node.has_arg("qaccum"):
             continue
-        residual = copy.inputs[0]
+        if (copy := node.arg("qaccum").made_by("aten::clone")) is None:
+            continue
+        residual, maker = copy.inputs[0], copy.inputs[0].node
         others = [user for user in effects.data_users(residual) if user is not copy]
-        is_own = residual.node.kind.startswith("onednn::") or residual.node.kind in (
-            "aten::maximum",
-            "aten::cat",
-        )
         is_dead = all(_only_reads(user) and order.get(user, len(order)) < order[copy] for user in others)
-        if is_own and is_dead and residual.node.block is node.block:
-            if residual.node.kind.startswith("onednn::"):
-                copy.replace_with(residual)
-            else:
-                copy.kind, copy.signature = "aten::contiguous", signatures.find("aten::contiguous")
+        if not is_dead or maker.block is not node.block:
+            continue
+        if maker.kind.startswith("onednn::"):
+            copy.replace_with(residual)
+            changed = True
+        elif maker.kind in ("aten::maximum", "aten::cat"):
+            # These give new tensors too, but not always channels-last ones.
+            copy.kind, copy.signature = "aten::contiguous", signatures.find("aten::contiguous")
             changed = True
     return changed
 

@@ -46,6 +46,8 @@ def _can_merge(node: Node, request: Request) -> bool:
     entry = table.lookup(node)
     if entry is None or entry.name != "linear" or request.literal or entry.refusal(node):
         return False
+    if (bias := node.const("bias")) is not None and bias.shape != node.const("weight").shape[:1]:
+        return False
     # A static layer that feeds 8-bit ops needs an output range of its own.
     return request.scheme is Scheme.DYNAMIC or (
         request.scheme is Scheme.STATIC and _ends_in_float(node.output)

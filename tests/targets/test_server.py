@@ -368,3 +368,18 @@ class Clamped(nn.Module):
 def test_a_clamp_between_tensors_broadcasts():
     counts = ops(lowered(Clamped(), samples(2, 4, 6, 6)))
     assert (counts[CONV], counts[SUM]) == (3, 0)
+
+
+class OneBias(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.bias = (nn.Parameter(noise(*shape)) for shape in ((8, 8), (8, 8), (1,)))
+
+    def forward(self, x):
+        return F.linear(x, self.a, self.bias), F.linear(x, self.b, self.bias)
+
+
+def test_linears_whose_bias_is_broadcast_are_not_merged():
+    model, x = script(OneBias()), noise(6, 8)
+    result = jitquant.quantize(model, [x], target="server", config=[Rule("dynamic-per-row")])
+    assert sqnr(model(x), result(x)) > 35

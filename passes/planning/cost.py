@@ -62,7 +62,8 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request is None or request.scheme not in (Scheme.STATIC, Scheme.DYNAMIC):
             continue
-        if entry is not None and entry.name in _FLOAT_CALL and not entry.refusal(node):
+        is_layer = entry is not None and entry.name in _FLOAT_CALL and not entry.refusal(node)
+        if is_layer and node.const("weight").numel():
             layers[root(node.name)].append(node)
             run, sites = program.evidence.runs.get(node.name), plan.decisions[node.name].inputs
             if run and sites and sites[0] not in made:

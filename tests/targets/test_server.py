@@ -383,3 +383,9 @@ def test_linears_whose_bias_is_broadcast_are_not_merged():
     model, x = script(OneBias()), noise(6, 8)
     result = jitquant.quantize(model, [x], target="server", config=[Rule("dynamic-per-row")])
     assert sqnr(model(x), result(x)) > 35
+
+
+def test_the_cost_model_passes_over_a_layer_without_outputs():
+    layer = nn.Linear(8, 1, bias=False)
+    layer.weight = nn.Parameter(torch.zeros(0, 8))
+    assert jitquant.quantize(nn.Sequential(layer).eval())(noise(6, 8)).shape == (6, 0)

@@ -134,6 +134,11 @@ class _Judge:
         self.program, self.budget = program, budget
         self.samples = samples if budget.min_sqnr is not None else []
         self.expected = checks.outputs(program.to_module(share_weights=True), self.samples)
+        if budget.min_sqnr is not None and not checks.output_error(self.expected, self.expected).signal:
+            raise ConfigError(
+                "min_sqnr has nothing to measure: the model's outputs hold no floats, or only zeros. "
+                "Use evaluate and max_drop instead."
+            )
         self.baseline = budget.score(program.to_module(share_weights=True))
         if math.isnan(self.baseline):
             raise ConfigError("evaluate gave NaN for the float model.")

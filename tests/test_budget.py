@@ -112,3 +112,17 @@ def test_bad_options(options, message):
 def test_min_sqnr_needs_data():
     with pytest.raises(jitquant.CalibrationError, match="min_sqnr needs calibration data"):
         jitquant.quantize(fragile(), min_sqnr=30)
+
+
+class Labels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scores = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.scores(x).argmax(1)
+
+
+def test_min_sqnr_needs_float_outputs():
+    with pytest.raises(jitquant.ConfigError, match="nothing to measure"):
+        jitquant.quantize(Labels().eval(), samples(2, 4), min_sqnr=30, **EVERYTHING)

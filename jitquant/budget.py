@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from .calibration import Call, inference
 from .passes import Program, pipelines, run
 from .passes.accuracy.sensitivity import SWITCH, isolate
 from .passes.errors import BudgetError, ConfigError
+from .passes.ir import Node
 from .passes.notices import notify
 from .passes.planning.request import Request, Scheme
 from .passes.targets.packing import using_engine
@@ -60,10 +62,12 @@ def meet_budget(program: Program, budget: Budget, samples: Sequence[Call]) -> No
     judge = _Judge(program, budget, samples)
     if judge.holds({}):
         return
-    ranked = rank_layers(program, samples[:_RANKING_SAMPLES])
+    ranked = rank_layers(program, samples)
+    nodes = program.named_nodes()
+    ladders = {name: _ladder(nodes[name], program.requests[name]) for name in ranked}
 
     def first(count: int) -> dict[str, Request]:
-        return {name: _ladder(program, name)[-1] for name in ranked[:count]}
+        return {name: ladders[name][-1] for name in ranked[:count]}
 
     if not judge.holds(first(len(ranked))):
         raise BudgetError(
@@ -73,20 +77,22 @@ def meet_budget(program: Program, budget: Budget, samples: Sequence[Call]) -> No
     enough = next(n for n in (2**power for power in range(32)) if n >= len(ranked) or judge.holds(first(n)))
     counts = range(enough // 2 + 1, min(enough, len(ranked)) + 1)
     count = counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=lambda n: judge.holds(first(n)))]
-    raised = _refine(program, first(count), judge)
+    raised = _refine(first(count), ladders, judge)
     program.requests.update(raised)
     if len(raised) == len(ranked) and all(request.scheme is Scheme.FLOAT for request in raised.values()):
         notify("The budget cannot be met with any layer quantized, so all of them stay in float.")
 
 
-def _refine(program: Program, raised: dict[str, Request], judge: "_Judge") -> dict[str, Request]:
+def _refine(
+    raised: dict[str, Request], ladders: dict[str, list[Request]], judge: "_Judge"
+) -> dict[str, Request]:
     """Step each raised layer back down as far as the budget allows, the least sensitive first."""
-    trials = [(name, rung) for name in reversed(raised) for rung in _ladder(program, name)[:-1]]
+    trials = [(name, rung) for name in reversed(raised) for rung in ladders[name][:-1]]
     settled: set[str] = set()
     for name, rung in trials[:_MAX_REFINEMENTS]:
         if name not in settled:
             trial = {**raised, name: rung}
-            if rung == program.requests[name]:
+            if rung is ladders[name][0]:
                 del trial[name]
             if judge.holds(trial):
                 raised = trial
@@ -94,21 +100,22 @@ def _refine(program: Program, raised: dict[str, Request], judge: "_Judge") -> di
     return raised
 
 
-def _ladder(program: Program, name: str) -> list[Request]:
+def _ladder(layer: Node, present: Request) -> list[Request]:
     """A layer's present request, then those of higher precision."""
-    present = program.requests[name]
-    rungs = [(Scheme.FLOAT, False)]
-    if program.named_nodes()[name].kind == "aten::linear":
-        rungs[:0] = (
-            [(Scheme.FLOAT16, False)]
-            if present.per_row
-            else [(Scheme.DYNAMIC, True), (Scheme.FLOAT16, False)]
-        )
+    rungs = [(Scheme.DYNAMIC, True), (Scheme.FLOAT16, False), (Scheme.FLOAT, False)]
+    if layer.kind != "aten::linear":
+        del rungs[:2]
+    elif present.per_row:
+        del rungs[0]
     return [present, *(replace(present, scheme=s, per_row=r, pinned=True, reason=_REASON) for s, r in rungs)]
 
 
 def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
     """The automatic layers, by how much error each alone causes at the outputs, most first."""
+    by_method: dict[str, list[Call]] = defaultdict(list)
+    for call in samples:
+        by_method[call.method].append(call)
+    samples = [call for calls in by_method.values() for call in calls[:_RANKING_SAMPLES]]
     probe = program.copy()
     probe.target = REFERENCE
     run(probe, pipelines.PLAN)

@@ -41,7 +41,7 @@ def test_min_sqnr_raises_only_the_layer_that_needs_it():
 
 def test_layers_are_ranked_by_their_error_at_the_outputs():
     settings = api.Settings(**EVERYTHING)
-    program, calls = api._observed(fragile(), samples(2, 4, 16), settings)
+    program, calls = api._observed(fragile(), [], samples(2, 4, 16), settings)
     run(program, pipelines.CHOOSE)
     ranked = budget.rank_layers(program, calls)
     assert ranked[0] == "2:conv1d" and sorted(ranked) == ["0:conv1d", "2:conv1d", "4:conv1d"]
@@ -126,3 +126,23 @@ class Labels(nn.Module):
 def test_min_sqnr_needs_float_outputs():
     with pytest.raises(jitquant.ConfigError, match="nothing to measure"):
         jitquant.quantize(Labels().eval(), samples(2, 4), min_sqnr=30, **EVERYTHING)
+
+
+class TwoMethods(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sturdy, self.fragile = nn.Conv1d(4, 4, 1), fragile()
+
+    def forward(self, x):
+        return self.sturdy(x)
+
+    @torch.jit.export
+    def other(self, x):
+        return self.fragile(x)
+
+
+def test_layers_are_ranked_on_samples_of_every_method():
+    data = {"forward": samples(2, 4, 16), "other": samples(2, 4, 16)}
+    program, calls = api._observed(script(TwoMethods()), [], data, api.Settings(min_sqnr=30, **EVERYTHING))
+    run(program, pipelines.CHOOSE)
+    assert budget.rank_layers(program, calls)[0] == "other/fragile.2:conv1d"

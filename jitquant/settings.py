@@ -54,6 +54,11 @@ class Settings:
             raise ConfigError(
                 "tune=True times what the cost model would estimate, so it needs cost_model=True."
             )
+        if self.distributed and (self.tune or self.budget):
+            raise ConfigError(
+                "With tune or an accuracy budget, each rank would decide from its own samples and get "
+                "another result. Use prepare, calibrate and sync_calibration, then quantize on one rank."
+            )
         if self.save_recipe is not None and not Path(self.save_recipe).resolve().parent.is_dir():
             raise ConfigError(f"The recipe cannot be written to {self.save_recipe}: there is no such folder.")
 

@@ -98,6 +98,8 @@ def test_a_saved_recipe_replays_the_result(tmp_path):
         ({"evaluate": lambda m: 0.0}, "go together"),
         ({"min_sqnr": float("nan")}, "finite number"),
         ({"evaluate": lambda m: "good", "max_drop": 1}, "one number"),
+        ({"distributed": True, "min_sqnr": 30}, "on one rank"),
+        ({"distributed": True, "tune": True}, "on one rank"),
         ({"effort": "max"}, "normal, high"),
         ({"skip_passes": ["lower"]}, "cannot be skipped"),
         ({"save_recipe": "/no/such/folder/recipe.json"}, "no such folder"),

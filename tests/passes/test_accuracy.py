@@ -6,7 +6,7 @@ from support import noise, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import Rule, api
+from jitquant import Rule, api, checks
 from jitquant.summary import plan_of
 from jitquant.testing import assert_graph
 
@@ -226,9 +226,9 @@ class Deep(nn.Module):
 
 def test_an_equalized_tensor_does_not_take_the_range_of_its_average():
     model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
-    result = jitquant.quantize(model, [x], **EVERYTHING)
-    assert plan_of(result).decisions["stem:conv2d"].rescaled
-    assert sqnr(model(x), result(x)) > 20
+    program, calls = api.planned(model, [x], **EVERYTHING)
+    assert program.plan.decisions["stem:conv2d"].rescaled
+    assert min(error.sqnr for error in checks.own_errors(program, calls).values()) > 12
 
 
 class Overwritten(nn.Module):

@@ -24,12 +24,12 @@ _TIE = 1.02
 def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
     """The cost margin whose result runs the samples fastest. The candidates are timed in turns."""
     assert program.target is not None
-    candidates: dict[tuple[str, ...], tuple[float, torch.jit.ScriptModule]] = {}
+    candidates: dict[tuple[object, ...], tuple[float, torch.jit.ScriptModule]] = {}
     for margin in _MARGINS:
         trial = program.copy()
         trial.options = replace(program.options, cost_margin=margin)
         stages.plan(trial)
-        if (key := tuple(decision.name for decision in trial.plan.quantized())) not in candidates:
+        if (key := tuple((d.name, d.scheme, d.per_row) for d in trial.plan.quantized())) not in candidates:
             candidates[key] = margin, stages.finish(trial)
     times: dict[float, list[float]] = {margin: [] for margin, _ in candidates.values()}
     with quiet(), torch.no_grad(), using_engine(program.target.engine):

@@ -1,8 +1,9 @@
 """Measures one model under jitquant and its peers, and prints a Markdown table.
 
 The model is a TorchScript archive with one tensor as its result. CALIBRATION and TEST are files of
-samples, or folders of images for a model trained on ImageNet. Top-1 accuracy is given if each test image's name, or its folder's,
-is its class index. Latencies are medians, taken in turns so that a busy machine slows all alike.
+samples, or folders of images for a model trained on ImageNet. Top-1 accuracy is given if each test
+image's name, or its folder's, is its class index. Latencies are medians, taken in turns so that a
+busy machine slows all alike.
 """
 
 import argparse

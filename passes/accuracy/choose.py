@@ -45,14 +45,14 @@ def _for_linear(node: Node, request: Request, program: Program) -> Request:
     dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=rows != 1)
     if run is None:
         return replace(dynamic, reason="calibration never ran it") if program.evidence.calibrated else dynamic
-    if (sqnr := _static_sqnr(node, program)) is None:
+    if (sqnr := static_sqnr(node, program)) is None:
         return request if request.scheme is Scheme.STATIC else dynamic
     if sqnr < _STATIC_SQNR:
         return replace(dynamic, reason=f"one range for all inputs would leave only {sqnr:.0f} dB")
     return request
 
 
-def _static_sqnr(node: Node, program: Program) -> float | None:
+def static_sqnr(node: Node, program: Program) -> float | None:
     """The input's power over its rounding noise, with each channel weighed by the weights that read it."""
     profile = program.evidence.profiles.get(operand_key(node.name, 0))
     if profile is None:

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
+from ..accuracy.choose import static_sqnr
 from ..ir import Node
 from ..ops import table, work
 from ..program import Program
@@ -20,6 +21,7 @@ _FLOAT_OUTPUTS, _INT8_OUTPUTS, _CONVERSIONS = 1.2e3, 2.2e3, 1.8e3
 _FLOAT_CALL = {"linear": 6.0, "conv": 20.0, "conv_transpose": 40.0}
 _DYNAMIC_CALL, _ROW_RANGES, _CONVERSION_CALL = 20.0, 45.0, 10.0
 _ASSUMED_ROWS = 32
+_ONE_RANGE_SQNR = 32.0
 
 
 def apply_cost_model(program: Program) -> bool:
@@ -29,18 +31,24 @@ def apply_cost_model(program: Program) -> bool:
         return False
     changed = False
     for region, conversions in _regions(program, target):
-        in_float, in_int8 = (
-            sum(times) for times in zip(*(_times(node, program, target) for node in region), strict=True)
-        )
-        in_int8 += conversions
-        if margin * in_int8 > in_float and all(program.requests[node.name].is_automatic for node in region):
-            reason = "it is too small for 8 bits to be faster"
-            for node in region:
-                program.requests[node.name] = replace(
-                    program.requests[node.name], scheme=Scheme.FLOAT, reason=reason
-                )
+        requests = {node: program.requests[node.name] for node in region}
+        times = [_times(node, request, program, target) for node, request in requests.items()]
+        in_float, in_int8 = map(sum, zip(*times, strict=True))
+        if margin * (in_int8 + conversions) > in_float and all(r.is_automatic for r in requests.values()):
+            program.requests.update({node.name: _cheaper(node, program, target) for node in region})
             changed = True
     return changed
+
+
+def _cheaper(node: Node, program: Program, target: Target) -> Request:
+    """One dynamic range for all rows has the least set-up, and will do for an even input."""
+    request = program.requests[node.name]
+    if node.kind == "aten::linear" and (static_sqnr(node, program) or 0) >= _ONE_RANGE_SQNR:
+        dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=False, reason="that is faster at its size")
+        in_float, in_int8 = _times(node, dynamic, program, target)
+        if program.options.cost_margin * in_int8 < in_float:
+            return dynamic
+    return replace(request, scheme=Scheme.FLOAT, reason="it is too small for 8 bits to be faster")
 
 
 def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]:
@@ -74,11 +82,11 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
     ]
 
 
-def _times(node: Node, program: Program, target: Target) -> tuple[float, float]:
+def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
     """In float, and in 8 bits."""
     entry, run = table.lookup(node), program.evidence.runs.get(node.name)
     assert entry is not None
-    weight, request = node.const("weight"), program.requests[node.name]
+    weight = node.const("weight")
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
     outputs = run.elements if run and entry.name != "linear" else 0
     in_float = _FLOAT_CALL[entry.name] + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES

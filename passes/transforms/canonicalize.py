@@ -136,11 +136,11 @@ def _addmm(node: Node, build: Builder) -> Value | None:
 
 @rule("aten::linear")
 def _variable_bias(node: Node, build: Builder) -> Value | None:
-    """Kernels pack the bias with the weight, so one that varies is added afterwards."""
+    """Kernels pack the bias with the weight, so one that varies or broadcasts is added afterwards."""
     bias = node.arg("bias")
     if node.overload or _tensor(node.arg("weight"), 2) is None or not bias.is_tensor:
         return None
-    if isinstance(bias, Constant):
+    if isinstance(bias, Constant) and bias.data.shape == node.const("weight").shape[:1]:
         return None
     return build.op("aten::add.Tensor", build.op("aten::linear", *node.inputs[:2]), bias)
 

@@ -268,6 +268,27 @@ def test_weights_are_stored_in_8_bits():
     assert len(saved(lowered(model, samples(1, 64, 4, 4)))) < 1.25 * weights
 
 
+class RowBias(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(4, 8))
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
+def test_a_bias_that_broadcasts_is_added_afterwards():
+    counts = ops(lowered(RowBias(), samples(4, 8), config=STATIC))
+    assert (counts[CONV], counts["aten::linear"]) == (1, 0)
+
+
+def test_a_middling_layer_gets_the_kernel_with_the_least_set_up():
+    (decision,) = plan_of(
+        lowered(nn.Sequential(nn.Linear(256, 256)), samples(32, 256), cost_model=True)
+    ).quantized()
+    assert decision.kernel == "quantized::linear_dynamic" and not decision.per_row
+
+
 class LargeAndSmall(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,6 @@
 """Every pass, and the order in which they run."""
 
+from .accuracy.balance import balance_windows
 from .accuracy.bias import correct_bias
 from .accuracy.choose import choose_schemes
 from .accuracy.ranges import search_ranges
@@ -39,6 +40,7 @@ for _python_pass in (
     legalize,
     plan,
     quantize_weights,
+    balance_windows,
     compensate_rounding,
     correct_bias,
     preserve_layout,
@@ -61,7 +63,14 @@ CHOOSE = (
     "apply_cost_model",
 )
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
-ROUND = ("quantize_weights", "compensate_rounding", "correct_bias")
+ROUND = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
 REFERENCE = (*ROUND, "preserve_layout", "insert_quantization")
-OPTIONAL = ("search_ranges", "equalize_channels", "smooth_activations", "correct_bias", "compensate_rounding")
+OPTIONAL = (
+    "search_ranges",
+    "equalize_channels",
+    "smooth_activations",
+    "balance_windows",
+    "correct_bias",
+    "compensate_rounding",
+)
 NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")

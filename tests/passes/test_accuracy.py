@@ -7,6 +7,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, api, checks
+from jitquant.passes.numerics import pair_bound
 from jitquant.summary import plan_of
 from jitquant.testing import assert_graph
 
@@ -132,6 +133,21 @@ def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
         dict(model.named_parameters())["1.weight"][:, 1:] *= 30
     config = [Rule("static", path="0"), Rule("dynamic-per-row", path="1")]
     assert gain("smooth_activations", model, data, config=config) > 6
+
+
+def test_balance_windows_keeps_each_windows_error_small():
+    model = script(nn.Sequential(nn.Conv2d(9, 8, 3)))
+    program, _ = api.planned(model, samples(1, 9, 4, 4), **EVERYTHING)
+
+    def steps_off(name):
+        assert jitquant.passes.run(program, [name])
+        (weight,) = program.weights["0:conv2d"]
+        assert pair_bound(weight.levels.float()).max() <= 128
+        return (weight.dequantize() - next(model.parameters())) / weight.scale.view(-1, 1, 1, 1)
+
+    nearest, balanced = steps_off("quantize_weights"), steps_off("balance_windows")
+    assert nearest.sum((2, 3)).abs().max() > 1.5
+    assert balanced.sum((2, 3)).abs().max() < 0.501 and balanced.abs().max() < 1
 
 
 def test_correct_bias_removes_the_mean_error():

@@ -1,0 +1,39 @@
+"""Rounds the taps of each convolution window so that their errors cancel (after SQuant, Guo et al. 2022).
+
+Neighbouring pixels are alike, so what counts most is the sum of a window's errors. Where that
+exceeds half a step, the taps that were closest to a tie are rounded the other way.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..numerics import WEIGHT_LIMIT, QuantizedWeight
+from ..ops import kinds
+from ..program import Program
+
+
+def balance_windows(program: Program) -> bool:
+    """Keep the summed rounding error of each convolution window within half a step."""
+    nodes, changed = program.named_nodes(), False
+    users = Counter(weight for rounded in program.weights.values() for weight in rounded)
+    for name, (nearest, *_) in program.weights.items():
+        node = nodes[name]
+        if node.kind not in kinds.CONVOLUTIONS or program.requests[name].literal or users[nearest] > 1:
+            continue
+        if isinstance(nearest, QuantizedWeight) and nearest.levels[0, 0].numel() > 1:
+            program.weights[name] = [replace(nearest, levels=_balanced(node.const("weight"), nearest))]
+            changed = True
+    return changed
+
+
+def _balanced(weight: Tensor, nearest: QuantizedWeight) -> Tensor:
+    """Each level stays within one step of its weight, so no pair comes to saturate."""
+    levels = nearest.levels.flatten(2)
+    errors = levels - weight.detach().float().flatten(2) / nearest.scale.view(-1, 1, 1)
+    excess = errors.sum(2, keepdim=True).round()
+    ranks = (errors * excess.sign()).argsort(dim=2, descending=True, stable=True).argsort(dim=2)
+    flipped = levels - (ranks < excess.abs()) * excess.sign()
+    return flipped.clamp_(-WEIGHT_LIMIT, WEIGHT_LIMIT).to(torch.int8).view(weight.shape)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from torch import Tensor
+
 from ..ir import Node
 from ..numerics import LEVELS
 from ..ops import table
@@ -52,13 +54,18 @@ def _for_linear(node: Node, request: Request, program: Program) -> Request:
     return request
 
 
-def static_sqnr(node: Node, program: Program) -> float | None:
-    """The input's power over its rounding noise, with each channel weighed by the weights that read it."""
+def static_sqnr(node: Node, program: Program, factor: Tensor | None = None) -> float | None:
+    """The input's power over its rounding noise, with each channel weighed by the weights that read it.
+
+    With a smoothing ``factor``, it is what that would leave.
+    """
     profile = program.evidence.profiles.get(operand_key(node.name, 0))
     if profile is None:
         return None
-    low, high = profile.limits
     energy = node.const("weight").detach().float().square().sum(0)
+    if factor is not None:
+        profile, energy = profile.scaled(factor.reciprocal()), energy * factor.square()
+    low, high = profile.limits
     signal, noise = (
         float((profile.power * energy).sum()),
         ((high - low) / LEVELS) ** 2 / 12 * float(energy.sum()),

@@ -7,11 +7,13 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
+from ..accuracy import factors
 from ..accuracy.choose import static_sqnr
-from ..ir import Node
+from ..ir import Node, Value
 from ..ops import table, work
 from ..program import Program
 from ..targets.target import Target
+from .evidence import operand_key
 from .planner import make_plan
 from .request import Request, Scheme
 
@@ -22,6 +24,7 @@ _FLOAT_CALL = {"linear": 6.0, "conv": 20.0, "conv_transpose": 40.0}
 _DYNAMIC_CALL, _ROW_RANGES, _CONVERSION_CALL = 20.0, 45.0, 10.0
 _ASSUMED_ROWS = 32
 _ONE_RANGE_SQNR = 32.0
+_SMALL_MACS = 50e6
 
 
 def apply_cost_model(program: Program) -> bool:
@@ -29,7 +32,7 @@ def apply_cost_model(program: Program) -> bool:
     target, margin = program.target, program.options.cost_margin
     if target is None or not margin:
         return False
-    changed = False
+    changed = _drop_row_ranges(program)
     for region, conversions in _regions(program, target):
         requests = {node: program.requests[node.name] for node in region}
         times = [_times(node, request, program, target) for node, request in requests.items()]
@@ -37,6 +40,28 @@ def apply_cost_model(program: Program) -> bool:
         if margin * (in_int8 + conversions) > in_float and all(r.is_automatic for r in requests.values()):
             program.requests.update({node.name: _cheaper(node, program, target) for node in region})
             changed = True
+    return changed
+
+
+def _drop_row_ranges(program: Program) -> bool:
+    """Ranging rows takes a dozen ops, which small layers feel. Spare those that smoothing makes even."""
+    siblings: dict[Value, list[Node]] = defaultdict(list)
+    for node in program.walk():
+        request = program.requests.get(node.name)
+        if request and request.is_automatic and request.per_row and request.scheme is Scheme.DYNAMIC:
+            if operand_key(node.name, 0) in program.evidence.profiles:
+                siblings[node.inputs[0]].append(node)
+    changed, smooths = False, "smooth_activations" not in program.options.skipped
+    for layers in siblings.values():
+        if (
+            sum(work.multiply_adds(node, program.evidence.runs.get(node.name)) for node in layers)
+            < _SMALL_MACS
+        ):
+            factor = factors.smoothing(layers, program) if smooths else None
+            if all((static_sqnr(node, program, factor) or 0) >= _ONE_RANGE_SQNR for node in layers):
+                for node in layers:
+                    program.requests[node.name] = replace(program.requests[node.name], per_row=False)
+                changed = True
     return changed
 
 

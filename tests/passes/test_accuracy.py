@@ -84,9 +84,9 @@ def test_a_tensor_that_others_see_is_not_equalized():
 class Outliers(nn.Module):
     """A norm with one loud channel, as transformers have."""
 
-    def __init__(self, residual):
+    def __init__(self, residual, width=32):
         super().__init__()
-        self.norm, self.linear, self.residual = nn.LayerNorm(32), nn.Linear(32, 32), residual
+        self.norm, self.linear, self.residual = nn.LayerNorm(width), nn.Linear(width, width), residual
         with torch.no_grad():
             self.norm.weight[0] *= 60
             self.linear.weight[:, 0] /= 60
@@ -133,6 +133,16 @@ def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
         dict(model.named_parameters())["1.weight"][:, 1:] *= 30
     config = [Rule("static", path="0"), Rule("dynamic-per-row", path="1")]
     assert gain("smooth_activations", model, data, config=config) > 6
+
+
+def test_a_small_layer_that_smoothing_makes_even_needs_no_range_per_row():
+    model, data = script(Outliers(residual=False, width=256)), samples(2, 64, 256)
+    results = [
+        jitquant.quantize(model, data, target="portable", skip_passes=skip)
+        for skip in ([], ["smooth_activations"])
+    ]
+    assert [plan_of(result).decisions["linear:linear"].per_row for result in results] == [False, True]
+    assert sqnr(model(data[0]), results[0](data[0])) > 35
 
 
 def test_balance_windows_keeps_each_windows_error_small():

@@ -2,6 +2,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from jitquant.custom import mappings
+from jitquant.passes import runner
+from jitquant.passes.ops import table
+from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
 from jitquant.passes.targets.packing import using_engine
 
@@ -24,3 +28,15 @@ def engine(request):
         pytest.skip(f"no {request.param} engine")
     with using_engine(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    """Ops, passes, targets and custom modules are registered for the whole process."""
+    tables = [table._ENTRIES, registry._FACTORIES, registry._AMENDMENTS, runner.PASSES, runner._PREDECESSORS]
+    tables += [mappings._OBSERVED, mappings._QUANTIZED]
+    before = list(map(dict, tables))
+    yield
+    for now, then in zip(tables, before, strict=True):
+        now.clear()
+        now.update(then)

@@ -1,4 +1,3 @@
-import copy
 import dataclasses
 
 import pytest
@@ -9,21 +8,8 @@ from torch import nn
 
 import jitquant
 from jitquant import ConfigError, extend
-from jitquant.passes import runner
-from jitquant.passes.ops import table
-from jitquant.passes.targets import registry
 
 pytestmark = needs_engine("x86")
-
-
-@pytest.fixture(autouse=True)
-def forget_registrations():
-    tables = (table._ENTRIES, registry._FACTORIES, registry._AMENDMENTS, runner.PASSES, runner._PREDECESSORS)
-    before = list(map(copy.copy, tables))
-    yield
-    for now, then in zip(tables, before, strict=True):
-        now.clear()
-        now.update(then)
 
 
 def quantized(model, target="x86", **options):

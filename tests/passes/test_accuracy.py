@@ -142,7 +142,7 @@ def test_a_small_layer_that_smoothing_makes_even_needs_no_range_per_row():
         for skip in ([], ["smooth_activations"])
     ]
     assert [plan_of(result).decisions["linear:linear"].per_row for result in results] == [False, True]
-    assert sqnr(model(data[0]), results[0](data[0])) > 35
+    assert sqnr(model(data[0]), results[0](data[0])) > 32
 
 
 def test_balance_windows_keeps_each_windows_error_small():

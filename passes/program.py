@@ -103,6 +103,10 @@ class Program:
         paths = (f"{wanted}_{number}" if number else wanted for number in itertools.count())
         return next(path for path in paths if path not in self.state)
 
+    def weight_uses(self) -> Counter[Weight]:
+        """How many ops use each rounded weight."""
+        return Counter(weight for rounded in self.weights.values() for weight in rounded)
+
     def used_state(self) -> set[str]:
         return {node.attrs["path"] for node in self.walk() if node.kind in (GET_STATE, SET_STATE)}
 

@@ -4,7 +4,6 @@ Neighbouring pixels are alike, so what counts most is the sum of a window's erro
 exceeds half a step, the taps that were closest to a tie are rounded the other way.
 """
 
-from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -18,7 +17,7 @@ from ..program import Program
 def balance_windows(program: Program) -> bool:
     """Keep the summed rounding error of each convolution window within half a step."""
     nodes, changed = program.named_nodes(), False
-    users = Counter(weight for rounded in program.weights.values() for weight in rounded)
+    users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
         node = nodes[name]
         if node.kind not in kinds.CONVOLUTIONS or program.requests[name].literal or users[nearest] > 1:

@@ -5,8 +5,6 @@ Inputs seldom average to zero, so rounded weights shift each output channel by
 are left alone: they mostly see sequences, whose mean is that of the padding.
 """
 
-from collections import Counter
-
 import torch
 
 from ..ir import Constant
@@ -20,7 +18,7 @@ from ..program import Program
 def correct_bias(program: Program) -> bool:
     """Cancel the shift that rounding its weights gives each output channel of a layer."""
     nodes, changed = program.named_nodes(), False
-    users = Counter(weight for rounded in program.weights.values() for weight in rounded)
+    users = program.weight_uses()
     for name, (rounded, *_) in program.weights.items():
         node, profile = nodes[name], program.evidence.profiles.get(operand_key(name, 0))
         if profile is None or not isinstance(rounded, QuantizedWeight) or users[rounded] > 1:

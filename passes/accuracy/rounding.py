@@ -4,7 +4,6 @@ A layer's error is ``e @ H @ e`` for a row's rounding errors e and its input's G
 column is rounded, the best change to the remaining ones is read off the Cholesky factor of H's inverse.
 """
 
-from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -21,7 +20,7 @@ _PAIR_LIMIT = 128
 def compensate_rounding(program: Program) -> bool:
     """Round weights column by column, and let later columns absorb the error of earlier ones."""
     nodes, changed = program.named_nodes(), False
-    users = Counter(weight for rounded in program.weights.values() for weight in rounded)
+    users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
         gram = program.evidence.grams.get(name)
         if gram is None or not isinstance(nearest, QuantizedWeight) or users[nearest] > 1:

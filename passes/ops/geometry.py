@@ -1,0 +1,74 @@
+"""Where the windows of a convolution or a pooling op lie, for any size of input."""
+
+from dataclasses import dataclass
+
+from ..ir import Node
+from . import kinds
+
+
+@dataclass(frozen=True)
+class Window:
+    """How an op slides along one axis. ``size`` counts its taps."""
+
+    size: int
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        """The number of positions from the first tap to the last."""
+        return self.dilation * (self.size - 1) + 1
+
+    @property
+    def least_input(self) -> int:
+        """The shortest input that holds one window, once it is padded."""
+        return max(self.span - 2 * self.padding, 1)
+
+    @property
+    def can_miss_input(self) -> bool:
+        """Whether, for some input, all the taps of a window lie in the padding."""
+        if self.padding >= self.span:
+            return True
+        # A dilated window may also step over an input that is only just long enough for it.
+        return any(
+            start % self.dilation >= max(start + self.span - self.padding, 1)
+            for start in range(-self.padding, 0, self.stride)
+        )
+
+
+def spatial_axes(node: Node) -> int:
+    """2 for ``aten::conv2d``, and so on."""
+    return int(node.kind[-2])
+
+
+def per_axis(node: Node, name: str) -> list[int]:
+    """A constant setting with a number for each spatial axis, though the op may give one for all."""
+    values: list[int] = node.const(name)
+    return values * spatial_axes(node) if len(values) == 1 else values
+
+
+def windows(node: Node) -> list[Window]:
+    """The window on each axis of a convolution, or of a max or average pool, with constant settings."""
+    if node.kind in kinds.POOLS:
+        sizes = per_axis(node, "kernel_size")
+    else:
+        sizes = list(node.const("weight").shape[2:])
+    strides = per_axis(node, "stride") or sizes
+    dilations = per_axis(node, "dilation") if node.has_arg("dilation") else [1] * len(sizes)
+    return [Window(*axis) for axis in zip(sizes, strides, per_axis(node, "padding"), dilations, strict=True)]
+
+
+def can_miss_input(node: Node) -> bool:
+    """Whether a window can lie wholly in the padding, which oneDNN's convolution gets wrong."""
+    return any(window.can_miss_input for window in windows(node))
+
+
+def has_channel_multiplier(conv: Node) -> bool:
+    """Whether a convolution is depthwise with several outputs for each input channel.
+
+    oneDNN gets those wrong on small inputs.
+    """
+    outputs, inputs_per_group = conv.const("weight").shape[:2]
+    groups: int = conv.const("groups")
+    return bool(groups > 1 and inputs_per_group == 1 and outputs > groups)

@@ -18,6 +18,7 @@ _SUPPORTED = [name for name in ENGINES if name in torch.backends.quantized.suppo
 TARGETS = [
     name for name in registry.names() if name in _SUPPORTED or name not in ("auto", "reference", *ENGINES)
 ]
+ENGINE_TARGETS = [name for name in TARGETS if name == "portable" or name in ENGINES]
 every_target = pytest.mark.parametrize("target", TARGETS)
 
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..ir import Node
+import torch
+
+from ..ir import Node, constant
 from . import kinds
 
 
@@ -48,12 +50,24 @@ def per_axis(node: Node, name: str) -> list[int]:
     return values * spatial_axes(node) if len(values) == 1 else values
 
 
+def weight_shape(layer: Node) -> list[int] | None:
+    """The shape of a constant weight, be it rounded or not."""
+    weight = layer.arg("weight")
+    if conversion := weight.made_by("aten::dequantize", "aten::to"):
+        weight = conversion.inputs[0]
+    data = constant(weight, None)
+    return list(data.shape) if isinstance(data, torch.Tensor) else None
+
+
+def _known_weight_shape(layer: Node) -> list[int]:
+    shape = weight_shape(layer)
+    assert shape is not None
+    return shape
+
+
 def windows(node: Node) -> list[Window]:
     """The window on each axis of a convolution, or of a max or average pool, with constant settings."""
-    if node.kind in kinds.POOLS:
-        sizes = per_axis(node, "kernel_size")
-    else:
-        sizes = list(node.const("weight").shape[2:])
+    sizes = per_axis(node, "kernel_size") if node.kind in kinds.POOLS else _known_weight_shape(node)[2:]
     strides = per_axis(node, "stride") or sizes
     dilations = per_axis(node, "dilation") if node.has_arg("dilation") else [1] * len(sizes)
     return [Window(*axis) for axis in zip(sizes, strides, per_axis(node, "padding"), dilations, strict=True)]
@@ -69,6 +83,6 @@ def has_channel_multiplier(conv: Node) -> bool:
 
     oneDNN gets those wrong on small inputs.
     """
-    outputs, inputs_per_group = conv.const("weight").shape[:2]
+    outputs, inputs_per_group = _known_weight_shape(conv)[:2]
     groups: int = conv.const("groups")
     return bool(groups > 1 and inputs_per_group == 1 and outputs > groups)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.features import Features
 from ..ir import Builder, Node, Value
 from ..numerics import QParams, Weight
 from ..planning.evidence import Run
@@ -46,8 +47,9 @@ class Batches:
 class Match:
     """``inputs`` are a static group's operands. Other schemes find float ones on ``node``.
 
-    ``rank`` is that of the first operand, if it is proved, and ``least_rank`` a bound on it. An
-    emitter returns the quantized result, or a float one if ``output`` is None.
+    ``rank`` is that of the first operand, if it is proved, and ``least_rank`` a bound on it.
+    ``features`` are its channels or its width, if those are proved. An emitter returns the quantized
+    result, or a float one if ``output`` is None.
     """
 
     build: Builder
@@ -62,6 +64,7 @@ class Match:
     packer: Packer
     batches: Batches
     least_rank: int = 0
+    features: Features | None = None
 
     @property
     def x(self) -> Value:
@@ -76,6 +79,10 @@ class Match:
     def output_args(self) -> tuple[float, int]:
         assert self.output is not None
         return self.output.scale, self.output.zero_point
+
+    def on(self, x: Value) -> "Match":
+        """This match with another form of its first operand, which has the same qparams."""
+        return replace(self, inputs=[replace(self.inputs[0], value=x), *self.inputs[1:]])
 
     def per_axis(self, name: str, axes: int) -> list[int]:
         values: list[int] = self.node.const(name)

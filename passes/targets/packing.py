@@ -49,6 +49,7 @@ class _Pack:
     op: str
     arguments: Sequence[Any]
     placeholders: list[Node]
+    on_load: bool = False
 
 
 class Packer:
@@ -66,11 +67,17 @@ class Packer:
         tensor: torch.Tensor = self.once((weight, form), getattr(weight, form))
         return tensor
 
-    def pack(self, build: Builder, op: str, *arguments: Any, private_to: Hashable = None) -> Value:
-        """The result of the prepack ``op``. Users that differ in ``private_to`` get their own."""
+    def pack(
+        self, build: Builder, op: str, *arguments: Any, private_to: Hashable = None, on_load: bool = False
+    ) -> Value:
+        """The result of the prepack ``op``. Users that differ in ``private_to`` get their own.
+
+        ``on_load`` is for a pack that torch cannot save.
+        """
         signature = signatures.find(op)
         assert signature is not None
         pack = self._packs.setdefault((op, identity(arguments), private_to), _Pack(op, arguments, []))
+        pack.on_load |= on_load
         pack.placeholders.append(build.node(PLACEHOLDER, [], [signature.returns[0].type]))
         return pack.placeholders[-1].output
 
@@ -79,7 +86,7 @@ class Packer:
         copies = Counter(identity(pack.arguments[0]) for pack in packs)
         for pack in packs:
             pack.placeholders = [node for node in pack.placeholders if not node.erased]
-            if pack.op.startswith("onednn::") or copies[identity(pack.arguments[0])] > 1:
+            if pack.on_load or pack.op.startswith("onednn::") or copies[identity(pack.arguments[0])] > 1:
                 self._hold(pack, program)
             else:
                 packed = holders.prepack(pack.op, pack.arguments)

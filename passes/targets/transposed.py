@@ -20,6 +20,7 @@ from ..ir import Builder, Node, Value
 from ..ops import kinds, table, weights
 from ..planning.request import Request, Scheme
 from ..program import Program
+from . import refusals
 
 
 def rewrite_transposed_convolutions(program: Program, keep: Callable[[Node, Request], bool]) -> bool:
@@ -58,6 +59,12 @@ def _rewrite(node: Node, program: Program, request: Request) -> None:
     bias = None if bias is None else bias.detach().repeat_interleave(math.prod(stride))
 
     build = Builder(node)
+    # Cropping could leave nothing of a small input's result, where the float op raises.
+    least = [
+        math.ceil((2 * p - size - e + 1) / s) + 1
+        for size, s, p, e in zip(sizes, stride, padding, extra, strict=True)
+    ]
+    refusals.require_sizes(build, node.inputs[0], [length if length > 1 else 0 for length in least])
     conv = build.invoke(
         f"aten::conv{axes}d",
         node.inputs[0],

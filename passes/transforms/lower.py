@@ -8,6 +8,7 @@ Quantize and dequantize ops that no kernel takes in are left at the edges of eac
 """
 
 from ..analysis import effects
+from ..analysis.features import prove_features
 from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Node, Value
 from ..numerics import QParams
@@ -54,6 +55,7 @@ class _Lowering:
         firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
+        self.features = prove_features(program.walk())
         self.roundings = {
             step: QParams(node.const("scale"), node.const("zero_point"))
             for node in program.walk()
@@ -87,6 +89,7 @@ class _Lowering:
             self.packer,
             self.batches,
             self.least_ranks[decision.name],
+            self.features.get(head),
         )
         emitted = target_of(program).kernels[entry.name, decision.scheme].emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)

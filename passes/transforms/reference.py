@@ -15,13 +15,13 @@ import torch
 
 from ..ir import Builder, Constant, Node, Value
 from ..numerics import HalfWeight, QuantizedWeight, Weight
-from ..ops import table
+from ..ops import kinds, table
 from ..ops.entry import Op, results
 from ..planning.evidence import operand_key
 from ..planning.plan import Decision
 from ..planning.request import Scheme
 from ..program import Program
-from ..targets import rows
+from ..targets import refusals, rows
 
 
 def insert_quantization(program: Program) -> bool:
@@ -68,9 +68,16 @@ class _Writer:
         known = self.rounded.get((value, site))
         if known is None or known.node.block not in user.block.scopes():
             build = Builder(user)
-            as_float = _cast(build, value, getattr(torch, self.sites[site].dtype), torch.float32)
+            as_float = self.as_float(build, value, getattr(torch, self.sites[site].dtype), user)
             known = self.rounded[value, site] = self.round_trip(build, as_float, site)
         return known
+
+    def as_float(self, build: Builder, value: Value, dtype: torch.dtype, user: Node) -> Value:
+        """The operand in float32. The cast takes any dtype, whereas a layer takes only its weight's."""
+        target = self.program.target
+        if dtype != torch.float32 and user.kind in kinds.WEIGHTED and target and target.lowers:
+            build.inline(refusals.check_dtype, value, dtype)
+        return _cast(build, value, dtype, torch.float32)
 
     def round_trip(self, build: Builder, value: Value, site: str) -> Value:
         qparams = self.sites[site].qparams
@@ -82,7 +89,7 @@ class _Writer:
 
     def convert_operand(self, head: Node, dtype: torch.dtype, decision: Decision) -> None:
         build = Builder(head)
-        operand = _cast(build, head.inputs[0], dtype, torch.float32)
+        operand = self.as_float(build, head.inputs[0], dtype, head)
         if decision.scheme is Scheme.DYNAMIC:
             request, before = self.program.requests[head.name], head.prev
             if request.per_row:

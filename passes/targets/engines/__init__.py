@@ -6,7 +6,7 @@ that avoid the faults of every one.
 
 from ..target import Target
 from ..transposed import rewrite_transposed_convolutions
-from . import elementwise, layers, onednn_fusions, spatial, tables
+from . import convolutions, elementwise, layers, onednn_fusions, spatial, tables
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 
@@ -16,14 +16,15 @@ def engine_target(name: str) -> Target:
     # x86 hands each op to fbgemm or to oneDNN, depending on the CPU.
     engines = frozenset({"portable": ENGINES, "x86": ("fbgemm", "onednn")}.get(name, (name,)))
     kernels = {
-        **tables.kernels(),
+        **tables.kernels(engines),
         **elementwise.kernels(engines),
         **spatial.kernels(engines),
+        **convolutions.kernels(name, engines),
         **layers.kernels(name, engines),
     }
     if name == "onednn":
         kernels |= onednn_fusions.fused(kernels)
-    keep = layers.has_transposed_kernel if name == "qnnpack" else lambda node, request: False
+    keep = convolutions.has_transposed_kernel if name == "qnnpack" else lambda node, request: False
     return Target(
         name,
         kernels,

@@ -13,6 +13,7 @@ from ...planning.request import Scheme
 from ..match import Match
 from ..reference import RELU
 from ..target import Candidate, Kernel, Trap
+from . import strides
 
 _QNNPACK_ADD_RATIOS = (2.0**-14, 2.0**8)
 
@@ -31,7 +32,7 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
         "batch_norm": Kernel("quantized::batch_norm", _batch_norm, tails=RELU),
         "layer_norm": Kernel("quantized::layer_norm", partial(_norm, ("normalized_shape",))),
         "group_norm": Kernel("quantized::group_norm", _group_norm),
-        "instance_norm": Kernel("quantized::instance_norm", partial(_norm, ())),
+        "instance_norm": Kernel("quantized::instance_norm", partial(_norm_by_channel, ())),
         "hardswish": Kernel("quantized::hardswish", partial(lookup, _hardswish)),
         "elu": Kernel("quantized::elu", _elu, [Trap("the kernel scales ELU differently", _is_scaled_elu)]),
         "sigmoid": Kernel("aten::sigmoid", partial(lookup, _unary)),
@@ -128,12 +129,19 @@ def _norm(settings: tuple[str, ...], match: Match) -> Value:
     return match.build.op(_kernel_name(match), match.x, *arguments, *match.output_args)
 
 
+def _norm_by_channel(settings: tuple[str, ...], match: Match) -> Value:
+    """The kernel has a loop for channels-last images."""
+    if match.rank in (None, 4):
+        match = match.on(strides.unambiguous(match, match.x))
+    return _norm(settings, match)
+
+
 def _group_norm(match: Match) -> Value:
     """The kernel needs an axis after the channels."""
     if match.least_rank >= 3:
-        return _norm(("num_groups",), match)
-    widened = replace(match.inputs[0], value=match.build.inline(_with_positions, match.x))
-    return match.build.op("aten::view_as", _norm(("num_groups",), replace(match, inputs=[widened])), match.x)
+        return _norm_by_channel(("num_groups",), match)
+    widened = match.on(match.build.inline(_with_positions, match.x))
+    return match.build.op("aten::view_as", _norm_by_channel(("num_groups",), widened), match.x)
 
 
 def _with_positions(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Convolutions, linear layers and recurrent layers."""
+"""Linear and recurrent layers."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -6,10 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...analysis.features import Features
 from ...bridge import holders, signatures, types
-from ...ir import Constant, Node, Value
-from ...numerics import HalfWeight, Weight
-from ...planning.request import Request, Scheme
+from ...ir import Constant, Value
+from ...numerics import HalfWeight, QuantizedWeight, Weight
+from ...planning.request import Scheme
+from .. import refusals
 from ..match import Match
 from ..reference import RELU
 from ..rows import Rows
@@ -22,9 +24,8 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
     no_half = (
         [] if linear_engines == {"fbgemm"} else [Trap("only fbgemm has float16 weights", lambda op: True)]
     )
-    recurrent = partial(_recurrent, linear_engines)
-    table = {
-        ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, engines), tails=RELU),
+    recurrent, cell = partial(_recurrent, linear_engines), partial(_cell, linear_engines)
+    return {
         ("linear", Scheme.STATIC): Kernel("quantized::linear", partial(_linear, linear_engines), tails=RELU),
         ("linear", Scheme.DYNAMIC): Kernel(
             "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines), tails=RELU
@@ -32,24 +33,12 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
         ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, no_half, RELU),
         ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", recurrent),
         ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", recurrent, no_half),
-        ("recurrent_cell", Scheme.DYNAMIC): Kernel("quantized::quantized_*_cell_dynamic", _cell),
-        ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", _cell, no_half),
+        ("recurrent_cell", Scheme.DYNAMIC): Kernel("quantized::quantized_*_cell_dynamic", cell),
+        ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", cell, no_half),
     }
-    if name == "qnnpack":
-        table["conv_transpose", Scheme.STATIC] = Kernel(
-            "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines), tails=RELU
-        )
-    return table
 
 
-def has_transposed_kernel(node: Node, request: Request) -> bool:
-    """qnnpack's is right up to two dimensions, and with one scale for the whole weight."""
-    return (
-        request.literal and not hasattr(request.weight, "ch_axis") and node.kind != "aten::conv_transpose3d"
-    )
-
-
-def _suffix(match: Match) -> str:
+def relu_suffix(match: Match) -> str:
     return "_relu" if match.tail else ""
 
 
@@ -58,34 +47,31 @@ def _private_to(match: Match, engines: frozenset[str]) -> Hashable:
     if not engines & {"qnnpack", "onednn"}:
         return None
     qparams = ([x.qparams for x in match.inputs], match.output) if "qnnpack" in engines else None
-    return repr(qparams), _suffix(match), bool(match.inputs)
+    return repr(qparams), relu_suffix(match), bool(match.inputs)
 
 
-def _pack(match: Match, engines: frozenset[str], op: str, *settings: object) -> Value:
+def pack(match: Match, engines: frozenset[str], op: str, *settings: object, on_load: bool = False) -> Value:
+    """The layer's weight and bias, as the prepack ``op`` packs them."""
     weight = match.packer.tensor(match.weights[0], "as_qint8")
     private_to = _private_to(match, engines)
-    return match.packer.pack(match.build, op, weight, match.bias, *settings, private_to=private_to)
+    return match.packer.pack(
+        match.build, op, weight, match.bias, *settings, private_to=private_to, on_load=on_load
+    )
 
 
-def _conv(engines: frozenset[str], match: Match) -> Value:
-    axes = int(match.node.kind[-2])
-    geometry = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
-    packed = _pack(match, engines, f"quantized::conv{axes}d_prepack", *geometry, match.node.const("groups"))
-    op = f"quantized::conv{axes}d{_suffix(match)}{'.new' if axes > 1 else ''}"
-    return match.batched(axes + 2, lambda x: match.build.op(op, x, packed, *match.output_args))
+def _check_width(match: Match, engines: frozenset[str], x: Value) -> None:
+    """qnnpack packs its weight by the width of its first input, and never checks that of another."""
+    if "qnnpack" in engines and match.features != Features(_width(match.weights[0])):
+        match.build.inline(refusals.check_features, x, -1, _width(match.weights[0]))
 
 
-def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
-    axes = int(match.node.kind[-2])
-    op = f"quantized::conv_transpose{axes}d"
-    geometry = [match.per_axis(name, axes) for name in ("stride", "padding", "output_padding", "dilation")]
-    packed = _pack(match, engines, f"{op}_prepack", *geometry, match.node.const("groups"))
-    y = match.batched(axes + 2, lambda x: match.build.op(op, x, packed, *match.output_args))
-    return match.build.op("aten::relu", y) if match.tail else y
+def _width(weight: Weight) -> int:
+    return int((weight.levels if isinstance(weight, QuantizedWeight) else weight.dequantize()).shape[1])
 
 
 def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
     """A linear kernel, which needs two dimensions or more."""
+    _check_width(match, engines, x)
 
     def kernel(matrix: Value) -> Value:
         y = match.build.op(op, matrix, *arguments)
@@ -100,19 +86,24 @@ def _with_axes_of(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _linear(engines: frozenset[str], match: Match) -> Value:
-    packed = _pack(match, engines, "quantized::linear_prepack")
-    return _on_rows(match, engines, match.x, f"quantized::linear{_suffix(match)}", packed, *match.output_args)
+    packed = pack(match, engines, "quantized::linear_prepack")
+    return _on_rows(
+        match, engines, match.x, f"quantized::linear{relu_suffix(match)}", packed, *match.output_args
+    )
 
 
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
     if match.request.per_row:
         return _linear_per_row(engines, match)
-    packed = _pack(match, engines, "quantized::linear_prepack")
-    op = f"quantized::linear{_suffix(match)}_dynamic"
+    packed = pack(match, engines, "quantized::linear_prepack")
+    op = f"quantized::linear{relu_suffix(match)}_dynamic"
     return _on_rows(match, engines, match.node.inputs[0], op, packed, match.request.reduce_range)
 
 
 def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
+    if match.features is None:
+        # Dividing by the rows' ranges would make floats of integers.
+        match.build.inline(refusals.check_dtype, match.node.inputs[0], torch.float32)
     build, rows = match.build, Rows.of(match.build, match.node.inputs[0])
     weight = match.packer.tensor(match.weights[0], "as_qint8")
     private_to = "per row" if _private_to(match, engines) else None
@@ -124,7 +115,7 @@ def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
 def _half_linear(match: Match) -> Value:
     weight = match.packer.tensor(match.weights[0], "dequantize")
     packed = match.packer.pack(match.build, "quantized::linear_prepack_fp16", weight, match.bias)
-    op = f"quantized::linear{_suffix(match)}_dynamic_fp16"
+    op = f"quantized::linear{relu_suffix(match)}_dynamic_fp16"
     return _on_rows(match, frozenset({"fbgemm"}), match.node.inputs[0], op, packed)
 
 
@@ -161,6 +152,7 @@ def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     arguments["has_biases"] = Constant(True)
     dynamic = {"dtype": torch.qint8, "use_dynamic": True} if node.kind == "aten::lstm" else {}
     build = match.build
+    _check_recurrent_widths(match, engines)
     if "onednn" not in engines or node.overload != "input":
         return build.invoke(name, **arguments, **dynamic).outputs
     # oneDNN fails on an empty batch, so that runs as a batch of one.
@@ -172,6 +164,19 @@ def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     y, *states = build.invoke(name, **arguments, **dynamic).outputs
     size = build.op("aten::size.int", x, axis)
     return [build.op("aten::narrow", t, at, 0, size) for t, at in [(y, axis), *((s, 1) for s in states)]]
+
+
+def _check_recurrent_widths(match: Match, engines: frozenset[str]) -> None:
+    """The input and the hidden state each go to a linear kernel."""
+    _check_width(match, engines, match.node.inputs[0])
+    if "qnnpack" in engines:
+        state = match.node.arg("hx")
+        hidden = state if state.is_tensor else match.build.inline(_hidden, state)
+        match.build.inline(refusals.check_features, hidden, -1, _width(match.weights[1]))
+
+
+def _hidden(states: list[Tensor]) -> Tensor:
+    return states[0]
 
 
 def _batch_axis(batch_first: bool) -> int:
@@ -196,8 +201,9 @@ def _cell_params(match: Match, weights: list[Weight], biases: list[torch.Tensor]
     return torch.ops.quantized.make_quantized_cell_params_dynamic(*packs, *biases, match.request.reduce_range)
 
 
-def _cell(match: Match) -> list[Value]:
+def _cell(engines: frozenset[str], match: Match) -> list[Value]:
     node = match.node
+    _check_recurrent_widths(match, engines)
     packs, biases = [], []
     for weight, name in zip(match.weights, ("b_ih", "b_hh"), strict=True):
         biases.append(_zero_bias(weight) if node.const(name) is None else node.const(name))

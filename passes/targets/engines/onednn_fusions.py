@@ -8,12 +8,14 @@ from torch import Tensor
 
 from ...analysis import effects
 from ...ir import Builder, Node, Value
+from ...ops import geometry
 from ...planning.request import Scheme
 from ...program import Program
 from ...transforms.layout import CHANNELS_LAST
 from ..fusions import with_fusion
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
+from .convolutions import check_input
 
 _SUMS = ("quantized::conv2d_add", "quantized::conv2d_add_relu")
 
@@ -25,6 +27,8 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
     traps = [
         Trap("only conv2d fuses with an addition", lambda op: op.node.kind != "aten::conv2d"),
         Trap("the convolution's result is broadcast", _is_broadcast),
+        Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node)),
+        Trap("it is depthwise with a multiplier", lambda op: geometry.has_channel_multiplier(op.node)),
     ]
     for tail in (("add",), ("add", "relu")):
         conv = with_fusion(conv, tail, _conv_with_sum, traps)
@@ -66,6 +70,7 @@ def _conv_with_sum(match: Match) -> Value:
     ]
     # The kernel does not check shapes, so broadcast to its result's.
     x = build.inline(_with_batch_of, match.x, residual)
+    check_input(match, frozenset({"onednn"}), x)
     expanded = build.op(
         "aten::expand", residual, build.inline(_result_shape, x, len(weight), margins, stride)
     )

@@ -1,29 +1,38 @@
 """Pooling, means, resizing and padding."""
 
+import torch
 from torch import Tensor
 
 from ...bridge import types
-from ...ir import Builder, Constant, Value, constant
+from ...ir import Builder, Constant, Node, Value, constant
+from ...ops import geometry, kinds
 from ...planning.request import Scheme
+from .. import refusals
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
+from . import strides
 from .elementwise import same_op
 
 
 def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
-    max_traps, average_traps = [], []
+    max_traps = [Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node))]
+    average_traps = []
     if "qnnpack" in engines:
         single = Trap("qnnpack refuses a 1x1 pooling window", _pools_one_element)
-        max_traps = [single, Trap("qnnpack has no max_pool3d", lambda op: op.node.kind.endswith("3d"))]
+        max_traps += [
+            single,
+            Trap("qnnpack has no max_pool3d", lambda op: op.node.kind.endswith("3d")),
+            Trap("qnnpack pads a dilated window with the input's edge", _pads_dilated_window),
+        ]
         average_traps = [single, Trap("qnnpack always divides by the whole window", _has_own_divisor)]
     no_mode = Trap("torch has no 8-bit kernel for this mode", lambda op: op.node.kind not in _UPSAMPLES)
     table = {
         "max_pool": Kernel("aten::max_pool{1,2,3}d", _pool, max_traps),
         "avg_pool": Kernel("aten::avg_pool{1,2,3}d", _pool, average_traps),
         "adaptive_avg_pool": Kernel("aten::adaptive_avg_pool{1,2,3}d", _pool),
-        "mean": Kernel("aten::mean", same_op),
+        "mean": Kernel("aten::mean", _mean),
         "upsample": Kernel("aten::upsample_{nearest,bilinear}", _upsample, [no_mode]),
-        "pad": Kernel("aten::pad", same_op),
+        "pad": Kernel("aten::pad", _pad),
     }
     return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
 
@@ -32,20 +41,72 @@ _UPSAMPLES = {"aten::upsample_nearest2d", "aten::upsample_nearest3d", "aten::ups
 
 
 def _pool(match: Match) -> Value:
-    axes = int(match.node.kind[-2])
+    axes = geometry.spatial_axes(match.node)
 
     def pool(x: Value) -> Value:
-        twin = match.repeat(match.node, x)
+        twin = match.repeat(match.node, x if _is_global(match.node) else strides.unambiguous(match, x))
         # Unlike the float op, the kernel does not take one number for all axes.
         for name in ("kernel_size", "stride", "padding", "dilation"):
             if twin.has_arg(name) and twin.const(name) is not ...:
                 twin.set_arg(name, Constant(match.per_axis(name, axes)))
+        if twin.kind in kinds.AVERAGE_POOLS:
+            _check_window_fits(match.build, twin)
         return twin.output
 
     return match.batched(axes + 2, pool)
 
 
+def _is_global(pool: Node) -> bool:
+    """Whether the result has one position, and so the same memory in either layout."""
+    sizes = pool.const("output_size") if pool.has_arg("output_size") else ...
+    return sizes is not ... and all(size == 1 for size in sizes)
+
+
+def _check_window_fits(build: Builder, pool: Node) -> None:
+    """Average pooling gives an empty result, or pools a volume that is smaller than its window."""
+    axes = geometry.spatial_axes(pool)
+    if axes == 3:
+        build.inline(_check_volume, pool.inputs[0], pool.arg("kernel_size"))
+    elif any(pool.const(name) is ... for name in ("kernel_size", "stride", "padding")):
+        refusals.require_sizes(build, pool.output, [1] * axes)
+    else:
+        refusals.require_sizes(build, pool.output, [int(w.least_input > 1) for w in geometry.windows(pool)])
+
+
+def _check_volume(x: Tensor, window: list[int]) -> None:
+    for axis in range(3):
+        refusals.check_length(x, axis + 2, window[axis % len(window)])
+
+
+def _mean(match: Match) -> list[Value]:
+    """The kernel for contiguous memory fails if the strides say channels-last and it drops axes."""
+    keeps_axes = match.node.has_arg("keepdim") and match.node.const("keepdim") is True
+    if not keeps_axes and _may_have_rank(match, 4, 5):
+        match = match.on(match.build.inline(strides.plainly_contiguous, match.x))
+    return same_op(match)
+
+
+def _pad(match: Match) -> Value | list[Value]:
+    """Torch cannot pad a quantized, channels-last volume."""
+    if _may_have_rank(match, 5):
+        return match.build.inline(padded_with_zeros, match.x, match.node.arg("pad"))
+    return same_op(match)
+
+
+def padded_with_zeros(x: Tensor, sides: list[int]) -> Tensor:
+    levels = torch.constant_pad_nd(x.int_repr(), sides, x.q_zero_point())
+    return torch._make_per_tensor_quantized_tensor(levels, x.q_scale(), x.q_zero_point())
+
+
+def _may_have_rank(match: Match, *ranks: int) -> bool:
+    if match.rank is not None:
+        return match.rank in ranks
+    axes = match.features.axes if match.features else 0
+    return not axes or axes + 1 in ranks or axes + 2 in ranks
+
+
 def _upsample(match: Match) -> Value:
+    match = match.on(strides.unambiguous(match, match.x))
     node, build = match.node, match.build
     if "nearest" not in node.kind:
         return match.repeat(node, match.x).output
@@ -77,7 +138,11 @@ def _are_whole(factors: list[float] | None) -> bool:
 
 def _nearest(match: Match) -> Value:
     y = match.repeat(match.node, match.x).output
-    return match.build.inline(_unless_same_size, y, match.x) if match.node.kind.endswith("3d") else y
+    if not match.node.kind.endswith("3d"):
+        return y
+    # The kernel for volumes lets an axis shrink to nothing.
+    refusals.require_sizes(match.build, y, [1, 1, 1])
+    return match.build.inline(_unless_same_size, y, match.x)
 
 
 def _unless_same_size(y: Tensor, x: Tensor) -> Tensor:
@@ -88,6 +153,10 @@ def _unless_same_size(y: Tensor, x: Tensor) -> Tensor:
 def _pools_one_element(op: Candidate) -> bool:
     window = op.node.const("kernel_size")
     return window is ... or all(size == 1 for size in window)
+
+
+def _pads_dilated_window(op: Candidate) -> bool:
+    return any(window.padding and window.dilation > 1 for window in geometry.windows(op.node))
 
 
 def _has_own_divisor(op: Candidate) -> bool:

@@ -1,22 +1,25 @@
 """Embedding tables, which every engine shares. A plain lookup is a sum over bags of one row."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ...ir import Value
 from ...numerics import RowwiseTable
 from ...planning.request import Scheme
+from .. import refusals
 from ..match import Match
 from ..target import Kernel
 
 _MEAN = 1
 
 
-def kernels() -> dict[tuple[str, Scheme], Kernel]:
+def kernels(engines: frozenset[str] = frozenset()) -> dict[tuple[str, Scheme], Kernel]:
     label = "quantized::embedding_bag_{byte,4bit}_rowwise_offsets"
     return {
-        ("embedding", Scheme.WEIGHT_ONLY): Kernel(label, _embedding),
-        ("embedding_bag", Scheme.WEIGHT_ONLY): Kernel(label, _bag),
+        ("embedding", Scheme.WEIGHT_ONLY): Kernel(label, partial(_embedding, engines)),
+        ("embedding_bag", Scheme.WEIGHT_ONLY): Kernel(label, partial(_bag, engines)),
     }
 
 
@@ -30,16 +33,27 @@ def _sum_rows(match: Match, indices: Value, offsets: Value, **options: object) -
     return rows
 
 
-def _embedding(match: Match) -> Value:
+def _checked_indices(match: Match, engines: frozenset[str]) -> Value:
+    """The indices in one row. Builds without fbgemm, as for Arm, do not check their range."""
+    (table,), indices = match.weights, match.node.arg("indices")
+    assert isinstance(table, RowwiseTable)
+    match.build.inline(refusals.check_integers, indices)
+    if "qnnpack" in engines:
+        match.build.inline(refusals.check_rows, indices, len(table.packed))
+    return match.build.inline(_flat_indices, indices)
+
+
+def _embedding(engines: frozenset[str], match: Match) -> Value:
     build, indices = match.build, match.node.arg("indices")
-    flat = build.inline(_flat_indices, indices)
+    flat = _checked_indices(match, engines)
     rows = _sum_rows(match, flat, build.inline(_one_row_each, flat), include_last_offset=True)
     return build.inline(_shaped_like, rows, indices)
 
 
-def _bag(match: Match) -> Value:
+def _bag(engines: frozenset[str], match: Match) -> Value:
     build, node = match.build, match.node
-    indices = build.inline(_flat_indices, node.arg("indices"))
+    indices = _checked_indices(match, engines)
+    build.inline(refusals.check_integers, node.arg("offsets"))
     offsets = build.inline(_bag_limits, node.arg("offsets"), indices, node.const("include_last_offset"))
     padding = node.const("padding_idx") if node.has_arg("padding_idx") else None
     if padding is not None:

@@ -1,0 +1,125 @@
+"""Convolutions, in forms that avoid each engine's faults."""
+
+from functools import partial
+
+from torch import Tensor
+
+from ...analysis import features
+from ...ir import Node, Value
+from ...ops import geometry
+from ...planning.request import Request, Scheme
+from .. import refusals
+from ..match import Match
+from ..reference import RELU
+from ..target import Kernel
+from .layers import pack, relu_suffix
+from .spatial import padded_with_zeros
+
+
+def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
+    table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, engines), tails=RELU)}
+    if name == "qnnpack":
+        table["conv_transpose", Scheme.STATIC] = Kernel(
+            "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines), tails=RELU
+        )
+    return table
+
+
+def has_transposed_kernel(node: Node, request: Request) -> bool:
+    """qnnpack's is right up to two dimensions, and with one scale for the whole weight."""
+    return (
+        request.literal and not hasattr(request.weight, "ch_axis") and node.kind != "aten::conv_transpose3d"
+    )
+
+
+def _conv(engines: frozenset[str], match: Match) -> Value:
+    node, build = match.node, match.build
+    axes, windows = geometry.spatial_axes(node), geometry.windows(node)
+    stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
+    groups, margins, multiplier = node.const("groups"), [0] * axes, 1
+    if "onednn" in engines and geometry.can_miss_input(node):
+        padding, margins = margins, padding
+    if "onednn" in engines and geometry.has_channel_multiplier(node):
+        multiplier = len(match.packer.tensor(match.weights[0], "as_qint8")) // groups
+    settings = (stride, padding, dilation, groups * multiplier)
+    # qnnpack runs a 3-d convolution, but can neither save nor load its packed weight.
+    on_load = axes == 3 and "qnnpack" in engines
+    packed = pack(match, engines, f"quantized::conv{axes}d_prepack", *settings, on_load=on_load)
+    op = f"quantized::conv{axes}d{relu_suffix(match)}{'.new' if axes > 1 else ''}"
+
+    def kernel(x: Value) -> Value:
+        check_input(match, engines, x)
+        if multiplier > 1:
+            x = build.inline(_with_channels_repeated, x, multiplier)
+        if any(margins):
+            x = build.inline(padded_with_zeros, x, [side for side in reversed(margins) for _ in range(2)])
+        if "fbgemm" not in engines or any(margins) or not _can_overrun(node):
+            return build.op(op, x, packed, *match.output_args)
+        # Zeros beyond the end change none of the results that the volume itself has.
+        grown = build.inline(_grown_to, x, [window.span for window in windows])
+        return build.inline(_cropped, build.op(op, grown, packed, *match.output_args), x, stride)
+
+    return match.batched(axes + 2, kernel)
+
+
+def check_input(match: Match, engines: frozenset[str], x: Value) -> None:
+    """Refuse the batches that a float convolution refuses and one of these engines does not."""
+    is_proved = _check_channels(match, engines, x)
+    least = []
+    for window in geometry.windows(match.node):
+        can_be_short = window.least_input > 1 or not is_proved
+        # fbgemm and qnnpack refuse a result of no size, but with a stride they round its size up.
+        is_refused = "onednn" not in engines and window.stride == 1 and window.span > 2 * window.padding
+        least.append(window.least_input if can_be_short and not is_refused else 0)
+    refusals.require_sizes(match.build, x, least)
+
+
+def _check_channels(match: Match, engines: frozenset[str], x: Value) -> bool:
+    """Gives whether the input is proved right. qnnpack counts the channels only of its first one."""
+    wanted = features.taken_by(match.node)
+    assert wanted is not None
+    if "qnnpack" in engines and match.features != wanted:
+        match.build.inline(refusals.check_features, x, 1, wanted.size)
+    return match.features == wanted
+
+
+def _with_channels_repeated(x: Tensor, times: int) -> Tensor:
+    """With an input channel for each output, a depthwise convolution needs no multiplier."""
+    pixels = x.movedim(1, -1)
+    return pixels.unsqueeze(-1).expand(list(pixels.size()) + [times]).flatten(-2).movedim(-1, 1)
+
+
+def _can_overrun(conv: Node) -> bool:
+    """Whether fbgemm may pick its 3-d depthwise kernel, which writes past the end of a tiny result."""
+    wanted, windows = features.taken_by(conv), geometry.windows(conv)
+    is_depthwise = wanted is not None and wanted.axes == 3 and wanted.size == conv.const("groups")
+    keeps_size = all(w.size in (3, 5) and w.span == w.size == 2 * w.padding + 1 for w in windows)
+    return is_depthwise and keeps_size and any(window.padding > 1 for window in windows)
+
+
+def _grown_to(x: Tensor, least: list[int]) -> Tensor:
+    depth, height, width = least[0] - x.size(2), least[1] - x.size(3), least[2] - x.size(4)
+    if depth <= 0 and height <= 0 and width <= 0:
+        return x
+    return padded_with_zeros(x, [0, max(width, 0), 0, max(height, 0), 0, max(depth, 0)])
+
+
+def _cropped(y: Tensor, x: Tensor, stride: list[int]) -> Tensor:
+    depth = (x.size(2) + stride[0] - 1) // stride[0]
+    height = (x.size(3) + stride[1] - 1) // stride[1]
+    width = (x.size(4) + stride[2] - 1) // stride[2]
+    return y[:, :, :depth, :height, :width]
+
+
+def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
+    axes = geometry.spatial_axes(match.node)
+    op = f"quantized::conv_transpose{axes}d"
+    settings = [match.per_axis(name, axes) for name in ("stride", "padding", "output_padding", "dilation")]
+    packed = pack(match, engines, f"{op}_prepack", *settings, match.node.const("groups"))
+
+    def kernel(x: Value) -> Value:
+        _check_channels(match, engines, x)
+        return match.build.op(op, x, packed, *match.output_args)
+
+    y = match.batched(axes + 2, kernel)
+    return match.build.op("aten::relu", y) if match.tail else y

@@ -165,6 +165,8 @@ def _convert(
     program: Program, swaps: Sequence[Swap], prepared: ScriptModule | None, debug: bool
 ) -> ScriptModule:
     program.target = _active_target()
+    # As in torch's own functions, plain attributes are kept only on request.
+    program.for_host = {path for path in program.for_host if program.state[path].role == "buffer"}
     steps.convert(program, prepared, swaps, program.target)
     stages.plan(program)
     return stages.finish(program, debug)

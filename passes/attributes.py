@@ -1,23 +1,70 @@
-"""Carries a model's attributes through its prepared form, as ``convert_jit`` may be asked for any."""
+"""Chooses the attributes that a module keeps although its methods do not need them."""
+
+from collections.abc import Container, Iterator
 
 import torch
 
 from .bridge import types
+from .bridge.assembler import Slot, memory_of
 from .bridge.quiet import quiet
-from .bridge.source import Source, join
+from .bridge.source import Member, Source, join
 from .ir import Node
 from .ir.graph import GET_STATE
 from .ops import kinds
 from .program import Program
 
 _BOOKKEEPING = ("training", "_is_full_backward_hook")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_MACHINERY_NAMES = ("_jitquant", "_packed")
+_MACHINERY_CLASSES = ("jitquant.", "torch.ao.quantization.", "torch.ao.nn.quantized.")
+
+
+def keep_for_host(program: Program, source: Source, folded: Container[str] = ()) -> None:
+    """Keep the buffers and plain attributes that no method reads, as the host program may.
+
+    Call this before freezing. ``folded`` names those that methods did read, before an earlier freezing.
+    """
+    weights = memory_of([slot.value for slot in program.state.values() if _may_be_weight(slot)])
+    for owner in _own_modules(program, source):
+        is_stock = bool(owner.home) and program.module_classes.get(owner.home, "").startswith("torch.")
+        for name, type_ in source.attribute_types(owner).items():
+            path = join(owner.home, name)
+            is_internal = name in (*_BOOKKEEPING, *_STATISTICS) or name.startswith(_MACHINERY_NAMES)
+            if is_internal or path in program.state or path in folded or not types.is_data(type_):
+                continue
+            slot = source.slot(owner, name, type_)
+            is_public = slot.role == "attribute" and not is_stock and not name.startswith("_")
+            is_wanted = slot.value is not None and (slot.role == "buffer" or is_public)
+            if is_wanted and not memory_of(slot.value) & weights:
+                program.state[path] = slot
+                program.for_host.add(path)
+
+
+def _may_be_weight(slot: Slot) -> bool:
+    return slot.role == "parameter" or (isinstance(slot.value, torch.Tensor) and slot.value.dim() > 1)
+
+
+def _own_modules(program: Program, source: Source) -> Iterator[Member]:
+    """The modules that were inlined, less observers, fake-quantizers and packed weights."""
+    left_out: set[str] = set()
+    for member in source.modules():
+        parent, _, name = member.path.rpartition(".")
+        class_name = program.module_classes.get(member.path, "")
+        is_machinery = name.startswith(_MACHINERY_NAMES) or class_name.startswith(_MACHINERY_CLASSES)
+        is_quantizer = "fake_quant_enabled" in source.attribute_types(member)
+        if member.path and (
+            parent in left_out or member.path in program.state or is_machinery or is_quantizer
+        ):
+            left_out.add(member.path)
+        elif member.path == member.home:
+            yield member
 
 
 def carry_attributes(program: Program, model: torch.jit.ScriptModule) -> None:
-    """Keep every attribute but the weights of submodules. Call this before freezing.
+    """Keep every attribute but the weights of submodules, as ``convert_jit`` may be asked for any.
 
-    One that only enters arithmetic stays a variable for now, so that it can still be preserved as
-    one. The others may decide the graph's shape, and are folded as usual.
+    Call this before freezing. One that only enters arithmetic stays a variable for now, so that it can
+    still be preserved as one. The others may decide the graph's shape, and are folded as usual.
     """
     readers: dict[str, list[Node]] = {}
     for node in program.walk():

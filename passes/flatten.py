@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import torch
 
 from . import manifest
+from .attributes import keep_for_host
 from .bridge import reader, types, writer
 from .bridge.assembler import Method, Slot, tensors_in
 from .bridge.quiet import quiet
@@ -50,8 +51,11 @@ def flatten(
                         "flattened. Wrap it in a module that calls it, and quantize that."
                     ) from None
                 kept_whole.add(needed.member.home)
+        content = manifest.read(model)
+        program.module_classes = content.get("classes", program.module_classes)
+        keep_for_host(program, source, content.get("folded", ()))
     program.name_nodes()
-    manifest.restore_paths(program, manifest.read(model))
+    manifest.restore_paths(program, content)
     program.name_nodes(afresh=True)
     return program
 

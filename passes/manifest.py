@@ -47,7 +47,6 @@ def describe(program: Program) -> str:
 def restore_paths(program: Program, content: dict[str, Any]) -> None:
     """Give the ops of a re-read float module their paths back. Saving keeps the order of ops."""
     if content.get("stage") == "float":
-        program.module_classes = content["classes"]
         for key, nodes in _ops_by_kind(program).items():
             if len(paths := content["paths"].get(key, ())) == len(nodes):
                 for node, path in zip(nodes, paths, strict=True):

@@ -33,8 +33,8 @@ class Program:
 
     The tables ``requests``, ``evidence``, ``plan`` and ``weights`` are keyed by ``Node.name``, and
     the pipeline fills them in that order. Attributes in ``preserved`` stay variables, and those in
-    ``carried`` are kept even if their uses were folded away. ``custom`` describes the custom modules
-    by path, for the manifest.
+    ``carried`` are kept even if their uses were folded away. No method reads those in ``for_host``,
+    which are there for the host program. ``custom`` describes the custom modules by path, for the manifest.
     """
 
     name: str
@@ -43,6 +43,7 @@ class Program:
     module_classes: dict[str, str] = field(default_factory=dict)
     preserved: set[str] = field(default_factory=set)
     carried: set[str] = field(default_factory=set)
+    for_host: set[str] = field(default_factory=set)
     custom: dict[str, dict[str, Any]] = field(default_factory=dict)
     target: Target | None = None
     options: Options = field(default_factory=Options)
@@ -92,6 +93,7 @@ class Program:
             state=dict(self.state),
             preserved=set(self.preserved),
             carried=set(self.carried),
+            for_host=set(self.for_host),
             requests=dict(self.requests),
             evidence=self.evidence.copy(),
             plan=copy.deepcopy(self.plan),
@@ -123,7 +125,7 @@ class Program:
             twin = self.copy()
             custom_calls.write_as_calls(node for node in twin.walk() if node.kind == custom_calls.KIND)
             return twin.to_module(share_weights)
-        state = self.live_state()
+        state = self.live_state() | {path: self.state[path] for path in sorted(self.for_host)}
         if manifest.ATTRIBUTE not in state:
             state[manifest.ATTRIBUTE] = Slot(manifest.describe(self), types.STR)
         with quiet():

@@ -6,10 +6,8 @@ its elements. The analysis ignores order, so it is linear and errs on the side o
 
 from collections.abc import Hashable, Iterable
 
-import torch
-
 from ..bridge import types
-from ..bridge.assembler import tensors_in
+from ..bridge.assembler import memory_of
 from ..ir import Constant, Node, Value
 from ..ir.graph import GET_STATE, SET_STATE
 from ..program import Program
@@ -29,8 +27,7 @@ class Aliases:
         self._escapes: list[Hashable] = [_ARGUMENTS]
         self.assigned = set(program.preserved)
         for path, slot in program.state.items():
-            tensors = [t for t in tensors_in(slot.value) if t.layout == torch.strided and t.numel()]
-            self._merge([path, *(tensor.untyped_storage().data_ptr() for tensor in tensors)])
+            self._merge([path, *memory_of(slot.value)])
         self._tensor_writes += program.preserved
         self._container_writes += program.preserved
         for method in program.methods.values():

@@ -27,8 +27,8 @@ _LARGEST_LITERAL = 1
 
 @dataclass(frozen=True)
 class Slot:
-    """An attribute. Its role is attribute, parameter, buffer, module, packed (a module that never
-    changes, so copies may share it) or boxed (see ``box``)."""
+    """An attribute. Its role is attribute, parameter, buffer, module, packed (a module or object that
+    never changes, so copies may share it) or boxed (see ``box``)."""
 
     value: Any
     type: types.Type
@@ -90,6 +90,12 @@ def tensors_in(data: Any) -> Iterator[torch.Tensor]:
     elif isinstance(data, list | tuple | dict):
         for item in data.values() if isinstance(data, dict) else data:
             yield from tensors_in(item)
+
+
+def memory_of(data: Any) -> set[int]:
+    """The addresses of the storages that the tensors in ``data`` lie in."""
+    dense = [tensor for tensor in tensors_in(data) if tensor.layout == torch.strided and tensor.numel()]
+    return {tensor.untyped_storage().data_ptr() for tensor in dense}
 
 
 def identity(data: Any) -> Hashable:
@@ -229,7 +235,7 @@ def _instantiate(
     builder = _C.ConcreteModuleTypeBuilder(type(name, (torch.nn.Module,), {"__module__": "quantized"}))
     for key, slot in own.items():
         attribute_types[prefix + key] = slot.type
-        if slot.role in ("module", "packed"):
+        if slot.role != "boxed" and is_raw_module(slot.value):
             builder.add_module(key, _C.ConcreteModuleType.from_jit_type(slot.type))
         else:
             builder.add_attribute(key, slot.type, slot.role == "parameter", slot.role == "buffer")

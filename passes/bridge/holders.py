@@ -1,4 +1,8 @@
-"""Submodules that save a prepack op's arguments, and run it when they are loaded or copied."""
+"""Objects that save a prepack op's arguments, and run it when they are loaded or copied.
+
+They are instances of a TorchScript class, as ``torch.jit.freeze`` strips a submodule of the methods
+that save it. It makes an object a constant, and leaves its class whole.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,14 +15,19 @@ from .assembler import Slot
 
 _C: Any = torch._C
 
-_METHODS = """
-def __getstate__(self):
-    return ({saved}, self.training)
-
-def __setstate__(self, state: Tuple[{annotations}, bool]) -> None:
-    {saved}, self.training = state
-    self.packed = ops.{op}({saved})
-"""
+_METHODS = (
+    """def __init__(self, state: {state}) -> None:
+        self.arguments = state
+        self.packed = ops.{op}(*state)
+    """,
+    """def __getstate__(self) -> {state}:
+        return self.arguments
+    """,
+    """def __setstate__(self, state: {state}) -> None:
+        self.arguments = state
+        self.packed = ops.{op}(*state)
+    """,
+)
 
 
 def prepack(op: str, arguments: Sequence[Any]) -> Any:
@@ -27,10 +36,10 @@ def prepack(op: str, arguments: Sequence[Any]) -> Any:
 
 
 def packed_on_load(op: str, arguments: Sequence[Any]) -> Slot:
-    """A module whose attribute ``packed`` is ``op(*arguments)``."""
+    """An object whose attribute ``packed`` is ``op(*arguments)``."""
     type_ = _holder_type(op)
-    holder = _C._create_module_with_type(type_)
-    holder._get_method("__setstate__")((*map(_own, arguments), False))
+    holder = _C._create_object_with_type(type_)
+    holder._get_method("__setstate__")(tuple(map(_own, arguments)))
     return Slot(holder, type_, "packed")
 
 
@@ -45,16 +54,14 @@ def _own(argument: Any) -> Any:
 def _holder_type(op: str) -> Any:
     signature = signatures.find(op)
     assert signature is not None
-    builder = _C.ConcreteModuleTypeBuilder(type("Packed", (torch.nn.Module,), {"__module__": "quantized"}))
-    builder.add_attribute("training", _C.BoolType.get(), False, False)
-    builder.add_attribute("packed", signature.returns[0].type, False, False)
-    for argument in signature.arguments:
-        builder.add_attribute(argument.name, argument.type, False, False)
-    concrete = builder.build()
-    source = _METHODS.format(
-        op=op.replace("::", "."),
-        saved=", ".join(f"self.{argument.name}" for argument in signature.arguments),
-        annotations=", ".join(argument.type.annotation_str for argument in signature.arguments),
+    state = f"Tuple[{', '.join(argument.type.annotation_str for argument in signature.arguments)}]"
+    sources = [method.format(op=op.replace("::", "."), state=state) for method in _METHODS]
+    methods = [_C._parse_source_def(source.strip() + "\n") for source in sources]
+    trees = _C._jit_tree_views
+    definition = trees.ClassDef(
+        trees.Ident(methods[0].range(), "Packed"), [*map(trees.Stmt, methods)], [], []
     )
-    _C._create_module_with_type(concrete.jit_type)._define(concrete, source, {"ops": torch.ops}.get)
-    return concrete.jit_type
+    # The compiler never returns unless every method has an entry here.
+    defaults: dict[str, Any] = {method.name().name: {} for method in methods}
+    resolve = {"ops": torch.ops}.get
+    return _C._jit_script_class_compile("__torch__.quantized.Packed", definition, defaults, resolve)

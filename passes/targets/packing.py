@@ -1,7 +1,7 @@
 """Packs weights ahead of time, and stores each of them once.
 
 Torch saves a packed weight by unpacking it, so two packs of one weight would be stored twice.
-Those, and packs that torch cannot save at all, sit in a small submodule that saves the plain
+Those, and packs that torch cannot save at all, sit in a small object that saves the plain
 tensors and packs them on load.
 """
 

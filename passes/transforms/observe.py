@@ -23,7 +23,7 @@ import torch
 from .. import custom_calls, manifest, probes
 from ..accuracy.ranges import start_from_extremes
 from ..bridge import types
-from ..bridge.assembler import Slot, private_state
+from ..bridge.assembler import Slot, memory_of, private_state
 from ..errors import JitquantWarning, ModelError
 from ..flatten import flatten
 from ..ir import Builder, Constant, Node, Value, constant
@@ -71,7 +71,10 @@ def insert_observers(program: Program) -> bool:
 
 def _remember_state(program: Program) -> list[str]:
     """Calibration will change the model's state, so keep a copy to start the result from."""
-    initial = private_state({path: program.state[path] for path in sorted(program.used_state())})
+    used = program.used_state()
+    changing = memory_of([program.state[path].value for path in used])
+    used |= {path for path in program.for_host if memory_of(program.state[path].value) & changing}
+    initial = private_state({path: program.state[path] for path in sorted(used)})
     for index, slot in enumerate(initial.values()):
         program.state[f"{SCOPE}.initial.{index}"] = slot
     return list(initial)
@@ -159,7 +162,6 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
     recorders = [path for path in recorders if ".initial." not in path]
     initial = {f"{SCOPE}.initial.{index}": path for index, path in enumerate(content["initial"])}
     program = flatten(prepared, [*initial, *preserved], [_LEDGER, *recorders, *content.get("custom", ())])
-    program.module_classes = content["classes"]
     for copy_path, path in initial.items():
         program.state[path] = program.state.pop(copy_path)
         program.preserved.remove(copy_path)

@@ -9,6 +9,7 @@ from .passes import Pass, flatten, pipelines, run
 from .passes.bridge import assembler, types
 from .passes.errors import ConfigError, ModelError
 from .passes.planning.request import Request, Scheme
+from .passes.targets.packing import using_engine
 from .passes.transforms.on_device import add_on_device_methods, companions
 
 
@@ -39,7 +40,9 @@ def quantize_ondevice_dynamic_jit(
             _check_request(program.requests[node.name])
     if not run(program, [Pass("add_on_device_methods", lambda p: add_on_device_methods(p, method_name))]):
         raise ConfigError(f"The configuration selects no linear layer of {method_name} with a stored weight.")
-    result = program.to_module()
+    # The model will pack its own weights, so this process needs an engine even if torch chose none.
+    with using_engine(None):
+        result = program.to_module()
     if not inplace:
         return result
     assembler.rebind(model, result)

@@ -26,9 +26,20 @@ PLACEHOLDER = "jitquant::packed"
 _ENGINE_LOCK = threading.RLock()
 
 
+def active_engine() -> str:
+    """The selected engine. On Apple Silicon torch starts with none, though it has qnnpack."""
+    backends: Any = torch.backends.quantized
+    if backends.engine == "none" and "qnnpack" in backends.supported_engines:
+        return "qnnpack"
+    return str(backends.engine)
+
+
 @contextlib.contextmanager
 def using_engine(engine: str | None) -> Iterator[None]:
-    """Select a quantized engine, which is process-wide state, for a while."""
+    """Select a quantized engine, which is process-wide state, for a while. None is the active one.
+
+    Torch cannot go back to having no engine, so then the active one stays selected.
+    """
     backends: Any = torch.backends.quantized
     if engine is not None and engine not in backends.supported_engines:
         raise ConfigError(
@@ -36,12 +47,18 @@ def using_engine(engine: str | None) -> Iterator[None]:
             'Choose one of those as the target, or "portable".'
         )
     with _ENGINE_LOCK:
-        previous = backends.engine
-        backends.engine = engine or previous
+        previous = active_engine()
+        _select(engine or previous)
         try:
             yield
         finally:
-            backends.engine = previous
+            _select(previous)
+
+
+def _select(engine: str) -> None:
+    backends: Any = torch.backends.quantized
+    if engine != "none":
+        backends.engine = engine
 
 
 @dataclass

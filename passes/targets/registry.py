@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from .. import custom_calls
 from ..errors import ConfigError
 from ..planning.request import Scheme
 from . import server
 from .engines import ENGINES, engine_target
+from .packing import active_engine as active_engine
 from .reference import REFERENCE
 from .target import Kernel, Target
 
@@ -25,10 +24,6 @@ _AMENDMENTS: dict[str, list[tuple[tuple[str, Scheme], Callable[[Any], Kernel]]]]
 
 def names() -> list[str]:
     return ["auto", *_FACTORIES]
-
-
-def active_engine() -> str:
-    return str(torch.backends.quantized.engine)
 
 
 def find(name: str) -> Target:

@@ -64,6 +64,12 @@ def of_distinct_shapes(calls: Iterable[Call], most: int = 3) -> list[Call]:
     return chosen.calls()
 
 
+def led_by(first: Call, others: Iterable[Call]) -> list[Call]:
+    """``first``, and then those of the others that differ from it in method or shape."""
+    known = first.method, shapes_of(first)
+    return [first, *(call for call in others if (call.method, shapes_of(call)) != known)]
+
+
 def _spread(sizes: list[_Size], most: int) -> list[_Size]:
     """The two ends of sorted ``sizes``, then each time the one furthest from those already taken."""
     chosen, rest = sizes[:1], sizes[:0:-1]

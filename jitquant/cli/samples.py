@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -12,8 +13,9 @@ import torch
 from torch.jit import ScriptModule
 
 from .. import data, models
-from ..calibration import calls
+from ..calibration import Call, calls, shown_calls
 from ..passes.errors import CalibrationError
+from ..shapes import led_by, of_distinct_shapes
 from .arguments import numbers, positive, size
 
 Samples = dict[str, Sequence[Any]]
@@ -78,30 +80,41 @@ def read_or_invent(options: argparse.Namespace, model: ScriptModule, archives: S
         raise CalibrationError("Give --inputs or --shape, not both.")
     if found := read(options, model):
         return found
-    shapes = (
-        {"forward": options.shape} if options.shape else next(filter(None, map(_noted_shapes, archives)), {})
-    )
+    noted = filter(None, map(_noted_shapes, archives))
+    shapes = {"forward": [options.shape]} if options.shape else next(noted, {})
     if not shapes:
         raise CalibrationError("The model has to be run, so give it --inputs PATH or --shape N,N,...")
     generator = torch.Generator().manual_seed(0)
     return {
-        method: [tuple(_random(axes, dtype, generator) for axes, dtype in each)]
+        method: [tuple(_random(axes, dtype, generator) for axes, dtype in sample) for sample in each]
         for method, each in shapes.items()
     }
 
 
+def one_of_each_shape(model: ScriptModule, method: str, items: Sequence[Any]) -> list[Call]:
+    """The first sample and a few of other shapes. They are positional, as tracing renames parameters."""
+    first = next(calls(model, {method: items}))
+    others = of_distinct_shapes(shown_calls(model, {method: items}, "reading shapes", progress=True))
+    return [call.positional(model) for call in led_by(first, others)]
+
+
 def note_shapes(model: ScriptModule, samples: Samples | None) -> dict[str, bytes]:
     """An extra file with which the result can be tried out later. It holds none of the data."""
-    methods = {}
+    firsts, others = {}, {}
     for method, items in (samples or {}).items():
-        call = next(calls(model, {method: items})).positional(model)
-        count = sum(isinstance(value, torch.Tensor) for value in call.args)
-        if count and all(isinstance(value, torch.Tensor) for value in call.args[:count]):
-            methods[method] = [
-                [list(x.shape), str(x.dtype).removeprefix("torch.")] for x in call.args[:count]
-            ]
-    note = json.dumps({"format": _SHAPES_FORMAT, "methods": methods})
-    return {_SHAPES_FILE: note.encode()} if methods else {}
+        first, *rest = map(_described, one_of_each_shape(model, method, items))
+        if first:
+            firsts[method], others[method] = first, list(filter(None, rest))
+    note = json.dumps({"format": _SHAPES_FORMAT, "methods": firsts, "other_shapes": others})
+    return {_SHAPES_FILE: note.encode()} if firsts else {}
+
+
+def _described(call: Call) -> list[tuple[list[int], str]]:
+    """The shape and dtype of each tensor argument; nothing if another value comes before one."""
+    leading = list(itertools.takewhile(torch.is_tensor, call.args))
+    if len(leading) < sum(map(torch.is_tensor, call.args)):
+        return []
+    return [(list(x.shape), str(x.dtype).removeprefix("torch.")) for x in leading]
 
 
 def shape(text: str) -> tuple[list[int], str]:
@@ -114,7 +127,10 @@ def shape(text: str) -> tuple[list[int], str]:
 
 def _noted_shapes(archive: Path) -> dict[str, Any]:
     note = json.loads(models.extra_files(archive).get(_SHAPES_FILE, "{}"))
-    return dict(note["methods"]) if note.get("format") == _SHAPES_FORMAT else {}
+    if note.get("format") != _SHAPES_FORMAT:
+        return {}
+    others = note.get("other_shapes", {})
+    return {method: [first, *others.get(method, [])] for method, first in note["methods"].items()}
 
 
 def _random(axes: list[int], dtype_name: str, generator: torch.Generator) -> torch.Tensor:

@@ -13,6 +13,7 @@ from .. import models
 from ..calibration import Call, Inputs, shown_calls
 from ..passes import manifest
 from ..passes.errors import CalibrationError, ConfigError
+from ..shapes import DistinctShapes, Shapes, led_by, shapes_of
 from ..summary import plan_of
 from . import page, text, timing
 from .explanation import Explanation, explain
@@ -26,9 +27,25 @@ _LAYERS_SHOWN = 10
 _DECIBELS_APART = 3.0
 
 
+@dataclass(frozen=True)
+class TimedShape:
+    """The median latencies of a call whose tensors have these shapes."""
+
+    method: str
+    shapes: Shapes
+    latency_ms: tuple[float, float]
+
+    @property
+    def label(self) -> str:
+        return text.call(self.method, self.shapes)
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Pairs are the float model's figure, then the quantized model's. ``sqnr`` is the worst output's."""
+    """Pairs are the float model's figure, then the quantized model's. ``sqnr`` is the worst output's.
+
+    ``latency_ms`` is the first sample's, with which ``latency_by_shape`` starts too.
+    """
 
     samples: int
     sqnr: float | None
@@ -39,6 +56,7 @@ class Comparison:
     layers: tuple[Layer, ...]
     notes: tuple[str, ...]
     explanation: Explanation | None
+    latency_by_shape: tuple[TimedShape, ...] = ()
 
     def worst_layers(self) -> list[Layer]:
         """The layers, from the one with the most error of its own."""
@@ -81,6 +99,8 @@ class Comparison:
             ("size", *map(text.size, self.size_bytes)),
             (f"latency, {self.threads} thread(s)", *map(text.milliseconds, self.latency_ms)),
         ]
+        if len(self.latency_by_shape) > 1:
+            costs += [(f"  {x.label}", *map(text.milliseconds, x.latency_ms)) for x in self.latency_by_shape]
         sections = [
             text.table((f"output, {self.samples} samples", "SQNR", "largest error", "agreement"), outputs),
             text.table(("", "float", "quantized"), costs),
@@ -102,7 +122,8 @@ def compare(
 
     Args:
         inputs: Samples, in the forms that ``quantize`` takes other than a function. Outputs are
-            compared on all of them, layers on the first 16 of each method, and latency on the first.
+            compared on all of them, layers on the first 16 of each method, and latency on the first
+            and on up to three of other shapes for each method.
         layers: Measure each layer, which takes longer.
     """
     pair = [models.private_copy(models.compiled(model)) for model in (float_model, quantized)]
@@ -114,10 +135,12 @@ def compare(
     meter, first_meter, count = OutputMeter(), OutputMeter(), 0
     first: list[Call] = []
     first_expected = []
+    distinct = DistinctShapes()
     for call in shown_calls(original, inputs, "comparing", progress):
         expected = models.run(original, call, f"The float model raised on sample {count}")
         actual = models.run(result, call, f"The quantized model raised on sample {count}")
         meter.add(call.method, expected, actual)
+        distinct.add(call)
         count += 1
         if sum(kept.method == call.method for kept in first) < _LAYER_SAMPLES:
             first.append(call.copy())
@@ -134,18 +157,27 @@ def compare(
         source = models.compiled(float_model)
         measured, doubts = _layers(source, result, first, first_expected, first_meter.sqnr)
         notes += doubts
-    before, after = timing.latencies(pair, first[0], _TIMING_SECONDS)
+    timed = _timed(pair, led_by(first[0], distinct.calls()))
     return Comparison(
         samples=count,
         sqnr=meter.sqnr,
         outputs=meter.outputs(),
         size_bytes=sizes,
-        latency_ms=(before.median_ms, after.median_ms),
+        latency_ms=timed[0].latency_ms,
         threads=torch.get_num_threads(),
         layers=tuple(measured),
         notes=tuple(notes),
         explanation=explain(result) if stages[1] == "quantized" else None,
+        latency_by_shape=tuple(timed),
     )
+
+
+def _timed(pair: Sequence[ScriptModule], calls: Sequence[Call]) -> list[TimedShape]:
+    timed = []
+    for call in calls:
+        before, after = timing.latencies(pair, call, _TIMING_SECONDS / len(calls))
+        timed.append(TimedShape(call.method, shapes_of(call), (before.median_ms, after.median_ms)))
+    return timed
 
 
 def _layers(

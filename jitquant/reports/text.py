@@ -42,6 +42,12 @@ def milliseconds(value: float) -> str:
     return f"{value:.{1 if value >= 10 else 3}f} ms"
 
 
+def call(method: str, shapes: Iterable[Sequence[int]]) -> str:
+    """As in ``forward(1x64, 1x64)``."""
+    arguments = ("x".join(map(str, shape)) or "scalar" for shape in shapes)
+    return f"{method}({', '.join(arguments)})"
+
+
 def printable(text: str) -> str:
     """A model's names may hold anything, and a terminal would obey control characters."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

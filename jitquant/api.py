@@ -1,5 +1,6 @@
 """``quantize``: the whole pipeline in one call. ``prepare`` and ``calibrate`` are its first half."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -192,7 +193,7 @@ def _observed(
             raise ConfigError(
                 "A prepared model's config and effort are settled. Give them to jitquant.prepare."
             )
-        prepared = model if calibration is None else assembler.reload(model)
+        prepared = model if calibration is None else copy.deepcopy(model)
     else:
         program = _requested(model, swaps, settings, calibration is not None)
         check_requests(program, settings.chosen_target())

@@ -1,4 +1,4 @@
-"""Tells TorchScript archives from the other files that people call a model, without running any."""
+"""Tells sound TorchScript archives from the other files that people call a model, without running any."""
 
 import pickle
 import re
@@ -24,6 +24,7 @@ _ONNX = (
 )
 _UNKNOWN = f"is not a TorchScript archive. Save the model with {_HOW_TO_SAVE}."
 
+_ZIP_START = b"PK\x03\x04"
 _BY_FIRST_BYTES = {
     rb"\Z": "is empty. Copy or save it again.",
     rb"PK": "is cut short or damaged. Copy or save it again.",
@@ -38,6 +39,28 @@ _BY_FIRST_BYTES = {
 def is_archive(path: Path) -> bool:
     # The very first versions of torch described the model in JSON.
     return bool(_members(path).keys() & {"constants.pkl", "model.json"})
+
+
+def damage_in(path: Path) -> str | None:
+    """What is wrong with a zip file, as the rest of a sentence. Torch's reader ignores checksums."""
+    with path.open("rb") as file:
+        if file.read(len(_ZIP_START)) != _ZIP_START:
+            return None
+        try:
+            with zipfile.ZipFile(file) as archive:
+                for member in archive.infolist():
+                    _read_through(archive, member)
+        except Exception as error:
+            # Each field of a header, and each decompressor, fails with a type of its own.
+            return f"is cut short or damaged ({str(error) or 'it ends early'}). Copy or save it again."
+    return None
+
+
+def _read_through(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    with archive.open(member) as content:
+        # Torch writes a checksum of 0 when it is told to compute none.
+        while member.CRC and content.read(1 << 20):
+            pass
 
 
 def what_it_is_instead(path: Path) -> str:

@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_map_only
 
 from .calibration import Call, describe, last_line
-from .formats import is_archive, what_it_is_instead
+from .formats import damage_in, is_archive, what_it_is_instead
 from .passes import manifest
 from .passes.bridge import devices
 from .passes.bridge.quiet import acknowledge_quantized_dtypes, quiet
@@ -51,23 +50,24 @@ def load(path: Path) -> ScriptModule:
     """An archive, on the CPU. A result of ours is packed by the engine that it was made for."""
     if not path.is_file():
         raise ModelError(f"There is no model file at {path}. Check the path.")
+    if damage := damage_in(path):
+        raise ModelError(f"{path} {damage}")
     if not is_archive(path):
         raise ModelError(f"{path} {what_it_is_instead(path)}")
-    model = _load(path)
+    model = _load(path, None)
     if engine_of(model) not in (None, registry.active_engine()):
-        with using_engine(engine_of(model)):
-            model = _load(path)
+        model = _load(path, engine_of(model))
     devices.name_only_the_cpu(model)
     return model
 
 
-def _load(path: Path) -> ScriptModule:
+def _load(path: Path, engine: str | None) -> ScriptModule:
     acknowledge_quantized_dtypes()
-    try:
-        with quiet():
+    with quiet(), using_engine(engine):
+        try:
             model: ScriptModule = torch.jit.load(path, map_location="cpu")
-    except (RuntimeError, ValueError, OSError, MemoryError, IndexError) as error:
-        raise ModelError(f"{path} cannot be loaded: {str(error).strip()}") from error
+        except (RuntimeError, ValueError, OSError, MemoryError, IndexError) as error:
+            raise ModelError(f"{path} cannot be loaded: {str(error).strip()}") from error
     return model
 
 
@@ -120,19 +120,27 @@ def extra_files(path: Path) -> dict[str, bytes]:
 
 def check_writable(path: Path) -> None:
     """Fail before the work rather than after it."""
-    if (path.exists() and not path.is_file()) or not path.resolve().parent.is_dir():
+    if (path.exists() and not path.is_file()) or not Path(os.path.realpath(path)).parent.is_dir():
         raise ConfigError(f"Cannot write {path}. Give the name of a file in a folder that exists.")
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes ``path`` if the block succeeds, and vanishes if not."""
+def is_same_file(first: Path, second: Path) -> bool:
+    """Whether two paths lead to one file, by links or by case. It need not exist yet."""
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def write(path: Path, content: bytes) -> None:
+    """Replace the file whole, or leave it as it was."""
     check_writable(path)
-    destination = path.resolve()
+    destination = Path(os.path.realpath(path))
     scratch = destination.with_name(f".{secrets.token_hex(6)}.partial")
     try:
-        yield scratch
-        with scratch.open("rb") as file:
+        # Windows syncs only a file that is open for writing, and renames only one that is closed.
+        with scratch.open("wb") as file:
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
         if destination.exists():
             shutil.copymode(destination, scratch)
@@ -140,9 +148,7 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+        with contextlib.suppress(OSError):
+            # Nor does it delete one that is read-only.
+            scratch.chmod(0o600)
+            scratch.unlink()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -22,17 +23,23 @@ from .arguments import positive
 from .outcome import EXIT_CODES, Exit, Outcome
 
 _COMMANDS = (quantize, inspect, compare, bench, export, opt)
+# Windows reports a closed pipe as an invalid argument.
+_READER_HAS_LEFT = (errno.EPIPE, errno.EINVAL)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     with _reporting_warnings() as notices, _stopping_cleanly():
         outcome = _outcome(options)
+    report = outcome.text
     if options.json:
         content = as_json({"exit_code": outcome.code, **outcome.content, "warnings": notices})
-        _print(json.dumps(content, indent=2, allow_nan=False))
-    elif outcome.text:
-        _print(outcome.text)
+        report = json.dumps(content, indent=2, allow_nan=False)
+    try:
+        if report:
+            _print(report)
+    except OSError as error:
+        outcome = Outcome.failure(Exit.BAD_INPUT, f"Cannot write to stdout: {error.strerror}.")
     if outcome.complaint:
         print(f"jitquant: {outcome.complaint}", file=sys.stderr)
     return int(outcome.code)
@@ -107,6 +114,8 @@ def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        # The reader has seen enough. Python would flush once more on exit, and complain.
+    except OSError as error:
+        # Python would flush once more on exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno not in _READER_HAS_LEFT:
+            raise

@@ -3,10 +3,6 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
-
-from .. import models
-from ..passes.errors import ConfigError
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -35,13 +31,3 @@ def names(text: str) -> list[str]:
 def size(text: str) -> int | tuple[int, int]:
     height, by, width = text.lower().partition("x")
     return (int(height), int(width)) if by else int(height)
-
-
-def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Fail before the work, rather than after it or over one of the user's own files."""
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        models.check_writable(path)
-        if path.resolve() in taken:
-            raise ConfigError(f"{path} is named twice, and would be overwritten. Choose another output.")
-        taken.add(path.resolve())

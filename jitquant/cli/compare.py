@@ -9,10 +9,11 @@ import argparse
 from pathlib import Path
 
 from .. import models
+from ..overwriting import check_outputs
 from ..passes.errors import CalibrationError, ConfigError
 from ..reports import Comparison, compare, text
 from . import samples
-from .arguments import check_outputs, number
+from .arguments import number
 from .outcome import Exit, Outcome
 
 

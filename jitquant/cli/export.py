@@ -18,10 +18,11 @@ from pathlib import Path
 from .. import models
 from ..export import MobileExport, OnnxExport, export_mobile, export_onnx
 from ..export.mobile import FORMATS, check_target
+from ..overwriting import check_outputs
 from ..passes.errors import ConfigError
 from ..reports import text
 from . import samples
-from .arguments import check_outputs, names
+from .arguments import names
 from .outcome import Outcome
 
 

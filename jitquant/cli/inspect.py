@@ -12,9 +12,9 @@ import argparse
 from pathlib import Path
 
 from .. import models
+from ..overwriting import check_outputs
 from ..reports import explain
 from . import planning, samples
-from .arguments import check_outputs
 from .outcome import Outcome
 
 
@@ -25,7 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_outputs([vars(options).get("save_recipe")], [options.model, *samples.paths(options)])
+    check_outputs(
+        [vars(options).get("save_recipe")],
+        [options.model, vars(options).get("config"), *samples.paths(options)],
+    )
     settings, model = planning.given(options), models.load(options.model)
     explanation = explain(model, samples.read(options, model), progress=True, **settings)
     return Outcome(str(explanation), explanation.to_json())

@@ -12,13 +12,14 @@ import itertools
 from pathlib import Path
 
 from .. import api, models
+from ..overwriting import check_outputs
 from ..passes import PASSES, Program, flatten, run_on_module
 from ..passes.errors import ConfigError
 from ..passes.runner import find_pass
 from ..passes.targets import registry
 from ..reports import text
 from . import planning, samples
-from .arguments import check_outputs, names
+from .arguments import names
 from .outcome import Outcome
 
 
@@ -45,7 +46,8 @@ def run(options: argparse.Namespace) -> Outcome:
     if options.model is None:
         raise ConfigError("Give a model, or --list to see the passes.")
     check_outputs(
-        [options.output, vars(options).get("save_recipe")], [options.model, *samples.paths(options)]
+        [options.output, vars(options).get("save_recipe")],
+        [options.model, vars(options).get("config"), *samples.paths(options)],
     )
     steps = [find_pass(name) for name in options.passes]
     program = _start(options)

@@ -19,10 +19,10 @@ from ..config.forms import StockRule
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import FLOAT_ONLY, libraries
+from ..overwriting import check_outputs
 from ..passes.errors import CalibrationError
 from ..reports import compare, explain, text
 from . import planning, samples
-from .arguments import check_outputs
 from .outcome import Outcome
 
 

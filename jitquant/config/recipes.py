@@ -28,8 +28,7 @@ def save_recipe(rules: Iterable[Rule], path: str | os.PathLike[str]) -> None:
     """Write rules to a file that ``config=`` accepts. The file is replaced whole, or not at all."""
     rows = ",".join(f"\n    {json.dumps(_to_row(rule), ensure_ascii=False)}" for rule in rules)
     try:
-        with models.replacing(Path(path)) as scratch:
-            scratch.write_text(f'{{\n  "format": {FORMAT},\n  "rules": [{rows}\n  ]\n}}\n', encoding="utf-8")
+        models.write(Path(path), f'{{\n  "format": {FORMAT},\n  "rules": [{rows}\n  ]\n}}\n'.encode())
     except OSError as error:
         raise ConfigError(f"The recipe cannot be written to {path}: {error.strerror}.") from error
 

@@ -1,5 +1,6 @@
 """Opens files of arrays. Their data stays on disk until a slice is asked for."""
 
+import math
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -26,6 +27,9 @@ class ZippedArray:
         self.shape, self.is_column_major, self.dtype = read_header(self._file)
         self.ndim = len(self.shape)
         self._start = self._file.tell()
+        stored = archive.getinfo(name).file_size - self._start
+        if not self.dtype.hasobject and stored < math.prod(self.shape) * self.dtype.itemsize:
+            raise ValueError(f"{name} is cut short")
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
@@ -73,6 +77,8 @@ def _read_torch(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise ValueError("it is damaged, or torch.save did not write it with its defaults") from error
         raise CalibrationError(
             f"{path} holds more than tensors, and reading it could run code. Save only tensors, in "
             "lists, tuples or dicts; convert arrays with torch.from_numpy."
@@ -106,5 +112,6 @@ def read_arrays(path: Path) -> Any:
         raise
     except Exception as error:
         raise CalibrationError(
-            f"{path} cannot be read as a {suffix} file of numbers ({last_line(error)}). Save it again."
+            f"{path} cannot be read as a {suffix} file of numbers ({last_line(error)}). It may be cut "
+            "short or damaged. Copy or save it again."
         ) from error

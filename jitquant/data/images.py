@@ -1,5 +1,6 @@
 """Turns photographs into tensors."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,22 @@ import torch
 from ..extras import require
 from ..passes.errors import CalibrationError, ConfigError
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif"})
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .webp .avif .tif .tiff .ppm .pgm .pbm .pnm .gif".split()
+)
 
 _LARGEST_SIDE = 16384
+_EXIF_ORIENTATION = 0x0112
+# What sets an image upright, for each orientation that it may be stored in.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 Size = int | tuple[int, int]
 
@@ -71,18 +85,37 @@ def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
 
 
 def _decode(path: Path, mode: str) -> Any:
-    pillow, operations = require("PIL.Image", "data"), require("PIL.ImageOps", "data")
+    pillow = require("PIL.Image", "data")
     try:
+        # Decoding ignores a PNG's checksums, and verifying uses the image up.
         with pillow.open(path) as stored:
-            image = operations.exif_transpose(stored)
-        if image.mode.startswith("I;16"):
-            # Pillow would clip these to 8 bits instead of scaling them.
-            image = pillow.fromarray((np.array(image) >> 8).astype(np.uint8))
-        if image.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no fixed range")
-        return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+            stored.verify()
+        # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that is stored on its side.
+        with path.open("rb") as file, pillow.open(file) as stored:
+            stored.load()
+            turn = _TURNS.get(_orientation(stored))
+            image = _in_8_bits(pillow, stored).convert(mode)
+    except Exception as error:
+        # Each of Pillow's decoders fails with types of its own.
         raise CalibrationError(f"{path} cannot be read as an image ({error}). Remove it.") from error
+    return image.transpose(pillow.Transpose[turn]) if turn else image
+
+
+def _orientation(image: Any) -> Any:
+    """Only this tag is read, as the others are often malformed. Viewers ignore unreadable EXIF too."""
+    try:
+        return image.getexif().get(_EXIF_ORIENTATION)
+    except (SyntaxError, ValueError, struct.error):
+        return None
+
+
+def _in_8_bits(pillow: Any, image: Any) -> Any:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+        # These span 16 bits, which Pillow would clip instead of scaling them.
+        return pillow.fromarray((np.array(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no fixed range")
+    return image.convert("RGBA") if image.mode == "P" else image
 
 
 def _resized(image: Any, size: Size | None) -> Any:

@@ -10,11 +10,14 @@ from typing import Any
 
 from .. import models
 from ..calibration import signature_of
+from ..formats import damage_in
 from ..passes.errors import CalibrationError, ConfigError
 from . import layouts
 from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays
 from .images import SUFFIXES, ImageFormat, read_image
+
+_HIDDEN = (".", "__MACOSX")
 
 
 def read_samples(
@@ -50,7 +53,7 @@ def read_samples(
                 f"{path} holds images, so say how the model expects them: --imagenet, or --resize, "
                 "--crop, --mean and --std (in Python, images=ImageFormat(...))."
             )
-        return _Samples(len(files), lambda index: read_image(files[index], images), limit)
+        return _Samples(path, len(files), lambda index: read_image(files[index], images), limit)
     if images is not None:
         raise CalibrationError(f"{path} holds arrays, which image options do not apply to.")
     arrays = _ArrayFiles(files, layouts.Prober(models.private_copy(model), method, layout))
@@ -58,7 +61,26 @@ def read_samples(
         raise CalibrationError(f"{path} holds no samples. Give at least one; 100 is typical.")
     # A list that does not fit should fail now too, and not at its first use.
     arrays.sample(0)
-    return _Samples(arrays.ends[-1], arrays.sample, limit)
+    return _Samples(path, arrays.ends[-1], arrays.sample, limit)
+
+
+def source_of(samples: object) -> Path | None:
+    """The file or folder that ``read_samples`` made these from, if it did."""
+    return samples.path if isinstance(samples, _Samples) else None
+
+
+def is_among_samples(file: Path, folder: Path) -> bool:
+    """Whether reading ``folder`` would read ``file``, now or once that is written."""
+    if file.exists():
+        return any(file.samefile(found) for found in _visible_files(folder) if _is_sample(found))
+    file, folder = (Path(os.path.realpath(path)) for path in (file, folder))
+    if not (_is_sample(file) and file.is_relative_to(folder)):
+        return False
+    return not any(part.startswith(_HIDDEN) for part in file.relative_to(folder).parts)
+
+
+def _is_sample(file: Path) -> bool:
+    return file.suffix.lower() in (*SUFFIXES, *READERS)
 
 
 def _find_files(path: Path) -> list[Path]:
@@ -82,7 +104,7 @@ def _find_files(path: Path) -> list[Path]:
 
 def _visible_files(folder: Path) -> Iterator[Path]:
     for entry in folder.iterdir():
-        if entry.name.startswith((".", "__MACOSX")):
+        if entry.name.startswith(_HIDDEN):
             continue
         if entry.is_file():
             yield entry
@@ -91,7 +113,8 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 
 class _Samples(Sequence[Any]):
-    def __init__(self, count: int, read: Callable[[int], Any], limit: int | None) -> None:
+    def __init__(self, path: Path, count: int, read: Callable[[int], Any], limit: int | None) -> None:
+        self.path = path
         self._count, self._read, self._length = count, read, min(count, limit or count)
 
     def __len__(self) -> int:
@@ -107,6 +130,9 @@ class _ArrayFiles:
     """Numbers the samples of many files, of which one is open at a time."""
 
     def __init__(self, files: list[Path], prober: layouts.Prober) -> None:
+        for file in files:
+            if damage := damage_in(file):
+                raise CalibrationError(f"{file} {damage}")
         self._files, self._prober = files, prober
         self._open = functools.lru_cache(maxsize=1)(self._index)
         self.ends = list(itertools.accumulate(self._open(file)[0] for file in files))

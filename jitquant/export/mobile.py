@@ -13,6 +13,7 @@ from torch.utils import bundled_inputs
 
 from .. import models
 from ..calibration import Call, Inputs, inference, last_line, signature_of
+from ..overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, manifest, pipelines, run
 from ..passes.bridge import assembler
 from ..passes.bridge.quiet import quiet
@@ -66,7 +67,7 @@ def export_mobile(
     """
     if format not in FORMATS:
         raise ConfigError(f"There is no mobile format {format!r}. Choose {' or '.join(FORMATS)}.")
-    models.check_writable(Path(path))
+    check_outputs([Path(path)], files_behind(model, inputs))
     source = models.compiled(model)
     check_target(models.target_of(source))
     trials = trial_calls(source, inputs)

@@ -5,11 +5,10 @@ constant would outlive the module.
 """
 
 import copy
+import io
 import re
-import tempfile
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -77,10 +76,8 @@ def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
 
 def reload(model: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
     """What a user would get from saving and loading the model."""
-    # Through a buffer, torch would hold several copies of the archive at once.
-    with tempfile.TemporaryDirectory(prefix="jitquant-") as folder:
-        torch.jit.save(model, archive := Path(folder) / "model.pt")
-        loaded: torch.jit.ScriptModule = torch.jit.load(archive)
+    # Not through a file: torch's writer aborts the process when the disk is full.
+    loaded: torch.jit.ScriptModule = torch.jit.load(io.BytesIO(model.save_to_buffer()))
     return loaded
 
 

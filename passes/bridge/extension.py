@@ -45,7 +45,7 @@ def file_name() -> str:
 
 def build(destination: Path) -> None:
     """Compile to ``destination``, which appears whole or not at all."""
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = shlex.split(os.environ.get("CXX") or "c++", posix=os.name == "posix")
     if shutil.which(compiler[0]) is None:
         raise BuildError(f"there is no C++ compiler named {compiler[0]}")
     print(f"jitquant: building the C++ rewrites for torch {torch.__version__}, once", file=sys.stderr)
@@ -62,7 +62,7 @@ def build(destination: Path) -> None:
             f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python",
             *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
         ]  # fmt: skip
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             raise BuildError(f"the compiler failed: {next(iter(errors), done.stderr[-200:])}")

@@ -102,6 +102,23 @@ def test_bench_profiles_each_archive(run):
     assert "raised on the input" in run("bench m.pt --shape 1,4,8,8", code=2)["error"]
 
 
+def test_each_shape_is_timed(run, capsys):
+    torch.save([noise(1, 3, side, side) for side in (12, 8, 12, 20)], "mixed.pt")
+    content = run("quantize m.pt --calibration mixed.pt --no-cost-model -o q.pt --report r.html")
+    shapes = [[[1, 3, side, side]] for side in (12, 8, 20)]
+    timed = content["comparison"]["latency_by_shape"]
+    assert [entry["shapes"] for entry in timed] == shapes
+    assert timed[0]["latency_ms"] == content["comparison"]["latency_ms"]
+    assert "forward(1x3x20x20)" in Path("r.html").read_text("utf-8")
+    for inputs in ("--inputs mixed.pt", ""):
+        for model in run(f"bench m.pt q.pt --seconds 0.01 {inputs}")["models"]:
+            assert [entry["shapes"] for entry in model["latency_by_shape"]] == shapes
+            assert model["latency_by_shape"][0]["median_ms"] == model["median_ms"]
+    for command in ("bench m.pt q.pt --seconds 0.01", "compare m.pt q.pt --inputs mixed.pt --no-layers"):
+        assert cli.main(command.split()) == 0
+        assert "forward(1x3x20x20)" in capsys.readouterr().out
+
+
 @needs_engine("qnnpack")
 def test_exports(run):
     run(f"{QUANTIZE} -o q.pt --target qnnpack")
@@ -167,6 +184,48 @@ def test_text_output(command, expected, capsys):
 )
 def test_bad_input_is_named_and_leaves_no_file(command, message, run):
     assert message in run(command, code=2)["error"]
+    assert sorted(path.name for path in Path().iterdir()) == ["m.pt", "x.npy"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "quantize m.pt -o link.pt",
+        "quantize link.pt -o m.pt",
+        "quantize m.pt -o hard.pt",
+        "quantize m.pt -o q.pt --save-recipe q.pt",
+        "quantize m.pt --calibration samples -o samples/deep/a.pt",
+        "quantize m.pt --calibration samples -o samples/new.pt",
+        "quantize m.pt --calibration forward=samples -o x.npy",
+        "inspect m.pt --config r.json --save-recipe r.json",
+        "opt m.pt --planned --config r.json -o r.json",
+        "compare m.pt m.pt --inputs samples --report samples/deep/a.pt",
+        "export m.pt -o q.ptl --inputs x.npy --operators x.npy",
+    ],
+)
+def test_an_output_among_the_inputs_is_refused(command, run):
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    Path("samples/deep").mkdir(parents=True)
+    torch.save(noise(2, 3, 8, 8), "samples/deep/a.pt")
+    Path("samples/linked.npy").symlink_to("../x.npy")
+    Path("link.pt").symlink_to("m.pt")
+    Path("hard.pt").hardlink_to("m.pt")
+    jitquant.save_recipe([], "r.json")
+    before = files()
+    assert "Choose another output" in run(command, code=2)["error"]
+    assert files() == before
+
+
+def test_a_full_disk_is_named():
+    pytest.importorskip("resource")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    program = f"import sys, jitquant.cli; {limit}; sys.exit(jitquant.cli.main())"
+    jitquant.quantize("m.pt")  # Builds the C++ rewrites while there is room.
+    done = python("-c", program, *QUANTIZE.split(), "-o", "q.pt")
+    assert done.returncode == 2
+    assert f"{os.strerror(errno.EFBIG)}: 'q.pt'" in done.stderr
     assert sorted(path.name for path in Path().iterdir()) == ["m.pt", "x.npy"]
 
 

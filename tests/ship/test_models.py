@@ -54,6 +54,14 @@ def test_what_is_no_archive_is_recognised_by_its_content(save, message, tmp_path
         jitquant.quantize(tmp_path / "model.pt")
 
 
+def test_weights_that_fail_their_checksum_are_refused(tmp_path):
+    model = mlp()
+    weight = next(model.parameters()).detach().numpy().tobytes()
+    (tmp_path / "m.pt").write_bytes(saved(model).replace(weight, bytes(len(weight))))
+    with pytest.raises(ModelError, match=r"m\.pt is cut short or damaged.*CRC"):
+        jitquant.quantize(tmp_path / "m.pt")
+
+
 def rewritten(model, path, edit):
     torch.jit.save(model, path.with_suffix(".source"))
     with zipfile.ZipFile(path.with_suffix(".source")) as old, zipfile.ZipFile(path, "w") as new:

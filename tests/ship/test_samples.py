@@ -1,4 +1,5 @@
 import pickle
+import struct
 import tracemalloc
 
 import numpy as np
@@ -198,8 +199,16 @@ def test_a_misfit_names_its_cause(name, content, message, model, tmp_path):
 def test_a_cut_file_is_refused(name, model, tmp_path):
     path = write(tmp_path / name, FORMS[name])
     path.write_bytes(path.read_bytes()[:-300])
-    with pytest.raises(CalibrationError, match="cannot be read"):
+    with pytest.raises(CalibrationError, match=f"{name}.*cut short"):
         read_samples(path, model)
+
+
+@pytest.mark.parametrize(("name", "content"), [("x.npz", [X.numpy()]), ("x.pt", X)])
+def test_values_that_fail_their_checksum_are_refused(name, content, model, tmp_path):
+    path, last = write(tmp_path / name, content), X[-1].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(last, bytes(len(last))))
+    with pytest.raises(CalibrationError, match=f"{name} is cut short or damaged.*CRC"):
+        read_samples(tmp_path, model)
 
 
 def test_a_path_is_not_mistaken_for_samples(model):
@@ -238,10 +247,47 @@ def test_images_are_resized_cropped_and_normalized(model, tmp_path):
     assert whole[0][0, :, 0, 30].tolist() == pytest.approx([0.0, 0.4, 1.0])
 
 
-def test_deep_gray_images_are_scaled(model, tmp_path):
-    Image.fromarray(np.full((4, 4), 0x6666, np.uint16)).save(tmp_path / "a.png")
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_deep_gray_images_are_scaled(name, model, tmp_path):
+    Image.fromarray(np.full((4, 4), 0x6666, np.uint16)).save(tmp_path / name)
     (image,) = read_samples(tmp_path, model, images=ImageFormat(channels="gray"))
     torch.testing.assert_close(image, torch.full((1, 1, 4, 4), 0.4))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_images_are_set_upright(name, orientation, model, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4)
+    Image.fromarray(stored).save(tmp_path / name, exif=exif, lossless=True)
+    rows = stored.T if orientation > 4 else stored
+    upright = [rows, rows[:, ::-1], rows[::-1, ::-1], rows[::-1]][(orientation - 1) % 4]
+    (image,) = read_samples(tmp_path, model, images=ImageFormat(channels="gray"))
+    assert (255 * image[0, 0]).round().tolist() == upright.tolist()
+
+
+TURNED = struct.pack("<HHIHH", 0x112, 3, 1, 6, 0)
+RESOLUTION_AS_TEXT = struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+
+
+@pytest.mark.parametrize(
+    ("exif", "sides"),
+    [(b"II*\0\x08\0\0\0\x02\0" + TURNED + RESOLUTION_AS_TEXT + bytes(4), (8, 4)), (b"junk", (4, 8))],
+)
+def test_odd_exif_does_not_stop_a_photograph(exif, sides, model, tmp_path):
+    Image.new("RGB", (8, 4)).save(tmp_path / "a.jpg", exif=b"Exif\0\0" + exif)
+    (image,) = read_samples(tmp_path, model, images=ImageFormat())
+    assert image.shape == (1, 3, *sides)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.webp", "a.ppm", "a.bmp", "a.gif"])
+@pytest.mark.filterwarnings("ignore:::PIL")
+def test_a_cut_image_is_refused(name, model, tmp_path):
+    Image.effect_noise((40, 40), 60).convert("RGB").save(tmp_path / name)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-200])
+    with pytest.raises(CalibrationError, match=f"{name} cannot be read as an image"):
+        list(read_samples(tmp_path, model, images=ImageFormat()))
 
 
 def test_image_faults(model, tmp_path):

@@ -15,18 +15,13 @@ from torch.jit import ScriptModule
 from .. import models
 from ..calibration import Call, Inputs, last_line, signature_of
 from ..extras import require
-from ..passes import Program, flatten, pipelines, run
+from ..overwriting import check_outputs, files_behind
+from ..passes import Program, flatten, manifest, pipelines, run
 from ..passes.bridge.assembler import tensors_in
 from ..passes.bridge.onnx_log import without_onnx_log
 from ..passes.bridge.quiet import quiet
-from ..passes.errors import ConfigError, ModelError, VerificationError
-from ..passes.transforms.for_onnx import (
-    quantized_weights,
-    specialize,
-    spell_out_reshapes,
-    use_fake_quantization,
-)
-from ..passes.transforms.observe import read_observers
+from ..passes.errors import ConfigError, JitquantWarning, ModelError, VerificationError
+from ..passes.transforms.for_onnx import quantized_weights, specialize, use_fake_quantization
 from ..reports.outputs import OutputMeter
 from .onnx_weights import store_as_integers
 from .trials import trial_calls
@@ -65,7 +60,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
             differs among those samples, may have any size in the file.
     """
     onnx, runtime = libraries()
-    models.check_writable(Path(path))
+    check_outputs([Path(path)], files_behind(model, inputs))
     source = models.compiled(model)
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
@@ -74,6 +69,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     rounded, unrounded = (_fake_quantized(program, activations) for activations in (True, False))
     outputs = len(list(tensors_in(models.run(rounded, trials[0], "The model raised on sample 0"))))
     proto = onnx.load_from_string(_converted(rounded, trials, outputs))
+    _separate_results(onnx, proto.graph)
     store_as_integers(onnx, proto.graph, quantized_weights(program))
     content = proto.SerializeToString()
     sqnr = _check(runtime, content, rounded, unrounded, trials)
@@ -94,17 +90,19 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
         raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
     if not quantized_weights(program):
-        raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
+        if manifest.read(model).get("stage") != "quantized":
+            raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
+        warnings.warn(
+            "Quantizing left every layer in float, so the ONNX file is all float too. explain says why; "
+            "cost_model=False quantizes layers that are too small to gain in torch.",
+            JitquantWarning,
+            stacklevel=3,
+        )
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
-    specialize(program, [x.dim() if isinstance(x, torch.Tensor) else None for x in trials[0].args])
-    if kinds & {"aten::flatten", "aten::unflatten"}:
-        run(program, ["insert_observers"])
-        prepared = program.to_module(share_weights=True)
-        for call in trials:
-            models.run(prepared, call, "The model raised on a sample")
-        program = read_observers(prepared)
-        spell_out_reshapes(program)
+    specialize(
+        program, lambda module: [models.run(module, call, "The model raised on a sample") for call in trials]
+    )
     return program
 
 
@@ -157,6 +155,18 @@ def _converted(model: ScriptModule, trials: Sequence[Call], outputs: int) -> byt
     except Exception as error:
         raise ModelError(f"Torch's ONNX exporter cannot convert this model: {last_line(error)}") from error
     return bytes(buffer.getvalue())
+
+
+def _separate_results(onnx: Any, graph: Any) -> None:
+    """Copy a value that a branch yields twice, as ONNX Runtime fills in only one of the two."""
+    branches = [part.g for node in graph.node for part in node.attribute if part.HasField("g")]
+    for branch in branches:
+        _separate_results(onnx, branch)
+        for index, result in enumerate(branch.output):
+            if any(earlier.name == result.name for earlier in branch.output[:index]):
+                copy = f"{result.name}/copy_{index}"
+                branch.node.append(onnx.helper.make_node("Identity", [result.name], [copy]))
+                result.name = copy
 
 
 def _check(

@@ -213,3 +213,63 @@ def test_an_onnx_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     with pytest.raises(VerificationError, match="other results"):
         export_onnx(reference(mlp(), inputs), tmp_path / "m.onnx", inputs)
     assert not list(tmp_path.iterdir())
+
+
+class Encoder(nn.Module):
+    def __init__(self, nested):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.first, self.layers = (
+            nn.Linear(16, 16),
+            nn.TransformerEncoder(layer, 2, enable_nested_tensor=nested),
+        )
+
+    def forward(self, x, padding):
+        return self.layers(self.first(x), src_key_padding_mask=padding)
+
+
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x, padding):
+        return self.attention(x[:, :2], x, x, key_padding_mask=padding)[0]
+
+
+def padded(width, *lengths):
+    return noise(len(lengths), width, 16), torch.arange(width) >= torch.tensor(lengths)[:, None]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("make", [lambda: Encoder(True), lambda: Encoder(False), CrossAttention])
+@torch.no_grad()
+def test_onnx_with_a_padding_mask(make, tmp_path):
+    model, inputs = make().eval(), [padded(8, 8, 5), padded(6, 6, 2), padded(8, 1, 8)]
+    export_onnx(reference(model, inputs), tmp_path / "m.onnx", inputs)
+    x, padding = padded(11, 4, 11, 7)
+    with_a_gap = padding.clone()
+    with_a_gap[1, 2] = True
+    for mask in (padding, with_a_gap):
+        assert sqnr([model(x, mask)], in_onnx_runtime(tmp_path / "m.onnx", x=x, padding=mask)) > 25
+
+
+class Squeezing(nn.Linear):
+    def forward(self, x):
+        y = nn.functional.linear(x, self.weight).squeeze(0)
+        return y if y.dim() == 2 else -y
+
+
+def test_onnx_does_not_fix_a_rank_that_depends_on_the_batch(tmp_path):
+    """With the branch that these samples take, the file would pass its check and be wrong at batch 1."""
+    inputs = samples(2, 16)
+    with pytest.raises(VerificationError, match="cannot run"):
+        export_onnx(reference(Squeezing(16, 16), inputs), tmp_path / "m.onnx", inputs)
+
+
+def test_onnx_of_a_result_that_stayed_float(tmp_path):
+    model, inputs = mlp(), samples(1, 16)
+    result = jitquant.quantize(model, inputs, target="reference", config=[Rule(None)])
+    with pytest.warns(jitquant.JitquantWarning, match="all float"):
+        export_onnx(result, tmp_path / "m.onnx", inputs)
+    assert sqnr([model(inputs[0])], in_onnx_runtime(tmp_path / "m.onnx", input=inputs[0])) > 100

@@ -1,14 +1,12 @@
 """Real data: the UCI handwritten digits that ship inside scikit-learn. Run with -s for the figures."""
 
-import pytest
 import torch
+from sklearn import datasets
 from support import feed
 from torch import nn
 
 import jitquant
 from jitquant import FakeQuantize, QConfig
-
-datasets = pytest.importorskip("sklearn.datasets")
 
 # 8 bits lose nothing on a task this easy, so use 2 for weights and 4 for activations.
 ACTIVATION = jitquant.MovingAverageMinMaxObserver.with_args(quant_max=15)

@@ -3,22 +3,26 @@
 The model is a TorchScript archive with one tensor as its result. CALIBRATION and TEST are files of
 samples, or folders of images for a model trained on ImageNet. Top-1 accuracy is given if each test
 image's name, or its folder's, is its class index. Latencies are medians, taken in turns so that a
-busy machine slows all alike.
+busy machine slows all alike. They are taken on the first test sample, alone and in a batch, on test
+samples of other shapes, and on the first one stretched to sizes that calibration did not see.
 """
 
 import argparse
+import contextlib
 import importlib
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from contenders import CONTENDERS, Batch, Job, Runner
+from contenders import CONTENDERS, Batch, Job, Runner, Shapes
 
 THREADS = (1, 2)
 BATCH_SIZES = (1, 16)
@@ -58,6 +62,56 @@ def latencies(runners: dict[str, Runner], batch: Batch, rounds: int) -> dict[str
     return {name: 1e3 * statistics.median(taken) for name, taken in times.items()}
 
 
+def shapes_of(batch: Batch) -> Shapes:
+    return tuple(tuple(x.shape) for x in batch)
+
+
+def batch_of(size: int, test: list[Batch]) -> Batch:
+    alike = [sample for sample in test if shapes_of(sample) == shapes_of(test[0])]
+    return tuple(torch.cat(column) for column in zip(*(alike * size)[:size], strict=True))
+
+
+def stretched(x: torch.Tensor, axes: Sequence[int], scale: float) -> torch.Tensor:
+    """Repeats or drops elements, which suits pixels, tokens and masks alike."""
+    for axis in (axis for axis in axes if axis < x.dim()):
+        length = max(round(x.size(axis) * scale), 1)
+        x = x.index_select(axis, torch.arange(length) * x.size(axis) // length)
+    return x
+
+
+def rescaled(model: Runner, sample: Batch, scale: float) -> list[Batch]:
+    """The sample at another resolution or else another length, if the float model takes either."""
+    for axes in ((2, 3, 4), (1,)):
+        candidate = tuple(stretched(x, axes, scale) for x in sample)
+        if shapes_of(candidate) != shapes_of(sample):
+            with contextlib.suppress(RuntimeError, torch.jit.Error):
+                model(*candidate)
+                return [candidate]
+    print(f"The float model takes no sample that is stretched by {scale}.", file=sys.stderr)
+    return []
+
+
+def other_shapes(model: Runner, test: list[Batch], scales: Sequence[float]) -> list[Batch]:
+    """One batch for each shape to time besides the first test sample's."""
+    from jitquant.calibration import Call
+    from jitquant.shapes import of_distinct_shapes
+
+    found = [call.args for call in of_distinct_shapes(Call("forward", sample, {}) for sample in test)]
+    found += [batch for scale in scales for batch in rescaled(model, test[0], scale)]
+    by_shape = {shapes_of(batch): batch for batch in found}
+    return [by_shape[shapes] for shapes in sorted(by_shape.keys() - {shapes_of(test[0])})]
+
+
+def timings(test: list[Batch], others: list[Batch], seen: set[Shapes], threads: int) -> dict[str, Batch]:
+    """The batch behind each column of latencies. Other shapes are timed on one thread only."""
+    on = f"{threads} thread{'s' * (threads > 1)}"
+    columns = {f"ms, batch {size}, {on}": batch_of(size, test) for size in BATCH_SIZES}
+    for batch in others if threads == 1 else []:
+        shapes = " ".join("x".join(map(str, shape)) for shape in dict.fromkeys(shapes_of(batch)))
+        columns[f"ms, {shapes}{'' if shapes_of(batch) in seen else ' (unseen)'}, {on}"] = batch
+    return columns
+
+
 def labels_of(folder: Path, count: int) -> torch.Tensor | None:
     files = sorted(path for path in folder.rglob("*") if path.is_file()) if folder.is_dir() else []
     for names in ([path.parent.name for path in files], [path.stem for path in files]):
@@ -66,11 +120,14 @@ def labels_of(folder: Path, count: int) -> torch.Tensor | None:
     return None
 
 
-def quality(outputs: torch.Tensor, expected: torch.Tensor, labels: torch.Tensor | None) -> dict[str, str]:
-    sqnr = 10 * torch.log10(expected.square().sum() / (outputs - expected).square().sum())
+def quality(
+    outputs: list[torch.Tensor], expected: list[torch.Tensor], labels: torch.Tensor | None
+) -> dict[str, str]:
+    actual, exact = (torch.cat([x.flatten() for x in side]) for side in (outputs, expected))
+    sqnr = 10 * torch.log10(exact.square().sum() / (actual - exact).square().sum())
     figures = {"SQNR, dB": f"{sqnr:.1f}" if sqnr < 90 else "exact"}
     if labels is not None:
-        figures["Top-1, %"] = f"{100 * (outputs.argmax(1) == labels).float().mean():.1f}"
+        figures["Top-1, %"] = f"{100 * (torch.cat(outputs).argmax(1) == labels).float().mean():.1f}"
     return figures
 
 
@@ -83,6 +140,10 @@ def parse_arguments() -> argparse.Namespace:
         "--only", type=lambda text: text.split(","), default=list(CONTENDERS), help=", ".join(CONTENDERS)
     )
     parser.add_argument("--rounds", type=int, default=9, help="turns at batch 1; a third as many at batch 16")
+    parser.add_argument(
+        "--scales", type=float, nargs="*", default=[0.5, 1.5],
+        help="by how much to stretch a sample's resolution or length (default: 0.5 1.5)",
+    )  # fmt: skip
     options = parser.parse_args()
     if unknown := [name for name in options.only if name not in CONTENDERS]:
         parser.error(f"there is no contender {unknown[0]}")
@@ -100,8 +161,10 @@ def read(path: Path, model: Path) -> list[Batch]:
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, str]]:
-    job = Job(options.model, read(options.calibration, options.model), options.dynamic)
-    test = read(options.test, options.model)
+    calibration, test = read(options.calibration, options.model), read(options.test, options.model)
+    others = other_shapes(torch.jit.load(options.model).eval(), test, options.scales)
+    batches = [*calibration, *test, *others, batch_of(max(BATCH_SIZES), test)]
+    job = Job(options.model, calibration, options.dynamic, list(map(shapes_of, batches)))
     rows: dict[str, dict[str, str]] = {name: {} for name in options.only}
     seconds = {}
     torch.set_num_threads(1)
@@ -113,13 +176,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, s
     for threads in THREADS:
         torch.set_num_threads(threads)
         runners = {name: CONTENDERS[name].load(scratch / name, threads) for name in rows}
-        for size in BATCH_SIZES:
-            batch = tuple(torch.cat(column) for column in zip(*(test * size)[:size], strict=True))
+        for column, batch in timings(test, others, set(map(shapes_of, calibration)), threads).items():
             for name, milliseconds in latencies(runners, batch, options.rounds).items():
-                rows[name][f"ms, batch {size}, {threads} thread{'s' * (threads > 1)}"] = f"{milliseconds:.1f}"
+                rows[name][column] = f"{milliseconds:.1f}"
 
     model, labels = job.model(), labels_of(options.test, len(test))
-    expected = torch.cat([model(*batch) for batch in test])
+    expected = [model(*batch) for batch in test]
     torch.save(test[0], scratch / "sample.pt")
     for name, row in rows.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
@@ -127,7 +189,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, s
         size = sum(path.stat().st_size for path in (scratch / name).iterdir()) / 1e6
         row |= {"File, MB": f"{size:.1f}", "Load, s": f"{load:.2f}", "Peak, MB": f"{peak:.0f}"}
         row["Build, s"] = f"{seconds[name]:.1f}"
-        outputs = expected if name == "float" else torch.cat([runners[name](*batch) for batch in test])
+        outputs = expected if name == "float" else [runners[name](*batch) for batch in test]
         row |= quality(outputs, expected, labels)
     return rows
 

@@ -13,16 +13,21 @@ from typing import Any
 import torch
 
 Batch = tuple[torch.Tensor, ...]
+Shapes = tuple[tuple[int, ...], ...]
 Runner = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Job:
-    """``dynamic`` says which mode a user of the peers would pick: it is the one for transformers."""
+    """``dynamic`` says which mode a user of the peers would pick: it is the one for transformers.
+
+    ``shapes`` are those of each batch that a result will be run on, which only an ONNX export is told.
+    """
 
     archive: Path
     calibration: Sequence[Batch]
     dynamic: bool
+    shapes: Sequence[Shapes]
 
     def model(self) -> torch.jit.ScriptModule:
         return torch.jit.load(self.archive).eval()
@@ -90,10 +95,17 @@ def _with_target(target: str, job: Job, folder: Path) -> None:
     jitquant.quantize(job.model(), job.calibration, target=target).save(folder / "model.pt")
 
 
+def _free_axes(shapes: Sequence[tuple[int, ...]]) -> dict[int, str]:
+    """Names the axes of an input whose length varies."""
+    return {
+        axis: f"axis{axis}" for axis, lengths in enumerate(zip(*shapes, strict=True)) if len(set(lengths)) > 1
+    }
+
+
 def _to_onnx(job: Job, folder: Path) -> Path:
     path, names = folder.parent / "float.onnx", list(job.feeds()[0])
     if not path.exists():
-        axes = {name: {0: "batch"} for name in names}
+        axes = dict(zip(names, map(_free_axes, zip(*job.shapes, strict=True)), strict=True))
         torch.onnx.export(
             job.model(),
             job.calibration[0],

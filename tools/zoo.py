@@ -1,6 +1,6 @@
 """Quantizes real architectures, and runs each result in a process that has not imported jitquant.
 
-It prints the table of docs/models.md, and fails if any model does.
+It prints the table of docs/models.md, and fails if any model does, or is far from its float form.
 """
 
 import argparse
@@ -20,9 +20,15 @@ from torch.jit import ScriptModule
 from zoo_models import MODELS, QUICK
 
 import jitquant
+from jitquant.checks import POOR_SQNR
+from jitquant.models import engine_of
+from jitquant.passes.targets.registry import active_engine
 from jitquant.summary import plan_of
 
-COLUMNS = ("Model", "Multiply-adds quantized", "Weight bytes quantized", "File, MB", "Speed-up", "Seconds")
+COLUMNS = (
+    "Model", "Multiply-adds quantized", "Weight bytes quantized", "SQNR, dB", "File, MB", "Speed-up",
+    "Seconds",
+)  # fmt: skip
 
 # A detector's archive needs torchvision's own ops, as its float form did.
 STOCK_TORCH = """
@@ -58,6 +64,10 @@ def row(name: str, target: str, folder: Path) -> str:
     quantized = jitquant.quantize(model, samples, target=target)
     seconds = time.process_time() - start
 
+    comparison = jitquant.compare(model, quantized, samples, layers=False)
+    if comparison.sqnr is None or comparison.sqnr < POOR_SQNR:
+        raise AssertionError(f"the result is far from the float model:\n{comparison}")
+
     original, archive, record = (folder / file for file in ("float.pt", "int8.pt", "record.pt"))
     model.save(original)
     quantized.save(archive)
@@ -66,7 +76,7 @@ def row(name: str, target: str, folder: Path) -> str:
     imports = {decision.kind.partition("::")[0] for decision in plan.decisions.values()} & {"torchvision"}
     command = [sys.executable, "-W", "ignore", "-c", STOCK_TORCH, archive, record]
     finished = subprocess.run(
-        [*command, torch.backends.quantized.engine, *imports], capture_output=True, text=True
+        [*command, engine_of(quantized) or active_engine(), *imports], capture_output=True, text=True
     )
     if finished.returncode:
         raise AssertionError(f"stock torch ended with status {finished.returncode}:\n{finished.stderr}")
@@ -76,7 +86,8 @@ def row(name: str, target: str, folder: Path) -> str:
         raise AssertionError("nothing was quantized")
     sizes = " to ".join(f"{path.stat().st_size / 1e6:.1f}" for path in (original, archive))
     gain = speed_up(model, quantized, samples[0])
-    return f"| {name} | {macs:.1%} | {weights:.1%} | {sizes} | {gain:.2f} | {seconds:.0f} |"
+    cells = name, f"{macs:.1%}", f"{weights:.1%}", f"{comparison.sqnr:.1f}", sizes, f"{gain:.2f}"
+    return f"| {' | '.join(cells)} | {seconds:.0f} |"
 
 
 def main() -> int:
@@ -89,6 +100,7 @@ def main() -> int:
         parser.error(f"the zoo has no {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", jitquant.JitquantWarning)
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     failures = 0
     for name in options.names or (QUICK if options.quick else MODELS):

@@ -49,11 +49,25 @@ def classifier(name: str) -> Entry:
     return scripted(model, lambda: (torch.randn(1, 3, 224, 224),))
 
 
+class InAnyOrder(nn.Module):
+    """A detector's scores and each coordinate of its boxes, sorted, as rounding reorders near ties."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: list[Tensor]) -> tuple[Tensor, Tensor]:
+        found = self.net(images)[1][0]
+        return found["scores"], found["boxes"].sort(0).values
+
+
 def detector() -> Entry:
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
     model = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=5)
-    return scripted(settled(model, torch.rand(4, 3, 320, 320)), lambda: ([torch.rand(3, 320, 320)],))
+    return scripted(
+        InAnyOrder(settled(model, torch.rand(4, 3, 320, 320))), lambda: ([torch.rand(3, 320, 320)],)
+    )
 
 
 def double_conv(inputs: int, outputs: int) -> nn.Module:

@@ -64,6 +64,8 @@ def _read_npz(path: Path) -> Any:
     archive = zipfile.ZipFile(path)
     arrays: dict[str, Array] = {}
     for name in archive.namelist():
+        if name.endswith("/") or Path(name).name.startswith("."):
+            continue
         array = ZippedArray(archive, name)
         has_rows = array.ndim and not array.is_column_major and not array.dtype.hasobject
         arrays[name.removesuffix(".npy")] = array if has_rows else npy.read_array(archive.open(name))

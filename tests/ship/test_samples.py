@@ -1,6 +1,7 @@
 import pickle
 import struct
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -209,6 +210,13 @@ def test_values_that_fail_their_checksum_are_refused(name, content, model, tmp_p
     path.write_bytes(path.read_bytes().replace(last, bytes(len(last))))
     with pytest.raises(CalibrationError, match=f"{name} is cut short or damaged.*CRC"):
         read_samples(tmp_path, model)
+
+
+def test_what_a_zip_tool_adds_to_an_npz_is_passed_over(model, tmp_path):
+    with zipfile.ZipFile(write(tmp_path / "x.npz", [X.numpy()]), "a") as archive:
+        for name in ("__MACOSX/", "__MACOSX/._arr_0.npy", ".DS_Store"):
+            archive.writestr(name, "")
+    assert torch.equal(torch.cat([x for (x,) in arguments(tmp_path / "x.npz", model)]), X)
 
 
 def test_a_path_is_not_mistaken_for_samples(model):

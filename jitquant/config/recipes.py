@@ -7,6 +7,7 @@ A rule's keys are the arguments of ``Rule``.
 
 import functools
 import json
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -115,6 +116,8 @@ def _observer_factory(description: Any) -> Any:
         is_optional = value is None and key in ("quant_min", "quant_max")
         if not (key in (*_TORCH_NAMES, "custom_op_name") or is_optional or isinstance(value, int | float)):
             raise ConfigError(f"{name}'s {key} must be a number, true or false, not {value!r}.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ConfigError(f"{name}'s {key} must be a finite number, not {value}.")
     for key, type_ in _TORCH_NAMES.items():
         if key in arguments:
             arguments[key] = getattr(torch, str(arguments[key]).removeprefix("torch."), None)

@@ -347,6 +347,10 @@ def test_a_recipe_file_gives_what_its_rules_give(net, tmp_path, encoding):
             '{"format": 1, "rules": [{"use": {"activation": {"observer": "PercentileObserver", "percentile": "N/A"}, "weight": 1}}]}',
             "percentile must be a number",
         ),
+        (
+            '{"format": 1, "rules": [{"use": {"activation": {"observer": "MinMaxObserver", "eps": NaN}, "weight": 1}}]}',
+            "eps must be a finite number",
+        ),
         ('{"rules": []}', "must have the form"),
         ('{"format": 2, "rules": []}', "Upgrade"),
         ('{"format": 1, "rules": [{"path": "a"}]}', 'rule 1.*"use"'),

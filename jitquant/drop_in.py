@@ -5,6 +5,7 @@ ops for the active engine. ``custom_modules`` is an addition; see docs/custom-mo
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -168,6 +169,8 @@ def _convert(
     # As in torch's own functions, plain attributes are kept only on request.
     program.for_host = {path for path in program.for_host if program.state[path].role == "buffer"}
     steps.convert(program, prepared, swaps, program.target)
+    # As in torch, a last layer rounds its result.
+    program.options = replace(program.options, skipped=frozenset({"keep_scores_apart"}))
     stages.plan(program)
     return stages.finish(program, debug)
 

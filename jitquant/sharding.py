@@ -10,6 +10,7 @@ from torch.jit import ScriptModule
 from .observers.merging import load_merged, merged_state
 from .passes import manifest
 from .passes.errors import CalibrationError, ModelError
+from .passes.transforms.profile import GAUGES
 from .passes.transforms.recorders import SCOPE
 
 _Record = tuple[dict[str, Any], Mapping[str, torch.Tensor]]
@@ -43,7 +44,14 @@ def _record(model: ScriptModule) -> _Record:
 def _merge(prepared: ScriptModule, records: Iterable[_Record]) -> None:
     (content, state), *others = records
     for other_content, other_state in others:
-        if other_content != content:
+        if _without_gauges(other_content) != _without_gauges(content):
             raise CalibrationError("These models differ, or were prepared with different settings.")
-        state = merged_state(state, other_state)
+        ours = {key: value for key, value in state.items() if key in other_state or GAUGES not in key}
+        theirs = {key: value for key, value in other_state.items() if key in state or GAUGES not in key}
+        state = {**state, **merged_state(ours, theirs)}
     load_merged(prepared, state)
+
+
+def _without_gauges(content: dict[str, Any]) -> dict[str, Any]:
+    """A model that an earlier release prepared has none, and merges with one that has."""
+    return {key: value for key, value in content.items() if key != "gauges"}

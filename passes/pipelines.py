@@ -3,6 +3,7 @@
 from .accuracy.balance import balance_windows
 from .accuracy.bias import correct_bias
 from .accuracy.choose import choose_schemes
+from .accuracy.protect import keep_scores_apart, protect_gradients, protect_ranges
 from .accuracy.ranges import search_ranges
 from .accuracy.rounding import compensate_rounding
 from .accuracy.scaling import equalize_channels, smooth_activations
@@ -14,6 +15,7 @@ from .transforms.dead_code import remove_dead_code
 from .transforms.fold_batch_norm import fold_batch_norm
 from .transforms.freeze import fold_constants, freeze
 from .transforms.functionalize import functionalize
+from .transforms.guard_gradients import guard_gradients
 from .transforms.layout import preserve_layout
 from .transforms.lower import lower
 from .transforms.observe import insert_observers
@@ -34,6 +36,9 @@ for _python_pass in (
     linearize_pooled_convolutions,
     search_ranges,
     choose_schemes,
+    protect_gradients,
+    protect_ranges,
+    keep_scores_apart,
     apply_cost_model,
     equalize_channels,
     smooth_activations,
@@ -44,6 +49,7 @@ for _python_pass in (
     compensate_rounding,
     correct_bias,
     preserve_layout,
+    guard_gradients,
     insert_quantization,
     lower,
     shadow,
@@ -60,13 +66,18 @@ CHOOSE = (
     "linearize_pooled_convolutions",
     "search_ranges",
     "choose_schemes",
+    "protect_gradients",
+    "protect_ranges",
+    "keep_scores_apart",
     "apply_cost_model",
 )
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
 ROUND = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
-REFERENCE = (*ROUND, "preserve_layout", "insert_quantization")
+REFERENCE = (*ROUND, "preserve_layout", "guard_gradients", "insert_quantization")
 OPTIONAL = (
     "search_ranges",
+    "protect_ranges",
+    "keep_scores_apart",
     "equalize_channels",
     "smooth_activations",
     "balance_windows",

@@ -16,6 +16,8 @@ from jitquant import passes
 from jitquant.checks import output_error
 
 ROOT = Path(__file__).resolve().parent.parent
+# Options of ``quantize`` for a test of kernels: even a small layer, or the last, gets its 8-bit one.
+EVERY_LAYER = {"cost_model": False, "skip_passes": ("keep_scores_apart",)}
 
 
 def needs_engine(name):

@@ -37,8 +37,9 @@ class Op:
 
     ``operands`` are the positions of the activations; a list there stands for its items.
     ``weights`` name the arguments that must be constant. ``derive`` gives the result's qparams
-    from the operand's; without it the result is observed. ``refusal`` says why one node of the
-    family cannot be quantized on any target.
+    from the operand's; without it the result is observed. ``fits`` says, from the operand's qparams,
+    whether the derived ones can hold a node's result. ``refusal`` says why one node of the family cannot
+    be quantized on any target.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Op:
     schemes: tuple[Scheme, ...] = (Scheme.STATIC,)
     derive: Derivation | None = None
     refusal: Callable[[Node], str | None] = lambda node: None
+    fits: Callable[[Node, QParams], bool] = lambda node, operand: True
 
     def activations(self, node: Node) -> list[Value]:
         values = [node.inputs[index] for index in self.operands]

@@ -3,9 +3,11 @@
 A new op needs an entry here, a kernel in each target that can run it, and an expect test.
 """
 
+import math
+
 import torch
 
-from ..ir import Constant, Node
+from ..ir import Constant, Node, constant
 from ..numerics import QParams
 from ..planning.request import Scheme
 from . import kinds
@@ -13,6 +15,9 @@ from .entry import Derivation, Op, Worth, shared
 from .kinds import aten
 
 _ENTRIES: dict[tuple[str, str], Op] = {}
+# A result must have this many steps to itself. A range of 4 bits has 15.
+_FEWEST_STEPS = 14
+_TANH_STEP = 2 / 256
 
 
 def register(entry: Op) -> None:
@@ -108,6 +113,35 @@ def _embedding_bag(node: Node) -> str | None:
     return None
 
 
+def _clamp_fits(node: Node, operand: QParams) -> bool:
+    low, high = map(constant, node.inputs[1:])
+    lowest, highest = operand.limits
+    lowest = lowest if low is None else max(low, lowest)
+    highest = highest if high is None else min(high, highest)
+    return highest - lowest >= _FEWEST_STEPS * operand.scale
+
+
+def _leaky_relu_fits(node: Node, operand: QParams) -> bool:
+    lowest, highest = operand.limits
+    return bool(lowest <= lowest * node.const("negative_slope") <= highest)
+
+
+def _average_fits(node: Node, operand: QParams) -> bool:
+    """Another divisor than the window's size scales the result."""
+    divisor = node.const("divisor_override") if node.has_arg("divisor_override") else None
+    if divisor is None:
+        return True
+    if divisor is ... or (window := node.const("kernel_size")) is ...:
+        return False
+    size = math.prod(window) if len(window) > 1 else window[0] ** int(node.kind[-2])
+    return bool(size <= divisor <= 2 * size)
+
+
+def _tanh_fits(node: Node, operand: QParams) -> bool:
+    lowest, highest = map(math.tanh, operand.limits)
+    return highest - lowest >= 2 * _FEWEST_STEPS * _TANH_STEP
+
+
 def _fixed(scale: float, zero_point: int) -> Derivation:
     return lambda node, operand: QParams(scale, zero_point)
 
@@ -189,12 +223,12 @@ for _entry in (
     Op("gelu", aten("gelu"), refusal=_constant_settings),
     Op("sigmoid", aten("sigmoid"), derive=_fixed(1 / 256, 0)),
     Op("hardsigmoid", aten("hardsigmoid"), derive=_fixed(1 / 256, 0)),
-    Op("tanh", aten("tanh"), derive=_fixed(2 / 256, 128)),
+    Op("tanh", aten("tanh"), derive=_fixed(_TANH_STEP, 128), fits=_tanh_fits),
     Op("relu", aten("relu"), derive=shared),
-    Op("leaky_relu", aten("leaky_relu"), derive=shared, refusal=_constant_settings),
-    Op("clamp", aten("hardtanh clamp"), derive=shared, refusal=_constant_settings),
+    Op("leaky_relu", aten("leaky_relu"), derive=shared, refusal=_constant_settings, fits=_leaky_relu_fits),
+    Op("clamp", aten("hardtanh clamp"), derive=shared, refusal=_constant_settings, fits=_clamp_fits),
     Op("max_pool", kinds.MAX_POOLS, derive=shared, refusal=_constant_settings),
-    Op("avg_pool", kinds.AVERAGE_POOLS, derive=shared),
+    Op("avg_pool", kinds.AVERAGE_POOLS, derive=shared, fits=_average_fits),
     Op("adaptive_avg_pool", kinds.ADAPTIVE_POOLS, derive=shared),
     Op("mean", aten("mean"), ("", "dim"), derive=shared, refusal=_mean),
     Op("upsample", kinds.UPSAMPLES - aten("upsample_bicubic2d"), ("", "vec"), derive=shared),

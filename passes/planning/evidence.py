@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..accuracy.gauges import Extent
 from ..accuracy.profiles import Profile
 from ..numerics import LEVELS, Channels, QParams
 from . import traits
@@ -76,7 +77,8 @@ def op_of(key: str) -> str:
 
 @dataclass
 class Evidence:
-    """``runs`` and ``grams`` are keyed by op name, and the others by ``operand_key`` and ``result_key``."""
+    """``observations``, ``profiles`` and ``extents`` are keyed by ``operand_key`` and ``result_key``, and
+    the others by op name. ``unrounded`` says why no range can hold an op's result."""
 
     calibrated: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
@@ -84,6 +86,8 @@ class Evidence:
     profiles: dict[str, Profile] = field(default_factory=dict)
     grams: dict[str, torch.Tensor] = field(default_factory=dict)
     rescaled: frozenset[str] = frozenset()
+    extents: dict[str, Extent] = field(default_factory=dict)
+    unrounded: dict[str, str] = field(default_factory=dict)
 
     def copy(self) -> Evidence:
         tables = {name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)}

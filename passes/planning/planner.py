@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..analysis import effects
+from ..analysis import effects, gradients
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..ir import Block, Constant, Node, Value
@@ -67,6 +67,7 @@ class _Planner:
         self.program, self.target, self.hopeful = program, target, hopeful
         self.evidence = program.evidence
         self.aliases = Aliases(program)
+        self.differentiated = gradients.differentiated(program)
         self.plan = Plan(target.name)
         self.absorbed: set[Node] = set()
         self.per_channel: set[str] = set()
@@ -105,6 +106,8 @@ class _Planner:
             decision.reason = reasons[0] if reasons else f"it has no {request.scheme} form"
 
     def check_legal(self, node: Node, entry: Op) -> None:
+        if node in self.differentiated:
+            raise _Refusal(gradients.REASON, final=True)
         if not all(isinstance(node.arg(name), Constant) for name in entry.weights):
             raise _Refusal("its weight is computed or changed at run time", final=True)
         for matrix in entry.matrices(node):
@@ -169,6 +172,8 @@ class _Planner:
             if key is None and worth is Worth.ALWAYS:
                 key = operand_key(node.name, index)
                 group.sites[key] = self.observed(self.evidence.observations.get(key), node)
+                if not self.holds(group.sites[key], value):
+                    raise _Refusal("an op before it leaves the range that calibration recorded")
             if key is None and self.can_join(value, group):
                 key = result_key(group.last.name)
             if key is None:
@@ -207,17 +212,24 @@ class _Planner:
             raise _Refusal("its result is a view that is written to")
         if derive is not None and group.inputs[0] in self.per_channel:
             raise _Refusal("its input has a scale per channel")
+        if reason := self.why_unrounded(group):
+            if not self.can_spare_rounding(group, kernel):
+                raise _Refusal(reason)
+            return
         if derive is shared:
+            self.check_fits(group.node, self.site(group, group.inputs[0]))
             group.output = group.inputs[0]
             return
         group.output = result_key(last.name)
         if group.tail and (fixed := _derivation(last)) and fixed is not shared:
             before = last.inputs[0].node
             inner = self.observed(self.observation_of(before), before)
+            self.check_fits(last, inner)
             group.sites[group.output] = Site(fixed(last, inner.qparams), inner.dtype)
             return
         if derive is not None:
             operand = self.site(group, group.inputs[0])
+            self.check_fits(group.node, operand)
             group.sites[group.output] = Site(derive(group.node, operand.qparams), operand.dtype)
         elif (
             (seen := self.observation_of(last)) is None
@@ -227,6 +239,36 @@ class _Planner:
             group.output = None
         else:
             group.sites[group.output] = self.observed(seen, last)
+            self.check_fits(last, group.sites[group.output])
+
+    def why_unrounded(self, group: _Group) -> str | None:
+        reasons = (self.evidence.unrounded.get(node.name) for node in (group.node, *group.tail))
+        return next(filter(None, reasons), None)
+
+    def can_spare_rounding(self, group: _Group, kernel: Kernel) -> bool:
+        """The reference graph rounds every result that it may, but any of its layers can do without."""
+        is_reference_layer = not self.target.lowers and bool(group.entry.weights)
+        return _can_give_floats(group, kernel) or (is_reference_layer and not group.request.literal)
+
+    def check_fits(self, node: Node, operand: Site) -> None:
+        if not self.fits(node, operand):
+            raise _Refusal("its result does not fit the range that its kernel would give it")
+
+    def fits(self, node: Node, operand: Site) -> bool:
+        entry = table.lookup(node)
+        if self.hopeful or entry is None or entry.refusal(node):
+            return True
+        return entry.fits(node, operand.qparams)
+
+    def holds(self, site: Site, value: Value) -> bool:
+        """Whether a range holds for the value. It may have been observed before ops that share theirs."""
+        while _derivation(value.node) is shared:
+            if not self.fits(value.node, site):
+                return False
+            value = value.node.inputs[0]
+            if value.made_by("prim::ListUnpack"):
+                value = value.node.inputs[0]
+        return True
 
     def observation_of(self, node: Node) -> Observation | None:
         """What was seen of a result, whether for its own sake or as another op's operand."""

@@ -1,5 +1,6 @@
 """Gives the operands of a concatenation its own range, so that joining them is a plain copy."""
 
+from ..accuracy.hazards.parts import loses_a_part
 from ..analysis import effects
 from ..ir import Node, Value
 from ..ops import table
@@ -24,6 +25,8 @@ def share_concatenated_ranges(program: Program) -> bool:
                 pick(each.qparams.limits[end] for each in usable) for end, pick in enumerate((min, max))
             )
             common = usable[0].with_range(low, high)
+            if any(loses_a_part(cat, common.qparams.scale, program.evidence) for cat in cats):
+                continue
             for node in (*cats, *makers):
                 own = observations.get(result_key(node.name))
                 if own and own.finite and own.dtype == common.dtype and _may_share(node, program):
@@ -34,6 +37,8 @@ def share_concatenated_ranges(program: Program) -> bool:
 
 def _may_share(node: Node, program: Program) -> bool:
     request = program.requests.get(node.name)
+    if node.name in program.evidence.unrounded:
+        return False
     return request is not None and request.scheme is Scheme.STATIC and not request.literal
 
 

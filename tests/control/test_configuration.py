@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.ao.quantization as tq
 import torch.nn.functional as F
-from support import feed, needs_engine, noise, ops, reload, samples, script, sqnr
+from support import EVERY_LAYER, feed, needs_engine, noise, ops, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
@@ -67,7 +67,7 @@ def layers(model, method="forward"):
 
 
 def quantize(model, config, calibration=None, target="x86"):
-    return jitquant.quantize(model, calibration, config=config, target=target, cost_model=False)
+    return jitquant.quantize(model, calibration, config=config, target=target, **EVERY_LAYER)
 
 
 def never_run(model):
@@ -286,7 +286,9 @@ def test_the_command_line_takes_a_recipe(net, tmp_path):
 
 @pytest.mark.parametrize("target", ["auto", "x86"])
 def test_a_named_scheme_outranks_the_cost_model(net, target):
-    result = jitquant.quantize(net, samples(4, 8), config=MIXED_RULES, target=target)
+    result = jitquant.quantize(
+        net, samples(4, 8), config=MIXED_RULES, target=target, skip_passes="keep_scores_apart"
+    )
     schemes = [op.scheme for op in jitquant.explain(result).ops if op.name.endswith("linear")]
     assert schemes == ["static", "dynamic", "dynamic", "float16", "float", "static"]
 

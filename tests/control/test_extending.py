@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import needs_engine, ops, reload, samples, sqnr
+from support import EVERY_LAYER, needs_engine, ops, reload, samples, sqnr
 from torch import nn
 
 import jitquant
@@ -14,7 +14,7 @@ pytestmark = needs_engine("x86")
 
 def quantized(model, target="x86", **options):
     data = samples(4, 8)
-    result = reload(jitquant.quantize(model, data, target=target, cost_model=False, **options))
+    result = reload(jitquant.quantize(model, data, target=target, **EVERY_LAYER, **options))
     assert sqnr(model(data[0]), result(data[0])) > 28
     return ops(result)
 

@@ -35,3 +35,11 @@ def test_a_recipe_of_format_1_replays():
     result = jitquant.quantize(HERE / "float.pt", SAMPLES, config=HERE / "recipe.1.json", target="portable")
     assert_is_quantized(result)
     assert plan_of(result).decisions["3:linear"].per_row
+
+
+def test_a_shard_of_format_1_merges_with_a_new_one():
+    for order in (1, -1):
+        shards = [torch.jit.load(HERE / "prepared.1.pt"), jitquant.prepare(HERE / "float.pt")]
+        jitquant.calibrate(shards[1], SAMPLES)
+        jitquant.merge_calibration(*shards[::order])
+        assert_is_quantized(jitquant.quantize(shards[::order][0], cost_model=False))

@@ -2,25 +2,26 @@
 
 import pytest
 import torch
-from support import noise, samples, script, sqnr
+from support import EVERY_LAYER, noise, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import Rule, api, checks
+from jitquant import Rule, api
 from jitquant.passes.numerics import pair_bound
 from jitquant.summary import plan_of
 from jitquant.testing import assert_graph
 
-EVERYTHING = {"cost_model": False, "target": "portable"}
+EVERYTHING = {**EVERY_LAYER, "target": "portable"}
+
+
+def skipping(*names):
+    return {**EVERYTHING, "skip_passes": (*EVERYTHING["skip_passes"], *names)}
 
 
 def gain(name, model, data, **options):
     """Decibels that a pass wins on samples that calibration did not see."""
     model, (*calibration, test) = script(model), data
-    results = (
-        jitquant.quantize(model, calibration, skip_passes=skip, **EVERYTHING, **options)
-        for skip in ([], [name])
-    )
+    results = (jitquant.quantize(model, calibration, **skipping(*skip), **options) for skip in ([], [name]))
     with_pass, without = (sqnr(model(test), result(test)) for result in results)
     return with_pass - without
 
@@ -164,7 +165,7 @@ def test_correct_bias_removes_the_mean_error():
     model, data = script(nn.Conv1d(64, 16, 1)), [noise(1, 64, 2000) / 4 + 4 for _ in range(2)]
 
     def mean_error(skip):
-        result = jitquant.quantize(model, data, skip_passes=skip, **EVERYTHING)
+        result = jitquant.quantize(model, data, **skipping(*skip))
         return (result(data[0]) - model(data[0])).mean(2).abs().mean()
 
     assert mean_error([]) < mean_error(["correct_bias"]) / 5
@@ -250,11 +251,27 @@ class Deep(nn.Module):
         return self.head(nn.functional.adaptive_avg_pool2d(x, [1, 1]).flatten(1))
 
 
+@pytest.mark.parametrize("target", ["auto", "portable"])
+def test_a_loud_channel_does_not_drown_a_residual_stream(target):
+    model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
+    assert sqnr(model(x), jitquant.quantize(model, [x], target=target, cost_model=False)(x)) > 30
+
+
 def test_an_equalized_tensor_does_not_take_the_range_of_its_average():
     model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
-    program, calls = api.planned(model, [x], **EVERYTHING)
+    program, _ = api.planned(model, [x], **skipping("protect_ranges"))
     assert program.plan.decisions["stem:conv2d"].rescaled
-    assert min(error.sqnr for error in checks.own_errors(program, calls).values()) > 12
+    sums = [node for node in program.walk() if node.kind == "aten::add"]
+    assert len(sums) == 10
+    for node in sums:
+        if site := program.plan.decisions[node.name].output:
+            assert program.plan.sites[site].qparams.limits[1] >= value_of(node, program, x).max()
+
+
+def value_of(node, program, x):
+    probe = program.copy()
+    probe.methods["forward"].body.end.set_inputs(probe.named_nodes()[node.name].outputs)
+    return probe.to_module()(x)
 
 
 class Overwritten(nn.Module):
@@ -269,7 +286,5 @@ class Overwritten(nn.Module):
 
 
 def test_a_profile_shows_what_was_written_before_the_layer():
-    program, _ = api.planned(
-        script(Overwritten()), samples(4, 8), skip_passes="smooth_activations", **EVERYTHING
-    )
+    program, _ = api.planned(script(Overwritten()), samples(4, 8), **skipping("smooth_activations"))
     assert program.evidence.profiles["second:linear<0"].mean[0] == 50

@@ -69,7 +69,7 @@ def test_a_poor_result_is_a_warning_that_names_the_worst_layer():
     )
     model.b.weight.data[:, 0] = 0
     with pytest.warns(JitquantWarning, match=r"lose most are b:conv2d"):
-        jitquant.quantize(model, samples(*IMAGES), target="portable", cost_model=False)
+        jitquant.quantize(model, samples(*IMAGES), cost_model=False, skip_passes="protect_ranges")
 
 
 def test_a_model_that_draws_random_numbers_passes_and_still_draws_them():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sources import ENGINE_TARGETS, define, engines_for
-from support import needs_engine, noise, ops, reload, samples, script, sqnr
+from support import EVERY_LAYER, needs_engine, noise, ops, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
@@ -17,7 +17,7 @@ engine_targets = pytest.mark.parametrize("target", ENGINE_TARGETS)
 
 
 def quantized(model, inputs, target, scheme="static"):
-    result = jitquant.quantize(model, inputs, target=target, config=[Rule(scheme)], cost_model=False)
+    result = jitquant.quantize(model, inputs, target=target, config=[Rule(scheme)], **EVERY_LAYER)
     assert plan_of(result).quantized_share("weight_bytes") == 1
     return result
 

@@ -136,7 +136,7 @@ class Excited(nn.Module):
 
 def test_squeeze_and_excite_costs_one_pass():
     config = [Rule(None, path="gate")]
-    counts = ops(lowered(Excited(), samples(2, 3, 6, 6), config=config))
+    counts = ops(lowered(Excited(), samples(2, 3, 6, 6), config=config, skip_passes="keep_scores_apart"))
     assert [counts[kind] for kind in (SUM, "aten::linear", "aten::addcmul", "aten::mul")] == [1, 2, 1, 0]
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from sources import TARGETS, define, faults
-from support import batch_norm, noise
+from support import EVERY_LAYER, batch_norm, noise
 from torch import nn
 
 from jitquant import Rule, api
@@ -92,7 +92,7 @@ def sweep(target, model, shapes):
     methods = model._c._method_names()
     calls = [Call(name, (noise(*shape),), {}) for name in methods for shape in shapes]
     calibration = {call.method: [call.args] for call in calls[:: len(shapes)] if accepts(model, call)}
-    planned, _ = api.planned(model, calibration, target=target, config=STATIC, cost_model=False)
+    planned, _ = api.planned(model, calibration, target=target, config=STATIC, **EVERY_LAYER)
     assert sum(d.scheme is Scheme.STATIC for d in planned.plan.quantized()) >= len(calibration) > 0
     return faults(planned, [call for call in calls if call.method in calibration and accepts(model, call)])
 
@@ -217,7 +217,7 @@ def test_transposed_convolutions(target, axes):
 
 
 def sweep_scheme(target, model, calls, calibration=None, **options):
-    planned, _ = api.planned(model, calibration, target=target, cost_model=False, **options)
+    planned, _ = api.planned(model, calibration, target=target, **EVERY_LAYER, **options)
     assert planned.plan.quantized_share("weight_bytes") == 1
     return faults(planned, [call for call in calls if accepts(model, call)])
 

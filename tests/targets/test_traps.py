@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from sources import define, engines_for, every_target, faults
-from support import drop_in, needs_engine, ops, samples, saved, script, sqnr
+from support import EVERY_LAYER, drop_in, needs_engine, ops, samples, saved, script, sqnr
 from torch import nn
 
 import jitquant
@@ -23,11 +23,11 @@ def returning(expression, **members):
 
 
 def assert_right(target, model, inputs, at_least=30):
-    planned, calls = api.planned(model, inputs, target=target, cost_model=False)
+    planned, calls = api.planned(model, inputs, target=target, **EVERY_LAYER)
     assert planned.plan.quantized_share("weight_bytes") == 1
     assert not faults(planned, calls)
     with using_engine(planned.target.engine):
-        quantized = jitquant.quantize(model, inputs, target=target, cost_model=False)
+        quantized = jitquant.quantize(model, inputs, target=target, **EVERY_LAYER)
         for _ in range(2):
             assert sqnr(model(inputs[0]), quantized(inputs[0])) > at_least
 
@@ -152,7 +152,7 @@ def test_unsigned_weights(engine):
         ("portable", "F.max_pool2d(y, 1, 2)", "1x1 pooling window"),
         ("portable", "F.max_pool3d(y.unsqueeze(0), 2)", "no max_pool3d"),
         ("portable", "F.avg_pool2d(y, 3, 1, 1, False, False)", "divides by the whole window"),
-        ("portable", "F.avg_pool2d(y, 2, divisor_override=3)", "divides by the whole window"),
+        ("portable", "F.avg_pool2d(y, 2, divisor_override=5)", "divides by the whole window"),
         ("portable", "F.interpolate(y.flatten(2), size=9)", "no 8-bit kernel for this mode"),
         ("portable", "F.pad(y, [1, 1, 1, 1], 'replicate')", "only padding with zeros"),
         ("portable", "F.prelu(y, torch.ones([8]) / 4)", "has no 8-bit form"),
@@ -162,7 +162,7 @@ def test_unsigned_weights(engine):
 def test_what_stays_in_float_has_a_reason(target, expression, reason):
     model = define(f"def forward(self, x):\n  y = self.a(x)\n  return {expression}", a=nn.Conv2d(8, 8, 1))
     inputs = samples(*IMAGES, count=2)
-    quantized = jitquant.quantize(model, inputs, target=target, cost_model=False)
+    quantized = jitquant.quantize(model, inputs, target=target, **EVERY_LAYER)
     assert reason in str(plan_of(quantized))
     assert sqnr(model(inputs[0]), quantized(inputs[0])) > 25
 
@@ -180,7 +180,7 @@ def test_a_portable_file_is_right_under_every_other_engine(engine):
         source, conv=saturating(nn.Conv2d(8, 8, 3)), lstm=nn.LSTM(8, 8), table=nn.Embedding(2, 8), **layers
     )
     inputs = [x / 15 for x in bright(*IMAGES)]
-    quantized = jitquant.quantize(model, inputs, target="portable", cost_model=False)
+    quantized = jitquant.quantize(model, inputs, target="portable", **EVERY_LAYER)
     assert not ops(quantized).keys() & {"aten::conv2d", "aten::linear", "aten::lstm"}
     archive = saved(quantized)
     for other in engines_for("portable"):

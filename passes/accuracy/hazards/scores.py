@@ -1,0 +1,40 @@
+"""Finds a model's last layers. Rounding their results would clip all its best scores to one value."""
+
+from ...analysis.flow import Edge, Flow, has_slope
+from ...ir import Node
+from ...ops import kinds, table
+from ...program import Program
+from .findings import LAYERS, Findings, only_moves
+
+_ACTIVATIONS = kinds.ACTIVATIONS - {"aten::softmax"} | kinds.aten("prelu selu celu softplus clamp_min")
+_SUMMARIES = kinds.ADAPTIVE_POOLS | kinds.aten("mean softmax log_softmax")
+
+
+def last_layers(program: Program, flow: Flow) -> Findings:
+    """The layers that reach a result with no activation on the way, and the ops between.
+
+    One that also feeds other layers counts only if it is returned all but unchanged. So the branches
+    of a residual stream, which all reach its end, do not.
+    """
+    results = [value for method in program.methods.values() for value in method.body.results]
+    unactivated = flow.before(results, _is_plain)
+    returned = flow.before(results, lambda edge: only_moves(edge) or edge.node.kind in _SUMMARIES)
+    inputs = [node.inputs[0] for node in program.walk() if _is_layer(node)]
+    hidden = flow.before(inputs, has_slope)
+    automatic = {name for name, request in program.requests.items() if not request.literal}
+    candidates = returned | (unactivated - hidden)
+    scores = [value for value in candidates if value.node.kind in LAYERS and value.node.name in automatic]
+    findings = Findings()
+    findings.keep_unrounded(
+        flow.after(scores, _is_plain) & unactivated, "rounding its result would clip the model's best scores"
+    )
+    return findings
+
+
+def _is_layer(node: Node) -> bool:
+    entry = table.lookup(node)
+    return entry is not None and bool(entry.weights)
+
+
+def _is_plain(edge: Edge) -> bool:
+    return not _is_layer(edge.node) and kinds.functional(edge.node.kind) not in _ACTIVATIONS

@@ -1,0 +1,131 @@
+"""Which values' elements are computed from which, across branches, loops, containers and writes.
+
+The analysis ignores order, so it is linear and errs on the side of "depends".
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from ..bridge import types
+from ..ir import Constant, Node, Value
+from ..ir.graph import GET_STATE, SET_STATE
+from ..ops import kinds
+from ..program import Program
+from . import effects
+
+# These take only a shape or a dtype from their other operands, or from all of them.
+_READS_FIRST_ONLY = kinds.aten("to type_as expand_as view_as reshape_as")
+_READS_NO_ELEMENTS = kinds.aten(
+    "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full"
+)
+_HAS_NO_SLOPE = kinds.aten(
+    "detach argmax argmin argsort nonzero eq ne lt le gt ge isnan isinf isfinite logical_not logical_and "
+    "logical_or logical_xor any all multinomial bucketize searchsorted item Float FloatImplicit"
+) | {"prim::data", "prim::tolist"}
+_INDICES = ("index", "indices", "offsets", "mask", "condition", "batch_sizes")
+
+
+@dataclass(frozen=True)
+class Edge:
+    """``node`` computes ``result`` from ``source``, or writes ``source`` into it."""
+
+    source: Value
+    node: Node
+    result: Value
+
+
+Filter = Callable[[Edge], bool]
+
+
+def has_slope(edge: Edge) -> bool:
+    """Whether a gradient may pass back along the edge."""
+    node = edge.node
+    if node.kind in _HAS_NO_SLOPE:
+        return False
+    if node.kind == "aten::to" and node.has_arg("dtype") and isinstance(node.const("dtype"), int):
+        dtype = types.dtype_of_code(node.const("dtype"))
+        return dtype is None or dtype.is_floating_point or dtype.is_complex
+    return not is_index(edge.source, node)
+
+
+def is_index(value: Value, user: Node) -> bool:
+    """Whether the op reads the value only to pick elements of another."""
+    return any(user.has_arg(name) and user.arg(name) is value for name in _INDICES)
+
+
+class Flow:
+    """A snapshot of a program's edges."""
+
+    def __init__(self, program: Program) -> None:
+        self.out_of: dict[Value, list[Edge]] = defaultdict(list)
+        self.into: dict[Value, list[Edge]] = defaultdict(list)
+        nodes = list(program.walk())
+        for edge in (*(edge for node in nodes for edge in _edges(node)), *_through_state(nodes)):
+            if _holds_elements(edge.source) and _holds_elements(edge.result):
+                self.out_of[edge.source].append(edge)
+                self.into[edge.result].append(edge)
+
+    def after(self, values: Iterable[Value], follows: Filter = lambda edge: True) -> set[Value]:
+        """These values, and all that is computed from them along the edges that ``follows`` accepts."""
+        return _closure(values, lambda value: (e.result for e in self.out_of[value] if follows(e)))
+
+    def before(self, values: Iterable[Value], follows: Filter = lambda edge: True) -> set[Value]:
+        """These values, and all that they are computed from along the edges that ``follows`` accepts."""
+        return _closure(values, lambda value: (e.source for e in self.into[value] if follows(e)))
+
+
+def _closure(values: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    reached = set(values)
+    pending = list(reached)
+    while pending:
+        new = set(neighbours(pending.pop())) - reached
+        reached |= new
+        pending += new
+    return reached
+
+
+def _holds_elements(value: Value) -> bool:
+    return not isinstance(value, Constant) and (types.is_mutable(value.type) or value.type == types.FLOAT)
+
+
+def _edges(node: Node) -> Iterator[Edge]:
+    if node.kind == "prim::If":
+        for block in node.blocks:
+            yield from (Edge(a, block.end, b) for a, b in zip(block.results, node.outputs, strict=True))
+    elif node.kind == "prim::Loop":
+        (body,) = node.blocks
+        for carried in (node.outputs, body.parameters[1:]):
+            yield from (Edge(a, node, b) for a, b in zip(node.inputs[2:], carried, strict=True))
+            yield from (Edge(a, body.end, b) for a, b in zip(body.results[1:], carried, strict=True))
+    elif not effects.reads_only_metadata(node) and node.kind not in _READS_NO_ELEMENTS:
+        sources = node.inputs[:1] if node.kind in _READS_FIRST_ONLY else node.inputs
+        yield from (Edge(source, node, result) for source in sources for result in node.outputs)
+        written = node.inputs if effects.is_opaque(node) else effects.written_inputs(node)
+        for target in written:
+            others = [source for source in sources if source is not target]
+            yield from (Edge(source, node, base) for base in bases(target) for source in others)
+
+
+def bases(value: Value) -> Iterator[Value]:
+    """The value, and the tensors and containers that it may be a view or an item of."""
+    while types.is_mutable(value.type):
+        yield value
+        node = value.node
+        if not node.inputs or node.blocks or effects.returns_fresh_tensors(node):
+            return
+        value = node.inputs[0]
+
+
+def _through_state(nodes: list[Node]) -> Iterator[Edge]:
+    reads: dict[str, list[Value]] = defaultdict(list)
+    for node in nodes:
+        if node.kind == GET_STATE:
+            reads[node.attrs["path"]].append(node.output)
+    for node in nodes:
+        if node.kind == SET_STATE:
+            yield from (Edge(node.inputs[0], node, read) for read in reads[node.attrs["path"]])
+    # A write through one read of an attribute shows in the others.
+    for first, *others in reads.values():
+        for other in others:
+            yield from (Edge(first, other.node, other), Edge(other, other.node, first))

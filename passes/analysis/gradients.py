@@ -1,0 +1,38 @@
+"""Finds the ops that a program differentiates itself, with ``torch.autograd.grad`` or ``backward``."""
+
+from collections.abc import Sequence
+
+from ..ir import Node, Value
+from ..program import Program
+from .flow import Flow, bases, has_slope
+
+REASON = "the program takes a gradient through it"
+
+
+def differentiated(program: Program) -> set[Node]:
+    """The ops that autograd must record for the program's own gradients to be right."""
+    calls = [node for node in program.walk() if node.kind in ("aten::grad", "aten::backward")]
+    if not calls:
+        return set()
+    flow, nodes = Flow(program), set[Node]()
+    for call in calls:
+        values = flow.before(call.inputs[:1], has_slope)
+        variables = _variables(call)
+        # Any other variable is in autograd's graph only through the ops that made it.
+        if variables and all(map(_starts_the_graph, variables)):
+            values &= flow.after(base for variable in variables for base in bases(variable))
+        nodes |= {value.node for value in values}
+    return nodes
+
+
+def _variables(call: Node) -> Sequence[Value]:
+    """What the gradient is taken by, if that is known."""
+    items = call.arg("inputs").made_by("prim::ListConstruct") if call.kind == "aten::grad" else None
+    return items.inputs if items and items.output.users == [call] else ()
+
+
+def _starts_the_graph(variable: Value) -> bool:
+    is_argument = variable.node.kind == "prim::Param" and variable.node.block.owner is None
+    return is_argument or any(
+        node.kind == "aten::requires_grad_" for node in (variable.node, *variable.users)
+    )

@@ -33,7 +33,7 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
     assert planned.target is not None
     with quiet(), using_engine(planned.target.engine):
         try:
-            loaded = assembler.reload(result)
+            loaded = assembler.reload(result, planned.most_archive_bytes())
         except Exception as error:
             raise VerificationError(
                 f"The quantized model does not save and load: {last_line(error)}"

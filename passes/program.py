@@ -15,7 +15,7 @@ from . import custom_calls, manifest
 from .bridge import assembler, types
 from .bridge.assembler import Method, Slot
 from .bridge.quiet import quiet
-from .ir import InvalidIR, Node, show_block, verify_block
+from .ir import Constant, InvalidIR, Node, show_block, verify_block
 from .ir.graph import GET_STATE, SET_STATE
 from .options import Options
 from .planning.evidence import Evidence
@@ -25,6 +25,9 @@ from .planning.request import Request
 if TYPE_CHECKING:
     from .numerics import Weight
     from .targets.target import Target
+
+# Ample for the code, debug records and plan that one op is lowered to.
+_BYTES_PER_NODE = 2**15
 
 
 @dataclass(repr=False)
@@ -115,6 +118,13 @@ class Program:
     def live_state(self) -> dict[str, Slot]:
         kept = self.used_state() | self.preserved | self.carried
         return {path: slot for path, slot in self.state.items() if path in kept}
+
+    def most_archive_bytes(self) -> int:
+        """A generous bound on the saved size of this program, and of any that it is lowered to."""
+        nodes = list(self.walk())
+        constants = [x.data for node in nodes for x in node.inputs if isinstance(x, Constant)]
+        tensors = assembler.tensors_in([constants, [slot.value for slot in self.state.values()]])
+        return sum(2 * x.numel() * x.element_size() for x in tensors) + _BYTES_PER_NODE * len(nodes) + 2**24
 
     def to_module(self, share_weights: bool = False) -> torch.jit.ScriptModule:
         """A ScriptModule that runs in stock torch, and has its own copy of the state.

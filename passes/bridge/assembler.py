@@ -7,8 +7,11 @@ constant would outlive the module.
 import copy
 import io
 import re
+import shutil
+import tempfile
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,11 +77,31 @@ def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
         )
 
 
-def reload(model: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
-    """What a user would get from saving and loading the model."""
-    # Not through a file: torch's writer aborts the process when the disk is full.
-    loaded: torch.jit.ScriptModule = torch.jit.load(io.BytesIO(model.save_to_buffer()))
+def reload(model: torch.jit.ScriptModule, most_bytes: int | None = None) -> torch.jit.ScriptModule:
+    """What a user would get from saving and loading the model, whose archive has at most ``most_bytes``.
+
+    In memory, torch holds three copies of the archive at once. A file spares those, but torch aborts
+    the process if it cannot finish one, so that is used only if it surely fits.
+    """
+    loaded: torch.jit.ScriptModule
+    if most_bytes is None or not _has_scratch_room(most_bytes):
+        loaded = torch.jit.load(io.BytesIO(model.save_to_buffer()))
+        return loaded
+    with tempfile.TemporaryDirectory(prefix="jitquant-") as folder:
+        archive = Path(folder, "model.pt")
+        torch.jit.save(model, archive)
+        loaded = torch.jit.load(archive)
     return loaded
+
+
+def _has_scratch_room(size: int) -> bool:
+    try:
+        with tempfile.TemporaryFile() as file:
+            # This meets a limit on the size of files, but takes no space.
+            file.truncate(size)
+        return shutil.disk_usage(tempfile.gettempdir()).free > size
+    except OSError:
+        return False
 
 
 def tensors_in(data: Any) -> Iterator[torch.Tensor]:

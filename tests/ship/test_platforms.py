@@ -1,7 +1,8 @@
-"""What macOS and Windows do differently, acted out here."""
+"""What macOS, Windows and a full disk do differently, acted out here."""
 
 import os
 import platform
+import shutil
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,11 @@ def test_a_file_is_synced_while_writable_and_renamed_once_closed(tmp_path, monke
     monkeypatch.setattr(Path, "replace", rename_if_closed)
     models.write(tmp_path / "file", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]
+
+
+def test_a_full_scratch_folder_does_not_stop_quantizing(monkeypatch):
+    full = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
+    monkeypatch.setattr(torch.jit, "save", lambda *_: pytest.fail("torch would abort on this disk"))
+    model, inputs = mlp(), samples(8, 16)
+    assert sqnr(model(inputs[0]), jitquant.quantize(model, inputs, cost_model=False)(inputs[0])) > 20

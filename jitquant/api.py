@@ -37,6 +37,7 @@ def quantize(
     tune: bool = False,
     effort: str = "normal",
     quantized_dtypes: bool = True,
+    oldest_torch: str | None = None,
     skip_passes: Iterable[str] = (),
     evaluate: Metric | None = None,
     max_drop: float | None = None,
@@ -64,6 +65,7 @@ def quantize(
         tune: Time candidates on this machine instead of estimating. The result may vary between runs.
         effort: "high" rounds weights so that their errors cancel, at a cost in time and memory.
         quantized_dtypes: If False, the result neither holds nor creates quint8 or qint8 tensors.
+        oldest_torch: The oldest torch that must load the result, such as "2.7".
         skip_passes: Accuracy passes to switch off; see docs/accuracy.md.
         evaluate: Gives a model's score, higher being better.
         max_drop: How far the score may fall below the float model's.

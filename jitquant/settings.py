@@ -12,7 +12,8 @@ from .passes import pipelines
 from .passes.errors import ConfigError
 from .passes.options import Options
 from .passes.runner import Dump
-from .passes.targets import registry, server
+from .passes.targets import registry
+from .passes.targets.runtime import Runtime, parse_version
 from .passes.targets.target import Target
 
 EFFORTS = ("normal", "high")
@@ -29,6 +30,7 @@ class Settings:
     tune: bool = False
     effort: str = "normal"
     quantized_dtypes: bool = True
+    oldest_torch: str | None = None
     skip_passes: Iterable[str] = ()
     evaluate: Metric | None = None
     max_drop: float | None = None
@@ -63,15 +65,8 @@ class Settings:
             raise ConfigError(f"The recipe cannot be written to {self.save_recipe}: there is no such folder.")
 
     def chosen_target(self) -> Target:
-        target = registry.find(self.target)
-        if self.quantized_dtypes:
-            return target
-        if target.name != "server":
-            raise ConfigError(
-                f"The {target.name} target is built on torch's quantized dtypes. Only the server target "
-                "can do with quantized_dtypes=False."
-            )
-        return server.server_target(quantized_dtypes=False)
+        oldest = None if self.oldest_torch is None else parse_version(self.oldest_torch)
+        return registry.find(self.target, Runtime(oldest, self.quantized_dtypes))
 
     def options(self) -> Options:
         return Options(float(self.cost_model), frozenset(self.skip_passes), grams=self.effort == "high")

@@ -10,7 +10,10 @@ from .passes import Program, flatten, manifest, pipelines, run, run_on_module
 from .passes.attributes import carry_attributes
 from .passes.bridge import assembler
 from .passes.errors import CalibrationError, ModelError
+from .passes.planning.request import Scheme
 from .passes.runner import Dump
+
+_RELUS = ("aten::relu", "aten::relu_")
 
 
 def simplify(
@@ -49,7 +52,15 @@ def finish(program: Program, debug: bool = False, dump: Dump | None = None) -> S
     run(program, pipelines.REFERENCE, dump)
     if debug or program.target is None or not program.target.lowers:
         return program.to_module()
-    return run_on_module(program, ["lower", *pipelines.NATIVE], dump)
+    return run_on_module(program, ["lower", *_native_passes(program)], dump)
+
+
+def _native_passes(program: Program) -> list[str]:
+    """``fuse_relu`` must not take in a ReLU that the plan leaves in float."""
+    plan = program.plan
+    relus = [decision for decision in plan.decisions.values() if decision.kind in _RELUS]
+    keeps_a_relu = bool(plan.quantized()) and any(relu.scheme is Scheme.FLOAT for relu in relus)
+    return [name for name in pipelines.NATIVE if name != "fuse_relu" or not keeps_a_relu]
 
 
 def check_is_compiled(model: object) -> None:

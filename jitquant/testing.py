@@ -18,10 +18,14 @@ from .passes.errors import ModelError
 from .passes.ir import Constant, Node, show_block
 from .passes.ir.graph import GET_STATE
 from .passes.numerics import LEVELS
+from .passes.targets import refusals
+from .passes.transforms import guard_gradients
+from .passes.transforms.dead_code import remove_dead_code
 
 __all__ = ["assert_graph", "assert_op_counts", "assert_sqnr", "graph_text", "op_counts", "sqnr"]
 
 _QPARAM = re.compile(r"(?:^|_)(scale|zero_point|zp)(?:_i)?$")
+_HELD = {"packed": "packed", "for_one_row": "packed", "is_matrix": "has_vnni"}
 _QUALIFIER = re.compile(r"__torch__\.(?:\w+\.)*")
 
 
@@ -102,6 +106,7 @@ def _program(model: ScriptModule | Program, method: str | None) -> Program:
         if method not in program.methods:
             raise ModelError(f"The model has no method {method!r}; it has {', '.join(program.methods)}.")
         program.methods = {method: program.methods[method]}
+    _drop_guards(program)
     return program
 
 
@@ -133,8 +138,25 @@ def _label(data: Any, argument: Argument | None, has_levels: bool) -> str | None
 
 def _hide_holder(node: Node) -> None:
     """Show a weight that is packed on load like any other."""
-    if node.kind == "prim::GetAttr" and node.attrs["name"] == "packed":
+    if node.kind == "prim::GetAttr" and (label := _HELD.get(node.attrs["name"])):
         holder = node.inputs[0]
-        node.replace_with(Constant(_Hidden("packed"), node.output.type))
+        node.replace_with(Constant(_Hidden(label), node.output.type))
         if holder.made_by(GET_STATE) and not holder.users:
             holder.node.erase()
+
+
+def _drop_guards(program: Program) -> None:
+    """Drop what only refuses bad input or picks a weight's layout, as neither changes a result."""
+    changed = False
+    for node in program.walk():
+        if refusals.is_check(node):
+            node.erase()
+        elif (result := guard_gradients.unguarded(node)) is not None:
+            node.replace_with(result)
+        elif node.has_arg("qw") and (choice := node.arg("qw").made_by("prim::If")):
+            choice.replace_with(Constant(_Hidden("packed"), choice.output.type))
+        else:
+            continue
+        changed = True
+    if changed:
+        remove_dead_code(program)

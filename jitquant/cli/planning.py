@@ -28,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="use only plain uint8 and int8 tensors (server target)",
     )  # fmt: skip
     group.add_argument(
+        "--oldest-torch", metavar="VERSION", help="the oldest torch that must load the result, such as 2.7"
+    )
+    group.add_argument(
         "--min-sqnr", type=number, metavar="DB", help="ease or skip layers until the outputs are this close"
     )
     group.add_argument(

@@ -59,10 +59,13 @@ def run(options: argparse.Namespace) -> Outcome:
     before, after = options.model.stat().st_size, options.output.stat().st_size
     plan = summary.plan_of(result)
     lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {plan.target}"]
+    if plan.quantized() and suffix != ".onnx":
+        lines[0] += f"; its kernels need torch {plan.oldest_torch} or later"
     lines += summary.summarize(plan)
     content = {
         "output": str(options.output),
         "size_bytes": [before, after],
+        "oldest_torch": plan.oldest_torch,
         "explanation": explain(result).to_json(),
     }
     if options.report and inputs:

@@ -43,8 +43,8 @@ def choose_schemes(program: Program) -> bool:
 
 def _for_linear(node: Node, request: Request, program: Program) -> Request:
     run = program.evidence.runs.get(node.name)
-    rows = math.prod(run.input_shape[:-1]) if run else None
-    dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=rows != 1)
+    # Whatever calibration saw, a batch may hold a loud sample, which must not set the others' range.
+    dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True)
     if run is None:
         return replace(dynamic, reason="calibration never ran it") if program.evidence.calibrated else dynamic
     if (sqnr := static_sqnr(node, program)) is None:

@@ -4,11 +4,16 @@ They are instances of a TorchScript class, as ``torch.jit.freeze`` strips a subm
 that save it. It makes an object a constant, and leaves its class whole.
 """
 
+import builtins
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._jit_internal import createResolutionCallbackFromEnv
+from torch.jit.frontend import get_jit_def
 
 from . import signatures
 from .assembler import Slot
@@ -37,9 +42,18 @@ def prepack(op: str, arguments: Sequence[Any]) -> Any:
 
 def packed_on_load(op: str, arguments: Sequence[Any]) -> Slot:
     """An object whose attribute ``packed`` is ``op(*arguments)``."""
-    type_ = _holder_type(op)
+    return _restored(_holder_type(op), arguments)
+
+
+def instance_of(cls: type, state: Sequence[Any]) -> Slot:
+    """An object of a Python class that TorchScript can compile, whose ``__init__`` takes what its
+    ``__getstate__`` gives."""
+    return _restored(_type_of(cls), state)
+
+
+def _restored(type_: Any, state: Sequence[Any]) -> Slot:
     holder = _C._create_object_with_type(type_)
-    holder._get_method("__setstate__")(tuple(map(_own, arguments)))
+    holder._get_method("__setstate__")(tuple(map(_own, state)))
     return Slot(holder, type_, "packed")
 
 
@@ -57,11 +71,22 @@ def _holder_type(op: str) -> Any:
     state = f"Tuple[{', '.join(argument.type.annotation_str for argument in signature.arguments)}]"
     sources = [method.format(op=op.replace("::", "."), state=state) for method in _METHODS]
     methods = [_C._parse_source_def(source.strip() + "\n") for source in sources]
+    return _compile_class("Packed", methods, {"ops": torch.ops}.get)
+
+
+@functools.cache
+def _type_of(cls: Any) -> Any:
+    # Only __init__ may declare attributes, so it comes first.
+    functions = {"__init__": cls.__init__, "__setstate__": cls.__init__}
+    functions |= {name: member for name, member in vars(cls).items() if inspect.isfunction(member)}
+    methods = [get_jit_def(function, name, cls.__name__) for name, function in functions.items()]
+    scope = SimpleNamespace(**vars(builtins) | cls.__init__.__globals__)
+    return _compile_class(cls.__name__, methods, createResolutionCallbackFromEnv(scope))
+
+
+def _compile_class(name: str, methods: list[Any], resolve: Callable[[str], Any]) -> Any:
     trees = _C._jit_tree_views
-    definition = trees.ClassDef(
-        trees.Ident(methods[0].range(), "Packed"), [*map(trees.Stmt, methods)], [], []
-    )
+    definition = trees.ClassDef(trees.Ident(methods[0].range(), name), [*map(trees.Stmt, methods)], [], [])
     # The compiler never returns unless every method has an entry here.
     defaults: dict[str, Any] = {method.name().name: {} for method in methods}
-    resolve = {"ops": torch.ops}.get
-    return _C._jit_script_class_compile("__torch__.quantized.Packed", definition, defaults, resolve)
+    return _C._jit_script_class_compile(f"__torch__.quantized.{name}", definition, defaults, resolve)

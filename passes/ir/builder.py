@@ -68,6 +68,9 @@ class Builder:
     def state(self, path: str, type_: Type) -> Value:
         return self.node(GET_STATE, [], [type_], path=path).output
 
+    def attribute(self, holder: Value, name: str, type_: Type) -> Value:
+        return self.node("prim::GetAttr", [holder], [type_], name=name).output
+
     def call_method(
         self, receiver: Value, name: str, args: Sequence[Any], returns: Type = types.NONE
     ) -> Value:
@@ -96,3 +99,17 @@ class Builder:
             block.end.set_inputs([build(Builder(block.end, branch))])
         branch.output.type = branch.blocks[0].results[0].type
         return branch.output
+
+    def repeat(
+        self,
+        times: Value,
+        initial: Sequence[Value],
+        step: Callable[[Builder, Value, list[Value]], list[Value]],
+    ) -> list[Value]:
+        """``for index in range(times): values = step(..., index, values)``"""
+        carried = [value.type for value in initial]
+        loop = self.node("prim::Loop", [times, True, *initial], carried)
+        body = loop.add_block([types.INT, *carried])
+        index, *values = body.parameters
+        body.end.set_inputs([Constant(True), *step(Builder(body.end, loop), index, values)])
+        return loop.outputs

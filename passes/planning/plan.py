@@ -60,9 +60,12 @@ class Site:
 
 @dataclass
 class Plan:
+    """``oldest_torch`` is the first version that has the target's kernels, if that is known."""
+
     target: str = ""
     decisions: dict[str, Decision] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)
+    oldest_torch: str = ""
 
     def __str__(self) -> str:
         width = max(map(len, self.decisions), default=0)
@@ -85,6 +88,7 @@ class Plan:
         columns = list(Decision.__dataclass_fields__)
         return {
             "target": self.target,
+            "oldest_torch": self.oldest_torch,
             "columns": columns,
             "decisions": [[getattr(d, column) for column in columns] for d in self.decisions.values()],
             "sites": {key: site.to_row() for key, site in self.sites.items()},
@@ -95,4 +99,5 @@ class Plan:
         rows = [dict(zip(content["columns"], row, strict=True)) for row in content["decisions"]]
         decisions = [Decision(**{**row, "scheme": Scheme(row["scheme"])}) for row in rows]
         sites = {key: Site.from_row(row) for key, row in content["sites"].items()}
-        return cls(content["target"], {decision.name: decision for decision in decisions}, sites)
+        by_name = {decision.name: decision for decision in decisions}
+        return cls(content["target"], by_name, sites, content.get("oldest_torch", ""))

@@ -17,6 +17,7 @@ from ..numerics import QParams
 from ..ops import table, work
 from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
+from ..targets.runtime import show_version
 from ..targets.target import Candidate, Kernel, Target
 from . import traits
 from .evidence import Observation, operand_key, result_key
@@ -68,7 +69,7 @@ class _Planner:
         self.evidence = program.evidence
         self.aliases = Aliases(program)
         self.differentiated = gradients.differentiated(program)
-        self.plan = Plan(target.name)
+        self.plan = Plan(target.name, oldest_torch=show_version(target.oldest_torch))
         self.absorbed: set[Node] = set()
         self.per_channel: set[str] = set()
         self.produced: dict[Value, str] = {}

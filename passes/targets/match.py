@@ -88,6 +88,13 @@ class Match:
         values: list[int] = self.node.const(name)
         return values * axes if len(values) == 1 else values
 
+    def usual_shape(self, margins: list[int]) -> list[int] | None:
+        """That of a convolution's input in calibration, with ``margins`` added on both sides of each axis."""
+        if self.run is None or len(self.run.input_shape) != len(margins) + 2 or 0 in self.run.input_shape:
+            return None
+        batch, channels, *sizes = self.run.input_shape
+        return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
+
     def repeat(self, node: Node, *operands: Any) -> Node:
         """A copy of one of the group's float ops, on other leading operands."""
         inputs = [*map(self.build.value, operands), *node.inputs[len(operands) :]]

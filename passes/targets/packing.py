@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..bridge import holders, signatures
-from ..bridge.assembler import identity
+from ..bridge.assembler import Slot, identity
 from ..errors import ConfigError
 from ..ir import Builder, Constant, Node, Value
 from ..numerics import Weight
@@ -72,6 +72,7 @@ class _Pack:
 class Packer:
     def __init__(self) -> None:
         self._packs: dict[Hashable, _Pack] = {}
+        self._objects: dict[Hashable, tuple[Slot, list[Node]]] = {}
         self._computed: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -98,7 +99,22 @@ class Packer:
         pack.placeholders.append(build.node(PLACEHOLDER, [], [signature.returns[0].type]))
         return pack.placeholders[-1].output
 
+    def hold(self, build: Builder, cls: type, *state: Any) -> Value:
+        """An object of a class that TorchScript can compile, which is made from ``state`` on load."""
+        key = cls, identity(state)
+        if key not in self._objects:
+            self._objects[key] = holders.instance_of(cls, state), []
+        slot, placeholders = self._objects[key]
+        placeholders.append(build.node(PLACEHOLDER, [], [slot.type]))
+        return placeholders[-1].output
+
     def finish(self, program: Program) -> None:
+        for slot, placeholders in self._objects.values():
+            path = f"_packed.{len(program.state)}"
+            program.state[path] = slot
+            for node in placeholders:
+                if not node.erased:
+                    node.replace_with(Builder(node).state(path, slot.type))
         packs = [pack for pack in self._packs.values() if not all(n.erased for n in pack.placeholders)]
         copies = Counter(identity(pack.arguments[0]) for pack in packs)
         for pack in packs:
@@ -116,4 +132,4 @@ class Packer:
         for node in pack.placeholders:
             build = Builder(node)
             holder = build.state(path, slot.type)
-            node.replace_with(build.node("prim::GetAttr", [holder], [node.output.type], name="packed").output)
+            node.replace_with(build.attribute(holder, "packed", node.output.type))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .. import custom_calls
@@ -12,12 +11,22 @@ from . import server
 from .engines import ENGINES, engine_target
 from .packing import active_engine as active_engine
 from .reference import REFERENCE
+from .runtime import THIS_TORCH, Runtime, show_version
 from .target import Kernel, Target
 
-_FACTORIES: dict[str, Callable[[], Target]] = {
-    **{name: partial(engine_target, name) for name in ("portable", *ENGINES)},
+
+def _always(target: Target) -> Callable[[Runtime], Target]:
+    return lambda runtime: target
+
+
+def _for_engine(name: str) -> Callable[[Runtime], Target]:
+    return lambda runtime: engine_target(name)
+
+
+_FACTORIES: dict[str, Callable[[Runtime], Target]] = {
+    **{name: _for_engine(name) for name in ("portable", *ENGINES)},
     "server": server.server_target,
-    "reference": lambda: REFERENCE,
+    "reference": _always(REFERENCE),
 }
 _AMENDMENTS: dict[str, list[tuple[tuple[str, Scheme], Callable[[Any], Kernel]]]] = {}
 
@@ -26,12 +35,13 @@ def names() -> list[str]:
     return ["auto", *_FACTORIES]
 
 
-def find(name: str) -> Target:
+def find(name: str, runtime: Runtime = THIS_TORCH) -> Target:
     if name == "auto":
-        name = "server" if server.is_available() else "qnnpack"
+        name = _best_for(runtime)
     if name not in _FACTORIES:
         raise ConfigError(f"There is no target {name!r}. Choose one of: {', '.join(names())}.")
-    target = _FACTORIES[name]()
+    target = _FACTORIES[name](runtime)
+    _check(target, runtime)
     if not target.lowers:
         return target
     kernels = {**target.kernels, (custom_calls.ENTRY.name, Scheme.STATIC): custom_calls.kernel(target)}
@@ -40,8 +50,27 @@ def find(name: str) -> Target:
     return replace(target, kernels=kernels)
 
 
+def _best_for(runtime: Runtime) -> str:
+    if not server.is_available():
+        return "qnnpack"
+    return "server" if runtime.has(server.OLDEST_TORCH) else "portable"
+
+
+def _check(target: Target, runtime: Runtime) -> None:
+    if target.quantized_dtypes and not runtime.quantized_dtypes:
+        raise ConfigError(
+            f"The {target.name} target is built on torch's quantized dtypes. Only the server target "
+            "can do with quantized_dtypes=False."
+        )
+    if not runtime.has(target.oldest_torch):
+        raise ConfigError(
+            f"The {target.name} target needs torch {show_version(target.oldest_torch)} or later. "
+            "docs/targets.md has the oldest torch for each target."
+        )
+
+
 def register(target: Target) -> None:
-    _FACTORIES[target.name] = lambda: target
+    _FACTORIES[target.name] = _always(target)
     _AMENDMENTS.pop(target.name, None)
 
 

@@ -8,7 +8,8 @@ u lies between 0 and 1. For rows that are centred on zero, it lies between -1 an
 ``low``, which saves a pass over the input and one over the result.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,6 +62,28 @@ class Rows:
         if self.low is not None:
             y = build.op("aten::addcmul_", y, self.low, match.packer.tensor(match.weights[0], "row_sums"))
         return build.op("aten::relu_", y) if match.tail else y
+
+
+def unless_one_row(match: Match, many_rows: Callable[[Match], Value], packed: Value) -> Value:
+    """The result of ``many_rows``, or for a single row that of the fused kernel, whose one range is then
+    the row's. ``packed`` is the weight for that kernel, without the bias."""
+    x = match.node.inputs[0]
+
+    def one_row(build: Builder) -> Value:
+        y = build.op("quantized::linear_dynamic", build.op("aten::detach", x), packed)
+        y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
+        return build.op("aten::relu_", y) if match.tail else y
+
+    needs_ranges = match.build.inline(_needs_ranges, x)
+    return match.build.choose(needs_ranges, lambda build: many_rows(replace(match, build=build)), one_row)
+
+
+def _needs_ranges(x: Tensor) -> bool:
+    if x.dim() < 2 or x.numel() != x.size(-1):
+        return True
+    # The fused kernel takes no inf or NaN, and no scale under 6.1e-5.
+    peak = float(x.abs().max())
+    return not (peak > 0.02 and peak < 1e30)
 
 
 def round_trip(build: Builder, x: Value) -> Value:

@@ -10,6 +10,8 @@ from ..ir import Builder, Node, Value
 from ..numerics import QParams
 from ..planning.evidence import Run
 from ..planning.request import Request, Scheme
+from .costs import Costs
+from .runtime import Version
 
 if TYPE_CHECKING:
     from ..program import Program
@@ -68,7 +70,8 @@ class Target:
     ``before_planning`` reshapes the float graph to suit the kernels, and ``after_lowering`` tidies up.
     A target that ``saturates`` may run where pairs of products are summed in 16 bits. One that does
     not hold levels in quint8 tensors gives its own ``conversions`` to them and from them.
-    ``call_time`` is a static layer's fixed cost in microseconds.
+    ``call_time`` is a static layer's fixed cost in microseconds, and ``costs`` are the others.
+    Its kernels exist from ``oldest_torch`` on, and with ``quantized_dtypes`` they use quint8 or qint8.
     """
 
     name: str
@@ -81,3 +84,6 @@ class Target:
     conversions: tuple[Conversion, Conversion] | None = None
     before_planning: list[Callable[[Program], bool]] = field(default_factory=list)
     after_lowering: list[Callable[[Program], bool]] = field(default_factory=list)
+    costs: Costs = field(default_factory=Costs)
+    oldest_torch: Version = (2, 1)
+    quantized_dtypes: bool = True

@@ -30,6 +30,15 @@ def guard_gradients(program: Program) -> bool:
     return any([_guard(method.body, flow, quantized) for method in program.methods.values()])
 
 
+def unguarded(node: Node) -> Value | None:
+    """The result that a branch guards, if it is one of this pass's."""
+    if node.kind != "prim::If" or not node.inputs[0].made_by("prim::requires_grad") or len(node.outputs) != 1:
+        return None
+    then, otherwise = node.blocks
+    is_guard = any(inner.kind == "aten::heaviside" for inner in then) and not list(otherwise)
+    return otherwise.results[0] if is_guard else None
+
+
 def _guard(body: Block, flow: Flow, quantized: set[Node]) -> bool:
     def is_intact(edge: Edge) -> bool:
         return has_slope(edge) and edge.node not in quantized

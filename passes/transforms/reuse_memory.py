@@ -12,6 +12,7 @@ from ..program import Program
 _UNARY = kinds.aten("relu gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu")
 # A new tensor would be dense, which these views are not, and what follows may rely on that.
 _PASSES_MEMORY_ON = kinds.VIEWS - kinds.aten("expand slice select narrow")
+_FUSED = "quantized::linear_dynamic"
 
 
 def reuse_memory(program: Program) -> bool:
@@ -34,8 +35,10 @@ def _is_spare(value: Value, user: Node) -> bool:
         and value.node.block is user.block
     ):
         user = value.node
-        if user.kind.startswith("onednn::"):
+        if user.kind.startswith("onednn::") or (user.kind == _FUSED and value.node.block.owner):
             return True
+        if user.kind == "prim::If" and len(user.outputs) == 1:
+            return all(_is_spare(block.results[0], block.end) for block in user.blocks)
         written = effects.written_inputs(user)
         if not (written or user.kind in _PASSES_MEMORY_ON):
             return False

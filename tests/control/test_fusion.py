@@ -240,3 +240,12 @@ def test_asking_for_a_shape_never_breaks_a_region(engine, traced):
     ):
         assert ops(result)[kind] == 1
     assert sqnr(model(data[0]), result(data[0])) > 25
+
+
+@needs_engine("x86")
+def test_a_relu_that_the_plan_leaves_alone_is_not_fused():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.ReLU()).eval(), noise(4, 16)
+    config = [Rule("dynamic"), Rule(None, op="relu")]
+    result = jitquant.quantize(model, target="x86", config=config)
+    assert (ops(result)["aten::relu"], ops(result)["quantized::linear_dynamic"]) == (1, 1)
+    assert sqnr(model(x), result(x)) > 30

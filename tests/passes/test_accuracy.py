@@ -136,14 +136,13 @@ def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
     assert gain("smooth_activations", model, data, config=config) > 6
 
 
-def test_a_small_layer_that_smoothing_makes_even_needs_no_range_per_row():
+def test_a_layer_that_smoothing_makes_even_still_spares_a_loud_rows_batch():
     model, data = script(Outliers(residual=False, width=256)), samples(2, 64, 256)
-    results = [
-        jitquant.quantize(model, data, target="portable", skip_passes=skip)
-        for skip in ([], ["smooth_activations"])
-    ]
-    assert [plan_of(result).decisions["linear:linear"].per_row for result in results] == [False, True]
-    assert sqnr(model(data[0]), results[0](data[0])) > 32
+    result = jitquant.quantize(model, data, target="portable")
+    assert plan_of(result).decisions["linear:linear"].per_row
+    x = data[0].clone()
+    x[0, 0, 5] = 1e4
+    assert sqnr(model(x)[1], result(x)[1]) == pytest.approx(sqnr(model(x)[1], result(data[0])[1]), abs=0.5)
 
 
 def test_balance_windows_keeps_each_windows_error_small():

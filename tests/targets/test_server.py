@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import jitquant
 from jitquant import Rule, api, checks, tuning
+from jitquant.extend import Kernel, Trap
 from jitquant.passes.targets import server
 from jitquant.summary import plan_of
 from jitquant.testing import assert_graph
@@ -282,11 +283,87 @@ def test_a_bias_that_broadcasts_is_added_afterwards():
     assert (counts[CONV], counts["aten::linear"]) == (1, 0)
 
 
-def test_a_middling_layer_gets_the_kernel_with_the_least_set_up():
-    (decision,) = plan_of(
-        lowered(nn.Sequential(nn.Linear(256, 256)), samples(32, 256), cost_model=True)
-    ).quantized()
-    assert decision.kernel == "quantized::linear_dynamic" and not decision.per_row
+def test_a_middling_layer_with_one_row_gets_the_kernel_with_the_least_set_up():
+    result = lowered(nn.Sequential(nn.Linear(384, 384)), samples(1, 384), cost_model=True)
+    (decision,) = plan_of(result).quantized()
+    with Watcher() as watcher:
+        result(noise(1, 384))
+    assert decision.per_row and "quantized" in watcher.ops and "onednn" not in watcher.ops
+
+
+@pytest.mark.parametrize("quantized_dtypes", [True, False])
+def test_one_range_for_all_rows_is_what_runs(quantized_dtypes):
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU()), noise(8, 64)
+    x[0] *= 30
+    result = lowered(model, [x], config=[Rule("dynamic")], quantized_dtypes=quantized_dtypes)
+    reference = jitquant.quantize(model, [x], config=[Rule("dynamic")], debug=True)
+    assert sqnr(reference(x)[1:], result(x)[1:]) > 50 and sqnr(model(x)[1:], result(x)[1:]) < 25
+    assert result(x[:0]).shape == (0, 64) and result(x[0]).shape == (64,)
+
+
+def test_a_registered_kernel_is_kept_without_quantized_dtypes():
+    jitquant.extend.register_kernel("server", "linear", Kernel("mine", None, [Trap("it is mine", bool)]))
+    options = {"config": STATIC, "quantized_dtypes": False}
+    result = lowered(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), samples(4, 8), **options)
+    assert plan_of(result).decisions["0:linear"].reason == "it is mine"
+
+
+@pytest.mark.parametrize(
+    ("layer", "seen", "new"),
+    [
+        (lambda: nn.Conv3d(8, 16, 3, padding=1, groups=8), (8, 4, 4, 4), (8, 1, 4, 4)),
+        (lambda: nn.Conv2d(8, 24, 3, (1, 3), groups=8), (8, 9, 9), (8, 8, 5)),
+        (lambda: nn.Conv2d(3, 40, (7, 1), 3, (0, 2), (1, 2)), (3, 20, 20), (3, 17, 1)),
+        (lambda: nn.Conv2d(2, 64, 2, 1, (3, 1), 2), (2, 21, 24), (2, 13, 1)),
+    ],
+)
+def test_onednn_gets_no_multiplier_and_no_window_wholly_in_padding(layer, seen, new):
+    model, x = layer(), torch.rand(2, *new)
+    result = lowered(model, [torch.rand(2, *seen)])
+    (kernel,) = (node for node in jitquant.passes.flatten(result).walk() if node.kind == CONV)
+    if model.groups > 1:
+        assert kernel.const("groups") == model.out_channels
+    else:
+        assert not any(kernel.const("padding"))
+    assert sqnr(model(x), result(x)) > 30
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "too_small"),
+    [
+        (lambda: nn.Conv2d(4, 8, 3), (1, 4, 8, 8), (1, 4, 2, 8)),
+        (lambda: nn.Conv1d(4, 8, 3, 2), (1, 4, 8), (1, 4, 2)),
+        (lambda: nn.Sequential(conv(4, 8), nn.MaxPool2d(2), conv(8, 8)), (1, 4, 8, 8), (1, 4, 8, 1)),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(8, 40)), (3, 2, 4), (3, 2, 2)),
+    ],
+)
+@pytest.mark.parametrize("scheme", ["static", "dynamic-per-row"])
+def test_input_that_float_refuses_is_refused(model, shape, too_small, scheme):
+    model, x = model(), torch.rand(shape)
+    is_linear = any(isinstance(layer, nn.Linear) for layer in model.modules())
+    result = lowered(model, [x], config=[Rule(scheme, op="linear")] if is_linear else [])
+    for bad in (torch.rand(too_small), x.double(), x.byte()):
+        for each in (model, result):
+            with pytest.raises((RuntimeError, torch.jit.Error)):
+                each(bad)
+    assert sqnr(model(x), result(x)) > 30
+
+
+@pytest.mark.parametrize("model", [Residual, lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU())])
+def test_a_result_for_torch_2_7_has_none_of_the_newer_ops(model):
+    model = model()
+    data = samples(2, 3, 8, 8) if isinstance(model, Residual) else samples(2, 3, 8)
+    old, new = lowered(model, data, oldest_torch="2.7.1"), lowered(model, data, oldest_torch="2.8")
+    assert not ops(old)[CONV] and ops(new)[CONV] and torch.equal(old(data[0]), new(data[0]))
+    assert [plan_of(result).oldest_torch for result in (old, new)] == ["2.7", "2.8"]
+
+
+def test_an_older_torch_gets_a_target_that_it_can_load():
+    model = nn.Linear(8, 8)
+    assert plan_of(jitquant.quantize(model, oldest_torch="2.5")).target == "portable"
+    for target, version, cause in [("server", "2.6", "needs torch 2.7"), ("auto", 2.7, "is a string")]:
+        with pytest.raises(jitquant.ConfigError, match=cause):
+            jitquant.quantize(model, target=target, oldest_torch=version)
 
 
 class LargeAndSmall(nn.Module):

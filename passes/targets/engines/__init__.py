@@ -7,6 +7,7 @@ that avoid the faults of every one.
 from ..target import Target
 from ..transposed import rewrite_transposed_convolutions
 from . import convolutions, elementwise, layers, onednn_fusions, spatial, tables
+from .costs import costs_of
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 
@@ -30,6 +31,7 @@ def engine_target(name: str) -> Target:
         kernels,
         engine=None if name == "portable" else name,
         symmetric_weights=name in ("onednn", "portable"),
+        costs=costs_of(engines),
         saturates=name != "qnnpack",
         before_planning=[lambda program: rewrite_transposed_convolutions(program, keep)],
         after_lowering=[onednn_fusions.reuse_dead_residuals] if name == "onednn" else [],

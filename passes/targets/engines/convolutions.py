@@ -1,23 +1,28 @@
 """Convolutions, in forms that avoid each engine's faults."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from ...analysis import features
-from ...ir import Node, Value
+from ...ir import Builder, Node, Value
+from ...numerics import QuantizedWeight
 from ...ops import geometry
 from ...planning.request import Request, Scheme
 from .. import refusals
 from ..match import Match
 from ..reference import RELU
 from ..target import Kernel
-from .layers import pack, relu_suffix
+from . import steady
+from .layers import pack, private_to, relu_suffix
 from .spatial import padded_with_zeros
 
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
-    table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, engines), tails=RELU)}
+    table = {
+        ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), tails=RELU)
+    }
     if name == "qnnpack":
         table["conv_transpose", Scheme.STATIC] = Kernel(
             "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines), tails=RELU
@@ -32,7 +37,7 @@ def has_transposed_kernel(node: Node, request: Request) -> bool:
     )
 
 
-def _conv(engines: frozenset[str], match: Match) -> Value:
+def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
     node, build = match.node, match.build
     axes, windows = geometry.spatial_axes(node), geometry.windows(node)
     stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
@@ -44,22 +49,50 @@ def _conv(engines: frozenset[str], match: Match) -> Value:
     settings = (stride, padding, dilation, groups * multiplier)
     # qnnpack runs a 3-d convolution, but can neither save nor load its packed weight.
     on_load = axes == 3 and "qnnpack" in engines
-    packed = pack(match, engines, f"quantized::conv{axes}d_prepack", *settings, on_load=on_load)
+    is_unsteady = "onednn" in engines and steady.may_change_layout(node)
+    if is_unsteady and name == "x86":
+        is_unsteady, match = False, _for_fbgemm(match)
     op = f"quantized::conv{axes}d{relu_suffix(match)}{'.new' if axes > 1 else ''}"
+
+    def prepacked(build: Builder, op: str, *arguments: object, on_load: bool = False) -> Value:
+        owner = private_to(match, engines)
+        return match.packer.pack(
+            build, f"quantized::{op}_prepack", *arguments, private_to=owner, on_load=on_load
+        )
+
+    def linear(rows: Value, weight: Tensor, bias: Tensor | None) -> Value:
+        packed = prepacked(build, "linear", weight, bias)
+        return build.op(f"quantized::linear{relu_suffix(match)}", rows, packed, *match.output_args)
+
+    def convolve(x: Value, build: Builder, weight: Tensor, bias: Tensor | None) -> Value:
+        packed = prepacked(build, f"conv{axes}d", weight, bias, *settings, on_load=on_load or is_unsteady)
+        return build.op(op, x, packed, *match.output_args)
 
     def kernel(x: Value) -> Value:
         check_input(match, engines, x)
         if multiplier > 1:
-            x = build.inline(_with_channels_repeated, x, multiplier)
+            x = build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
             x = build.inline(padded_with_zeros, x, [side for side in reversed(margins) for _ in range(2)])
+        if is_unsteady and steady.is_pointwise(node):
+            return steady.as_linear(match, x, linear)
+        if is_unsteady:
+            return steady.by_shape(match, x, margins, partial(convolve, x))
+        weight = match.packer.tensor(match.weights[0], "as_qint8")
         if "fbgemm" not in engines or any(margins) or not _can_overrun(node):
-            return build.op(op, x, packed, *match.output_args)
+            return convolve(x, build, weight, match.bias)
         # Zeros beyond the end change none of the results that the volume itself has.
         grown = build.inline(_grown_to, x, [window.span for window in windows])
-        return build.inline(_cropped, build.op(op, grown, packed, *match.output_args), x, stride)
+        return build.inline(_cropped, convolve(grown, build, weight, match.bias), x, stride)
 
     return match.batched(axes + 2, kernel)
+
+
+def _for_fbgemm(match: Match) -> Match:
+    (weight,) = match.weights
+    assert isinstance(weight, QuantizedWeight)
+    moved = match.packer.once((weight, "for fbgemm"), lambda: steady.with_a_zero_point(weight))
+    return replace(match, weights=[moved])
 
 
 def check_input(match: Match, engines: frozenset[str], x: Value) -> None:
@@ -83,7 +116,7 @@ def _check_channels(match: Match, engines: frozenset[str], x: Value) -> bool:
     return match.features == wanted
 
 
-def _with_channels_repeated(x: Tensor, times: int) -> Tensor:
+def with_channels_repeated(x: Tensor, times: int) -> Tensor:
     """With an input channel for each output, a depthwise convolution needs no multiplier."""
     pixels = x.movedim(1, -1)
     return pixels.unsqueeze(-1).expand(list(pixels.size()) + [times]).flatten(-2).movedim(-1, 1)

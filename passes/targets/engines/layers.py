@@ -8,14 +8,15 @@ from torch import Tensor
 
 from ...analysis.features import Features
 from ...bridge import holders, signatures, types
-from ...ir import Constant, Value
+from ...ir import Builder, Constant, Value
 from ...numerics import HalfWeight, QuantizedWeight, Weight
 from ...planning.request import Scheme
 from .. import refusals
 from ..match import Match
 from ..reference import RELU
-from ..rows import Rows
+from ..rows import Rows, unless_one_row
 from ..target import Kernel, Trap
+from .bands import band_by_band
 
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
@@ -42,7 +43,7 @@ def relu_suffix(match: Match) -> str:
     return "_relu" if match.tail else ""
 
 
-def _private_to(match: Match, engines: frozenset[str]) -> Hashable:
+def private_to(match: Match, engines: frozenset[str]) -> Hashable:
     """What a packed weight remembers of its first use: qnnpack the qparams, oneDNN the fused op."""
     if not engines & {"qnnpack", "onednn"}:
         return None
@@ -53,9 +54,9 @@ def _private_to(match: Match, engines: frozenset[str]) -> Hashable:
 def pack(match: Match, engines: frozenset[str], op: str, *settings: object, on_load: bool = False) -> Value:
     """The layer's weight and bias, as the prepack ``op`` packs them."""
     weight = match.packer.tensor(match.weights[0], "as_qint8")
-    private_to = _private_to(match, engines)
+    owner = private_to(match, engines)
     return match.packer.pack(
-        match.build, op, weight, match.bias, *settings, private_to=private_to, on_load=on_load
+        match.build, op, weight, match.bias, *settings, private_to=owner, on_load=on_load
     )
 
 
@@ -70,8 +71,12 @@ def _width(weight: Weight) -> int:
 
 
 def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
-    """A linear kernel, which needs two dimensions or more."""
     _check_width(match, engines, x)
+    return _on_any_rank(match, engines, x, op, *arguments)
+
+
+def _on_any_rank(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
+    """A linear kernel needs two dimensions or more."""
 
     def kernel(matrix: Value) -> Value:
         y = match.build.op(op, matrix, *arguments)
@@ -101,15 +106,19 @@ def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
 
 
 def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
-    if match.features is None:
-        # Dividing by the rows' ranges would make floats of integers.
-        match.build.inline(refusals.check_dtype, match.node.inputs[0], torch.float32)
-    build, rows = match.build, Rows.of(match.build, match.node.inputs[0])
-    weight = match.packer.tensor(match.weights[0], "as_qint8")
-    private_to = "per row" if _private_to(match, engines) else None
-    packed = match.packer.pack(build, "quantized::linear_prepack", weight, None, private_to=private_to)
-    products = _on_rows(match, engines, rows.normalized(build), "quantized::linear_dynamic", packed)
-    return rows.restore(match, products)
+    x, weight = match.node.inputs[0], match.packer.tensor(match.weights[0], "as_qint8")
+    # Dividing by the rows' ranges would make floats of integers.
+    refusals.require_float32(match.build, x)
+    _check_width(match, engines, x)
+    owner = "per row" if private_to(match, engines) else None
+    packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to=owner)
+
+    def many_rows(match: Match) -> Value:
+        rows = Rows.of(match.build, x)
+        unit = rows.normalized(match.build)
+        return rows.restore(match, _on_any_rank(match, engines, unit, "quantized::linear_dynamic", packed))
+
+    return unless_one_row(match, many_rows, packed)
 
 
 def _half_linear(match: Match) -> Value:
@@ -151,19 +160,23 @@ def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     ).output
     arguments["has_biases"] = Constant(True)
     dynamic = {"dtype": torch.qint8, "use_dynamic": True} if node.kind == "aten::lstm" else {}
-    build = match.build
     _check_recurrent_widths(match, engines)
-    if "onednn" not in engines or node.overload != "input":
-        return build.invoke(name, **arguments, **dynamic).outputs
-    # oneDNN fails on an empty batch, so that runs as a batch of one.
-    x, state, axis = node.arg("input"), node.arg("hx"), build.inline(_batch_axis, node.arg("batch_first"))
-    arguments["input"] = build.inline(_never_empty, x, axis)
-    arguments["hx"] = (
-        build.inline(_never_empty, state, 1) if state.is_tensor else build.inline(_none_empty, state)
-    )
-    y, *states = build.invoke(name, **arguments, **dynamic).outputs
-    size = build.op("aten::size.int", x, axis)
-    return [build.op("aten::narrow", t, at, 0, size) for t, at in [(y, axis), *((s, 1) for s in states)]]
+
+    def kernel(build: Builder, x: Value) -> list[Value]:
+        given = arguments | {signature.arguments[0].name: x}
+        if "onednn" not in engines or node.overload != "input":
+            return build.invoke(name, **given, **dynamic).outputs
+        # oneDNN fails on an empty batch, so that runs as a batch of one.
+        state, axis = node.arg("hx"), build.inline(_batch_axis, node.arg("batch_first"))
+        given["input"] = build.inline(_never_empty, x, axis)
+        given["hx"] = (
+            build.inline(_never_empty, state, 1) if state.is_tensor else build.inline(_none_empty, state)
+        )
+        y, *states = build.invoke(name, **given, **dynamic).outputs
+        size = build.op("aten::size.int", x, axis)
+        return [build.op("aten::narrow", t, at, 0, size) for t, at in [(y, axis), *((s, 1) for s in states)]]
+
+    return band_by_band(match, kernel)
 
 
 def _check_recurrent_widths(match: Match, engines: frozenset[str]) -> None:
@@ -209,4 +222,4 @@ def _cell(engines: frozenset[str], match: Match) -> list[Value]:
         biases.append(_zero_bias(weight) if node.const(name) is None else node.const(name))
         packs.append(match.packer.pack(match.build, *_prepack_op(match, weight), biases[-1]))
     op = f"quantized::quantized_{node.kind.removeprefix('aten::')}_dynamic"
-    return match.build.invoke(op, *node.inputs[:2], *packs, *biases).outputs
+    return band_by_band(match, lambda build, x: build.invoke(op, x, node.inputs[1], *packs, *biases).outputs)

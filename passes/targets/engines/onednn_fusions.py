@@ -16,6 +16,7 @@ from ..fusions import with_fusion
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
 from .convolutions import check_input
+from .steady import may_change_layout
 
 _SUMS = ("quantized::conv2d_add", "quantized::conv2d_add_relu")
 
@@ -29,6 +30,7 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
         Trap("the convolution's result is broadcast", _is_broadcast),
         Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node)),
         Trap("it is depthwise with a multiplier", lambda op: geometry.has_channel_multiplier(op.node)),
+        Trap("it would reorder its weight slowly at other shapes", lambda op: may_change_layout(op.node)),
     ]
     for tail in (("add",), ("add", "relu")):
         conv = with_fusion(conv, tail, _conv_with_sum, traps)

@@ -12,9 +12,14 @@ from ...planning.request import Scheme
 from ...transforms.merge_linears import merge_linears
 from ...transforms.reuse_memory import reuse_memory
 from ...transforms.share_ranges import share_concatenated_ranges
+from ..costs import Costs
 from ..engines import engine_target
+from ..engines.costs import onednn_slow_path
+from ..runtime import THIS_TORCH, Runtime
 from ..target import Target
-from . import convolution, levels, linear, movement, residuals
+from . import convolution, levels, linear, matmul, movement, onednn, residuals
+
+OLDEST_TORCH = (2, 7)
 
 _BORROWED = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
 
@@ -25,25 +30,29 @@ def is_available() -> bool:
     )
 
 
-def server_target(quantized_dtypes: bool = True) -> Target:
-    """Without ``quantized_dtypes`` the result neither holds nor creates a quint8 or qint8 tensor."""
+def server_target(runtime: Runtime = THIS_TORCH) -> Target:
     if not is_available():
         raise ConfigError('The server target needs torch with oneDNN on x86-64. Use "portable" or "qnnpack".')
     portable, fbgemm = engine_target("portable"), engine_target("fbgemm")
     borrowed = {
         (name, scheme): kernel
         for (name, scheme), kernel in portable.kernels.items()
-        if name in _BORROWED and (quantized_dtypes or scheme is not Scheme.DYNAMIC)
+        if name in _BORROWED and (runtime.quantized_dtypes or scheme is not Scheme.DYNAMIC)
     }
     halves = {key: kernel for key, kernel in fbgemm.kernels.items() if key[1] is Scheme.FLOAT16}
-    per_tensor = portable.kernels["linear", Scheme.DYNAMIC] if quantized_dtypes else None
+    per_tensor = portable.kernels["linear", Scheme.DYNAMIC] if runtime.quantized_dtypes else None
+    kernel, oldest = (onednn.SINCE_2_8, (2, 8)) if runtime.has((2, 8)) else (onednn.SINCE_2_7, OLDEST_TORCH)
+    layers = {**convolution.kernels(kernel), **linear.kernels(kernel, per_tensor)}
     return Target(
         "server",
-        {**borrowed, **halves, **convolution.kernels(), **linear.kernels(per_tensor), **movement.kernels()},
+        {**borrowed, **halves, **layers, **movement.kernels()},
         engine="x86",
         call_time=50.0,
         symmetric_weights=True,
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
-        after_lowering=[residuals.reuse_residuals, reuse_memory],
+        after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul],
         conversions=(levels.quantize, levels.dequantize),
+        costs=Costs(slow_path=onednn_slow_path),
+        oldest_torch=oldest,
+        quantized_dtypes=runtime.quantized_dtypes,
     )

@@ -1,19 +1,25 @@
 """Convolutions, and batch norm as a depthwise one."""
 
+from functools import partial
+
 import torch
 
 from ...ir import Builder, Value
+from ...ops import geometry
 from ...planning.request import Scheme
 from ...transforms.layout import CHANNELS_LAST
+from .. import refusals
+from ..engines.convolutions import with_channels_repeated
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
 from . import residuals
-from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, convolve, parts_of
+from .levels import check_source
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
 
 _FEW_CHANNELS = 4
 
 
-def kernels() -> dict[tuple[str, Scheme], Kernel]:
+def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
     conv_traps = [
         ASYMMETRIC,
         CURVES_NEED_IMAGES,
@@ -21,11 +27,11 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
     ]
     images_only = Trap("only a batch of images is normalized in 8 bits", lambda op: op.rank != 4)
     tails = (("add", "relu"), ("add",), *ACTIVATION_TAILS)
-    label = "onednn::qconv_pointwise"
+    convolution, batch_norm = partial(_convolution, onednn), partial(_batch_norm, onednn)
     return {
-        ("conv", Scheme.STATIC): Kernel(label, _convolution, conv_traps, tails, float_output=True),
+        ("conv", Scheme.STATIC): Kernel(onednn.op, convolution, conv_traps, tails, float_output=True),
         ("batch_norm", Scheme.STATIC): Kernel(
-            label, _batch_norm, [images_only], ACTIVATION_TAILS, float_output=True
+            onednn.op, batch_norm, [images_only], ACTIVATION_TAILS, float_output=True
         ),
     }
 
@@ -38,15 +44,20 @@ def _cannot_sum(op: Candidate) -> bool:
     return needs_clamp or not is_image or not residuals.same_shape(*op.tail[0].inputs[:2])
 
 
-def _convolution(match: Match) -> Value:
-    axes, operand = int(match.node.kind[-2]), match.inputs[0].qparams
+def _convolution(onednn: OneDNN, match: Match) -> Value:
+    node, operand = match.node, match.inputs[0].qparams
+    axes, (levels, scale, bias) = geometry.spatial_axes(node), parts_of(match)
     stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
-    margins, padding = (padding, [0] * axes) if operand.zero_point else ([0] * axes, padding)
-    filter_ = Filter(*parts_of(match), stride, padding, dilation, match.node.const("groups")).on(operand)
-    shape = _typical_shape(match, margins)
+    margins, groups = [0] * axes, node.const("groups")
+    if operand.zero_point or geometry.can_miss_input(node):
+        margins, padding = padding, margins
+    multiplier = len(levels) // groups if geometry.has_channel_multiplier(node) else 1
+    filter_ = Filter(levels, scale, bias, stride, padding, dilation, groups * multiplier).on(operand)
+    shape = match.usual_shape(margins) if multiplier == 1 else None
     residual = match.inputs[1] if len(match.inputs) > 1 else None
     activation = next((node for node in match.tail if node.kind != "aten::add"), None)
 
+    check_source(match.x)
     entry = match.x.made_by("aten::quantize_per_tensor")
     # The rank is proved only for the convolution's own block.
     is_image = entry is not None and entry.block is match.node.block and match.rank == 4
@@ -57,13 +68,23 @@ def _convolution(match: Match) -> Value:
         )
 
     def kernel(x: Value) -> Value:
+        _check_sizes(match, x)
+        if multiplier > 1:
+            x = match.build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
             sides = [margin for margin in reversed(margins) for _ in range(2)]
             x = match.build.op("aten::constant_pad_nd", x, sides, operand.zero_point)
-        y = convolve(match, x, filter_, shape, activation, match.output, residual)
+        weight = packed(match, x, filter_, shape)
+        y = onednn.convolve(match, x, filter_, weight, activation, match.output, residual)
         return match.build.inline(_as_sequence, y) if axes == 1 else y
 
     return match.batched(axes + 2, kernel)
+
+
+def _check_sizes(match: Match, x: Value) -> None:
+    """oneDNN gives an empty result for an input that is too small."""
+    least = [window.least_input for window in geometry.windows(match.node)]
+    refusals.require_sizes(match.build, x, [size if size > 1 else 0 for size in least])
 
 
 def _as_sequence(y: torch.Tensor) -> torch.Tensor:
@@ -71,19 +92,12 @@ def _as_sequence(y: torch.Tensor) -> torch.Tensor:
     return y.flatten(2)
 
 
-def _typical_shape(match: Match, margins: list[int]) -> list[int] | None:
-    """On some CPUs the best weight layout depends on the input's shape. Any other shape works too."""
-    if match.run is None or len(match.run.input_shape) != len(margins) + 2 or 0 in match.run.input_shape:
-        return None
-    batch, channels, *sizes = match.run.input_shape
-    return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
-
-
-def _batch_norm(match: Match) -> Value:
+def _batch_norm(onednn: OneDNN, match: Match) -> Value:
     names = ("weight", "bias", "running_mean", "running_var", "eps")
     gamma, beta, mean, variance, eps = map(match.node.const, names)
     gain = torch.rsqrt(variance.double() + eps) * (1 if gamma is None else gamma)
     bias = (0 if beta is None else beta) - mean * gain
     ones = match.packer.once(("identity", len(gain)), lambda: torch.ones(len(gain), 1, dtype=torch.int8))
     filter_ = Filter.pointwise(ones, gain, bias, len(gain)).on(match.inputs[0].qparams)
-    return convolve(match, match.x, filter_, None, next(iter(match.tail), None), match.output)
+    weight, activation = packed(match, match.x, filter_), next(iter(match.tail), None)
+    return onednn.convolve(match, match.x, filter_, weight, activation, match.output)

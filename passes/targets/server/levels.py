@@ -4,6 +4,7 @@ import torch
 
 from ...ir import Builder, Value
 from ...numerics import LEVELS, QParams
+from .. import refusals
 
 
 def quantize(build: Builder, x: Value, qparams: QParams) -> Value:
@@ -16,6 +17,12 @@ def quantize(build: Builder, x: Value, qparams: QParams) -> Value:
     else:
         scaled = build.op("aten::add.Tensor", offset, x, alpha=gain)
     return truncate(build, build.op("aten::clamp_", scaled, 0, LEVELS))
+
+
+def check_source(levels: Value) -> None:
+    """If a layer's input is about to be quantized, refuse the dtypes that ``quantize`` would promote."""
+    if rounding := levels.made_by("aten::quantize_per_tensor"):
+        refusals.require_float32(Builder(rounding), rounding.inputs[0])
 
 
 def truncate(build: Builder, x: Value) -> Value:

@@ -1,67 +1,104 @@
-"""Linear layers, as 1x1 convolutions over a column of rows. That beats both libraries' own GEMMs."""
+"""Linear layers, as 1x1 convolutions over a column of rows, which beat both libraries' GEMMs on AVX2."""
 
-import math
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from ...bridge import signatures, types
 from ...ir import Value
+from ...numerics import LEVELS, QParams
 from ...planning.request import Scheme
+from .. import refusals
 from ..match import Match
 from ..reference import RELU
-from ..rows import Rows
+from ..rows import Rows, unless_one_row
 from ..target import Kernel
-from . import levels
-from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, convolve, parts_of
+from . import levels, weights
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, OneDNN, packed, parts_of
+
+_PLAIN_LEVELS = QParams(1.0, 0)
 
 
-def kernels(per_tensor: Kernel | None) -> dict[tuple[str, Scheme], Kernel]:
-    label, tails = "onednn::qconv_pointwise", (*ACTIVATION_TAILS, ("gelu",))
+def kernels(onednn: OneDNN, fused: Kernel | None) -> dict[tuple[str, Scheme], Kernel]:
+    """``fused`` is fbgemm's dynamic kernel, if the result may use quantized dtypes."""
+    static, dynamic = partial(_static, onednn), partial(_dynamic, onednn, fused)
+    tails = (*ACTIVATION_TAILS, ("gelu",))
     return {
-        ("linear", Scheme.STATIC): Kernel(label, _static, [ASYMMETRIC], tails, float_output=True),
-        ("linear", Scheme.DYNAMIC): Kernel(label, partial(_dynamic, per_tensor), [ASYMMETRIC], RELU),
+        ("linear", Scheme.STATIC): Kernel(onednn.op, static, [ASYMMETRIC], tails, float_output=True),
+        ("linear", Scheme.DYNAMIC): Kernel(onednn.op, dynamic, [ASYMMETRIC], RELU),
     }
 
 
-def _static(match: Match) -> Value:
+def _static(onednn: OneDNN, match: Match) -> Value:
+    levels.check_source(match.x)
     filter_ = Filter.pointwise(*parts_of(match)).on(match.inputs[0].qparams)
     activation = next(iter(match.tail), None)
     if activation is not None and activation.kind == "aten::gelu":
         return _with_gelu(match, filter_, activation.const("approximate"))
     image = match.build.inline(_as_image, match.x)
-    y = convolve(match, image, filter_, _typical_shape(match), activation, match.output)
+    y = onednn.convolve(match, image, filter_, packed(match, image, filter_), activation, match.output)
     return match.build.inline(_as_rows, y, match.x)
 
 
 def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
     """Only oneDNN's matmul has GELU as a post-op."""
     build, matrix = match.build, parts_of(match)[0]
-    packed = match.packer.pack(build, "onednn::qlinear_prepack", matrix, None)
-    weight = (packed, filter_.gain.float(), torch.zeros(len(matrix), dtype=torch.int64), filter_.bias.float())
+    weight = match.packer.pack(build, "onednn::qlinear_prepack", matrix, None)
+    layer = (weight, filter_.gain.float(), torch.zeros(len(matrix), dtype=torch.int64), filter_.bias.float())
     rounding = (*match.output_args, None) if match.output else (1.0, 0, torch.float32)
     flat = build.inline(_as_matrix, match.x)
-    y = build.op("onednn::qlinear_pointwise", flat, 1.0, 0, *weight, *rounding, "gelu", [], approximation)
+    y = build.op("onednn::qlinear_pointwise", flat, 1.0, 0, *layer, *rounding, "gelu", [], approximation)
     return build.inline(_shaped_like, y, match.x)
 
 
-def _dynamic(per_tensor: Kernel | None, match: Match) -> Value:
-    """With one range for all rows, fbgemm's fused kernel is faster than quantizing op by op."""
-    if per_tensor is not None and not match.request.per_row:
-        result = per_tensor.emit(match)
+def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
+    """Where one range will do, fbgemm's fused kernel is faster than quantizing op by op."""
+    if fused is not None and not match.request.per_row:
+        result = fused.emit(match)
         assert isinstance(result, Value)
         return result
+    build = match.build
+    refusals.require_float32(build, match.node.inputs[0])
+    if fused is None:
+        return (_per_row if match.request.per_row else _per_tensor)(onednn, None, match)
+    holder = match.packer.hold(build, weights.Dynamic, match.packer.tensor(match.weights[0], "as_qint8"))
+    prepack = signatures.find("quantized::linear_prepack")
+    assert prepack is not None
+    for_one_row = build.attribute(holder, "for_one_row", prepack.returns[0].type)
+    return unless_one_row(match, partial(_per_row, onednn, holder), for_one_row)
+
+
+def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
+    rows = Rows.of(match.build, match.node.inputs[0])
+    rounded = levels.truncate(match.build, _levels_and_a_half(match, rows))
+    return rows.restore(match, _products(onednn, holder, match, rounded, rows.qparams))
+
+
+def _per_tensor(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
+    build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
+    chosen = build.inline(_choose_qparams, x, match.request.reduce_range)
+    scale, zero_point = build.node("prim::TupleUnpack", [chosen], [types.FLOAT, types.INT]).outputs
+    scaled = build.op("aten::clamp_", build.inline(_in_steps_and_a_half, x, scale, zero_point), 0, LEVELS)
+    y = _products(onednn, holder, match, levels.truncate(build, scaled), _PLAIN_LEVELS)
+    y = build.op("aten::sub_.Tensor", y, match.packer.tensor(match.weights[0], "row_sums"), alpha=zero_point)
+    y = build.op("aten::mul_.Scalar", y, scale)
+    y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
+    return build.op("aten::relu_", y) if match.tail else y
+
+
+def _products(onednn: OneDNN, holder: Value | None, match: Match, rows: Value, qparams: QParams) -> Value:
+    """Rows of levels times the weight, in float and without the bias."""
     build, (matrix, scale, _) = match.build, parts_of(match)
-    rows = Rows.of(build, match.node.inputs[0])
-    image = build.inline(_as_image, levels.truncate(build, _levels_and_a_half(match, rows, matrix.shape[1])))
-    filter_ = Filter.pointwise(matrix, scale, torch.zeros(len(matrix))).on(rows.qparams)
-    y = convolve(match, image, filter_, _typical_shape(match))
-    return rows.restore(match, build.inline(_as_rows, y, rows.x))
+    filter_ = Filter.pointwise(matrix, scale, torch.zeros(len(matrix))).on(qparams)
+    image = build.inline(_as_image, rows)
+    weight = build.attribute(holder, "packed", types.TENSOR) if holder else packed(match, image, filter_)
+    return build.inline(_as_rows, onednn.convolve(match, image, filter_, weight), rows)
 
 
-def _levels_and_a_half(match: Match, rows: Rows, width: int) -> Value:
+def _levels_and_a_half(match: Match, rows: Rows) -> Value:
     """Torch vectorizes an op only if at most one operand is constant along the row."""
-    build, step = match.build, rows.qparams.scale
+    build, step, width = match.build, rows.qparams.scale, parts_of(match)[0].shape[1]
     if rows.low is None:
         middle = match.packer.once(
             ("middle", width), lambda: torch.full([width], rows.qparams.zero_point + 0.5)
@@ -75,11 +112,12 @@ def _levels_and_a_half(match: Match, rows: Rows, width: int) -> Value:
     )
 
 
-def _typical_shape(match: Match) -> list[int] | None:
-    if match.run is None or not match.run.elements:
-        return None
-    *leading, width = match.run.input_shape
-    return [1, width, math.prod(leading), 1]
+def _choose_qparams(x: Tensor, reduce_range: bool) -> tuple[float, int]:
+    return torch._choose_qparams_per_tensor(x, reduce_range) if x.numel() > 0 else (1.0, 0)
+
+
+def _in_steps_and_a_half(x: Tensor, scale: float, zero_point: int) -> Tensor:
+    return x.mul(1 / scale).add_(zero_point + 0.5)
 
 
 def _as_image(x: Tensor) -> Tensor:

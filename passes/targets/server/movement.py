@@ -1,7 +1,9 @@
 """Ops that only pick or move levels, and so need no arithmetic."""
 
 from ...ir import Builder, Value
+from ...ops import geometry
 from ...planning.request import Scheme
+from .. import refusals
 from ..engines.elementwise import same_op
 from ..match import Match
 from ..target import Candidate, Kernel, Trap
@@ -44,40 +46,36 @@ def _cat(match: Match) -> Value:
     return match.build.op("aten::cat", parts, match.node.arg("dim"))
 
 
-def _windows(op: Match | Candidate) -> list[tuple[int, int, int, int]]:
-    """The size, stride, padding and dilation on each axis."""
-    axes = int(op.node.kind[-2])
-    size, stride, padding, dilation = map(op.node.const, ("kernel_size", "stride", "padding", "dilation"))
-    settings = [
-        values * axes if len(values) == 1 else values for values in (size, stride or size, padding, dilation)
-    ]
-    return list(zip(*settings, strict=True))
-
-
 def _is_awkward(op: Candidate) -> bool:
     rounds_up = op.node.const("ceil_mode")
     return any(
-        size > _WIDEST_WINDOW or (rounds_up and dilation * (size - 1) + 1 < padding + stride)
-        for size, stride, padding, dilation in _windows(op)
+        window.size > _WIDEST_WINDOW or (rounds_up and window.span < window.padding + window.stride)
+        for window in geometry.windows(op.node)
     )
 
 
 def _max_pool(match: Match) -> Value:
     """Torch cannot pool channels-last uint8, so take maxima of shifted slices, axis by axis."""
-    build, x, windows = match.build, match.x, _windows(match)
-    overhang = match.node.const("ceil_mode")
-    sides = [side for _, stride, pad, _ in reversed(windows) for side in (pad, pad + overhang * (stride - 1))]
+    build, x, windows = match.build, match.x, geometry.windows(match.node)
+    overhangs = [match.node.const("ceil_mode") * (window.stride - 1) for window in windows]
+    # Slices of an input that is too small would be empty.
+    least = [window.least_input - overhang for window, overhang in zip(windows, overhangs, strict=True)]
+    refusals.require_sizes(build, x, [size if size > 1 else 0 for size in least])
+    sides: list[int] = []
+    for window, overhang in zip(windows, overhangs, strict=True):
+        sides = [window.padding, window.padding + overhang, *sides]
     if any(sides):
         x = build.op("aten::constant_pad_nd", x, sides, 0)
-    for axis, (size, stride, _, dilation) in enumerate(windows, -len(windows)):
-        x = _running_maximum(build, x, axis, size, stride, dilation)
+    for axis, window in enumerate(windows, -len(windows)):
+        x = _running_maximum(build, x, axis, window)
     return x
 
 
-def _running_maximum(build: Builder, x: Value, axis: int, size: int, stride: int, dilation: int) -> Value:
+def _running_maximum(build: Builder, x: Value, axis: int, window: geometry.Window) -> Value:
+    starts = range(0, window.span, window.dilation)
     result, *others = (
-        build.op("aten::slice.Tensor", x, axis, tap * dilation, (tap + 1 - size) * dilation or None, stride)
-        for tap in range(size)
+        build.op("aten::slice.Tensor", x, axis, start, start + 1 - window.span or None, window.stride)
+        for start in starts
     )
     for other in others:
         result = build.op("aten::maximum", result, other)

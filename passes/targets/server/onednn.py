@@ -9,6 +9,7 @@ per-channel gain and the bias. With levels q, weight levels w, and an output of 
 A convolution that pads would pad with level 0 rather than z, so its input is padded beforehand.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,12 +23,11 @@ from ...planning.request import Request
 from ...transforms.layout import CHANNELS_LAST
 from ..match import Match, Operand
 from ..target import Trap
+from . import weights
 
 ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
 
 _CURVES = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
-# By the number of spatial axes.
-_POST_OPS = {1: ("none", "relu"), 2: ("none", "relu", "hardtanh", *_CURVES.values()), 3: ("none",)}
 
 
 def _is_symmetric(request: Request) -> bool:
@@ -61,6 +61,14 @@ class Filter:
     ) -> "Filter":
         return cls(levels[:, :, None, None], gain, bias, [1, 1], [0, 0], [1, 1], groups)
 
+    @property
+    def geometry(self) -> weights.Geometry:
+        return self.stride, self.padding, self.dilation, self.groups
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and self.levels[0, 0].numel() == 1 and not any(self.padding)
+
     def on(self, operand: QParams) -> "Filter":
         """This filter of real values, as one of the operand's levels."""
         gain = self.gain * operand.scale
@@ -80,52 +88,72 @@ def parts_of(match: Match) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return weight.levels, weight.scale.double().expand(channels), bias.double()
 
 
-def convolve(
-    match: Match,
-    x: Value,
-    filter_: Filter,
-    typical_shape: list[int] | None,
-    activation: Node | None = None,
-    output: QParams | None = None,
-    residual: Operand | None = None,
-) -> Value:
-    """Apply a filter of levels, add ``residual``, then ``activation``. Without ``output`` it gives floats."""
-    post_op, limits, rounding = "none", list[float](), (1.0, 0)
-    if activation is not None and activation.kind in _CURVES:
-        post_op = _CURVES[activation.kind]
-        rounding = (output.scale, output.zero_point) if output else rounding
-    else:
-        if residual is not None:
-            offset = residual.qparams.scale * residual.qparams.zero_point
-            filter_ = replace(filter_, bias=filter_.bias - offset)
-        filter_ = filter_.into(output) if output else filter_
-        post_op, limits = _clamp(activation, output)
+def packed(match: Match, x: Value, filter_: Filter, typical_shape: list[int] | None = None) -> Value:
+    """The filter's weight, in a layout that suits ``x`` or is quickly made to."""
+    build, packer, levels = match.build, match.packer, filter_.levels
+    if not weights.may_change_layout(levels, filter_.groups):
+        unit_scales = packer.once(("ones", len(levels)), lambda: torch.ones(len(levels)))
+        arguments = (levels, unit_scales, 1.0, 0, *filter_.geometry, typical_shape)
+        return packer.pack(build, "onednn::qconv_prepack", *arguments)
+    if filter_.is_pointwise:
+        holder = packer.hold(build, weights.Pointwise, levels, filter_.geometry)
+        return build.attribute(holder, "packed", types.TENSOR)
+    holder = packer.hold(build, weights.Windowed, levels, filter_.geometry, typical_shape)
+    return build.call_method(holder, "for_shape", [build.op("aten::size", x)], types.TENSOR)
 
-    build, channels = match.build, len(filter_.levels)
-    clamps_afterwards = post_op not in _POST_OPS[len(filter_.stride)]
-    if clamps_afterwards:
-        post_op, limits = "none", []
-    geometry = (filter_.stride, filter_.padding, filter_.dilation, filter_.groups)
-    unit_scales = match.packer.once(("ones", channels), lambda: torch.ones(channels))
-    zero_points = match.packer.once(("zeros", channels), lambda: torch.zeros(channels, dtype=torch.int64))
-    packed = match.packer.pack(
-        build, "onednn::qconv_prepack", filter_.levels, unit_scales, 1.0, 0, *geometry, typical_shape
-    )
-    arguments = build.node("prim::ListConstruct", limits, [types.OPTIONAL_NUMBERS]).output
-    weight = (x, 1.0, 0, packed, filter_.gain.float(), zero_points)
-    settings = (filter_.bias.float(), *geometry, *rounding, None if output else torch.float32)
-    if residual is None:
-        y = build.op("onednn::qconv_pointwise", *weight, *settings, post_op, arguments, "")
-        return (
-            build.op("aten::clamp_", y, *clamp_limits(activation, output))
-            if activation and clamps_afterwards
-            else y
-        )
-    assert output is not None and post_op == "none"
-    # The kernel overwrites the residual. ``reuse_residuals`` drops the copy where that is safe.
-    accumulator = build.op("aten::clone", residual.value, memory_format=CHANNELS_LAST[4])
-    summing = (residual.qparams.scale / output.scale, 0, "sum", 1.0, post_op, arguments, "")
-    return build.op("onednn::qconv2d_pointwise.binary", *weight, accumulator, *settings, *summing)
+
+@dataclass(frozen=True)
+class OneDNN:
+    """The kernel as one version of torch has it. ``post_ops`` are keyed by the number of spatial axes."""
+
+    op: str
+    post_ops: Mapping[int, tuple[str, ...]]
+
+    def convolve(
+        self,
+        match: Match,
+        x: Value,
+        filter_: Filter,
+        weight: Value,
+        activation: Node | None = None,
+        output: QParams | None = None,
+        residual: Operand | None = None,
+    ) -> Value:
+        """Apply a filter of levels, add ``residual``, then ``activation``. No ``output`` means floats."""
+        post_op, limits, rounding = "none", list[float](), (1.0, 0)
+        if activation is not None and activation.kind in _CURVES:
+            post_op = _CURVES[activation.kind]
+            rounding = (output.scale, output.zero_point) if output else rounding
+        else:
+            if residual is not None:
+                offset = residual.qparams.scale * residual.qparams.zero_point
+                filter_ = replace(filter_, bias=filter_.bias - offset)
+            filter_ = filter_.into(output) if output else filter_
+            post_op, limits = _clamp(activation, output)
+
+        build, channels = match.build, len(filter_.levels)
+        clamps_afterwards = post_op not in self.post_ops[len(filter_.stride)]
+        if clamps_afterwards:
+            post_op, limits = "none", []
+        zero_points = match.packer.once(("zeros", channels), lambda: torch.zeros(channels, dtype=torch.int64))
+        arguments = build.node("prim::ListConstruct", limits, [types.OPTIONAL_NUMBERS]).output
+        operands = (x, 1.0, 0, weight, filter_.gain.float(), zero_points)
+        settings = (filter_.bias.float(), *filter_.geometry, *rounding, None if output else torch.float32)
+        if residual is None:
+            y = build.op(self.op, *operands, *settings, post_op, arguments, "")
+            if activation and clamps_afterwards:
+                return build.op("aten::clamp_", y, *clamp_limits(activation, output))
+            return y
+        assert output is not None and post_op == "none"
+        # The kernel overwrites the residual. ``reuse_residuals`` drops the copy where that is safe.
+        accumulator = build.op("aten::clone", residual.value, memory_format=CHANNELS_LAST[4])
+        summing = (residual.qparams.scale / output.scale, 0, "sum", 1.0, post_op, arguments, "")
+        return build.op("onednn::qconv2d_pointwise.binary", *operands, accumulator, *settings, *summing)
+
+
+_ON_IMAGES = ("none", "relu", "hardtanh", *_CURVES.values())
+SINCE_2_8 = OneDNN("onednn::qconv_pointwise", {1: ("none", "relu"), 2: _ON_IMAGES, 3: ("none",)})
+SINCE_2_7 = OneDNN("onednn::qconv2d_pointwise", {1: ("none",), 2: _ON_IMAGES, 3: ("none",)})
 
 
 def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:

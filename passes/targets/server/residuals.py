@@ -1,11 +1,12 @@
 """What makes oneDNN's in-place residual sum safe: equal shapes, and a residual that is dead afterwards."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...analysis import effects
 from ...bridge import signatures
-from ...ir import Node, Value
+from ...ir import Builder, Node, Value
 from ...ops import kinds
 from ...program import Program
 from ...transforms.pooled_convolutions import keeps_shape, pooled_from
@@ -112,7 +113,18 @@ def reuse_residuals(program: Program) -> bool:
             # These give new tensors too, but not always channels-last ones.
             copy.kind, copy.signature = "aten::contiguous", signatures.find("aten::contiguous")
             changed = True
-    return changed
+    return _keep_copies_apart(program) or changed
+
+
+def _keep_copies_apart(program: Program) -> bool:
+    """Older torches, to which the sum is pure, would merge equal copies. An idle write stops that."""
+    sums = [node for node in program.walk() if node.kind == _BINARY and node.has_arg("qaccum")]
+    copies = {node: copy for node in sums if (copy := node.arg("qaccum").made_by("aten::clone"))}
+    counts = Counter(copy.inputs[0] for copy in copies.values())
+    twins = [node for node, copy in copies.items() if counts[copy.inputs[0]] > 1]
+    for node in twins:
+        node.set_arg("qaccum", Builder(node).op("aten::requires_grad_", node.arg("qaccum"), False))
+    return bool(twins)
 
 
 def _only_reads(user: Node) -> bool:

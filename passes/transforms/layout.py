@@ -41,6 +41,9 @@ def preserve_layout(program: Program) -> bool:
     }
     if not static:
         return False
+    # The shuffle after a rewritten convolution decides its layout, even if the convolution gives floats.
+    steps = (node.name for node in program.walk() if is_rewrite_step(node))
+    static |= {name for name in steps if name.rpartition("/")[0] in static}
     aliases = Aliases(program)
     for node in program.walk():
         relaxed = _RELAXED.get((node.kind, node.overload))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from sources import convs, define, linears
-from support import batch_norm, noise, ops, python, reload, samples, saved, script, sqnr
+from support import EVERY_LAYER, batch_norm, noise, ops, python, reload, samples, saved, script, sqnr
 from torch import Tensor, nn
 
 import jitquant
@@ -44,7 +44,7 @@ def test_a_weight_that_calls_and_methods_share_is_stored_once(layer, target):
             return self.a(self.step(x) * 3.0)
     """
     model, inputs = define(source, a=layer), samples(1, WIDE, WIDE, count=2)
-    quantized = jitquant.quantize(model, {"forward": inputs, "step": inputs}, target=target, cost_model=False)
+    quantized = jitquant.quantize(model, {"forward": inputs, "step": inputs}, target=target, **EVERY_LAYER)
     assert plan_of(quantized).quantized_share("weight_bytes") == 1
     assert len(saved(quantized)) < 0.35 * len(saved(model))
     assert sqnr(model(inputs[0]), reload(quantized)(inputs[0])) > 25

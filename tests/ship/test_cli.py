@@ -124,7 +124,7 @@ def test_exports(run):
     run(f"{QUANTIZE} -o q.pt --target qnnpack")
     content = run("export q.pt -o q.ptl --operators ops.yaml")
     assert Path("ops.yaml").read_text().splitlines() == [f"- {name}" for name in content["operators"]]
-    assert "quantized::linear" in content["operators"]
+    assert "quantized::linear_dynamic" in content["operators"]
     assert run(f"{QUANTIZE} -o direct.ptl")["explanation"]["target"] == "qnnpack"
     assert run("inspect direct.ptl")["target"] == "qnnpack"
     run(f"{QUANTIZE} -o direct.onnx")

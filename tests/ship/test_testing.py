@@ -29,9 +29,7 @@ forward(%0):
   %7 = aten::dequantize(%6)
   %8 = aten::dequantize(qint8[4, 32])
   %9 = aten::linear(%7, %8, float32[4])
-  %10 = aten::quantize_per_tensor(%9, <scale>, <zero_point>, 13)
-  %11 = aten::dequantize(%10)
-  return %11
+  return %9
 """,
     )
 

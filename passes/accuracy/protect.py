@@ -34,6 +34,7 @@ def protect_ranges(program: Program) -> bool:
         growth.growing_values(program),
         parts.unequal_parts(program, flow),
         channels.uneven_channels(program, flow),
+        scores.faint_sigmoids(program),
     ):
         changed |= _apply(findings, program)
     return changed

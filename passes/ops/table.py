@@ -18,6 +18,8 @@ _ENTRIES: dict[tuple[str, str], Op] = {}
 # A result must have this many steps to itself. A range of 4 bits has 15.
 _FEWEST_STEPS = 14
 _TANH_STEP = 2 / 256
+# Adding a number may make the steps this many times coarser.
+_MOST_COARSENING = 8
 
 
 def register(entry: Op) -> None:
@@ -137,6 +139,11 @@ def _average_fits(node: Node, operand: QParams) -> bool:
     return bool(size <= divisor <= 2 * size)
 
 
+def _offset_fits(node: Node, operand: QParams) -> bool:
+    """A range includes zero, so a large offset stretches it."""
+    return _chosen_by_kernel(node, operand).scale <= _MOST_COARSENING * operand.scale
+
+
 def _tanh_fits(node: Node, operand: QParams) -> bool:
     lowest, highest = map(math.tanh, operand.limits)
     return highest - lowest >= 2 * _FEWEST_STEPS * _TANH_STEP
@@ -209,7 +216,7 @@ for _entry in (
     ),
     Op("add", aten("add"), ("Tensor",), Worth.IF_AVAILABLE, (0, 1), refusal=_add),
     Op("mul", aten("mul"), ("Tensor",), Worth.IF_AVAILABLE, (0, 1)),
-    Op("add_scalar", aten("add"), ("Scalar",), derive=_chosen_by_kernel, refusal=_add),
+    Op("add_scalar", aten("add"), ("Scalar",), derive=_chosen_by_kernel, refusal=_add, fits=_offset_fits),
     Op("mul_scalar", aten("mul"), ("Scalar",), derive=_chosen_by_kernel, refusal=_scalar),
     Op("cat", aten("cat"), worth=Worth.IF_AVAILABLE),
     Op("stack", aten("stack"), worth=Worth.IF_AVAILABLE),

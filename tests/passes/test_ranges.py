@@ -110,6 +110,12 @@ def test_coordinates_at_a_larger_size(name, target):
     assert "a:conv2d" in schemes(result)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_sum_over_a_larger_image(target):
+    model, x = Net(lambda m, x: m.c(m.a(x).relu().sum((2, 3), keepdim=True)).relu()), noise(2, 8, 12, 48)
+    assert sqnr(model(x), quantized(model, samples(*SHAPE), target)(x)) > 35
+
+
 def test_coordinates_that_are_normalized_stay_in_8_bits():
     def wiring(m, x):
         y = m.a(x).relu()
@@ -146,6 +152,15 @@ def test_a_qconfig_or_an_activation_lets_a_last_layer_round():
     assert all(plan_of(result).decisions["0:linear"].output for result in (covered, activated))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_scores_that_are_all_low_stay_apart(target):
+    model, data = Net(lambda m, x: m.a(x).sigmoid()), samples(*SHAPE)
+    model.a.bias.data -= 7
+    result = quantized(model, data, target)
+    assert sqnr(model(data[0]), result(data[0])) > 30
+    assert "a:conv2d" in schemes(result)
+
+
 POLES = {
     "clamp": lambda y: F.max_pool2d(y, 2).clamp(min=1e-5).log(),
     "pooled after": lambda y: F.avg_pool2d(y.clamp(min=1e-5), 2).log10(),
@@ -162,6 +177,12 @@ def test_a_floor_survives(name, route):
     result = quantized(model, data, route)
     assert result(data[0]).isfinite().all()
     assert "a:conv2d" in schemes(result)
+
+
+@pytest.mark.parametrize("route", [*TARGETS, "drop-in"])
+def test_a_floor_that_is_returned_survives(route):
+    data = samples(*SHAPE)
+    assert quantized(Net(lambda m, x: m.a(x).clamp(min=1e-5).flatten(1)), data, route)(data[0]).min() > 0
 
 
 class Spectrum(nn.Module):
@@ -201,6 +222,7 @@ LEAVERS = {
     "steep slope": lambda y: F.leaky_relu(y, 4.0),
     "negative slope": lambda y: F.max_pool2d(F.leaky_relu(y, -4.0), 2),
     "far clamp": lambda y: F.max_pool2d(y, 2).clamp(5.0, 6.0),
+    "offset": lambda y: (y + 200).sin(),
     "faint tanh": lambda y: (y * 0.01).tanh() * 100,
 }
 
@@ -224,7 +246,7 @@ def inverted_residual(curve, gains, shifts=0.0):
     return model
 
 
-@pytest.mark.parametrize("curve", [nn.Hardswish, nn.SiLU])
+@pytest.mark.parametrize("curve", [nn.Hardswish, nn.SiLU, lambda: nn.PReLU(init=1e-3)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_uneven_channels_survive_a_curve(curve, target):
     data, even = samples(*SHAPE), torch.ones(32)

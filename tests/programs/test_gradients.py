@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support import drop_in, noise, ops, reload, samples, script, sqnr
+from support import drop_in, feed, noise, ops, reload, samples, script, sqnr
 from torch import Tensor, nn
 from torch.jit.mobile import _load_for_lite_interpreter
 
@@ -55,6 +55,18 @@ def test_what_a_program_differentiates_stays_float(kind, target):
     layers = [decision for decision in plan_of(result).decisions.values() if decision.kind == "aten::linear"]
     assert all((layer.scheme == "float") == layer.path.startswith("potential") for layer in layers)
     assert "gradient" in plan_of(result).decisions["potential.0:linear"].reason
+
+
+def test_a_program_that_differentiates_can_be_calibrated():
+    model, data = Forces().eval(), samples(4, 16)
+    prepared = jitquant.prepare(model)
+    feed(prepared, data)
+    result = jitquant.quantize(prepared, cost_model=False)
+    assert sqnr(model(data[0]), result(data[0])) > 30
+    assert {decision.path.partition(".")[0] for decision in plan_of(result).quantized()} == {
+        "before",
+        "after",
+    }
 
 
 class Residual(nn.Module):

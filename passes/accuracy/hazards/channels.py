@@ -20,7 +20,7 @@ from .findings import LAYERS, Findings, only_moves
 
 _LEAST_SQNR = 25.0
 _REASON = "its channels are too uneven for one range"
-_CURVES = kinds.aten("hardswish silu gelu mish elu")
+_CURVES = kinds.aten("hardswish silu gelu mish elu selu celu prelu softplus")
 _STOPS_EQUALIZING = _CURVES | kinds.aten("mul slice narrow select chunk split split_with_sizes unbind")
 # An average over a whole image is left out, as it averages the rounding away too.
 _BETWEEN_LAYERS = (

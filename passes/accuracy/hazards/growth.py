@@ -21,7 +21,6 @@ _REASON = "its values grow with the size of the input"
 _SIZES = kinds.aten("size numel len") | {"prim::shape"}
 _POSITIONS = kinds.aten("argmax argmin argsort nonzero argwhere")
 _GIVES_POSITIONS_TOO = kinds.aten("max min topk sort")
-_RUNNING_SUMS = kinds.aten("cumsum")
 _BOUNDED = kinds.aten(
     "sin cos tanh sigmoid hardsigmoid softmax erf sign atan atan2 hardtanh remainder fmod log log2 log10 "
     "layer_norm group_norm instance_norm rms_norm eq ne lt le gt ge embedding embedding_bag one_hot "
@@ -85,7 +84,7 @@ def _degree(node: Node, degrees: dict[Value, float]) -> float:
         return 1.0
     if kind in _BOUNDED or not inputs or _is_clamped(node):
         return 0.0
-    if kind in _RUNNING_SUMS:
+    if kind == "aten::cumsum" or _sums_an_image(node):
         return inputs[0] + 1
     if kind == "aten::mul":
         return inputs[0] + inputs[1]
@@ -107,6 +106,12 @@ def _degree(node: Node, degrees: dict[Value, float]) -> float:
 
 def _holds_tensors(value: Value) -> bool:
     return any(map(types.is_tensor, types.parts(value.type)))
+
+
+def _sums_an_image(node: Node) -> bool:
+    """A sum over one axis may be over features, whose number is fixed."""
+    axes = node.const("dim") if node.kind == "aten::sum" and node.has_arg("dim") else None
+    return isinstance(axes, list) and len(axes) > 1
 
 
 def _is_clamped(node: Node) -> bool:

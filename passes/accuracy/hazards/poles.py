@@ -14,6 +14,7 @@ from .findings import LAYERS, Findings, only_moves
 
 # Values that are at most this many times the least of them stay several steps away from zero.
 _SAFE_SPREAD = 32.0
+_TINY_FLOOR = 0.01
 
 _LOGS = kinds.aten("log log2 log10 log1p logit special_logit atanh")
 _SQUASHES = kinds.aten("sigmoid hardsigmoid tanh")
@@ -89,7 +90,15 @@ def floors(program: Program, flow: Flow) -> Findings:
     floored = flow.after((value for value in near if _is_floor(value.node)), passes) & near
     findings = Findings()
     findings.keep_unrounded(floored, "rounding could take its result to zero before a log, root or division")
+    results = [value for method in program.methods.values() for value in method.body.results]
+    returned = filter(_has_a_tiny_floor, flow.before(results, only_moves))
+    findings.keep_unrounded(returned, "rounding would take its floor to zero, and the caller may count on it")
     return findings
+
+
+def _has_a_tiny_floor(value: Value) -> bool:
+    low = constant(value.node.inputs[1]) if value.node.kind in _CLAMPS else None
+    return isinstance(low, float) and 0 < low < _TINY_FLOOR
 
 
 def _is_floor(node: Node) -> bool:

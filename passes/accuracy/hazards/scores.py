@@ -1,13 +1,16 @@
-"""Finds a model's last layers. Rounding their results would clip all its best scores to one value."""
+"""Finds the scores that rounding would merge: a last layer's best, and a sigmoid's if all are low."""
 
 from ...analysis.flow import Edge, Flow, has_slope
 from ...ir import Node
 from ...ops import kinds, table
+from ...planning.evidence import result_key
 from ...program import Program
 from .findings import LAYERS, Findings, only_moves
 
 _ACTIVATIONS = kinds.ACTIVATIONS - {"aten::softmax"} | kinds.aten("prelu selu celu softplus clamp_min")
 _SUMMARIES = kinds.ADAPTIVE_POOLS | kinds.aten("mean softmax log_softmax")
+# Below this a sigmoid has under 12 of its 256 fixed steps.
+_LOW_LOGIT = -3.0
 
 
 def last_layers(program: Program, flow: Flow) -> Findings:
@@ -28,6 +31,17 @@ def last_layers(program: Program, flow: Flow) -> Findings:
     findings.keep_unrounded(
         flow.after(scores, _is_plain) & unactivated, "rounding its result would clip the model's best scores"
     )
+    return findings
+
+
+def faint_sigmoids(program: Program) -> Findings:
+    """The sigmoids whose operand calibration only saw far below zero."""
+    findings = Findings()
+    for node in program.walk():
+        if node.kind == "aten::sigmoid":
+            profile = program.evidence.profiles.get(result_key(node.inputs[0].node.name))
+            if profile is not None and profile.high.max() < _LOW_LOGIT:
+                findings.unrounded[node] = "its results are too near zero for its fixed range"
     return findings
 
 

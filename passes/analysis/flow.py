@@ -124,7 +124,7 @@ def _through_state(nodes: list[Node]) -> Iterator[Edge]:
             reads[node.attrs["path"]].append(node.output)
     for node in nodes:
         if node.kind == SET_STATE:
-            yield from (Edge(node.inputs[0], node, read) for read in reads[node.attrs["path"]])
+            yield from (Edge(node.inputs[0], node, read) for read in reads.get(node.attrs["path"], ()))
     # A write through one read of an attribute shows in the others.
     for first, *others in reads.values():
         for other in others:

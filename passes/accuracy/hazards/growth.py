@@ -52,7 +52,7 @@ def growing_values(program: Program) -> Findings:
             # A range for each row would still be shared by the coordinates and what they are joined to.
             is_joined = any(base.node.kind == "aten::cat" for base in bases(node.inputs[0]))
             (findings.exact if is_joined else findings.unranged)[node] = _REASON
-        elif any(degrees[value] > 0 for value in node.outputs):
+        elif any(degrees[value] > 0 for value in node.outputs if value.users):
             findings.unrounded[node] = _REASON
     return findings
 

@@ -109,7 +109,7 @@ def _upsample(match: Match) -> Value:
     match = match.on(strides.unambiguous(match, match.x))
     node, build = match.node, match.build
     if "nearest" not in node.kind:
-        return match.repeat(node, match.x).output
+        return _bilinear(match)
     # The kernel takes a shortcut whenever the size doubles, which is wrong for a factor such as 2.1.
     tests = [_test_whole(build, factors) for factors in node.inputs[2:]]
     if node.kind.endswith("3d"):
@@ -118,6 +118,26 @@ def _upsample(match: Match) -> Value:
     if all(test is True for test in tests):
         return _nearest(match)
     return match.guarded(build.op("aten::all.bool", list(map(build.value, tests))), _nearest)
+
+
+def _bilinear(match: Match) -> Value:
+    """Along an axis that keeps its size the float op ignores the factor, and the kernel does not."""
+    y = match.repeat(match.node, match.x).output
+    if match.node.const("align_corners") is True or not any(map(_may_keep_size, match.node.inputs[3:])):
+        return y
+    return match.guarded(match.build.inline(_resizes_both_axes, y, match.x), lambda _: y)
+
+
+def _may_keep_size(factors: Value) -> bool:
+    """Whether an optional scale factor, or a list of them, may enlarge by less than one position."""
+    data = constant(factors)
+    if data is ... or data is None:
+        return data is ...
+    return any(1 < factor < 2 for factor in (data if isinstance(data, list) else [data]))
+
+
+def _resizes_both_axes(y: Tensor, x: Tensor) -> bool:
+    return y.size(2) != x.size(2) and y.size(3) != x.size(3)
 
 
 def _test_whole(build: Builder, factors: Value) -> Value | bool:

@@ -92,6 +92,10 @@ class QuantizedWeight:
         tensor: torch.Tensor = made
         return tensor
 
+    def as_unscaled_qint8(self) -> torch.Tensor:
+        """The levels of a symmetric weight, with a scale of 1."""
+        return QuantizedWeight(self.levels, torch.ones(1), torch.zeros(1), None).as_qint8()
+
 
 @dataclass(frozen=True, eq=False)
 class HalfWeight:

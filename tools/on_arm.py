@@ -24,8 +24,8 @@ from jitquant.testing import sqnr
 
 # Other kernels round some values the other way, so the results differ but must be as accurate.
 DECIBELS_ALLOWED = 3.0
-# On Arm, oneDNN's dynamic kernels go wrong when the number of rows changes; see docs/deployment.md.
-KNOWN_FAULTS = {("lstm_tagger", "onednn"), ("uncalibrated", "onednn")}
+# On Arm, oneDNN's recurrent kernels go wrong when the number of rows changes; see docs/deployment.md.
+KNOWN_FAULTS = {("lstm_tagger", "onednn")}
 
 RUN_THERE = """
 import platform, sys, torch

@@ -64,13 +64,21 @@ class Rows:
         return build.op("aten::relu_", y) if match.tail else y
 
 
-def unless_one_row(match: Match, many_rows: Callable[[Match], Value], packed: Value) -> Value:
+def scaled(build: Builder, products: Value, scales: Tensor | None) -> Value:
+    """The products, times any channel scales that were kept out of the kernel."""
+    return products if scales is None else build.op("aten::mul_.Tensor", products, scales)
+
+
+def unless_one_row(
+    match: Match, many_rows: Callable[[Match], Value], packed: Value, scales: Tensor | None = None
+) -> Value:
     """The result of ``many_rows``, or for a single row that of the fused kernel, whose one range is then
-    the row's. ``packed`` is the weight for that kernel, without the bias."""
+    the row's. ``packed`` is the weight for that kernel, without the bias and ``scales``."""
     x = match.node.inputs[0]
 
     def one_row(build: Builder) -> Value:
         y = build.op("quantized::linear_dynamic", build.op("aten::detach", x), packed)
+        y = scaled(build, y, scales)
         y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
         return build.op("aten::relu_", y) if match.tail else y
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from ship.networks import cnn, mlp
-from support import feed, needs_engine, samples, sqnr
+from support import feed, needs_engine, noise, samples, sqnr
 
 import jitquant
 from jitquant import models
+from jitquant.passes import flatten
 
 QNNPACK = 2
 DYNAMIC = {"": jitquant.default_dynamic_qconfig}
@@ -73,7 +74,7 @@ def test_reading_a_result_needs_no_engine_at_the_start(selected, tmp_path):
     selected.clear()
     assert jitquant.compare(model, path, inputs).sqnr > 20
     selected.clear()
-    assert "quantized::linear" in jitquant.export_mobile(path, tmp_path / "q.ptl", inputs).operators
+    assert "quantized::add_relu" in jitquant.export_mobile(path, tmp_path / "q.ptl", inputs).operators
 
 
 def test_a_file_is_synced_while_writable_and_renamed_once_closed(tmp_path, monkeypatch):
@@ -100,3 +101,20 @@ def test_a_full_scratch_folder_does_not_stop_quantizing(monkeypatch):
     monkeypatch.setattr(torch.jit, "save", lambda *_: pytest.fail("torch would abort on this disk"))
     model, inputs = mlp(), samples(8, 16)
     assert sqnr(model(inputs[0]), jitquant.quantize(model, inputs, cost_model=False)(inputs[0])) > 20
+
+
+@needs_engine("fbgemm")
+@pytest.mark.parametrize("scheme", ["dynamic", "dynamic-per-row"])
+def test_portable_keeps_channel_scales_out_of_the_dynamic_kernel(scheme):
+    """On Arm, oneDNN would misapply them."""
+    model = mlp()
+    portable, plain = (
+        jitquant.quantize(model, target=target, config=[jitquant.Rule(scheme)], cost_model=False)
+        for target in ("portable", "fbgemm")
+    )
+    packs = [
+        slot.value for slot in flatten(portable).state.values() if isinstance(slot.value, torch.ScriptObject)
+    ]
+    assert [pack.unpack()[0].qscheme() for pack in packs] == [torch.per_tensor_affine] * 2
+    for x in (noise(8, 16), noise(1, 16)):
+        assert sqnr(plain(x), portable(x)) > 60

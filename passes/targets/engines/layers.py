@@ -14,7 +14,7 @@ from ...planning.request import Scheme
 from .. import refusals
 from ..match import Match
 from ..reference import RELU
-from ..rows import Rows, unless_one_row
+from ..rows import Rows, scaled, unless_one_row
 from ..target import Kernel, Trap
 from .bands import band_by_band
 
@@ -100,13 +100,37 @@ def _linear(engines: frozenset[str], match: Match) -> Value:
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
     if match.request.per_row:
         return _linear_per_row(engines, match)
+    if (scales := _scales_to_apply_afterwards(engines, match.weights[0])) is not None:
+        return _linear_scaled_afterwards(engines, match, scales)
     packed = pack(match, engines, "quantized::linear_prepack")
     op = f"quantized::linear{relu_suffix(match)}_dynamic"
     return _on_rows(match, engines, match.node.inputs[0], op, packed, match.request.reduce_range)
 
 
+def _scales_to_apply_afterwards(engines: frozenset[str], weight: Weight) -> Tensor | None:
+    """The channels' scales, if the kernel must not be given them.
+
+    On Arm, oneDNN's dynamic kernel gets them wrong once the number of rows changes. Torch starts with
+    that engine there, and a result for every engine is loaded under it.
+    """
+    if engines >= {"onednn", "qnnpack"} and isinstance(weight, QuantizedWeight) and weight.axis is not None:
+        return weight.scale
+    return None
+
+
+def _linear_scaled_afterwards(engines: frozenset[str], match: Match, scales: Tensor) -> Value:
+    build, weight = match.build, match.packer.tensor(match.weights[0], "as_unscaled_qint8")
+    packed = match.packer.pack(build, "quantized::linear_prepack", weight, None)
+    x, reduce_range = match.node.inputs[0], match.request.reduce_range
+    products = _on_rows(match, engines, x, "quantized::linear_dynamic", packed, reduce_range)
+    y = scaled(build, products, scales)
+    y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
+    return build.op("aten::relu_", y) if match.tail else y
+
+
 def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
-    x, weight = match.node.inputs[0], match.packer.tensor(match.weights[0], "as_qint8")
+    x, scales = match.node.inputs[0], _scales_to_apply_afterwards(engines, match.weights[0])
+    weight = match.packer.tensor(match.weights[0], "as_qint8" if scales is None else "as_unscaled_qint8")
     # Dividing by the rows' ranges would make floats of integers.
     refusals.require_float32(match.build, x)
     _check_width(match, engines, x)
@@ -116,9 +140,10 @@ def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
     def many_rows(match: Match) -> Value:
         rows = Rows.of(match.build, x)
         unit = rows.normalized(match.build)
-        return rows.restore(match, _on_any_rank(match, engines, unit, "quantized::linear_dynamic", packed))
+        products = _on_any_rank(match, engines, unit, "quantized::linear_dynamic", packed)
+        return rows.restore(match, scaled(match.build, products, scales))
 
-    return unless_one_row(match, many_rows, packed)
+    return unless_one_row(match, many_rows, packed, scales)
 
 
 def _half_linear(match: Match) -> Value:

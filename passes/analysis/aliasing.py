@@ -23,7 +23,8 @@ class Aliases:
         self._parents: dict[Hashable, Hashable] = {}
         self._tensor_writes: list[Hashable] = []
         self._container_writes: list[Hashable] = []
-        self._reshapes: list[Hashable] = []
+        self._resizes: list[Hashable] = []
+        self._handed_out: list[Hashable] = []
         self._escapes: list[Hashable] = [_ARGUMENTS]
         self.assigned = set(program.preserved)
         for path, slot in program.state.items():
@@ -37,7 +38,8 @@ class Aliases:
                 self._visit(node)
         self._written_tensors = {self._find(key) for key in self._tensor_writes}
         self._written_containers = {self._find(key) for key in self._container_writes}
-        self._reshaped = {self._find(key) for key in self._reshapes}
+        self._resized = {self._find(key) for key in self._resizes}
+        self._reshaped = self._resized | {self._find(key) for key in self._handed_out}
         self._escaping = {self._find(key) for key in self._escapes}
 
     def is_written(self, value: Value) -> bool:
@@ -55,6 +57,10 @@ class Aliases:
     def is_reshaped(self, tensor: Value) -> bool:
         """Whether the tensor's sizes or strides may change after it is defined."""
         return tensor not in self._parents or self._find(tensor) in self._reshaped
+
+    def is_resized(self, tensor: Value) -> bool:
+        """``is_reshaped``, taking a call or a custom op to reshape only what its schema says it writes."""
+        return tensor not in self._parents or self._find(tensor) in self._resized
 
     def escapes(self, value: Value) -> bool:
         """Whether the caller or the model's state may hold on to the value's memory."""
@@ -89,7 +95,8 @@ class Aliases:
             self._container_writes += touched
             if node.kind != "prim::SetAttr":
                 self._tensor_writes += touched
-                self._reshapes += touched
+                self._handed_out += touched
+                self._resizes += _mutable(effects.written_inputs(node))
         else:
             self._visit_op(node, outputs)
 
@@ -101,7 +108,7 @@ class Aliases:
             if value.is_tensor or node.kind.startswith("aten::_foreach"):
                 self._tensor_writes.append(value)
             if value.is_tensor and effects.may_reshape(node):
-                self._reshapes.append(value)
+                self._resizes.append(value)
         if not outputs or effects.returns_fresh_tensors(node):
             return
         sources: Iterable[Value] = node.inputs

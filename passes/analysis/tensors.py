@@ -2,9 +2,10 @@
 
 Each tensor's property is a known value or that of an earlier tensor, its root. An op that insists
 on a value, as a convolution does on its weight's dtype, settles the root for its own block.
+Nothing is known of the shape of a tensor that is reshaped in place.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ import torch
 from ..bridge import types
 from ..ir import Block, Constant, Node, Value, constant
 from ..ops import kinds
+from .aliasing import Aliases
 
-_GIVES_AXES = kinds.SPATIAL | kinds.NORMS | kinds.WEIGHTED | kinds.aten("cat stack flatten unsqueeze")
+GIVES_AXES = kinds.SPATIAL | kinds.NORMS | kinds.aten("linear embedding cat stack flatten unsqueeze")
 
 
 class _Property:
@@ -43,7 +45,8 @@ class _Property:
 class TensorFacts:
     """Facts learnt from the nodes visited so far, in program order."""
 
-    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+    def __init__(self, aliases: Aliases, nodes: Iterable[Node] = ()) -> None:
+        self._aliases = aliases
         self._ranks = _Property()
         self._dtypes = _Property()
         self._widths = _Property()
@@ -79,84 +82,174 @@ class TensorFacts:
         return dtype
 
     def same_dtype(self, first: Value, second: Value, at: Node) -> bool:
-        terms = [self.dtype(value, at) or self._dtypes.term(value, at) for value in (first, second)]
-        return bool(terms[0] == terms[1])
+        return bool(self.dtype_term(first, at) == self.dtype_term(second, at))
+
+    def dtype_term(self, value: Value, at: Node) -> torch.dtype | Value:
+        """The dtype, or else the earliest tensor that has the same one."""
+        return self.dtype(value, at) or self._dtypes.root(value)
+
+    def rank_term(self, value: Value, at: Node) -> int | Value | None:
+        """The rank, or else the earliest tensor that has the same one. That of a number is 0."""
+        if not types.is_mutable(value.type):
+            return 0
+        if not value.is_tensor or self._is_resized(value):
+            return None
+        rank = self.rank(value, at)
+        return self.rank_root(value) if rank is None else rank
 
     def visit(self, node: Node) -> None:
         if checked := _required_number(node):
             self._learn(*checked, node)
-        if not node.inputs or not node.outputs or not node.outputs[0].is_tensor:
+        if not node.inputs or not node.outputs or not node.outputs[0].is_tensor or node.has_arg("out"):
             return
         if node.rank is not None:
-            self._ranks.settle(node.inputs[0], node, node.rank)
-        kind = kinds.functional(node.kind)
-        if (rank := self._result_rank(kind, node)) is not None:
-            self._ranks.terms[node.outputs[0]] = rank
-        if kind in _GIVES_AXES or (
-            kind in kinds.BROADCASTING and any(self.least_rank(x, node) for x in node.inputs if x.is_tensor)
-        ):
-            self._has_axes.settle(self.rank_root(node.outputs[0]), node, True)
-        if (dtype := self._result_dtype(kind, node)) is not None:
+            self._settle(self._ranks, node.inputs[0], node, node.rank)
+        if not self._is_resized(node.outputs[0]):
+            self._infer_rank(node)
+        self._infer_dtype(node)
+
+    def _infer_rank(self, node: Node) -> None:
+        kind, result = kinds.functional(node.kind), node.outputs[0]
+        if kind in RANK_RULES and (rank := RANK_RULES[kind](self, node)) is not None:
+            self._ranks.terms[result] = rank
+        if self._gives_axes(kind, node):
+            self._has_axes.settle(self.rank_root(result), node, True)
+
+    def _gives_axes(self, kind: str, node: Node) -> bool:
+        if kind in kinds.BROADCASTING:
+            return any(self.least_rank(x, node) for x in node.inputs if x.is_tensor)
+        return kind in GIVES_AXES and (kind != "aten::linear" or _has_matrix(self, node))
+
+    def _infer_dtype(self, node: Node) -> None:
+        first, dtype = node.inputs[0], None
+        if _is_in_place(node):
+            dtype = self.dtype_term(first, node)
+        elif node.kind in DTYPE_RULES and first.is_tensor:
+            dtype = DTYPE_RULES[node.kind](self, node)
+        if dtype is not None:
             self._dtypes.terms[node.outputs[0]] = dtype
+            if node.kind in kinds.WEIGHTED:
+                self._dtypes.settle(first, node, dtype)
 
     def _learn(self, measure: Value, number: int, check: Node) -> None:
         source = measure.node
         if source.kind == "aten::dim":
-            self._ranks.settle(source.inputs[0], check, number)
+            self._settle(self._ranks, source.inputs[0], check, number)
         elif source.kind == "prim::ListUnpack" and measure is source.outputs[-1]:
             if (size := source.inputs[0].made_by("aten::size")) and size.output.users == [source]:
-                self._widths.settle(size.inputs[0], check, number)
+                self._settle(self._widths, size.inputs[0], check, number)
 
-    def _rank_term(self, value: Value, at: Node) -> Any:
-        if not value.is_tensor:
-            return 0
-        return self.rank(value, at) if isinstance(value, Constant) else self._ranks.term(value, at)
+    def _settle(self, shapes: _Property, value: Value, at: Node, fact: int) -> None:
+        if not self._is_resized(value):
+            shapes.settle(value, at, fact)
 
-    def _result_rank(self, kind: str, node: Node) -> Any:
-        first = node.inputs[0]
-        if kind in ("aten::cat", "aten::stack") and (items := first.made_by("prim::ListConstruct")):
-            ranks = {self._rank_term(item, node) for item in items.inputs}
-            unedited = len(ranks) == 1 and all(u.kind == kind for u in first.users)
-            return ranks.pop() if unedited and kind == "aten::cat" else None
-        if not first.is_tensor:
-            return None
-        term = self._rank_term(first, node)
-        if kind in kinds.KEEPS_RANK or (kind == "aten::mean" and _const(node, "keepdim") is True):
-            return term
-        if kind in kinds.BROADCASTING and len(node.inputs) > 1:
-            other = self._rank_term(node.inputs[1], node)
-            if other == 0 or other == term:
-                return term
-            return max(term, other) if isinstance(term, int) and isinstance(other, int) else None
-        if kind in ("aten::view", "aten::reshape", "aten::expand", "aten::permute"):
-            return _length(node.inputs[1])
-        if kind == "aten::flatten" and _const(node, "end_dim") == -1:
-            start = _const(node, "start_dim")
-            return start + 1 if isinstance(start, int) and start >= 0 else None
-        if kind == "aten::unsqueeze" and isinstance(term, int):
-            return term + 1
+    def _is_resized(self, value: Value) -> bool:
+        return not isinstance(value, Constant) and self._aliases.is_resized(value)
+
+
+# A rule gives a property of a node's first result, or a tensor that has the same one, or None.
+Rule = Callable[[TensorFacts, Node], Any]
+
+
+def _same_rank(facts: TensorFacts, node: Node) -> int | Value | None:
+    return facts.rank_term(node.inputs[0], node)
+
+
+def _broadcast_rank(facts: TensorFacts, node: Node) -> int | Value | None:
+    terms = {facts.rank_term(operand, node) for operand in node.inputs} - {0}
+    known = [term for term in terms if isinstance(term, int)]
+    if len(known) == len(terms):
+        return max(known, default=0)
+    return terms.pop() if len(terms) == 1 else None
+
+
+def _linear_rank(facts: TensorFacts, node: Node) -> int | Value | None:
+    """A vector as the weight takes an axis away."""
+    return _same_rank(facts, node) if _has_matrix(facts, node) else None
+
+
+def _joined_rank(facts: TensorFacts, node: Node) -> int | Value | None:
+    """All must agree, as ``cat`` passes over an empty vector."""
+    items = node.inputs[0].made_by("prim::ListConstruct")
+    if items is None or any(user.kind != node.kind for user in items.output.users):
         return None
+    terms = {facts.rank_term(item, node) for item in items.inputs}
+    return terms.pop() if len(terms) == 1 else None
 
-    def _result_dtype(self, kind: str, node: Node) -> Any:
-        first = node.inputs[0]
-        if kind in kinds.WEIGHTED and isinstance(weight := _const(node, "weight"), torch.Tensor):
-            if kind != "aten::embedding":
-                self._dtypes.settle(first, node, weight.dtype)
-            return weight.dtype
-        if not first.is_tensor:
-            return None
-        if kind == "aten::to" and isinstance(code := _const(node, "dtype"), int):
-            return types.dtype_of_code(code)
-        dtype = self.dtype(first, node)
-        if kind != node.kind or kind in kinds.KEEPS_DTYPE:
-            return dtype or self._dtypes.term(first, node)
-        if dtype is None or not dtype.is_floating_point:
-            return None
-        if kind in kinds.BROADCASTING:
-            other = node.inputs[1]
-            return dtype if types.is_number(other.type) or self.dtype(other, node) == dtype else None
-        is_plain_mean = kind == "aten::mean" and _const(node, "dtype") is None
-        return dtype if kind in kinds.ACTIVATIONS or is_plain_mean else None
+
+def _mean_rank(facts: TensorFacts, node: Node) -> int | Value | None:
+    return _same_rank(facts, node) if _const(node, "keepdim") is True else None
+
+
+def _listed_rank(facts: TensorFacts, node: Node) -> int | None:
+    sizes = node.inputs[1]
+    if isinstance(data := constant(sizes), list):
+        return len(data)
+    items = sizes.made_by("prim::ListConstruct")
+    return len(items.inputs) if items and len(sizes.users) == 1 else None
+
+
+def _flattened_rank(facts: TensorFacts, node: Node) -> int | None:
+    start = _const(node, "start_dim")
+    return start + 1 if _const(node, "end_dim") == -1 and isinstance(start, int) and start >= 0 else None
+
+
+def _unsqueezed_rank(facts: TensorFacts, node: Node) -> int | None:
+    rank = facts.rank(node.inputs[0], node)
+    return None if rank is None else rank + 1
+
+
+def _same_dtype(facts: TensorFacts, node: Node) -> torch.dtype | Value | None:
+    """Unless the op is told another."""
+    if node.has_arg("dtype") and node.const("dtype") is not None:
+        return _given_dtype(facts, node)
+    return facts.dtype_term(node.inputs[0], node)
+
+
+def _given_dtype(facts: TensorFacts, node: Node) -> torch.dtype | None:
+    code = _const(node, "dtype")
+    return types.dtype_of_code(code) if isinstance(code, int) else None
+
+
+def _float_dtype(facts: TensorFacts, node: Node) -> torch.dtype | None:
+    """A float stays as it is beside real numbers and tensors of its own dtype. Others may be promoted."""
+    dtype = _same_dtype(facts, node)
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        return None
+    others = [operand for operand in node.inputs[1:] if types.may_promote(operand.type)]
+    return dtype if all(facts.dtype(operand, node) == dtype for operand in others) else None
+
+
+def _weight_dtype(facts: TensorFacts, node: Node) -> torch.dtype | None:
+    weight = node.const("weight")
+    return weight.dtype if isinstance(weight, torch.Tensor) else None
+
+
+RANK_RULES: dict[str, Rule] = {
+    **dict.fromkeys(kinds.KEEPS_RANK, _same_rank),
+    **dict.fromkeys(kinds.BROADCASTING | {"aten::clamp"}, _broadcast_rank),
+    **dict.fromkeys(kinds.aten("view reshape expand permute"), _listed_rank),
+    "aten::linear": _linear_rank,
+    "aten::cat": _joined_rank,
+    "aten::mean": _mean_rank,
+    "aten::flatten": _flattened_rank,
+    "aten::unsqueeze": _unsqueezed_rank,
+}
+DTYPE_RULES: dict[str, Rule] = {
+    **dict.fromkeys(kinds.ACTIVATIONS | kinds.BROADCASTING | {"aten::mean"}, _float_dtype),
+    **dict.fromkeys(kinds.KEEPS_DTYPE, _same_dtype),
+    **dict.fromkeys(kinds.WEIGHTED, _weight_dtype),
+    "aten::to": _given_dtype,
+}
+
+
+def _is_in_place(node: Node) -> bool:
+    is_torchs = node.kind.startswith("aten::") and node.inputs[0].is_tensor
+    return is_torchs and kinds.functional(node.kind) != node.kind
+
+
+def _has_matrix(facts: TensorFacts, linear: Node) -> bool:
+    return facts.rank(linear.arg("weight"), linear) == 2
 
 
 def _required_number(node: Node) -> tuple[Value, int] | None:
@@ -172,10 +265,3 @@ def _required_number(node: Node) -> tuple[Value, int] | None:
 
 def _const(node: Node, name: str) -> Any:
     return node.const(name) if node.has_arg(name) else ...
-
-
-def _length(sizes: Value) -> int | None:
-    if isinstance(data := constant(sizes), list):
-        return len(data)
-    items = sizes.made_by("prim::ListConstruct")
-    return len(items.inputs) if items and len(sizes.users) == 1 else None

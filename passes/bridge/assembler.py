@@ -18,7 +18,7 @@ import torch
 from torch.jit import _recursive, _state
 
 from ..ir.graph import Block, Constant
-from . import types
+from . import reader, types
 from .signatures import REQUIRED, Signature
 from .writer import GraphWriter
 
@@ -119,12 +119,13 @@ def memory_of(data: Any) -> set[int]:
 
 
 def identity(data: Any) -> Hashable:
-    """A key that is equal for two views of the same elements, and for equal plain values."""
+    """A key that is equal for two views of the same elements, and for equal plain values of one type."""
     if isinstance(data, torch.Tensor) and data.layout == torch.strided and not data.is_quantized:
-        return (data.data_ptr(), data.dtype, tuple(data.shape), data.stride())
+        return (data.data_ptr(), data.dtype, tuple(data.shape), data.stride(), data.is_conj(), data.is_neg())
     if isinstance(data, list | tuple):
-        return tuple(map(identity, data))
-    return data if data is None or isinstance(data, int | float | str) else (id(data),)
+        return (type(data), *map(identity, data))
+    # Python takes 1, 1.0 and True to be equal, and 0.0 and -0.0.
+    return repr(data) if data is None or isinstance(data, int | float | str) else id(data)
 
 
 def private_state(state: Mapping[str, Slot]) -> dict[str, Slot]:
@@ -172,7 +173,7 @@ def assemble(
     module = _instantiate(name, slots, attribute_types, "")
     for method_name, method in methods.items():
         graph = _declare(module, method_name, method.signature)
-        writer = GraphWriter(graph, lambda c: stored.get(identity(c.data)), attribute_types.__getitem__)
+        writer = GraphWriter(graph, lambda c: stored.get(_key(c)), attribute_types.__getitem__)
         writer.write(method.body)
         graph.lint()
     # A class's methods die with the archive that they came from, so take them along.
@@ -201,24 +202,29 @@ def _fits_in_graph(data: Any) -> bool:
 def _store_constants(
     methods: Mapping[str, Method], slots: dict[str, Slot], share: bool
 ) -> dict[Hashable, str]:
-    """Give each large constant an attribute, named after its first use."""
+    """Give each constant that cannot stand in the graph an attribute, named after its first use."""
     stored: dict[Hashable, str] = {}
     for method in methods.values():
         for node in (*method.body.walk(), method.body.end):
             for user in (node, *(block.end for block in node.blocks)):
                 for index, value in enumerate(user.inputs):
-                    if not isinstance(value, Constant) or _fits_in_graph(value.data):
+                    if not isinstance(value, Constant):
                         continue
-                    if identity(value.data) not in stored:
+                    is_literal = _fits_in_graph(value.data) and not reader.would_be_number(user, index)
+                    if not is_literal and _key(value) not in stored:
                         arguments = user.signature.arguments if user.signature else ()
                         role = arguments[index].name if index < len(arguments) else "constant"
                         # Callers search the graph's text for "prepack", to see that none is left.
                         role = role.replace("prepack", "packed")
                         stem = re.sub(r"\W", "_", f"_{user.path}_{role}", flags=re.ASCII).lower()
                         name = _unused("_" + stem.lstrip("_"), slots, len(stored))
-                        stored[identity(value.data)] = name
+                        stored[_key(value)] = name
                         slots[name] = Slot(_detached(value.data, share), value.type)
     return stored
+
+
+def _key(value: Constant) -> Hashable:
+    return value.type.annotation_str, identity(value.data)
 
 
 def _unused(name: str, slots: Mapping[str, Slot], number: int) -> str:

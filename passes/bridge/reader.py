@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ..ir.graph import Block, Constant, Node, Value
+from ..ir.graph import Block, Constant, Node, Value, constant
 from . import signatures, types
 from .quiet import quiet
 
 _C: Any = torch._C
 
 CALL_MODULE = "jitquant::call_module"
+ARITHMETIC = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 
 
 def read_method(graph: Any, module_classes: Container[str]) -> Block:
@@ -86,9 +87,22 @@ def _opaque_literal(original: Any, block: Block) -> Value:
     return node.output
 
 
+def would_be_number(node: Node, index: int) -> bool:
+    """Whether torch's executor turns this operand into a number, if it is a literal of the graph."""
+    if index != 1 or node.kind not in ARITHMETIC or node.overload != "Tensor":
+        return False
+    data = constant(node.inputs[index])
+    return isinstance(data, torch.Tensor) and data.dim() == 0 and not data.is_complex()
+
+
 def _restore_numbers(node: Node, original: Any) -> None:
     """A trace holds the 2 of ``x * 2`` as a tensor that promotes like a number, and reaches Python
-    as one. The op's overload for numbers keeps that meaning; without one it must be a tensor again."""
+    as one. The op's overload for numbers keeps that meaning; without one it must be a tensor again.
+
+    Once saved it is a plain tensor, which torch's executor takes for a number where it can.
+    """
+    if would_be_number(node, 1):
+        node.set_input(1, Constant(constant(node.inputs[1]).item()))
     for index, value in enumerate(node.inputs):
         if value.is_tensor or not types.is_tensor(original.inputsAt(index).type()):
             continue

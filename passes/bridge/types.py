@@ -36,6 +36,8 @@ _DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 # And torch.per_channel_affine_float_qparams as its index in c10::QScheme.
 FLOAT_QPARAMS = 4
+# And torch.contiguous_format as its index in c10::MemoryFormat.
+CONTIGUOUS = 0
 
 
 def dtype_code(dtype: torch.dtype) -> int:
@@ -81,6 +83,11 @@ def is_tensor(type_: Type) -> bool:
 
 def is_number(type_: Type) -> bool:
     return type_.kind() in ("IntType", "FloatType")
+
+
+def may_promote(type_: Type) -> bool:
+    """Whether an operand of this type may be a tensor or a complex number, and so widen a float."""
+    return any(part.kind() in ("TensorType", "ComplexType", "NumberType") for part in parts(type_))
 
 
 def is_object(type_: Type) -> bool:

@@ -34,8 +34,8 @@ SPATIAL = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | POOLS | UPSAMPLES
 _COPIES = aten("contiguous clone detach pad dropout")
 
 KEEPS_RANK = (
-    SPATIAL | NORMS | ACTIVATIONS | _COPIES
-    | aten("linear transpose slice narrow to quantize_per_tensor dequantize __interpolate")
+    SPATIAL | NORMS | (ACTIVATIONS - aten("clamp")) | _COPIES
+    | aten("transpose slice narrow to quantize_per_tensor dequantize __interpolate")
 )  # fmt: skip
 KEEPS_DTYPE = POOLS | UPSAMPLES | NORMS | VIEWS | _COPIES | aten("relu")
 

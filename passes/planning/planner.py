@@ -77,7 +77,7 @@ class _Planner:
         self.could_give_floats: list[Decision] = []
 
     def plan_method(self, method: str, body: Block) -> None:
-        self.facts = TensorFacts(body.walk())
+        self.facts = TensorFacts(self.aliases, body.walk())
         for node in body.walk():
             if node.name and node not in self.absorbed:
                 decision = self.plan.decisions[node.name] = Decision(node.name, node.kind, node.path, method)

@@ -120,7 +120,9 @@ def _matmul(node: Node, build: Builder) -> Value | None:
     if (weight := _tensor(left, 2)) is not None and not isinstance(right, Constant):
         rows = build.op("aten::neg.int", build.op("prim::min.int", build.op("aten::dim", right), 2))
         product = build.op("aten::linear", build.op("aten::transpose.int", right, -1, rows), weight)
-        return build.op("aten::contiguous", build.op("aten::transpose.int", product, -1, rows))
+        # ``contiguous`` would leave odd strides on axes of size 1, and torch's convolutions crash on those.
+        columns = build.op("aten::transpose.int", product, -1, rows)
+        return build.op("aten::clone", columns, memory_format=types.CONTIGUOUS)
     return None
 
 
@@ -163,19 +165,33 @@ def _bias_after_linear(node: Node, build: Builder) -> Value | None:
 
 @rule("aten::add", "aten::mul")
 def _scalar_operand(node: Node, build: Builder) -> Value | None:
-    """A trace records ``x + 3`` with a 0-d tensor, which for a float ``x`` acts as a number."""
+    """A 0-d tensor acts as a number beside floats that have axes."""
     if node.overload != "Tensor":
         return None
     for x, other in (node.inputs[:2], node.inputs[1::-1]):
         data = constant(other)
         is_number = isinstance(data, torch.Tensor) and data.dim() == 0 and not data.is_complex()
         plain = node.kind == "aten::mul" or node.const("alpha") == 1
-        if is_number and plain and x.node.kind in _FLOAT_ARRAYS and effects.returns_fresh_tensors(x.node):
+        if is_number and plain and _gives_way(data, x) and effects.returns_fresh_tensors(x.node):
             return build.op(f"{node.kind}.Scalar", x, data.item())
     return None
 
 
-_FLOAT_ARRAYS = kinds.CONVOLUTIONS | kinds.NORMS | kinds.POOLS | {"aten::linear"}
+def _gives_way(number: torch.Tensor | float, x: Value) -> bool:
+    """Whether ``x`` has axes, and keeps its dtype beside this number or 0-d tensor."""
+    if x.node.kind not in kinds.CONVOLUTIONS | kinds.NORMS | kinds.POOLS | {"aten::linear"}:
+        return False
+    if x.node.kind == "aten::linear" and _tensor(x.node.arg("weight"), 2) is None:
+        return False
+    return not torch.as_tensor(number).is_floating_point() or _is_float(x)
+
+
+def _is_float(x: Value) -> bool:
+    """Whether a norm or a float weight proves it. Convolutions and pools take integers too."""
+    while x.node.kind in kinds.KEEPS_DTYPE - kinds.NORMS - kinds.VIEWS or x.node.kind in kinds.ACTIVATIONS:
+        x = x.node.inputs[0]
+    weight = x.node.const("weight") if x.node.kind in kinds.WEIGHTED else None
+    return x.node.kind in kinds.NORMS or (isinstance(weight, torch.Tensor) and weight.is_floating_point())
 
 
 @rule("aten::hardswish_", "aten::elu_")
@@ -197,9 +213,9 @@ def _clamp(node: Node, build: Builder) -> Value | None:
     """Only where the input is a float, as a clamp of integers by float limits changes their dtype."""
     x, low = node.inputs[0], node.const("min")
     high = node.const("max") if node.has_arg("max") else None
-    if node.overload or not types.is_number(node.arg("min").type) or x.node.kind not in _FLOAT_ARRAYS:
+    if node.overload or not types.is_number(node.arg("min").type) or low != 0 or high is not None:
         return None
-    return build.op("aten::relu", x) if low == 0 and high is None else None
+    return build.op("aten::relu", x) if _gives_way(low, x) else None
 
 
 @rule("aten::concat", "aten::concatenate")

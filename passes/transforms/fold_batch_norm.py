@@ -16,6 +16,7 @@ from collections.abc import Hashable
 import torch
 
 from ..analysis import effects
+from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..bridge.assembler import identity
 from ..ir import Builder, Constant, Node
@@ -29,8 +30,8 @@ _STATISTICS = ("weight", "bias", "running_mean", "running_var", "eps")
 def fold_batch_norm(program: Program) -> bool:
     """Fold batch norms into the convolutions and linear layers before them, where that is exact."""
     folded: dict[Hashable, tuple[object, Constant, Constant]] = {}
+    facts = TensorFacts(Aliases(program), program.walk())
     for method in program.methods.values():
-        facts = TensorFacts(method.body.walk())
         for norm in method.body.walk():
             if norm.kind != "aten::batch_norm" or refusal(norm):
                 continue

@@ -8,6 +8,7 @@ Later passes can then fuse and quantize it like any other op.
 """
 
 from ..analysis import effects
+from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..bridge import signatures, types
 from ..bridge.signatures import Signature
@@ -15,12 +16,14 @@ from ..ir import Block, Node, Value
 from ..ops import kinds
 from ..program import Program
 
+_HAVE_PURE_FORMS = kinds.ACTIVATIONS | kinds.BROADCASTING | kinds.VIEWS | {"aten::detach"}
+
 
 def functionalize(program: Program) -> bool:
     """Turn in-place ops on private tensors into pure ones."""
-    changed = False
+    changed, facts = False, TensorFacts(Aliases(program), program.walk())
     for method in program.methods.values():
-        facts, order = TensorFacts(method.body.walk()), _positions(method.body)
+        order = _positions(method.body)
         for node in method.body.walk():
             pure = _pure_form(node)
             if pure and _keeps_dtype(node, facts) and _is_private(node.inputs[0], node, order):
@@ -46,9 +49,7 @@ def _positions(body: Block) -> dict[Node, int]:
 
 def _pure_form(node: Node) -> Signature | None:
     kind = kinds.functional(node.kind)
-    if kind == node.kind or kind not in kinds.ACTIVATIONS | kinds.BROADCASTING | kinds.VIEWS | {
-        "aten::detach"
-    }:
+    if kind == node.kind or kind not in _HAVE_PURE_FORMS:
         return None
     if node.signature is None or not node.inputs[0].is_tensor:
         return None
@@ -58,14 +59,20 @@ def _pure_form(node: Node) -> Signature | None:
 
 def _keeps_dtype(node: Node, facts: TensorFacts) -> bool:
     """``a.add_(b)`` has the dtype of ``a``, but ``a + b`` may have a wider one."""
-    if kinds.functional(node.kind) not in kinds.BROADCASTING:
-        return True
-    written, other = node.inputs[:2]
+    if kinds.functional(node.kind) in kinds.BROADCASTING:
+        others = [node.inputs[1]]
+    else:
+        others = [operand for operand in node.inputs[1:] if types.is_mutable(operand.type)]
+    return all(_cannot_widen(node.inputs[0], other, node, facts) for other in others)
+
+
+def _cannot_widen(written: Value, other: Value, node: Node, facts: TensorFacts) -> bool:
     if facts.same_dtype(written, other, node):
         return True
     dtype = facts.dtype(written, node)
-    is_scalar = types.is_number(other.type) or facts.rank(other, node) == 0
-    return is_scalar and dtype is not None and dtype.is_floating_point
+    # A 0-d tensor gives way as a number does, but only to a tensor that has axes.
+    gives_way = facts.rank(other, node) == 0 and facts.least_rank(written, node) > 0
+    return (types.is_number(other.type) or gives_way) and dtype is not None and dtype.is_floating_point
 
 
 def _is_private(value: Value, write: Node, order: dict[Node, int]) -> bool:

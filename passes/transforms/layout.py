@@ -60,7 +60,7 @@ class _Restorer:
     """Walks back from each place that sees a layout, to the quantized ops that decide it."""
 
     def __init__(self, body: Block, static: set[str], aliases: Aliases) -> None:
-        self.facts = TensorFacts(body.walk())
+        self.facts = TensorFacts(aliases, body.walk())
         self.static, self.aliases = static, aliases
         self.quantized: set[Value] = set()
         self.rearranged: set[Value] = set()

@@ -8,6 +8,7 @@ Quantize and dequantize ops that no kernel takes in are left at the edges of eac
 """
 
 from ..analysis import effects
+from ..analysis.aliasing import Aliases
 from ..analysis.features import prove_features
 from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Node, Value
@@ -51,7 +52,7 @@ class _Lowering:
         self.program = program
         self.nodes = program.named_nodes()
         self.packer, self.batches = Packer(), Batches()
-        facts = TensorFacts(program.walk())
+        facts = TensorFacts(Aliases(program), program.walk())
         firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}

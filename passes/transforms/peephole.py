@@ -23,7 +23,7 @@ class Peephole:
 
     def __init__(self, aliases: Aliases) -> None:
         self.aliases = aliases
-        self.facts = TensorFacts()
+        self.facts = TensorFacts(aliases)
         self.rules: dict[str, Callable[[Node], _Results]] = {
             "prim::TupleUnpack": self.unpack,
             "prim::ListUnpack": self.unpack,
@@ -84,7 +84,9 @@ class Peephole:
         if (rank := self.facts.rank(tensor, node)) is not None:
             return [Constant(rank)]
         root = self.facts.rank_root(tensor)
-        return None if root is tensor else [Builder(node).op("aten::dim", root)]
+        if root is tensor or self.aliases.is_reshaped(root):
+            return None
+        return [Builder(node).op("aten::dim", root)]
 
     def width(self, node: Node) -> _Results:
         if node.overload != "int" or node.const("dim") != -1 or self.aliases.is_reshaped(node.inputs[0]):

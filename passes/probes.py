@@ -16,7 +16,10 @@ _CEILING = 64
 
 
 class Ledger(nn.Module):
-    """One row per op: bounds on its result's dtype and on ranks, then its result's and input's shapes."""
+    """One row per op: bounds on its result's dtype and on ranks, then its result's and input's shapes.
+
+    A shape is that of the calls of the highest rank. Past ``MAX_RANK`` its leading axes count as one.
+    """
 
     rows: Tensor
 
@@ -30,9 +33,18 @@ class Ledger(nn.Module):
             dtype: int = result.dtype  # type: ignore[assignment]
             rank, is_broadcast = result.dim(), int(operand.size() != result.size())
             facts = [dtype, self.ceiling - dtype, rank, self.ceiling - rank, operand.dim(), is_broadcast]
-            for tensor in [result, operand]:
-                facts += (list(tensor.size()) + [0] * self.max_rank)[: self.max_rank]
-            self.rows[index].clamp_(min=torch.tensor(facts))
+            row = self.rows[index]
+            for tensor, rank_column in [(result, 2), (operand, 4)]:
+                highest = int(row[rank_column])
+                if tensor.dim() > highest:
+                    row[len(facts) : len(facts) + self.max_rank].zero_()
+                facts += self._columns(list(tensor.size()) if tensor.dim() >= highest else [0])
+            row.clamp_(min=torch.tensor(facts))
+
+    def _columns(self, sizes: list[int]) -> list[int]:
+        while len(sizes) > self.max_rank:
+            sizes = [sizes[0] * sizes[1]] + sizes[2:]
+        return sizes + [0] * (self.max_rank - len(sizes))
 
 
 def read_ledger(ledger: torch.jit.ScriptModule) -> list[Run | None]:
@@ -42,9 +54,13 @@ def read_ledger(ledger: torch.jit.ScriptModule) -> list[Run | None]:
 def _read_row(row: list[int]) -> Run:
     code, low_code, rank, low_rank, input_rank, is_broadcast = row[:6]
     dtype = types.dtype_of_code(code) if code == _CEILING - low_code else None
-    shape, input_shape = row[6 : 6 + MAX_RANK][:rank], row[6 + MAX_RANK :][:input_rank]
+    shape, input_shape = _shape(row[6 : 6 + MAX_RANK], rank), _shape(row[6 + MAX_RANK :], input_rank)
     ranks = range(_CEILING - low_rank, rank + 1)
-    return Run(dtype, ranks, tuple(shape), tuple(input_shape), bool(is_broadcast))
+    return Run(dtype, ranks, shape, input_shape, bool(is_broadcast))
+
+
+def _shape(columns: list[int], rank: int) -> tuple[int, ...]:
+    return (columns[0], *[1] * (rank - MAX_RANK), *columns[1:])[:rank]
 
 
 class Probe(nn.Module):

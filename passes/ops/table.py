@@ -108,7 +108,7 @@ def _float32(weight: torch.Tensor) -> str | None:
 def _embedding_bag(node: Node) -> str | None:
     if any(value.users for value in node.outputs[1:]):
         return "its bag sizes or indices are used too"
-    if node.const("mode") not in (0, 1) or node.const("include_last_offset") is ...:
+    if node.const("mode") not in (0, 1):
         return "8-bit bags can only sum or average"
     if node.has_arg("padding_idx") and node.const("padding_idx") is ...:
         return "its padding index is computed at run time"

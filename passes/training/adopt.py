@@ -186,15 +186,18 @@ class _Adopter:
         return stand_in.name in self.static or self.is_always_quantized(stand_in.output)
 
     def is_always_quantized(self, value: Value) -> bool:
-        for user in effects.data_users(value):
-            entry = table.lookup(user)
-            if user.kind == "prim::ListConstruct":
-                if not self.is_always_quantized(user.output):
-                    return False
-            elif user.name not in self.static:
-                passes_on = entry is not None and entry.name in KEEPS_GRID and user not in self.roundings
-                if not (passes_on and results(user) and all(map(self.is_always_quantized, results(user)))):
-                    return False
+        pending, seen = [value], set[Node]()
+        while pending:
+            for user in set(effects.data_users(pending.pop())) - seen:
+                seen.add(user)
+                entry = table.lookup(user)
+                if user.kind == "prim::ListConstruct":
+                    pending.append(user.output)
+                elif user.name not in self.static:
+                    passes_on = entry is not None and entry.name in KEEPS_GRID and user not in self.roundings
+                    if not (passes_on and results(user)):
+                        return False
+                    pending += results(user)
         return True
 
     def bring_back(self, stand_in: Node) -> None:

@@ -55,8 +55,13 @@ def _can_merge(node: Node, request: Request) -> bool:
 
 
 def _ends_in_float(value: Value) -> bool:
-    entries = [(user, entry) for user in value.users if (entry := table.lookup(user))]
-    return all(entry.name == "shape" and _ends_in_float(user.outputs[0]) for user, entry in entries)
+    pending = [value]
+    while pending:
+        entries = [(user, entry) for user in pending.pop().users if (entry := table.lookup(user))]
+        if any(entry.name != "shape" for _, entry in entries):
+            return False
+        pending += [user.outputs[0] for user, _ in entries]
+    return True
 
 
 def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Tensor]) -> None:
@@ -89,10 +94,15 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
 
 def _takes_any_strides(value: Value) -> bool:
     """Whether only matrix products read the value, through views. Those become reshapes."""
-    for user in effects.data_users(value):
-        is_view = user.kind in _VIEWS and user.overload != "dtype"
-        if user.kind not in _PRODUCTS and not (is_view and _takes_any_strides(user.output)):
-            return False
-        if user.kind == "aten::view":
-            user.kind, user.signature = "aten::reshape", signatures.find("aten::reshape")
+    pending, views = [value], []
+    while pending:
+        for user in effects.data_users(pending.pop()):
+            if user.kind in _VIEWS and user.overload != "dtype":
+                views.append(user)
+                pending.append(user.output)
+            elif user.kind not in _PRODUCTS:
+                return False
+    for view in views:
+        if view.kind == "aten::view":
+            view.kind, view.signature = "aten::reshape", signatures.find("aten::reshape")
     return True

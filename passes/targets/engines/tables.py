@@ -54,7 +54,7 @@ def _bag(engines: frozenset[str], match: Match) -> Value:
     build, node = match.build, match.node
     indices = _checked_indices(match, engines)
     build.inline(refusals.check_integers, node.arg("offsets"))
-    offsets = build.inline(_bag_limits, node.arg("offsets"), indices, node.const("include_last_offset"))
+    offsets = build.inline(_bag_limits, node.arg("offsets"), indices, node.arg("include_last_offset"))
     padding = node.const("padding_idx") if node.has_arg("padding_idx") else None
     if padding is not None:
         padding %= len(match.weights[0].dequantize())

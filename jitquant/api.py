@@ -11,14 +11,16 @@ from torch.jit import ScriptModule
 
 from . import budget, checks, configure, models, sharding, stages, tuning
 from .budget import Metric
-from .calibration import Calibration, Call, feed
+from .calibration import Calibration, Call, feed, spread
 from .config import Config, Rule, as_rules, save_recipe
 from .config.feasibility import check_requests
+from .constant_samples import constant_calibration
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps, with_observed
 from .passes import Program, manifest, pipelines, run
 from .passes.bridge import assembler
 from .passes.errors import CalibrationError, ConfigError, ModelError
+from .passes.notices import notify
 from .passes.runner import Dump
 from .passes.training.simulate import has_fake_quantizers
 from .passes.transforms.observe import read_observers
@@ -69,7 +71,7 @@ def quantize(
         skip_passes: Accuracy passes to switch off; see docs/accuracy.md.
         evaluate: Gives a model's score, higher being better.
         max_drop: How far the score may fall below the float model's.
-        min_sqnr: The least signal-to-noise ratio of the outputs on calibration samples, in decibels.
+        min_sqnr: The least signal-to-noise ratio of each output on calibration samples, in decibels.
         save_recipe: A file to write the decisions to, for ``config`` to replay.
         distributed: Combine what all ranks of the default process group observe of their shards.
         preserved_attrs: Attributes to keep in the result.
@@ -84,6 +86,8 @@ def quantize(
     result = stages.finish(program.copy(), debug, dump)
     if samples and _is_prepared(original):
         original = read_observers(original).to_module(share_weights=True)
+    if complaint := constant_calibration(program, samples):
+        notify(complaint)
     checks.verify(original, result, program, samples)
     return result
 
@@ -116,7 +120,7 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: boo
 def planned(
     model: ScriptModule, calibration: Calibration | None = None, **options: Any
 ) -> tuple[Program, list[Call]]:
-    """The float program with its final plan, and the first few calibration calls."""
+    """The float program with its final plan, and a few of the calibration calls."""
     settings = Settings(**options)
     return _plan(*_compiled(model, settings, calibration is not None), calibration, settings)
 
@@ -145,6 +149,7 @@ def _plan(
     program, samples = _observed(model, swaps, calibration, settings)
     program.target, program.options = target, settings.options()
     stages.check_calibrated(program)
+    samples = checks.replayable(program, samples)
     if settings.tune:
         program.options = replace(program.options, cost_margin=tuning.fastest_margin(program, samples[:1]))
     run(program, pipelines.CHOOSE, settings.dump)
@@ -155,7 +160,7 @@ def _plan(
     if settings.save_recipe is not None:
         save_recipe([*as_rules(settings.config), *configure.rules_for(program)], settings.save_recipe)
     run(program, pipelines.PLAN, settings.dump)
-    return program, _first_of_each(samples)
+    return program, checks.replayable(program, spread(samples, checks.SAMPLES))
 
 
 def _as_trained(
@@ -167,7 +172,9 @@ def _as_trained(
             "This model has fake-quantizers, and is converted as it was trained. So config, tune, "
             "save_recipe and an accuracy budget do not apply."
         )
-    samples = [] if calibration is None else feed(assembler.reload(model), calibration, settings.progress)
+    samples = []
+    if calibration is not None:
+        samples = feed(assembler.reload(model), calibration, settings.progress, checks.SAMPLES)
     return planned_as_trained(model, settings.chosen_target(), settings.preserved_attrs), samples
 
 
@@ -215,8 +222,3 @@ def _observed(
     program = read_observers(prepared, list(settings.preserved_attrs))
     steps.convert(program, prepared, swaps, settings.chosen_target())
     return program, samples
-
-
-def _first_of_each(samples: Sequence[Call]) -> list[Call]:
-    methods = [call.method for call in samples]
-    return [call for index, call in enumerate(samples) if methods[:index].count(call.method) < checks.SAMPLES]

@@ -2,14 +2,14 @@
 
 import bisect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch.jit import ScriptModule
 
 from . import checks, stages
-from .calibration import Call, inference
+from .calibration import Call, inference, spread
+from .closeness import output_errors
 from .passes import Program, pipelines, run
 from .passes.accuracy.sensitivity import SWITCH, isolate
 from .passes.errors import BudgetError, ConfigError
@@ -49,7 +49,7 @@ class Budget:
     def score(self, model: ScriptModule) -> float:
         if self.evaluate is None:
             return 0.0
-        with inference():
+        with inference(model):
             score = self.evaluate(model)
         try:
             return float(score)
@@ -112,10 +112,7 @@ def _ladder(layer: Node, present: Request) -> list[Request]:
 
 def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
     """The automatic layers, by how much error each alone causes at the outputs, most first."""
-    by_method: dict[str, list[Call]] = defaultdict(list)
-    for call in samples:
-        by_method[call.method].append(call)
-    samples = [call for calls in by_method.values() for call in calls[:_RANKING_SAMPLES]]
+    samples = checks.replayable(program, spread(samples, _RANKING_SAMPLES))
     probe = program.copy()
     probe.target = REFERENCE
     run(probe, pipelines.PLAN)
@@ -129,8 +126,13 @@ def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
         setattr(fresh, SWITCH, active)
         return checks.outputs(fresh, samples)
 
+    def harm(active: int) -> float:
+        """Each output's noise counts against its own signal, so that a loud one does not hide the rest."""
+        errors = output_errors(samples, expected, outputs(active)).values()
+        return sum(error.noise / error.signal for error in errors)
+
     expected = outputs(-1)
-    noise = {d.name: checks.output_error(expected, outputs(index)).noise for index, d in enumerate(layers)}
+    noise = {decision.name: harm(index) for index, decision in enumerate(layers)}
     return sorted(noise, key=lambda name: -noise[name])
 
 
@@ -141,7 +143,7 @@ class _Judge:
         self.program, self.budget = program, budget
         self.samples = samples if budget.min_sqnr is not None else []
         self.expected = checks.outputs(program.to_module(share_weights=True), self.samples)
-        if budget.min_sqnr is not None and not checks.output_error(self.expected, self.expected).signal:
+        if budget.min_sqnr is not None and not output_errors(self.samples, self.expected, self.expected):
             raise ConfigError(
                 "min_sqnr has nothing to measure: the model's outputs hold no floats, or only zeros. "
                 "Use evaluate and max_drop instead."
@@ -168,8 +170,10 @@ class _Judge:
         least, most = self.budget.min_sqnr, self.budget.max_drop
         if least is not None:
             outputs = checks.outputs(checks.float_copy(result, trial), self.samples)
-            if (sqnr := checks.output_error(self.expected, outputs).sqnr) < least:
-                return f"the SQNR is {sqnr:.1f} dB, below min_sqnr={least}"
+            errors = output_errors(self.samples, self.expected, outputs)
+            worst = min(errors, key=lambda name: errors[name].sqnr)
+            if errors[worst].sqnr < least:
+                return f"the SQNR is {errors[worst].sqnr:.1f} dB at {worst}, below min_sqnr={least}"
         if most is not None and not (drop := self.baseline - self.budget.score(result)) <= most:
             return f"the score drops by {drop:.4g}, more than max_drop={most}"
         return ""

@@ -1,8 +1,11 @@
 """Runs a prepared model on the user's samples."""
 
 import contextlib
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from .passes.bridge import signatures
+from .passes import manifest
+from .passes.bridge import introspection
 from .passes.bridge.assembler import tensors_in
 from .passes.bridge.quiet import quiet
 from .passes.bridge.signatures import REQUIRED, Signature
@@ -22,6 +26,9 @@ from .passes.ir.printer import show_data
 Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
 Calibration = Inputs | Callable[[Any], Any]
 
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_NEEDS: "weakref.WeakKeyDictionary[ScriptModule, introspection.Needs]" = weakref.WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Call:
@@ -29,8 +36,14 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def copy(self) -> "Call":
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (self.args, self.kwargs))
+    def copy(self, model: ScriptModule | None = None) -> "Call":
+        """The copies require gradients where the arguments do, if ``model`` takes gradients."""
+        gradients = needs(model).gradients
+
+        def twin(x: torch.Tensor) -> torch.Tensor:
+            return x.detach().clone().requires_grad_(gradients and x.requires_grad)
+
+        args, kwargs = tree_map_only(torch.Tensor, twin, (self.args, self.kwargs))
         return Call(self.method, args, kwargs)
 
     def positional(self, model: ScriptModule) -> "Call":
@@ -40,17 +53,27 @@ class Call:
 
     def on(self, model: ScriptModule) -> Any:
         """Run on copies of the arguments, as a model may write to them."""
-        private = self.copy()
+        private = self.copy(model)
         # Calling the module rather than its forward runs its hooks too.
         function = model if self.method == "forward" else getattr(model, self.method)
-        with inference():
+        with inference(model):
             return function(*private.args, **private.kwargs)
 
 
+def needs(model: object) -> introspection.Needs:
+    if not isinstance(model, ScriptModule):
+        return introspection.Needs()
+    if model not in _NEEDS:
+        _NEEDS[model] = introspection.needs(model, is_flat=hasattr(model, manifest.ATTRIBUTE))
+    return _NEEDS[model]
+
+
 @contextlib.contextmanager
-def inference() -> Iterator[None]:
+def inference(model: ScriptModule | None = None) -> Iterator[None]:
+    """Run with neither autograd nor torch's optimizer, unless ``model`` needs them."""
+    gradients, optimizer = needs(model)
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
-    with quiet(), torch.no_grad(), torch.jit.optimized_execution(False):
+    with quiet(), torch.set_grad_enabled(gradients), torch.jit.optimized_execution(optimizer):
         yield
 
 
@@ -61,21 +84,54 @@ def feed(
     keep: int = 2,
     may_be_empty: bool = False,
 ) -> list[Call]:
-    """Run the samples, one at a time, and return the first ``keep`` calls of each method."""
+    """Run the samples, one at a time, and return ``keep`` calls of each method from all over the set."""
     recorder = _Recorder(prepared, keep)
     if callable(calibration) and not isinstance(calibration, Iterable):
-        with inference():
+        with inference(prepared):
             calibration(recorder)
     else:
-        with inference():
+        with inference(prepared):
             for call in shown_calls(prepared, calibration, "calibrating", progress):
-                recorder.run(call.copy())
+                recorder.run(call.copy(prepared))
     if not (recorder.count or may_be_empty):
         raise CalibrationError(
             "The calibration data is empty. Give at least one sample (100 is typical), or none at all "
             "for dynamic quantization."
         )
-    return recorder.kept
+    return recorder.spread.calls()
+
+
+class _Spread:
+    """Holds ``most`` calls of each method: the first, and others evenly among however many follow.
+
+    Multiples of the golden ratio fall evenly and have no period, so samples that take turns all show.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._seen = most, 0
+        self._counts: Counter[str] = Counter()
+        self._held: dict[str, dict[float, tuple[int, Call]]] = defaultdict(dict)
+
+    def add(self, call: Call, copy: Callable[[Call], Call]) -> None:
+        held, rank = self._held[call.method], self._counts[call.method] * _GOLDEN_RATIO % 1
+        self._counts[call.method] += 1
+        self._seen += 1
+        if len(held) < self._most or rank < max(held):
+            held[rank] = self._seen, copy(call)
+        if len(held) > self._most:
+            del held[max(held)]
+
+    def calls(self) -> list[Call]:
+        """In the order in which they came."""
+        return [call for _, call in sorted(entry for held in self._held.values() for entry in held.values())]
+
+
+def spread(samples: Sequence[Call], most: int) -> list[Call]:
+    """``most`` calls of each method, from all over ``samples``."""
+    chosen = _Spread(most)
+    for call in samples:
+        chosen.add(call, lambda call: call)
+    return chosen.calls()
 
 
 def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
@@ -104,13 +160,13 @@ def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
 
 
 def signature_of(model: ScriptModule, method: str) -> Signature:
-    methods = [name for name in model._c._method_names() if not name.startswith("_")]
+    methods = [name for name in introspection.method_names(model) if not name.startswith("_")]
     if method not in methods:
         raise CalibrationError(
             f"The model has no method {method!r} to give samples to; it has {', '.join(methods)}. Give a "
             "mapping from method name to samples, or a list of samples for forward."
         )
-    return signatures.of_schema(model._c._get_method(method).schema, skip=1)
+    return introspection.signature(model, method)
 
 
 def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels: bool) -> Call:
@@ -140,22 +196,21 @@ class _Recorder:
     """Stands in for the prepared model, to count its calls and to explain their failures."""
 
     def __init__(self, model: ScriptModule, keep: int) -> None:
-        self._model, self._keep = model, keep
+        self._model = model
         self.count = 0
-        self.kept: list[Call] = []
+        self.spread = _Spread(keep)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(Call("forward", args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        if self._model._c._has_method(name):
+        if name in introspection.method_names(self._model):
             return lambda *args, **kwargs: self.run(Call(name, args, kwargs))
         return getattr(self._model, name)
 
     def run(self, call: Call) -> Any:
         index, self.count = self.count, self.count + 1
-        if sum(kept.method == call.method for kept in self.kept) < self._keep:
-            self.kept.append(call.copy())
+        self.spread.add(call, lambda kept: kept.copy(self._model))
         try:
             result = getattr(self._model, call.method)(*call.args, **call.kwargs)
         except Exception as error:

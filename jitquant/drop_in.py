@@ -18,6 +18,7 @@ from .config.qconfigs import scripted_observer
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps
 from .passes import Program, run
+from .passes.bridge import introspection
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
 from .passes.targets.target import Target
@@ -29,7 +30,7 @@ from .qconfig import QConfig
 
 def script_qconfig(qconfig: Any) -> QConfig:
     """A qconfig of the two observers, instantiated and scripted."""
-    return QConfig(*(scripted_observer(qconfig, role)._c for role in QConfig._fields))
+    return QConfig(*(introspection.raw(scripted_observer(qconfig, role)) for role in QConfig._fields))
 
 
 def script_qconfig_dict(qconfig_dict: Mapping[str, Any]) -> dict[str, QConfig | None]:
@@ -137,7 +138,7 @@ def _configured(
     carry: bool = False,
 ) -> tuple[Program, list[Swap]]:
     stages.check_is_compiled(model)
-    if not model._c._has_method("forward"):
+    if "forward" not in introspection.method_names(model):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
     if qconfig_dict is None:
         raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')

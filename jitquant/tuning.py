@@ -8,7 +8,7 @@ from time import perf_counter
 import torch
 
 from . import stages
-from .calibration import Call
+from .calibration import Call, needs
 from .passes import Program
 from .passes.bridge.quiet import quiet
 from .passes.targets.packing import using_engine
@@ -32,10 +32,11 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
         if (key := tuple((d.name, d.scheme, d.per_row) for d in trial.plan.quantized())) not in candidates:
             candidates[key] = margin, stages.finish(trial)
     times: dict[float, list[float]] = {margin: [] for margin, _ in candidates.values()}
-    with quiet(), torch.no_grad(), using_engine(program.target.engine):
+    gradients = any(needs(module).gradients for _, module in candidates.values())
+    with quiet(), torch.set_grad_enabled(gradients), using_engine(program.target.engine):
         for _ in range(_WARM_UP + _ROUNDS):
             for margin, module in candidates.values():
-                calls = [call.copy() for call in samples]
+                calls = [call.copy(module) for call in samples]
                 start = perf_counter()
                 for call in calls:
                     getattr(module, call.method)(*call.args, **call.kwargs)

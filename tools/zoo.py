@@ -20,7 +20,7 @@ from torch.jit import ScriptModule
 from zoo_models import MODELS, QUICK
 
 import jitquant
-from jitquant.checks import POOR_SQNR
+from jitquant.closeness import POOR_SQNR
 from jitquant.models import engine_of
 from jitquant.passes.targets.registry import active_engine
 from jitquant.summary import plan_of

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from ..closeness import leaves
 from ..passes.errors import ModelError
 from ..passes.transforms.shadow import Error
 from .text import bounded, decibels, percent
@@ -32,7 +32,7 @@ class OutputMeter:
         self._tallies: dict[str, _Tally] = {}
 
     def add(self, method: str, expected: Any, actual: Any) -> None:
-        wanted, given = _leaves(method, expected), _leaves(method, actual)
+        wanted, given = leaves(method, expected), leaves(method, actual)
         if wanted and given and not wanted.keys() & given.keys():
             raise ModelError(
                 f"The models return different things: {next(iter(wanted))} and {next(iter(given))}. "
@@ -60,18 +60,6 @@ class OutputMeter:
         """The least agreement among outputs that are not float."""
         shares = [o.agreement for o in self.outputs() if o.sqnr is None and o.agreement is not None]
         return min(shares, default=1.0)
-
-
-def _leaves(method: str, result: Any) -> dict[str, torch.Tensor]:
-    leaves = {}
-    for path, leaf in tree_flatten_with_path(result)[0]:
-        if isinstance(leaf, torch.Tensor | int | float):
-            tensor = torch.as_tensor(leaf)
-            if tensor.is_nested:
-                tensor = tensor.to_padded_tensor(0.0)
-            tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            leaves[method + keystr(path)] = tensor.dequantize() if tensor.is_quantized else tensor
-    return leaves
 
 
 class _Tally:

@@ -12,7 +12,7 @@ import torch
 from torch.jit import ScriptModule
 
 from .. import models
-from ..calibration import Call
+from ..calibration import Call, needs
 from ..passes.bridge.quiet import quiet
 from ..passes.targets.packing import using_engine
 
@@ -91,8 +91,8 @@ def _timer(model: ScriptModule, call: Call) -> Callable[[], float]:
     engine, method = models.engine_of(model), getattr(model, call.method)
 
     def timed() -> float:
-        private = call.copy()
-        with using_engine(engine):
+        private = call.copy(model)
+        with using_engine(engine), torch.set_grad_enabled(needs(model).gradients):
             start = time.perf_counter()
             method(*private.args, **private.kwargs)
             return 1e3 * (time.perf_counter() - start)

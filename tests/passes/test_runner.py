@@ -1,13 +1,14 @@
 import ast
+import dataclasses
 
 import pytest
 import torch
-from support import ROOT, script
+from support import ROOT, batch_norm, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
 from jitquant import passes
-from jitquant.passes.targets import registry
+from jitquant.passes import pipelines
 
 BUILT_IN = list(passes.PASSES)
 
@@ -42,28 +43,72 @@ def test_an_unknown_name_gets_suggestions():
         passes.run(program(), ["fold_batchnorm"])
 
 
+class Busy(nn.Module):
+    """Gives each pass something to do."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(8, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1)
+        self.norm, self.pooled = batch_norm(nn.BatchNorm2d, 32), nn.Conv2d(32, 32, 1)
+        self.hidden, self.head = nn.Linear(32, 64), nn.Linear(64, 8)
+        self.first.weight.data *= torch.logspace(-1, 1, 32).view(-1, 1, 1, 1)
+
+    def forward(self, x):
+        y = self.norm(self.second(self.first(x).relu_()))
+        y = self.pooled(nn.functional.adaptive_avg_pool2d(y, 1)).view(x.size(0), -1)
+        return self.head(torch.tanh(self.hidden(y))) + x.mean()
+
+
+@pytest.fixture(scope="module")
+def stages():
+    """What a real run of ``quantize`` gives each pass, then a sample and its result in float."""
+    torch.manual_seed(0)
+    model, inputs, given = script(Busy()), samples(4, 8, 8, 8, count=2), {}
+
+    def spying(step):
+        def apply(subject):
+            given.setdefault(
+                step.name, subject.copy() if isinstance(subject, passes.Program) else reload(subject)
+            )
+            return step.apply(subject)
+
+        return dataclasses.replace(step, apply=apply)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in BUILT_IN:
+            patch.setitem(passes.PASSES, name, spying(passes.PASSES[name]))
+        jitquant.quantize(model, inputs, target="portable", cost_model=False, effort="high")
+    # The pipeline runs these only as parts of other passes, or to find a fault.
+    given |= {"remove_dead_code": given["freeze"], "functionalize": given["canonicalize"]}
+    given["shadow"] = given["quantize_weights"]
+    return given, inputs[0], model(inputs[0])
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_each_pass_runs_alone_and_has_a_summary(name):
-    subject, x = program(), torch.randn(3, 2)
-    expected = subject.to_module()(x)
-    subject.target = registry.find("portable")
-    assert torch.equal(passes.run_on_module(subject, [name])(x), expected)
+def test_each_pass_runs_alone_on_a_real_plan_and_has_a_summary(stages, name):
+    given, x, expected = stages
+    if passes.PASSES[name].native:
+        result, is_rounded = passes.run_on_module(given[name], [name]), True
+    else:
+        subject = given[name].copy()
+        changed = passes.run(subject, [name])
+        if name in ("plan", *pipelines.REFERENCE, "lower", "shadow"):
+            assert subject.plan.quantized() and changed
+        result, is_rounded = subject.to_module(), bool(subject.weights)
+    assert sqnr(expected, result(x)) > (20 if is_rounded else 100)
     assert passes.PASSES[name].summary.endswith(".")
 
 
-def sources(folder):
-    return {
-        path: path.read_text() for path in (ROOT / folder).rglob("*.py") if "jitquant/passes" not in str(path)
-    }
-
-
 def test_the_layers_stay_apart():
-    for path, text in {**sources("jitquant"), **sources("passes")}.items():
-        imports = [
-            node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
+    # ``jitquant/passes`` is a link to ``passes``.
+    paths = {path.resolve() for folder in ("jitquant", "passes") for path in (ROOT / folder).rglob("*.py")}
+    assert ROOT / "passes" / "runner.py" in paths
+    for path in paths:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
         modules = [getattr(node, "module", None) or alias.name for node in imports for alias in node.names]
-        assert not [
-            name for name in modules if name.startswith(("torch.ao", "torch.quantization", "jitquant"))
-        ], path
-        assert "torch._C" not in text or path.parent.name == "bridge", path
+        assert not [m for m in modules if m.startswith(("torch.ao", "torch.quantization", "jitquant"))], path
+        names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        names |= {alias.name for node in imports for alias in node.names}
+        names |= {part for module in modules for part in module.split(".")}
+        assert path.parent.name == "bridge" or not names & {"_C", "_c"}, path

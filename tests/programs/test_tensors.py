@@ -7,6 +7,7 @@ from support import noise, samples, script
 from torch import nn
 
 import jitquant
+from jitquant.summary import plan_of
 
 IMAGES = (2, 4, 8, 8)
 
@@ -123,7 +124,9 @@ def test_a_float64_embedding_and_lstm(check):
     model = returning(
         "self.lstm(self.table(x))[0]", table=nn.Embedding(32, 8).double(), lstm=nn.LSTM(8, 4).double()
     )
-    check(model, [torch.randint(32, (4, 6))], share=0)
+    # The default qconfig covers no table.
+    plan = plan_of(check(model, [torch.randint(32, (4, 6))], share=0.4))
+    assert plan.decisions["lstm:lstm"].scheme == "dynamic"
 
 
 @pytest.mark.parametrize(

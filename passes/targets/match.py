@@ -92,7 +92,9 @@ class Match:
         """That of a convolution's input in calibration, with ``margins`` added on both sides of each axis."""
         if self.run is None or len(self.run.input_shape) != len(margins) + 2 or 0 in self.run.input_shape:
             return None
-        batch, channels, *sizes = self.run.input_shape
+        # Merged shards may differ in rank, and then the recorded channels are too many.
+        batch, _, *sizes = self.run.input_shape
+        channels = self.weights[0].dequantize().shape[1] * self.node.const("groups")
         return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
 
     def repeat(self, node: Node, *operands: Any) -> Node:

@@ -61,9 +61,10 @@ def insert_observers(program: Program) -> bool:
         "initial": _remember_state(program),
         **_store_requests(program, nodes),
     }
+    # This analyses the program, and would take each call of a recorder for a write.
+    content |= attach_profilers(program, plan)
     _write_ledger(program, nodes)
     content["probes"] = _attach_probes(program, plan)
-    content |= attach_profilers(program, plan)
     program.state[manifest.ATTRIBUTE] = Slot(manifest.encode("prepared", **content), types.STR)
     program.carried |= {path for path in program.state if path.startswith(SCOPE)}
     return True

@@ -33,7 +33,7 @@ def sabotage(monkeypatch, spoil):
     good = target.kernels["max_pool", Scheme.STATIC]
     bad = dataclasses.replace(good, emit=lambda match: spoil(match.build, good.emit(match)))
     target.kernels = {**target.kernels, ("max_pool", Scheme.STATIC): bad}
-    monkeypatch.setattr(registry, "find", lambda name: target)
+    monkeypatch.setattr(registry, "find", lambda *_: target)
 
 
 def test_a_wrong_kernel_is_named(monkeypatch):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import jitquant
+from jitquant.passes.targets.packing import using_engine
 from jitquant.testing import sqnr
 
 TARGETS = {"server": "x86", "portable": "x86", "x86": "x86", "fbgemm": "fbgemm"}
@@ -95,7 +96,8 @@ def main() -> int:
                 result.save(str(path))
                 torch.save((engine, inputs), path.with_suffix(".in"))
                 wanted = [model(x) for x in inputs]
-                expected[path] = wanted, sqnr(wanted, [result(x) for x in inputs])
+                with using_engine(engine):
+                    expected[path] = wanted, sqnr(wanted, [result(x) for x in inputs])
         subprocess.run([python, "-W", "ignore", "-c", RUN_IN_OLD_TORCH, folder], check=True)
         failures = 0
         for path, (wanted, here) in expected.items():

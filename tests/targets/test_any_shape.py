@@ -114,6 +114,37 @@ def test_with_vnni_another_shape_gets_the_plain_weight(cpu, vnni, wide, outputs,
     assert sqnr(model(x), result(x)) > 30
 
 
+class Summed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(8, 48, 3, padding=1), nn.Conv2d(48, 48, 3, padding=1)
+
+    def forward(self, x):
+        x = self.a(x).relu()
+        return torch.relu(self.b(x) + x)
+
+
+@pytest.mark.parametrize(
+    ("model", "axes"),
+    [
+        (lambda: nn.Conv1d(8, 48, 3, 2, 2, 2), 1),
+        (lambda: nn.Conv1d(8, 96, 2, groups=2), 1),
+        (lambda: nn.Conv2d(8, 96, (1, 3), groups=2), 2),
+        (lambda: nn.Conv2d(8, 80, 1, groups=2), 2),
+        (lambda: nn.Conv3d(8, 48, 2), 3),
+        (lambda: nn.Conv3d(8, 96, 2, groups=2), 3),
+        (Summed, 2),
+    ],
+)
+def test_the_plain_weight_gives_what_the_packed_one_does(cpu, model, axes):
+    model, data, x = model(), samples(2, 8, *[5] * axes), noise(1, 8, *[7] * axes)
+    results = []
+    for vnni in (False, True):
+        cpu(vnni)
+        results.append(quantized(model, data))
+    assert "aten::to_mkldnn" in kinds_run(results[1], x) and torch.equal(results[0](x), results[1](x))
+
+
 def test_the_probes_agree_with_torch_about_this_cpu():
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         assert weights._has_wide_vectors()

@@ -69,7 +69,8 @@ class Windowed:
         usual = self.shape
         if self.is_steady or (usual is not None and shape == usual):
             return self.packed
-        return self.levels.to_mkldnn()
+        # The kernel runs a sequence as an image of one row.
+        return (self.levels.unsqueeze(2) if self.levels.dim() == 3 else self.levels).to_mkldnn()
 
 
 class Pointwise:

@@ -5,8 +5,8 @@
                          else: %y
                        return %z
 
-No gradient passes back through a quantized op. If that leaves no way from any result to an argument,
-autograd complains by itself, and the method is left as it is.
+No gradient passes back through a quantized op. Under qconfigs, a method in which that leaves no way from
+any result to an argument is left as torch's own quantizer leaves it, with results that act as detached.
 """
 
 import torch
@@ -27,7 +27,10 @@ def guard_gradients(program: Program) -> bool:
         return False
     quantized = {nodes[name] for decision in decisions for name in (decision.name, *decision.fused)}
     flow = Flow(program)
-    return any([_guard(method.body, flow, quantized) for method in program.methods.values()])
+    bodies = [method.body for method in program.methods.values()]
+    if all(program.requests[decision.name].literal for decision in decisions):
+        bodies = [body for body in bodies if _has_a_way_round(body, flow, quantized)]
+    return any([_guard(body, flow, quantized) for body in bodies])
 
 
 def unguarded(node: Node) -> Value | None:
@@ -39,12 +42,14 @@ def unguarded(node: Node) -> Value | None:
     return otherwise.results[0] if is_guard else None
 
 
-def _guard(body: Block, flow: Flow, quantized: set[Node]) -> bool:
+def _has_a_way_round(body: Block, flow: Flow, quantized: set[Node]) -> bool:
     def is_intact(edge: Edge) -> bool:
         return has_slope(edge) and edge.node not in quantized
 
-    if flow.after(body.parameters, is_intact).isdisjoint(body.results):
-        return False
+    return not flow.after(body.parameters, is_intact).isdisjoint(body.results)
+
+
+def _guard(body: Block, flow: Flow, quantized: set[Node]) -> bool:
     variable = flow.after(body.parameters, has_slope)
     cut = {value for value in variable if value.node in quantized}
     spoilt = flow.after(cut, has_slope)

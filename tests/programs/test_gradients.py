@@ -140,8 +140,14 @@ def test_only_the_arguments_behind_a_quantized_layer_are_guarded():
     assert torch.equal(rest.grad, rest.cos())
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_model_with_no_way_round_its_layers_needs_no_guard(route):
+@pytest.mark.parametrize("route", ["auto", "portable", "reference", "no data"])
+def test_a_loss_with_a_term_of_its_own_gets_no_partial_gradient(route):
+    result = ROUTES[route](script(mlp()), samples(4, 16))
+    assert_backward_raises(result, lambda model, x: model(x) + x.square())
+
+
+@pytest.mark.parametrize("route", ["drop-in", "dynamic"])
+def test_under_a_qconfig_a_model_with_no_way_round_its_layers_has_no_guard(route):
     result, x = ROUTES[route](script(mlp()), samples(4, 16)), noise(4, 16).requires_grad_()
     assert not ops(result)["prim::requires_grad"]
     with pytest.raises(RuntimeError):

@@ -24,8 +24,6 @@ from jitquant.testing import sqnr
 
 # Other kernels round some values the other way, so the results differ but must be as accurate.
 DECIBELS_ALLOWED = 3.0
-# On Arm, oneDNN's recurrent kernels go wrong when the number of rows changes; see docs/deployment.md.
-KNOWN_FAULTS = {("lstm_tagger", "onednn")}
 
 RUN_THERE = """
 import platform, sys, torch
@@ -98,10 +96,8 @@ def is_as_accurate(folder: Path, target: str, here: float) -> bool:
     expected, verdicts = torch.load(folder / "expected"), []
     for outputs in sorted(folder.glob(f"{target}.*.outputs")):
         there, engine = sqnr(expected, torch.load(outputs)), outputs.name.split(".")[1]
-        is_close, is_known = there >= here - DECIBELS_ALLOWED, (folder.name, engine) in KNOWN_FAULTS
-        remark = " (a known fault of this engine)" if is_known and not is_close else ""
-        print(f"{folder.name}, {target}: {here:.1f} dB here, {there:.1f} dB there under {engine}{remark}")
-        verdicts.append(is_close or is_known)
+        print(f"{folder.name}, {target}: {here:.1f} dB here, {there:.1f} dB there under {engine}")
+        verdicts.append(there >= here - DECIBELS_ALLOWED)
     return bool(verdicts) and all(verdicts)
 
 

@@ -51,7 +51,7 @@ class Kernel:
 
     ``tails`` are the sequences of entries that may be fused on, longest first. With
     ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
-    kernel in the docs.
+    kernel in the docs. Without ``channel_scales`` a weight gets one scale for all its channels.
     """
 
     label: str
@@ -59,6 +59,7 @@ class Kernel:
     traps: Sequence[Trap] = ()
     tails: Sequence[tuple[str, ...]] = ()
     float_output: bool = False
+    channel_scales: bool = True
 
 
 @dataclass

@@ -32,7 +32,8 @@ _PAIR_LIMIT = 2**15 - 1
 
 def quantize_weights(program: Program) -> bool:
     """Round each quantized op's weights. A weight that ops share is rounded once."""
-    nodes, saturates = program.named_nodes(), target_of(program).saturates
+    nodes, target = program.named_nodes(), target_of(program)
+    saturates = target.saturates
     rounded: dict[Hashable, Weight] = {}
     at_risk = []
     for decision in program.plan.quantized():
@@ -54,8 +55,9 @@ def quantize_weights(program: Program) -> bool:
                 # A 7-bit qconfig did not reckon with the full-range results of sigmoid and the like.
                 widen = saturates and top > max(_declared_top(request), LEVELS // 2)
                 floor = _scale_floor(node, operand)
-                key = (identity(matrix), id(request.weight), widen, floor)
-                weight = rounded.get(key) or _round(node, matrix, request, widen, floor)
+                per_channel = target.kernels[entry.name, decision.scheme].channel_scales
+                key = (identity(matrix), id(request.weight), widen, floor, per_channel)
+                weight = rounded.get(key) or _round(node, matrix, request, widen, floor, per_channel)
                 assert isinstance(weight, QuantizedWeight)
                 if saturates and top * float(pair_bound(weight.levels.float()).max()) > _PAIR_LIMIT:
                     at_risk.append(decision.name)
@@ -73,7 +75,12 @@ def _declared_top(request: Request) -> int:
 
 
 def _round(
-    node: Node, matrix: torch.Tensor, request: Request, widen: bool, floor: tuple[float, ...]
+    node: Node,
+    matrix: torch.Tensor,
+    request: Request,
+    widen: bool,
+    floor: tuple[float, ...],
+    per_channel: bool,
 ) -> QuantizedWeight:
     transposed = node.kind in kinds.TRANSPOSED_CONVOLUTIONS
     if request.weight is None:
@@ -81,6 +88,7 @@ def _round(
         zero_point = torch.zeros_like(scale)
     else:
         scale, zero_point, axis = _observe(request.weight, matrix)
+    axis = axis if per_channel else None
     floors = [safe_scale(matrix)] if widen else []
     for least in floors + ([torch.tensor(floor)] if floor else []):
         scale = torch.maximum(scale, least if axis == 0 and not transposed else least.max())

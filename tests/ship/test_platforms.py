@@ -11,8 +11,8 @@ from ship.networks import cnn, mlp
 from support import feed, needs_engine, noise, samples, sqnr
 
 import jitquant
-from jitquant import models
-from jitquant.passes import flatten
+from jitquant import api, models
+from jitquant.passes import flatten, run
 
 QNNPACK = 2
 DYNAMIC = {"": jitquant.default_dynamic_qconfig}
@@ -118,3 +118,13 @@ def test_portable_keeps_channel_scales_out_of_the_dynamic_kernel(scheme):
     assert [pack.unpack()[0].qscheme() for pack in packs] == [torch.per_tensor_affine] * 2
     for x in (noise(8, 16), noise(1, 16)):
         assert sqnr(plain(x), portable(x)) > 60
+
+
+@pytest.mark.parametrize(("target", "scales"), [("portable", 1), ("qnnpack", 32)])
+def test_a_portable_recurrent_layer_has_one_scale_for_each_weight(target, scales):
+    model, x = torch.nn.LSTMCell(8, 8), torch.randn(3, 8)
+    program, _ = api.planned(torch.jit.script(model), target=target)
+    run(program, ["quantize_weights"])
+    (weights,) = program.weights.values()
+    assert [len(weight.scale) for weight in weights] == [scales] * 2
+    assert sqnr(model(x), jitquant.quantize(model, target=target)(x)) > 35

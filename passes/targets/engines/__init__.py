@@ -12,10 +12,12 @@ from .costs import costs_of
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 
 
-def engine_target(name: str) -> Target:
-    """``name`` is an engine, or ``portable``."""
+def engine_target(name: str, on_arm: bool = True) -> Target:
+    """``name`` is an engine, or ``portable``, which covers Arm CPUs too if ``on_arm``."""
     # x86 hands each op to fbgemm or to oneDNN, depending on the CPU.
     engines = frozenset({"portable": ENGINES, "x86": ("fbgemm", "onednn")}.get(name, (name,)))
+    if name == "portable" and on_arm:
+        engines |= {layers.ONEDNN_ON_ARM}
     kernels = {
         **tables.kernels(engines),
         **elementwise.kernels(engines),

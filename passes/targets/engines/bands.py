@@ -31,7 +31,7 @@ def band_by_band(match: Match, kernel: Callable[[Builder, Value], list[Value]]) 
     def improve(build: Builder, index: Value, so_far: list[Value]) -> list[Value]:
         samples = build.node("aten::__getitem__", [bands, index], [types.TENSOR]).output
         rows = build.inline(_rows_of, samples, owners)
-        again = kernel(build, build.op("aten::mul.Tensor", x, rows))
+        again = kernel(build, build.op("aten::where.ScalarOther", rows, x, 0.0))
         masks = [build.op("aten::unsqueeze", samples, 1)] * len(again)
         if node.has_arg("params"):
             masks[0] = rows
@@ -64,7 +64,7 @@ def _quieter_bands(x: Tensor, owners: Tensor) -> list[Tensor]:
             quiet = (peaks > 0) & (peaks * 8 < peaks.max())
             while bool(quiet.any()):
                 bands.append(quiet)
-                quiet = quiet & (peaks * 8 < (peaks * quiet).max())
+                quiet = quiet & (peaks * 8 < peaks[quiet].max())
     return bands
 
 

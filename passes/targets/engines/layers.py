@@ -18,6 +18,10 @@ from ..rows import Rows, scaled, unless_one_row
 from ..target import Kernel, Trap
 from .bands import band_by_band
 
+# Torch starts with this engine on Arm, where its dynamic kernels misapply a scale per channel once the
+# number of rows changes.
+ONEDNN_ON_ARM = "onednn on Arm"
+
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
     # Under x86 every linear layer goes to fbgemm.
@@ -26,15 +30,18 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
         [] if linear_engines == {"fbgemm"} else [Trap("only fbgemm has float16 weights", lambda op: True)]
     )
     recurrent, cell = partial(_recurrent, linear_engines), partial(_cell, linear_engines)
+    scales = ONEDNN_ON_ARM not in engines
     return {
         ("linear", Scheme.STATIC): Kernel("quantized::linear", partial(_linear, linear_engines), tails=RELU),
         ("linear", Scheme.DYNAMIC): Kernel(
             "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines), tails=RELU
         ),
         ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, no_half, RELU),
-        ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", recurrent),
+        ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", recurrent, channel_scales=scales),
         ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", recurrent, no_half),
-        ("recurrent_cell", Scheme.DYNAMIC): Kernel("quantized::quantized_*_cell_dynamic", cell),
+        ("recurrent_cell", Scheme.DYNAMIC): Kernel(
+            "quantized::quantized_*_cell_dynamic", cell, channel_scales=scales
+        ),
         ("recurrent_cell", Scheme.FLOAT16): Kernel("quantized::quantized_*_cell_dynamic", cell, no_half),
     }
 
@@ -108,12 +115,8 @@ def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
 
 
 def _scales_to_apply_afterwards(engines: frozenset[str], weight: Weight) -> Tensor | None:
-    """The channels' scales, if the kernel must not be given them.
-
-    On Arm, oneDNN's dynamic kernel gets them wrong once the number of rows changes. Torch starts with
-    that engine there, and a result for every engine is loaded under it.
-    """
-    if engines >= {"onednn", "qnnpack"} and isinstance(weight, QuantizedWeight) and weight.axis is not None:
+    """The channels' scales, if the kernel must not be given them."""
+    if ONEDNN_ON_ARM in engines and isinstance(weight, QuantizedWeight) and weight.axis is not None:
         return weight.scale
     return None
 

@@ -33,7 +33,7 @@ def is_available() -> bool:
 def server_target(runtime: Runtime = THIS_TORCH) -> Target:
     if not is_available():
         raise ConfigError('The server target needs torch with oneDNN on x86-64. Use "portable" or "qnnpack".')
-    portable, fbgemm = engine_target("portable"), engine_target("fbgemm")
+    portable, fbgemm = engine_target("portable", on_arm=False), engine_target("fbgemm")
     borrowed = {
         (name, scheme): kernel
         for (name, scheme), kernel in portable.kernels.items()

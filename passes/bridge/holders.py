@@ -80,7 +80,7 @@ def _type_of(cls: Any) -> Any:
     functions = {"__init__": cls.__init__, "__setstate__": cls.__init__}
     functions |= {name: member for name, member in vars(cls).items() if inspect.isfunction(member)}
     methods = [get_jit_def(function, name, cls.__name__) for name, function in functions.items()]
-    scope = SimpleNamespace(**vars(builtins) | cls.__init__.__globals__)
+    scope: Any = SimpleNamespace(**vars(builtins) | cls.__init__.__globals__)
     return _compile_class(cls.__name__, methods, createResolutionCallbackFromEnv(scope))
 
 

@@ -90,8 +90,9 @@ def _matrices(match: Match, groups: int) -> list[Tensor]:
     (weight,) = match.weights
     assert isinstance(weight, QuantizedWeight)
     weight = _per_channel(weight)
-    parts = (x.chunk(groups) for x in (weight.levels.flatten(1), weight.scale, weight.zero_point))
-    return [QuantizedWeight(*part, 0).as_qint8() for part in zip(*parts, strict=True)]
+    chunks = (x.chunk(groups) for x in (weight.levels.flatten(1), weight.scale, weight.zero_point))
+    parts = zip(*chunks, strict=True)
+    return [QuantizedWeight(levels, scale, zero_point, 0).as_qint8() for levels, scale, zero_point in parts]
 
 
 def _as_image(rows: Tensor, pixels: Tensor) -> Tensor:
@@ -134,5 +135,5 @@ def _with_idle_outputs(tensor: Tensor, groups: int, value: float) -> Tensor:
 
 
 def _without_idle_outputs(y: Tensor, groups: int, outputs: int) -> Tensor:
-    pixels = y.movedim(1, -1).unflatten(-1, [groups, y.size(1) // groups])
+    pixels: Tensor = y.movedim(1, -1).unflatten(-1, [groups, y.size(1) // groups])
     return pixels.narrow(-1, 0, outputs).contiguous().flatten(-2).movedim(-1, 1)

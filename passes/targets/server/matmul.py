@@ -52,8 +52,8 @@ def _matmul(build: Builder, conv: Node) -> Value:
         if step > 1:
             x = build.op("aten::slice.Tensor", x, axis, None, None, step)
     pixels = build.op("aten::movedim.int", x, 1, -1)
-    names = ("x_scale", "x_zero_point", "qw", "w_scale", "w_zero_point", "bias")
-    names += ("output_scale", "output_zero_point", "output_dtype")
+    names = ["x_scale", "x_zero_point", "qw", "w_scale", "w_zero_point", "bias"]
+    names += ["output_scale", "output_zero_point", "output_dtype"]
     shared = {name: conv.arg(name) for name in names}
     rows = build.inline(_as_matrix, pixels)
     if conv.has_arg("qaccum"):

@@ -26,6 +26,7 @@ from .passes.training.simulate import has_fake_quantizers
 from .passes.transforms.observe import read_observers
 from .qat.convert import planned_as_trained, settled
 from .settings import Settings
+from .shapes import DistinctShapes
 
 
 def quantize(
@@ -146,12 +147,14 @@ def _plan(
         raise CalibrationError(f"{option} needs calibration data to work with.")
     if has_fake_quantizers(model):
         return _as_trained(model, calibration, settings)
-    program, samples = _observed(model, swaps, calibration, settings)
+    shapes = DistinctShapes()
+    program, samples = _observed(model, swaps, calibration, settings, shapes)
     program.target, program.options = target, settings.options()
     stages.check_calibrated(program)
     samples = checks.replayable(program, samples)
     if settings.tune:
-        program.options = replace(program.options, cost_margin=tuning.fastest_margin(program, samples[:1]))
+        margin = tuning.fastest_margin(program, checks.replayable(program, shapes.calls()))
+        program.options = replace(program.options, cost_margin=margin)
     run(program, pipelines.CHOOSE, settings.dump)
     if settings.budget:
         if not samples and settings.evaluate is not None:
@@ -194,9 +197,13 @@ def _requested(
 
 
 def _observed(
-    model: ScriptModule, swaps: Sequence[Swap], calibration: Calibration | None, settings: Settings
+    model: ScriptModule,
+    swaps: Sequence[Swap],
+    calibration: Calibration | None,
+    settings: Settings,
+    shapes: DistinctShapes,
 ) -> tuple[Program, list[Call]]:
-    """The float program, with its requests and whatever calibration saw."""
+    """The float program, with its requests and whatever calibration saw. For tuning, ``shapes`` is filled."""
     if _is_prepared(model):
         if as_rules(settings.config) or (settings.effort == "high" and not manifest.read(model)["grams"]):
             raise ConfigError(
@@ -216,7 +223,8 @@ def _observed(
         sharding.check_distributed()
     if calibration is not None:
         kept = budget.SAMPLES if settings.budget else checks.SAMPLES
-        samples = feed(prepared, calibration, settings.progress, kept, may_be_empty=settings.distributed)
+        watch = shapes.add if settings.tune else lambda call: None
+        samples = feed(prepared, calibration, settings.progress, kept, settings.distributed, watch)
     if settings.distributed:
         sharding.sync_calibration(prepared)
     program = read_observers(prepared, list(settings.preserved_attrs))

@@ -83,9 +83,13 @@ def feed(
     progress: bool = False,
     keep: int = 2,
     may_be_empty: bool = False,
+    watch: Callable[[Call], None] = lambda call: None,
 ) -> list[Call]:
-    """Run the samples, one at a time, and return ``keep`` calls of each method from all over the set."""
-    recorder = _Recorder(prepared, keep)
+    """Run the samples, one at a time, and return ``keep`` calls of each method from all over the set.
+
+    ``watch`` is shown each call before it runs.
+    """
+    recorder = _Recorder(prepared, keep, watch)
     if callable(calibration) and not isinstance(calibration, Iterable):
         with inference(prepared):
             calibration(recorder)
@@ -195,8 +199,8 @@ def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels
 class _Recorder:
     """Stands in for the prepared model, to count its calls and to explain their failures."""
 
-    def __init__(self, model: ScriptModule, keep: int) -> None:
-        self._model = model
+    def __init__(self, model: ScriptModule, keep: int, watch: Callable[[Call], None]) -> None:
+        self._model, self._watch = model, watch
         self.count = 0
         self.spread = _Spread(keep)
 
@@ -210,6 +214,7 @@ class _Recorder:
 
     def run(self, call: Call) -> Any:
         index, self.count = self.count, self.count + 1
+        self._watch(call)
         self.spread.add(call, lambda kept: kept.copy(self._model))
         try:
             result = getattr(self._model, call.method)(*call.args, **call.kwargs)

@@ -395,6 +395,18 @@ def test_tuning_keeps_the_fastest_candidate(monkeypatch):
         torch.testing.assert_close(result(data[0]), model(data[0]), rtol=0, atol=0.01)
 
 
+def test_tuning_times_each_shape(monkeypatch):
+    model, timed = script(LargeAndSmall()), []
+
+    def fastest_only_on_large_images(modules, call):
+        timed.append(call.args[0].size(-1))
+        return dict(zip(modules, (1.0, 1.1, 2.0) if timed[-1] == 32 else (1.5, 1.0, 1.0), strict=True))
+
+    monkeypatch.setattr(tuning, "_relative_times", fastest_only_on_large_images)
+    data = [noise(1, 64, size, size) for size in (32, 32, 32, 4, 32)]
+    assert len(plan_of(jitquant.quantize(model, iter(data), tune=True)).quantized()) == 1 and timed == [4, 32]
+
+
 class Narrowed(nn.Module):
     """What reaches the concatenation has a far smaller range than what ``loud`` gives."""
 

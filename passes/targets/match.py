@@ -108,11 +108,16 @@ class Match:
             return kernel(self.x)
         return self.batches.apply(self.build, self.x, rank, kernel)
 
-    def guarded(self, is_safe: Value, emit: Callable[["Match"], Value]) -> Value:
-        """A lone unary op's kernel for the calls that it gets right, and the float op for the others."""
+    def guarded(self, is_safe: Value, emit: Callable[["Match"], Value], contiguous: bool = False) -> Value:
+        """A lone unary op's kernel for the calls that it gets right, and the float op for the others.
+
+        ``contiguous`` is for a float op whose result depends on its input's layout.
+        """
 
         def in_float(build: Builder) -> Value:
-            y = replace(self, build=build).repeat(self.node, build.op("aten::dequantize.self", self.x)).output
+            x = build.op("aten::dequantize.self", self.x)
+            x = build.op("aten::contiguous", x) if contiguous else x
+            y = replace(self, build=build).repeat(self.node, x).output
             return build.op("aten::quantize_per_tensor", y, *self.output_args, torch.quint8)
 
         return self.build.choose(is_safe, lambda build: emit(replace(self, build=build)), in_float)

@@ -12,7 +12,7 @@ from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..bridge import signatures
-from ..ir import Block, Builder, Constant, Node, Value
+from ..ir import Block, Builder, Constant, Node, Value, constant
 from ..ops import kinds, table
 from ..ops.entry import results
 from ..planning.request import Scheme
@@ -24,6 +24,7 @@ _STORES = kinds.aten("append _set_item insert extend")
 _RESETS_LAYOUT = kinds.aten("linear matmul mm bmm addmm contiguous layer_norm softmax embedding")
 _REDUCTIONS = kinds.aten("mean sum amax amin argmax argmin")
 _CHANGES_LAYOUT = kinds.SPATIAL | kinds.aten("batch_norm group_norm instance_norm channel_shuffle")
+_NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
 
 # TorchScript spells a memory format as an integer.
@@ -159,7 +160,16 @@ def _sees_layout(node: Node, aliases: Aliases) -> bool:
         return aliases.is_written(node.output)
     if node.kind in _STORES:
         return aliases.escapes(node.inputs[0])
-    return node.kind in _SEES_STRIDES or effects.is_opaque(node)
+    return node.kind in _SEES_STRIDES or effects.is_opaque(node) or _picks_by_layout(node)
+
+
+def _picks_by_layout(node: Node) -> bool:
+    """On channels-last memory, nearest resizing by 1.1 or 2.1 picks as if by 1 or 2 where the sizes agree."""
+    if node.kind not in _NEAREST:
+        return False
+    settings = [constant(value, None) for value in node.inputs[2:]]
+    factors = [factor for data in settings if data for factor in (data if isinstance(data, list) else [data])]
+    return any(1 < factor < 1.5 or 2 < factor < 2.5 for factor in factors)
 
 
 def _layout_inputs(value: Value) -> list[Value]:

@@ -117,7 +117,8 @@ def _upsample(match: Match) -> Value:
         tests.append(build.op("aten::gt.int", build.op("aten::numel", match.x), 0))
     if all(test is True for test in tests):
         return _nearest(match)
-    return match.guarded(build.op("aten::all.bool", list(map(build.value, tests))), _nearest)
+    # So does the float op, on channels-last memory.
+    return match.guarded(build.op("aten::all.bool", list(map(build.value, tests))), _nearest, contiguous=True)
 
 
 def _bilinear(match: Match) -> Value:

@@ -6,6 +6,7 @@ import warnings  # noqa: F401 (the compiled sources use it)
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: F401 (the compiled sources use it)
+from rounding import SOURCE_FILE
 from torch import nn
 
 from jitquant import checks
@@ -18,6 +19,7 @@ _SUPPORTED = [name for name in ENGINES if name in torch.backends.quantized.suppo
 TARGETS = [
     name for name in registry.names() if name in _SUPPORTED or name not in ("auto", "reference", *ENGINES)
 ]
+REFUSALS = (RuntimeError, IndexError, ValueError, torch.jit.Error)
 ENGINE_TARGETS = [name for name in TARGETS if name == "portable" or name in ENGINES]
 every_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -30,6 +32,21 @@ def define(source, **members):
     scripted = torch.jit.script(model.eval())
     scripted.define(textwrap.dedent(source).strip() + "\n")
     return torch.jit._recursive.wrap_cpp_module(scripted._c)
+
+
+def eager(source, **members):
+    """The model of ``define`` in plain Python."""
+    methods = {}
+    exec(compile(textwrap.dedent(source), SOURCE_FILE, "exec"), globals(), methods)
+    model = type("Defined", (nn.Module,), methods)()
+    for name, member in members.items():
+        setattr(model, name, member)
+    return model.eval()
+
+
+def listed(text):
+    """The items of a table of source text, which bars and line breaks keep apart."""
+    return [part.strip() for line in text.strip().splitlines() for part in line.split("|")]
 
 
 def engines_for(target):

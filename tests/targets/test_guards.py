@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sources import ENGINE_TARGETS, define, engines_for
+from sources import ENGINE_TARGETS, REFUSALS, define, engines_for
 from support import EVERY_LAYER, needs_engine, noise, ops, reload, samples, script, sqnr
 from torch import nn
 
@@ -12,7 +12,6 @@ from jitquant.passes.planning.request import Scheme
 from jitquant.passes.targets.packing import using_engine
 from jitquant.summary import plan_of
 
-REFUSALS = (RuntimeError, IndexError, torch.jit.Error)
 engine_targets = pytest.mark.parametrize("target", ENGINE_TARGETS)
 
 
@@ -68,11 +67,12 @@ VIEWED = "y.flatten(2).reshape(y.size())"
         ),
         ("F.max_pool2d(y.transpose(2, 3), 3, 1, 1)", (2, 8, 1, 6)),
         ("torch._C._nn.upsample_bilinear2d(y.flatten(1).view(y.size()), [4, 4], False, None)", (2, 8, 1, 1)),
+        ("torch._C._nn.upsample_bilinear2d(y, None, False, [1.3, 1.3])", (2, 8, 3, 6)),
         ("y.mean([2, 3])", (2, 8, 1, 1)),
         ("F.pad(y, [1, 1, 0, 2, -1, 1])", (1, 8, 4, 6, 6)),
     ],
 )
-def test_strides_that_kernels_misread(expression, shape):
+def test_strides_and_sizes_that_kernels_misread(expression, shape):
     axes = len(shape) - 2
     model, x = after_a_convolution(expression, axes), noise(*shape)
     result = quantized(model, [*samples(2, 8, *[6] * axes, count=2), x], "portable")
@@ -172,3 +172,10 @@ def test_indices_that_float_refuses(target, table):
     assert_refuses(model, result, ids, ids + 1, ids - 1, ids.float())
     # This CPU's kernel checks the range itself, and that of Arm does not.
     assert ("out of range" in str(result.graph)) == (target in ("portable", "qnnpack"))
+
+
+@pytest.mark.parametrize("target", ["auto", "portable"])
+def test_nearest_resizing_picks_what_it_did_in_the_float_layout(target):
+    resized = "torch._C._nn.upsample_nearest3d(y, None, [2.1, 2.1, 2.1])"
+    model, x = after_a_convolution(f"{resized}.mean(1)", 3), noise(2, 8, 4, 4, 4)
+    assert sqnr(model(x), quantized(model, [x], target)(x)) > 20

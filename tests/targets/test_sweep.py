@@ -1,17 +1,22 @@
-"""Every kernel against the reference graph, over ranks, layouts, batch sizes and engines."""
+"""Every kernel against the reference graph and the float model, over ranks, layouts, batch sizes and engines."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
-from sources import TARGETS, define, faults
+from rounding import Rounding, beyond_rounding
+from sources import REFUSALS, TARGETS, define, eager, faults, listed
 from support import EVERY_LAYER, batch_norm, noise
 from torch import nn
 
-from jitquant import Rule, api
+from jitquant import Rule, api, stages
 from jitquant.calibration import Call
+from jitquant.passes.ops import table
 from jitquant.passes.planning.request import Scheme
+from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
+from jitquant.passes.targets.packing import using_engine
 
 CHANNELS = 8
 STATIC = [Rule("static")]
@@ -46,8 +51,8 @@ ELEMENTWISE = """
 """
 SHAPES = """
     a.flatten(1) | a.reshape(-1) | a.permute(self.reverse) | a.unsqueeze(1) | a[..., :1].squeeze(-1) | a.squeeze()
-    a[..., 1] | a.narrow(-1, 1, 1) | a[..., :1].expand_as(b) | a.unsqueeze(0).expand([2] + a.size())
-    a.repeat(self.twice) | a.repeat_interleave(2, -1) | a.repeat_interleave(2) | a.chunk(2, 1)[1] | a.clone()
+    a[..., 1] | a.narrow(-1, 1, 1) | a[..., :1].expand(b.size()) | a.unsqueeze(0).expand([2] + list(a.size()))
+    a.repeat(self.twice) | a.repeat_interleave(2, -1) | a.repeat_interleave(2) | _, c = a.chunk(2, 1); c | a.clone()
     a.movedim(1, -1) | a.detach() | torch.unflatten(a, -1, [1, -1]) | torch.channel_shuffle(a, 2)
     a.max() | a.min() | a.sort()[0] | a.sort(1, True)[0]
     a.mean() | a.mean(-1) | a.mean([-1, -2]) | a.mean([-1, -2], True) | a.mean(1, True) | a.mean([2, -1])
@@ -71,30 +76,94 @@ SPATIAL = """
     NEAREST(a, None, [0.5] * N) | NEAREST(a, None, [1.0] * N) | NEAREST(a, None, [3.0] * N)
     NEAREST(a, None, [1.05] * N) | NEAREST(a, [7] * N, None) | NEAREST(a, a.size()[-N:], None)
     LINEAR(a, [7] * N, False, None) | LINEAR(a, [9] * N, True, None) | LINEAR(a, [1] * N, True, None)
-    LINEAR(a, None, False, [1.7] * N) | LINEAR(a, None, False, [1.05] * N) | LINEAR(a, a.size()[-N:], False, None)
+    LINEAR(a, None, False, [1.7] * N) | LINEAR(a, None, False, [1.13] * N) | LINEAR(a, a.size()[-N:], False, None)
 """
 
-
-def listed(text):
-    return [part.strip() for line in text.strip().splitlines() for part in line.split("|")]
+# Why an op may stay in float, as patterns of "kind: reason". Any other op must be quantized.
+_QNNPACK = [
+    r"(max|avg)_pool.d: qnnpack (refuses a 1x1|always divides|has no max_pool3d)",
+]
+EXCUSES = {
+    "all": [
+        r"(gelu|silu): .* no static kernel",
+        r"pad: (only padding with zeros|its input is in float)",
+        r"upsample_(nearest1d|linear1d|trilinear3d): ",
+        r"flip: ",
+        r"conv.d: an op before it leaves the range",
+        r"(add|clamp|avg_pool.d): its result does not fit the range",
+        r".*: calibration never ran it",
+    ],
+    "portable": _QNNPACK,
+    "qnnpack": _QNNPACK,
+    "server": [
+        r"(add|mul|stack|max|min|sort|mean|(adaptive_)?avg_pool.d|(group|layer|instance)_norm): .* no static kernel",
+        r"(elu|leaky_relu|hardswish|(hard)?sigmoid|tanh): .* no static kernel",
+        r"upsample_(bilinear2d|nearest3d): only nearest 2-d",
+        r"batch_norm: only a batch of images",
+        r"max_pool.d: its window is too wide or overhangs",
+    ],
+}
 
 
 def accepts(model, call):
     """No 8-bit tensor can hold NaN, such as the mean of an empty batch."""
     try:
         return not any(result.isnan().any() for result in call.on(model))
-    except (RuntimeError, IndexError, torch.jit.Error):
+    except REFUSALS:
         return False
 
 
-def sweep(target, model, shapes):
-    """Calibrate each method on the first shape, and check its kernels on all that it takes in float."""
-    methods = model._c._method_names()
-    calls = [Call(name, (noise(*shape),), {}) for name in methods for shape in shapes]
-    calibration = {call.method: [call.args] for call in calls[:: len(shapes)] if accepts(model, call)}
+def sweep(target, cases, shapes, **members):
+    """What is wrong with each case, a method's body by its label. It is calibrated on the first shape."""
+    labels = {f"case{index}": label for index, label in enumerate(cases)}
+    source = "".join(f"def {name}(self, x):\n{cases[label]}\n" for name, label in labels.items())
+    model = define(source, **members)
+    calls = {name: [Call(name, (noise(*shape),), {}) for shape in shapes] for name in labels}
+    calls = {
+        name: [c for c in tried if accepts(model, c)]
+        for name, tried in calls.items()
+        if accepts(model, tried[0])
+    }
+    assert len(calls) > len(cases) / 2
+    calibration = {name: [tried[0].args] for name, tried in calls.items()}
     planned, _ = api.planned(model, calibration, target=target, config=STATIC, **EVERY_LAYER)
-    assert sum(d.scheme is Scheme.STATIC for d in planned.plan.quantized()) >= len(calibration) > 0
-    return faults(planned, [call for call in calls if call.method in calibration and accepts(model, call)])
+    found = [
+        *left_in_float(planned, calls),
+        *faults(planned, [call for tried in calls.values() for call in tried]),
+    ]
+    with using_engine(planned.target.engine):
+        result, twin = stages.finish(planned), eager(source, **members)
+        found += [f"{name}/{error}" for name, tried in calls.items() for error in errors(twin, result, tried)]
+    return [f"{labels[fault.partition('/')[0]]}: {fault}" for fault in found]
+
+
+def left_in_float(planned, methods):
+    """The ops that are not static and have no excuse. An op with a float input has that of an earlier one."""
+    excuses = [*EXCUSES["all"], *EXCUSES.get(planned.target.name, ())]
+    found, excused = [], set()
+    for op in planned.plan.decisions.values():
+        if op.method not in methods or op.scheme is Scheme.STATIC:
+            continue
+        if any(re.match(excuse, f"{op.kind.removeprefix('aten::')}: {op.reason}") for excuse in excuses):
+            excused.add(op.method)
+        elif op.reason != "its input is in float" or op.method not in excused:
+            found.append(f"{op.name} is {op.scheme}, as {op.reason}")
+    return found
+
+
+def errors(model, result, calls):
+    """The results that are farther from the float model's than rounding explains."""
+
+    def outputs(module):
+        return {(*call.args[0].shape, f"y{n}"): y for call in calls for n, y in enumerate(call.on(module))}
+
+    def rounded(seed):
+        with rounding.seed(seed):
+            return outputs(model)
+
+    with Rounding() as rounding:
+        calls[0].on(model)
+    return beyond_rounding(outputs(model), outputs(result), rounded)
 
 
 def images(axes):
@@ -105,16 +174,20 @@ def images(axes):
 
 def sweep_expressions(target, axes, expressions, **members):
     """Each expression is a method, which applies it to two quantized tensors in every layout."""
-    source = ""
-    for index, expression in enumerate(expressions):
-        source += f"def case{index}(self, x):\n  p, q = self.first(x), self.second(x)\n"
+    cases = {}
+    for expression in expressions:
+        *statements, result = expression.split("; ")
+        lines = ["p, q = self.first(x), self.second(x)"]
         for number, layout in enumerate(LAYOUTS):
-            source += f"  a, b = {layout.format('p')}, {layout.format('q')}\n  y{number} = {expression}\n"
-        source += "  return y0, y1, y2, y3\n"
+            lines += [
+                f"a, b = {layout.format('p')}, {layout.format('q')}",
+                *statements,
+                f"y{number} = {result}",
+            ]
+        cases[expression] = "".join(f"  {line}\n" for line in [*lines, "return y0, y1, y2, y3"])
     first, second = (CONV[axes](CHANNELS, CHANNELS, 1) for _ in range(2))
     second.weight.data *= 3
-    found = sweep(target, define(source, first=first, second=second, **members), images(axes))
-    return [f"{expressions[int(fault[4:].partition('/')[0])]}: {fault}" for fault in found]
+    return sweep(target, cases, images(axes), first=first, second=second, **members)
 
 
 @weightless
@@ -154,6 +227,19 @@ def test_pooling_and_resizing(target, axes):
     assert not sweep_expressions(target, axes, expressions)
 
 
+def test_the_sweep_sees_a_missing_kernel_and_a_wrong_range():
+    def narrow(node, operand):
+        return replace(operand, scale=operand.scale / 8)
+
+    (hardswish,) = (entry for entry in table.entries() if entry.name == "hardswish")
+    table.register(replace(hardswish, derive=narrow))
+    portable = registry.find("portable")
+    kernels = {key: kernel for key, kernel in portable.kernels.items() if key[0] != "group_norm"}
+    registry.register(replace(portable, kernels=kernels))
+    assert "no static kernel" in sweep_expressions("portable", 2, ["F.group_norm(a, 2)"])[0]
+    assert "rounding explains" in sweep_expressions("portable", 2, ["F.hardswish(a)"])[0]
+
+
 FUSED = """
     torch.relu(Y) | F.relu6(Y) | F.hardtanh(Y, -0.3, 0.4) | Y.clamp(min=0.2) | Y.clamp(max=-0.2) | Y.clamp(0.4, 0.1)
     F.hardswish(Y) | F.silu(Y) | Y + y | torch.relu(Y + y) | torch.relu(y + Y) | Y + y[..., :1]
@@ -163,22 +249,19 @@ FUSED = """
 @weighted
 def test_ops_that_fuse_onto_a_convolution(target, axes):
     """Each is last once, where a kernel may give floats, and once feeds another layer."""
-    expressions, source = listed(FUSED.replace("Y", "self.second(y)")), ""
-    for index, expression in enumerate(expressions):
-        source += f"def case{index}(self, x):\n  assert x.dim() == {axes + 2}\n  y = self.first(x)\n"
-        source += f"  return {expression}, self.first({expression})\n"
+    start = f"  assert x.dim() == {axes + 2}\n  y = self.first(x)\n"
+    cases = {e: f"{start}  return {e}, self.first({e})" for e in listed(FUSED.replace("Y", "self.second(y)"))}
     layers = {name: CONV[axes](CHANNELS, CHANNELS, 3, padding=1) for name in ("first", "second")}
-    assert not sweep(target, define(source, **layers), images(axes))
+    assert not sweep(target, cases, images(axes), **layers)
 
 
 def sweep_layers(target, layers, shapes):
     """Each layer is a method, which applies it in every layout that keeps the channels in place."""
-    source = "".join(
-        f"def case{i}(self, x):\n  return self.layers[{i}](x), torch.relu(self.layers[{i}](x.flip(-1)[..., ::2]))\n"
-        for i in range(len(layers))
-    )
-    found = sweep(target, define(source, layers=nn.ModuleList(layers)), shapes)
-    return [f"{layers[int(fault[4:].partition('/')[0])]}: {fault}" for fault in found]
+    cases = {
+        layer: f"  return self.layers[{i}](x), torch.relu(self.layers[{i}](x.flip(-1)[..., ::2]))"
+        for i, layer in enumerate(layers)
+    }
+    return sweep(target, cases, shapes, layers=nn.ModuleList(layers))
 
 
 @weighted

@@ -1,0 +1,83 @@
+"""Tries random programs, each in a process of its own, and prints those whose results are wrong.
+
+python tests/fuzz.py --seed 0 --count 2000
+"""
+
+import argparse
+import faulthandler
+import gc
+import multiprocessing
+import sys
+import traceback
+
+import torch
+from programs.trial import Trial
+
+_SECONDS_ALLOWED = 120
+
+
+def isolated(task):
+    """What ``task`` returns in a child process, which is a list of problems, or else how the child died."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def run():
+        faulthandler.enable()
+        faulthandler.dump_traceback_later(_SECONDS_ALLOWED, exit=True)
+        try:
+            sender.send(task())
+        except Exception:
+            sender.send([traceback.format_exc()])
+
+    child = context.Process(target=run)
+    child.start()
+    sender.close()
+    try:
+        problems = receiver.recv()
+    except EOFError:
+        child.join()
+        problems = [f"it crashes or hangs, with exit code {child.exitcode}"]
+    child.join()
+    return problems
+
+
+def smallest(trial, problems):
+    """A trial that still fails, and from which nothing more can be dropped."""
+    for candidate in trial.smaller():
+        if found := isolated(candidate.problems):
+            return smallest(candidate, found)
+    return trial, problems
+
+
+def warm_up():
+    """Compile the observers and the emitters' functions once, rather than in each child."""
+    for seed in range(-1, -40, -3):
+        trial = Trial.of(seed)
+        # A fork would start torch's threads, which the children would wait for in vain.
+        if "jit.fork" not in trial.program.source and not isolated(trial.problems):
+            trial.problems()
+    gc.freeze()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0, help="that of the first program; the others follow it")
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--shrink", action="store_true", help="drop what a failing program does not need")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if options.count > 50:
+        warm_up()
+    failed = []
+    for seed in range(options.seed, options.seed + options.count):
+        trial = Trial.of(seed)
+        if problems := isolated(trial.problems):
+            failed.append(seed)
+            trial, problems = smallest(trial, problems) if options.shrink else (trial, problems)
+            print(f"# seed {seed}", trial, *problems[:3], "", sep="\n", flush=True)
+    print(f"{len(failed)} of {options.count} programs fail", *failed)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -74,8 +74,13 @@ def smooth_activations(program: Program) -> bool:
         x, family = readers[0].inputs[0], _Family(-1, readers=readers)
         if (factor := factors.smoothing(readers, program)) is None:
             continue
-        if set(effects.data_users(x)) == set(readers) and scaler.is_maker(x.node, -1):
+        is_private = set(effects.data_users(x)) == set(readers)
+        if is_private and scaler.is_maker(x.node, -1):
             scaler.divide_output(x.node, factor)
+            family.values.append(x)
+        elif is_private and (gain := _gain_of(x.node, factor, program)) is not None:
+            divided = Constant(gain.data.detach() / factor.to(gain.data.dtype))
+            x.node.set_input(x.node.inputs.index(gain), divided)
             family.values.append(x)
         else:
             dtype = readers[0].const("weight").dtype
@@ -86,6 +91,15 @@ def smooth_activations(program: Program) -> bool:
         scaler.apply(family, factor)
         changed = True
     return changed
+
+
+def _gain_of(node: Node, factor: Tensor, program: Program) -> Constant | None:
+    """The constant in a product that scales each channel, as an RMS norm ends with."""
+    request = program.requests.get(node.name)
+    if (node.kind, node.overload) != ("aten::mul", "Tensor") or (request and request.literal):
+        return None
+    constants = (x for x in node.inputs if isinstance(x, Constant) and x.data.is_floating_point())
+    return next((gain for gain in constants if gain.data.shape == factor.shape), None)
 
 
 class _Scaler:

@@ -8,6 +8,7 @@ u lies between 0 and 1. For rows that are centred on zero, it lies between -1 an
 ``low``, which saves a pass over the input and one over the result.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..ir import Builder, Constant, Value
-from ..numerics import LEVELS, QParams
+from ..numerics import LEVELS, QParams, QuantizedWeight
 from ..ops import kinds
 from .match import Match
 
@@ -23,6 +24,8 @@ UNSIGNED = QParams(1 / LEVELS, 0)
 SIGNED = QParams(1 / 127, 128)
 
 _LEAST_SPAN = 1e-30
+# The fused kernel's scale is at least 6.1e-5, which leaves such a row 40 dB.
+_LEAST_FUSED_RMS = 0.002
 _CENTRED = kinds.aten("layer_norm rms_norm matmul bmm scaled_dot_product_attention")
 
 
@@ -74,24 +77,25 @@ def unless_one_row(
 ) -> Value:
     """The result of ``many_rows``, or for a single row that of the fused kernel, whose one range is then
     the row's. ``packed`` is the weight for that kernel, without the bias and ``scales``."""
-    x = match.node.inputs[0]
+    x, (weight,) = match.node.inputs[0], match.weights
+    assert isinstance(weight, QuantizedWeight)
 
     def one_row(build: Builder) -> Value:
-        y = build.op("quantized::linear_dynamic", build.op("aten::detach", x), packed)
+        y = build.op("quantized::linear_dynamic", x, packed)
         y = scaled(build, y, scales)
         y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
         return build.op("aten::relu_", y) if match.tail else y
 
-    needs_ranges = match.build.inline(_needs_ranges, x)
+    needs_ranges = match.build.inline(_needs_ranges, x, _LEAST_FUSED_RMS * math.sqrt(weight.levels.shape[1]))
     return match.build.choose(needs_ranges, lambda build: many_rows(replace(match, build=build)), one_row)
 
 
-def _needs_ranges(x: Tensor) -> bool:
+def _needs_ranges(x: Tensor, least_norm: float) -> bool:
+    """The fused kernel takes no vector, no inf or NaN, and no row that its finest step is too coarse for."""
     if x.dim() < 2 or x.numel() != x.size(-1):
         return True
-    # The fused kernel takes no inf or NaN, and no scale under 6.1e-5.
-    peak = float(x.abs().max())
-    return not (peak > 0.02 and peak < 1e30)
+    norm = float(torch.linalg.vector_norm(x))
+    return not (norm > least_norm and norm < 1e18)
 
 
 def round_trip(build: Builder, x: Value) -> Value:

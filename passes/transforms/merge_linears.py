@@ -72,9 +72,8 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
     ]
     if identity(weights) not in joined:
         joined[identity(weights)] = torch.cat(weights)
-    merged = Builder(first).invoke(
-        "aten::linear", first.inputs[0], joined[identity(weights)], torch.cat(biases)
-    )
+    bias = torch.cat(biases) if any(node.const("bias") is not None for node in group) else None
+    merged = Builder(first).invoke("aten::linear", first.inputs[0], joined[identity(weights)], bias)
     merged.inherit(first)
     program.evidence.widen(first.name, sum(map(len, weights)))
     program.evidence.observations.pop(result_key(first.name), None)

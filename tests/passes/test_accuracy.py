@@ -126,6 +126,22 @@ def test_smoothing_gains(residual):
     assert gain("smooth_activations", Outliers(residual), samples(2, 16, 32)) > 10
 
 
+class Gained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.linear = nn.Parameter(torch.tensor([100.0] + [1.0] * 31)), nn.Linear(32, 32)
+        self.linear.weight.data[:, 0] /= 100
+
+    def forward(self, x):
+        return self.linear(self.gain * x)
+
+
+def test_smoothing_is_folded_into_a_gain():
+    data = samples(2, 16, 32)
+    assert gain("smooth_activations", Gained(), data) > 10
+    assert "linear:linear/smooth" not in api.planned(script(Gained()), data, **EVERYTHING)[0].named_nodes()
+
+
 def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
     model, data = script(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))), samples(64, 32)
     with torch.no_grad():

@@ -499,3 +499,37 @@ def test_the_cost_model_passes_over_a_layer_without_outputs():
     layer = nn.Linear(8, 1, bias=False)
     layer.weight = nn.Parameter(torch.zeros(0, 8))
     assert jitquant.quantize(nn.Sequential(layer).eval())(noise(6, 8)).shape == (6, 0)
+
+
+class SharedHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query = nn.Linear(8, 8)
+
+    def repeated(self, x):
+        batch, groups, length, width = x.size()
+        return x[:, :, None].expand(batch, groups, 3, length, width).reshape(batch, 3 * groups, length, width)
+
+    def forward(self, x, keys, values, mask):
+        return F.scaled_dot_product_attention(self.query(x), self.repeated(keys), self.repeated(values), mask)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "mask", "copies"),
+    [
+        (2, 1, (2, 1, 1, 5), 0),
+        (2, 1, (1, 5), 0),
+        (2, 1, (2, 6, 1, 5), 2),
+        (2, 3, (3, 5), 2),
+        (1, 1, (1, 5), 2),
+    ],
+)
+def test_a_decoding_step_does_not_copy_shared_heads(batch, queries, mask, copies):
+    model = script(SharedHeads())
+    arguments = noise(2, 6, queries, 8), noise(batch, 2, 5, 8), noise(batch, 2, 5, 8), noise(*mask)
+    result, reference = (jitquant.quantize(model, cost_model=False, debug=debug) for debug in (False, True))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        y = result(*arguments)
+    clones = [event for event in profile.events() if event.name == "aten::clone"]
+    assert sum(len(event.input_shapes[0]) == 5 for event in clones) == copies
+    assert y.shape == (2, 6, queries, 8) and sqnr(reference(*arguments), y) > 45

@@ -9,6 +9,7 @@ import platform
 from ...bridge import signatures
 from ...errors import ConfigError
 from ...planning.request import Scheme
+from ...transforms.group_heads import group_heads
 from ...transforms.merge_linears import merge_linears
 from ...transforms.reuse_memory import reuse_memory
 from ...transforms.share_ranges import share_concatenated_ranges
@@ -50,7 +51,7 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         call_time=50.0,
         symmetric_weights=True,
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
-        after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul],
+        after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
         conversions=(levels.quantize, levels.dequantize),
         costs=Costs(slow_path=onednn_slow_path),
         oldest_torch=oldest,

@@ -533,3 +533,17 @@ def test_a_decoding_step_does_not_copy_shared_heads(batch, queries, mask, copies
     clones = [event for event in profile.events() if event.name == "aten::clone"]
     assert sum(len(event.input_shapes[0]) == 5 for event in clones) == copies
     assert y.shape == (2, 6, queries, 8) and sqnr(reference(*arguments), y) > 45
+
+
+class Halves(nn.Linear):
+    def forward(self, x):
+        y, end = super().forward(x)[:, :], x.size(0)
+        end += 1
+        return y[: (x.size(0) * 3 - 9) // 2, : x.size(1) // 2 + 1], y[: end // 2], y * (x.size(0) * 0.5)
+
+
+def test_a_trace_does_its_arithmetic_on_sizes_with_integers():
+    model = Halves(8, 8)
+    result = jitquant.quantize(torch.jit.trace(model, noise(4, 8)), cost_model=False)
+    assert (ops(result)["aten::floordiv"], ops(result)["aten::floor_divide"]) == (2, 1)
+    assert all(sqnr(model(x), result(x)) > 35 for x in (noise(1, 8), noise(2, 8), noise(7, 8)))

@@ -13,6 +13,7 @@ from ...transforms.group_heads import group_heads
 from ...transforms.merge_linears import merge_linears
 from ...transforms.reuse_memory import reuse_memory
 from ...transforms.share_ranges import share_concatenated_ranges
+from ...transforms.trim_traces import trim_traces
 from ..costs import Costs
 from ..engines import engine_target
 from ..engines.costs import onednn_slow_path
@@ -51,7 +52,13 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         call_time=50.0,
         symmetric_weights=True,
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
-        after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
+        after_lowering=[
+            residuals.reuse_residuals,
+            reuse_memory,
+            matmul.offer_matmul,
+            group_heads,
+            trim_traces,
+        ],
         conversions=(levels.quantize, levels.dequantize),
         costs=Costs(slow_path=onednn_slow_path),
         oldest_torch=oldest,

@@ -9,9 +9,10 @@ import gc
 import multiprocessing
 import sys
 import traceback
+from functools import partial
 
 import torch
-from programs.trial import Trial
+from programs.trial import Trial, play
 
 _SECONDS_ALLOWED = 120
 
@@ -22,6 +23,8 @@ def isolated(task):
     receiver, sender = context.Pipe(duplex=False)
 
     def run():
+        # This makes torch's thread pool anew, before threads of its own can race to do so.
+        torch.set_num_threads(1)
         faulthandler.enable()
         faulthandler.dump_traceback_later(_SECONDS_ALLOWED, exit=True)
         try:
@@ -39,6 +42,16 @@ def isolated(task):
         problems = [f"it crashes or hangs, with exit code {child.exitcode}"]
     child.join()
     return problems
+
+
+def problems_of(seed):
+    return Trial.of(seed).problems()
+
+
+def run_in_float(seed):
+    trial = Trial.of(seed)
+    play(trial.scripted(), trial.calls())
+    return []
 
 
 def smallest(trial, problems):
@@ -66,13 +79,17 @@ def main():
     parser.add_argument("--shrink", action="store_true", help="drop what a failing program does not need")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.set_num_interop_threads(1)
     if options.count > 50:
         warm_up()
     failed = []
     for seed in range(options.seed, options.seed + options.count):
-        trial = Trial.of(seed)
-        if problems := isolated(trial.problems):
+        problems = isolated(partial(problems_of, seed))
+        if problems and isolated(partial(run_in_float, seed)):
+            print(f"# seed {seed} is passed over, as torch crashes on the float program\n", flush=True)
+        elif problems:
             failed.append(seed)
+            trial = Trial.of(seed)
             trial, problems = smallest(trial, problems) if options.shrink else (trial, problems)
             print(f"# seed {seed}", trial, *problems[:3], "", sep="\n", flush=True)
     print(f"{len(failed)} of {options.count} programs fail", *failed)

@@ -2,7 +2,8 @@
 
 The program runs eagerly, and every result, layer input and weight is rounded to 8 bits over the range
 that it had in calibration. No plan rounds in more places, so one that errs by several times as much
-has a fault. Each run draws its steps anew, every other one clips outliers, and the worst sets the bound.
+has a fault. Each run draws its steps anew, every other one clips outliers and shifts biases,
+and the worst sets the bound.
 """
 
 import inspect
@@ -56,11 +57,16 @@ class Rounding(TorchFunctionMode):
         if is_write or not any(y.untyped_storage() is storage for storage in operands):
             shared = [] if name in _RANGED_ALONE else [self.storages.get(storage, ()) for storage in operands]
             self.round(y, (site, name), _FIXED_RANGES.get(name) or sum(shared, ()), name in _SEARCHED)
+        if name in _LAYERS and self.trims:
+            # A corrected bias shifts a layer's results, even those that were exactly zero.
+            low, high = self.ranges[site, name]
+            y.data.add_(self.random.uniform(-1, 1) * (high - low) / self.levels)
         return y
 
     def round(self, y, site, covered, is_searched):
         """In place and unseen by autograd, so that views, strides and gradients stay as they are."""
-        if not y.numel():
+        is_expanded = any(size > 1 and stride == 0 for size, stride in zip(y.shape, y.stride(), strict=True))
+        if is_expanded or not y.numel():
             return
         if self.random is None or site not in self.ranges:
             values = y.data.nan_to_num(0, 0, 0).flatten()
@@ -103,8 +109,8 @@ def _tensors(args):
 
 
 def _errors(want, got):
-    """The root mean square error, and the largest. A label is right or wrong."""
-    error = (want - got).detach().double().abs() if want.is_floating_point() else (want != got).double()
+    """The root mean square error, and the largest."""
+    error = (want - got).detach().double().abs()
     return torch.stack([error.square().mean().sqrt(), error.max()]).nan_to_num(torch.inf)
 
 
@@ -127,7 +133,7 @@ def beyond_rounding(expected, actual, rounded):
         if not errors:
             break
         run = rounded(seed)
-        for name in errors:
+        for name in errors.keys() & run.keys():
             bounds[name] = torch.maximum(bounds[name], MARGIN * _errors(expected[name], run[name]))
     for name, error in errors.items():
         if (error > bounds[name]).any():

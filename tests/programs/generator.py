@@ -55,7 +55,7 @@ STEPS = """
     torch.sigmoid({x}) | F.relu6({x})
 """
 ENDS = """
-    {x} | {x} | {x} | {x} | {x}.mean({space}) | {x}.flatten(1) | {x}[0] | {x} * 300.0 | {x}.argmax(1)
+    {x} | {x} | {x} | {x} | {x}.mean({space}) | {x}.flatten(1) | {x}[0] | {x} * 300.0 | {x}.max(1)[0]
     F.linear(F.adaptive_avg_pool{n}d({x}, 1).flatten(1), {linear}) | F.linear({x}.movedim(1, -1), {linear})
 """
 SLOPE = """

@@ -19,7 +19,7 @@ def assert_same_results(trial, model):
     """On the calls that the float model takes, up to the first that may have left its state half written."""
     calls = [*trial.program.calibration, *trial.program.calls]
     calls = calls[: min(play(trial.eager(), calls)[1], default=None)]
-    torch.testing.assert_close(play(model, calls), play(trial.eager(), calls), rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(play(model, calls), play(trial.scripted(), calls), rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.parametrize("seed", range(100, 140))

@@ -94,15 +94,16 @@ class Trial:
         """What the result does that the float model and rounding do not explain."""
         with warnings.catch_warnings(), using_engine(self.engine):
             warnings.simplefilter("ignore")
+            model = self.scripted()
             try:
-                result = reload(self.quantized(self.scripted()))
+                result = reload(self.quantized(model))
             except (jitquant.JitquantError, *REFUSALS) as error:
                 return [f"quantizing raises {type(error).__name__}: {last_line(error)}"]
-            return self.judge(result)
+            return self.judge(model, result)
 
-    def judge(self, result):
+    def judge(self, model, result):
         calls = self.calls()
-        expected, refusals = play(self.eager(), calls)
+        expected, refusals = play(model, calls)
         if "self.memory" in self.program.source:
             # A call that raises may leave the state half written.
             calls = calls[: min(refusals) + 1]

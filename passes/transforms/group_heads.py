@@ -84,7 +84,7 @@ def _is_one_step(
         return False
     if not (_repeats_heads(keys, key_shape) and _repeats_heads(values, value_shape)):
         return False
-    return key_shape[:2] == query.size()[:2] and keys.size()[:3] == values.size()[:3]
+    return key_shape[:2] == [query.size(0), query.size(1)] and keys.size()[:3] == values.size()[:3]
 
 
 def _repeats_heads(x: Tensor, shape: list[int]) -> bool:

@@ -21,7 +21,7 @@ class BuildWithExtension(build_py):
         # The sources ship too, for a first use with another torch than this one.
         self.copy_tree(str(ROOT / "csrc"), str(bridge / "csrc"))
         if HAS_TORCH:
-            extension = runpy.run_path(str(ROOT / "passes" / "bridge" / "extension.py"))
+            extension = runpy.run_path(str(ROOT / "passes" / "bridge" / "build.py"))
             try:
                 extension["build"](bridge.resolve() / extension["file_name"]())
             except extension["BuildError"] as error:

@@ -5,6 +5,7 @@ from .api import calibrate, prepare, quantize
 from .config import Rule, load_recipe, save_recipe
 from .custom import register_observed_custom_module_mapping, register_quantized_custom_module_mapping
 from .data import ImageFormat, read_samples
+from .driver.sharding import merge_calibration, sync_calibration
 from .drop_in import (
     convert_dynamic_jit,
     convert_jit,
@@ -67,7 +68,6 @@ from .qconfig import (
     per_channel_dynamic_qconfig,
 )
 from .reports import Comparison, Explanation, compare, explain
-from .sharding import merge_calibration, sync_calibration
 
 __version__ = "0.1.0"
 

@@ -9,24 +9,27 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
-from . import budget, checks, configure, models, sharding, stages, tuning
-from .budget import Metric
-from .calibration import Calibration, Call, feed, spread
-from .config import Config, Rule, as_rules, save_recipe
+from .config import Config, Rule, as_rules, requests, save_recipe
 from .config.feasibility import check_requests
-from .constant_samples import constant_calibration
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps, with_observed
-from .passes import Program, manifest, pipelines, run
+from .driver import budget, safety_net, sharding, stages, tuning
+from .driver.budget import Metric
+from .driver.constant_samples import constant_calibration
+from .driver.settings import Settings
+from .passes import Program, pipelines, run
 from .passes.bridge import assembler
+from .passes.calibration.observe import read_observers
 from .passes.errors import CalibrationError, ConfigError, ModelError
 from .passes.notices import notify
-from .passes.runner import Dump
+from .passes.program import manifest
+from .passes.program.runner import Dump
 from .passes.training.simulate import has_fake_quantizers
-from .passes.transforms.observe import read_observers
 from .qat.convert import planned_as_trained, settled
-from .settings import Settings
-from .shapes import DistinctShapes
+from .runtime import models
+from .runtime.calls import Call
+from .runtime.feeding import Calibration, feed, spread
+from .runtime.shapes import DistinctShapes
 
 
 def quantize(
@@ -89,7 +92,7 @@ def quantize(
         original = read_observers(original).to_module(share_weights=True)
     if complaint := constant_calibration(program, samples):
         notify(complaint)
-    checks.verify(original, result, program, samples)
+    safety_net.verify(original, result, program, samples)
     return result
 
 
@@ -151,9 +154,9 @@ def _plan(
     program, samples = _observed(model, swaps, calibration, settings, shapes)
     program.target, program.options = target, settings.options()
     stages.check_calibrated(program)
-    samples = checks.replayable(program, samples)
+    samples = safety_net.replayable(program, samples)
     if settings.tune:
-        margin = tuning.fastest_margin(program, checks.replayable(program, shapes.calls()))
+        margin = tuning.fastest_margin(program, safety_net.replayable(program, shapes.calls()))
         program.options = replace(program.options, cost_margin=margin)
     run(program, pipelines.CHOOSE, settings.dump)
     if settings.budget:
@@ -161,9 +164,9 @@ def _plan(
             samples = feed(program.to_module(share_weights=True), settings.evaluate)
         budget.meet_budget(program, settings.budget, samples)
     if settings.save_recipe is not None:
-        save_recipe([*as_rules(settings.config), *configure.rules_for(program)], settings.save_recipe)
+        save_recipe([*as_rules(settings.config), *requests.rules_for(program)], settings.save_recipe)
     run(program, pipelines.PLAN, settings.dump)
-    return program, checks.replayable(program, spread(samples, checks.SAMPLES))
+    return program, safety_net.replayable(program, spread(samples, safety_net.SAMPLES))
 
 
 def _as_trained(
@@ -177,7 +180,7 @@ def _as_trained(
         )
     samples = []
     if calibration is not None:
-        samples = feed(assembler.reload(model), calibration, settings.progress, checks.SAMPLES)
+        samples = feed(assembler.reload(model), calibration, settings.progress, safety_net.SAMPLES)
     return planned_as_trained(model, settings.chosen_target(), settings.preserved_attrs), samples
 
 
@@ -191,7 +194,7 @@ def _requested(
     rules: Sequence[Rule] = as_rules(settings.config)
     program = stages.simplify(model, settings.preserved_attrs, settings.dump, carry, swaps)
     program.options = settings.options()
-    configure.request_automatically(program, calibrated, rules)
+    requests.request_automatically(program, calibrated, rules)
     steps.request(program, swaps)
     return program
 
@@ -222,7 +225,7 @@ def _observed(
     if settings.distributed:
         sharding.check_distributed()
     if calibration is not None:
-        kept = budget.SAMPLES if settings.budget else checks.SAMPLES
+        kept = budget.SAMPLES if settings.budget else safety_net.SAMPLES
         watch = shapes.add if settings.tune else lambda call: None
         samples = feed(prepared, calibration, settings.progress, kept, settings.distributed, watch)
     if settings.distributed:

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from . import configure, stages
-from .config import Config, as_rules
+from .config import Config, as_rules, requests
 from .config.feasibility import check_requests
 from .config.qconfigs import scripted_observer
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps
+from .driver import stages
 from .passes import Program, run
+from .passes.backend.target import Target
 from .passes.bridge import introspection
+from .passes.calibration.observe import read_observers
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
-from .passes.targets.target import Target
 from .passes.training.simulate import has_fake_quantizers
-from .passes.transforms.observe import read_observers
 from .qat.convert import planned_as_trained, settled
 from .qconfig import QConfig
 
@@ -145,7 +145,7 @@ def _configured(
     rules = as_rules(qconfig_dict)
     swaps = find_swaps(model, custom, rules, calibrated=not dynamic, dynamic=dynamic)
     program = stages.simplify(model, carry=carry, swaps=swaps)
-    configure.request_by_rules(program, rules, dynamic)
+    requests.request_by_rules(program, rules, dynamic)
     steps.request(program, swaps)
     check_requests(program, _active_target())
     return program, swaps

@@ -5,18 +5,18 @@ Registrations last for the process. Registering a name of your own again replace
 
 from collections.abc import Callable, Sequence
 
-from .passes import PASSES, Program, runner
-from .passes.bridge import signatures
+from .passes import PASSES, Program
+from .passes.backend.fused_kernels import with_fusion
+from .passes.backend.match import Match
+from .passes.backend.target import Emitter, Kernel, Target, Trap
 from .passes.errors import ConfigError
-from .passes.ir import Builder
-from .passes.numerics import QParams
+from .passes.ir import Builder, signatures
 from .passes.ops import table
 from .passes.ops.entry import Op, Worth, shared
-from .passes.planning.request import Scheme
+from .passes.program import runner
+from .passes.quant.qparams import QParams
+from .passes.quant.request import Scheme
 from .passes.targets import registry
-from .passes.targets.fusions import with_fusion
-from .passes.targets.match import Match
-from .passes.targets.target import Emitter, Kernel, Target, Trap
 
 __all__ = [
     "Builder",

@@ -3,14 +3,14 @@
 import torch
 from torch.jit import ScriptModule
 
-from . import configure
-from .config import Config, as_rules
+from .config import Config, as_rules, requests
 from .passes import Pass, flatten, pipelines, run
-from .passes.bridge import assembler, types
+from .passes.backend.packing import using_engine
+from .passes.bridge import assembler
 from .passes.errors import ConfigError, ModelError
-from .passes.planning.request import Request, Scheme
-from .passes.targets.packing import using_engine
-from .passes.transforms.on_device import add_on_device_methods, companions
+from .passes.export.self_quantizing import add_on_device_methods, companions
+from .passes.ir import types
+from .passes.quant.request import Request, Scheme
 
 
 def quantize_ondevice_dynamic_jit(
@@ -34,7 +34,7 @@ def quantize_ondevice_dynamic_jit(
         raise ModelError(f"The model has a method {taken[0]} already.")
     program.preserved |= {path for path, slot in program.state.items() if slot.role == "parameter"}
     run(program, pipelines.SIMPLIFY)
-    configure.request_by_rules(program, as_rules(qconfig_dict), dynamic=True)
+    requests.request_by_rules(program, as_rules(qconfig_dict), dynamic=True)
     for node in program.methods[method_name].body.walk():
         if node.kind == "aten::linear" and node.name in program.requests:
             _check_request(program.requests[node.name])

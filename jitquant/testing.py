@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from .checks import output_error
-from .extras import require
 from .passes import Program, flatten, run
-from .passes.bridge import types
-from .passes.bridge.signatures import Argument
+from .passes.backend import refusals
 from .passes.errors import ModelError
-from .passes.ir import Constant, Node, show_block
+from .passes.ir import Constant, Node, show_block, types
 from .passes.ir.graph import GET_STATE
-from .passes.numerics import LEVELS
-from .passes.targets import refusals
-from .passes.transforms import guard_gradients
-from .passes.transforms.dead_code import remove_dead_code
+from .passes.ir.signatures import Argument
+from .passes.lowering import guard_gradients
+from .passes.quant.qparams import LEVELS
+from .passes.simplify.dead_code import remove_dead_code
+from .runtime.closeness import output_error
+from .runtime.extras import require
 
 __all__ = ["assert_graph", "assert_op_counts", "assert_sqnr", "graph_text", "op_counts", "sqnr"]
 

@@ -5,8 +5,8 @@
 """
 
 from . import pipelines
-from .flatten import flatten
 from .program import Program
-from .runner import PASSES, Pass, register_pass, run, run_on_module
+from .program.flatten import flatten
+from .program.runner import PASSES, Pass, register_pass, run, run_on_module
 
 __all__ = ["PASSES", "Pass", "Program", "flatten", "pipelines", "register_pass", "run", "run_on_module"]

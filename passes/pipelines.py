@@ -2,28 +2,28 @@
 
 from .accuracy.balance import balance_windows
 from .accuracy.bias import correct_bias
-from .accuracy.choose import choose_schemes
-from .accuracy.protect import keep_scores_apart, protect_gradients, protect_ranges
 from .accuracy.ranges import search_ranges
 from .accuracy.rounding import compensate_rounding
 from .accuracy.scaling import equalize_channels, smooth_activations
-from .bridge import native
-from .planning.cost import apply_cost_model
-from .runner import register_pass
-from .transforms.canonicalize import canonicalize
-from .transforms.dead_code import remove_dead_code
-from .transforms.fold_batch_norm import fold_batch_norm
-from .transforms.freeze import fold_constants, freeze
-from .transforms.functionalize import functionalize
-from .transforms.guard_gradients import guard_gradients
-from .transforms.layout import preserve_layout
-from .transforms.lower import lower
-from .transforms.observe import insert_observers
-from .transforms.plan import legalize, plan
-from .transforms.pooled_convolutions import linearize_pooled_convolutions
-from .transforms.quantize_weights import quantize_weights
-from .transforms.reference import insert_quantization
-from .transforms.shadow import shadow
+from .bridge import rewrites
+from .calibration.observe import insert_observers
+from .choosing.cost_model import apply_cost_model
+from .choosing.pooled_convolutions import linearize_pooled_convolutions
+from .choosing.protect import keep_scores_apart, protect_gradients, protect_ranges
+from .choosing.schemes import choose_schemes
+from .lowering.guard_gradients import guard_gradients
+from .lowering.layout import preserve_layout
+from .lowering.lower import lower
+from .lowering.reference_graph import insert_quantization
+from .lowering.round_weights import quantize_weights
+from .measure.shadow import shadow
+from .planning.passes import legalize, plan
+from .program.runner import register_pass
+from .simplify.canonicalize import canonicalize
+from .simplify.dead_code import remove_dead_code
+from .simplify.fold_batch_norm import fold_batch_norm
+from .simplify.freeze import fold_constants, freeze
+from .simplify.functionalize import functionalize
 
 for _python_pass in (
     freeze,
@@ -55,7 +55,7 @@ for _python_pass in (
     shadow,
 ):
     register_pass(_python_pass)
-for _native_pass in (native.cancel_requantization, native.fuse_relu, native.remove_copies):
+for _native_pass in (rewrites.cancel_requantization, rewrites.fuse_relu, rewrites.remove_copies):
     register_pass(_native_pass, native=True)
 
 # Leaves the float results as they were, in the simplest graph.

@@ -3,11 +3,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from jitquant.custom import mappings
-from jitquant.passes import runner
+from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.ops import table
+from jitquant.passes.program import runner
 from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
-from jitquant.passes.targets.packing import using_engine
+
+pytest_plugins = ["behaviour"]
 
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=50, derandomize=True, **_QUIET)

@@ -9,10 +9,10 @@ import torch.nn.functional as F  # noqa: F401 (the compiled sources use it)
 from rounding import SOURCE_FILE
 from torch import nn
 
-from jitquant import checks
+from jitquant.driver import safety_net
+from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
-from jitquant.passes.targets.packing import using_engine
 
 # Each target that lowers, with the engine to run it under. The portable one must suit them all.
 _SUPPORTED = [name for name in ENGINES if name in torch.backends.quantized.supported_engines]
@@ -58,7 +58,7 @@ def faults(planned, calls):
     found = []
     for engine in engines_for(planned.target.name):
         with using_engine(engine):
-            found += [f"{name} under {engine}" for name in checks.kernel_faults(planned, calls)]
+            found += [f"{name} under {engine}" for name in safety_net.kernel_faults(planned, calls)]
     return found
 
 

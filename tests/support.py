@@ -13,7 +13,7 @@ from torch import nn
 
 import jitquant
 from jitquant import passes
-from jitquant.checks import output_error
+from jitquant.runtime.closeness import output_error
 
 ROOT = Path(__file__).resolve().parent.parent
 # Options of ``quantize`` for a test of kernels: even a small layer, or the last, gets its 8-bit one.

@@ -93,8 +93,8 @@ def rescaled(model: Runner, sample: Batch, scale: float) -> list[Batch]:
 
 def other_shapes(model: Runner, test: list[Batch], scales: Sequence[float]) -> list[Batch]:
     """One batch for each shape to time besides the first test sample's."""
-    from jitquant.calibration import Call
-    from jitquant.shapes import of_distinct_shapes
+    from jitquant.runtime.calls import Call
+    from jitquant.runtime.shapes import of_distinct_shapes
 
     found = [call.args for call in of_distinct_shapes(Call("forward", sample, {}) for sample in test)]
     found += [batch for scale in scales for batch in rescaled(model, test[0], scale)]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import jitquant
 from jitquant.export.mobile import FORMATS
-from jitquant.passes.targets.packing import using_engine
+from jitquant.passes.backend.packing import using_engine
 from jitquant.testing import sqnr
 
 # Old kernels round some values the other way, so the results differ but must be as accurate.

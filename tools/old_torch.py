@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import jitquant
-from jitquant.passes.targets.packing import using_engine
+from jitquant.passes.backend.packing import using_engine
 from jitquant.testing import sqnr
 
 TARGETS = {"server": "x86", "portable": "x86", "x86": "x86", "fbgemm": "fbgemm"}

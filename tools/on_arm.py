@@ -19,7 +19,7 @@ from torch import nn
 from zoo_models import Tagger, UNet, perceptron, settled
 
 import jitquant
-from jitquant.passes.targets.packing import using_engine
+from jitquant.passes.backend.packing import using_engine
 from jitquant.testing import sqnr
 
 # Other kernels round some values the other way, so the results differ but must be as accurate.

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from jitquant.passes.backend.target import Kernel, Target
 from jitquant.passes.ops import table
 from jitquant.passes.ops.entry import Op, Worth
-from jitquant.passes.planning.request import Scheme
+from jitquant.passes.quant.request import Scheme
 from jitquant.passes.targets import registry
-from jitquant.passes.targets.target import Kernel, Target
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 

@@ -20,10 +20,10 @@ from torch.jit import ScriptModule
 from zoo_models import MODELS, QUICK
 
 import jitquant
-from jitquant.closeness import POOR_SQNR
-from jitquant.models import engine_of
 from jitquant.passes.targets.registry import active_engine
-from jitquant.summary import plan_of
+from jitquant.reports.summary import plan_of
+from jitquant.runtime.closeness import POOR_SQNR
+from jitquant.runtime.models import engine_of
 
 COLUMNS = (
     "Model", "Multiply-adds quantized", "Weight bytes quantized", "SQNR, dB", "File, MB", "Speed-up",

@@ -19,7 +19,7 @@ from .. import __version__
 from ..passes.errors import BudgetError, JitquantError, PassError, VerificationError
 from ..reports.text import as_json
 from . import bench, compare, export, inspect, opt, quantize
-from .arguments import positive
+from .option_types import positive
 from .outcome import EXIT_CODES, Exit, Outcome
 
 _COMMANDS = (quantize, inspect, compare, bench, export, opt)

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import torch
 
-from .. import models
-from ..calibration import Call
 from ..reports import text, timing
-from ..shapes import shapes_of
-from . import samples
-from .arguments import positive
+from ..runtime import models
+from ..runtime.calls import Call
+from ..runtime.shapes import shapes_of
+from . import sample_options
+from .option_types import positive
 from .outcome import Outcome
 
 _OPS_SHOWN = 8
@@ -31,15 +31,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=positive(float), default=3.0, metavar="S", help="how long to time for (default: 3)"
     )
-    samples.configure(parser, "--inputs", may_be_random=True)
+    sample_options.configure(parser, "--inputs", may_be_random=True)
 
 
 def run(options: argparse.Namespace) -> Outcome:
     # Torch's profiler would log each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     loaded = [models.load(path).eval() for path in options.models]
-    method, inputs = next(iter(samples.read_or_invent(options, loaded[0], options.models).items()))
-    calls = samples.one_of_each_shape(loaded[0], method, inputs)
+    method, inputs = next(iter(sample_options.read_or_invent(options, loaded[0], options.models).items()))
+    calls = sample_options.one_of_each_shape(loaded[0], method, inputs)
     for call in calls:
         for path, model in zip(options.models, loaded, strict=True):
             models.run(model, call, f"{path} raised on the input")

@@ -8,12 +8,12 @@ examples:
 import argparse
 from pathlib import Path
 
-from .. import models
-from ..overwriting import check_outputs
+from ..data.overwriting import check_outputs
 from ..passes.errors import CalibrationError, ConfigError
 from ..reports import Comparison, compare, text
-from . import samples
-from .arguments import number
+from ..runtime import models
+from . import sample_options
+from .option_types import number
 from .outcome import Exit, Outcome
 
 
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--min-agreement", type=share, metavar="SHARE",
         help="exit with 1 if an output's top choice is the same less often, as in 0.98",
     )  # fmt: skip
-    samples.configure(parser, "--inputs")
+    sample_options.configure(parser, "--inputs")
 
 
 def share(argument: str) -> float:
@@ -39,9 +39,9 @@ def share(argument: str) -> float:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_outputs([options.report], [options.float_model, options.quantized, *samples.paths(options)])
+    check_outputs([options.report], [options.float_model, options.quantized, *sample_options.paths(options)])
     original, result = models.load(options.float_model), models.load(options.quantized)
-    if (inputs := samples.read(options, original)) is None:
+    if (inputs := sample_options.read(options, original)) is None:
         raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
     comparison = compare(original, result, inputs, layers=not options.no_layers, progress=True)
     misses = _misses(comparison, options.min_sqnr, options.min_agreement)

@@ -15,14 +15,15 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from .. import models
+from ..data.overwriting import check_outputs
 from ..export import MobileExport, OnnxExport, export_mobile, export_onnx
 from ..export.mobile import FORMATS, check_target
-from ..overwriting import check_outputs
 from ..passes.errors import ConfigError
 from ..reports import text
-from . import samples
-from .arguments import names
+from ..runtime import models
+from ..runtime.files import write
+from . import sample_options
+from .option_types import names
 from .outcome import Outcome
 
 
@@ -36,11 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--operators", type=Path, metavar="OPS.yaml", help="list the ops for a selective build"
     )
-    samples.configure(parser, "--inputs", may_be_random=True)
+    sample_options.configure(parser, "--inputs", may_be_random=True)
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_outputs([options.output, options.operators], [options.model, *samples.paths(options)])
+    check_outputs([options.output, options.operators], [options.model, *sample_options.paths(options)])
     suffix = options.output.suffix.lower()
     if suffix not in (".ptl", ".onnx"):
         raise ConfigError(f"The output's name must end in .ptl or .onnx, and {options.output} does not.")
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> Outcome:
 def _for_phones(options: argparse.Namespace) -> MobileExport:
     model = models.load(options.model)
     check_target(models.target_of(model))
-    inputs = samples.read_or_invent(options, model, [options.model])
+    inputs = sample_options.read_or_invent(options, model, [options.model])
     if options.methods and not options.samples:
         inputs = {method: items for method, items in inputs.items() if method in options.methods}
     report = export_mobile(
@@ -67,7 +68,7 @@ def _for_phones(options: argparse.Namespace) -> MobileExport:
         extra_files=models.extra_files(options.model),
     )
     if options.operators:
-        models.write(options.operators, "".join(f"- {name}\n" for name in report.operators).encode())
+        write(options.operators, "".join(f"- {name}\n" for name in report.operators).encode())
     return report
 
 
@@ -75,4 +76,4 @@ def _as_onnx(options: argparse.Namespace) -> OnnxExport:
     if options.format or options.methods or options.bundle_inputs or options.operators:
         raise ConfigError("--format, --methods, --bundle-inputs and --operators apply only to a .ptl file.")
     model = models.load(options.model)
-    return export_onnx(model, options.output, samples.read_or_invent(options, model, [options.model]))
+    return export_onnx(model, options.output, sample_options.read_or_invent(options, model, [options.model]))

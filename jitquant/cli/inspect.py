@@ -11,24 +11,24 @@ examples:
 import argparse
 from pathlib import Path
 
-from .. import models
-from ..overwriting import check_outputs
+from ..data.overwriting import check_outputs
 from ..reports import explain
-from . import planning, samples
+from ..runtime import models
+from . import plan_options, sample_options
 from .outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a TorchScript archive, float or quantized")
-    samples.configure(parser, "--calibration")
-    planning.configure(parser)
+    sample_options.configure(parser, "--calibration")
+    plan_options.configure(parser)
 
 
 def run(options: argparse.Namespace) -> Outcome:
     check_outputs(
         [vars(options).get("save_recipe")],
-        [options.model, vars(options).get("config"), *samples.paths(options)],
+        [options.model, vars(options).get("config"), *sample_options.paths(options)],
     )
-    settings, model = planning.given(options), models.load(options.model)
-    explanation = explain(model, samples.read(options, model), progress=True, **settings)
+    settings, model = plan_options.given(options), models.load(options.model)
+    explanation = explain(model, sample_options.read(options, model), progress=True, **settings)
     return Outcome(str(explanation), explanation.to_json())

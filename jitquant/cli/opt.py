@@ -11,15 +11,17 @@ import difflib
 import itertools
 from pathlib import Path
 
-from .. import api, models
-from ..overwriting import check_outputs
+from .. import api
+from ..data.overwriting import check_outputs
 from ..passes import PASSES, Program, flatten, run_on_module
 from ..passes.errors import ConfigError
-from ..passes.runner import find_pass
+from ..passes.program.runner import find_pass
 from ..passes.targets import registry
 from ..reports import text
-from . import planning, samples
-from .arguments import names
+from ..runtime import models
+from ..runtime.files import write
+from . import plan_options, sample_options
+from .option_types import names
 from .outcome import Outcome
 
 
@@ -32,8 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list", action="store_true", help="list the passes")
     parser.add_argument("--planned", action="store_true", help="start from the simplified, planned model")
     parser.add_argument("-o", "--output", type=Path, help="also save the result")
-    samples.configure(parser, "--calibration")
-    planning.configure(parser)
+    sample_options.configure(parser, "--calibration")
+    plan_options.configure(parser)
 
 
 def run(options: argparse.Namespace) -> Outcome:
@@ -47,14 +49,14 @@ def run(options: argparse.Namespace) -> Outcome:
         raise ConfigError("Give a model, or --list to see the passes.")
     check_outputs(
         [options.output, vars(options).get("save_recipe")],
-        [options.model, vars(options).get("config"), *samples.paths(options)],
+        [options.model, vars(options).get("config"), *sample_options.paths(options)],
     )
     steps = [find_pass(name) for name in options.passes]
     program = _start(options)
     stages = [("input", str(program))]
     result = run_on_module(program, steps, lambda name, ir: stages.append((name, ir)))
     if options.output:
-        models.write(options.output, models.archive_of(result, models.extra_files(options.model)))
+        write(options.output, models.archive_of(result, models.extra_files(options.model)))
     sections, entries = [], []
     for (earlier, before), (name, after) in itertools.pairwise(stages):
         diff = "\n".join(
@@ -66,9 +68,9 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _start(options: argparse.Namespace) -> Program:
-    settings, model = planning.given(options), models.load(options.model)
+    settings, model = plan_options.given(options), models.load(options.model)
     if options.planned:
-        return api.planned(model, samples.read(options, model), progress=True, **settings)[0]
+        return api.planned(model, sample_options.read(options, model), progress=True, **settings)[0]
     if options.samples or settings.keys() - {"target", "preserved_attrs"}:
         raise ConfigError("Samples and planning options take effect only with --planned.")
     program = flatten(model, settings.get("preserved_attrs", ()))

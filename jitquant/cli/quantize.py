@@ -14,15 +14,17 @@ from typing import Any
 
 from torch.jit import ScriptModule
 
-from .. import api, models, summary
+from .. import api
 from ..config.forms import StockRule
+from ..data.overwriting import check_outputs
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import FLOAT_ONLY, libraries
-from ..overwriting import check_outputs
 from ..passes.errors import CalibrationError
-from ..reports import compare, explain, text
-from . import planning, samples
+from ..reports import compare, explain, summary, text
+from ..runtime import models
+from ..runtime.files import write
+from . import plan_options, sample_options
 from .outcome import Outcome
 
 
@@ -37,13 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write the reference graph: float ops between quantize and dequantize",
     )
-    samples.configure(parser, "--calibration")
-    planning.configure(parser)
+    sample_options.configure(parser, "--calibration")
+    plan_options.configure(parser)
 
 
 def run(options: argparse.Namespace) -> Outcome:
     outputs = [options.output, options.report, vars(options).get("save_recipe")]
-    check_outputs(outputs, [options.model, vars(options).get("config"), *samples.paths(options)])
+    check_outputs(outputs, [options.model, vars(options).get("config"), *sample_options.paths(options)])
     suffix = options.output.suffix.lower()
     settings = _settings(options, suffix)
     if not options.samples and (options.report or suffix in (".ptl", ".onnx")):
@@ -52,7 +54,7 @@ def run(options: argparse.Namespace) -> Outcome:
             "Or quantize to a .pt, then use jitquant compare or jitquant export."
         )
     model = models.load(options.model)
-    inputs = samples.read(options, model)
+    inputs = sample_options.read(options, model)
     result = api.quantize(model, inputs, progress=True, **settings)
     _write(result, options, suffix, inputs)
 
@@ -78,7 +80,7 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
-    settings = {**planning.given(options), "debug": options.debug}
+    settings = {**plan_options.given(options), "debug": options.debug}
     is_open = settings.get("target", "auto") == "auto"
     if suffix == ".ptl":
         settings.update({"target": "qnnpack"} if is_open else {})
@@ -94,7 +96,7 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
 
 
 def _write(
-    result: ScriptModule, options: argparse.Namespace, suffix: str, inputs: samples.Samples | None
+    result: ScriptModule, options: argparse.Namespace, suffix: str, inputs: sample_options.Samples | None
 ) -> None:
     extra = models.extra_files(options.model)
     if suffix == ".ptl" and inputs:
@@ -102,4 +104,4 @@ def _write(
     elif suffix == ".onnx" and inputs:
         export_onnx(result, options.output, inputs)
     else:
-        models.write(options.output, models.archive_of(result, extra | samples.note_shapes(result, inputs)))
+        write(options.output, models.archive_of(result, extra | sample_options.note_shapes(result, inputs)))

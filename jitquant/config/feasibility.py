@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from torch.jit import ScriptModule
 
 from ..passes import Program
+from ..passes.backend.target import Candidate, Target
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import table
 from ..passes.ops.entry import Op
-from ..passes.planning import traits
-from ..passes.planning.request import Request, Scheme
-from ..passes.targets.target import Candidate, Target
+from ..passes.quant import observer_traits
+from ..passes.quant.request import Request, Scheme
 from .qconfigs import check_has_qparams
 
 
@@ -38,12 +38,12 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
     scheme = request.scheme
     if request.activation is not None and scheme in entry.schemes and entry.derive is None:
         check_has_qparams(request.activation, "activation")
-        if target.lowers and traits.channel_axis(request.activation) is not None:
+        if target.lowers and observer_traits.channel_axis(request.activation) is not None:
             raise ConfigError(
                 f"The {target.name} target's kernels take one scale per activation tensor, not a "
                 'per-channel observer. Only target="reference" has per-channel activations.'
             )
-        if target.lowers and traits.is_signed(request.activation):
+        if target.lowers and observer_traits.is_signed(request.activation):
             yield f"The {target.name} target takes unsigned activations, so qint8 is shifted to quint8."
     has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and Scheme.WEIGHT_ONLY not in entry.schemes
     if request.weight is not None and entry.weights and has_levels:
@@ -54,7 +54,7 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
                 "Full 8-bit activations times full 8-bit weights can saturate on x86 CPUs without VNNI, "
                 "and give wrong results. Use reduce_range=True in one of the two observers."
             )
-        if target.symmetric_weights and traits.is_affine(request.weight):
+        if target.symmetric_weights and observer_traits.is_affine(request.weight):
             raise ConfigError(
                 f"The {target.name} target's kernels take only weights with a symmetric qscheme."
             )
@@ -72,7 +72,7 @@ def _levels(observer: ScriptModule | None) -> int:
 
 
 def _check_weight_axis(node: Node, entry: Op, request: Request, target: Target) -> None:
-    if (axis := traits.channel_axis(request.weight)) is None:
+    if (axis := observer_traits.channel_axis(request.weight)) is None:
         return
     for rank in {matrix.dim() for matrix in entry.matrices(node)}:
         if not -rank <= axis < rank:

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from ..passes.bridge import assembler, types
+from ..passes.bridge import assembler
+from ..passes.calibration.recorders import script
 from ..passes.errors import ConfigError
-from ..passes.planning import traits
-from ..passes.planning.request import Request, Scheme
-from ..passes.transforms.recorders import script
+from ..passes.ir import types
+from ..passes.quant import observer_traits
+from ..passes.quant.request import Request, Scheme
 
 _TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
 _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
@@ -20,7 +21,9 @@ def to_request(qconfig: Any, dynamic: bool) -> Request:
     if bits := _table_bits(activation) or _table_bits(weight):
         return Request(Scheme.WEIGHT_ONLY, weight=weight, bits=bits)
     dynamic = dynamic or getattr(activation, "is_dynamic", False)
-    if traits.dtype(weight) == torch.float16 and (dynamic or traits.dtype(activation) not in _EIGHT_BIT):
+    if observer_traits.dtype(weight) == torch.float16 and (
+        dynamic or observer_traits.dtype(activation) not in _EIGHT_BIT
+    ):
         return Request(Scheme.FLOAT16, weight=weight)
     if dynamic:
         # Torch's dynamic layers always reduce the range. Only our dynamic observer can ask otherwise.
@@ -51,7 +54,7 @@ def scripted_observer(qconfig: Any, role: str) -> ScriptModule:
 
 def _table_bits(observer: ScriptModule) -> int | None:
     if getattr(observer, "qscheme", None) == types.FLOAT_QPARAMS:
-        return 4 if traits.dtype(observer) == torch.quint4x2 else 8
+        return 4 if observer_traits.dtype(observer) == torch.quint4x2 else 8
     return _TABLE_BITS.get(getattr(observer, "custom_op", ""))
 
 
@@ -66,7 +69,6 @@ def check_has_qparams(observer: ScriptModule, role: str) -> None:
             f"The {role} observer {observer.original_name} gives no scale and zero point. It needs a "
             "calculate_qparams method marked with @torch.jit.export."
         )
-    if hasattr(observer, "dtype") and traits.dtype(observer) not in _EIGHT_BIT:
-        raise ConfigError(
-            f"The {role} observer has the dtype {traits.dtype(observer)}, but kernels take 8-bit ones."
-        )
+    if hasattr(observer, "dtype") and observer_traits.dtype(observer) not in _EIGHT_BIT:
+        dtype = observer_traits.dtype(observer)
+        raise ConfigError(f"The {role} observer has the dtype {dtype}, but kernels take 8-bit ones.")

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
-from .. import models, observers
+from .. import observers
 from ..passes.errors import ConfigError
 from ..qconfig import QConfig
+from ..runtime.files import write
 from .rules import SELECTORS, Rule, is_qconfig, nearest
 
 FORMAT = 1
@@ -29,7 +30,7 @@ def save_recipe(rules: Iterable[Rule], path: str | os.PathLike[str]) -> None:
     """Write rules to a file that ``config=`` accepts. The file is replaced whole, or not at all."""
     rows = ",".join(f"\n    {json.dumps(_to_row(rule), ensure_ascii=False)}" for rule in rules)
     try:
-        models.write(Path(path), f'{{\n  "format": {FORMAT},\n  "rules": [{rows}\n  ]\n}}\n'.encode())
+        write(Path(path), f'{{\n  "format": {FORMAT},\n  "rules": [{rows}\n  ]\n}}\n'.encode())
     except OSError as error:
         raise ConfigError(f"The recipe cannot be written to {path}: {error.strerror}.") from error
 

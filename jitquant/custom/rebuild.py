@@ -11,8 +11,9 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from ..config.rules import qualified_name
-from ..passes.bridge import introspection, types
+from ..passes.bridge import introspection
 from ..passes.errors import ModelError
+from ..passes.ir import types
 from ..qconfig import QConfig
 
 _QSCHEMES = ("per_tensor_affine", "per_channel_affine", "per_tensor_symmetric", "per_channel_symmetric")

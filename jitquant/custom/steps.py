@@ -9,19 +9,19 @@ from torch.jit import ScriptModule
 
 from ..config.qconfigs import scripted_observer, to_request
 from ..config.rules import is_named
-from ..passes import Program, custom_calls, flatten, manifest
+from ..passes import Program, flatten
 from ..passes.analysis import effects
 from ..passes.analysis.aliasing import Aliases
-from ..passes.bridge import types
+from ..passes.backend.packing import using_engine
+from ..passes.backend.target import Target
 from ..passes.bridge.assembler import Slot
 from ..passes.bridge.source import Source
+from ..passes.calibration.recorders import SCOPE, script
 from ..passes.errors import ConfigError, ModelError
-from ..passes.ir import Builder, Node
+from ..passes.ir import Builder, Node, types
 from ..passes.ir.graph import GET_STATE
-from ..passes.planning.evidence import result_key
-from ..passes.targets.packing import using_engine
-from ..passes.targets.target import Target
-from ..passes.transforms.recorders import SCOPE, script
+from ..passes.program import custom_calls, manifest
+from ..passes.quant.evidence import result_key
 from ..qconfig import QConfig
 from .mappings import Classes, CustomModules, check_complete, known_classes
 from .rebuild import qconfig_of, rebuild, updated

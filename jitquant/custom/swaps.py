@@ -15,11 +15,10 @@ from ..config.rules import covers, is_named, is_qconfig, nearest, qualified_name
 from ..observers import HistogramObserver
 from ..passes.bridge import introspection
 from ..passes.bridge.assembler import is_raw_module, wrap
-from ..passes.bridge.quiet import quiet
 from ..passes.bridge.source import Source
 from ..passes.errors import ConfigError, ModelError
-from ..passes.notices import notify
-from ..passes.planning.request import Scheme
+from ..passes.notices import notify, quiet
+from ..passes.quant.request import Scheme
 from ..qconfig import (
     QConfig,
     default_per_channel_weight_observer,

@@ -5,7 +5,7 @@ parameters, ``layouts`` finds the batch axis, and ``samples`` puts these togethe
 """
 
 from .images import ImageFormat
-from .layouts import LAYOUTS
+from .readings import LAYOUTS
 from .samples import read_samples
 
 __all__ = ["LAYOUTS", "ImageFormat", "read_samples"]

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..passes.bridge.signatures import REQUIRED, Signature
 from ..passes.errors import CalibrationError
+from ..passes.ir.signatures import REQUIRED, Signature
 from .arrays import ARRAYS
 
 _LABELS = frozenset({"label", "labels", "target", "targets", "y", "class", "classes"})

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from ..calibration import last_line
-from ..extras import require
-from ..formats import is_archive
 from ..passes.errors import CalibrationError, JitquantError
+from ..runtime.calls import last_line
+from ..runtime.extras import require
+from ..runtime.formats import is_archive
 
 
 class ZippedArray:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..extras import require
 from ..passes.errors import CalibrationError, ConfigError
+from ..runtime.extras import require
 
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .webp .avif .tif .tiff .ppm .pgm .pbm .pnm .gif".split()

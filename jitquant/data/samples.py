@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import models
-from ..calibration import signature_of
-from ..formats import damage_in
 from ..passes.errors import CalibrationError, ConfigError
-from . import layouts
+from ..runtime import models
+from ..runtime.calls import signature_of
+from ..runtime.formats import damage_in
+from . import readings
 from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays
 from .images import SUFFIXES, ImageFormat, read_image
@@ -40,8 +40,8 @@ def read_samples(
         images: How to prepare images.
         limit: Take at most this many samples, evenly spaced.
     """
-    if layout != "auto" and layout not in layouts.LAYOUTS:
-        raise ConfigError(f"There is no layout {layout!r}. Choose auto, {', '.join(layouts.LAYOUTS)}.")
+    if layout != "auto" and layout not in readings.LAYOUTS:
+        raise ConfigError(f"There is no layout {layout!r}. Choose auto, {', '.join(readings.LAYOUTS)}.")
     if limit is not None and limit < 1:
         raise ConfigError(f"The limit on samples must be at least 1, not {limit}.")
     path, model = Path(path), models.compiled(model)
@@ -56,7 +56,7 @@ def read_samples(
         return _Samples(path, len(files), lambda index: read_image(files[index], images), limit)
     if images is not None:
         raise CalibrationError(f"{path} holds arrays, which image options do not apply to.")
-    arrays = _ArrayFiles(files, layouts.Prober(models.private_copy(model), method, layout))
+    arrays = _ArrayFiles(files, readings.Prober(models.private_copy(model), method, layout))
     if not arrays.ends[-1]:
         raise CalibrationError(f"{path} holds no samples. Give at least one; 100 is typical.")
     # A list that does not fit should fail now too, and not at its first use.
@@ -129,7 +129,7 @@ class _Samples(Sequence[Any]):
 class _ArrayFiles:
     """Numbers the samples of many files, of which one is open at a time."""
 
-    def __init__(self, files: list[Path], prober: layouts.Prober) -> None:
+    def __init__(self, files: list[Path], prober: readings.Prober) -> None:
         for file in files:
             if damage := damage_in(file):
                 raise CalibrationError(f"{file} {damage}")
@@ -148,11 +148,13 @@ class _ArrayFiles:
         if isinstance(content, ARRAYS) and 0 in content.shape:
             content = []
         if is_list_of_samples(content, self._prober.signature):
-            return len(content), lambda index: layouts.sample(*self._match(file, content[index], False), 0)
+            return len(content), lambda index: readings.sample(*self._match(file, content[index], False), 0)
         arguments, reading = self._match(file, content, True)
-        return layouts.count(arguments, reading), functools.partial(layouts.sample, arguments, reading)
+        return readings.count(arguments, reading), functools.partial(readings.sample, arguments, reading)
 
-    def _match(self, file: Path, record: Any, may_be_stacked: bool) -> tuple[dict[str, Any], layouts.Reading]:
+    def _match(
+        self, file: Path, record: Any, may_be_stacked: bool
+    ) -> tuple[dict[str, Any], readings.Reading]:
         try:
             reading = self._prober.reading(record, may_be_stacked)
         except CalibrationError as error:

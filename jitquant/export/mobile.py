@@ -11,15 +11,17 @@ from typing import Any
 from torch.jit import ScriptModule, mobile
 from torch.utils import bundled_inputs
 
-from .. import models
-from ..calibration import Call, Inputs, inference, last_line, signature_of
-from ..overwriting import check_outputs, files_behind
-from ..passes import Program, flatten, manifest, pipelines, run
+from ..data.overwriting import check_outputs, files_behind
+from ..passes import Program, flatten, pipelines, run
+from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
-from ..passes.bridge.quiet import quiet
 from ..passes.errors import ConfigError, ModelError, VerificationError
-from ..passes.targets.packing import using_engine
+from ..passes.notices import quiet
+from ..passes.program import manifest
 from ..reports.outputs import OutputMeter
+from ..runtime import models
+from ..runtime.calls import Call, Inputs, inference, last_line, signature_of
+from ..runtime.files import write
 from .trials import trial_calls
 
 FORMATS = ("zip", "flatbuffer")
@@ -78,7 +80,7 @@ def export_mobile(
             _bundle(module, trials)
         content, lite = _compiled(module, format, extra_files or {})
         sqnr = _check(lite, assembler.reload(source).eval(), trials)
-    models.write(Path(path), content)
+    write(Path(path), content)
     operators = tuple(sorted(mobile._export_operator_list(lite)))
     return MobileExport(len(content), tuple(program.methods), operators, sqnr)
 

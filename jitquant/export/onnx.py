@@ -12,17 +12,19 @@ import numpy as np
 import torch
 from torch.jit import ScriptModule
 
-from .. import models
-from ..calibration import Call, Inputs, last_line, signature_of
-from ..extras import require
-from ..overwriting import check_outputs, files_behind
-from ..passes import Program, flatten, manifest, pipelines, run
-from ..passes.bridge.assembler import tensors_in
+from ..data.overwriting import check_outputs, files_behind
+from ..passes import Program, flatten, pipelines, run
 from ..passes.bridge.onnx_log import without_onnx_log
-from ..passes.bridge.quiet import quiet
 from ..passes.errors import ConfigError, JitquantWarning, ModelError, VerificationError
-from ..passes.transforms.for_onnx import quantized_weights, specialize, use_fake_quantization
+from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
+from ..passes.ir.data import tensors_in
+from ..passes.notices import quiet
+from ..passes.program import manifest
 from ..reports.outputs import OutputMeter
+from ..runtime import models
+from ..runtime.calls import Call, Inputs, last_line, signature_of
+from ..runtime.extras import require
+from ..runtime.files import write
 from .onnx_weights import store_as_integers
 from .trials import trial_calls
 
@@ -73,7 +75,7 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     store_as_integers(onnx, proto.graph, quantized_weights(program))
     content = proto.SerializeToString()
     sqnr = _check(runtime, content, rounded, unrounded, trials)
-    models.write(Path(path), content)
+    write(Path(path), content)
     names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
     return OnnxExport(len(content), names[0], names[1], sqnr)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from torch.jit import ScriptModule
 
-from ..calibration import Call, Inputs, calls
 from ..passes.errors import CalibrationError
+from ..runtime.calls import Call, Inputs, calls
 
 _TRIALS_PER_METHOD = 4
 

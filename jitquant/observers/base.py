@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..passes.errors import ConfigError
-from ..passes.numerics import SMALLEST_SCALE
+from ..passes.quant.qparams import SMALLEST_SCALE
 from .merging import load_merged, merged_state
 
 _LEVELS = {

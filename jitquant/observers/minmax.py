@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..passes.errors import ConfigError
-from ..passes.numerics import SMALLEST_SCALE
+from ..passes.quant.qparams import SMALLEST_SCALE
 from .base import PER_CHANNEL, RangeObserver, finite_values
 
 

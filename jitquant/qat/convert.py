@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.jit import ScriptModule
 
-from ..passes import Program, flatten, manifest
-from ..passes.bridge.quiet import quiet
+from ..passes import Program, flatten
+from ..passes.backend.target import Target
 from ..passes.errors import CalibrationError
-from ..passes.notices import notify
-from ..passes.targets.target import Target
+from ..passes.notices import notify, quiet
+from ..passes.program import manifest
 from ..passes.training.adopt import adopt_learned_scales
 from ..passes.training.simulate import is_fake_quantizer
 from .switches import disable_fake_quant, disable_observer

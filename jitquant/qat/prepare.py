@@ -2,17 +2,18 @@
 
 from torch.jit import ScriptModule
 
-from .. import configure, stages
-from ..config import Config, as_rules
+from ..config import Config, as_rules, requests
 from ..config.feasibility import check_requests
+from ..driver import stages
 from ..observers import FixedQParamsObserver
-from ..passes import manifest, pipelines, run
+from ..passes import pipelines, run
+from ..passes.calibration.recorders import script
 from ..passes.errors import ModelError
-from ..passes.numerics import QParams
+from ..passes.program import manifest
+from ..passes.quant.qparams import QParams
 from ..passes.targets import registry
 from ..passes.training.simulate import has_fake_quantizers, simulate
 from ..passes.training.trainable import trainable
-from ..passes.transforms.recorders import script
 from .fake_quantize import FakeQuantize
 
 
@@ -28,7 +29,7 @@ def prepare_qat_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = F
     program = trainable(model)
     deployed = program.copy()
     run(deployed, pipelines.SIMPLIFY)
-    configure.request_by_rules(deployed, rules, dynamic=False)
+    requests.request_by_rules(deployed, rules, dynamic=False)
     check_requests(deployed, registry.find(registry.active_engine()))
     simulate(program, deployed, _fixed)
     return stages.deliver(program.to_module().train(), model, inplace)

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from .. import models
-from ..calibration import Call, Inputs, shown_calls
-from ..passes import manifest
 from ..passes.errors import CalibrationError, ConfigError
-from ..shapes import DistinctShapes, Shapes, led_by, shapes_of
-from ..summary import plan_of
+from ..passes.program import manifest
+from ..runtime import models
+from ..runtime.calls import Call, Inputs, shown_calls
+from ..runtime.files import write
+from ..runtime.shapes import DistinctShapes, Shapes, led_by, shapes_of
 from . import page, text, timing
 from .explanation import Explanation, explain
 from .layers import Layer, measure_layers, replanned
 from .outputs import Output, OutputMeter
+from .summary import plan_of
 
 _LAYER_SAMPLES = 16
 _TIMING_SECONDS = 1.0
@@ -73,7 +74,7 @@ class Comparison:
         min_sqnr: float | None = None,
     ) -> None:
         """Write one self-contained HTML page. Its verdict is judged by ``min_sqnr``, if that is given."""
-        models.write(Path(path), page.render(self, title, min_sqnr).encode(errors="replace"))
+        write(Path(path), page.render(self, title, min_sqnr).encode(errors="replace"))
 
     def __repr__(self) -> str:
         outputs = [

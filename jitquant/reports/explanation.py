@@ -3,13 +3,15 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .. import api, models
-from ..calibration import Calibration
-from ..passes import manifest, pipelines, run
+from .. import api
+from ..passes import pipelines, run
 from ..passes.errors import ConfigError
-from ..passes.planning.plan import Plan
-from ..summary import plan_of, summarize
+from ..passes.program import manifest
+from ..passes.quant.plan import Plan
+from ..runtime import models
+from ..runtime.feeding import Calibration
 from . import text
+from .summary import plan_of, summarize
 
 
 @dataclass(frozen=True)

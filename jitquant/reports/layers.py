@@ -13,17 +13,20 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from .. import api, checks
-from ..calibration import Call
+from .. import api
 from ..config import Rule
 from ..config.forms import StockRule
+from ..driver import safety_net
 from ..passes import Pass, Program, pipelines, run
-from ..passes.numerics import QParams
+from ..passes.measure.noise import Error
+from ..passes.measure.shadow import read_meter
+from ..passes.measure.taps import OPERAND, RESULT, drain_taps, insert_taps
 from ..passes.ops import table
-from ..passes.planning.plan import Decision, Plan
-from ..passes.planning.request import Scheme
-from ..passes.transforms.shadow import Error, read_meter
-from ..passes.transforms.taps import OPERAND, RESULT, drain_taps, insert_taps
+from ..passes.quant.plan import Decision, Plan
+from ..passes.quant.qparams import QParams
+from ..passes.quant.request import Scheme
+from ..runtime.calls import Call
+from ..runtime.closeness import output_error
 from .text import bounded
 
 _RESCALING = ("equalize_channels", "smooth_activations")
@@ -115,7 +118,7 @@ def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer]
     for call in calls:
         call.on(exact)
         call.on(shadowed)
-        outputs += checks.outputs(rounded, [call])
+        outputs += safety_net.outputs(rounded, [call])
         expected, actual = drain_taps(exact, plan), drain_taps(rounded, plan)
         for (name, role), tensors in expected.items():
             meters[name].add(role, tensors, actual[name, role])
@@ -143,7 +146,7 @@ class _LayerMeter:
         for tensor in expected if role in self.ranges else ():
             self.ranges[role].add(tensor)
         if role == RESULT:
-            error = checks.output_error(expected, actual)
+            error = output_error(expected, actual)
             self.signal += error.signal
             self.noise += error.noise
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..closeness import leaves
 from ..passes.errors import ModelError
-from ..passes.transforms.shadow import Error
+from ..passes.measure.noise import Error
+from ..runtime.closeness import leaves
 from .text import bounded, decibels, percent
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from ..closeness import POOR_SQNR
+from ..runtime.closeness import POOR_SQNR
 from . import text
 from .layers import Range
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from .. import models
-from ..calibration import Call, needs
-from ..passes.bridge.quiet import quiet
-from ..passes.targets.packing import using_engine
+from ..passes.backend.packing import using_engine
+from ..passes.notices import quiet
+from ..runtime import models
+from ..runtime.calls import Call, needs
 
 # The executor profiles a graph on its first call and specializes it on its second.
 _WARM_UP_CALLS = 3

@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..numerics import WEIGHT_LIMIT, QuantizedWeight
 from ..ops import kinds
 from ..program import Program
+from ..quant.weights import WEIGHT_LIMIT, QuantizedWeight
 
 
 def balance_windows(program: Program) -> bool:

@@ -8,11 +8,11 @@ are left alone: they mostly see sequences, whose mean is that of the padding.
 import torch
 
 from ..ir import Constant
-from ..numerics import QuantizedWeight
 from ..ops import kinds
-from ..planning.evidence import operand_key
-from ..planning.request import Scheme
 from ..program import Program
+from ..quant.evidence import operand_key
+from ..quant.request import Scheme
+from ..quant.weights import QuantizedWeight
 
 
 def correct_bias(program: Program) -> bool:

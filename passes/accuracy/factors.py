@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..ir import Node
-from ..planning.evidence import operand_key
-from ..planning.request import Scheme
 from ..program import Program
+from ..quant.evidence import operand_key
+from ..quant.request import Scheme
 
 # A channel that fires rarely may go well past what calibration saw of it. A static range must leave
 # room for that, and only the loudest channels are known well enough to be scaled by their range.

@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..numerics import WEIGHT_LIMIT, QuantizedWeight, pair_bound
 from ..program import Program
+from ..quant.weights import WEIGHT_LIMIT, QuantizedWeight, pair_bound
 
 _DAMPING = 0.01
 _BLOCK = 128

@@ -17,14 +17,14 @@ from torch import Tensor
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
-from ..bridge.assembler import identity
 from ..ir import Builder, Constant, Node, Value
-from ..ops import kinds, table, weights
-from ..planning.evidence import operand_key, result_key
-from ..planning.request import Request, Scheme
+from ..ir.data import identity
+from ..ops import channel_axes, kinds, table
+from ..ops.channel_axes import layer_axis
 from ..program import Program
+from ..quant.evidence import operand_key, result_key
+from ..quant.request import Request, Scheme
 from . import factors
-from .profiles import layer_axis
 
 _POINTWISE = kinds.aten("relu leaky_relu contiguous")
 _OVER_IMAGES = kinds.POOLS | kinds.UPSAMPLES
@@ -179,7 +179,9 @@ class _Scaler:
         weight, bias = maker.const("weight"), maker.const("bias")
         gain = factor.reciprocal().to(weight.dtype)
         scaled = (
-            weight * gain if maker.kind == "aten::layer_norm" else weights.scale_output_channels(maker, gain)
+            weight * gain
+            if maker.kind == "aten::layer_norm"
+            else channel_axes.scale_output_channels(maker, gain)
         )
         maker.set_arg("weight", Constant(scaled))
         self.evidence.rescaled |= {maker.name}

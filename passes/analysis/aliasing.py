@@ -6,9 +6,8 @@ its elements. The analysis ignores order, so it is linear and errs on the side o
 
 from collections.abc import Hashable, Iterable
 
-from ..bridge import types
-from ..bridge.assembler import memory_of
-from ..ir import Constant, Node, Value
+from ..ir import Constant, Node, Value, types
+from ..ir.data import memory_of
 from ..ir.graph import GET_STATE, SET_STATE
 from ..program import Program
 from . import effects

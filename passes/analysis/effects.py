@@ -1,7 +1,6 @@
 """What a node does besides computing its results."""
 
-from ..bridge import types
-from ..ir import Node, Value, constant
+from ..ir import Node, Value, constant, types
 from ..ir.graph import GET_STATE
 from ..ops import table
 

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ..bridge import types
-from ..ir import Constant, Node, Value
+from ..ir import Constant, Node, Value, types
 from ..ir.graph import GET_STATE, SET_STATE
 from ..ops import kinds
 from ..program import Program

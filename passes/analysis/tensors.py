@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from ..bridge import types
-from ..ir import Block, Constant, Node, Value, constant
+from ..ir import Block, Constant, Node, Value, constant, types
 from ..ops import kinds
 from .aliasing import Aliases
 

@@ -9,7 +9,7 @@ import io
 import re
 import shutil
 import tempfile
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from typing import Any
 import torch
 from torch.jit import _recursive, _state
 
-from ..ir.graph import Block, Constant
-from . import reader, types
-from .signatures import REQUIRED, Signature
-from .writer import GraphWriter
+from ..ir import reader, types
+from ..ir.data import Method, identity, tensors_in
+from ..ir.graph import Constant
+from ..ir.signatures import REQUIRED, Signature
+from ..ir.writer import GraphWriter
 
 _C: Any = torch._C
 
@@ -42,12 +43,6 @@ class Slot:
 
     def as_module(self) -> torch.jit.ScriptModule:
         return wrap(self.value)
-
-
-@dataclass
-class Method:
-    signature: Signature
-    body: Block
 
 
 def wrap(module: Any) -> torch.jit.ScriptModule:
@@ -102,30 +97,6 @@ def _has_scratch_room(size: int) -> bool:
         return shutil.disk_usage(tempfile.gettempdir()).free > size
     except OSError:
         return False
-
-
-def tensors_in(data: Any) -> Iterator[torch.Tensor]:
-    if isinstance(data, torch.Tensor):
-        yield data
-    elif isinstance(data, list | tuple | dict):
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from tensors_in(item)
-
-
-def memory_of(data: Any) -> set[int]:
-    """The addresses of the storages that the tensors in ``data`` lie in."""
-    dense = [tensor for tensor in tensors_in(data) if tensor.layout == torch.strided and tensor.numel()]
-    return {tensor.untyped_storage().data_ptr() for tensor in dense}
-
-
-def identity(data: Any) -> Hashable:
-    """A key that is equal for two views of the same elements, and for equal plain values of one type."""
-    if isinstance(data, torch.Tensor) and data.layout == torch.strided and not data.is_quantized:
-        return (data.data_ptr(), data.dtype, tuple(data.shape), data.stride(), data.is_conj(), data.is_neg())
-    if isinstance(data, list | tuple):
-        return (type(data), *map(identity, data))
-    # Python takes 1, 1.0 and True to be equal, and 0.0 and -0.0.
-    return repr(data) if data is None or isinstance(data, int | float | str) else id(data)
 
 
 def private_state(state: Mapping[str, Slot]) -> dict[str, Slot]:

@@ -15,7 +15,7 @@ import torch
 from torch._jit_internal import createResolutionCallbackFromEnv
 from torch.jit.frontend import get_jit_def
 
-from . import signatures
+from ..ir import signatures
 from .assembler import Slot
 
 _C: Any = torch._C

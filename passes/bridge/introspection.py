@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.jit import ScriptModule
 
-from . import reader, signatures, types
+from ..ir import reader, signatures, types
 from .assembler import Slot
 from .source import Source
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ..ir import reader, signatures, types
 from ..ir.graph import Block
-from . import reader, signatures, types
+from ..ir.signatures import Signature
 from .assembler import Slot, box
-from .signatures import Signature
 
 _C: Any = torch._C
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..bridge import reader, signatures, types
-from ..bridge.signatures import REQUIRED, Signature
-from ..bridge.types import Type
+from . import reader, signatures, types
 from .graph import GET_STATE, Constant, Node, Value
+from .signatures import REQUIRED, Signature
+from .types import Type
 
 
 class Builder:

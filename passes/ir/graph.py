@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from ..bridge import types
-from ..bridge.signatures import Signature
-from ..bridge.types import Type
+from . import types
+from .signatures import Signature
+from .types import Type
 
 GET_STATE = "state::get"
 SET_STATE = "state::set"

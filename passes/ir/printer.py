@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..bridge import types
+from . import types
 from .graph import Block, Constant, Node, Value
 
 

@@ -7,8 +7,8 @@ from enum import Enum, auto
 import torch
 
 from ..ir import Builder, Constant, Node, Value
-from ..numerics import QParams
-from ..planning.request import Scheme
+from ..quant.qparams import QParams
+from ..quant.request import Scheme
 
 
 class Worth(Enum):

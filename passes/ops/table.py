@@ -8,8 +8,8 @@ import math
 import torch
 
 from ..ir import Constant, Node, constant
-from ..numerics import QParams
-from ..planning.request import Scheme
+from ..quant.qparams import QParams
+from ..quant.request import Scheme
 from . import kinds
 from .entry import Derivation, Op, Worth, shared
 from .kinds import aten

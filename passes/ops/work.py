@@ -3,7 +3,7 @@
 import math
 
 from ..ir import Node
-from ..planning.evidence import Run
+from ..quant.evidence import Run
 from . import kinds, table
 
 _PRODUCTS = kinds.aten("matmul mm bmm linear")

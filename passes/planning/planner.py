@@ -12,18 +12,18 @@ import torch
 from ..analysis import effects, gradients
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
+from ..backend.deployment import show_version
+from ..backend.target import Candidate, Kernel, Target
 from ..ir import Block, Constant, Node, Value
-from ..numerics import QParams
 from ..ops import table, work
 from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
-from ..targets.runtime import show_version
-from ..targets.target import Candidate, Kernel, Target
-from . import traits
-from .evidence import Observation, operand_key, result_key
-from .fusion import fusions
-from .plan import Decision, Plan, Site
-from .request import Request, Scheme
+from ..quant import observer_traits
+from ..quant.evidence import Observation, operand_key, result_key
+from ..quant.plan import Decision, Plan, Site
+from ..quant.qparams import QParams
+from ..quant.request import Request, Scheme
+from .chains import fusions
 
 _CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
 _UNKNOWN = Site(QParams(1.0, 0))
@@ -314,7 +314,7 @@ class _Planner:
         own = group.request.activation
         last = self.program.requests.get(group.last.name, _NOT_ASKED).activation
         for key in group.sites:
-            if traits.channel_axis((last or own) if key == group.output else own) is not None:
+            if observer_traits.channel_axis((last or own) if key == group.output else own) is not None:
                 self.per_channel.add(key)
 
     def drop_needless_outputs(self) -> None:

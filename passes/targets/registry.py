@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .. import custom_calls
+from ..backend.custom_kernel import kernel
+from ..backend.deployment import THIS_TORCH, Runtime, show_version
+from ..backend.packing import active_engine as active_engine
+from ..backend.reference_target import REFERENCE
+from ..backend.target import Kernel, Target
 from ..errors import ConfigError
-from ..planning.request import Scheme
+from ..program import custom_calls
+from ..quant.request import Scheme
 from . import server
 from .engines import ENGINES, engine_target
-from .packing import active_engine as active_engine
-from .reference import REFERENCE
-from .runtime import THIS_TORCH, Runtime, show_version
-from .target import Kernel, Target
 
 
 def _always(target: Target) -> Callable[[Runtime], Target]:
@@ -44,7 +45,7 @@ def find(name: str, runtime: Runtime = THIS_TORCH) -> Target:
     _check(target, runtime)
     if not target.lowers:
         return target
-    kernels = {**target.kernels, (custom_calls.ENTRY.name, Scheme.STATIC): custom_calls.kernel(target)}
+    kernels = {**target.kernels, (custom_calls.ENTRY.name, Scheme.STATIC): kernel(target)}
     for key, change in _AMENDMENTS.get(name, ()):
         kernels[key] = change(kernels.get(key))
     return replace(target, kernels=kernels)

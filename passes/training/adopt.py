@@ -12,19 +12,19 @@ import torch
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
-from ..bridge.quiet import quiet
+from ..calibration.recorders import script
 from ..ir import Builder, Constant, Node, Value
-from ..numerics import LEVELS, QParams
+from ..notices import quiet
 from ..ops import table
 from ..ops.entry import results
-from ..planning.evidence import Evidence, Observation, Run, operand_key, result_key
-from ..planning.plan import Decision, Plan
+from ..planning.passes import target_of
 from ..planning.planner import make_plan
-from ..planning.request import Request, Scheme
 from ..program import Program
-from ..runner import run
-from ..transforms.plan import target_of
-from ..transforms.recorders import script
+from ..program.runner import run
+from ..quant.evidence import Evidence, Observation, Run, operand_key, result_key
+from ..quant.plan import Decision, Plan
+from ..quant.qparams import LEVELS, QParams
+from ..quant.request import Request, Scheme
 from .grids import KEEPS_GRID, PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
 from .torch_idioms import LAYERS

@@ -10,9 +10,9 @@ from ..analysis.aliasing import Aliases
 from ..errors import ModelError
 from ..ir import Builder, Node, Value, constant
 from ..ir.graph import GET_STATE
-from ..numerics import LEVELS, QParams
 from ..program import Program
-from ..transforms.freeze import fold_constants
+from ..quant.qparams import LEVELS, QParams
+from ..simplify.freeze import fold_constants
 from .torch_idioms import make_operands_constant
 
 # Entries of the op table whose results lie on their operand's grid, and so commute with rounding.

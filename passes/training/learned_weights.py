@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..backend.target import Target
 from ..ir import Constant, Node, constant
 from ..ops import kinds
 from ..program import Program
-from ..targets.target import Target
 from .grids import Grid
 from .torch_idioms import LAYERS, fold_arithmetic
 

@@ -17,20 +17,18 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
-from .. import manifest
-from ..bridge import types
+from ..backend.reference_target import REFERENCE
 from ..bridge.assembler import Slot
 from ..bridge.source import join
 from ..errors import ConfigError
-from ..ir import Builder, Constant, Node, Value
+from ..ir import Builder, Constant, Node, Value, types
 from ..ir.graph import GET_STATE
 from ..ops import kinds, table
 from ..ops.entry import Op, shared
-from ..planning.plan import Decision
 from ..planning.planner import make_plan
-from ..planning.request import Scheme
-from ..program import Program
-from ..targets.reference import REFERENCE
+from ..program import Program, manifest
+from ..quant.plan import Decision
+from ..quant.request import Scheme
 from .grids import KEEPS_GRID
 from .twins import Twins
 

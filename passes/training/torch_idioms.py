@@ -9,7 +9,7 @@ import torch
 
 from ..analysis import effects
 from ..ir import Constant, Node, constant
-from ..ops import kinds, weights
+from ..ops import channel_axes, kinds
 from ..program import Program
 
 LAYERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::linear"}
@@ -52,7 +52,7 @@ def fold_arithmetic(layer: Node) -> None:
         if not (is_sum or (step.kind, step.overload) == ("aten::div", "Tensor")):
             return
         weight, bias, other = layer.const("weight"), layer.const("bias"), constant(step.inputs[1])
-        channels = [len(weights.by_output_channel(layer)), *[1] * (weight.dim() - 2)]
+        channels = [len(channel_axes.by_output_channel(layer)), *[1] * (weight.dim() - 2)]
         if (
             bias is ...
             or not isinstance(other, torch.Tensor)
@@ -61,6 +61,6 @@ def fold_arithmetic(layer: Node) -> None:
             return
         other, bias = other.detach().flatten(), torch.zeros(channels[0]) if bias is None else bias.detach()
         if not is_sum:
-            layer.set_arg("weight", Constant(weights.scale_output_channels(layer, other.reciprocal())))
+            layer.set_arg("weight", Constant(channel_axes.scale_output_channels(layer, other.reciprocal())))
         layer.set_arg("bias", Constant(bias + other if is_sum else bias / other))
         step.replace_with(layer.output)

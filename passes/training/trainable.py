@@ -5,18 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from ..bridge import types
-from ..bridge.quiet import quiet
 from ..bridge.source import Source, join
 from ..errors import ModelError
-from ..flatten import flatten
-from ..ir import Node, Value
+from ..ir import Node, Value, types
 from ..ir.graph import GET_STATE
-from ..notices import notify
+from ..notices import notify, quiet
 from ..ops import kinds
 from ..program import Program
-from ..transforms.attention import open_attention
-from ..transforms.freeze import fold_constants
+from ..program.flatten import flatten
+from ..simplify.freeze import fold_constants
+from ..simplify.open_attention import open_attention
 
 _PRODUCTS = kinds.aten("matmul mm addmm")
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from ..analysis import effects
-from ..bridge import signatures
-from ..ir import Node, Value
+from ..ir import Node, Value, signatures
 from ..ops import kinds, table
 from ..ops.entry import Op
 from ..program import Program

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import jitquant
-from jitquant.summary import plan_of
+from jitquant.reports.summary import plan_of
 from jitquant.testing import assert_sqnr
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import needs_engine
 
 import jitquant
-from jitquant.passes.targets.packing import using_engine
+from jitquant.passes.backend.packing import using_engine
 
 # qnnpack ignores reduce_range, so it cannot be the oracle.
 pytestmark = needs_engine("fbgemm")

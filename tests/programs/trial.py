@@ -15,8 +15,8 @@ from support import EVERY_LAYER, drop_in, reload
 
 import jitquant
 from jitquant import Rule
-from jitquant.calibration import last_line
-from jitquant.passes.targets.packing import using_engine
+from jitquant.passes.backend.packing import using_engine
+from jitquant.runtime.calls import last_line
 
 STYLES = {
     "default": {},

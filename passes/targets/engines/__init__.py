@@ -4,10 +4,10 @@ Each module here takes the set of engines under which the result must be right, 
 that avoid the faults of every one.
 """
 
-from ..target import Target
-from ..transposed import rewrite_transposed_convolutions
-from . import convolutions, elementwise, layers, onednn_fusions, spatial, tables
-from .costs import costs_of
+from ...backend.target import Target
+from ..rewrites.transposed import rewrite_transposed_convolutions
+from . import convolutions, elementwise, embeddings, layers, onednn_fusions, spatial
+from .slow_paths import costs_of
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 
@@ -19,7 +19,7 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
     if name == "portable" and on_arm:
         engines |= {layers.ONEDNN_ON_ARM}
     kernels = {
-        **tables.kernels(engines),
+        **embeddings.kernels(engines),
         **elementwise.kernels(engines),
         **spatial.kernels(engines),
         **convolutions.kernels(name, engines),

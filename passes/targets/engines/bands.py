@@ -10,10 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...bridge import types
-from ...ir import Builder, Value
-from ...planning.request import Scheme
-from ..match import Match
+from ...backend.match import Match
+from ...ir import Builder, Value, types
+from ...quant.request import Scheme
 
 
 def band_by_band(match: Match, kernel: Callable[[Builder, Value], list[Value]]) -> list[Value]:

@@ -6,14 +6,14 @@ from functools import partial
 from torch import Tensor
 
 from ...analysis import features
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.reference_target import RELU
+from ...backend.target import Kernel
 from ...ir import Builder, Node, Value
-from ...numerics import QuantizedWeight
 from ...ops import geometry
-from ...planning.request import Request, Scheme
-from .. import refusals
-from ..match import Match
-from ..reference import RELU
-from ..target import Kernel
+from ...quant.request import Request, Scheme
+from ...quant.weights import QuantizedWeight
 from . import steady
 from .layers import pack, private_to, relu_suffix
 from .spatial import padded_with_zeros

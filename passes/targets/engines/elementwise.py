@@ -7,12 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...bridge import types
-from ...ir import Value, constant
-from ...planning.request import Scheme
-from ..match import Match
-from ..reference import RELU
-from ..target import Candidate, Kernel, Trap
+from ...backend.match import Match
+from ...backend.reference_target import RELU
+from ...backend.target import Candidate, Kernel, Trap
+from ...ir import Value, constant, types
+from ...quant.request import Scheme
 from . import strides
 
 _QNNPACK_ADD_RATIOS = (2.0**-14, 2.0**8)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from ...analysis.features import Features
-from ...bridge import holders, signatures, types
-from ...ir import Builder, Constant, Value
-from ...numerics import HalfWeight, QuantizedWeight, Weight
-from ...planning.request import Scheme
-from .. import refusals
-from ..match import Match
-from ..reference import RELU
-from ..rows import Rows, scaled, unless_one_row
-from ..target import Kernel, Trap
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.reference_target import RELU
+from ...backend.rows import Rows, scaled, unless_one_row
+from ...backend.target import Kernel, Trap
+from ...bridge import holders
+from ...ir import Builder, Constant, Value, signatures, types
+from ...quant.request import Scheme
+from ...quant.weights import HalfWeight, QuantizedWeight, Weight
 from .bands import band_by_band
 
 # Torch starts with this engine on Arm, where its dynamic kernels misapply a scale per channel once the

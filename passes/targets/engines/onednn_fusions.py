@@ -7,14 +7,14 @@
 from torch import Tensor
 
 from ...analysis import effects
+from ...backend.fused_kernels import with_fusion
+from ...backend.match import Match
+from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Node, Value
+from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
-from ...planning.request import Scheme
 from ...program import Program
-from ...transforms.layout import CHANNELS_LAST
-from ..fusions import with_fusion
-from ..match import Match
-from ..target import Candidate, Kernel, Trap
+from ...quant.request import Scheme
 from .convolutions import check_input
 from .steady import may_change_layout
 

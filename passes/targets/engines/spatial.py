@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from ...bridge import types
-from ...ir import Builder, Constant, Node, Value, constant
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.target import Candidate, Kernel, Trap
+from ...ir import Builder, Constant, Node, Value, constant, types
 from ...ops import geometry, kinds
-from ...planning.request import Scheme
-from .. import refusals
-from ..match import Match
-from ..target import Candidate, Kernel, Trap
+from ...quant.request import Scheme
 from . import strides
 from .elementwise import same_op
 

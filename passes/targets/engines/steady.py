@@ -16,10 +16,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...backend.match import Match
 from ...ir import Builder, Node, Value
-from ...numerics import WEIGHT_LIMIT, QuantizedWeight, pair_bound
 from ...ops import geometry
-from ..match import Match
+from ...quant.weights import WEIGHT_LIMIT, QuantizedWeight, pair_bound
 
 _LANES = 16
 # A pointwise layer with more outputs may get blocks of 48 even if those do not divide them.

@@ -7,9 +7,9 @@ by the memory, and lay out their result by the strides. Where the two disagree, 
 
 from torch import Tensor
 
+from ...backend.match import Match
 from ...ir import Value
 from ...ops import kinds
-from ..match import Match
 
 _KEEPS_CHANNELS_LAST = (
     kinds.MAX_POOLS

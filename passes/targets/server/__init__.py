@@ -6,19 +6,19 @@ because oneDNN can give float results at no charge.
 
 import platform
 
-from ...bridge import signatures
+from ...backend.costs import Costs
+from ...backend.deployment import THIS_TORCH, Runtime
+from ...backend.target import Target
 from ...errors import ConfigError
-from ...planning.request import Scheme
-from ...transforms.group_heads import group_heads
-from ...transforms.merge_linears import merge_linears
-from ...transforms.reuse_memory import reuse_memory
-from ...transforms.share_ranges import share_concatenated_ranges
-from ...transforms.trim_traces import trim_traces
-from ..costs import Costs
+from ...ir import signatures
+from ...quant.request import Scheme
 from ..engines import engine_target
-from ..engines.costs import onednn_slow_path
-from ..runtime import THIS_TORCH, Runtime
-from ..target import Target
+from ..engines.slow_paths import onednn_slow_path
+from ..rewrites.group_heads import group_heads
+from ..rewrites.merge_linears import merge_linears
+from ..rewrites.reuse_memory import reuse_memory
+from ..rewrites.share_ranges import share_concatenated_ranges
+from ..rewrites.trim_traces import trim_traces
 from . import convolution, levels, linear, matmul, movement, onednn, residuals
 
 OLDEST_TORCH = (2, 7)

@@ -4,14 +4,14 @@ from functools import partial
 
 import torch
 
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Value
+from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
-from ...planning.request import Scheme
-from ...transforms.layout import CHANNELS_LAST
-from .. import refusals
+from ...quant.request import Scheme
 from ..engines.convolutions import with_channels_repeated
-from ..match import Match
-from ..target import Candidate, Kernel, Trap
 from . import residuals
 from .levels import check_source
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of

@@ -2,9 +2,9 @@
 
 import torch
 
+from ...backend import refusals
 from ...ir import Builder, Value
-from ...numerics import LEVELS, QParams
-from .. import refusals
+from ...quant.qparams import LEVELS, QParams
 
 
 def quantize(build: Builder, x: Value, qparams: QParams) -> Value:

@@ -5,16 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...bridge import signatures, types
-from ...ir import Value
-from ...numerics import LEVELS, QParams
-from ...planning.request import Scheme
-from .. import refusals
-from ..match import Match
-from ..reference import RELU
-from ..rows import Rows, unless_one_row
-from ..target import Kernel
-from . import levels, weights
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.reference_target import RELU
+from ...backend.rows import Rows, unless_one_row
+from ...backend.target import Kernel
+from ...ir import Value, signatures, types
+from ...quant.qparams import LEVELS, QParams
+from ...quant.request import Scheme
+from . import levels, packed_weights
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, OneDNN, packed, parts_of
 
 _PLAIN_LEVELS = QParams(1.0, 0)
@@ -62,7 +61,9 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
     refusals.require_float32(build, match.node.inputs[0])
     if fused is None:
         return (_per_row if match.request.per_row else _per_tensor)(onednn, None, match)
-    holder = match.packer.hold(build, weights.Dynamic, match.packer.tensor(match.weights[0], "as_qint8"))
+    holder = match.packer.hold(
+        build, packed_weights.Dynamic, match.packer.tensor(match.weights[0], "as_qint8")
+    )
     prepack = signatures.find("quantized::linear_prepack")
     assert prepack is not None
     for_one_row = build.attribute(holder, "for_one_row", prepack.returns[0].type)

@@ -11,12 +11,11 @@ takes twice as long for a few rows. Both read and write channels-last memory, so
 
 from torch import Tensor
 
-from ...bridge import types
-from ...ir import Builder, Node, Value
+from ...ir import Builder, Node, Value, types
 from ...program import Program
-from . import weights
+from . import packed_weights
 
-_MATRIX_HOLDERS = (weights.Pointwise.__name__, weights.Dynamic.__name__)
+_MATRIX_HOLDERS = (packed_weights.Pointwise.__name__, packed_weights.Dynamic.__name__)
 
 
 def offer_matmul(program: Program) -> bool:

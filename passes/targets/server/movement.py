@@ -1,12 +1,12 @@
 """Ops that only pick or move levels, and so need no arithmetic."""
 
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Value
 from ...ops import geometry
-from ...planning.request import Scheme
-from .. import refusals
+from ...quant.request import Scheme
 from ..engines.elementwise import same_op
-from ..match import Match
-from ..target import Candidate, Kernel, Trap
 from . import levels
 from .onednn import clamp_limits
 

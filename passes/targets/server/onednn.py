@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from ...bridge import types
-from ...ir import Node, Value, constant
-from ...numerics import LEVELS, QParams, QuantizedWeight
-from ...planning import traits
-from ...planning.request import Request
-from ...transforms.layout import CHANNELS_LAST
-from ..match import Match, Operand
-from ..target import Trap
-from . import weights
+from ...backend.match import Match, Operand
+from ...backend.target import Trap
+from ...ir import Node, Value, constant, types
+from ...ir.types import CHANNELS_LAST
+from ...quant import observer_traits
+from ...quant.qparams import LEVELS, QParams
+from ...quant.request import Request
+from ...quant.weights import QuantizedWeight
+from . import packed_weights
 
 ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
 
@@ -32,7 +32,7 @@ _CURVES = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
 
 def _is_symmetric(request: Request) -> bool:
     return request.weight is None or (
-        traits.is_signed(request.weight) and traits.is_symmetric(request.weight)
+        observer_traits.is_signed(request.weight) and observer_traits.is_symmetric(request.weight)
     )
 
 
@@ -62,7 +62,7 @@ class Filter:
         return cls(levels[:, :, None, None], gain, bias, [1, 1], [0, 0], [1, 1], groups)
 
     @property
-    def geometry(self) -> weights.Geometry:
+    def geometry(self) -> packed_weights.Geometry:
         return self.stride, self.padding, self.dilation, self.groups
 
     @property
@@ -91,14 +91,14 @@ def parts_of(match: Match) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 def packed(match: Match, x: Value, filter_: Filter, typical_shape: list[int] | None = None) -> Value:
     """The filter's weight, in a layout that suits ``x`` or is quickly made to."""
     build, packer, levels = match.build, match.packer, filter_.levels
-    if not weights.may_change_layout(levels, filter_.groups):
+    if not packed_weights.may_change_layout(levels, filter_.groups):
         unit_scales = packer.once(("ones", len(levels)), lambda: torch.ones(len(levels)))
         arguments = (levels, unit_scales, 1.0, 0, *filter_.geometry, typical_shape)
         return packer.pack(build, "onednn::qconv_prepack", *arguments)
     if filter_.is_pointwise:
-        holder = packer.hold(build, weights.Pointwise, levels, filter_.geometry)
+        holder = packer.hold(build, packed_weights.Pointwise, levels, filter_.geometry)
         return build.attribute(holder, "packed", types.TENSOR)
-    holder = packer.hold(build, weights.Windowed, levels, filter_.geometry, typical_shape)
+    holder = packer.hold(build, packed_weights.Windowed, levels, filter_.geometry, typical_shape)
     return build.call_method(holder, "for_shape", [build.op("aten::size", x)], types.TENSOR)
 
 

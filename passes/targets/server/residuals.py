@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...analysis import effects
-from ...bridge import signatures
-from ...ir import Builder, Node, Value
+from ...choosing.pooled_convolutions import keeps_shape, pooled_from
+from ...ir import Builder, Node, Value, signatures
 from ...ops import kinds
 from ...program import Program
-from ...transforms.pooled_convolutions import keeps_shape, pooled_from
 
 _FARTHEST_ANCESTOR = 32
 _SAME_SHAPE = kinds.aten("batch_norm group_norm instance_norm clone contiguous")

@@ -1,0 +1,111 @@
+"""Turns what the user configured into one request per op."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..observers import HistogramObserver
+from ..passes import Program
+from ..passes.calibration.recorders import script
+from ..passes.errors import ConfigError
+from ..passes.ir import Node
+from ..passes.notices import notify
+from ..passes.ops import table
+from ..passes.quant.request import Request, Scheme
+from . import Rule
+from .forms import StockRule
+from .qconfigs import to_request
+from .rules import Catalog, is_qconfig
+
+_FLOAT = Request(Scheme.FLOAT, pinned=True, reason="the configuration leaves it in float")
+
+
+def automatic_requests(program: Program, calibrated: bool) -> dict[str, Request]:
+    """Ask for all that can be had. The passes that choose schemes will narrow it down."""
+    layers = Request(Scheme.STATIC, script(HistogramObserver())) if calibrated else Request(Scheme.DYNAMIC)
+    no_data = Request(Scheme.FLOAT, reason="it needs calibration data")
+    requests = {}
+    for node in program.walk():
+        if node.name and (entry := table.lookup(node)):
+            if Scheme.WEIGHT_ONLY in entry.schemes:
+                requests[node.name] = Request(Scheme.WEIGHT_ONLY)
+            else:
+                requests[node.name] = layers if calibrated or Scheme.DYNAMIC in entry.schemes else no_data
+    return requests
+
+
+def request_automatically(program: Program, calibrated: bool, rules: Sequence[Rule] = ()) -> None:
+    """For ``quantize``: ops that no rule selects are automatic, and a mistaken rule is an error."""
+    chosen, complaints = choose_rules(program, rules)
+    if complaints:
+        raise ConfigError("\n".join(complaints))
+    automatic = automatic_requests(program, calibrated)
+    program.requests.update(automatic)
+    _request(program, chosen, calibrated, dynamic=False)
+    for name, request in automatic.items():
+        if not program.requests[name].literal:
+            program.requests[name] = replace(program.requests[name], activation=request.activation)
+
+
+def request_by_rules(program: Program, rules: Sequence[Rule], dynamic: bool) -> None:
+    """For the drop-in functions: ops that no rule selects stay float, and a mistaken rule warns."""
+    chosen, complaints = choose_rules(program, rules)
+    for complaint in complaints:
+        notify(complaint)
+    _request(program, chosen, not dynamic, dynamic)
+
+
+def choose_rules(program: Program, rules: Sequence[Rule]) -> tuple[dict[Node, Rule], list[str]]:
+    """The last rule to select each op, and what is wrong with the rules that select none."""
+    catalog, chosen, complaints = Catalog(program), {}, []
+    for rule in rules:
+        selected = catalog.select(rule)
+        chosen.update(dict.fromkeys(selected, rule))
+        if not selected and not isinstance(rule, StockRule) and (complaint := catalog.complaint(rule)):
+            complaints.append(complaint)
+    return chosen, complaints
+
+
+def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynamic: bool) -> None:
+    named = any(isinstance(rule.use, str) for rule in chosen.values())
+    automatic = automatic_requests(program, calibrated) if named else {}
+    qconfigs = {id(rule.use): rule.use for rule in chosen.values() if is_qconfig(rule.use)}
+    literal = {key: to_request(qconfig, dynamic) for key, qconfig in qconfigs.items()}
+    for node, rule in chosen.items():
+        if rule.use is None:
+            request = _FLOAT
+        elif id(rule.use) in literal:
+            request = literal[id(rule.use)]
+        elif node.name in automatic:
+            request = _by_name(rule, automatic[node.name])
+        else:
+            continue
+        if request.scheme is Scheme.STATIC and not calibrated:
+            raise ConfigError(
+                f"{rule} asks for static quantization, which needs calibration data. Give some, or ask "
+                'for "dynamic".'
+            )
+        program.requests[node.name] = request
+
+
+def _by_name(rule: Rule, automatic: Request) -> Request:
+    if rule.use == "auto":
+        return automatic
+    # An embedding table has one 8-bit form, whatever the layers around it use.
+    if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
+        return Request(Scheme.WEIGHT_ONLY, bits=rule.bits, pinned=True)
+    if rule.use == "static":
+        return replace(automatic, scheme=Scheme.STATIC, pinned=True, reason="")
+    per_row = rule.use == "dynamic-per-row"
+    return Request(Scheme.DYNAMIC if per_row else Scheme(rule.use), per_row=per_row, pinned=True)
+
+
+def rules_for(program: Program) -> list[Rule]:
+    """Rules that pin each layer to the scheme that it now has."""
+    rules = []
+    for node in program.walk():
+        request, entry = program.requests.get(node.name), table.lookup(node)
+        if request and entry and entry.weights and not request.literal and not entry.refusal(node):
+            scheme = request.scheme if request.scheme in (*entry.schemes, Scheme.FLOAT) else entry.schemes[0]
+            use = None if scheme is Scheme.FLOAT else "dynamic-per-row" if request.per_row else str(scheme)
+            rules.append(Rule(use, name=node.name, bits=request.bits))
+    return rules

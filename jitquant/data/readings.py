@@ -1,0 +1,160 @@
+"""Finds how a file lays out its samples, by trying the likely readings on the model."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..passes.errors import CalibrationError
+from ..passes.ir.data import tensors_in
+from ..runtime.calls import Call, describe, last_line, signature_of
+from ..runtime.closeness import output_error
+from .arguments import matches
+from .arrays import ARRAYS, Array, to_tensor
+
+# For each layout: whether the first axis counts samples, and whether a sample lacks the batch axis.
+LAYOUTS = {
+    "samples": (True, True),
+    "batches": (True, False),
+    "one-batch": (False, False),
+    "one-sample": (False, True),
+}
+
+# Two results that agree this well came from the same computation, even in a quantized model.
+_SAME_SQNR = 20.0
+
+
+@dataclass(frozen=True)
+class Reading:
+    """``match`` picks one of ``arguments.matches``. With ``converts``, tensors get the usual dtypes."""
+
+    layout: str
+    match: int
+    converts: bool
+
+
+def count(arguments: dict[str, Any], reading: Reading) -> int:
+    return min(_lengths(arguments)) if LAYOUTS[reading.layout][0] else 1
+
+
+def sample(arguments: dict[str, Any], reading: Reading, index: int, rows: int = 1) -> dict[str, Any]:
+    is_stacked, lacks_batch = LAYOUTS[reading.layout]
+
+    def take(array: Array) -> torch.Tensor:
+        if is_stacked and array.ndim:
+            tensor = to_tensor(array, slice(index, index + rows))
+            tensor = tensor if lacks_batch else tensor[0]
+        else:
+            tensor = to_tensor(array)
+            tensor = tensor[None] if lacks_batch and not is_stacked else tensor
+        return _usual(tensor) if reading.converts else tensor
+
+    taken: dict[str, Any] = tree_map_only(ARRAYS, take, arguments)
+    return taken
+
+
+def _usual(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_floating_point():
+        return tensor.float()
+    return tensor.long() if tensor.dtype in (torch.int16, torch.int32, torch.uint16, torch.uint32) else tensor
+
+
+def _lengths(arguments: Any) -> set[int]:
+    return {array.shape[0] for array in _arrays(arguments) if array.ndim}
+
+
+def _arrays(arguments: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, ARRAYS)]
+
+
+class Prober:
+    """``model`` is run, so it must be a private copy."""
+
+    def __init__(self, model: ScriptModule, method: str, layout: str) -> None:
+        self.model, self.method, self.layout = model, method, layout
+        self.signature = signature_of(model, method)
+        self._known: dict[str, Reading] = {}
+
+    def reading(self, record: Any, may_be_stacked: bool) -> Reading:
+        """Records that look alike are read alike, so that a folder costs one search."""
+        look = tree_map_only(ARRAYS, lambda a: (a.ndim, str(a.dtype), a.shape[1:2] == (1,)), record)
+        key = repr((look, may_be_stacked))
+        if key not in self._known:
+            self._known[key] = self._search(record, may_be_stacked)
+        reading = self._known[key]
+        if LAYOUTS[reading.layout][0] and len(_lengths(self.arguments(record, reading))) > 1:
+            raise CalibrationError("its arrays hold different numbers of samples")
+        return reading
+
+    def arguments(self, record: Any, reading: Reading) -> dict[str, Any]:
+        return matches(record, self.signature)[reading.match]
+
+    def _search(self, record: Any, may_be_stacked: bool) -> Reading:
+        failures = []
+        for reading in self._candidates(record, may_be_stacked):
+            arguments = self.arguments(record, reading)
+            first = sample(arguments, reading, 0)
+            try:
+                result = Call(self.method, (), first).on(self.model)
+            except Exception as error:
+                failures.append(f"as {describe(first)}, it raised: {last_line(error).rstrip('.')}")
+                continue
+            if self.layout == "auto" and reading.layout == "samples":
+                self._check_is_unambiguous(arguments, reading, result)
+            return reading
+        if not failures:
+            raise CalibrationError("it has no first axis, of one length in all arrays, to count samples")
+        raise CalibrationError(f"the model accepts it in no layout. Given a sample {failures[0]}")
+
+    def _candidates(self, record: Any, may_be_stacked: bool) -> Iterator[Reading]:
+        for match, arguments in enumerate(matches(record, self.signature)):
+            if self.layout != "auto":
+                lacks_batch = LAYOUTS[self.layout][1]
+                layouts = [self.layout if may_be_stacked else "one-sample" if lacks_batch else "one-batch"]
+            elif not may_be_stacked:
+                layouts = ["one-batch", "one-sample"]
+            elif all(array.ndim < 2 for array in _arrays(arguments)):
+                layouts = ["one-sample", "one-batch", "samples"]
+            else:
+                layouts = list(LAYOUTS)
+            for layout in layouts:
+                if not LAYOUTS[layout][0] or _lengths(arguments):
+                    yield from (Reading(layout, match, converts) for converts in (True, False))
+
+    def _check_is_unambiguous(self, arguments: dict[str, Any], reading: Reading, result: Any) -> None:
+        """A model may run on a wrong reading, as an LSTM does on one step without its batch axis."""
+        # A model with state or randomness never agrees with itself, so it can tell nothing.
+        if _differ([result], self._try(sample(arguments, reading, 0))):
+            return
+        if all(array.shape[1:2] == (1,) for array in _arrays(arguments)):
+            if _differ([result], self._try(sample(arguments, replace(reading, layout="batches"), 0))):
+                raise CalibrationError(
+                    "its second axis, of length 1, may or may not be the batch axis, and the model gives "
+                    "different results. Set the layout to batches if it is, or else to samples"
+                )
+        if count(arguments, reading) > 1:
+            apart = [result, self._try(sample(arguments, reading, 1))]
+            if _differ(apart, self._try(sample(arguments, reading, 0, rows=2))):
+                raise CalibrationError(
+                    "the model does not treat its first axis as a batch axis. Set the layout to "
+                    f"one of {', '.join(LAYOUTS)}"
+                )
+
+    def _try(self, arguments: dict[str, Any]) -> Any:
+        with contextlib.suppress(Exception):
+            return Call(self.method, (), arguments).on(self.model)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Whether two results hold equally many values, but other ones."""
+    expected, actual = _sorted_values(first), _sorted_values(second)
+    return expected.shape == actual.shape and output_error(expected, actual).sqnr < _SAME_SQNR
+
+
+def _sorted_values(result: Any) -> torch.Tensor:
+    floats = [t.flatten().float() for t in tensors_in(result) if t.is_floating_point() and not t.is_nested]
+    return torch.cat([torch.empty(0), *floats]).sort().values

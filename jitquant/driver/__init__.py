@@ -1,0 +1,1 @@
+"""Takes a model through the passes, and checks what comes out."""

@@ -1,0 +1,151 @@
+"""The safety net: a result is saved, loaded and run before the user gets it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from ..passes import Program, pipelines, run
+from ..passes.backend.packing import using_engine
+from ..passes.bridge import assembler
+from ..passes.errors import VerificationError
+from ..passes.measure.noise import Error
+from ..passes.measure.shadow import interrupted_op, read_meter
+from ..passes.notices import notify, quiet
+from ..passes.quant.plan import Decision, Plan
+from ..passes.quant.request import Scheme
+from ..runtime.calls import Call, last_line, needs
+from ..runtime.closeness import _REPORT, Finding, changed_dtype, findings
+
+SAMPLES = 8
+_FINDINGS_SHOWN = 3
+
+# A kernel may round a value the other way; one without a step may differ by its own rounding.
+_STEPS_ALLOWED = 1.5
+_SQNR_ALLOWED = 25.0
+
+
+def verify(original: ScriptModule, result: ScriptModule, planned: Program, samples: Sequence[Call]) -> None:
+    """Raise if the result is broken, and warn if it is merely poor."""
+    assert planned.target is not None
+    with quiet(), using_engine(planned.target.engine):
+        actual = _outputs_after_saving(result, planned, samples)
+        expected = outputs(float_copy(original, planned), samples)
+        if changed := changed_dtype(samples, expected, actual):
+            raise VerificationError(f"An output changed from {changed[0]} to {changed[1]}. {_REPORT}")
+        if not findings(samples, expected, actual):
+            return
+        redrawn = outputs(float_copy(original, planned), samples, seed=1)
+        if not (poor := findings(samples, expected, actual, redrawn)):
+            return
+        unrounded = outputs(_built(planned, ["preserve_layout"]), samples)
+        if broken := [f for f in findings(samples, expected, unrounded, redrawn) if f.is_beyond_rounding]:
+            raise VerificationError(
+                f"The model is wrong ({_listed(broken)}) before any op is quantized: "
+                f"a rewrite of the float graph broke it. {_REPORT}"
+            )
+        if faults := kernel_faults(planned, samples):
+            raise VerificationError(
+                f"The quantized model is wrong ({_listed(poor)}). The first op to diverge from the "
+                f"reference graph is {faults[0]}. {_REPORT} Leaving that op in float avoids it."
+            )
+    notify(
+        f"The quantized model's outputs are far from the float model's ({_listed(poor)}). "
+        + _advice(own_errors(planned, samples))
+    )
+
+
+def _advice(errors: dict[str, Error]) -> str:
+    if not errors:
+        return "No quantized op ran, so the model is sensitive to the order of float operations."
+    worst = sorted(errors, key=lambda name: errors[name].sqnr)[:3]
+    layers = ", ".join(f"{name} ({errors[name].sqnr:.1f} dB)" for name in worst)
+    return f"The layers that lose most are {layers}. Set min_sqnr or max_drop, or leave them in float."
+
+
+def _outputs_after_saving(result: ScriptModule, planned: Program, samples: Sequence[Call]) -> list[Any]:
+    try:
+        loaded = assembler.reload(result, planned.most_archive_bytes())
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise VerificationError(f"The quantized model does not save and load: {last_line(error)}") from error
+    try:
+        return outputs(loaded, samples)
+    except Exception as error:
+        culprit = next(iter(kernel_faults(planned, samples)), "an op between the quantized ones")
+        raise VerificationError(
+            f"The quantized model raises at {culprit}: {last_line(error)}. {_REPORT}"
+        ) from error
+
+
+def _listed(poor: Sequence[Finding]) -> str:
+    rest = len(poor) - _FINDINGS_SHOWN
+    return "; ".join([f.text for f in poor[:_FINDINGS_SHOWN]] + ([f"and {rest} more"] if rest > 0 else []))
+
+
+def float_copy(model: ScriptModule, program: Program) -> ScriptModule:
+    """A model in evaluation mode that may be run without a trace. It is a copy only if need be."""
+    if needs(model).gradients:
+        # A deep copy would pass its gradients on to the caller's parameters.
+        return assembler.reload(model).eval()
+    if program.live_state() or any(getattr(module, "training", False) for module in model.modules()):
+        return copy.deepcopy(model).eval()
+    return model
+
+
+def replayable(program: Program, samples: Sequence[Call]) -> list[Call]:
+    """The samples before the first that the program refuses, as one with state may if it misses others."""
+    if samples and program.used_state():
+        module = program.to_module(share_weights=True)
+        for index, call in enumerate(samples):
+            try:
+                outputs(module, [call])
+            except (RuntimeError, IndexError, torch.jit.Error):
+                return list(samples[:index])
+    return list(samples)
+
+
+def outputs(model: ScriptModule, samples: Sequence[Call], seed: int = 0) -> list[Any]:
+    # A result may be the model's own state, which the next call changes.
+    with torch.random.fork_rng(devices=[]):
+        # Two models that draw random numbers alike can then be compared.
+        torch.default_generator.manual_seed(seed)
+        return [Call("", (call.on(model),), {}).copy().args[0] for call in samples]
+
+
+def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
+    """What each quantized op loses when it is given the float model's own activations."""
+    module = _built(planned, ["quantize_weights", "shadow", "insert_quantization"])
+    for call in samples:
+        call.on(module)
+    return read_meter(module, planned.plan)
+
+
+def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
+    """The ops whose kernels raise or stray from the reference graph on the same inputs, in program order."""
+    plan, faults = planned.plan, set()
+    module = _built(planned, [*pipelines.REFERENCE, "shadow", "lower"])
+    for call in samples:
+        try:
+            call.on(module)
+        except (RuntimeError, torch.jit.Error):
+            faults.add(interrupted_op(module, plan))
+    for name, error in read_meter(module, plan).items():
+        if not _is_rounding(error, plan.decisions[name], plan):
+            faults.add(name)
+    return [name for name in plan.decisions if name in faults]
+
+
+def _is_rounding(error: Error, decision: Decision, plan: Plan) -> bool:
+    if decision.scheme is Scheme.STATIC and decision.output:
+        return error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
+    return error.sqnr >= _SQNR_ALLOWED
+
+
+def _built(planned: Program, passes: Sequence[str]) -> ScriptModule:
+    program = planned.copy()
+    run(program, passes)
+    return program.to_module(share_weights=True)

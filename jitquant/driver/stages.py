@@ -1,0 +1,79 @@
+"""The stretches of the pipeline that ``quantize`` and the drop-in functions share."""
+
+from collections.abc import Iterable, Sequence
+
+from torch.jit import ScriptModule
+
+from ..custom import steps
+from ..custom.swaps import Swap
+from ..passes import Program, flatten, pipelines, run, run_on_module
+from ..passes.bridge import assembler
+from ..passes.errors import CalibrationError, ModelError
+from ..passes.program import manifest
+from ..passes.program.attributes import carry_attributes
+from ..passes.program.runner import Dump
+from ..passes.quant.request import Scheme
+
+_RELUS = ("aten::relu", "aten::relu_")
+
+
+def simplify(
+    model: ScriptModule,
+    preserved: Iterable[str] = (),
+    dump: Dump | None = None,
+    carry: bool = False,
+    swaps: Sequence[Swap] = (),
+) -> Program:
+    """With ``carry``, attributes are kept for a later step to preserve."""
+    if manifest.read(model).get("stage") == "prepared":
+        raise ModelError("This model has observers already. Calibrate it, then pass it to convert_jit.")
+    program = flatten(model, preserved, [swap.path for swap in swaps])
+    steps.install(program, swaps)
+    if carry:
+        carry_attributes(program, model)
+    run(program, pipelines.SIMPLIFY, dump)
+    return program
+
+
+def check_calibrated(program: Program) -> None:
+    if program.evidence.observations and not program.evidence.calibrated:
+        raise CalibrationError(
+            "Nothing was calibrated: the prepared model was never run. Run it on some typical inputs "
+            "before converting it, or use dynamic quantization, which needs no data."
+        )
+
+
+def plan(program: Program, dump: Dump | None = None) -> None:
+    check_calibrated(program)
+    run(program, (*pipelines.CHOOSE, *pipelines.PLAN), dump)
+
+
+def finish(program: Program, debug: bool = False, dump: Dump | None = None) -> ScriptModule:
+    """The module for a planned program, which is used up."""
+    run(program, pipelines.REFERENCE, dump)
+    if debug or program.target is None or not program.target.lowers:
+        return program.to_module()
+    return run_on_module(program, ["lower", *_native_passes(program)], dump)
+
+
+def _native_passes(program: Program) -> list[str]:
+    """``fuse_relu`` must not take in a ReLU that the plan leaves in float."""
+    plan = program.plan
+    relus = [decision for decision in plan.decisions.values() if decision.kind in _RELUS]
+    keeps_a_relu = bool(plan.quantized()) and any(relu.scheme is Scheme.FLOAT for relu in relus)
+    return [name for name in pipelines.NATIVE if name != "fuse_relu" or not keeps_a_relu]
+
+
+def check_is_compiled(model: object) -> None:
+    if not isinstance(model, ScriptModule):
+        raise ModelError(
+            f"The model must be a ScriptModule, not a {type(model).__name__}. "
+            "Compile it with torch.jit.script or torch.jit.trace first."
+        )
+
+
+def deliver(result: ScriptModule, model: ScriptModule, inplace: bool) -> ScriptModule:
+    if not inplace:
+        return result
+    assembler.rebind(model, result)
+    return model

@@ -1,0 +1,53 @@
+"""Replaces the cost model's estimates by timings, on the user's shapes and machine."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from time import perf_counter
+
+import torch
+from torch.jit import ScriptModule
+
+from ..passes import Program
+from ..passes.backend.packing import using_engine
+from ..passes.notices import quiet
+from ..runtime.calls import Call, needs
+from . import stages
+
+# From quantizing everything, through the estimate itself, to quantizing only sure gains and nothing.
+_MARGINS = (0.0, 0.5, 0.75, 1.0, 1.3, 1.7, 2.2, 1e9)
+_ROUNDS = 15
+_WARM_UP = 3
+# Of candidates that are this close to the fastest, the one that quantizes most wins.
+_TIE = 1.02
+
+
+def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
+    """The cost margin whose result runs the samples fastest. The candidates are timed in turns."""
+    assert program.target is not None
+    candidates: dict[tuple[object, ...], tuple[float, ScriptModule]] = {}
+    for margin in _MARGINS:
+        trial = program.copy()
+        trial.options = replace(program.options, cost_margin=margin)
+        stages.plan(trial)
+        if (key := tuple((d.name, d.scheme, d.per_row) for d in trial.plan.quantized())) not in candidates:
+            candidates[key] = margin, stages.finish(trial)
+    modules = {margin: module for margin, module in candidates.values()}
+    with quiet(), using_engine(program.target.engine):
+        by_sample = [_relative_times(modules, call) for call in samples]
+    scores = {margin: sum(times[margin] for times in by_sample) for margin in modules}
+    return next(margin for margin, score in scores.items() if score <= _TIE * min(scores.values()))
+
+
+def _relative_times(modules: Mapping[float, ScriptModule], call: Call) -> dict[float, float]:
+    """Each module's time over the fastest one's, so that a small sample counts as much as a large one."""
+    times: dict[float, list[float]] = {margin: [] for margin in modules}
+    for _ in range(_WARM_UP + _ROUNDS):
+        for margin, module in modules.items():
+            private = call.copy(module)
+            with torch.set_grad_enabled(needs(module).gradients):
+                start = perf_counter()
+                getattr(module, call.method)(*private.args, **private.kwargs)
+                times[margin].append(perf_counter() - start)
+    medians = {margin: statistics.median(taken[_WARM_UP:]) for margin, taken in times.items()}
+    return {margin: median / min(medians.values()) for margin, median in medians.items()}

@@ -1,0 +1,1 @@
+"""Loads, runs, compares and saves models."""

@@ -1,0 +1,140 @@
+"""A call of a model's method, and how the user's samples become calls."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from ..passes.bridge import introspection
+from ..passes.errors import CalibrationError
+from ..passes.ir.data import tensors_in
+from ..passes.ir.printer import show_data
+from ..passes.ir.signatures import REQUIRED, Signature
+from ..passes.notices import quiet
+from ..passes.program import manifest
+
+Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
+_NEEDS: "weakref.WeakKeyDictionary[ScriptModule, introspection.Needs]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def copy(self, model: ScriptModule | None = None) -> "Call":
+        """The copies require gradients where the arguments do, if ``model`` takes gradients."""
+        gradients = needs(model).gradients
+
+        def twin(x: torch.Tensor) -> torch.Tensor:
+            return x.detach().clone().requires_grad_(gradients and x.requires_grad)
+
+        args, kwargs = tree_map_only(torch.Tensor, twin, (self.args, self.kwargs))
+        return Call(self.method, args, kwargs)
+
+    def positional(self, model: ScriptModule) -> "Call":
+        """The same call with every argument in its place, for runtimes that take no keywords."""
+        rest = signature_of(model, self.method).arguments[len(self.args) :]
+        return Call(self.method, (*self.args, *(self.kwargs.get(a.name, a.default) for a in rest)), {})
+
+    def on(self, model: ScriptModule) -> Any:
+        """Run on copies of the arguments, as a model may write to them."""
+        private = self.copy(model)
+        # Calling the module rather than its forward runs its hooks too.
+        function = model if self.method == "forward" else getattr(model, self.method)
+        with inference(model):
+            return function(*private.args, **private.kwargs)
+
+
+def needs(model: object) -> introspection.Needs:
+    if not isinstance(model, ScriptModule):
+        return introspection.Needs()
+    if model not in _NEEDS:
+        _NEEDS[model] = introspection.needs(model, is_flat=hasattr(model, manifest.ATTRIBUTE))
+    return _NEEDS[model]
+
+
+@contextlib.contextmanager
+def inference(model: ScriptModule | None = None) -> Iterator[None]:
+    """Run with neither autograd nor torch's optimizer, unless ``model`` needs them."""
+    gradients, optimizer = needs(model)
+    # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
+    with quiet(), torch.set_grad_enabled(gradients), torch.jit.optimized_execution(optimizer):
+        yield
+
+
+def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
+    """``calls``, with a progress bar if that is wanted and stderr is a terminal."""
+    groups = list(samples.values()) if isinstance(samples, Mapping) else [samples]
+    total = None
+    with contextlib.suppress(TypeError):
+        total = sum(map(len, groups))
+    return tqdm(calls(model, samples), title, total, leave=False, disable=None if progress else True)
+
+
+def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
+    """The calls that an iterable of samples, or a mapping from method to one, stands for."""
+    for method, items in (samples if isinstance(samples, Mapping) else {"forward": samples}).items():
+        signature = signature_of(model, method)
+        if isinstance(items, str | os.PathLike):
+            raise CalibrationError("To take samples from a file, pass jitquant.read_samples(path, model).")
+        if not isinstance(items, Iterable) or isinstance(items, bytes):
+            raise CalibrationError(
+                f"Calibration data must be an iterable of samples, not a {type(items).__name__}."
+            )
+        if isinstance(items, torch.Tensor):
+            items = items.split(1) if items.dim() else [items]
+        for index, sample in enumerate(items):
+            yield _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
+
+
+def signature_of(model: ScriptModule, method: str) -> Signature:
+    methods = [name for name in introspection.method_names(model) if not name.startswith("_")]
+    if method not in methods:
+        raise CalibrationError(
+            f"The model has no method {method!r} to give samples to; it has {', '.join(methods)}. Give a "
+            "mapping from method name to samples, or a list of samples for forward."
+        )
+    return introspection.signature(model, method)
+
+
+def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels: bool) -> Call:
+    names = list(signature.positions)
+    required = [argument.name for argument in signature.arguments if argument.default is REQUIRED]
+    sole = signature.arguments[0].type.kind() if len(required) == 1 else None
+    call = Call(method, (sample,), {})
+    if isinstance(sample, Mapping):
+        if sole != "DictType" or required[0] in sample:
+            call = Call(method, (), {k: v for k, v in sample.items() if k in names or not has_labels})
+    elif isinstance(sample, tuple) or (isinstance(sample, list) and sole != "ListType"):
+        if sole != "TupleType" or isinstance(next(iter(sample), None), tuple | list):
+            is_labelled = has_labels and len(sample) == len(required) + 1
+            call = Call(method, tuple(sample[:-1] if is_labelled else sample), {})
+    given = [*names[: len(call.args)], *call.kwargs]
+    if len(call.args) > len(names) or set(given) - set(names) or set(required) - set(given):
+        held = f"the keys {', '.join(map(str, call.kwargs))}" if call.kwargs else f"{len(call.args)} value(s)"
+        raise CalibrationError(
+            f"Calibration sample {index} has {held}, but the model takes {method}({', '.join(names)}). "
+            "Give each sample as a tensor, a tuple of arguments or a dict of keyword arguments, "
+            "without labels."
+        )
+    return call
+
+
+def describe(data: Any) -> str:
+    return ", ".join(map(show_data, tensors_in(data))) or "no tensors"
+
+
+def last_line(error: Exception) -> str:
+    """The cause, without the interpreter's traceback that torch puts before it."""
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return lines[-1] if "TorchScript" in lines[0] else lines[0]

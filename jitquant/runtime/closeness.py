@@ -1,0 +1,160 @@
+"""Judges whether each output of one model is close to that of another."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from ..passes.errors import VerificationError
+from ..passes.measure.noise import Error
+from .calls import Call
+
+POOR_SQNR = 15.0
+_POOR_AGREEMENT = 0.85
+# Integers that are this close as numbers are amounts, such as pixels, rather than labels.
+_CLOSE_INTEGERS = 25.0
+# A few values may all be near zero, or be drawn far apart, by chance.
+_FEW_VALUES, _FEW_DRAWS = 16, 64
+_NOISE_OVER_CHANCE = 4.0
+_FLOAT_ROUNDING = 1e-10
+
+# An output's value in the two models. The second is None if it is missing or has another shape.
+_Pair = tuple[Tensor, Tensor | None]
+
+_REPORT = "This is a fault in jitquant or in torch's kernel; please report it."
+
+
+class Finding(NamedTuple):
+    """A poor output. Floats may differ that much without a fault, unless it ``is_beyond_rounding``."""
+
+    text: str
+    is_beyond_rounding: bool
+
+
+def leaves(method: str, result: Any) -> dict[str, Tensor]:
+    """The tensors and numbers in a result, as dense tensors under names such as ``forward[0]``."""
+    found = {}
+    for path, leaf in tree_flatten_with_path(result)[0]:
+        if isinstance(leaf, Tensor | int | float):
+            tensor = torch.as_tensor(leaf).detach()
+            tensor = tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor.to_dense()
+            tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            found[method + keystr(path)] = tensor.dequantize() if tensor.is_quantized else tensor
+    return found
+
+
+def changed_dtype(
+    samples: Sequence[Call], expected: list[Any], actual: list[Any]
+) -> tuple[torch.dtype, torch.dtype] | None:
+    """The two dtypes of the first output whose dtype differs."""
+    pairs = (pair for pairs in _by_output(samples, expected, actual).values() for pair in pairs)
+    return next(((a.dtype, b.dtype) for a, b in pairs if b is not None and a.dtype != b.dtype), None)
+
+
+def output_errors(samples: Sequence[Call], expected: list[Any], actual: list[Any]) -> dict[str, Error]:
+    """The error over all samples of each output that holds floats other than zero."""
+    outputs = _by_output(samples, expected, actual)
+    errors = {name: _error(pairs) for name, pairs in outputs.items() if _holds_floats(pairs)}
+    return {name: error for name, error in errors.items() if error.signal}
+
+
+def findings(
+    samples: Sequence[Call], expected: list[Any], actual: list[Any], redrawn: list[Any] | None = None
+) -> list[Finding]:
+    """The poor outputs. ``redrawn`` is what the first model gives for other random numbers."""
+    chances = _by_output(samples, expected, redrawn or expected)
+    loudest = max((error.signal for error in output_errors(samples, expected, expected).values()), default=0)
+    poor = []
+    for name, pairs in _by_output(samples, expected, actual).items():
+        is_float, noise = _holds_floats(pairs), _error(pairs).noise
+        complaint = _of_floats(pairs) if is_float else _of_integers(pairs)
+        if complaint and not _is_chance(noise, chances[name]):
+            poor.append(Finding(f"{name} {complaint}", is_float and noise > _FLOAT_ROUNDING * loudest))
+    return poor
+
+
+def _by_output(samples: Sequence[Call], expected: list[Any], actual: list[Any]) -> dict[str, list[_Pair]]:
+    outputs: dict[str, list[_Pair]] = defaultdict(list)
+    for call, wanted, given in zip(samples, expected, actual, strict=True):
+        others = leaves(call.method, given)
+        for name, tensor in leaves(call.method, wanted).items():
+            is_alike = name in others and others[name].shape == tensor.shape
+            outputs[name].append((tensor, others[name] if is_alike else None))
+    return outputs
+
+
+def _holds_floats(pairs: list[_Pair]) -> bool:
+    return pairs[0][0].is_floating_point()
+
+
+def _error(pairs: Iterable[_Pair]) -> Error:
+    """Over the values that are finite in the first model."""
+    signal = noise = 0.0
+    for want, got in pairs:
+        finite = want.isfinite()
+        wanted = want[finite].double()
+        signal += float(wanted.square().sum())
+        noise += float((wanted if got is None else wanted - got[finite].double()).square().sum())
+    return Error(signal, math.inf if math.isnan(noise) else noise)
+
+
+def _of_floats(pairs: list[_Pair]) -> str | None:
+    """Samples count alone too, as a loud one would hide the rest."""
+    if (sqnr := _error(pairs).sqnr) < POOR_SQNR:
+        return f"has {sqnr:.1f} dB"
+    alone = [_error([pair]) for pair in pairs]
+    poor = [error.sqnr for error in alone if error.signal and error.sqnr < POOR_SQNR]
+    is_small = max(want.numel() for want, _ in pairs) < _FEW_VALUES
+    if len(poor) >= (len(pairs) // 2 + 1 if is_small else len(pairs) / 4):
+        return f"has at most {max(poor):.1f} dB on {len(poor)} of {len(pairs)} samples"
+    return None
+
+
+def _of_integers(pairs: list[_Pair]) -> str | None:
+    """Shared zeros do not count, as most of a mask or a map of classes is background."""
+    counted = differing = 0
+    for want, got in pairs:
+        counted += want.numel() if got is None else int(((want != 0) | (got != 0)).sum())
+        differing += want.numel() if got is None else int((want != got).sum())
+    values = sum(want.numel() for want, _ in pairs)
+    if not differing or differing < min(2, values) or _error(pairs).sqnr >= _CLOSE_INTEGERS:
+        return None
+    agreement = 1 - differing / counted
+    return f"agrees on {agreement:.0%}" if agreement < _POOR_AGREEMENT else None
+
+
+def _is_chance(noise: float, draws: list[_Pair]) -> bool:
+    """Whether other random numbers could have made an output differ by this much."""
+    if not (chance := _error(draws).noise):
+        return False
+    return sum(want.numel() for want, _ in draws) < _FEW_DRAWS or noise <= _NOISE_OVER_CHANCE * chance
+
+
+def output_error(expected: Any, actual: Any) -> Error:
+    """Over all float tensors. One whose shape changed counts as lost."""
+    signal = noise = 0.0
+    for want, got in _pairs(expected, actual):
+        finite = want.isfinite()
+        power = float(want[finite].double().square().sum())
+        signal += power
+        if got is None or got.shape != want.shape:
+            noise += power
+        else:
+            noise += float((want - got)[finite].double().square().sum())
+    return Error(signal, math.inf if math.isnan(noise) else noise)
+
+
+def _pairs(expected: Any, actual: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+    if isinstance(expected, torch.Tensor):
+        if isinstance(actual, torch.Tensor) and actual.dtype != expected.dtype:
+            raise VerificationError(f"An output changed from {expected.dtype} to {actual.dtype}. {_REPORT}")
+        if expected.is_floating_point() and not expected.is_nested:
+            yield expected.detach(), actual.detach() if isinstance(actual, torch.Tensor) else None
+    elif isinstance(expected, dict | list | tuple):
+        wanted, given = (x if isinstance(x, dict) else dict(enumerate(x or ())) for x in (expected, actual))
+        for key, item in wanted.items():
+            yield from _pairs(item, given.get(key))

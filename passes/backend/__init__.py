@@ -1,0 +1,1 @@
+"""What a target is, and what its kernels are written with."""

@@ -1,0 +1,57 @@
+"""How long a target's kernels take, as far as the cost model needs to know.
+
+Times are microseconds on one AVX2 core. They need only be right to a factor of two, as most layers gain
+or lose by far more. What matters is which shapes fall off a library's fast paths.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..ir import Node
+from ..ops import geometry
+from ..ops.geometry import Window
+from ..quant.evidence import Run
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """One call. ``inputs`` and ``outputs`` count the channels of one group."""
+
+    windows: Sequence[Window]
+    groups: int
+    inputs: int
+    outputs: int
+    pixels: int
+
+    @classmethod
+    def of(cls, node: Node, run: Run) -> Convolution:
+        outputs, inputs = node.const("weight").shape[:2]
+        groups = node.const("groups")
+        return cls(geometry.windows(node), groups, inputs, outputs // groups, run.elements // outputs)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.pixels * self.groups * self.inputs * self.outputs * self.taps
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.inputs == self.outputs == 1
+
+
+@dataclass(frozen=True)
+class Costs:
+    """``slow_path`` is what a convolution takes beyond its arithmetic. An op of a kind in
+    ``fewest_channels`` is slower than float on an image with fewer channels."""
+
+    multiply_adds_per_microsecond: float = 80e3
+    dynamic_call: float = 20.0
+    row_ranges: float = 45.0
+    slow_path: Callable[[Convolution], float] = lambda conv: 0.0
+    fewest_channels: Mapping[str, int] = field(default_factory=dict)

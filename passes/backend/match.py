@@ -1,0 +1,124 @@
+"""What an emitter is given: one planned group, as it stands in the reference graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..analysis.features import Features
+from ..ir import Builder, Node, Value
+from ..quant.evidence import Run
+from ..quant.qparams import QParams
+from ..quant.request import Request
+from ..quant.weights import Weight
+from .packing import Packer
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A quantized tensor."""
+
+    value: Value
+    qparams: QParams
+
+
+class Batches:
+    """Gives kernels the batch axis that they insist on, and takes it off again.
+
+    A chain of such kernels keeps the axis throughout, as dead code removal drops the steps between.
+    """
+
+    def __init__(self) -> None:
+        self._batched: dict[tuple[Value, int], tuple[Value, Value]] = {}
+
+    def apply(self, build: Builder, x: Value, rank: int, kernel: Callable[[Value], Value]) -> Value:
+        if (x, rank) in self._batched:
+            batched, lacked = self._batched[x, rank]
+        else:
+            lacked = build.op("aten::lt.int", build.op("aten::dim", x), rank)
+            batched = build.choose(lacked, lambda b: b.op("aten::unsqueeze", x, 0), lambda b: x)
+        y = kernel(batched)
+        result = build.choose(lacked, lambda b: b.op("aten::squeeze.dim", y, 0), lambda b: y)
+        self._batched[result, rank] = y, lacked
+        return result
+
+
+@dataclass
+class Match:
+    """``inputs`` are a static group's operands. Other schemes find float ones on ``node``.
+
+    ``rank`` is that of the first operand, if it is proved, and ``least_rank`` a bound on it.
+    ``features`` are its channels or its width, if those are proved. An emitter returns the quantized
+    result, or a float one if ``output`` is None.
+    """
+
+    build: Builder
+    node: Node
+    tail: list[Node]
+    inputs: list[Operand]
+    output: QParams | None
+    weights: list[Weight]
+    rank: int | None
+    run: Run | None
+    request: Request
+    packer: Packer
+    batches: Batches
+    least_rank: int = 0
+    features: Features | None = None
+
+    @property
+    def x(self) -> Value:
+        return self.inputs[0].value
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        bias: torch.Tensor | None = self.node.const("bias")
+        return bias
+
+    @property
+    def output_args(self) -> tuple[float, int]:
+        assert self.output is not None
+        return self.output.scale, self.output.zero_point
+
+    def on(self, x: Value) -> "Match":
+        """This match with another form of its first operand, which has the same qparams."""
+        return replace(self, inputs=[replace(self.inputs[0], value=x), *self.inputs[1:]])
+
+    def per_axis(self, name: str, axes: int) -> list[int]:
+        values: list[int] = self.node.const(name)
+        return values * axes if len(values) == 1 else values
+
+    def usual_shape(self, margins: list[int]) -> list[int] | None:
+        """That of a convolution's input in calibration, with ``margins`` added on both sides of each axis."""
+        if self.run is None or len(self.run.input_shape) != len(margins) + 2 or 0 in self.run.input_shape:
+            return None
+        # Merged shards may differ in rank, and then the recorded channels are too many.
+        batch, _, *sizes = self.run.input_shape
+        channels = self.weights[0].dequantize().shape[1] * self.node.const("groups")
+        return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
+
+    def repeat(self, node: Node, *operands: Any) -> Node:
+        """A copy of one of the group's float ops, on other leading operands."""
+        inputs = [*map(self.build.value, operands), *node.inputs[len(operands) :]]
+        return self.build.node(node.kind, inputs, [v.type for v in node.outputs], node.signature)
+
+    def batched(self, rank: int, kernel: Callable[[Value], Value]) -> Value:
+        """``kernel`` on the first operand, which may lack the batch axis unless its rank is proved."""
+        if self.least_rank >= rank:
+            return kernel(self.x)
+        return self.batches.apply(self.build, self.x, rank, kernel)
+
+    def guarded(self, is_safe: Value, emit: Callable[["Match"], Value], contiguous: bool = False) -> Value:
+        """A lone unary op's kernel for the calls that it gets right, and the float op for the others.
+
+        ``contiguous`` is for a float op whose result depends on its input's layout.
+        """
+
+        def in_float(build: Builder) -> Value:
+            x = build.op("aten::dequantize.self", self.x)
+            x = build.op("aten::contiguous", x) if contiguous else x
+            y = replace(self, build=build).repeat(self.node, x).output
+            return build.op("aten::quantize_per_tensor", y, *self.output_args, torch.quint8)
+
+        return self.build.choose(is_safe, lambda build: emit(replace(self, build=build)), in_float)

@@ -1,0 +1,136 @@
+"""Packs weights ahead of time, and stores each of them once.
+
+Torch saves a packed weight by unpacking it, so two packs of one weight would be stored twice.
+Those, and packs that torch cannot save at all, sit in a small object that saves the plain
+tensors and packs them on load.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..bridge import holders
+from ..bridge.assembler import Slot
+from ..errors import ConfigError
+from ..ir import Builder, Constant, Node, Value, signatures
+from ..ir.data import identity
+from ..program import Program
+from ..quant.weights import Weight
+
+PLACEHOLDER = "jitquant::packed"
+
+_ENGINE_LOCK = threading.RLock()
+
+
+def active_engine() -> str:
+    """The selected engine. On Apple Silicon torch starts with none, though it has qnnpack."""
+    backends: Any = torch.backends.quantized
+    if backends.engine == "none" and "qnnpack" in backends.supported_engines:
+        return "qnnpack"
+    return str(backends.engine)
+
+
+@contextlib.contextmanager
+def using_engine(engine: str | None) -> Iterator[None]:
+    """Select a quantized engine, which is process-wide state, for a while. None is the active one.
+
+    Torch cannot go back to having no engine, so then the active one stays selected.
+    """
+    backends: Any = torch.backends.quantized
+    if engine is not None and engine not in backends.supported_engines:
+        raise ConfigError(
+            f"This build of torch has no {engine} engine, only {', '.join(backends.supported_engines)}. "
+            'Choose one of those as the target, or "portable".'
+        )
+    with _ENGINE_LOCK:
+        previous = active_engine()
+        _select(engine or previous)
+        try:
+            yield
+        finally:
+            _select(previous)
+
+
+def _select(engine: str) -> None:
+    backends: Any = torch.backends.quantized
+    if engine != "none":
+        backends.engine = engine
+
+
+@dataclass
+class _Pack:
+    op: str
+    arguments: Sequence[Any]
+    placeholders: list[Node]
+    on_load: bool = False
+
+
+class Packer:
+    def __init__(self) -> None:
+        self._packs: dict[Hashable, _Pack] = {}
+        self._objects: dict[Hashable, tuple[Slot, list[Node]]] = {}
+        self._computed: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]
+
+    def tensor(self, weight: Weight, form: str) -> torch.Tensor:
+        """What the weight's method ``form`` returns, so that all its users see one tensor."""
+        tensor: torch.Tensor = self.once((weight, form), getattr(weight, form))
+        return tensor
+
+    def pack(
+        self, build: Builder, op: str, *arguments: Any, private_to: Hashable = None, on_load: bool = False
+    ) -> Value:
+        """The result of the prepack ``op``. Users that differ in ``private_to`` get their own.
+
+        ``on_load`` is for a pack that torch cannot save.
+        """
+        signature = signatures.find(op)
+        assert signature is not None
+        pack = self._packs.setdefault((op, identity(arguments), private_to), _Pack(op, arguments, []))
+        pack.on_load |= on_load
+        pack.placeholders.append(build.node(PLACEHOLDER, [], [signature.returns[0].type]))
+        return pack.placeholders[-1].output
+
+    def hold(self, build: Builder, cls: type, *state: Any) -> Value:
+        """An object of a class that TorchScript can compile, which is made from ``state`` on load."""
+        key = cls, identity(state)
+        if key not in self._objects:
+            self._objects[key] = holders.instance_of(cls, state), []
+        slot, placeholders = self._objects[key]
+        placeholders.append(build.node(PLACEHOLDER, [], [slot.type]))
+        return placeholders[-1].output
+
+    def finish(self, program: Program) -> None:
+        for slot, placeholders in self._objects.values():
+            path = f"_packed.{len(program.state)}"
+            program.state[path] = slot
+            for node in placeholders:
+                if not node.erased:
+                    node.replace_with(Builder(node).state(path, slot.type))
+        packs = [pack for pack in self._packs.values() if not all(n.erased for n in pack.placeholders)]
+        copies = Counter(identity(pack.arguments[0]) for pack in packs)
+        for pack in packs:
+            pack.placeholders = [node for node in pack.placeholders if not node.erased]
+            if pack.on_load or pack.op.startswith("onednn::") or copies[identity(pack.arguments[0])] > 1:
+                self._hold(pack, program)
+            else:
+                packed = holders.prepack(pack.op, pack.arguments)
+                for node in pack.placeholders:
+                    node.replace_with(Constant(packed, node.output.type))
+
+    def _hold(self, pack: _Pack, program: Program) -> None:
+        path = f"_packed.{len(program.state)}"
+        program.state[path] = slot = holders.packed_on_load(pack.op, pack.arguments)
+        for node in pack.placeholders:
+            build = Builder(node)
+            holder = build.state(path, slot.type)
+            node.replace_with(build.attribute(holder, "packed", node.output.type))

@@ -1,0 +1,90 @@
+"""What a target is: typed data that says what can run, under which conditions, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..ir import Builder, Node, Value
+from ..quant.evidence import Run
+from ..quant.qparams import QParams
+from ..quant.request import Request, Scheme
+from .costs import Costs
+from .deployment import Version
+
+if TYPE_CHECKING:
+    from ..program import Program
+    from .match import Match
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An op as the planner would have it run. ``tail`` holds the ops fused onto it, and
+    ``last_run`` is the run of the last of them all."""
+
+    node: Node
+    tail: Sequence[Node]
+    inputs: Sequence[QParams]
+    output: QParams | None
+    rank: int | None
+    run: Run | None
+    request: Request
+    last_run: Run | None = None
+
+
+@dataclass(frozen=True)
+class Trap:
+    """A condition under which a kernel is wrong, crashes or refuses."""
+
+    reason: str
+    applies: Callable[[Candidate], bool]
+
+
+Conversion = Callable[[Builder, Value, QParams], Value]
+Emitter = Callable[["Match"], Value | Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to run one entry of the op table.
+
+    ``tails`` are the sequences of entries that may be fused on, longest first. With
+    ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
+    kernel in the docs. Without ``channel_scales`` a weight gets one scale for all its channels.
+    """
+
+    label: str
+    emit: Emitter
+    traps: Sequence[Trap] = ()
+    tails: Sequence[tuple[str, ...]] = ()
+    float_output: bool = False
+    channel_scales: bool = True
+
+
+@dataclass
+class Target:
+    """``engine`` is the torch engine that packs the weights, or None for the active one.
+
+    With ``symmetric_weights`` its kernels take no weight zero point but 0.
+
+    ``before_planning`` reshapes the float graph to suit the kernels, and ``after_lowering`` tidies up.
+    A target that ``saturates`` may run where pairs of products are summed in 16 bits. One that does
+    not hold levels in quint8 tensors gives its own ``conversions`` to them and from them.
+    ``call_time`` is a static layer's fixed cost in microseconds, and ``costs`` are the others.
+    Its kernels exist from ``oldest_torch`` on, and with ``quantized_dtypes`` they use quint8 or qint8.
+    """
+
+    name: str
+    kernels: Mapping[tuple[str, Scheme], Kernel]
+    engine: str | None = None
+    symmetric_weights: bool = False
+    saturates: bool = True
+    lowers: bool = True
+    call_time: float = 30.0
+    conversions: tuple[Conversion, Conversion] | None = None
+    before_planning: list[Callable[[Program], bool]] = field(default_factory=list)
+    after_lowering: list[Callable[[Program], bool]] = field(default_factory=list)
+    costs: Costs = field(default_factory=Costs)
+    oldest_torch: Version = (2, 1)
+    quantized_dtypes: bool = True

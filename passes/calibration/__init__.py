@@ -1,0 +1,1 @@
+"""Puts recorders into a program, and reads what they saw."""

@@ -1,0 +1,100 @@
+"""Adds to a prepared model the per-channel profilers and the gauges that the accuracy passes need."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..analysis.flow import Flow
+from ..bridge.assembler import Slot
+from ..hazards import parts, poles
+from ..hazards.findings import family
+from ..ir import Block, Builder, Constant, Node, Value
+from ..ops import table
+from ..ops.channel_axes import channel_axis, layer_axis
+from ..program import Program
+from ..quant.evidence import Evidence, operand_key, result_key
+from ..quant.plan import Plan
+from ..quant.request import Scheme
+from . import gauges, profilers
+from .recorders import SCOPE, call_module, script
+
+GAUGES = f"{SCOPE}.gauges"
+
+
+def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
+    """Profile each layer's input and each observed result. Return the manifest's part on them."""
+    nodes, gauged = program.named_nodes(), list(_to_gauge(program, plan))
+    blanks: dict[int, Slot] = {}
+    by_value: dict[tuple[Value, str, Block, int], str] = {}
+    by_key: dict[str, str] = {}
+    grams: dict[str, str] = {}
+
+    def attach(key: str, site: str, value: Value, axis: int, build: Builder) -> None:
+        # A value that is written to has a site for each use, and so a profile for each.
+        place = (value, site, build.anchor.block, axis)
+        if place not in by_value:
+            if axis not in blanks:
+                blanks[axis] = Slot.of_module(script(profilers.Profiler(axis)))
+            path = by_value[place] = f"{SCOPE}.profilers.{len(by_value)}"
+            program.state[path] = blanks[axis]
+            call_module(program, build, path, value)
+        by_key[key] = by_value[place]
+
+    for decision in plan.quantized():
+        node, last = nodes[decision.name], nodes[decision.last]
+        if program.requests[decision.name].literal:
+            continue
+        if (axis := layer_axis(node)) is not None:
+            key = operand_key(node.name, 0)
+            attach(key, next(iter(decision.inputs), key), node.inputs[0], axis, Builder(node))
+            if program.options.grams and profilers.has_gram(node):
+                path = grams[node.name] = f"{SCOPE}.grams.{len(grams)}"
+                program.state[path] = Slot.of_module(script(profilers.GramProfiler(node)))
+                call_module(program, Builder(node), path, node.inputs[0])
+        entry = table.lookup(node)
+        if decision.output and entry and entry.derive is None:
+            if (axis := channel_axis(last.outputs[0])) is not None:
+                attach(result_key(last.name), decision.output, last.outputs[0], axis, Builder.after(last))
+    return {"profilers": by_key, "grams": grams, "gauges": _attach_gauges(program, gauged)}
+
+
+def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
+    """The key, value and reader of what joins and 8-bit sums take, and of what layers give to a pole."""
+    automatic = {
+        name for name, request in program.requests.items() if request.activation and not request.literal
+    }
+    if not automatic:
+        return
+    for node in program.walk():
+        decision = plan.decisions.get(node.name)
+        is_static = decision is not None and decision.scheme is Scheme.STATIC
+        if node.name in automatic and (is_static or family(node) in parts.JOINS):
+            for index, value in enumerate(parts.operands(node)):
+                if not isinstance(value, Constant):
+                    yield operand_key(node.name, index), value, node
+    flow = Flow(program)
+    for pole in poles.poles(program):
+        if poles.layers_before(pole, flow):
+            yield pole.key, pole.operand, pole.node
+
+
+def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> dict[str, str]:
+    if not gauged:
+        return {}
+    blank = Slot.of_module(script(gauges.Gauge()))
+    paths: dict[tuple[Value, Block], str] = {}
+    for _, value, reader in gauged:
+        if (value, reader.block) not in paths:
+            path = paths[value, reader.block] = f"{GAUGES}.{len(paths)}"
+            program.state[path] = blank
+            call_module(program, Builder(reader), path, value)
+    return {key: paths[value, reader.block] for key, value, reader in gauged}
+
+
+def read_profilers(evidence: Evidence, content: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
+    read = {path: profilers.read_profiler(modules[path]) for path in set(content["profilers"].values())}
+    evidence.profiles = {
+        key: profile for key, path in content["profilers"].items() if (profile := read[path])
+    }
+    evidence.grams = {name: modules[path].sums for name, path in content["grams"].items()}
+    extents = {key: gauges.read_gauge(modules[path]) for key, path in content.get("gauges", {}).items()}
+    evidence.extents = {key: extent for key, extent in extents.items() if extent is not None}

@@ -1,0 +1,244 @@
+"""Inserts observers, and takes them out again with what they saw.
+
+    %y = aten::conv2d(%x, ...)        probes.0(%x)
+    %z = aten::relu(%y)               %y = aten::conv2d(%x, ...)
+                                      ledger(0, %y, %x)
+                                      %z = aten::relu(%y)
+                                      ledger(1, %z, %y)
+                                      probes.1(%z)
+
+The ledger's calls also anchor the manifest to the graph: row n describes the op whose result is
+passed with index n. That survives saving and loading, which names and node attributes do not.
+"""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from ..backend.reference_target import REFERENCE
+from ..bridge.assembler import Slot, private_state
+from ..errors import JitquantWarning, ModelError
+from ..ir import Builder, Constant, Node, Value, constant, types
+from ..ir.data import memory_of
+from ..ops import table
+from ..ops.entry import results
+from ..planning.planner import make_plan
+from ..program import Program, custom_calls, manifest
+from ..program.flatten import flatten
+from ..quant.evidence import Evidence, Observation, op_of, operand_key, result_key
+from ..quant.plan import Plan
+from ..quant.request import Request, Scheme
+from ..simplify.freeze import freeze
+from . import probes
+from .attach import attach_profilers, read_profilers
+from .recorders import SCOPE, call_module, script
+
+_LEDGER = f"{SCOPE}.ledger"
+_OBSERVER_FIELDS = ("activation", "weight")
+
+
+def insert_observers(program: Program) -> bool:
+    """Make the program record the shapes and ranges that planning needs."""
+    # Observe all that could be static, so that one calibration serves any choice of schemes.
+    hopes = {
+        name: replace(request, scheme=Scheme.STATIC)
+        if request.activation and not request.literal
+        else request
+        for name, request in program.requests.items()
+    }
+    plan = make_plan(replace(program, requests=hopes), REFERENCE, hopeful=True)
+    nodes = [node for node in program.walk() if node.name and results(node)]
+    content = {
+        "classes": program.module_classes,
+        "custom": program.custom,
+        "folded": sorted(program.carried - program.preserved - program.used_state()),
+        "initial": _remember_state(program),
+        **_store_requests(program, nodes),
+    }
+    # This analyses the program, and would take each call of a recorder for a write.
+    content |= attach_profilers(program, plan)
+    _write_ledger(program, nodes)
+    content["probes"] = _attach_probes(program, plan)
+    program.state[manifest.ATTRIBUTE] = Slot(manifest.encode("prepared", **content), types.STR)
+    program.carried |= {path for path in program.state if path.startswith(SCOPE)}
+    return True
+
+
+def _remember_state(program: Program) -> list[str]:
+    """Calibration will change the model's state, so keep a copy to start the result from."""
+    used = program.used_state()
+    changing = memory_of([program.state[path].value for path in used])
+    used |= {path for path in program.for_host if memory_of(program.state[path].value) & changing}
+    initial = private_state({path: program.state[path] for path in sorted(used)})
+    for index, slot in enumerate(initial.values()):
+        program.state[f"{SCOPE}.initial.{index}"] = slot
+    return list(initial)
+
+
+def _store_requests(program: Program, nodes: list[Node]) -> dict[str, Any]:
+    observers: dict[int, str] = {}
+    requests: dict[str, int] = {}
+
+    def store(request: Request) -> int:
+        settings = {field.name: getattr(request, field.name) for field in fields(request)}
+        for name in _OBSERVER_FIELDS:
+            if (observer := settings[name]) is not None:
+                path = observers.setdefault(id(observer), f"{SCOPE}.observers.{len(observers)}")
+                program.state[path], settings[name] = Slot.of_module(observer), path
+        return requests.setdefault(json.dumps(settings), len(requests))
+
+    ops = [
+        [n.name, n.kind, n.path, n.origin, n.rank, store(r) if (r := program.requests.get(n.name)) else None]
+        for n in nodes
+    ]
+    return {"ops": ops, "requests": [json.loads(text) for text in requests]}
+
+
+def _write_ledger(program: Program, nodes: list[Node]) -> None:
+    program.state[_LEDGER] = Slot.of_module(script(probes.Ledger(len(nodes))))
+    for index, node in enumerate(nodes):
+        result = results(node)[0]
+        first = node.inputs[0] if node.inputs else result
+        operand = first if first.is_tensor and not isinstance(first, Constant) else result
+        call_module(program, Builder.after(result.node), _LEDGER, index, result, operand)
+
+
+def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
+    """Return the probe that covers each operand and result. A shared site has one probe."""
+    nodes = program.named_nodes()
+    blanks: dict[int, Slot] = {}
+    by_site: dict[str, str] = {}
+    by_key: dict[str, str] = {}
+
+    def attach(site: str, value: Value, build: Builder, *candidates: str) -> None:
+        requests = filter(None, map(program.requests.get, candidates))
+        observer = next(request.activation for request in requests if request.activation)
+        if id(observer) not in blanks:
+            blanks[id(observer)] = Slot.of_module(script(probes.Probe(observer)))
+        path = by_site[site] = f"{SCOPE}.probes.{len(by_site)}"
+        program.state[path] = blanks[id(observer)]
+        call_module(program, build, path, value)
+
+    for decision in plan.decisions.values():
+        node = nodes[decision.name]
+        entry = table.lookup(node)
+        if decision.scheme is not Scheme.STATIC or entry is None:
+            continue
+        for index, (site, value) in enumerate(zip(decision.inputs, entry.activations(node), strict=True)):
+            key = operand_key(decision.name, index)
+            # A result whose qparams are derived is not observed, unless a layer may need that.
+            if site == key or (site not in by_site and entry.weights):
+                attach(site, value, Builder(node), decision.name)
+            if site in by_site:
+                by_key[key] = by_site[site]
+        # Alone it keeps its operand's range, but onednn can fuse it and use its own.
+        may_fuse = entry.name == "leaky_relu" and node.inputs[0].made_by("aten::linear")
+        if entry.derive is None or may_fuse:
+            last, key = nodes[decision.last], result_key(decision.last)
+            attach(key, last.outputs[0], Builder.after(last), decision.last, decision.name)
+            by_key[key] = by_site[key]
+    return by_key
+
+
+def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = ()) -> Program:
+    """The float program of a prepared model, with its requests and its evidence."""
+    content = manifest.read(prepared)
+    if content.get("stage") != "prepared":
+        raise ModelError("This model has no observers. Pass it through prepare_jit first.")
+    if folded := [name for name in preserved if name in content["folded"]]:
+        warnings.warn(
+            f"{', '.join(folded)} will be kept, but prepare_jit has built its value into the graph, so "
+            "changing it will have no effect. jitquant.quantize(preserved_attrs=...) keeps it live.",
+            JitquantWarning,
+            stacklevel=3,
+        )
+    modules = dict(prepared.named_modules(remove_duplicate=False))
+    recorders = [path for path in modules if path.startswith(SCOPE) and path.count(".") == 2]
+    recorders = [path for path in recorders if ".initial." not in path]
+    initial = {f"{SCOPE}.initial.{index}": path for index, path in enumerate(content["initial"])}
+    program = flatten(prepared, [*initial, *preserved], [_LEDGER, *recorders, *content.get("custom", ())])
+    for copy_path, path in initial.items():
+        program.state[path] = program.state.pop(copy_path)
+        program.preserved.remove(copy_path)
+
+    _restore_ops(program, content, modules)
+    runs = dict(zip((op[0] for op in content["ops"]), probes.read_ledger(modules[_LEDGER]), strict=True))
+    seen = {path: probes.read_probe(modules[path]) for path in set(content["probes"].values())}
+    program.evidence = Evidence(
+        any(runs.values()),
+        {name: run for name, run in runs.items() if run},
+        {key: seen[path] for key, path in content["probes"].items()},
+    )
+    read_profilers(program.evidence, content, modules)
+    start_from_extremes(program)
+    freeze(program)
+    _lend_to_helper_methods(program)
+    return program
+
+
+def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, Any]) -> None:
+    requests = [
+        Request(
+            **{**row, "scheme": Scheme(row["scheme"]), **{f: modules.get(row[f]) for f in _OBSERVER_FIELDS}}
+        )
+        for row in content["requests"]
+    ]
+    for node in program.walk():
+        node.name = node.origin = ""
+    for call in program.walk():
+        receiver = call.inputs[0].node.attrs.get("path", "") if call.kind == "prim::CallMethod" else ""
+        if receiver == _LEDGER:
+            name, kind, path, origin, rank, request = content["ops"][constant(call.inputs[1])]
+            node = call.inputs[2].node
+            node = node.inputs[0].node if node.kind == "prim::ListUnpack" else node
+            if kind == custom_calls.KIND:
+                node = custom_calls.from_call(node)
+            if node.kind == kind:
+                node.name, node.path, node.origin, node.rank = name, path, origin, rank
+                if request is not None:
+                    program.requests[name] = requests[request]
+        if receiver.startswith(SCOPE):
+            call.erase()
+    program.name_nodes()
+
+
+def _lend_to_helper_methods(program: Program) -> None:
+    """Let a public method that calibration ran only through another use the ranges seen there.
+
+    Only a method with convolutions does so. Linear layers are safer run dynamically.
+    """
+    evidence = program.evidence
+    ran: dict[str, list[str]] = defaultdict(list)
+    for node in program.walk():
+        if node.origin and node.name in evidence.runs:
+            ran[node.origin].append(node.name)
+    called = {origin.partition(".")[0] for origin in ran}
+    for method_name, method in program.methods.items():
+        nodes = [node for node in method.body.walk() if node.name]
+        if method_name not in called or any(node.name in evidence.runs for node in nodes):
+            continue
+        if any(node.kind.startswith("aten::conv") for node in nodes):
+            for node in nodes:
+                if len(twins := ran.get(node.origin, [])) == 1:
+                    evidence.lend(twins[0], node.name)
+
+
+def start_from_extremes(program: Program) -> None:
+    """Give the tensors that no qconfig watches the range from their least to their greatest value."""
+    observations = program.evidence.observations
+    owners: dict[Observation, str] = {}
+    for key, seen in observations.items():
+        owners.setdefault(seen, op_of(key))
+    plain = {
+        seen: seen.with_range(min(float(seen.observer.min_val), 0), max(float(seen.observer.max_val), 0))
+        for seen, owner in owners.items()
+        if (request := program.requests.get(owner))
+        and not request.literal
+        and hasattr(seen.observer, "counts")
+    }
+    observations.update({key: plain[seen] for key, seen in observations.items() if seen in plain})

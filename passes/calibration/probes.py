@@ -1,0 +1,88 @@
+"""The scriptable modules that a prepared model calls to record what it sees.
+
+Their buffers only ever grow, elementwise, so the order of samples does not matter.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ..ir import types
+from ..quant.evidence import Observation, Run
+
+MAX_RANK = 6
+
+# A minimum is recorded as the maximum of this less the value.
+_CEILING = 64
+
+
+class Ledger(nn.Module):
+    """One row per op: bounds on its result's dtype and on ranks, then its result's and input's shapes.
+
+    A shape is that of the calls of the highest rank. Past ``MAX_RANK`` its leading axes count as one.
+    """
+
+    rows: Tensor
+
+    def __init__(self, ops: int) -> None:
+        super().__init__()
+        self.max_rank, self.ceiling = MAX_RANK, _CEILING
+        self.register_buffer("rows", torch.zeros(ops, 6 + 2 * MAX_RANK, dtype=torch.int64))
+
+    def forward(self, index: int, result: Tensor, operand: Tensor) -> None:
+        if not (result.is_nested or operand.is_nested):
+            dtype: int = result.dtype  # type: ignore[assignment]
+            rank, is_broadcast = result.dim(), int(operand.size() != result.size())
+            facts = [dtype, self.ceiling - dtype, rank, self.ceiling - rank, operand.dim(), is_broadcast]
+            row = self.rows[index]
+            for tensor, rank_column in [(result, 2), (operand, 4)]:
+                highest = int(row[rank_column])
+                if tensor.dim() > highest:
+                    row[len(facts) : len(facts) + self.max_rank].zero_()
+                facts += self._columns(list(tensor.size()) if tensor.dim() >= highest else [0])
+            row.clamp_(min=torch.tensor(facts))
+
+    def _columns(self, sizes: list[int]) -> list[int]:
+        while len(sizes) > self.max_rank:
+            sizes = [sizes[0] * sizes[1]] + sizes[2:]
+        return sizes + [0] * (self.max_rank - len(sizes))
+
+
+def read_ledger(ledger: torch.jit.ScriptModule) -> list[Run | None]:
+    return [_read_row(row) if any(row) else None for row in ledger.rows.tolist()]
+
+
+def _read_row(row: list[int]) -> Run:
+    code, low_code, rank, low_rank, input_rank, is_broadcast = row[:6]
+    dtype = types.dtype_of_code(code) if code == _CEILING - low_code else None
+    shape, input_shape = _shape(row[6 : 6 + MAX_RANK], rank), _shape(row[6 + MAX_RANK :], input_rank)
+    ranks = range(_CEILING - low_rank, rank + 1)
+    return Run(dtype, ranks, shape, input_shape, bool(is_broadcast))
+
+
+def _shape(columns: list[int], rank: int) -> tuple[int, ...]:
+    return (columns[0], *[1] * (rank - MAX_RANK), *columns[1:])[:rank]
+
+
+class Probe(nn.Module):
+    """Shields an observer from tensors that it cannot take. ``seen`` is [dtype code, non-finite]."""
+
+    seen: Tensor
+
+    def __init__(self, observer: nn.Module) -> None:
+        super().__init__()
+        self.observer = observer
+        self.register_buffer("seen", torch.zeros(2, dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> None:
+        if x.is_floating_point() and not x.is_nested and x.numel() > 0:
+            values = x.detach().float()
+            finite = bool(values.sum().isfinite())
+            if finite:
+                self.observer(values)
+            dtype: int = x.dtype  # type: ignore[assignment]
+            self.seen.clamp_(min=torch.tensor([dtype, int(not finite)]))
+
+
+def read_probe(probe: torch.jit.ScriptModule) -> Observation:
+    code, non_finite = probe.seen.tolist()
+    return Observation(probe.observer, types.dtype_of_code(code) if code else None, not non_finite)

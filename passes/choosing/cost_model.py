@@ -1,0 +1,156 @@
+"""Estimates whether 8 bits make an op faster. Times are microseconds on one AVX2 core.
+
+The figures here are those of float kernels and of memory. Each target has its own ``costs``.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from ..backend.costs import Convolution
+from ..backend.target import Target
+from ..ir import Node
+from ..ops import kinds, table, work
+from ..planning.planner import make_plan
+from ..program import Program
+from ..quant.evidence import Run
+from ..quant.request import Request, Scheme
+
+# What one core gets through in a microsecond.
+_FLOAT_MACS = 35e3
+_WEIGHT_BYTES = 12e3
+_FLOAT_OUTPUTS = 1.2e3
+_INT8_OUTPUTS = 2.2e3
+_CONVERSIONS = 1.8e3
+
+_FLOAT_CALL = {"linear": 6.0, "conv": 20.0, "conv_transpose": 40.0}
+_CONVERSION_CALL = 10.0
+_FLOAT_LANES = 8
+_ASSUMED_ROWS = 32
+# A kernel's work for each pixel outweighs two conversion calls from about here.
+_MANY_PIXELS = 1000
+
+_TOO_SMALL = "it is too small for 8 bits to be faster"
+
+
+def apply_cost_model(program: Program) -> bool:
+    """Leave in float the ops that 8 bits would slow down."""
+    target, margin = program.target, program.options.cost_margin
+    if target is None or not margin:
+        return False
+    changed = _avoid_slow_kernels(program, target)
+    for region, conversions in _regions(program, target):
+        requests = {node: program.requests[node.name] for node in region}
+        times = [_times(node, request, program, target) for node, request in requests.items()]
+        in_float, in_int8 = map(sum, zip(*times, strict=True))
+        if margin * (in_int8 + conversions) > in_float and all(r.is_automatic for r in requests.values()):
+            program.requests.update({node.name: _cheaper(node, program, target) for node in region})
+            changed = True
+    return changed
+
+
+def _avoid_slow_kernels(program: Program, target: Target) -> bool:
+    """Leave in float each op that loses more than converting its input and its result would cost."""
+    changed, reason = False, f"the {target.name} target's kernel is slower than float at its shape"
+    for node in program.walk():
+        request, run = program.requests.get(node.name), program.evidence.runs.get(node.name)
+        if request is None or run is None or not request.is_automatic or request.scheme is not Scheme.STATIC:
+            continue
+        if _has_too_few_channels(node, run, target) or _is_slow_convolution(node, run, program, target):
+            program.requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=reason)
+            changed = True
+    return changed
+
+
+def _has_too_few_channels(node: Node, run: Run, target: Target) -> bool:
+    if node.kind not in target.costs.fewest_channels or len(run.shape) != 4 or not run.elements:
+        return False
+    channels = run.shape[1]
+    pixels = run.elements // channels
+    if node.kind == "aten::cat":
+        if node.const("dim") not in (1, -3) or not node.inputs[0].made_by("prim::ListConstruct"):
+            return False
+        channels //= len(node.inputs[0].node.inputs)
+    return pixels >= _MANY_PIXELS and channels < target.costs.fewest_channels[node.kind]
+
+
+def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target) -> bool:
+    if node.kind not in kinds.CONVOLUTIONS or not _is_layer(node):
+        return False
+    conv = Convolution.of(node, run)
+    if not target.costs.slow_path(conv):
+        return False
+    in_float, in_int8 = _times(node, program.requests[node.name], program, target)
+    # The float kernel has slow cases too: it reorders its input, and works on whole vectors of outputs.
+    inputs = math.prod(run.input_shape)
+    in_float += inputs / _FLOAT_OUTPUTS
+    if not conv.is_depthwise:
+        in_float += conv.multiply_adds * (-conv.outputs % _FLOAT_LANES) / conv.outputs / _FLOAT_MACS
+    conversions = 2 * _CONVERSION_CALL + (inputs + run.elements) / _CONVERSIONS
+    return program.options.cost_margin * in_int8 > in_float + conversions + target.call_time
+
+
+def _cheaper(node: Node, program: Program, target: Target) -> Request:
+    """A dynamic linear layer needs no conversions, and has the least set-up if it gets a single row."""
+    request = program.requests[node.name]
+    if node.kind == "aten::linear":
+        dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="that is faster at its size")
+        in_float, in_int8 = _times(node, dynamic, program, target)
+        if program.options.cost_margin * in_int8 < in_float:
+            return dynamic
+    return replace(request, scheme=Scheme.FLOAT, reason=_TOO_SMALL)
+
+
+def _is_layer(node: Node) -> bool:
+    entry = table.lookup(node)
+    if entry is None or entry.name not in _FLOAT_CALL or entry.refusal(node):
+        return False
+    return bool(node.const("weight").numel())
+
+
+def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]:
+    """Layers that pass 8-bit tensors among them, and the time to quantize what enters each such group."""
+    plan, parents = make_plan(program, target), dict[str, str]()
+
+    def root(key: str) -> str:
+        while (parent := parents.setdefault(key, key)) != key:
+            parents[key] = key = parents[parent]
+        return key
+
+    for decision in plan.quantized():
+        for site in filter(None, (*decision.inputs, decision.output)):
+            parents[root(site)] = root(decision.name)
+    made = {decision.output for decision in plan.quantized()}
+    layers: dict[str, list[Node]] = defaultdict(list)
+    entering: dict[str, dict[str, int]] = defaultdict(dict)
+    for node in program.walk():
+        request = program.requests.get(node.name)
+        if request and request.scheme in (Scheme.STATIC, Scheme.DYNAMIC) and _is_layer(node):
+            layers[root(node.name)].append(node)
+            run, sites = program.evidence.runs.get(node.name), plan.decisions[node.name].inputs
+            if run and sites and sites[0] not in made:
+                entering[root(node.name)][sites[0]] = math.prod(run.input_shape)
+    return [
+        (nodes, sum(_CONVERSION_CALL + size / _CONVERSIONS for size in entering[key].values()))
+        for key, nodes in layers.items()
+    ]
+
+
+def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
+    """A layer's time in float, and in 8 bits."""
+    entry, run, costs = table.lookup(node), program.evidence.runs.get(node.name), target.costs
+    assert entry is not None
+    weight = node.const("weight")
+    macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
+    outputs = run.elements if run and entry.name != "linear" else 0
+    in_float = _FLOAT_CALL[entry.name] + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
+    in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() / _WEIGHT_BYTES
+    if request.scheme is Scheme.DYNAMIC:
+        ranges_rows = request.per_row and macs > weight.numel()
+        in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
+        in_int8 += macs / len(weight) / _CONVERSIONS
+    else:
+        in_int8 += target.call_time
+    if run and node.kind in kinds.CONVOLUTIONS:
+        in_int8 += costs.slow_path(Convolution.of(node, run))
+    return in_float + outputs / _FLOAT_OUTPUTS, in_int8 + outputs / _INT8_OUTPUTS

@@ -1,0 +1,73 @@
+"""Narrows automatic requests down to a scheme that suits each op."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..ir import Node
+from ..ops import table
+from ..program import Program
+from ..quant.evidence import operand_key
+from ..quant.qparams import LEVELS
+from ..quant.request import Request, Scheme
+
+# One range for all inputs has to leave a linear layer's input this clean, in decibels.
+_STATIC_SQNR = 40.0
+
+_BETTER_IN_FLOAT = {
+    **dict.fromkeys(
+        ("layer_norm", "group_norm", "instance_norm"), "norms lose much in 8 bits and gain little"
+    ),
+    **dict.fromkeys(("mean", "adaptive_avg_pool"), "an average is finer than the steps of its input"),
+    "order": "rounding would change the order of close values",
+}
+
+
+def choose_schemes(program: Program) -> bool:
+    """Pick static, dynamic, dynamic per row or float for each op, from the graph and its statistics."""
+    changed = False
+    for node in program.walk():
+        request, entry = program.requests.get(node.name), table.lookup(node)
+        if request is None or entry is None or not request.is_automatic:
+            continue
+        if entry.name in _BETTER_IN_FLOAT and request.scheme is Scheme.STATIC:
+            program.requests[node.name] = replace(
+                request, scheme=Scheme.FLOAT, reason=_BETTER_IN_FLOAT[entry.name]
+            )
+        elif entry.name == "linear" and not entry.refusal(node):
+            program.requests[node.name] = _for_linear(node, request, program)
+        changed |= program.requests[node.name] != request
+    return changed
+
+
+def _for_linear(node: Node, request: Request, program: Program) -> Request:
+    run = program.evidence.runs.get(node.name)
+    # Whatever calibration saw, a batch may hold a loud sample, which must not set the others' range.
+    dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True)
+    if run is None:
+        return replace(dynamic, reason="calibration never ran it") if program.evidence.calibrated else dynamic
+    if (sqnr := static_sqnr(node, program)) is None:
+        return request if request.scheme is Scheme.STATIC else dynamic
+    if sqnr < _STATIC_SQNR:
+        return replace(dynamic, reason=f"one range for all inputs would leave only {sqnr:.0f} dB")
+    return request
+
+
+def static_sqnr(node: Node, program: Program, factor: Tensor | None = None) -> float | None:
+    """The input's power over its rounding noise, with each channel weighed by the weights that read it.
+
+    With a smoothing ``factor``, it is what that would leave.
+    """
+    profile = program.evidence.profiles.get(operand_key(node.name, 0))
+    if profile is None:
+        return None
+    energy = node.const("weight").detach().float().square().sum(0)
+    if factor is not None:
+        profile, energy = profile.scaled(factor.reciprocal()), energy * factor.square()
+    low, high = profile.limits
+    signal, noise = (
+        float((profile.power * energy).sum()),
+        ((high - low) / LEVELS) ** 2 / 12 * float(energy.sum()),
+    )
+    return 10 * math.log10(signal / noise) if signal > 0 and noise > 0 else None

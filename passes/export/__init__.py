@@ -1,0 +1,1 @@
+"""Passes that suit a program to another runtime."""

@@ -1,0 +1,85 @@
+"""Finds the joins and sums whose range is too coarse for one of their operands."""
+
+import math
+
+from ..analysis.flow import Edge, Flow
+from ..ir import Constant, Node, Value
+from ..ops import kinds, table
+from ..program import Program
+from ..quant.evidence import Evidence, operand_key, result_key
+from ..quant.statistics import Extent
+from .channels import worst_output_sqnr
+from .findings import LAYERS, Findings, family, only_moves
+
+JOINS = ("cat", "stack")
+# In decibels. A residual branch may well be faint beside its stream, so a sum need only not lose it.
+_LEAST_SQNR = {"cat": 25.0, "stack": 25.0, "add": 12.0}
+_TYPICAL_PEAK = 4.0
+_KEEPS_PROPORTIONS = kinds.POOLS | kinds.UPSAMPLES | kinds.aten("relu leaky_relu mean cat stack")
+
+
+def operands(node: Node) -> list[Value]:
+    """The tensors that an op brings into one range, if it is a join or a sum."""
+    entry = table.lookup(node)
+    if entry is None or entry.name not in _LEAST_SQNR:
+        return []
+    return [value for value in entry.activations(node) if value.is_tensor]
+
+
+def unequal_parts(program: Program, flow: Flow) -> Findings:
+    """The joins and sums that would lose an operand, and the layers that would lose it after them."""
+    evidence, findings = program.evidence, Findings()
+    joined, summed = list[Value](), list[Value]()
+    for node in program.walk():
+        extents = _extents(node, evidence)
+        known = [extent for extent in extents if extent is not None]
+        if known and loses_a_part(node, _step(node, known, evidence), evidence):
+            (joined if family(node) in JOINS else summed).append(node.output)
+        elif family(node) in JOINS and len(known) < len(extents) and node.name in evidence.runs:
+            findings.unrounded[node] = "calibration did not measure all of its operands"
+    mixed = flow.after(joined, _keeps_proportions)
+    # Other ops may even the parts out or lay them over each other, so there the channels decide.
+    maybe_mixed = flow.after(joined + summed, lambda edge: edge.node.kind not in LAYERS)
+    findings.keep_unrounded([*mixed, *summed], "one range would be too coarse for a part of its result")
+    for node in program.walk():
+        if node.kind in LAYERS and node.inputs[0] in maybe_mixed:
+            if node.inputs[0] in mixed or worst_output_sqnr(node, evidence) < _LEAST_SQNR["add"]:
+                findings.exact[node] = "one range would be too coarse for a part of its input"
+    return findings
+
+
+def loses_a_part(node: Node, step: float, evidence: Evidence) -> bool:
+    """Whether this step is too coarse for an operand, which a range of its own would serve better."""
+    for extent in _extents(node, evidence):
+        if extent is not None and extent.power > 0 and step > 2 * extent.step:
+            if 10 * math.log10(extent.power * 12 / step**2) < _LEAST_SQNR[family(node)]:
+                return True
+    return False
+
+
+def _extents(node: Node, evidence: Evidence) -> list[Extent | None]:
+    return [_extent(value, operand_key(node.name, i), evidence) for i, value in enumerate(operands(node))]
+
+
+def _extent(value: Value, key: str, evidence: Evidence) -> Extent | None:
+    if isinstance(value, Constant):
+        return Extent.of(value.data)
+    if key in evidence.extents:
+        return evidence.extents[key]
+    # Earlier releases prepared models without gauges.
+    seen = evidence.observations.get(key)
+    if seen is None or seen.dtype is None or not seen.finite:
+        return None
+    low, high = seen.qparams.limits
+    return Extent(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2)
+
+
+def _step(node: Node, parts: list[Extent], evidence: Evidence) -> float:
+    seen = evidence.observations.get(result_key(node.name))
+    if seen is not None and seen.dtype is not None and seen.finite:
+        return seen.qparams.scale
+    return Extent(min(part.low for part in parts), max(part.high for part in parts), 0.0).step
+
+
+def _keeps_proportions(edge: Edge) -> bool:
+    return only_moves(edge) or edge.node.kind in _KEEPS_PROPORTIONS or family(edge.node) == "mul_scalar"

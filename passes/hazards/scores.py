@@ -1,0 +1,54 @@
+"""Finds the scores that rounding would merge: a last layer's best, and a sigmoid's if all are low."""
+
+from ..analysis.flow import Edge, Flow, has_slope
+from ..ir import Node
+from ..ops import kinds, table
+from ..program import Program
+from ..quant.evidence import result_key
+from .findings import LAYERS, Findings, only_moves
+
+_ACTIVATIONS = kinds.ACTIVATIONS - {"aten::softmax"} | kinds.aten("prelu selu celu softplus clamp_min")
+_SUMMARIES = kinds.ADAPTIVE_POOLS | kinds.aten("mean softmax log_softmax")
+# Below this a sigmoid has under 12 of its 256 fixed steps.
+_LOW_LOGIT = -3.0
+
+
+def last_layers(program: Program, flow: Flow) -> Findings:
+    """The layers that reach a result with no activation on the way, and the ops between.
+
+    One that also feeds other layers counts only if it is returned all but unchanged. So the branches
+    of a residual stream, which all reach its end, do not.
+    """
+    results = [value for method in program.methods.values() for value in method.body.results]
+    unactivated = flow.before(results, _is_plain)
+    returned = flow.before(results, lambda edge: only_moves(edge) or edge.node.kind in _SUMMARIES)
+    inputs = [node.inputs[0] for node in program.walk() if _is_layer(node)]
+    hidden = flow.before(inputs, has_slope)
+    automatic = {name for name, request in program.requests.items() if not request.literal}
+    candidates = returned | (unactivated - hidden)
+    scores = [value for value in candidates if value.node.kind in LAYERS and value.node.name in automatic]
+    findings = Findings()
+    findings.keep_unrounded(
+        flow.after(scores, _is_plain) & unactivated, "rounding its result would clip the model's best scores"
+    )
+    return findings
+
+
+def faint_sigmoids(program: Program) -> Findings:
+    """The sigmoids whose operand calibration only saw far below zero."""
+    findings = Findings()
+    for node in program.walk():
+        if node.kind == "aten::sigmoid":
+            profile = program.evidence.profiles.get(result_key(node.inputs[0].node.name))
+            if profile is not None and profile.high.max() < _LOW_LOGIT:
+                findings.unrounded[node] = "its results are too near zero for its fixed range"
+    return findings
+
+
+def _is_layer(node: Node) -> bool:
+    entry = table.lookup(node)
+    return entry is not None and bool(entry.weights)
+
+
+def _is_plain(edge: Edge) -> bool:
+    return not _is_layer(edge.node) and kinds.functional(edge.node.kind) not in _ACTIVATIONS

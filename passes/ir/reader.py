@@ -1,0 +1,124 @@
+"""Translates torch's graphs into the IR."""
+
+import functools
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+
+from ..notices import quiet
+from . import signatures, types
+from .graph import Block, Constant, Node, Value, constant
+
+_C: Any = torch._C
+
+CALL_MODULE = "jitquant::call_module"
+ARITHMETIC = ("aten::add", "aten::sub", "aten::mul", "aten::div")
+
+
+def read_method(graph: Any, module_classes: Container[str]) -> Block:
+    """A copy of ``graph`` with functions inlined, and calls on modules left as ``CALL_MODULE``.
+
+    Torch's inliner would flatten those too, and lose the module paths.
+    """
+    graph = graph.copy()
+    for call in graph.findAllNodes("prim::CallMethod"):
+        if call.inputsAt(0).type().annotation_str in module_classes:
+            hidden = graph.create(CALL_MODULE, list(call.inputs()), 1).insertBefore(call)
+            hidden.s_("name", call.s("name")).output().setType(call.output().type())
+            call.replaceAllUsesWith(hidden)
+            call.destroy()
+    # One round is not enough for a function that first ran with torch's optimizer off.
+    left = None
+    while left != (left := _calls(graph)):
+        _C._jit_pass_inline(graph)
+    _C._jit_pass_erase_shape_information(graph)
+    return _read_graph(graph)
+
+
+def _calls(graph: Any) -> list[int]:
+    kinds = ("prim::CallFunction", "prim::CallMethod")
+    return [call.output().unique() for kind in kinds for call in graph.findAllNodes(kind)]
+
+
+@functools.cache
+def read_function(function: Callable[..., Any]) -> Block:
+    with quiet():
+        return read_method(torch.jit.script(function).graph, ())
+
+
+def _read_graph(graph: Any) -> Block:
+    block = Block(_type(value) for value in graph.inputs())
+    _read_block(graph, block, {})
+    return block
+
+
+def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
+    values.update(zip((value.unique() for value in source.inputs()), block.parameters, strict=True))
+    for original in source.nodes():
+        if original.kind() == "prim::Constant":
+            output = original.output()
+            if types.holds_objects(output.type()):
+                values[output.unique()] = _opaque_literal(original, block)
+            elif output.type().kind() != "FunctionType":
+                values[output.unique()] = Constant(output.toIValue(), output.type())
+            continue
+        node = Node(
+            original.kind(),
+            [values[value.unique()] for value in original.inputs()],
+            map(_type, original.outputs()),
+            signatures.by_text(original.schema()),
+            {name: _attribute(original, name) for name in original.attributeNames()},
+        )
+        _restore_numbers(node, original)
+        node.move_before(block.end)
+        for inner in original.blocks():
+            _read_block(inner, node.add_block(map(_type, inner.inputs())), values)
+        values.update(zip((value.unique() for value in original.outputs()), node.outputs, strict=True))
+    block.end.set_inputs([values[value.unique()] for value in source.outputs()])
+
+
+def _opaque_literal(original: Any, block: Block) -> Value:
+    """Python cannot hold an enum or object whose class has no source, so it stays in a graph of its own."""
+    graph = _C.Graph()
+    graph.registerOutput(graph.appendNode(graph.createClone(original, lambda value: value)).output())
+    node = Node("prim::Constant", [], [original.output().type()], attrs={"graph": graph})
+    node.move_before(block.end)
+    return node.output
+
+
+def would_be_number(node: Node, index: int) -> bool:
+    """Whether torch's executor turns this operand into a number, if it is a literal of the graph."""
+    if index != 1 or node.kind not in ARITHMETIC or node.overload != "Tensor":
+        return False
+    data = constant(node.inputs[index])
+    return isinstance(data, torch.Tensor) and data.dim() == 0 and not data.is_complex()
+
+
+def _restore_numbers(node: Node, original: Any) -> None:
+    """A trace holds the 2 of ``x * 2`` as a tensor that promotes like a number, and reaches Python
+    as one. The op's overload for numbers keeps that meaning; without one it must be a tensor again.
+
+    Once saved it is a plain tensor, which torch's executor takes for a number where it can.
+    """
+    if would_be_number(node, 1):
+        node.set_input(1, Constant(constant(node.inputs[1]).item()))
+    for index, value in enumerate(node.inputs):
+        if value.is_tensor or not types.is_tensor(original.inputsAt(index).type()):
+            continue
+        twin = signatures.find(f"{node.kind}.{node.overload.replace('Tensor', 'Scalar') or 'Scalar'}")
+        fits = twin and node.signature and list(twin.positions) == list(node.signature.positions)
+        if twin and fits and index == 1 and not types.is_tensor(twin.arguments[1].type):
+            node.signature = twin
+        else:
+            node.set_input(index, Constant(original.inputsAt(index).node().t("value").clone()))
+
+
+def _type(value: Any) -> types.Type:
+    type_ = value.type()
+    return types.TENSOR if types.is_tensor(type_) else type_
+
+
+def _attribute(node: Any, name: str) -> Any:
+    kind = node.kindOf(name)
+    return getattr(node, kind)(name)

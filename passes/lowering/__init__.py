@@ -1,0 +1,1 @@
+"""From a plan to the reference graph, and on to a target's kernels."""

@@ -1,0 +1,200 @@
+"""Hides from the rest of the program that quantized kernels change a tensor's memory layout.
+
+Quantized convolutions give channels-last results whatever they are given. Mostly that cannot be
+seen, and it is the faster layout. ``view`` can see it, so it becomes ``reshape`` where nothing
+writes through it. So can callers, and ops that look at strides: for those, the float program's
+layout is restored where the quantized region ends.
+"""
+
+import torch
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..analysis.tensors import TensorFacts
+from ..ir import Block, Builder, Constant, Node, Value, constant, signatures
+from ..ir.types import CHANNELS_LAST
+from ..ops import kinds, table
+from ..ops.entry import results
+from ..program import Program
+from ..quant.request import Scheme
+
+_SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ resize_ stride is_contiguous view_as_complex")
+_STORES = kinds.aten("append _set_item insert extend")
+_RESETS_LAYOUT = kinds.aten("linear matmul mm bmm addmm contiguous layer_norm softmax embedding")
+_REDUCTIONS = kinds.aten("mean sum amax amin argmax argmin")
+_CHANGES_LAYOUT = kinds.SPATIAL | kinds.aten("batch_norm group_norm instance_norm channel_shuffle")
+_NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
+_RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
+
+# TorchScript spells a memory format as an integer.
+CONTIGUOUS = 0
+
+
+def preserve_layout(program: Program) -> bool:
+    """Keep ``view`` working, and give results the memory format that they had in float."""
+    static = {
+        name
+        for decision in program.plan.quantized()
+        if decision.scheme is Scheme.STATIC
+        for name in (decision.name, *decision.fused)
+    }
+    if not static:
+        return False
+    # The shuffle after a rewritten convolution decides its layout, even if the convolution gives floats.
+    steps = (node.name for node in program.walk() if is_rewrite_step(node))
+    static |= {name for name in steps if name.rpartition("/")[0] in static}
+    aliases = Aliases(program)
+    for node in program.walk():
+        relaxed = _RELAXED.get((node.kind, node.overload))
+        if relaxed and not aliases.is_written(node.output):
+            node.kind, node.signature = relaxed, signatures.find(relaxed)
+    # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
+    literal = any(program.requests[name].literal for name in static)
+    for method in program.methods.values():
+        _Restorer(method.body, static, aliases).run(exact_results=not literal)
+    return True
+
+
+class _Restorer:
+    """Walks back from each place that sees a layout, to the quantized ops that decide it."""
+
+    def __init__(self, body: Block, static: set[str], aliases: Aliases) -> None:
+        self.facts = TensorFacts(aliases, body.walk())
+        self.static, self.aliases = static, aliases
+        self.quantized: set[Value] = set()
+        self.rearranged: set[Value] = set()
+        self.results = list(body.results)
+        self.pending: list[Value] = []
+        self.seen: set[Value] = set()
+        for node in body.walk():
+            if node.name in static:
+                self.quantized.update(results(node))
+                inherits = node.kind not in _RESETS_LAYOUT and self.rearranged.intersection(_operands(node))
+                if inherits or node.kind in _CHANGES_LAYOUT:
+                    self.rearranged.update(results(node))
+            elif _sees_layout(node, aliases):
+                self.pending += node.inputs
+
+    def run(self, exact_results: bool) -> None:
+        """Ops get the very strides that they had, and callers those or else the memory format."""
+        self.drain(exact=True)
+        self.pending = self.results
+        self.drain(exact_results)
+
+    def drain(self, exact: bool) -> None:
+        while self.pending:
+            value = self.pending.pop()
+            if value not in self.seen and not isinstance(value, Constant):
+                self.seen.add(value)
+                if exact and value in self.quantized and _is_view(value.node):
+                    self.view_in_float(value)
+                elif value in self.rearranged:
+                    self.restore(value)
+                elif value not in self.quantized:
+                    self.pending += _layout_inputs(value)
+
+    def float_users(self, value: Value) -> list[Node]:
+        """Those who need the float layout. If there are writes, all must share one tensor."""
+        if self.aliases.is_written(value):
+            return value.users
+        return [user for user in effects.data_users(value) if not self.is_static(user)]
+
+    def view_in_float(self, value: Value) -> None:
+        """Dequantizing a view gives a dense tensor, so take the view anew from the dequantized base."""
+        twin = value.node.copy(value.node.inputs)
+        twin.name = ""
+        twin.move_before(value.node)
+        value.replace_uses(twin.output, self.float_users(value))
+        self.seen.discard(twin.inputs[0])
+        self.pending.append(twin.inputs[0])
+
+    def restore(self, value: Value) -> None:
+        users = self.float_users(value)
+        build, source = Builder.after(value.node), self.source(value)
+        if isinstance(source, Value):
+            self.pending.append(source)
+            restored = build.inline(_in_layout_of, value, source)
+        else:
+            restored = build.op("aten::contiguous", value, memory_format=source)
+        value.replace_uses(restored, users)
+
+    def is_static(self, user: Node) -> bool:
+        if user.kind == "prim::ListConstruct":
+            return all(map(self.is_static, user.output.users))
+        return user.name in self.static
+
+    def source(self, value: Value) -> Value | int:
+        """The memory format that the value had in float, or the tensor that it took it from."""
+        if self.facts.rank(value, value.node) not in (None, *CHANNELS_LAST):
+            return CONTIGUOUS
+        while _keeps_layout(value.node) and (operands := _operands(value.node)):
+            node = value.node
+            if node.kind in kinds.WEIGHTED and isinstance(weight := node.const("weight"), torch.Tensor):
+                if weight.dim() not in CHANNELS_LAST:
+                    return CONTIGUOUS
+                if not weight.is_contiguous() and weight.stride(1) == 1:
+                    return CHANNELS_LAST[weight.dim()]
+            value = operands[0]
+        return CONTIGUOUS if value in self.quantized or value.node.kind in _RESETS_LAYOUT else value
+
+
+def _is_view(node: Node) -> bool:
+    return node.kind in kinds.VIEWS and not is_rewrite_step(node)
+
+
+def _keeps_layout(node: Node) -> bool:
+    return node.kind in kinds.KEEPS_LAYOUT or is_rewrite_step(node)
+
+
+def _operands(node: Node) -> list[Value]:
+    entry = table.lookup(node)
+    values = entry.activations(node) if entry else node.inputs
+    return [value for value in values if value.is_tensor and not isinstance(value, Constant)]
+
+
+def _sees_layout(node: Node, aliases: Aliases) -> bool:
+    if node.kind in ("aten::reshape", "aten::flatten", "aten::contiguous"):
+        # Whether these copy depends on the layout, and a write would tell.
+        return aliases.is_written(node.output)
+    if node.kind in _STORES:
+        return aliases.escapes(node.inputs[0])
+    return node.kind in _SEES_STRIDES or effects.is_opaque(node) or _picks_by_layout(node)
+
+
+def _picks_by_layout(node: Node) -> bool:
+    """On channels-last memory, nearest resizing by 1.1 or 2.1 picks as if by 1 or 2 where the sizes agree."""
+    if node.kind not in _NEAREST:
+        return False
+    settings = [constant(value, None) for value in node.inputs[2:]]
+    factors = [factor for data in settings if data for factor in (data if isinstance(data, list) else [data])]
+    return any(1 < factor < 1.5 or 2 < factor < 2.5 for factor in factors)
+
+
+def _layout_inputs(value: Value) -> list[Value]:
+    """The values whose layout may decide this float value's."""
+    node = value.node
+    if node.kind == "prim::Param":
+        return [*node.block.owner.inputs, *node.block.results] if node.block.owner else []
+    is_global_pool = node.kind in kinds.ADAPTIVE_POOLS and node.const("output_size") in (
+        [1],
+        [1, 1],
+        [1, 1, 1],
+    )
+    if node.kind in _RESETS_LAYOUT | _REDUCTIONS or is_global_pool or effects.reads_only_metadata(node):
+        return []
+    return [*node.inputs, *(result for block in node.blocks for result in block.results)]
+
+
+def _in_layout_of(y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    layout = torch.contiguous_format
+    if y.dim() == like.dim() and not like.is_contiguous():
+        if like.is_contiguous(memory_format=torch.channels_last):
+            layout = torch.channels_last
+        elif like.is_contiguous(memory_format=torch.channels_last_3d):
+            layout = torch.channels_last_3d
+    return y.contiguous(memory_format=layout)
+
+
+def is_rewrite_step(node: Node) -> bool:
+    """Whether the node shuffles or crops for a rewritten convolution, whose name it bears with a number."""
+    return node.name.rpartition("/")[2].isdigit()

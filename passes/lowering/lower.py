@@ -1,0 +1,154 @@
+"""Replaces each planned group of the reference graph by the target's kernel.
+
+    %1 = dequantize(%qx)
+    %2 = aten::conv2d(%1, dequantize(W8), b, ...)
+    %qy = quantize(aten::relu(%2), s, z)          %qy = quantized::conv2d_relu(%qx, <packed>, s, z)
+
+Quantize and dequantize ops that no kernel takes in are left at the edges of each region.
+"""
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..analysis.features import prove_features
+from ..analysis.tensors import TensorFacts
+from ..backend.match import Batches, Match, Operand
+from ..backend.packing import Packer, using_engine
+from ..backend.target import Conversion
+from ..ir import Builder, Node, Value
+from ..ops import table
+from ..ops.entry import results
+from ..planning.chains import is_unary
+from ..planning.passes import target_of
+from ..program import Program
+from ..quant.evidence import operand_key
+from ..quant.plan import Decision
+from ..quant.qparams import QParams
+from ..quant.request import Scheme
+from ..simplify.dead_code import remove_dead_code
+
+
+def lower(program: Program) -> bool:
+    """Emit the target's kernels, with weights packed ahead of time."""
+    target = target_of(program)
+    if not target.lowers or not program.plan.quantized():
+        return False
+    with using_engine(target.engine):
+        lowering = _Lowering(program)
+        for decision in program.plan.quantized():
+            lowering.replace(decision)
+        _measure_quantized_tensors(program)
+        remove_dead_code(program)
+        lowering.packer.finish(program)
+        if target.conversions:
+            lowering.convert(*target.conversions)
+    for tidy in target.after_lowering:
+        tidy(program)
+    remove_dead_code(program)
+    return True
+
+
+class _Lowering:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.nodes = program.named_nodes()
+        self.packer, self.batches = Packer(), Batches()
+        facts = TensorFacts(Aliases(program), program.walk())
+        firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
+        self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
+        self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
+        self.features = prove_features(program.walk())
+        self.roundings = {
+            step: QParams(node.const("scale"), node.const("zero_point"))
+            for node in program.walk()
+            if node.kind == "aten::quantize_per_tensor" and not node.name and node.const("scale") is not ...
+            for step in (node, *node.output.users)
+        }
+
+    def replace(self, decision: Decision) -> None:
+        program, sites = self.program, self.program.plan.sites
+        group = [self.nodes[name] for name in (decision.name, *decision.fused)]
+        head, entry = group[0], table.lookup(group[0])
+        assert entry is not None
+        if decision.scheme is Scheme.DYNAMIC and entry.operands:
+            head.set_input(0, self.nodes[operand_key(head.name, 0)].inputs[0])
+        # A kernel runs as soon as it has all its operands.
+        anchor = next(node for node in reversed(group) if node is head or not is_unary(node))
+        before = anchor.prev
+        match = Match(
+            Builder(anchor, head),
+            head,
+            group[1:],
+            [
+                Operand(_levels(v), sites[key].qparams)
+                for v, key in zip(_operands(group), decision.inputs, strict=False)
+            ],
+            sites[decision.output].qparams if decision.output else None,
+            program.weights.get(decision.name, []),
+            self.ranks[decision.name],
+            program.evidence.runs.get(decision.name),
+            program.requests[decision.name],
+            self.packer,
+            self.batches,
+            self.least_ranks[decision.name],
+            self.features.get(head),
+        )
+        emitted = target_of(program).kernels[entry.name, decision.scheme].emit(match)
+        values = [emitted] if isinstance(emitted, Value) else list(emitted)
+        decision.kernel = _main_kernel(before, anchor)
+        self.rewire(group, values, decision)
+
+    def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:
+        """Replace the reference graph's quantize and dequantize ops that no kernel took in."""
+        for node, qparams in self.roundings.items():
+            if not node.erased:
+                conversion = from_levels if node.kind == "aten::dequantize" else to_levels
+                node.replace_with(conversion(Builder(node), node.inputs[0], qparams))
+
+    def rewire(self, group: list[Node], values: list[Value], decision: Decision) -> None:
+        floats = results(group[-1])
+        for result, value in zip(floats, values, strict=False):
+            if decision.output is not None:
+                (quantize,) = result.users
+                quantize.replace_with(value)
+            result.replace_uses(value)
+        for extra, value in zip(group[-1].outputs[1:], values[1:], strict=False):
+            extra.replace_uses(value)
+        if floats[0].node.kind == "prim::ListUnpack":
+            floats[0].node.erase()
+        for node in reversed(group):
+            # What is left of the users of a fused intermediate asks only for its shape.
+            node.outputs[0].replace_uses(values[0])
+            node.erase()
+
+
+def _operands(group: list[Node]) -> list[Value]:
+    internal = {node.outputs[0] for node in group}
+    entries = [(node, entry) for node in group if (entry := table.lookup(node))]
+    return [value for node, entry in entries for value in entry.activations(node) if value not in internal]
+
+
+def _levels(rounded: Value) -> Value:
+    assert rounded.node.kind == "aten::dequantize"
+    return rounded.node.inputs[0]
+
+
+def _main_kernel(before: Node, anchor: Node) -> str:
+    """The most specific of the ops emitted between two nodes."""
+    kinds = []
+    while (before := before.next) is not anchor:
+        kinds += [node.kind for node in (before, *(n for block in before.blocks for n in block.walk()))]
+    ops = [kind for kind in kinds if not kind.startswith(("prim::", "jitquant::"))]
+    special = [kind for kind in ops if not kind.startswith("aten::") or "quantized_" in kind]
+    return next(iter(special), anchor.kind if anchor.kind in ops or not ops else ops[-1])
+
+
+def _measure_quantized_tensors(program: Program) -> None:
+    """``size(dequantize(q))`` is ``size(q)``, and spares the dequantize."""
+    for node in program.walk():
+        if effects.reads_only_metadata(node):
+            source = node.inputs[0]
+            if cast := source.made_by("aten::to"):
+                source = cast.inputs[0]
+            if source.made_by("aten::dequantize") and node.kind != "prim::device":
+                if not any(map(effects.written_inputs, node.inputs[0].users)):
+                    node.set_input(0, _levels(source))

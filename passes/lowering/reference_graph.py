@@ -1,0 +1,166 @@
+"""Writes the plan into the graph as quantize/dequantize pairs around float ops.
+
+    %y = aten::linear(%x, W, b)       %1 = dequantize(quantize(%x, ...))
+    %z = aten::relu(%y)               %y = aten::linear(%1, dequantize(W8), b)
+                                      %z = dequantize(quantize(aten::relu(%y), ...))
+
+This reference graph defines what every target must compute. Quantized ops work in float32, and
+other float dtypes are cast at the edges.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..backend import refusals, rows
+from ..ir import Builder, Constant, Node, Value
+from ..ops import kinds, table
+from ..ops.entry import Op, results
+from ..program import Program
+from ..quant.evidence import operand_key
+from ..quant.plan import Decision
+from ..quant.request import Scheme
+from ..quant.weights import HalfWeight, QuantizedWeight, Weight
+
+
+def insert_quantization(program: Program) -> bool:
+    """Put quantize and dequantize ops around each op that the plan quantizes."""
+    writer = _Writer(program)
+    for decision in program.plan.quantized():
+        writer.write(decision)
+    return bool(program.plan.quantized())
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.nodes = program.named_nodes()
+        self.sites = program.plan.sites
+        # The float32 result of a dequantize, for the value that other users see.
+        self.rounded: dict[tuple[Value, str], Value] = {}
+        self.stored: dict[Weight, Constant] = {}
+
+    def write(self, decision: Decision) -> None:
+        group = [self.nodes[name] for name in (decision.name, *decision.fused)]
+        head, entry = group[0], _entry(group[0])
+        matrices = entry.matrices(head)
+        dtype = matrices[0].dtype if matrices else torch.float32
+        if decision.scheme is Scheme.STATIC:
+            self.round_operands(group, decision.inputs)
+        elif entry.operands:
+            self.convert_operand(head, dtype, decision)
+        self.replace_weights(head, entry)
+        for result in results(group[-1]):
+            self.round_result(result, decision.output, dtype)
+
+    def round_operands(self, group: list[Node], sites: list[str]) -> None:
+        pending, internal = iter(sites), {node.outputs[0] for node in group}
+        for node in group:
+            entry = _entry(node)
+            operands = [
+                value if value in internal else self.round_operand(value, next(pending), node)
+                for value in entry.activations(node)
+            ]
+            entry.set_activations(node, operands)
+
+    def round_operand(self, value: Value, site: str, user: Node) -> Value:
+        known = self.rounded.get((value, site))
+        if known is None or known.node.block not in user.block.scopes():
+            build = Builder(user)
+            as_float = self.as_float(build, value, getattr(torch, self.sites[site].dtype), user)
+            known = self.rounded[value, site] = self.round_trip(build, as_float, site)
+        return known
+
+    def as_float(self, build: Builder, value: Value, dtype: torch.dtype, user: Node) -> Value:
+        """The operand in float32. The cast takes any dtype, whereas a layer takes only its weight's."""
+        target = self.program.target
+        if dtype != torch.float32 and user.kind in kinds.WEIGHTED and target and target.lowers:
+            build.inline(refusals.check_dtype, value, dtype)
+        return _cast(build, value, dtype, torch.float32)
+
+    def round_trip(self, build: Builder, value: Value, site: str) -> Value:
+        qparams = self.sites[site].qparams
+        if qparams.channels is not None:
+            axis, scales, zero_points = qparams.channels
+            return build.inline(_round_channels, value, torch.tensor(scales), torch.tensor(zero_points), axis)
+        levels = build.op("aten::quantize_per_tensor", value, qparams.scale, qparams.zero_point, torch.quint8)
+        return build.op("aten::dequantize.self", levels)
+
+    def convert_operand(self, head: Node, dtype: torch.dtype, decision: Decision) -> None:
+        build = Builder(head)
+        operand = self.as_float(build, head.inputs[0], dtype, head)
+        if decision.scheme is Scheme.DYNAMIC:
+            request, before = self.program.requests[head.name], head.prev
+            if request.per_row:
+                operand = rows.round_trip(build, operand)
+            else:
+                operand = build.inline(_round_dynamically, operand, request.reduce_range)
+            # A kernel does this rounding itself, and finds its input by this name.
+            before.next.name = operand_key(head.name, 0)
+        head.set_input(0, operand)
+
+    def replace_weights(self, head: Node, entry: Op) -> None:
+        build, weights = Builder(head), iter(self.program.weights.get(head.name, ()))
+
+        def convert(tensor: torch.Tensor) -> Any:
+            return self.dequantized(build, next(weights)) if tensor.dim() > 1 else tensor
+
+        for name in entry.weights:
+            head.set_arg(name, build.value(_map_tensors(convert, head.const(name))))
+        for index, value in enumerate(head.inputs):
+            if isinstance(value, Constant) and value.is_tensor and index not in entry.operands:
+                if value.data.is_floating_point() and value.data.dtype != torch.float32:
+                    head.set_input(index, Constant(value.data.detach().float()))
+
+    def dequantized(self, build: Builder, weight: Weight) -> Value:
+        if weight not in self.stored:
+            self.stored[weight] = Constant(_stored_form(weight))
+        if isinstance(weight, QuantizedWeight):
+            return build.op("aten::dequantize.self", self.stored[weight])
+        return _cast(build, self.stored[weight], self.stored[weight].data.dtype, torch.float32)
+
+    def round_result(self, result: Value, site: str | None, dtype: torch.dtype) -> None:
+        users, build = result.users, Builder.after(result.node)
+        if site is None:
+            result.replace_uses(_cast(build, result, torch.float32, dtype), users)
+            return
+        rounded = self.round_trip(build, result, site)
+        visible = _cast(build, rounded, torch.float32, getattr(torch, self.sites[site].dtype))
+        result.replace_uses(visible, users)
+        self.rounded[visible, site] = rounded
+
+
+def _entry(node: Node) -> Op:
+    entry = table.lookup(node)
+    assert entry is not None
+    return entry
+
+
+def _stored_form(weight: Weight) -> torch.Tensor:
+    if isinstance(weight, QuantizedWeight):
+        return weight.as_qint8()
+    return weight.values if isinstance(weight, HalfWeight) else weight.dequantize()
+
+
+def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
+    return [function(tensor) for tensor in data] if isinstance(data, list) else function(data)
+
+
+def _cast(build: Builder, value: Value, current: torch.dtype, wanted: torch.dtype) -> Value:
+    return value if current == wanted else build.op("aten::to.dtype", value, wanted)
+
+
+def _round_channels(
+    x: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor, axis: int
+) -> torch.Tensor:
+    # Torch takes no negative axis here, and only some axes of a channels-last tensor.
+    levels = torch.quantize_per_channel(x.contiguous(), scales, zero_points, axis % x.dim(), torch.quint8)
+    return torch.empty_like(x).copy_(levels.dequantize())
+
+
+def _round_dynamically(x: torch.Tensor, reduce_range: bool) -> torch.Tensor:
+    scale, zero_point = 1.0, 0
+    if x.numel() > 0:
+        scale, zero_point = torch._choose_qparams_per_tensor(x, reduce_range)
+    return torch.quantize_per_tensor(x, scale, zero_point, torch.quint8).dequantize()

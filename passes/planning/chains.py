@@ -1,0 +1,50 @@
+"""Finds the ops that may be fused onto the end of another."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+from ..analysis import effects
+from ..ir import Node
+from ..ops import table
+from ..quant.request import Request, Scheme
+
+
+def fusions(
+    head: Node,
+    tails: Sequence[tuple[str, ...]],
+    requests: Mapping[str, Request],
+    taken: Container[Node],
+) -> Iterator[list[Node]]:
+    """Each of ``tails`` that follows ``head`` in the graph.
+
+    The ops need not have equal requests. Only one that was asked to stay in float splits a group.
+    """
+    for names in tails:
+        chain = [head]
+        for name in names:
+            follower = _only_follower(chain[-1])
+            entry = table.lookup(follower) if follower else None
+            if follower is None or entry is None or entry.name != name or follower in taken:
+                break
+            request = requests.get(follower.name)
+            if (request is not None and request.scheme is Scheme.FLOAT) or entry.refusal(follower):
+                break
+            chain.append(follower)
+        else:
+            if _can_run_as_one(chain):
+                yield chain[1:]
+
+
+def _only_follower(node: Node) -> Node | None:
+    users = effects.data_users(node.outputs[0])
+    if len(users) != 1 or users[0].block is not node.block:
+        return None
+    return users[0] if users[0].inputs.count(node.outputs[0]) == 1 else None
+
+
+def is_unary(node: Node) -> bool:
+    return sum(value.is_tensor for value in node.inputs) == 1
+
+
+def _can_run_as_one(chain: Sequence[Node]) -> bool:
+    """A group with a second operand runs where that operand joins, too late to be asked its shape."""
+    return all(map(is_unary, chain[1:])) or all(len(node.outputs[0].users) == 1 for node in chain[:-1])

@@ -1,0 +1,62 @@
+"""What a module that we built says about itself: a versioned JSON string in one attribute.
+
+A saved graph keeps no module paths and no custom node attributes, so they travel here. The stage
+is ``float`` (it has ``paths``), ``prepared`` (see ``transforms.observe``) or ``quantized`` (``plan``).
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..errors import ModelError
+from ..ir import Node
+
+if TYPE_CHECKING:
+    from .program import Program
+
+ATTRIBUTE = "_jitquant_manifest"
+FORMAT = 1
+
+
+def encode(stage: str, **content: Any) -> str:
+    return json.dumps({"format": FORMAT, "stage": stage, **content}, separators=(",", ":"))
+
+
+def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
+    """The model's manifest, which is empty if the model is not ours."""
+    content: dict[str, Any] = json.loads(getattr(model, ATTRIBUTE, "{}"))
+    if content.get("format", FORMAT) > FORMAT:
+        raise ModelError(
+            f"This model was made by a newer jitquant (format {content['format']}; this one reads "
+            f"up to {FORMAT}). Upgrade jitquant."
+        )
+    return content
+
+
+def describe(program: Program) -> str:
+    if program.plan.decisions:
+        return encode("quantized", plan=program.plan.to_json())
+    paths = {key: [node.path for node in nodes] for key, nodes in _ops_by_kind(program).items()}
+    return encode("float", paths=paths, classes=program.module_classes)
+
+
+def restore_paths(program: Program, content: dict[str, Any]) -> None:
+    """Give the ops of a re-read float module their paths back. Saving keeps the order of ops."""
+    if content.get("stage") == "float":
+        for key, nodes in _ops_by_kind(program).items():
+            if len(paths := content["paths"].get(key, ())) == len(nodes):
+                for node, path in zip(nodes, paths, strict=True):
+                    node.path = path
+
+
+def _ops_by_kind(program: Program) -> dict[str, list[Node]]:
+    ops = defaultdict(list)
+    for name, method in program.methods.items():
+        for node in method.body.walk():
+            if node.name:
+                ops[f"{name}/{node.kind}"].append(node)
+    return ops

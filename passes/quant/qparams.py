@@ -1,0 +1,43 @@
+"""Quantization parameters and quantized weights, as plain data.
+
+A real value is ``scale * (level - zero_point)``.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+LEVELS = 255
+SMALLEST_SCALE = torch.finfo(torch.float32).eps
+
+
+class Channels(NamedTuple):
+    """A scale and a zero point for each index of ``axis``, which may be negative."""
+
+    axis: int
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class QParams:
+    """How an activation is held in 8 unsigned bits. ``top`` is the highest level that its range uses.
+
+    Only the reference target has ``channels``. The other fields are then those of the widest one.
+    """
+
+    scale: float
+    zero_point: int
+    top: int = LEVELS
+    channels: Channels | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def covering(cls, low: float, high: float) -> "QParams":
+        scale = float(torch.tensor((high - low) / LEVELS).clamp(min=SMALLEST_SCALE))
+        return cls(scale, min(round(-low / scale), LEVELS))
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and greatest values that 8 bits can hold."""
+        return -self.zero_point * self.scale, (LEVELS - self.zero_point) * self.scale

@@ -1,0 +1,91 @@
+"""Folds a batch norm into the convolution or linear layer before it.
+
+With g = gamma / sqrt(variance + eps), per output channel:
+
+    bn(W x + b) = (g W) x + g (b - mean) + beta
+
+    %y = aten::conv2d(%x, W, b)
+    %z = aten::batch_norm(%y, ...)        %z = aten::conv2d(%x, gW, b')
+
+The algebra needs the norm's axis, which is 1, to be the layer's channel axis. That depends on the
+rank: it is not so for an unbatched convolution, or for a linear layer on a sequence.
+"""
+
+from collections.abc import Hashable
+
+import torch
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..analysis.tensors import TensorFacts
+from ..ir import Builder, Constant, Node
+from ..ir.data import identity
+from ..ops import channel_axes, kinds
+from ..program import Program
+
+_LAYERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::linear"}
+_STATISTICS = ("weight", "bias", "running_mean", "running_var", "eps")
+
+
+def fold_batch_norm(program: Program) -> bool:
+    """Fold batch norms into the convolutions and linear layers before them, where that is exact."""
+    folded: dict[Hashable, tuple[object, Constant, Constant]] = {}
+    facts = TensorFacts(Aliases(program), program.walk())
+    for method in program.methods.values():
+        for norm in method.body.walk():
+            if norm.kind != "aten::batch_norm" or refusal(norm):
+                continue
+            layer = norm.inputs[0].node
+            needed, rank = layer.const("weight").dim(), facts.rank(layer.output, norm)
+            if rank is None and _is_batched(layer, program):
+                Builder(layer).inline(_require_rank, layer.inputs[0], needed)
+            elif rank != needed:
+                continue
+            sources = [layer.const("weight"), layer.const("bias"), *map(norm.const, _STATISTICS)]
+            if (key := identity(sources)) not in folded:
+                folded[key] = (sources, *_fold(layer, norm))
+            layer.set_arg("weight", folded[key][1])
+            layer.set_arg("bias", folded[key][2])
+            program.evidence.move_result(norm.name, layer.name)
+            norm.replace_with(layer.output)
+    return bool(folded)
+
+
+def refusal(norm: Node) -> str | None:
+    """Why this batch norm cannot be folded, whatever the rank."""
+    layer = norm.inputs[0].node
+    if layer.kind not in _LAYERS:
+        return "it does not follow a convolution or a linear layer"
+    if norm.const("training") is not False or norm.const("running_mean") is None:
+        return "it uses the statistics of each batch"
+    operands = [*map(norm.arg, _STATISTICS), *layer.inputs[1:]]
+    if not all(isinstance(operand, Constant) for operand in operands):
+        return "its statistics or the layer's weights change at run time"
+    if effects.data_users(layer.output) != [norm] or layer.block is not norm.block:
+        return "the layer's own output is needed too"
+    if channel_axes.by_output_channel(layer).shape[0] != norm.const("running_mean").numel():
+        return "it normalizes another axis than the layer's channels"
+    return None
+
+
+def _is_batched(layer: Node, program: Program) -> bool:
+    """A linear layer is as likely to see a sequence as a batch, so it takes calibration's word."""
+    run = program.evidence.runs.get(layer.name)
+    if run is not None:
+        return list(run.ranks) == [layer.const("weight").dim()]
+    return layer.kind != "aten::linear"
+
+
+def _require_rank(x: torch.Tensor, rank: int) -> None:
+    if x.dim() != rank:
+        raise ValueError("a layer with a folded batch norm got an input of another rank")
+
+
+def _fold(layer: Node, norm: Node) -> tuple[Constant, Constant]:
+    gamma, beta, mean, variance, eps = map(norm.const, _STATISTICS)
+    weight, bias = layer.const("weight"), layer.const("bias")
+    with torch.no_grad():
+        gain = torch.rsqrt(variance + eps) * (1 if gamma is None else gamma)
+        shifted = ((0 if bias is None else bias) - mean) * gain + (0 if beta is None else beta)
+        scaled = channel_axes.scale_output_channels(layer, gain)
+    return Constant(scaled.to(weight.dtype)), Constant(shifted.to(weight.dtype))

@@ -1,0 +1,202 @@
+"""Local simplifications that see through containers, casts and rank checks.
+
+Scripted library code wraps every op in these, and they hide the data flow from later passes.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ..analysis.aliasing import Aliases
+from ..analysis.tensors import TensorFacts
+from ..ir import Builder, Constant, Node, Value, constant, types
+from ..ops import kinds
+
+_MAX_UNROLLED_TRIPS = 64
+_LIST_READERS = kinds.aten("cat stack len __getitem__ any all") | {"prim::ListUnpack"}
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
+_Results = Sequence[Value] | None
+
+
+class Peephole:
+    """Must see a method's nodes in program order."""
+
+    def __init__(self, aliases: Aliases) -> None:
+        self.aliases = aliases
+        self.facts = TensorFacts(aliases)
+        self.rules: dict[str, Callable[[Node], _Results]] = {
+            "prim::TupleUnpack": self.unpack,
+            "prim::ListUnpack": self.unpack,
+            "prim::TupleIndex": self.index,
+            "aten::__getitem__": self.index,
+            "aten::len": self.length,
+            "aten::dim": self.rank,
+            "aten::size": self.width,
+            "prim::unchecked_cast": self.cast,
+            "aten::__is__": self.identity_test,
+            "aten::__isnot__": self.identity_test,
+            "aten::unsqueeze": self.repeated_view,
+            "aten::wait": self.wait,
+            "prim::fork": self.unused_future,
+            "aten::has_torch_function": lambda node: [Constant(False)],
+            "prim::Loop": self.unroll,
+            "prim::ListConstruct": self.straighten_appends,
+            **{f"aten::{name}{suffix}": self.dropout for name in _DROPOUTS for suffix in ("", "_")},
+        }
+
+    def visit(self, node: Node) -> bool:
+        rule = self.rules.get(node.kind)
+        if rule and (results := rule(node)) is not None:
+            node.replace_with(*results)
+            return True
+        self.facts.visit(node)
+        return node.kind == "prim::If" and _hoist_results(node)
+
+    def items(self, container: Value) -> Sequence[Value] | None:
+        node = container.made_by("prim::TupleConstruct", "prim::ListConstruct")
+        if node is None or (node.kind == "prim::ListConstruct" and self.aliases.is_edited(container)):
+            return None
+        return node.inputs
+
+    def unpack(self, node: Node) -> _Results:
+        items = self.items(node.inputs[0])
+        return items if items is not None and len(items) == len(node.outputs) else None
+
+    def index(self, node: Node) -> _Results:
+        items, position = self.items(node.inputs[0]), constant(node.inputs[1])
+        if items is not None and isinstance(position, int) and -len(items) <= position < len(items):
+            return [items[position]]
+        return None
+
+    def length(self, node: Node) -> _Results:
+        if (size := node.inputs[0].made_by("aten::size")) and not self.aliases.is_edited(size.output):
+            return [Builder.after(size).op("aten::dim", size.inputs[0])]
+        if (table := node.inputs[0].made_by("prim::DictConstruct")) and not table.inputs:
+            return None if self.aliases.is_edited(table.output) else [Constant(0)]
+        items = self.items(node.inputs[0])
+        return None if items is None else [Constant(len(items))]
+
+    def rank(self, node: Node) -> _Results:
+        """Ask the earliest tensor of the same rank, so that later ones are free to be fused."""
+        (tensor,) = node.inputs
+        if self.aliases.is_reshaped(tensor):
+            return None
+        if (rank := self.facts.rank(tensor, node)) is not None:
+            return [Constant(rank)]
+        root = self.facts.rank_root(tensor)
+        if root is tensor or self.aliases.is_reshaped(root):
+            return None
+        return [Builder(node).op("aten::dim", root)]
+
+    def width(self, node: Node) -> _Results:
+        if node.overload != "int" or node.const("dim") != -1 or self.aliases.is_reshaped(node.inputs[0]):
+            return None
+        width = self.facts.width(node.inputs[0], node) or _width_of_split_weight(node.inputs[0], node)
+        return None if width is None else [Constant(width)]
+
+    def cast(self, node: Node) -> _Results:
+        return node.inputs if node.inputs[0].type.isSubtypeOf(node.output.type) else None
+
+    def identity_test(self, node: Node) -> _Results:
+        value, other = node.inputs
+        if value is other and value.is_tensor:
+            return [Constant(node.kind == "aten::__is__")]
+        never_none = constant(other) is None and not types.NONE.isSubtypeOf(value.type)
+        if never_none or (value.is_tensor and other.is_tensor and not self.aliases.may_alias(value, other)):
+            return [Constant(node.kind == "aten::__isnot__")]
+        return None
+
+    def repeated_view(self, node: Node) -> _Results:
+        """Attention unsqueezes query, key and value in a row, then asks whether they are one tensor."""
+        twin = node.prev
+        if (
+            twin.kind != node.kind
+            or twin.inputs[0] is not node.inputs[0]
+            or self.aliases.is_reshaped(node.output)
+        ):
+            return None
+        return twin.outputs if twin.const("dim") == node.const("dim") != ... else None
+
+    def wait(self, node: Node) -> _Results:
+        ready = node.inputs[0].made_by("prim::fork")
+        return ready.inputs if ready else None
+
+    def unused_future(self, node: Node) -> _Results:
+        return None if node.output.users else node.inputs
+
+    def dropout(self, node: Node) -> _Results:
+        return node.inputs[:1] if node.const("train") is False or node.const("p") == 0 else None
+
+    def unroll(self, loop: Node) -> _Results:
+        """Unroll a short loop that picks from constants, such as one weight per layer."""
+        (body,) = loop.blocks
+        trips, carried = constant(loop.inputs[0]), loop.inputs[2:]
+        if trips == 0 or constant(loop.inputs[1]) is False:
+            return carried
+        runs_through = constant(loop.inputs[1]) is True and constant(body.results[0]) is True
+        picks = any(
+            user.kind in ("aten::__getitem__", "aten::select") and isinstance(user.inputs[0], Constant)
+            for user in body.parameters[0].users
+        )
+        if not (runs_through and picks and isinstance(trips, int) and trips <= _MAX_UNROLLED_TRIPS):
+            return None
+        for node in body.walk():
+            node.name = node.origin = ""
+        for trip in range(trips):
+            carried = tuple(body.copy_before(loop, [Constant(trip), *carried])[1:])
+        return carried
+
+    def straighten_appends(self, node: Node) -> _Results:
+        """Give each reader of a list that straight-line code appends to its own finished list."""
+        users = set(node.output.users)
+        appends = {user for user in users if user.kind == "aten::append"}
+        if not appends or any(user.kind not in _LIST_READERS for user in users - appends):
+            return None
+        if any(user.block is not node.block or user.output.users for user in appends):
+            return None
+        if any(user.inputs[1] is node.output for user in appends):
+            return None
+        items, cursor = list(node.inputs), node
+        while users:
+            cursor = cursor.next
+            for user in (cursor, *(inner for block in cursor.blocks for inner in block.walk())):
+                if user in appends:
+                    items.append(user.inputs[1])
+                elif user in users:
+                    user.set_input(0, Builder(user).node(node.kind, items, [node.output.type]).output)
+                users.discard(user)
+        for append in appends:
+            append.erase()
+        return [Constant(None)]
+
+
+def _width_of_split_weight(x: Value, at: Node) -> int | None:
+    """Attention splits its weight by the width of ``x``, which a linear layer on a part then insists on."""
+    for user in x.users:
+        if user.kind == "aten::linear" and user.inputs[0] is x and user.block is at.block:
+            parts = user.arg("weight").made_by("prim::ListUnpack")
+            split = parts and parts.inputs[0].made_by("aten::split", "aten::split_with_sizes")
+            if split and split.const("dim") == 0 and (weight := split.const("self")) is not ...:
+                return int(weight.shape[-1])
+    return None
+
+
+def _hoist_results(branch: Node) -> bool:
+    """Replace results that do not depend on the branch taken, or only repeat its condition or a result."""
+    changed = False
+    earlier: dict[tuple[Value, Value, str], Value] = {}
+    for result, first, second in zip(branch.outputs, *(b.results for b in branch.blocks), strict=True):
+        data = constant(first), constant(second)
+        same_literal = type(data[0]) in (bool, int, str) and first.type == second.type and data[0] == data[1]
+        if result.users and (first is second or same_literal):
+            result.replace_uses(first)
+            changed = True
+        elif result.users and data[0] is True and data[1] is False:
+            result.replace_uses(branch.inputs[0])
+            changed = True
+        elif (
+            result.users
+            and (twin := earlier.setdefault((first, second, str(result.type)), result)) is not result
+        ):
+            result.replace_uses(twin)
+            changed = True
+    return changed

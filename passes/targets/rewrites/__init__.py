@@ -1,0 +1,1 @@
+"""Passes that only some targets want."""

@@ -1,0 +1,106 @@
+"""Merges linear layers that share an input, such as an attention block's query, key and value.
+
+The input is then quantized once, and one wide kernel runs in place of several narrow ones::
+
+    %q = aten::linear(%x, Wq, bq)        %y = aten::linear(%x, cat(Wq, Wk), cat(bq, bk))
+    %k = aten::linear(%x, Wk, bk)        %q = narrow(%y, -1, 0, n)
+                                         %k = narrow(%y, -1, n, m)
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import torch
+
+from ...analysis import effects
+from ...analysis.aliasing import Aliases
+from ...ir import Builder, Node, Value, signatures
+from ...ir.data import identity
+from ...ops import kinds, table
+from ...program import Program
+from ...quant.evidence import result_key
+from ...quant.request import Request, Scheme
+
+_PRODUCTS = kinds.aten("matmul bmm scaled_dot_product_attention")
+_VIEWS = kinds.aten("view reshape transpose permute")
+
+
+def merge_linears(program: Program) -> bool:
+    """Run linear layers that share an input and a request as one."""
+    aliases = Aliases(program)
+    siblings: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in program.walk():
+        request = program.requests.get(node.name)
+        if request and _can_merge(node, request) and not aliases.is_written(node.inputs[0]):
+            settings = (request.scheme, request.per_row, node.const("weight").dtype)
+            siblings[node.inputs[0], node.block, settings].append(node)
+    joined: dict[Hashable, torch.Tensor] = {}
+    groups = [group for group in siblings.values() if len(group) > 1]
+    for group in groups:
+        _merge(group, program, joined)
+    return bool(groups)
+
+
+def _can_merge(node: Node, request: Request) -> bool:
+    entry = table.lookup(node)
+    if entry is None or entry.name != "linear" or request.literal or entry.refusal(node):
+        return False
+    if (bias := node.const("bias")) is not None and bias.shape != node.const("weight").shape[:1]:
+        return False
+    # A static layer that feeds 8-bit ops needs an output range of its own.
+    return request.scheme is Scheme.DYNAMIC or (
+        request.scheme is Scheme.STATIC and _ends_in_float(node.output)
+    )
+
+
+def _ends_in_float(value: Value) -> bool:
+    pending = [value]
+    while pending:
+        entries = [(user, entry) for user in pending.pop().users if (entry := table.lookup(user))]
+        if any(entry.name != "shape" for _, entry in entries):
+            return False
+        pending += [user.outputs[0] for user, _ in entries]
+    return True
+
+
+def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Tensor]) -> None:
+    first, weights = group[0], [node.const("weight") for node in group]
+    biases = [
+        w.new_zeros(len(w)) if (b := node.const("bias")) is None else b
+        for node, w in zip(group, weights, strict=True)
+    ]
+    if identity(weights) not in joined:
+        joined[identity(weights)] = torch.cat(weights)
+    bias = torch.cat(biases) if any(node.const("bias") is not None for node in group) else None
+    merged = Builder(first).invoke("aten::linear", first.inputs[0], joined[identity(weights)], bias)
+    merged.inherit(first)
+    program.evidence.widen(first.name, sum(map(len, weights)))
+    program.evidence.observations.pop(result_key(first.name), None)
+    part_of = Request(Scheme.FLOAT, reason=f"it is computed as a part of {first.name}", pinned=True)
+    start = 0
+    for node, weight in zip(group, weights, strict=True):
+        build = Builder(node)
+        part = build.invoke("aten::narrow", merged.output, -1, start, len(weight))
+        if not _takes_any_strides(node.output):
+            part = build.invoke("aten::contiguous", part.output)
+        if node is not first:
+            part.inherit(node)
+            program.requests[node.name] = part_of
+        node.replace_with(part.output)
+        start += len(weight)
+
+
+def _takes_any_strides(value: Value) -> bool:
+    """Whether only matrix products read the value, through views. Those become reshapes."""
+    pending, views = [value], []
+    while pending:
+        for user in effects.data_users(pending.pop()):
+            if user.kind in _VIEWS and user.overload != "dtype":
+                views.append(user)
+                pending.append(user.output)
+            elif user.kind not in _PRODUCTS:
+                return False
+    for view in views:
+        if view.kind == "aten::view":
+            view.kind, view.signature = "aten::reshape", signatures.find("aten::reshape")
+    return True

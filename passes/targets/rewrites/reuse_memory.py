@@ -1,0 +1,45 @@
+"""Makes float ops between kernels work in place, which keeps their tensors in the cache.
+
+This undoes ``functionalize`` once lowering is done, and so applies to more than was in place before.
+"""
+
+from ...analysis import effects
+from ...ir import Constant, Node, Value, signatures
+from ...ops import kinds
+from ...program import Program
+
+_UNARY = kinds.aten("relu gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu")
+# A new tensor would be dense, which these views are not, and what follows may rely on that.
+_PASSES_MEMORY_ON = kinds.VIEWS - kinds.aten("expand slice select narrow")
+_FUSED = "quantized::linear_dynamic"
+
+
+def reuse_memory(program: Program) -> bool:
+    """Let an activation, or a smoothing multiply, overwrite a kernel's result that nothing else needs."""
+    changed = False
+    for node in program.walk():
+        is_candidate = node.kind in _UNARY or (node.kind == "aten::mul" and node.name.endswith("/smooth"))
+        in_place = signatures.find(f"{node.kind}_.{node.overload}") if is_candidate else None
+        if in_place is not None and _is_spare(node.inputs[0], node):
+            node.kind, node.signature = in_place.kind, in_place
+            changed = True
+    return changed
+
+
+def _is_spare(value: Value, user: Node) -> bool:
+    """Whether the value is a kernel's result, which has reached ``user`` by a single path."""
+    while (
+        not isinstance(value, Constant)
+        and effects.data_users(value) == [user]
+        and value.node.block is user.block
+    ):
+        user = value.node
+        if user.kind.startswith("onednn::") or (user.kind == _FUSED and value.node.block.owner):
+            return True
+        if user.kind == "prim::If" and len(user.outputs) == 1:
+            return all(_is_spare(block.results[0], block.end) for block in user.blocks)
+        written = effects.written_inputs(user)
+        if not (written or user.kind in _PASSES_MEMORY_ON):
+            return False
+        value = written[0] if written else user.inputs[0]
+    return False

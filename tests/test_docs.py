@@ -1,0 +1,72 @@
+"""The examples in the docs run."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from networks import Residual
+from PIL import Image
+from support import ROOT, noise
+
+import jitquant
+from jitquant import cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_COMMANDS = ("quickstart", "command-line", "reports", "deployment")
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*qnnpack incorrectly ignores")
+
+
+def blocks(page, language):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_python_examples(page, tmp_path, monkeypatch):
+    # TorchScript reads source from a file. Each line keeps its number, so a failure points into the page.
+    source = ""
+    for block in blocks(page, "python"):
+        source += "\n" * (block.string.count("\n", 0, block.start(1)) - source.count("\n")) + block[1]
+    name = f"{page.stem.replace('-', '_')}_page"
+    (tmp_path / f"{name}.py").write_text(source, "utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for key, value in vars(__import__(name)).items():
+        if key.startswith("test_"):
+            value()
+
+
+def test_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.jit.save(torch.jit.trace(Residual().eval(), noise(1, 3, 8, 8)), "model.pt")
+    for folder in ("photos", "other_photos"):
+        (tmp_path / folder).mkdir()
+        Image.effect_noise((40, 30), 60).save(f"{folder}/a.jpg")
+    lines = [
+        line
+        for name in WITH_COMMANDS
+        for block in blocks(ROOT / "docs" / f"{name}.md", "sh")
+        for line in block[1].splitlines()
+        if line.startswith("jitquant ")
+    ]
+    assert len(lines) >= 8
+    for line in lines:
+        assert cli.main(shlex.split(line)[1:]) == 0, line
+
+
+def test_links_lead_somewhere():
+    broken = [
+        f"{page.name}: {link}"
+        for page in PAGES
+        for link in re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text("utf-8"))
+        if not (page.parent / link).exists()
+    ]
+    assert not broken
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in jitquant.__all__ if not re.search(rf"`{name}\b", page)] == []

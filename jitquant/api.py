@@ -185,7 +185,7 @@ def _as_trained(
 
 
 def _is_prepared(model: ScriptModule) -> bool:
-    return manifest.read(model).get("stage") == "prepared"
+    return manifest.stage_of(model) is manifest.Stage.PREPARED
 
 
 def _requested(

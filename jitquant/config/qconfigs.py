@@ -10,7 +10,7 @@ from ..passes.calibration.recorders import script
 from ..passes.errors import ConfigError
 from ..passes.ir import types
 from ..passes.quant import observer_traits
-from ..passes.quant.request import Request, Scheme
+from ..passes.quant.request import Origin, Request, Scheme
 
 _TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
 _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
@@ -19,19 +19,22 @@ _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
 def to_request(qconfig: Any, dynamic: bool) -> Request:
     activation, weight = (scripted_observer(qconfig, role) for role in ("activation", "weight"))
     if bits := _table_bits(activation) or _table_bits(weight):
-        return Request(Scheme.WEIGHT_ONLY, weight=weight, bits=bits)
+        return Request(Scheme.WEIGHT_ONLY, weight=weight, origin=Origin.QCONFIG, bits=bits)
     dynamic = dynamic or getattr(activation, "is_dynamic", False)
     if observer_traits.dtype(weight) == torch.float16 and (
         dynamic or observer_traits.dtype(activation) not in _EIGHT_BIT
     ):
-        return Request(Scheme.FLOAT16, weight=weight)
+        return Request(Scheme.FLOAT16, weight=weight, origin=Origin.QCONFIG)
     if dynamic:
         # Torch's dynamic layers always reduce the range. Only our dynamic observer can ask otherwise.
         asks = getattr(activation, "is_dynamic", False) and hasattr(activation, "symmetric")
         return Request(
-            Scheme.DYNAMIC, weight=weight, reduce_range=bool(activation.reduce_range) if asks else True
+            Scheme.DYNAMIC,
+            weight=weight,
+            origin=Origin.QCONFIG,
+            reduce_range=bool(activation.reduce_range) if asks else True,
         )
-    return Request(Scheme.STATIC, activation, weight, reduce_range=True)
+    return Request(Scheme.STATIC, activation, weight, reduce_range=True, origin=Origin.QCONFIG)
 
 
 def scripted_observer(qconfig: Any, role: str) -> ScriptModule:

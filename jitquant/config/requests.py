@@ -10,13 +10,13 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import table
-from ..passes.quant.request import Request, Scheme
+from ..passes.quant.request import Origin, Request, Scheme
 from . import Rule
 from .forms import StockRule
 from .qconfigs import to_request
 from .rules import Catalog, is_qconfig
 
-_FLOAT = Request(Scheme.FLOAT, pinned=True, reason="the configuration leaves it in float")
+_FLOAT = Request(Scheme.FLOAT, origin=Origin.RULE, reason="the configuration leaves it in float")
 
 
 def automatic_requests(program: Program, calibrated: bool) -> dict[str, Request]:
@@ -92,11 +92,11 @@ def _by_name(rule: Rule, automatic: Request) -> Request:
         return automatic
     # An embedding table has one 8-bit form, whatever the layers around it use.
     if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
-        return Request(Scheme.WEIGHT_ONLY, bits=rule.bits, pinned=True)
+        return Request(Scheme.WEIGHT_ONLY, bits=rule.bits, origin=Origin.RULE)
     if rule.use == "static":
-        return replace(automatic, scheme=Scheme.STATIC, pinned=True, reason="")
+        return replace(automatic, scheme=Scheme.STATIC, origin=Origin.RULE, reason="")
     per_row = rule.use == "dynamic-per-row"
-    return Request(Scheme.DYNAMIC if per_row else Scheme(rule.use), per_row=per_row, pinned=True)
+    return Request(Scheme.DYNAMIC if per_row else Scheme(rule.use), per_row=per_row, origin=Origin.RULE)
 
 
 def rules_for(program: Program) -> list[Rule]:

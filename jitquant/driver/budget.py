@@ -14,7 +14,7 @@ from ..passes.errors import BudgetError, ConfigError
 from ..passes.ir import Node
 from ..passes.measure.sensitivity import SWITCH, isolate
 from ..passes.notices import notify
-from ..passes.quant.request import Request, Scheme
+from ..passes.quant.request import Origin, Request, Scheme
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
 from ..runtime.feeding import spread
@@ -108,7 +108,10 @@ def _ladder(layer: Node, present: Request) -> list[Request]:
         del rungs[:2]
     elif present.per_row:
         del rungs[0]
-    return [present, *(replace(present, scheme=s, per_row=r, pinned=True, reason=_REASON) for s, r in rungs)]
+    return [
+        present,
+        *(replace(present, scheme=s, per_row=r, origin=Origin.COMPILER, reason=_REASON) for s, r in rungs),
+    ]
 
 
 def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:

@@ -9,6 +9,7 @@ from torch.jit import ScriptModule
 
 from ..observers.merging import load_merged, merged_state
 from ..passes.calibration.attach import GAUGES
+from ..passes.calibration.observe import setup_of
 from ..passes.calibration.recorders import SCOPE
 from ..passes.errors import CalibrationError, ModelError
 from ..passes.program import manifest
@@ -35,23 +36,20 @@ def check_distributed() -> None:
 
 
 def _record(model: ScriptModule) -> _Record:
-    if not isinstance(model, ScriptModule) or (content := manifest.read(model)).get("stage") != "prepared":
+    if manifest.stage_of(model) is not manifest.Stage.PREPARED:
         raise ModelError("Only prepared models can be merged. Make one with jitquant.prepare.")
     state = model.state_dict()
-    return content, {k: v for k, v in state.items() if k.startswith(f"{SCOPE}.") and ".initial." not in k}
+    return setup_of(model), {
+        k: v for k, v in state.items() if k.startswith(f"{SCOPE}.") and ".initial." not in k
+    }
 
 
 def _merge(prepared: ScriptModule, records: Iterable[_Record]) -> None:
-    (content, state), *others = records
-    for other_content, other_state in others:
-        if _without_gauges(other_content) != _without_gauges(content):
+    (setup, state), *others = records
+    for other_setup, other_state in others:
+        if other_setup != setup:
             raise CalibrationError("These models differ, or were prepared with different settings.")
         ours = {key: value for key, value in state.items() if key in other_state or GAUGES not in key}
         theirs = {key: value for key, value in other_state.items() if key in state or GAUGES not in key}
         state = {**state, **merged_state(ours, theirs)}
     load_merged(prepared, state)
-
-
-def _without_gauges(content: dict[str, Any]) -> dict[str, Any]:
-    """A model that an earlier release prepared has none, and merges with one that has."""
-    return {key: value for key, value in content.items() if key != "gauges"}

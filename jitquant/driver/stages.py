@@ -25,7 +25,7 @@ def simplify(
     swaps: Sequence[Swap] = (),
 ) -> Program:
     """With ``carry``, attributes are kept for a later step to preserve."""
-    if manifest.read(model).get("stage") == "prepared":
+    if manifest.stage_of(model) is manifest.Stage.PREPARED:
         raise ModelError("This model has observers already. Calibrate it, then pass it to convert_jit.")
     program = flatten(model, preserved, [swap.path for swap in swaps])
     steps.install(program, swaps)

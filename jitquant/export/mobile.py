@@ -92,10 +92,10 @@ def check_target(target: str | None) -> None:
 
 def _cleaned(model: ScriptModule, methods: Iterable[str] | None, trials: Sequence[Call]) -> Program:
     """The chosen methods, flat and frozen, with batch norms folded and dropout gone."""
-    stage = manifest.read(model).get("stage")
-    if stage == "prepared":
+    stage = manifest.stage_of(model)
+    if stage is manifest.Stage.PREPARED:
         raise ModelError("This model still has observers. Pass it through convert_jit first.")
-    program = flatten(model, [manifest.ATTRIBUTE] if stage == "quantized" else [])
+    program = flatten(model, [manifest.ATTRIBUTE] if stage is manifest.Stage.QUANTIZED else [])
     kept = list(program.methods if methods is None else methods)
     for name in kept:
         signature_of(model, name)

@@ -92,7 +92,7 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
         raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
     if not quantized_weights(program):
-        if manifest.read(model).get("stage") != "quantized":
+        if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
         warnings.warn(
             "Quantizing left every layer in float, so the ONNX file is all float too. explain says why; "

@@ -24,7 +24,10 @@ def prepare_qat_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = F
     """
     stages.check_is_compiled(model)
     rules = as_rules(qconfig_dict)
-    if has_fake_quantizers(model) or manifest.read(model).get("stage") in ("prepared", "quantized"):
+    if has_fake_quantizers(model) or manifest.stage_of(model) in (
+        manifest.Stage.PREPARED,
+        manifest.Stage.QUANTIZED,
+    ):
         raise ModelError("This model is prepared or quantized already. Start from the float model.")
     program = trainable(model)
     deployed = program.copy()

@@ -129,8 +129,8 @@ def compare(
     """
     pair = [models.private_copy(models.compiled(model)) for model in (float_model, quantized)]
     original, result = pair
-    stages = [manifest.read(model).get("stage") for model in pair]
-    if stages[0] == "quantized" and stages[1] != "quantized":
+    stages = [manifest.stage_of(model) for model in pair]
+    if stages[0] is manifest.Stage.QUANTIZED and stages[1] is not manifest.Stage.QUANTIZED:
         raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
     sizes = len(models.archive_of(original)), len(models.archive_of(result))
     meter, first_meter, count = OutputMeter(), OutputMeter(), 0
@@ -152,7 +152,7 @@ def compare(
 
     notes = [f"{o.name} changed its shape on {o.reshaped} sample(s)." for o in meter.outputs() if o.reshaped]
     measured: list[Layer] = []
-    if layers and stages[1] != "quantized":
+    if layers and stages[1] is not manifest.Stage.QUANTIZED:
         notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")
     elif layers:
         source = models.compiled(float_model)
@@ -168,7 +168,7 @@ def compare(
         threads=torch.get_num_threads(),
         layers=tuple(measured),
         notes=tuple(notes),
-        explanation=explain(result) if stages[1] == "quantized" else None,
+        explanation=explain(result) if stages[1] is manifest.Stage.QUANTIZED else None,
         latency_by_shape=tuple(timed),
     )
 

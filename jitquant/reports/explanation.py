@@ -77,7 +77,7 @@ def explain(model: models.Model, calibration: Calibration | None = None, **optio
     ``quantize``, which takes the same calibration data and options.
     """
     module = models.compiled(model)
-    if manifest.read(module).get("stage") == "quantized":
+    if manifest.stage_of(module) is manifest.Stage.QUANTIZED:
         if calibration is not None or options.keys() - {"progress"}:
             raise ConfigError(
                 "This model is quantized already, so data and options cannot change its plan. Leave them "

@@ -6,17 +6,18 @@ from torch.jit import ScriptModule
 
 from ..passes.errors import ModelError
 from ..passes.program import manifest
+from ..passes.quant import stored
 from ..passes.quant.plan import Plan
 from ..passes.quant.request import Scheme
 
 
 def plan_of(model: ScriptModule) -> Plan:
-    content = manifest.read(model)
-    if content.get("stage") == "float":
+    stage = manifest.stage_of(model)
+    if stage is manifest.Stage.FLOAT:
         return Plan()
-    if content.get("stage") != "quantized":
+    if stage is not manifest.Stage.QUANTIZED:
         raise ModelError("This model was not quantized by jitquant, so it carries no plan.")
-    return Plan.from_json(content["plan"])
+    return stored.read_plan(manifest.read(model)["plan"])
 
 
 def summarize(plan: Plan) -> list[str]:

@@ -23,12 +23,14 @@ from ..ops import channel_axes, kinds, table
 from ..ops.channel_axes import layer_axis
 from ..program import Program
 from ..quant.evidence import operand_key, result_key
-from ..quant.request import Request, Scheme
+from ..quant.request import Origin, Request, Scheme
 from . import factors
 
 _POINTWISE = kinds.aten("relu leaky_relu contiguous")
 _OVER_IMAGES = kinds.POOLS | kinds.UPSAMPLES
-_SMOOTHING = Request(Scheme.FLOAT, pinned=True, reason="it smooths the input of the linear layers after it")
+_SMOOTHING = Request(
+    Scheme.FLOAT, origin=Origin.COMPILER, reason="it smooths the input of the linear layers after it"
+)
 
 
 @dataclass

@@ -15,7 +15,7 @@ import json
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from ..ops.entry import results
 from ..planning.planner import make_plan
 from ..program import Program, custom_calls, manifest
 from ..program.flatten import flatten
+from ..quant import stored
 from ..quant.evidence import Evidence, Observation, op_of, operand_key, result_key
 from ..quant.plan import Plan
 from ..quant.request import Request, Scheme
@@ -39,7 +40,8 @@ from .attach import attach_profilers, read_profilers
 from .recorders import SCOPE, call_module, script
 
 _LEDGER = f"{SCOPE}.ledger"
-_OBSERVER_FIELDS = ("activation", "weight")
+# The parts of a manifest on which two shards must agree. Gauges are not: the first release had none.
+_SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
 
 
 def insert_observers(program: Program) -> bool:
@@ -64,7 +66,7 @@ def insert_observers(program: Program) -> bool:
     content |= attach_profilers(program, plan)
     _write_ledger(program, nodes)
     content["probes"] = _attach_probes(program, plan)
-    program.state[manifest.ATTRIBUTE] = Slot(manifest.encode("prepared", **content), types.STR)
+    program.state[manifest.ATTRIBUTE] = Slot(manifest.encode(manifest.Stage.PREPARED, **content), types.STR)
     program.carried |= {path for path in program.state if path.startswith(SCOPE)}
     return True
 
@@ -84,18 +86,17 @@ def _store_requests(program: Program, nodes: list[Node]) -> dict[str, Any]:
     observers: dict[int, str] = {}
     requests: dict[str, int] = {}
 
-    def store(request: Request) -> int:
-        settings = {field.name: getattr(request, field.name) for field in fields(request)}
-        for name in _OBSERVER_FIELDS:
-            if (observer := settings[name]) is not None:
-                path = observers.setdefault(id(observer), f"{SCOPE}.observers.{len(observers)}")
-                program.state[path], settings[name] = Slot.of_module(observer), path
-        return requests.setdefault(json.dumps(settings), len(requests))
+    def keep(observer: torch.jit.ScriptModule) -> str:
+        path = observers.setdefault(id(observer), f"{SCOPE}.observers.{len(observers)}")
+        program.state[path] = Slot.of_module(observer)
+        return path
 
-    ops = [
-        [n.name, n.kind, n.path, n.origin, n.rank, store(r) if (r := program.requests.get(n.name)) else None]
-        for n in nodes
-    ]
+    def number_of(request: Request | None) -> int | None:
+        if request is None:
+            return None
+        return requests.setdefault(json.dumps(stored.write_request(request, keep)), len(requests))
+
+    ops = [[n.name, n.kind, n.path, n.origin, n.rank, number_of(program.requests.get(n.name))] for n in nodes]
     return {"ops": ops, "requests": [json.loads(text) for text in requests]}
 
 
@@ -145,10 +146,18 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
     return by_key
 
 
+def setup_of(prepared: torch.jit.ScriptModule) -> dict[str, Any]:
+    """What a prepared model records, and for which requests. Models with equal setups can be merged."""
+    content = manifest.read(prepared)
+    requests = [stored.read_request(row, observer_at=str) for row in content["requests"]]
+    ops = [(*op[:5], None if op[5] is None else requests[op[5]]) for op in content["ops"]]
+    return {"ops": ops} | {part: content.get(part) or None for part in _SETUP}
+
+
 def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = ()) -> Program:
     """The float program of a prepared model, with its requests and its evidence."""
     content = manifest.read(prepared)
-    if content.get("stage") != "prepared":
+    if manifest.stage_of(prepared) is not manifest.Stage.PREPARED:
         raise ModelError("This model has no observers. Pass it through prepare_jit first.")
     if folded := [name for name in preserved if name in content["folded"]]:
         warnings.warn(
@@ -182,18 +191,13 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
 
 
 def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, Any]) -> None:
-    requests = [
-        Request(
-            **{**row, "scheme": Scheme(row["scheme"]), **{f: modules.get(row[f]) for f in _OBSERVER_FIELDS}}
-        )
-        for row in content["requests"]
-    ]
+    requests = [stored.read_request(row, modules.__getitem__) for row in content["requests"]]
     for node in program.walk():
         node.name = node.origin = ""
     for call in program.walk():
         receiver = call.inputs[0].node.attrs.get("path", "") if call.kind == "prim::CallMethod" else ""
         if receiver == _LEDGER:
-            name, kind, path, origin, rank, request = content["ops"][constant(call.inputs[1])]
+            name, kind, path, origin, rank, request = content["ops"][constant(call.inputs[1])][:6]
             node = call.inputs[2].node
             node = node.inputs[0].node if node.kind == "prim::ListUnpack" else node
             if kind == custom_calls.KIND:

@@ -1,19 +1,21 @@
 """What a module that we built says about itself: a versioned JSON string in one attribute.
 
-A saved graph keeps no module paths and no custom node attributes, so they travel here. The stage
-is ``float`` (it has ``paths``), ``prepared`` (see ``transforms.observe``) or ``quantized`` (``plan``).
+A saved graph keeps no module paths and no custom node attributes, so they travel here.
+``quant.stored`` has the fields of requests and plans.
 """
 
 from __future__ import annotations
 
 import json
 from collections import defaultdict
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..errors import ModelError
 from ..ir import Node
+from ..quant import stored
 
 if TYPE_CHECKING:
     from .program import Program
@@ -22,8 +24,16 @@ ATTRIBUTE = "_jitquant_manifest"
 FORMAT = 1
 
 
-def encode(stage: str, **content: Any) -> str:
-    return json.dumps({"format": FORMAT, "stage": stage, **content}, separators=(",", ":"))
+class Stage(str, Enum):
+    """What a module is. Its manifest then has ``paths``, what ``insert_observers`` notes, or a ``plan``."""
+
+    FLOAT = "float"
+    PREPARED = "prepared"
+    QUANTIZED = "quantized"
+
+
+def encode(stage: Stage, **content: Any) -> str:
+    return json.dumps({"format": FORMAT, "stage": stage.value, **content}, separators=(",", ":"))
 
 
 def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
@@ -37,16 +47,22 @@ def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
     return content
 
 
+def stage_of(model: object) -> Stage | None:
+    """The model's stage, or None if it is not a module of ours."""
+    stage = read(model).get("stage") if isinstance(model, torch.jit.ScriptModule) else None
+    return None if stage is None else Stage(stage)
+
+
 def describe(program: Program) -> str:
     if program.plan.decisions:
-        return encode("quantized", plan=program.plan.to_json())
+        return encode(Stage.QUANTIZED, plan=stored.write_plan(program.plan))
     paths = {key: [node.path for node in nodes] for key, nodes in _ops_by_kind(program).items()}
-    return encode("float", paths=paths, classes=program.module_classes)
+    return encode(Stage.FLOAT, paths=paths, classes=program.module_classes)
 
 
 def restore_paths(program: Program, content: dict[str, Any]) -> None:
     """Give the ops of a re-read float module their paths back. Saving keeps the order of ops."""
-    if content.get("stage") == "float":
+    if content.get("stage") == Stage.FLOAT:
         for key, nodes in _ops_by_kind(program).items():
             if len(paths := content["paths"].get(key, ())) == len(nodes):
                 for node, path in zip(nodes, paths, strict=True):

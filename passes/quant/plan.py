@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from .qparams import Channels, QParams
+from .qparams import QParams
 from .request import Scheme
 
 
@@ -47,16 +46,6 @@ class Site:
     qparams: QParams
     dtype: str = "float32"
 
-    def to_row(self) -> list[Any]:
-        qparams = self.qparams
-        return [qparams.scale, qparams.zero_point, qparams.top, self.dtype, *(qparams.channels or ())]
-
-    @classmethod
-    def from_row(cls, row: list[Any]) -> Site:
-        scale, zero_point, top, dtype, *rest = row
-        channels = Channels(rest[0], tuple(rest[1]), tuple(rest[2])) if rest else None
-        return cls(QParams(scale, zero_point, top, channels=channels), dtype)
-
 
 @dataclass
 class Plan:
@@ -82,22 +71,3 @@ class Plan:
         """The share of ``macs`` or of ``weight_bytes`` that is not left in float."""
         total = sum(getattr(d, measure) for d in self.decisions.values())
         return sum(getattr(d, measure) for d in self.quantized()) / total if total else None
-
-    def to_json(self) -> dict[str, Any]:
-        """Decisions are rows under ``columns``, and a site is [scale, zero point, top, dtype, *channels]."""
-        columns = list(Decision.__dataclass_fields__)
-        return {
-            "target": self.target,
-            "oldest_torch": self.oldest_torch,
-            "columns": columns,
-            "decisions": [[getattr(d, column) for column in columns] for d in self.decisions.values()],
-            "sites": {key: site.to_row() for key, site in self.sites.items()},
-        }
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Plan:
-        rows = [dict(zip(content["columns"], row, strict=True)) for row in content["decisions"]]
-        decisions = [Decision(**{**row, "scheme": Scheme(row["scheme"])}) for row in rows]
-        sites = {key: Site.from_row(row) for key, row in content["sites"].items()}
-        by_name = {decision.name: decision for decision in decisions}
-        return cls(content["target"], by_name, sites, content.get("oldest_torch", ""))

@@ -17,13 +17,24 @@ class Scheme(str, Enum):
         return self.value
 
 
+class Origin(Enum):
+    """Who chose a request's scheme, and so what the compiler may still change."""
+
+    # Nobody yet: the passes that choose schemes may pick another.
+    AUTOMATIC = "automatic"
+    # A pass or the accuracy budget, for good.
+    COMPILER = "compiler"
+    # The user, by name. The compiler still picks the scales.
+    RULE = "rule"
+    # The user's observers, or training. It is carried out as given, with no tricks.
+    QCONFIG = "qconfig"
+
+
 @dataclass(frozen=True)
 class Request:
     """``activation`` and ``weight`` are scripted observers, copied for each tensor that they watch.
 
-    A request with a ``weight`` observer is literal: it is carried out as a qconfig would be, with
-    no tricks. Without one the compiler picks weight scales, and skips what would gain nothing.
-    It may also choose another scheme, unless the request is ``pinned``. ``reduce_range`` and
+    Without a ``weight`` observer the compiler picks weight scales. ``reduce_range`` and
     ``per_row`` are for dynamic ops, ``bits`` is for embeddings, and ``reason`` goes into the plan.
     """
 
@@ -33,13 +44,17 @@ class Request:
     reduce_range: bool = False
     per_row: bool = False
     bits: int = 8
-    pinned: bool = False
+    origin: Origin = Origin.AUTOMATIC
     reason: str = ""
 
     @property
     def literal(self) -> bool:
-        return self.weight is not None
+        return self.origin is Origin.QCONFIG
+
+    @property
+    def pinned(self) -> bool:
+        return self.origin in (Origin.COMPILER, Origin.RULE)
 
     @property
     def is_automatic(self) -> bool:
-        return not (self.literal or self.pinned)
+        return self.origin is Origin.AUTOMATIC

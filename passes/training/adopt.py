@@ -24,7 +24,7 @@ from ..program.runner import run
 from ..quant.evidence import Evidence, Observation, Run, operand_key, result_key
 from ..quant.plan import Decision, Plan
 from ..quant.qparams import LEVELS, QParams
-from ..quant.request import Request, Scheme
+from ..quant.request import Origin, Request, Scheme
 from .grids import KEEPS_GRID, PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
 from .torch_idioms import LAYERS
@@ -81,18 +81,17 @@ def _stand_in(rounding: Node, grid: Grid) -> Node:
 
 
 def _request(program: Program, learned: LearnedWeights) -> None:
-    no_weight = script(Learned(torch.ones(1), torch.zeros(1)))
     for name, node in program.named_nodes().items():
         if (entry := table.lookup(node)) is None:
             continue
         if not entry.weights:
-            program.requests[name] = Request(Scheme.STATIC, weight=no_weight)
+            program.requests[name] = Request(Scheme.STATIC, origin=Origin.QCONFIG)
         elif node.kind not in LAYERS or node.const("weight") is ...:
             program.requests[name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
         elif isinstance(observer := learned.observer(node, target_of(program)), str):
             program.requests[name] = Request(Scheme.FLOAT, reason=observer)
         else:
-            program.requests[name] = Request(Scheme.STATIC, weight=script(observer))
+            program.requests[name] = Request(Scheme.STATIC, weight=script(observer), origin=Origin.QCONFIG)
 
 
 def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:

@@ -45,7 +45,7 @@ def is_fake_quantizer(module: object) -> bool:
 
 def has_fake_quantizers(model: torch.nn.Module) -> bool:
     """Those in a model that was prepared for calibration, or is quantized, do not count."""
-    is_float = not isinstance(model, ScriptModule) or manifest.read(model).get("stage") in (None, "float")
+    is_float = manifest.stage_of(model) in (None, manifest.Stage.FLOAT)
     return is_float and any(map(is_fake_quantizer, model.modules()))
 
 

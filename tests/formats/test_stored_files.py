@@ -1,8 +1,13 @@
 """Files in each format that a release wrote. They are never regenerated: a new format adds new ones."""
 
+import json
+import pickle
 from pathlib import Path
 
+import pytest
 import torch
+from formats.custom_layers import CLASSES
+from support import feed, needs_engine
 
 import jitquant
 from jitquant.reports.summary import plan_of
@@ -43,3 +48,50 @@ def test_a_shard_of_format_1_merges_with_a_new_one():
         jitquant.calibrate(shards[1], SAMPLES)
         jitquant.merge_calibration(*shards[::order])
         assert_is_quantized(jitquant.quantize(shards[::order][0], cost_model=False))
+
+
+@needs_engine("x86")
+def test_a_prepared_model_of_format_1_with_a_custom_module_converts():
+    prepared = torch.jit.load(HERE / "prepared-custom.1.pt")
+    result = jitquant.convert_jit(prepared, custom_modules=CLASSES)
+    assert "Quantized" in [module.original_name for module in result.modules()]
+    assert_sqnr(prepared(SAMPLES[0]), result(SAMPLES[0]), 25)
+
+
+def test_a_pickled_qconfig_of_the_first_release_loads():
+    qconfig = pickle.loads((HERE / "qconfig.1.pickle").read_bytes())
+    assert qconfig.activation().reduce_range
+    assert_is_quantized(
+        jitquant.quantize_jit(torch.jit.load(HERE / "float.pt"), {"": qconfig}, feed, [SAMPLES])
+    )
+
+
+def edited(name, edit):
+    model = torch.jit.load(HERE / name)
+    content = json.loads(model._jitquant_manifest)
+    edit(content)
+    model._jitquant_manifest = json.dumps(content)
+    return model
+
+
+def test_shards_are_compared_by_what_their_manifests_mean():
+    def respell(content):
+        content["later"] = 1
+        for request in content["requests"]:
+            request["later"] = 1
+            del request["per_row"], request["reason"]
+
+    prepared = edited("prepared.1.pt", respell)
+    jitquant.merge_calibration(prepared, torch.jit.load(HERE / "prepared.1.pt"))
+    assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
+    other = edited("prepared.1.pt", lambda content: content["requests"][0].update(per_row=True))
+    with pytest.raises(jitquant.CalibrationError, match="different settings"):
+        jitquant.merge_calibration(prepared, other)
+
+
+def test_a_plan_may_have_unknown_columns_and_lack_optional_ones():
+    def respell(content):
+        columns = content["plan"]["columns"]
+        columns[columns.index("rescaled")] = "later"
+
+    assert plan_of(edited("quantized.1.pt", respell)) == plan_of(torch.jit.load(HERE / "quantized.1.pt"))

@@ -19,7 +19,7 @@ from ...ir.data import identity
 from ...ops import kinds, table
 from ...program import Program
 from ...quant.evidence import result_key
-from ...quant.request import Request, Scheme
+from ...quant.request import Origin, Request, Scheme
 
 _PRODUCTS = kinds.aten("matmul bmm scaled_dot_product_attention")
 _VIEWS = kinds.aten("view reshape transpose permute")
@@ -76,7 +76,9 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
     merged.inherit(first)
     program.evidence.widen(first.name, sum(map(len, weights)))
     program.evidence.observations.pop(result_key(first.name), None)
-    part_of = Request(Scheme.FLOAT, reason=f"it is computed as a part of {first.name}", pinned=True)
+    part_of = Request(
+        Scheme.FLOAT, reason=f"it is computed as a part of {first.name}", origin=Origin.COMPILER
+    )
     start = 0
     for node, weight in zip(group, weights, strict=True):
         build = Builder(node)

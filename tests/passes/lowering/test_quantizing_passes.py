@@ -12,6 +12,7 @@ from jitquant.config import as_rules, requests
 from jitquant.passes.calibration.observe import read_observers
 from jitquant.passes.measure.shadow import read_meter
 from jitquant.passes.pipelines import REFERENCE, SIMPLIFY
+from jitquant.passes.quant import stored
 from jitquant.passes.targets import registry
 
 pytestmark = needs_engine("fbgemm")
@@ -93,7 +94,7 @@ head:linear  static
 sin          float (aten::sin has no 8-bit form)""",
     )
     assert [d.macs for d in plan.decisions.values() if d.macs] == [2 * 2 * 16 * 18, 2 * 3 * 8]
-    assert type(plan).from_json(plan.to_json()) == plan
+    assert stored.read_plan(stored.write_plan(plan)) == plan
 
 
 def test_quantize_weights(model):

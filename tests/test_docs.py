@@ -1,5 +1,6 @@
 """The examples in the docs run."""
 
+import inspect
 import re
 import shlex
 
@@ -25,12 +26,15 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_examples(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", [1, 2])
+def test_python_examples(page, seed, tmp_path, monkeypatch):
+    # A reader sets no seed, so an example must not rest on a lucky one.
+    torch.manual_seed(seed)
     # TorchScript reads source from a file. Each line keeps its number, so a failure points into the page.
     source = ""
     for block in blocks(page, "python"):
         source += "\n" * (block.string.count("\n", 0, block.start(1)) - source.count("\n")) + block[1]
-    name = f"{page.stem.replace('-', '_')}_page"
+    name = f"{page.stem.replace('-', '_')}_page_{seed}"
     (tmp_path / f"{name}.py").write_text(source, "utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -57,14 +61,28 @@ def test_commands(tmp_path, monkeypatch):
         assert cli.main(shlex.split(line)[1:]) == 0, line
 
 
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     broken = [
         f"{page.name}: {link}"
         for page in PAGES
-        for link in re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text("utf-8"))
-        if not (page.parent / link).exists()
+        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", page.read_text("utf-8"))
+        if not leads_somewhere(page, link)
     ]
     assert not broken
+
+
+def test_the_api_page_names_each_argument_of_quantize():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in inspect.signature(jitquant.quantize).parameters if f"`{name}`" not in page] == []
 
 
 def test_the_api_page_names_everything_public():

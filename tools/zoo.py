@@ -1,6 +1,6 @@
 """Quantizes real architectures, and runs each result in a process that has not imported jitquant.
 
-It prints the table of docs/models.md, and fails if any model does, or is far from its float form.
+It prints the zoo's table in docs/benchmarks.md, and fails if any model does, or is far from its float form.
 """
 
 import argparse

@@ -6,11 +6,13 @@ Registrations last for the process. Registering a name of your own again replace
 from collections.abc import Callable, Sequence
 
 from .passes import PASSES, Program
+from .passes.backend.costs import Costs
 from .passes.backend.fused_kernels import with_fusion
+from .passes.backend.library import Library
 from .passes.backend.match import Match
 from .passes.backend.target import Emitter, Kernel, Target, Trap
 from .passes.errors import ConfigError
-from .passes.ir import Builder, signatures
+from .passes.ir import Builder, namespaces, signatures
 from .passes.ops import table
 from .passes.ops.entry import Op, Worth, shared
 from .passes.program import runner
@@ -20,7 +22,9 @@ from .passes.targets import registry
 
 __all__ = [
     "Builder",
+    "Costs",
     "Kernel",
+    "Library",
     "Match",
     "Op",
     "Program",
@@ -86,6 +90,11 @@ def register_target(target: Target) -> None:
     """Make ``quantize(target=target.name)`` use this target."""
     if target.name in _OWN_TARGETS:
         raise ConfigError(f"There is a target {target.name!r} already. Give yours another name.")
+    reserved = {*namespaces.TORCH, namespaces.PLACEHOLDERS}
+    if isinstance(target.namespaces, str) or not all(map(str.isidentifier, target.namespaces)):
+        raise ConfigError(f'namespaces is a tuple of names, such as ("mine",); got {target.namespaces!r}.')
+    if taken := reserved.intersection(target.namespaces):
+        raise ConfigError(f"The namespace {min(taken)} is not a target's to declare. List only your own.")
     registry.register(target)
 
 

@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 from .passes import Program, flatten, run
 from .passes.backend import refusals
 from .passes.errors import ModelError
-from .passes.ir import Constant, Node, show_block, types
+from .passes.ir import Constant, Node, namespaces, show_block, types
 from .passes.ir.graph import GET_STATE
 from .passes.ir.signatures import Argument
 from .passes.lowering import guard_gradients
@@ -35,7 +35,7 @@ def graph_text(model: ScriptModule | Program, method: str | None = None) -> str:
     hidden, so that new weights or new calibration data leave the text as it is.
     """
     program = _program(model, method)
-    has_levels = any(node.kind.startswith("onednn::") for node in program.walk())
+    has_levels = any(namespaces.is_declared(node.kind) for node in program.walk())
     for node in program.walk():
         _hide_computed_numbers(node, has_levels)
         _hide_holder(node)

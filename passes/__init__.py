@@ -8,5 +8,6 @@ from . import pipelines
 from .program import Program
 from .program.flatten import flatten
 from .program.runner import PASSES, Pass, register_pass, run, run_on_module
+from .targets import registry as registry  # It declares the built-in targets' namespaces.
 
 __all__ = ["PASSES", "Pass", "Program", "flatten", "pipelines", "register_pass", "run", "run_on_module"]

@@ -66,7 +66,11 @@ class Settings:
 
     def chosen_target(self) -> Target:
         oldest = None if self.oldest_torch is None else parse_version(self.oldest_torch)
-        return registry.find(self.target, Runtime(oldest, self.quantized_dtypes))
+        target = registry.find(self.target, Runtime(oldest, self.quantized_dtypes))
+        # A library that is missing should show before any time goes into calibration.
+        if target.library is not None:
+            target.library.load()
+        return target
 
     def options(self) -> Options:
         return Options(float(self.cost_model), frozenset(self.skip_passes), grams=self.effort == "high")

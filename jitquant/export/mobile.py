@@ -16,6 +16,7 @@ from ..passes import Program, flatten, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
 from ..passes.errors import ConfigError, ModelError, VerificationError
+from ..passes.ir import namespaces
 from ..passes.notices import quiet
 from ..passes.program import manifest
 from ..reports.outputs import OutputMeter
@@ -27,7 +28,7 @@ from .trials import trial_calls
 FORMATS = ("zip", "flatbuffer")
 
 _PHONE_TARGETS = ("qnnpack", "portable", "reference")
-_X86_ONLY = ("onednn::", "mkldnn", "fbgemm", "_fp16")
+_X86_ONLY = ("mkldnn", "fbgemm", "_fp16")
 _REMEDY = 'Quantize the float model again with target="qnnpack" (--target qnnpack), or "portable".'
 
 # Both sides run the same kernels. Only the folding of float layers may move a value.
@@ -104,7 +105,7 @@ def _cleaned(model: ScriptModule, methods: Iterable[str] | None, trials: Sequenc
     program.methods = {name: program.methods[name] for name in kept}
     run(program, pipelines.SIMPLIFY)
     for node in program.walk():
-        if any(part in node.kind for part in _X86_ONLY):
+        if namespaces.is_declared(node.kind) or any(part in node.kind for part in _X86_ONLY):
             raise ModelError(f"A phone cannot run {node.kind}. {_REMEDY}")
     return program
 

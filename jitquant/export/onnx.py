@@ -17,9 +17,11 @@ from ..passes import Program, flatten, pipelines, run
 from ..passes.bridge.onnx_log import without_onnx_log
 from ..passes.errors import ConfigError, JitquantWarning, ModelError, VerificationError
 from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
+from ..passes.ir import namespaces
 from ..passes.ir.data import tensors_in
 from ..passes.notices import quiet
 from ..passes.program import manifest
+from ..passes.quant import stored
 from ..reports.outputs import OutputMeter
 from ..runtime import models
 from ..runtime.calls import Call, Inputs, last_line, signature_of
@@ -88,9 +90,7 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     program = flatten(model)
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
-    kinds = {node.kind for node in program.walk()}
-    if any(kind.startswith(("quantized::", "onednn::", "aten::quantized_")) for kind in kinds):
-        raise ModelError(f"This model calls torch's own 8-bit kernels, which ONNX does not have. {_REMEDY}")
+    _refuse_kernels(model, program)
     if not quantized_weights(program):
         if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
@@ -106,6 +106,16 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
         program, lambda module: [models.run(module, call, "The model raised on a sample") for call in trials]
     )
     return program
+
+
+def _refuse_kernels(model: ScriptModule, program: Program) -> None:
+    # The plan also knows the kernels of a target that this process has not registered.
+    content = manifest.read(model)
+    decisions = stored.read_plan(content["plan"]).quantized() if "plan" in content else []
+    planned = {d.kernel for d in decisions if namespaces.of(d.kernel) != "aten"}
+    for kind in (node.kind for node in program.walk()):
+        if namespaces.is_kernel(kind) or kind.startswith("aten::quantized_") or kind in planned:
+            raise ModelError(f"This model calls 8-bit kernels, which ONNX does not have: {kind}. {_REMEDY}")
 
 
 def _fake_quantized(program: Program, activations: bool) -> ScriptModule:

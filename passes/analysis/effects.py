@@ -1,10 +1,8 @@
 """What a node does besides computing its results."""
 
-from ..ir import Node, Value, constant, types
+from ..ir import Node, Value, constant, namespaces, types
 from ..ir.graph import GET_STATE
 from ..ops import table
-
-_TRUSTED_NAMESPACES = ("aten::", "quantized::", "onednn::", "prim::")
 
 _PURE_PRIMITIVES = {GET_STATE} | {
     f"prim::{name}"
@@ -39,7 +37,7 @@ def is_opaque(node: Node) -> bool:
     if node.signature is None:
         return node.kind not in _PURE_PRIMITIVES and node.kind not in _PURE_WITHOUT_SCHEMA
     # Whoever gives an op an entry vouches for its schema.
-    return not node.kind.startswith(_TRUSTED_NAMESPACES) and table.lookup(node) is None
+    return not namespaces.is_trusted(node.kind) and table.lookup(node) is None
 
 
 def written_inputs(node: Node) -> list[Value]:

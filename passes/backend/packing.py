@@ -17,12 +17,12 @@ import torch
 from ..bridge import holders
 from ..bridge.assembler import Slot
 from ..errors import ConfigError
-from ..ir import Builder, Constant, Node, Value, signatures
+from ..ir import Builder, Constant, Node, Value, namespaces, signatures
 from ..ir.data import identity
 from ..program import Program
 from ..quant.weights import Weight
 
-PLACEHOLDER = "jitquant::packed"
+PLACEHOLDER = f"{namespaces.PLACEHOLDERS}::packed"
 
 _ENGINE_LOCK = threading.RLock()
 
@@ -62,12 +62,20 @@ def _select(engine: str) -> None:
         backends.engine = engine
 
 
+def _signature(op: str) -> signatures.Signature:
+    signature = signatures.find(op)
+    if signature is None:
+        raise ConfigError(f"Torch has no op {op}. A target's library must register the ops that it uses.")
+    return signature
+
+
 @dataclass
 class _Pack:
     op: str
     arguments: Sequence[Any]
     placeholders: list[Node]
     on_load: bool = False
+    unpack: str | None = None
 
 
 class Packer:
@@ -87,16 +95,26 @@ class Packer:
         return tensor
 
     def pack(
-        self, build: Builder, op: str, *arguments: Any, private_to: Hashable = None, on_load: bool = False
+        self,
+        build: Builder,
+        op: str,
+        *arguments: Any,
+        private_to: Hashable = None,
+        on_load: bool | None = None,
+        unpack: str | None = None,
     ) -> Value:
         """The result of the prepack ``op``. Users that differ in ``private_to`` get their own.
 
-        ``on_load`` is for a pack that torch cannot save.
+        With ``on_load`` the file holds the arguments, and loading it runs ``op``. That is for a pack that
+        torch cannot save or that suits only this CPU, and is the default for a target's own ops. The
+        arguments then stay in memory too, unless the op ``unpack`` can give them back from the pack.
         """
-        signature = signatures.find(op)
-        assert signature is not None
+        signature = _signature(op)
+        if unpack is not None and len(_signature(unpack).returns) != len(signature.arguments):
+            raise ConfigError(f"{unpack} must return each of the arguments of {op}.")
         pack = self._packs.setdefault((op, identity(arguments), private_to), _Pack(op, arguments, []))
-        pack.on_load |= on_load
+        pack.on_load |= namespaces.is_declared(op) if on_load is None else on_load
+        pack.unpack = pack.unpack or unpack
         pack.placeholders.append(build.node(PLACEHOLDER, [], [signature.returns[0].type]))
         return pack.placeholders[-1].output
 
@@ -120,7 +138,7 @@ class Packer:
         copies = Counter(identity(pack.arguments[0]) for pack in packs)
         for pack in packs:
             pack.placeholders = [node for node in pack.placeholders if not node.erased]
-            if pack.on_load or pack.op.startswith("onednn::") or copies[identity(pack.arguments[0])] > 1:
+            if pack.on_load or copies[identity(pack.arguments[0])] > 1:
                 self._hold(pack, program)
             else:
                 packed = holders.prepack(pack.op, pack.arguments)
@@ -129,7 +147,7 @@ class Packer:
 
     def _hold(self, pack: _Pack, program: Program) -> None:
         path = f"_packed.{len(program.state)}"
-        program.state[path] = slot = holders.packed_on_load(pack.op, pack.arguments)
+        program.state[path] = slot = holders.packed_on_load(pack.op, pack.arguments, pack.unpack)
         for node in pack.placeholders:
             build = Builder(node)
             holder = build.state(path, slot.type)

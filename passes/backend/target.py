@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value
 from ..quant.evidence import Run
+from ..quant.limits import WeightLimits
 from ..quant.qparams import QParams
 from ..quant.request import Request, Scheme
 from .costs import Costs
 from .deployment import Version
+from .library import Library
 
 if TYPE_CHECKING:
     from ..program import Program
@@ -64,15 +66,23 @@ class Kernel:
 
 @dataclass
 class Target:
-    """``engine`` is the torch engine that packs the weights, or None for the active one.
+    """A set of kernels, with all that the compiler must know to use them.
 
-    With ``symmetric_weights`` its kernels take no weight zero point but 0.
-
-    ``before_planning`` reshapes the float graph to suit the kernels, and ``after_lowering`` tidies up.
-    A target that ``saturates`` may run where pairs of products are summed in 16 bits. One that does
-    not hold levels in quint8 tensors gives its own ``conversions`` to them and from them.
-    ``call_time`` is a static layer's fixed cost in microseconds, and ``costs`` are the others.
-    Its kernels exist from ``oldest_torch`` on, and with ``quantized_dtypes`` they use quint8 or qint8.
+    Attributes:
+        engine: The torch engine that packs the weights, or None for the active one.
+        symmetric_weights: Its kernels take no weight zero point but 0.
+        saturates: It may run where pairs of products are summed in 16 bits.
+        lowers: False leaves the reference graph as it is.
+        call_time: A static layer's fixed cost in microseconds. ``costs`` has the others.
+        conversions: To levels and from them, for a target that does not hold levels in quint8 tensors.
+        before_planning: Passes that reshape the float graph to suit the kernels.
+        after_lowering: Passes that tidy up.
+        oldest_torch: The first version that can run its kernels.
+        quantized_dtypes: Its kernels use quint8 or qint8.
+        namespaces: Those of its own ops, whose schemas must declare all that they write or alias.
+        library: What registers those ops, unless torch has them.
+        bounds_pairs: Weights are rounded so that they could not saturate, even if this target does not.
+            That costs up to a bit, and keeps a result right under another engine or in ONNX.
     """
 
     name: str
@@ -88,3 +98,16 @@ class Target:
     costs: Costs = field(default_factory=Costs)
     oldest_torch: Version = (2, 1)
     quantized_dtypes: bool = True
+    namespaces: tuple[str, ...] = ()
+    library: Library | None = None
+    bounds_pairs: bool = True
+
+    def weight_limits(self, entry: str, scheme: Scheme) -> WeightLimits:
+        """What the kernel for an entry of the op table asks of its weights."""
+        kernel = self.kernels.get((entry, scheme))
+        return WeightLimits(
+            bounds_pairs=self.bounds_pairs or self.saturates,
+            saturates=self.saturates,
+            symmetric=self.symmetric_weights,
+            channel_scales=kernel is None or kernel.channel_scales,
+        )

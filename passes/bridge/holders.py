@@ -20,19 +20,13 @@ from .assembler import Slot
 
 _C: Any = torch._C
 
-_METHODS = (
-    """def __init__(self, state: {state}) -> None:
-        self.arguments = state
+_PACK = """def {name}(self, state: {state}) -> None:
+        {keep}
         self.packed = ops.{op}(*state)
-    """,
-    """def __getstate__(self) -> {state}:
-        return self.arguments
-    """,
-    """def __setstate__(self, state: {state}) -> None:
-        self.arguments = state
-        self.packed = ops.{op}(*state)
-    """,
-)
+"""
+_SAVE = """def __getstate__(self) -> {state}:
+        return {arguments}
+"""
 
 
 def prepack(op: str, arguments: Sequence[Any]) -> Any:
@@ -40,9 +34,12 @@ def prepack(op: str, arguments: Sequence[Any]) -> Any:
     return getattr(getattr(torch.ops, namespace), name)(*map(_own, arguments))
 
 
-def packed_on_load(op: str, arguments: Sequence[Any]) -> Slot:
-    """An object whose attribute ``packed`` is ``op(*arguments)``."""
-    return _restored(_holder_type(op), arguments)
+def packed_on_load(op: str, arguments: Sequence[Any], unpack: str | None = None) -> Slot:
+    """An object whose attribute ``packed`` is ``op(*arguments)``.
+
+    It keeps the arguments in order to save them, unless it has an op to ``unpack`` them with.
+    """
+    return _restored(_holder_type(op, unpack), arguments)
 
 
 def instance_of(cls: type, state: Sequence[Any]) -> Slot:
@@ -65,11 +62,21 @@ def _own(argument: Any) -> Any:
 
 
 @functools.cache
-def _holder_type(op: str) -> Any:
+def _holder_type(op: str, unpack: str | None) -> Any:
     signature = signatures.find(op)
     assert signature is not None
     state = f"Tuple[{', '.join(argument.type.annotation_str for argument in signature.arguments)}]"
-    sources = [method.format(op=op.replace("::", "."), state=state) for method in _METHODS]
+    keep, arguments = "self.arguments = state", "self.arguments"
+    if unpack is not None:
+        keep, arguments = "pass", f"ops.{unpack.replace('::', '.')}(self.packed)"
+        if len(signature.arguments) == 1:
+            arguments = f"({arguments},)"
+    pack = functools.partial(_PACK.format, state=state, keep=keep, op=op.replace("::", "."))
+    sources = [
+        pack(name="__init__"),
+        _SAVE.format(state=state, arguments=arguments),
+        pack(name="__setstate__"),
+    ]
     methods = [_C._parse_source_def(source.strip() + "\n") for source in sources]
     return _compile_class("Packed", methods, {"ops": torch.ops}.get)
 

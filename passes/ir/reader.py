@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ..notices import quiet
-from . import signatures, types
+from . import namespaces, signatures, types
 from .graph import Block, Constant, Node, Value, constant
 
 _C: Any = torch._C
 
-CALL_MODULE = "jitquant::call_module"
+CALL_MODULE = f"{namespaces.PLACEHOLDERS}::call_module"
 ARITHMETIC = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 
 

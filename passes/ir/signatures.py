@@ -1,6 +1,7 @@
 """Operator schemas, as plain data."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,20 @@ def of_schema(schema: Any, skip: int = 0) -> Signature:
     return Signature(schema.name, schema.overload_name, arguments, tuple(map(_argument, schema.returns)))
 
 
-@functools.cache
+def _cache_hits(search: Callable[[str], Signature | None]) -> Callable[[str], Signature | None]:
+    """``search``, with a cache of what it finds. What is missing now may come with a library later."""
+    found: dict[str, Signature] = {}
+
+    @functools.wraps(search)
+    def cached(key: str) -> Signature | None:
+        if key not in found and (signature := search(key)) is not None:
+            found[key] = signature
+        return found.get(key)
+
+    return cached
+
+
+@_cache_hits
 def by_text(text: str) -> Signature | None:
     """The signature that prints as ``text``, which is all that a torch node tells Python."""
     kind = text.partition("(")[0].partition(".")[0]
@@ -69,7 +83,7 @@ def by_text(text: str) -> Signature | None:
     return None
 
 
-@functools.cache
+@_cache_hits
 def find(name: str) -> Signature | None:
     """The signature of ``namespace::op`` or ``namespace::op.overload``, if torch has one."""
     kind, _, overload = name.partition(".")

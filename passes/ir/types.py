@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from . import namespaces
+
 _C: Any = torch._C
 
 Type: TypeAlias = Any
@@ -101,9 +103,11 @@ def is_object(type_: Type) -> bool:
 
 
 def is_packed_weight(type_: Type) -> bool:
-    """Whether this is one of torch's immutable packed weights."""
-    packages = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
-    return bool(type_.kind() == "ClassType" and type_.qualified_name().startswith(packages))
+    """Whether this is an immutable packed weight: a C++ class of torch's kernels, or of a target's."""
+    if type_.kind() != "ClassType" or is_object(type_):
+        return False
+    namespace = type_.qualified_name().split(".")[-2]
+    return namespace == "rnn" or namespaces.is_kernel(namespace)
 
 
 def is_data(type_: Type) -> bool:

@@ -14,7 +14,7 @@ from ..analysis.tensors import TensorFacts
 from ..backend.match import Batches, Match, Operand
 from ..backend.packing import Packer, using_engine
 from ..backend.target import Conversion
-from ..ir import Builder, Node, Value
+from ..ir import Builder, Node, Value, namespaces
 from ..ops import table
 from ..ops.entry import results
 from ..planning.chains import is_unary
@@ -32,6 +32,8 @@ def lower(program: Program) -> bool:
     target = target_of(program)
     if not target.lowers or not program.plan.quantized():
         return False
+    if target.library is not None:
+        target.library.load()
     with using_engine(target.engine):
         lowering = _Lowering(program)
         for decision in program.plan.quantized():
@@ -92,9 +94,10 @@ class _Lowering:
             self.least_ranks[decision.name],
             self.features.get(head),
         )
-        emitted = target_of(program).kernels[entry.name, decision.scheme].emit(match)
+        kernel = target_of(program).kernels[entry.name, decision.scheme]
+        emitted = kernel.emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
-        decision.kernel = _main_kernel(before, anchor)
+        decision.kernel = _main_kernel(before, anchor, kernel.label)
         self.rewire(group, values, decision)
 
     def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:
@@ -132,12 +135,14 @@ def _levels(rounded: Value) -> Value:
     return rounded.node.inputs[0]
 
 
-def _main_kernel(before: Node, anchor: Node) -> str:
-    """The most specific of the ops emitted between two nodes."""
+def _main_kernel(before: Node, anchor: Node, label: str) -> str:
+    """The most specific of the ops emitted between two nodes. Of a target's own, ``label`` picks one."""
     kinds = []
     while (before := before.next) is not anchor:
         kinds += [node.kind for node in (before, *(n for block in before.blocks for n in block.walk()))]
-    ops = [kind for kind in kinds if not kind.startswith(("prim::", "jitquant::"))]
+    if label in kinds and namespaces.is_declared(label):
+        return label
+    ops = [kind for kind in kinds if namespaces.of(kind) not in ("prim", namespaces.PLACEHOLDERS)]
     special = [kind for kind in ops if not kind.startswith("aten::") or "quantized_" in kind]
     return next(iter(special), anchor.kind if anchor.kind in ops or not ops else ops[-1])
 

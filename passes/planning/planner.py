@@ -14,7 +14,7 @@ from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..backend.deployment import show_version
 from ..backend.target import Candidate, Kernel, Target
-from ..ir import Block, Constant, Node, Value
+from ..ir import Block, Constant, Node, Value, namespaces
 from ..ops import table, work
 from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
@@ -353,7 +353,7 @@ def _operand_keys(value: Value) -> Iterator[str]:
 
 
 def _no_entry(node: Node) -> str:
-    if node.kind.startswith(("quantized::", "onednn::")) or "quantize" in node.kind:
+    if namespaces.is_kernel(node.kind) or "quantize" in node.kind:
         return "it belongs to an earlier quantization"
     if effects.written_inputs(node):
         return "it writes to memory that other values can see"

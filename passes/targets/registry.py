@@ -10,6 +10,7 @@ from ..backend.packing import active_engine as active_engine
 from ..backend.reference_target import REFERENCE
 from ..backend.target import Kernel, Target
 from ..errors import ConfigError
+from ..ir import namespaces
 from ..program import custom_calls
 from ..quant.request import Scheme
 from . import server
@@ -30,6 +31,8 @@ _FACTORIES: dict[str, Callable[[Runtime], Target]] = {
     "reference": _always(REFERENCE),
 }
 _AMENDMENTS: dict[str, list[tuple[tuple[str, Scheme], Callable[[Any], Kernel]]]] = {}
+
+namespaces.declare(server.NAMESPACES)
 
 
 def names() -> list[str]:
@@ -60,8 +63,8 @@ def _best_for(runtime: Runtime) -> str:
 def _check(target: Target, runtime: Runtime) -> None:
     if target.quantized_dtypes and not runtime.quantized_dtypes:
         raise ConfigError(
-            f"The {target.name} target is built on torch's quantized dtypes. Only the server target "
-            "can do with quantized_dtypes=False."
+            f"The {target.name} target is built on torch's quantized dtypes. Only the server target, "
+            "or one of your own, can do with quantized_dtypes=False."
         )
     if not runtime.has(target.oldest_torch):
         raise ConfigError(
@@ -71,6 +74,7 @@ def _check(target: Target, runtime: Runtime) -> None:
 
 
 def register(target: Target) -> None:
+    namespaces.declare(target.namespaces)
     _FACTORIES[target.name] = _always(target)
     _AMENDMENTS.pop(target.name, None)
 

@@ -4,7 +4,7 @@ This undoes ``functionalize`` once lowering is done, and so applies to more than
 """
 
 from ...analysis import effects
-from ...ir import Constant, Node, Value, signatures
+from ...ir import Constant, Node, Value, namespaces, signatures
 from ...ops import kinds
 from ...program import Program
 
@@ -34,7 +34,7 @@ def _is_spare(value: Value, user: Node) -> bool:
         and value.node.block is user.block
     ):
         user = value.node
-        if user.kind.startswith("onednn::") or (user.kind == _FUSED and value.node.block.owner):
+        if _is_own_kernel(user) or (user.kind == _FUSED and value.node.block.owner):
             return True
         if user.kind == "prim::If" and len(user.outputs) == 1:
             return all(_is_spare(block.results[0], block.end) for block in user.blocks)
@@ -43,3 +43,10 @@ def _is_spare(value: Value, user: Node) -> bool:
             return False
         value = written[0] if written else user.inputs[0]
     return False
+
+
+def _is_own_kernel(node: Node) -> bool:
+    """Whether the node is one of a target's own ops, and gives no mere view of an input."""
+    if node.signature is None or not namespaces.is_declared(node.kind):
+        return False
+    return all(result.written or not result.aliased for result in node.signature.returns)

@@ -22,6 +22,7 @@ from ..rewrites.trim_traces import trim_traces
 from . import convolution, levels, linear, matmul, movement, onednn, residuals
 
 OLDEST_TORCH = (2, 7)
+NAMESPACES = ("onednn",)
 
 _BORROWED = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
 
@@ -61,6 +62,7 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         ],
         conversions=(levels.quantize, levels.dequantize),
         costs=Costs(slow_path=onednn_slow_path),
+        namespaces=NAMESPACES,
         oldest_torch=oldest,
         quantized_dtypes=runtime.quantized_dtypes,
     )

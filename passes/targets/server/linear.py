@@ -43,7 +43,7 @@ def _static(onednn: OneDNN, match: Match) -> Value:
 def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
     """Only oneDNN's matmul has GELU as a post-op."""
     build, matrix = match.build, parts_of(match)[0]
-    weight = match.packer.pack(build, "onednn::qlinear_prepack", matrix, None)
+    weight = match.packer.pack(build, "onednn::qlinear_prepack", matrix, None, on_load=True)
     layer = (weight, filter_.gain.float(), torch.zeros(len(matrix), dtype=torch.int64), filter_.bias.float())
     rounding = (*match.output_args, None) if match.output else (1.0, 0, torch.float32)
     flat = build.inline(_as_matrix, match.x)

@@ -94,7 +94,7 @@ def packed(match: Match, x: Value, filter_: Filter, typical_shape: list[int] | N
     if not packed_weights.may_change_layout(levels, filter_.groups):
         unit_scales = packer.once(("ones", len(levels)), lambda: torch.ones(len(levels)))
         arguments = (levels, unit_scales, 1.0, 0, *filter_.geometry, typical_shape)
-        return packer.pack(build, "onednn::qconv_prepack", *arguments)
+        return packer.pack(build, "onednn::qconv_prepack", *arguments, on_load=True)
     if filter_.is_pointwise:
         holder = packer.hold(build, packed_weights.Pointwise, levels, filter_.geometry)
         return build.attribute(holder, "packed", types.TENSOR)

@@ -1,0 +1,60 @@
+"""What a kernel asks of the levels and scales of its weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .qparams import LEVELS, SMALLEST_SCALE
+
+WEIGHT_LIMIT = 127
+# The most that two levels may sum to, if their products with 8-bit activations are to fit in 16 bits.
+PAIR_LIMIT = 128
+
+_INT16_MAX = 2**15 - 1
+
+
+@dataclass(frozen=True)
+class WeightLimits:
+    """``Target.weight_limits`` gives these, and all that rounds or checks weights reads them.
+
+    With ``bounds_pairs``, scales and levels that jitquant chooses keep to ``PAIR_LIMIT``. A kernel that
+    ``saturates`` is wrong beyond it. A ``symmetric`` one takes no zero point but 0, and one without
+    ``channel_scales`` takes one scale for a whole weight.
+    """
+
+    bounds_pairs: bool
+    saturates: bool
+    symmetric: bool
+    channel_scales: bool
+
+    def finest_scale(self, matrix: Tensor) -> Tensor:
+        """Per output channel, the finest scale at which a weight keeps to the limits."""
+        bound = pair_bound(matrix) if self.bounds_pairs else matrix.detach().flatten(1).abs().amax(1).float()
+        # An empty channel takes any scale; a tiny one would overflow the bias.
+        bound = torch.where(bound > 0, bound, bound.max().clamp(min=SMALLEST_SCALE))
+        return bound.div_(WEIGHT_LIMIT).clamp_(min=1e-30)
+
+    def can_saturate(self, levels: Tensor, top_activation: int = LEVELS) -> bool:
+        """Whether these levels can overflow with activations of levels up to ``top_activation``."""
+        return self.saturates and top_activation * float(pair_bound(levels.float()).max()) > _INT16_MAX
+
+    def ranges_can_saturate(self, activation_levels: int, weight_levels: int) -> bool:
+        """Whether some weight can overflow, given only how many levels each factor has."""
+        return self.saturates and min(activation_levels, weight_levels) > PAIR_LIMIT
+
+
+def pair_bound(weight: Tensor) -> Tensor:
+    """Per output channel, the largest magnitude of one weight or of two that a kernel adds up.
+
+    Without VNNI, x86 adds two neighbouring products in 16 bits. oneDNN pairs input channels; fbgemm
+    pairs along the flattened (*kernel, input channel) filter.
+    """
+    taps = weight.detach().reshape(*weight.shape[:2], -1).transpose(1, 2)
+    bound = taps.abs().amax((1, 2))
+    orders = [taps] if taps.shape[2] % 2 == 0 else [taps, taps.reshape(len(taps), 1, -1)]
+    for order in orders:
+        if order.shape[2] > 1:
+            sums = order[:, :, 0:-1:2] + order[:, :, 1::2]
+            bound = torch.maximum(bound, sums.abs_().amax((1, 2)))
+    return bound.float()

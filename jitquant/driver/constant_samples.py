@@ -11,7 +11,8 @@ from ..passes import Program
 from ..passes.analysis import effects
 from ..passes.ir import Node, types
 from ..passes.ir.data import tensors_in
-from ..passes.ops import kinds
+from ..passes.ops import table
+from ..passes.ops.traits import Trait
 from ..passes.quant.evidence import operand_key
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call
@@ -64,7 +65,7 @@ def _reads_an_argument(layer: Node) -> bool:
         if node.kind == "prim::Param" and node.block.owner is None:
             return True
         takes_a_shape = node.kind.endswith("_like") or node.kind.startswith("aten::new_")
-        if not (takes_a_shape or node.kind in kinds.WEIGHTED or effects.reads_only_metadata(node)):
+        if not (takes_a_shape or table.has(node, Trait.WEIGHTED) or effects.reads_only_metadata(node)):
             sources = (*node.inputs, *(result for block in node.blocks for result in block.results))
             pending += [value.node for value in sources if types.is_mutable(value.type)]
     return False

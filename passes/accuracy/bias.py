@@ -8,7 +8,7 @@ are left alone: they mostly see sequences, whose mean is that of the padding.
 import torch
 
 from ..ir import Constant
-from ..ops import kinds
+from ..ops import channel_axes
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.request import Scheme
@@ -25,7 +25,7 @@ def correct_bias(program: Program) -> bool:
             continue
         if program.requests[name].literal or program.plan.decisions[name].scheme is not Scheme.STATIC:
             continue
-        if node.kind not in kinds.CONVOLUTIONS | {"aten::linear"}:
+        if not channel_axes.is_plain_layer(node):
             continue
         weight, bias = node.const("weight"), node.const("bias")
         error = rounded.dequantize().sub_(weight).reshape(*weight.shape[:2], -1).sum(2)

@@ -19,22 +19,21 @@ from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..ir import Builder, Constant, Node, Value
 from ..ir.data import identity
-from ..ops import channel_axes, kinds, table
+from ..ops import channel_axes, geometry, table
 from ..ops.channel_axes import layer_axis
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import operand_key, result_key
 from ..quant.request import Origin, Request, Scheme
 from . import factors
 
-_POINTWISE = kinds.aten("relu leaky_relu contiguous")
-_OVER_IMAGES = kinds.POOLS | kinds.UPSAMPLES
 _SMOOTHING = Request(
     Scheme.FLOAT, origin=Origin.COMPILER, reason="it smooths the input of the linear layers after it"
 )
 
 
 @dataclass
-class _Family:
+class _Region:
     """Values that must be scaled alike, with the layers that make them and that read them."""
 
     axis: int
@@ -48,12 +47,12 @@ def equalize_channels(program: Program) -> bool:
     scaler, seen, changed = _Scaler(program), set[Value](), False
     for node in program.walk():
         if scaler.is_reader(node) and node.inputs[0] not in seen:
-            family, is_closed = scaler.family(node)
-            seen.update(family.values)
-            if is_closed and (factor := factors.equalizing(family.readers, program)) is not None:
-                for maker in family.makers:
+            region, is_closed = scaler.region(node)
+            seen.update(region.values)
+            if is_closed and (factor := factors.equalizing(region.readers, program)) is not None:
+                for maker in region.makers:
                     scaler.divide_output(maker, factor)
-                scaler.apply(family, factor)
+                scaler.apply(region, factor)
                 changed = True
     return changed
 
@@ -73,24 +72,24 @@ def smooth_activations(program: Program) -> bool:
             if request.scheme is Scheme.DYNAMIC and run is not None and math.prod(run.input_shape[:-1]) > 1:
                 groups[node.inputs[0], node.block].append(node)
     for readers in groups.values():
-        x, family = readers[0].inputs[0], _Family(-1, readers=readers)
+        x, region = readers[0].inputs[0], _Region(-1, readers=readers)
         if (factor := factors.smoothing(readers, program)) is None:
             continue
         is_private = set(effects.data_users(x)) == set(readers)
         if is_private and scaler.is_maker(x.node, -1):
             scaler.divide_output(x.node, factor)
-            family.values.append(x)
+            region.values.append(x)
         elif is_private and (gain := _gain_of(x.node, factor, program)) is not None:
             divided = Constant(gain.data.detach() / factor.to(gain.data.dtype))
             x.node.set_input(x.node.inputs.index(gain), divided)
-            family.values.append(x)
+            region.values.append(x)
         else:
             dtype = readers[0].const("weight").dtype
             smoothed = Builder(readers[0]).op("aten::mul.Tensor", x, factor.reciprocal().to(dtype))
             smoothed.node.name = f"{readers[0].name}/smooth"
             program.requests[smoothed.node.name] = _SMOOTHING
             x.replace_uses(smoothed, readers)
-        scaler.apply(family, factor)
+        scaler.apply(region, factor)
         changed = True
     return changed
 
@@ -110,13 +109,13 @@ class _Scaler:
         self.aliases = Aliases(program)
         self.uses: dict[Hashable, int] = defaultdict(int)
         for node in program.walk():
-            if node.kind in kinds.WEIGHTED - {"aten::embedding"} and node.const("weight") is not ...:
+            if table.has(node, Trait.LAYER) and node.const("weight") is not ...:
                 self.uses[identity(node.const("weight"))] += 1
 
     def is_layer(self, node: Node) -> bool:
         """A weight that several ops share must stay one tensor."""
         entry, request = table.lookup(node), self.program.requests.get(node.name)
-        if node.kind not in kinds.CONVOLUTIONS | {"aten::linear"} or entry is None or entry.refusal(node):
+        if not channel_axes.is_plain_layer(node) or entry is None or entry.refusal(node):
             return False
         return not (request and request.literal) and self.uses[identity(node.const("weight"))] <= 1
 
@@ -130,20 +129,20 @@ class _Scaler:
             return axis == -1 and is_affine and not (request and request.literal)
         return self.is_layer(node) and layer_axis(node) == axis
 
-    def family(self, reader: Node) -> tuple[_Family, bool]:
-        """The family of a layer's input, and whether every way in and out of it is a layer."""
+    def region(self, reader: Node) -> tuple[_Region, bool]:
+        """The region of a layer's input, and whether every way in and out of it is a layer."""
         axis = layer_axis(reader)
         assert axis is not None
-        family, pending, is_closed = _Family(axis), [reader.inputs[0]], True
+        region, pending, is_closed = _Region(axis), [reader.inputs[0]], True
         seen: set[Value] = set()
         while pending:
             if (value := pending.pop()) in seen:
                 continue
             seen.add(value)
-            family.values.append(value)
+            region.values.append(value)
             is_closed &= not self.aliases.is_written(value)
             if self.is_maker(value.node, axis):
-                family.makers.append(value.node)
+                region.makers.append(value.node)
             elif self.commutes(value.node, axis):
                 pending += [operand for operand in value.node.inputs if operand.is_tensor]
             else:
@@ -152,15 +151,15 @@ class _Scaler:
                 if self.is_reader(user) and layer_axis(user) == (
                     -1 if value.made_by("aten::flatten") else axis
                 ):
-                    family.readers.append(user)
+                    region.readers.append(user)
                 elif self.commutes(user, axis):
                     pending.append(user.outputs[0])
                 else:
                     is_closed = False
-        widths = {_input_width(node) for node in family.readers} | {
-            _output_width(node) for node in family.makers
+        widths = {_input_width(node) for node in region.readers} | {
+            _output_width(node) for node in region.makers
         }
-        return family, is_closed and len(widths) == 1
+        return region, is_closed and len(widths) == 1
 
     def commutes(self, node: Node, axis: int) -> bool:
         """Whether scaling the channels of the op's operands scales its result alike."""
@@ -173,9 +172,9 @@ class _Scaler:
                 pool is not None and pool.const("output_size") == [1, 1] and node.const("start_dim") == 1
             )
             return is_vector and axis == -3 and all(user.kind == "aten::linear" for user in node.output.users)
-        if node.kind in _OVER_IMAGES:
-            return axis == -1 - int(node.kind[-2])
-        return node.kind in _POINTWISE or (node.kind, node.overload) == ("aten::add", "Tensor")
+        if table.has(node, Trait.RESAMPLES):
+            return axis == -1 - geometry.spatial_axes(node)
+        return table.has(node, Trait.COMMUTES_WITH_SCALING)
 
     def divide_output(self, maker: Node, factor: Tensor) -> None:
         weight, bias = maker.const("weight"), maker.const("bias")
@@ -190,19 +189,19 @@ class _Scaler:
         if bias is not None:
             maker.set_arg("bias", Constant(bias * gain))
 
-    def apply(self, family: _Family, factor: Tensor) -> None:
-        for reader in family.readers:
+    def apply(self, region: _Region, factor: Tensor) -> None:
+        for reader in region.readers:
             reader.set_arg("weight", Constant(_scale_input_channels(reader, factor)))
             self.evidence.scale_gram(reader.name, factor.reciprocal())
-        self.evidence.rescale(list(_keys(family)), factor.reciprocal(), factors.HEADROOM)
+        self.evidence.rescale(list(_keys(region)), factor.reciprocal(), factors.HEADROOM)
 
 
-def _keys(family: _Family) -> Iterable[str]:
-    yield from (operand_key(reader.name, 0) for reader in family.readers)
-    for value in family.values:
+def _keys(region: _Region) -> Iterable[str]:
+    yield from (operand_key(reader.name, 0) for reader in region.readers)
+    for value in region.values:
         yield result_key(value.node.name)
         for user in value.users:
-            if user not in family.readers:
+            if user not in region.readers:
                 yield operand_key(user.name, user.inputs.index(value))
 
 

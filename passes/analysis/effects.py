@@ -37,7 +37,7 @@ def is_opaque(node: Node) -> bool:
     if node.signature is None:
         return node.kind not in _PURE_PRIMITIVES and node.kind not in _PURE_WITHOUT_SCHEMA
     # Whoever gives an op an entry vouches for its schema.
-    return not namespaces.is_trusted(node.kind) and table.lookup(node) is None
+    return not namespaces.is_trusted(node.kind) and table.describe(node) is table.UNKNOWN
 
 
 def written_inputs(node: Node) -> list[Value]:

@@ -9,19 +9,11 @@ from dataclasses import dataclass
 
 from ..ir import Constant, Node, Value, types
 from ..ir.graph import GET_STATE, SET_STATE
-from ..ops import kinds
+from ..ops import table
+from ..ops.traits import Trait
 from ..program import Program
 from . import effects
 
-# These take only a shape or a dtype from their other operands, or from all of them.
-_READS_FIRST_ONLY = kinds.aten("to type_as expand_as view_as reshape_as")
-_READS_NO_ELEMENTS = kinds.aten(
-    "zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full"
-)
-_HAS_NO_SLOPE = kinds.aten(
-    "detach argmax argmin argsort nonzero eq ne lt le gt ge isnan isinf isfinite logical_not logical_and "
-    "logical_or logical_xor any all multinomial bucketize searchsorted item Float FloatImplicit"
-) | {"prim::data", "prim::tolist"}
 _INDICES = ("index", "indices", "offsets", "mask", "condition", "batch_sizes")
 
 
@@ -40,7 +32,7 @@ Filter = Callable[[Edge], bool]
 def has_slope(edge: Edge) -> bool:
     """Whether a gradient may pass back along the edge."""
     node = edge.node
-    if node.kind in _HAS_NO_SLOPE:
+    if table.has(node, Trait.HAS_NO_SLOPE):
         return False
     if node.kind == "aten::to" and node.has_arg("dtype") and isinstance(node.const("dtype"), int):
         dtype = types.dtype_of_code(node.const("dtype"))
@@ -97,8 +89,8 @@ def _edges(node: Node) -> Iterator[Edge]:
         for carried in (node.outputs, body.parameters[1:]):
             yield from (Edge(a, node, b) for a, b in zip(node.inputs[2:], carried, strict=True))
             yield from (Edge(a, body.end, b) for a, b in zip(body.results[1:], carried, strict=True))
-    elif not effects.reads_only_metadata(node) and node.kind not in _READS_NO_ELEMENTS:
-        sources = node.inputs[:1] if node.kind in _READS_FIRST_ONLY else node.inputs
+    elif not effects.reads_only_metadata(node) and not table.has(node, Trait.READS_NO_ELEMENTS):
+        sources = node.inputs[:1] if table.has(node, Trait.READS_FIRST_ONLY) else node.inputs
         yield from (Edge(source, node, result) for source in sources for result in node.outputs)
         written = node.inputs if effects.is_opaque(node) else effects.written_inputs(node)
         for target in written:

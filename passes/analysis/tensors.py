@@ -5,16 +5,16 @@ on a value, as a convolution does on its weight's dtype, settles the root for it
 Nothing is known of the shape of a tensor that is reshaped in place.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ..ir import Block, Constant, Node, Value, constant, types
-from ..ops import kinds
+from ..ops import inference, kinds, table
+from ..ops.entry import Op
+from ..ops.traits import Trait
 from .aliasing import Aliases
-
-GIVES_AXES = kinds.SPATIAL | kinds.NORMS | kinds.aten("linear embedding cat stack flatten unsqueeze")
 
 
 class _Property:
@@ -108,26 +108,28 @@ class TensorFacts:
         self._infer_dtype(node)
 
     def _infer_rank(self, node: Node) -> None:
-        kind, result = kinds.functional(node.kind), node.outputs[0]
-        if kind in RANK_RULES and (rank := RANK_RULES[kind](self, node)) is not None:
+        entry, result = table.describe_functional(node), node.outputs[0]
+        if entry.rank and (rank := entry.rank(self, node)) is not None:
             self._ranks.terms[result] = rank
-        if self._gives_axes(kind, node):
+        if self._gives_axes(entry, node):
             self._has_axes.settle(self.rank_root(result), node, True)
 
-    def _gives_axes(self, kind: str, node: Node) -> bool:
-        if kind in kinds.BROADCASTING:
+    def _gives_axes(self, entry: Op, node: Node) -> bool:
+        if entry.has(Trait.BROADCASTS):
             return any(self.least_rank(x, node) for x in node.inputs if x.is_tensor)
-        return kind in GIVES_AXES and (kind != "aten::linear" or _has_matrix(self, node))
+        if entry.rank is inference.linear_rank and not inference.has_matrix(self, node):
+            return False
+        return entry.has(Trait.GIVES_AXES)
 
     def _infer_dtype(self, node: Node) -> None:
-        first, dtype = node.inputs[0], None
+        entry, first, dtype = table.describe(node), node.inputs[0], None
         if _is_in_place(node):
             dtype = self.dtype_term(first, node)
-        elif node.kind in DTYPE_RULES and first.is_tensor:
-            dtype = DTYPE_RULES[node.kind](self, node)
+        elif entry.dtype and first.is_tensor:
+            dtype = entry.dtype(self, node)
         if dtype is not None:
             self._dtypes.terms[node.outputs[0]] = dtype
-            if node.kind in kinds.WEIGHTED:
+            if entry.has(Trait.WEIGHTED):
                 self._dtypes.settle(first, node, dtype)
 
     def _learn(self, measure: Value, number: int, check: Node) -> None:
@@ -146,109 +148,9 @@ class TensorFacts:
         return not isinstance(value, Constant) and self._aliases.is_resized(value)
 
 
-# A rule gives a property of a node's first result, or a tensor that has the same one, or None.
-Rule = Callable[[TensorFacts, Node], Any]
-
-
-def _same_rank(facts: TensorFacts, node: Node) -> int | Value | None:
-    return facts.rank_term(node.inputs[0], node)
-
-
-def _broadcast_rank(facts: TensorFacts, node: Node) -> int | Value | None:
-    terms = {facts.rank_term(operand, node) for operand in node.inputs} - {0}
-    known = [term for term in terms if isinstance(term, int)]
-    if len(known) == len(terms):
-        return max(known, default=0)
-    return terms.pop() if len(terms) == 1 else None
-
-
-def _linear_rank(facts: TensorFacts, node: Node) -> int | Value | None:
-    """A vector as the weight takes an axis away."""
-    return _same_rank(facts, node) if _has_matrix(facts, node) else None
-
-
-def _joined_rank(facts: TensorFacts, node: Node) -> int | Value | None:
-    """All must agree, as ``cat`` passes over an empty vector."""
-    items = node.inputs[0].made_by("prim::ListConstruct")
-    if items is None or any(user.kind != node.kind for user in items.output.users):
-        return None
-    terms = {facts.rank_term(item, node) for item in items.inputs}
-    return terms.pop() if len(terms) == 1 else None
-
-
-def _mean_rank(facts: TensorFacts, node: Node) -> int | Value | None:
-    return _same_rank(facts, node) if _const(node, "keepdim") is True else None
-
-
-def _listed_rank(facts: TensorFacts, node: Node) -> int | None:
-    sizes = node.inputs[1]
-    if isinstance(data := constant(sizes), list):
-        return len(data)
-    items = sizes.made_by("prim::ListConstruct")
-    return len(items.inputs) if items and len(sizes.users) == 1 else None
-
-
-def _flattened_rank(facts: TensorFacts, node: Node) -> int | None:
-    start = _const(node, "start_dim")
-    return start + 1 if _const(node, "end_dim") == -1 and isinstance(start, int) and start >= 0 else None
-
-
-def _unsqueezed_rank(facts: TensorFacts, node: Node) -> int | None:
-    rank = facts.rank(node.inputs[0], node)
-    return None if rank is None else rank + 1
-
-
-def _same_dtype(facts: TensorFacts, node: Node) -> torch.dtype | Value | None:
-    """Unless the op is told another."""
-    if node.has_arg("dtype") and node.const("dtype") is not None:
-        return _given_dtype(facts, node)
-    return facts.dtype_term(node.inputs[0], node)
-
-
-def _given_dtype(facts: TensorFacts, node: Node) -> torch.dtype | None:
-    code = _const(node, "dtype")
-    return types.dtype_of_code(code) if isinstance(code, int) else None
-
-
-def _float_dtype(facts: TensorFacts, node: Node) -> torch.dtype | None:
-    """A float stays as it is beside real numbers and tensors of its own dtype. Others may be promoted."""
-    dtype = _same_dtype(facts, node)
-    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        return None
-    others = [operand for operand in node.inputs[1:] if types.may_promote(operand.type)]
-    return dtype if all(facts.dtype(operand, node) == dtype for operand in others) else None
-
-
-def _weight_dtype(facts: TensorFacts, node: Node) -> torch.dtype | None:
-    weight = node.const("weight")
-    return weight.dtype if isinstance(weight, torch.Tensor) else None
-
-
-RANK_RULES: dict[str, Rule] = {
-    **dict.fromkeys(kinds.KEEPS_RANK, _same_rank),
-    **dict.fromkeys(kinds.BROADCASTING | {"aten::clamp"}, _broadcast_rank),
-    **dict.fromkeys(kinds.aten("view reshape expand permute"), _listed_rank),
-    "aten::linear": _linear_rank,
-    "aten::cat": _joined_rank,
-    "aten::mean": _mean_rank,
-    "aten::flatten": _flattened_rank,
-    "aten::unsqueeze": _unsqueezed_rank,
-}
-DTYPE_RULES: dict[str, Rule] = {
-    **dict.fromkeys(kinds.ACTIVATIONS | kinds.BROADCASTING | {"aten::mean"}, _float_dtype),
-    **dict.fromkeys(kinds.KEEPS_DTYPE, _same_dtype),
-    **dict.fromkeys(kinds.WEIGHTED, _weight_dtype),
-    "aten::to": _given_dtype,
-}
-
-
 def _is_in_place(node: Node) -> bool:
     is_torchs = node.kind.startswith("aten::") and node.inputs[0].is_tensor
     return is_torchs and kinds.functional(node.kind) != node.kind
-
-
-def _has_matrix(facts: TensorFacts, linear: Node) -> bool:
-    return facts.rank(linear.arg("weight"), linear) == 2
 
 
 def _required_number(node: Node) -> tuple[Value, int] | None:
@@ -260,7 +162,3 @@ def _required_number(node: Node) -> tuple[Value, int] | None:
     if isinstance(number, int) and any(n.kind == "prim::RaiseException" for n in failing):
         return test.inputs[0], number
     return None
-
-
-def _const(node: Node, name: str) -> Any:
-    return node.const(name) if node.has_arg(name) else ...

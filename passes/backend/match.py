@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ..analysis.features import Features
 from ..ir import Builder, Node, Value
+from ..ops import geometry
+from ..ops.inference import Features
 from ..quant.evidence import Run
 from ..quant.qparams import QParams
 from ..quant.request import Request
@@ -86,8 +87,7 @@ class Match:
         return replace(self, inputs=[replace(self.inputs[0], value=x), *self.inputs[1:]])
 
     def per_axis(self, name: str, axes: int) -> list[int]:
-        values: list[int] = self.node.const(name)
-        return values * axes if len(values) == 1 else values
+        return geometry.for_each_axis(self.node.const(name), axes)
 
     def usual_shape(self, margins: list[int]) -> list[int] | None:
         """That of a convolution's input in calibration, with ``margins`` added on both sides of each axis."""

@@ -4,22 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 from ..ops import table
+from ..ops.traits import Trait
 from ..quant.request import Scheme
 from .match import Match
 from .target import Kernel, Target
 
 RELU = (("relu",),)
-TAKES_RELU = (
-    "conv",
-    "conv_transpose",
-    "linear",
-    "add",
-    "mul",
-    "add_scalar",
-    "mul_scalar",
-    "cat",
-    "batch_norm",
-)
 
 
 def _not_lowered(match: Match) -> NoReturn:
@@ -31,9 +21,8 @@ class _EveryEntry(Mapping[tuple[str, Scheme], Kernel]):
 
     def __getitem__(self, key: tuple[str, Scheme]) -> Kernel:
         name, scheme = key
-        return Kernel(
-            "float", _not_lowered, tails=RELU if name in TAKES_RELU and scheme is Scheme.STATIC else ()
-        )
+        takes_relu = scheme is Scheme.STATIC and table.named(name).has(Trait.TAKES_RELU)
+        return Kernel("float", _not_lowered, tails=RELU if takes_relu else ())
 
     def __iter__(self) -> Iterator[tuple[str, Scheme]]:
         return ((entry.name, scheme) for entry in table.entries() for scheme in entry.schemes)

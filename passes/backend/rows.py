@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ..ir import Builder, Constant, Value
-from ..ops import kinds
+from ..ops import table
+from ..ops.traits import Trait
 from ..quant.qparams import LEVELS, QParams
 from ..quant.weights import QuantizedWeight
 from .match import Match
@@ -27,7 +28,6 @@ SIGNED = QParams(1 / 127, 128)
 _LEAST_SPAN = 1e-30
 # The fused kernel's scale is at least 6.1e-5, which leaves such a row 40 dB.
 _LEAST_FUSED_RMS = 0.002
-_CENTRED = kinds.aten("layer_norm rms_norm matmul bmm scaled_dot_product_attention")
 
 
 @dataclass(frozen=True)
@@ -109,11 +109,13 @@ def round_trip(build: Builder, x: Value) -> Value:
 def _is_centred(x: Value) -> bool:
     """Whether the value comes from a norm or from attention, rather than from an activation."""
     node = x.node
-    while node.kind in kinds.VIEWS | {"aten::contiguous"} or (
-        node.kind == "aten::mul" and isinstance(node.inputs[1], Constant)
+    while (
+        table.has(node, Trait.VIEW)
+        or node.kind == "aten::contiguous"
+        or (node.kind == "aten::mul" and isinstance(node.inputs[1], Constant))
     ):
         node = node.inputs[0].node
-    return node.kind in _CENTRED
+    return table.has(node, Trait.CENTRED)
 
 
 def _rounded(unit: Tensor, span: Tensor, scale: float, zero_point: int) -> Tensor:

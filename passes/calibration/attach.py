@@ -6,10 +6,10 @@ from typing import Any
 from ..analysis.flow import Flow
 from ..bridge.assembler import Slot
 from ..hazards import parts, poles
-from ..hazards.findings import family
 from ..ir import Block, Builder, Constant, Node, Value
 from ..ops import table
 from ..ops.channel_axes import channel_axis, layer_axis
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import Evidence, operand_key, result_key
 from ..quant.plan import Plan
@@ -67,7 +67,7 @@ def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]
     for node in program.walk():
         decision = plan.decisions.get(node.name)
         is_static = decision is not None and decision.scheme is Scheme.STATIC
-        if node.name in automatic and (is_static or family(node) in parts.JOINS):
+        if node.name in automatic and (is_static or table.has(node, Trait.JOINS)):
             for index, value in enumerate(parts.operands(node)):
                 if not isinstance(value, Constant):
                     yield operand_key(node.name, index), value, node

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ir import Node
+from ..ops import geometry
 from ..quant.statistics import Profile
 
 # A Gram matrix of this many rows takes 256 MiB.
@@ -59,7 +60,7 @@ class GramProfiler(nn.Module):
         self.is_convolution = weight.dim() == 4
         self.window = tuple(weight.shape[2:]) or (1, 1)
         self.dilation, self.padding, self.stride = (
-            tuple((layer.const(name) * 2)[:2]) if self.is_convolution else (1, 1)
+            tuple(geometry.for_each_axis(layer.const(name), 2)) if self.is_convolution else (1, 1)
             for name in ("dilation", "padding", "stride")
         )
         self.register_buffer("sums", torch.zeros(weight[0].numel(), weight[0].numel()))

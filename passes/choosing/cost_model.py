@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..backend.costs import Convolution
 from ..backend.target import Target
 from ..ir import Node
-from ..ops import kinds, table, work
+from ..ops import geometry, kinds, table, work
 from ..planning.planner import make_plan
 from ..program import Program
 from ..quant.evidence import Run
@@ -23,7 +23,6 @@ _FLOAT_OUTPUTS = 1.2e3
 _INT8_OUTPUTS = 2.2e3
 _CONVERSIONS = 1.8e3
 
-_FLOAT_CALL = {"linear": 6.0, "conv": 20.0, "conv_transpose": 40.0}
 _CONVERSION_CALL = 10.0
 _FLOAT_LANES = 8
 _ASSUMED_ROWS = 32
@@ -103,7 +102,7 @@ def _cheaper(node: Node, program: Program, target: Target) -> Request:
 
 def _is_layer(node: Node) -> bool:
     entry = table.lookup(node)
-    if entry is None or entry.name not in _FLOAT_CALL or entry.refusal(node):
+    if entry is None or entry.float_call is None or entry.refusal(node):
         return False
     return bool(node.const("weight").numel())
 
@@ -139,11 +138,11 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
 def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
     """A layer's time in float, and in 8 bits."""
     entry, run, costs = table.lookup(node), program.evidence.runs.get(node.name), target.costs
-    assert entry is not None
+    assert entry is not None and entry.float_call is not None
     weight = node.const("weight")
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
-    outputs = run.elements if run and entry.name != "linear" else 0
-    in_float = _FLOAT_CALL[entry.name] + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
+    outputs = run.elements if run and geometry.spatial_axes(node) else 0
+    in_float = entry.float_call + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() / _WEIGHT_BYTES
     if request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.per_row and macs > weight.numel()

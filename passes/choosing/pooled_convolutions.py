@@ -11,7 +11,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..ir import Builder, Node, Value
-from ..ops import kinds, table
+from ..ops import table
+from ..ops.traits import Trait
 from ..program import Program
 
 
@@ -71,7 +72,7 @@ def pooled_from(value: Value) -> Value | None:
 
 def keeps_shape(node: Node) -> bool:
     """Whether the op is an activation. A clamp between tensors is not, as it broadcasts."""
-    return node.kind in kinds.ACTIVATIONS and node.overload != "Tensor"
+    return table.has(node, Trait.ACTIVATION) and node.overload != "Tensor"
 
 
 def _linearized_input(node: Node) -> Value | None:

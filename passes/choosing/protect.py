@@ -10,8 +10,10 @@ from dataclasses import replace
 from ..analysis import gradients
 from ..analysis.flow import Flow
 from ..hazards import channels, growth, parts, poles, scores
-from ..hazards.findings import LAYERS, Findings
+from ..hazards.findings import Findings
 from ..ir import Node
+from ..ops import table
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.request import Request, Scheme
 
@@ -57,7 +59,7 @@ def _apply(findings: Findings, program: Program, despite_qconfigs: bool = False)
     for node, request in _with_requests(findings.unrounded, program):
         if despite_qconfigs or not request.literal:
             reason = unrounded.setdefault(node.name, findings.unrounded[node])
-            if node.kind in LAYERS and not _static_kernel_gives_floats(node, program):
+            if table.has(node, Trait.LAYER) and not _static_kernel_gives_floats(node, program):
                 requests[node.name] = _not_static(node, request, reason)
     return before != (requests, unrounded)
 

@@ -15,14 +15,6 @@ from ..quant.request import Request, Scheme
 # One range for all inputs has to leave a linear layer's input this clean, in decibels.
 _STATIC_SQNR = 40.0
 
-_BETTER_IN_FLOAT = {
-    **dict.fromkeys(
-        ("layer_norm", "group_norm", "instance_norm"), "norms lose much in 8 bits and gain little"
-    ),
-    **dict.fromkeys(("mean", "adaptive_avg_pool"), "an average is finer than the steps of its input"),
-    "order": "rounding would change the order of close values",
-}
-
 
 def choose_schemes(program: Program) -> bool:
     """Pick static, dynamic, dynamic per row or float for each op, from the graph and its statistics."""
@@ -31,10 +23,8 @@ def choose_schemes(program: Program) -> bool:
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request is None or entry is None or not request.is_automatic:
             continue
-        if entry.name in _BETTER_IN_FLOAT and request.scheme is Scheme.STATIC:
-            program.requests[node.name] = replace(
-                request, scheme=Scheme.FLOAT, reason=_BETTER_IN_FLOAT[entry.name]
-            )
+        if entry.better_in_float and request.scheme is Scheme.STATIC:
+            program.requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=entry.better_in_float)
         elif entry.name == "linear" and not entry.refusal(node):
             program.requests[node.name] = _for_linear(node, request, program)
         changed |= program.requests[node.name] != request

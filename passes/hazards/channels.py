@@ -11,21 +11,16 @@ from torch import Tensor
 
 from ..analysis.flow import Edge, Flow
 from ..ir import Node
-from ..ops import channel_axes, kinds, table
+from ..ops import channel_axes, table
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import Evidence, operand_key, result_key
 from ..quant.qparams import LEVELS
 from ..quant.request import Scheme
-from .findings import LAYERS, Findings, only_moves
+from .findings import Findings, is_layer, only_moves
 
 _LEAST_SQNR = 25.0
 _REASON = "its channels are too uneven for one range"
-_CURVES = kinds.aten("hardswish silu gelu mish elu selu celu prelu softplus")
-_STOPS_EQUALIZING = _CURVES | kinds.aten("mul slice narrow select chunk split split_with_sizes unbind")
-# An average over a whole image is left out, as it averages the rounding away too.
-_BETWEEN_LAYERS = (
-    _CURVES | kinds.MAX_POOLS | kinds.AVERAGE_POOLS | kinds.UPSAMPLES | kinds.aten("mul div batch_norm cat")
-)
 
 
 def uneven_channels(program: Program, flow: Flow) -> Findings:
@@ -33,19 +28,20 @@ def uneven_channels(program: Program, flow: Flow) -> Findings:
     evidence, findings = program.evidence, Findings()
     for node in program.walk():
         request = program.requests.get(node.name)
-        if node.kind not in LAYERS or request is None or request.literal:
+        if not is_layer(node) or request is None or request.literal:
             continue
         if request.pinned and request.scheme is Scheme.STATIC:
             continue
         makers = flow.before(node.inputs[:1], _is_between_layers)
-        if not any(value.node.kind in _STOPS_EQUALIZING for value in makers):
+        if not any(_stops_equalizing(value.node) for value in makers):
             continue
         sqnr = _total_sqnr(node, evidence, operand_key(node.name, 0))
         if sqnr < _LEAST_SQNR:
             reason = f"one range for its uneven input channels would leave only {sqnr:.0f} dB"
             findings.unranged[node] = reason
             findings.keep_unrounded(makers, _REASON)
-        elif curve := node.inputs[0].made_by(*_CURVES):
+        elif table.has(node.inputs[0].node, Trait.CURVE):
+            curve = node.inputs[0].node
             # A channel that is far below zero widens the range before a curve, and not the one after it.
             if _total_sqnr(node, evidence, result_key(curve.inputs[0].node.name)) < _LEAST_SQNR:
                 findings.keep_unrounded(makers, _REASON)
@@ -53,7 +49,12 @@ def uneven_channels(program: Program, flow: Flow) -> Findings:
 
 
 def _is_between_layers(edge: Edge) -> bool:
-    return only_moves(edge) or edge.node.kind in _BETWEEN_LAYERS
+    """Whether unevenness passes along the edge. An average over a whole image averages the rounding away."""
+    return only_moves(edge) or table.has(edge.node, Trait.CURVE | Trait.KEEPS_UNEVEN_CHANNELS)
+
+
+def _stops_equalizing(node: Node) -> bool:
+    return table.has(node, Trait.CURVE | Trait.CUTS) or node.kind == "aten::mul"
 
 
 def worst_output_sqnr(layer: Node, evidence: Evidence) -> float:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from ..analysis.flow import Edge
 from ..ir import Node, Value
-from ..ops import kinds, table
-
-LAYERS = kinds.WEIGHTED - {"aten::embedding"}
+from ..ops import table
+from ..ops.traits import Trait
 
 
 @dataclass
@@ -27,15 +26,10 @@ class Findings:
             self.unrounded.setdefault(value.node, reason)
 
 
-def family(node: Node) -> str:
-    """The name of the op's entry in the op table, or nothing."""
-    entry = table.lookup(node)
-    return entry.name if entry else ""
+def is_layer(node: Node) -> bool:
+    return table.has(node, Trait.LAYER)
 
 
 def only_moves(edge: Edge) -> bool:
     """Whether the op hands elements on as they are: a view, a copy, a container or a branch."""
-    node = edge.node
-    if node.kind.startswith("prim::") or family(node) in ("shape", "pad"):
-        return True
-    return node.kind in kinds.aten("to copy_ append extend insert _set_item __getitem__ flip roll")
+    return edge.node.kind.startswith("prim::") or table.has(edge.node, Trait.MOVES)

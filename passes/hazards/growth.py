@@ -11,21 +11,16 @@ from torch import Tensor
 from ..analysis import effects
 from ..analysis.flow import bases, is_index
 from ..ir import Constant, Node, Value, constant, types
-from ..ops import kinds
+from ..ops import kinds, table
+from ..ops.traits import Trait
 from ..program import Program
-from .findings import LAYERS, Findings
+from .findings import Findings, is_layer
 
 _REASON = "its values grow with the size of the input"
 
 _SIZES = kinds.aten("size numel len") | {"prim::shape"}
 _POSITIONS = kinds.aten("argmax argmin argsort nonzero argwhere")
 _GIVES_POSITIONS_TOO = kinds.aten("max min topk sort")
-_BOUNDED = kinds.aten(
-    "sin cos tanh sigmoid hardsigmoid softmax erf sign atan atan2 hardtanh remainder fmod log log2 log10 "
-    "layer_norm group_norm instance_norm rms_norm eq ne lt le gt ge embedding embedding_bag one_hot "
-    "lstm gru lstm_cell gru_cell scaled_dot_product_attention zeros_like ones_like empty_like "
-    "isin logical_not rand_like randn_like new_zeros new_ones new_empty"
-)
 # Other ops take numbers as sizes, axes and settings.
 _TAKES_NUMBERS = kinds.aten("add sub rsub tensor as_tensor scalar_tensor") | {"prim::NumToTensor"}
 _NUMBERS_BY_NAME = {
@@ -33,10 +28,6 @@ _NUMBERS_BY_NAME = {
     "aten::linspace": ("start", "end"),
     **dict.fromkeys(kinds.aten("full full_like new_full"), ("fill_value",)),
 }
-_READS_FIRST_ONLY = kinds.aten(
-    "to type_as expand_as view_as reshape_as index index_select gather take masked_fill masked_select "
-    "grid_sampler repeat_interleave __getitem__"
-)
 _POWERS = {"aten::sqrt": 0.5, "aten::rsqrt": -0.5, "aten::reciprocal": -1.0, "aten::square": 2.0}
 
 
@@ -47,7 +38,7 @@ def growing_values(program: Program) -> Findings:
     for method in program.methods.values():
         _visit_all(list(method.body), degrees)
     for node in program.walk():
-        if node.kind in LAYERS and degrees[node.inputs[0]] > 0:
+        if is_layer(node) and degrees[node.inputs[0]] > 0:
             # A range for each row would still be shared by the coordinates and what they are joined to.
             is_joined = any(base.node.kind == "aten::cat" for base in bases(node.inputs[0]))
             (findings.exact if is_joined else findings.unranged)[node] = _REASON
@@ -79,9 +70,10 @@ def _visit_all(nodes: list[Node], degrees: dict[Value, float]) -> None:
 
 def _degree(node: Node, degrees: dict[Value, float]) -> float:
     kind, inputs = kinds.functional(node.kind), [degrees[value] for value in node.inputs]
+    entry = table.describe_functional(node)
     if kind in _SIZES or kind in _POSITIONS or _is_cut_from_a_grid(node, degrees):
         return 1.0
-    if kind in _BOUNDED or not inputs or _is_clamped(node):
+    if entry.has(Trait.BOUNDED) or not inputs or _is_clamped(node):
         return 0.0
     if kind == "aten::cumsum" or _sums_an_image(node):
         return inputs[0] + 1
@@ -93,7 +85,7 @@ def _degree(node: Node, degrees: dict[Value, float]) -> float:
         return inputs[0] * _POWERS[kind]
     if kind == "aten::pow" and isinstance(exponent := constant(node.inputs[1]), int | float):
         return inputs[0] * exponent
-    if kind in _READS_FIRST_ONLY or kind == "aten::pow":
+    if entry.has(Trait.READS_FIRST_ONLY | Trait.GATHERS) or kind == "aten::pow":
         return inputs[0]
     if kind in _NUMBERS_BY_NAME:
         return max(degrees[node.arg(name)] for name in _NUMBERS_BY_NAME[kind] if node.has_arg(name))
@@ -108,7 +100,7 @@ def _holds_tensors(value: Value) -> bool:
 
 
 def _sums_an_image(node: Node) -> bool:
-    """A sum over one axis may be over features, whose number is fixed."""
+    """Whether the op sums over several axes. A sum over one may be over features, whose number is fixed."""
     axes = node.const("dim") if node.kind == "aten::sum" and node.has_arg("dim") else None
     return isinstance(axes, list) and len(axes) > 1
 

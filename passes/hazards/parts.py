@@ -4,24 +4,24 @@ import math
 
 from ..analysis.flow import Edge, Flow
 from ..ir import Constant, Node, Value
-from ..ops import kinds, table
+from ..ops import table
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import Evidence, operand_key, result_key
 from ..quant.statistics import Extent
 from .channels import worst_output_sqnr
-from .findings import LAYERS, Findings, family, only_moves
+from .findings import Findings, is_layer, only_moves
 
-JOINS = ("cat", "stack")
 # In decibels. A residual branch may well be faint beside its stream, so a sum need only not lose it.
-_LEAST_SQNR = {"cat": 25.0, "stack": 25.0, "add": 12.0}
+_LEAST_JOINED_SQNR = 25.0
+_LEAST_SUMMED_SQNR = 12.0
 _TYPICAL_PEAK = 4.0
-_KEEPS_PROPORTIONS = kinds.POOLS | kinds.UPSAMPLES | kinds.aten("relu leaky_relu mean cat stack")
 
 
 def operands(node: Node) -> list[Value]:
     """The tensors that an op brings into one range, if it is a join or a sum."""
     entry = table.lookup(node)
-    if entry is None or entry.name not in _LEAST_SQNR:
+    if entry is None or not (entry.has(Trait.JOINS) or entry.name == "add"):
         return []
     return [value for value in entry.activations(node) if value.is_tensor]
 
@@ -34,25 +34,26 @@ def unequal_parts(program: Program, flow: Flow) -> Findings:
         extents = _extents(node, evidence)
         known = [extent for extent in extents if extent is not None]
         if known and loses_a_part(node, _step(node, known, evidence), evidence):
-            (joined if family(node) in JOINS else summed).append(node.output)
-        elif family(node) in JOINS and len(known) < len(extents) and node.name in evidence.runs:
+            (joined if table.has(node, Trait.JOINS) else summed).append(node.output)
+        elif table.has(node, Trait.JOINS) and len(known) < len(extents) and node.name in evidence.runs:
             findings.unrounded[node] = "calibration did not measure all of its operands"
     mixed = flow.after(joined, _keeps_proportions)
     # Other ops may even the parts out or lay them over each other, so there the channels decide.
-    maybe_mixed = flow.after(joined + summed, lambda edge: edge.node.kind not in LAYERS)
+    maybe_mixed = flow.after(joined + summed, lambda edge: not is_layer(edge.node))
     findings.keep_unrounded([*mixed, *summed], "one range would be too coarse for a part of its result")
     for node in program.walk():
-        if node.kind in LAYERS and node.inputs[0] in maybe_mixed:
-            if node.inputs[0] in mixed or worst_output_sqnr(node, evidence) < _LEAST_SQNR["add"]:
+        if is_layer(node) and node.inputs[0] in maybe_mixed:
+            if node.inputs[0] in mixed or worst_output_sqnr(node, evidence) < _LEAST_SUMMED_SQNR:
                 findings.exact[node] = "one range would be too coarse for a part of its input"
     return findings
 
 
 def loses_a_part(node: Node, step: float, evidence: Evidence) -> bool:
     """Whether this step is too coarse for an operand, which a range of its own would serve better."""
+    least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.JOINS) else _LEAST_SUMMED_SQNR
     for extent in _extents(node, evidence):
         if extent is not None and extent.power > 0 and step > 2 * extent.step:
-            if 10 * math.log10(extent.power * 12 / step**2) < _LEAST_SQNR[family(node)]:
+            if 10 * math.log10(extent.power * 12 / step**2) < least_sqnr:
                 return True
     return False
 
@@ -82,4 +83,4 @@ def _step(node: Node, parts: list[Extent], evidence: Evidence) -> float:
 
 
 def _keeps_proportions(edge: Edge) -> bool:
-    return only_moves(edge) or edge.node.kind in _KEEPS_PROPORTIONS or family(edge.node) == "mul_scalar"
+    return only_moves(edge) or table.has(edge.node, Trait.KEEPS_PROPORTIONS)

@@ -7,29 +7,17 @@ from torch import Tensor
 
 from ..analysis.flow import Edge, Flow
 from ..ir import Constant, Node, Value, constant
-from ..ops import kinds
+from ..ops import kinds, table
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import operand_key
-from .findings import LAYERS, Findings, only_moves
+from .findings import Findings, is_layer, only_moves
 
 # Values that are at most this many times the least of them stay several steps away from zero.
 _SAFE_SPREAD = 32.0
 _TINY_FLOOR = 0.01
 
 _LOGS = kinds.aten("log log2 log10 log1p logit special_logit atanh")
-_SQUASHES = kinds.aten("sigmoid hardsigmoid tanh")
-_CLAMPS = kinds.aten("clamp clamp_min clamp_max clip hardtanh")
-# A value near zero before one of these may still be near zero after it.
-_KEEPS_SMALL = (
-    _CLAMPS
-    | kinds.MAX_POOLS
-    | kinds.UPSAMPLES
-    | kinds.aten("add sub rsub mul div neg abs pow square sqrt hypot relu leaky_relu maximum cat stack")
-    | kinds.aten("complex view_as_complex")
-)
-_SUMS = (
-    kinds.AVERAGE_POOLS | kinds.ADAPTIVE_POOLS | kinds.aten("sum mean norm linalg_norm linalg_vector_norm")
-)
 
 
 @dataclass(frozen=True)
@@ -82,7 +70,7 @@ def floors(program: Program, flow: Flow) -> Findings:
     """The ops that keep a value off a pole, as ``clamp(min=1e-5)`` does, and those up to the pole."""
 
     def passes(edge: Edge) -> bool:
-        return _keeps_small(edge) or edge.node.kind in _SUMS
+        return _keeps_small(edge) or table.has(edge.node, Trait.SUMS)
 
     near = flow.before(
         (pole.operand for pole in poles(program)), lambda e: passes(e) and not _is_floor(e.node)
@@ -97,19 +85,19 @@ def floors(program: Program, flow: Flow) -> Findings:
 
 
 def _has_a_tiny_floor(value: Value) -> bool:
-    low = constant(value.node.inputs[1]) if value.node.kind in _CLAMPS else None
+    low = constant(value.node.inputs[1]) if table.has(value.node, Trait.CLAMPS) else None
     return isinstance(low, float) and 0 < low < _TINY_FLOOR
 
 
 def _is_floor(node: Node) -> bool:
-    if node.kind in _CLAMPS:
+    if table.has(node, Trait.CLAMPS):
         return any(constant(limit) not in (None, 0) for limit in node.inputs[1:] if not limit.is_tensor)
     is_offset = node.kind == "aten::add" and node.overload == "Scalar"
-    return is_offset or node.kind in _SQUASHES or node.kind == "aten::elu"
+    return is_offset or table.has(node, Trait.SQUASHES) or node.kind == "aten::elu"
 
 
 def _keeps_small(edge: Edge) -> bool:
-    return only_moves(edge) or kinds.functional(edge.node.kind) in _KEEPS_SMALL
+    return only_moves(edge) or table.describe_functional(edge.node).has(Trait.KEEPS_SMALL)
 
 
 def layers_before(pole: Pole, flow: Flow) -> list[Node]:
@@ -123,14 +111,14 @@ def layers_before(pole: Pole, flow: Flow) -> list[Node]:
         if _keeps_small(edge):
             return True
         is_log = kinds.functional(pole.node.kind) in _LOGS
-        return is_log and (edge.node.kind in _SUMS or _is_filter_bank(edge.node))
+        return is_log and (table.has(edge.node, Trait.SUMS) or _is_filter_bank(edge.node))
 
     values = flow.before([pole.operand], passes) if pole.steep else set()
-    return [value.node for value in values if value.node.kind in LAYERS]
+    return [value.node for value in values if is_layer(value.node)]
 
 
 def _is_filter_bank(node: Node) -> bool:
-    weight = node.const("weight") if node.kind in LAYERS else None
+    weight = node.const("weight") if is_layer(node) else None
     return isinstance(weight, Tensor) and weight.is_floating_point() and bool((weight >= 0).all())
 
 

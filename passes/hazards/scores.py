@@ -3,12 +3,11 @@
 from ..analysis.flow import Edge, Flow, has_slope
 from ..ir import Node
 from ..ops import kinds, table
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import result_key
-from .findings import LAYERS, Findings, only_moves
+from .findings import Findings, is_layer, only_moves
 
-_ACTIVATIONS = kinds.ACTIVATIONS - {"aten::softmax"} | kinds.aten("prelu selu celu softplus clamp_min")
-_SUMMARIES = kinds.ADAPTIVE_POOLS | kinds.aten("mean softmax log_softmax")
 # Below this a sigmoid has under 12 of its 256 fixed steps.
 _LOW_LOGIT = -3.0
 
@@ -21,12 +20,12 @@ def last_layers(program: Program, flow: Flow) -> Findings:
     """
     results = [value for method in program.methods.values() for value in method.body.results]
     unactivated = flow.before(results, _is_plain)
-    returned = flow.before(results, lambda edge: only_moves(edge) or edge.node.kind in _SUMMARIES)
-    inputs = [node.inputs[0] for node in program.walk() if _is_layer(node)]
+    returned = flow.before(results, lambda edge: only_moves(edge) or table.has(edge.node, Trait.SUMMARIZES))
+    inputs = [node.inputs[0] for node in program.walk() if _has_weights(node)]
     hidden = flow.before(inputs, has_slope)
     automatic = {name for name, request in program.requests.items() if not request.literal}
     candidates = returned | (unactivated - hidden)
-    scores = [value for value in candidates if value.node.kind in LAYERS and value.node.name in automatic]
+    scores = [value for value in candidates if is_layer(value.node) and value.node.name in automatic]
     findings = Findings()
     findings.keep_unrounded(
         flow.after(scores, _is_plain) & unactivated, "rounding its result would clip the model's best scores"
@@ -45,10 +44,18 @@ def faint_sigmoids(program: Program) -> Findings:
     return findings
 
 
-def _is_layer(node: Node) -> bool:
+def _has_weights(node: Node) -> bool:
     entry = table.lookup(node)
     return entry is not None and bool(entry.weights)
 
 
 def _is_plain(edge: Edge) -> bool:
-    return not _is_layer(edge.node) and kinds.functional(edge.node.kind) not in _ACTIVATIONS
+    return not _has_weights(edge.node) and not _is_activation(edge.node)
+
+
+def _is_activation(node: Node) -> bool:
+    """Whether the op may end a hidden layer. A softmax ends the last one, and ``clamp_min`` may be a ReLU."""
+    entry = table.describe_functional(node)
+    if entry.has(Trait.ACTIVATION | Trait.CURVE):
+        return not entry.has(Trait.SUMMARIZES)
+    return kinds.functional(node.kind) == "aten::clamp_min"

@@ -15,14 +15,10 @@ from ..ir import Block, Builder, Constant, Node, Value, constant, signatures
 from ..ir.types import CHANNELS_LAST
 from ..ops import kinds, table
 from ..ops.entry import results
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.request import Scheme
 
-_SEES_STRIDES = kinds.aten("view view_as as_strided as_strided_ resize_ stride is_contiguous view_as_complex")
-_STORES = kinds.aten("append _set_item insert extend")
-_RESETS_LAYOUT = kinds.aten("linear matmul mm bmm addmm contiguous layer_norm softmax embedding")
-_REDUCTIONS = kinds.aten("mean sum amax amin argmax argmin")
-_CHANGES_LAYOUT = kinds.SPATIAL | kinds.aten("batch_norm group_norm instance_norm channel_shuffle")
 _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
 
@@ -69,8 +65,10 @@ class _Restorer:
         for node in body.walk():
             if node.name in static:
                 self.quantized.update(results(node))
-                inherits = node.kind not in _RESETS_LAYOUT and self.rearranged.intersection(_operands(node))
-                if inherits or node.kind in _CHANGES_LAYOUT:
+                inherits = self.rearranged.intersection(_operands(node)) and not table.has(
+                    node, Trait.RESETS_LAYOUT
+                )
+                if inherits or table.has(node, Trait.CHANGES_LAYOUT):
                     self.rearranged.update(results(node))
             elif _sees_layout(node, aliases):
                 self.pending += node.inputs
@@ -129,21 +127,21 @@ class _Restorer:
             return CONTIGUOUS
         while _keeps_layout(value.node) and (operands := _operands(value.node)):
             node = value.node
-            if node.kind in kinds.WEIGHTED and isinstance(weight := node.const("weight"), torch.Tensor):
+            if table.has(node, Trait.WEIGHTED) and isinstance(weight := node.const("weight"), torch.Tensor):
                 if weight.dim() not in CHANNELS_LAST:
                     return CONTIGUOUS
                 if not weight.is_contiguous() and weight.stride(1) == 1:
                     return CHANNELS_LAST[weight.dim()]
             value = operands[0]
-        return CONTIGUOUS if value in self.quantized or value.node.kind in _RESETS_LAYOUT else value
+        return CONTIGUOUS if value in self.quantized or table.has(value.node, Trait.RESETS_LAYOUT) else value
 
 
 def _is_view(node: Node) -> bool:
-    return node.kind in kinds.VIEWS and not is_rewrite_step(node)
+    return table.has(node, Trait.VIEW) and not is_rewrite_step(node)
 
 
 def _keeps_layout(node: Node) -> bool:
-    return node.kind in kinds.KEEPS_LAYOUT or is_rewrite_step(node)
+    return table.has(node, Trait.KEEPS_LAYOUT) or is_rewrite_step(node)
 
 
 def _operands(node: Node) -> list[Value]:
@@ -156,9 +154,9 @@ def _sees_layout(node: Node, aliases: Aliases) -> bool:
     if node.kind in ("aten::reshape", "aten::flatten", "aten::contiguous"):
         # Whether these copy depends on the layout, and a write would tell.
         return aliases.is_written(node.output)
-    if node.kind in _STORES:
+    if table.has(node, Trait.STORES):
         return aliases.escapes(node.inputs[0])
-    return node.kind in _SEES_STRIDES or effects.is_opaque(node) or _picks_by_layout(node)
+    return table.has(node, Trait.SEES_STRIDES) or effects.is_opaque(node) or _picks_by_layout(node)
 
 
 def _picks_by_layout(node: Node) -> bool:
@@ -180,7 +178,11 @@ def _layout_inputs(value: Value) -> list[Value]:
         [1, 1],
         [1, 1, 1],
     )
-    if node.kind in _RESETS_LAYOUT | _REDUCTIONS or is_global_pool or effects.reads_only_metadata(node):
+    if (
+        table.has(node, Trait.RESETS_LAYOUT | Trait.REDUCES)
+        or is_global_pool
+        or effects.reads_only_metadata(node)
+    ):
         return []
     return [*node.inputs, *(result for block in node.blocks for result in block.results)]
 

@@ -15,8 +15,9 @@ import torch
 
 from ..backend import refusals, rows
 from ..ir import Builder, Constant, Node, Value
-from ..ops import kinds, table
+from ..ops import table
 from ..ops.entry import Op, results
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.plan import Decision
@@ -75,7 +76,7 @@ class _Writer:
     def as_float(self, build: Builder, value: Value, dtype: torch.dtype, user: Node) -> Value:
         """The operand in float32. The cast takes any dtype, whereas a layer takes only its weight's."""
         target = self.program.target
-        if dtype != torch.float32 and user.kind in kinds.WEIGHTED and target and target.lowers:
+        if dtype != torch.float32 and table.has(user, Trait.WEIGHTED) and target and target.lowers:
             build.inline(refusals.check_dtype, value, dtype)
         return _cast(build, value, dtype, torch.float32)
 

@@ -3,12 +3,20 @@
 import torch
 
 from ..ir import Node, Value
-from . import kinds
+from . import geometry, kinds, table
+from .traits import Trait
+
+_FARTHEST_LAYER = 8
 
 
-def by_output_channel(layer: Node) -> torch.Tensor:
-    """The weight as (outputs, inputs per group, *kernel)."""
-    weight: torch.Tensor = layer.const("weight").detach()
+def is_plain_layer(node: Node) -> bool:
+    """Whether the op is a layer whose weight is (outputs, inputs per group, *kernel) as it stands."""
+    return table.has(node, Trait.LAYER) and node.kind not in kinds.TRANSPOSED_CONVOLUTIONS
+
+
+def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:
+    """The weight, or a tensor that is laid out like it, as (outputs, inputs per group, *kernel)."""
+    weight: torch.Tensor = (layer.const("weight") if like_weight is None else like_weight).detach()
     if layer.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
         return weight
     return torch.unflatten(weight, 0, (layer.const("groups"), -1)).transpose(1, 2).flatten(0, 1)
@@ -26,18 +34,17 @@ def scale_output_channels(layer: Node, gain: torch.Tensor) -> torch.Tensor:
 
 def layer_axis(node: Node) -> int | None:
     """The axis, from the end, of a layer's input and output channels."""
-    if node.kind in kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS:
-        return -1 - int(node.kind[-2])
-    return -1 if node.kind == "aten::linear" else None
+    return -1 - geometry.spatial_axes(node) if table.has(node, Trait.LAYER) else None
 
 
 def channel_axis(value: Value) -> int | None:
-    """That of the nearest layer that the value comes from."""
-    for _ in range(8):
-        if (axis := layer_axis(value.node)) is not None or value.node.kind not in kinds.KEEPS_LAYOUT:
-            return axis
-        if not value.node.inputs[0].is_tensor:
+    """The axis of a tensor's channels, going by the nearest layer that it comes from."""
+    for _ in range(_FARTHEST_LAYER):
+        node = value.node
+        if table.has(node, Trait.LAYER):
+            return layer_axis(node)
+        if not table.has(node, Trait.KEEPS_LAYOUT) or not node.inputs[0].is_tensor:
             return None
-        fresh = [v for v in value.node.inputs if layer_axis(v.node) is not None]
-        value = next(iter(fresh), value.node.inputs[0])
+        from_layers = (operand for operand in node.inputs if table.has(operand.node, Trait.LAYER))
+        value = next(from_layers, node.inputs[0])
     return None

@@ -9,6 +9,8 @@ import torch
 from ..ir import Builder, Constant, Node, Value
 from ..quant.qparams import QParams
 from ..quant.request import Scheme
+from .inference import DtypeRule, FeaturesRule, RankRule, WorkRule
+from .traits import NO_TRAITS, Trait
 
 
 class Worth(Enum):
@@ -33,13 +35,18 @@ def shared(node: Node, operand: QParams) -> QParams:
 
 @dataclass(frozen=True)
 class Op:
-    """A family of float ops that are quantized alike.
+    """An entry of the op table: all that is known of some float ops that are alike.
 
     ``operands`` are the positions of the activations; a list there stands for its items.
-    ``weights`` name the arguments that must be constant. ``derive`` gives the result's qparams
-    from the operand's; without it the result is observed. ``fits`` says, from the operand's qparams,
-    whether the derived ones can hold a node's result. ``refusal`` says why one node of the family cannot
-    be quantized on any target.
+    ``weights`` name the arguments that must be constant. An entry with no ``schemes`` is never quantized.
+    ``derive`` gives the result's qparams from the operand's; without it the result is observed.
+    ``fits`` says, from the operand's qparams, whether the derived ones can hold a node's result.
+    ``refusal`` says why one node cannot be quantized on any target, and ``better_in_float`` why none is
+    unless the user asks.
+
+    ``rank``, ``dtype`` and ``features`` infer those of the first result: see ``inference``.
+    ``multiply_adds`` counts those of a call; without it, each row of the input meets each weight once.
+    ``float_call`` is the fixed time of a float call in microseconds, for a layer that the cost model prices.
     """
 
     name: str
@@ -52,6 +59,17 @@ class Op:
     derive: Derivation | None = None
     refusal: Callable[[Node], str | None] = lambda node: None
     fits: Callable[[Node, QParams], bool] = lambda node, operand: True
+    traits: Trait = NO_TRAITS
+    better_in_float: str = ""
+    rank: RankRule | None = None
+    dtype: DtypeRule | None = None
+    features: FeaturesRule | None = None
+    multiply_adds: WorkRule | None = None
+    float_call: float | None = None
+
+    def has(self, traits: Trait) -> bool:
+        """Whether the entry has any of these traits."""
+        return bool(self.traits & traits)
 
     def activations(self, node: Node) -> list[Value]:
         values = [node.inputs[index] for index in self.operands]

@@ -40,14 +40,19 @@ class Window:
 
 
 def spatial_axes(node: Node) -> int:
-    """2 for ``aten::conv2d``, and so on."""
-    return int(node.kind[-2])
+    """2 for ``aten::conv2d``, and so on. 0 for an op whose name gives none, such as ``aten::linear``."""
+    digit, letter = node.kind[-2:]
+    return int(digit) if digit.isdigit() and letter == "d" else 0
+
+
+def for_each_axis(values: list[int], axes: int) -> list[int]:
+    """A number for each axis, from a setting that may give one for all."""
+    return values * axes if len(values) == 1 else values
 
 
 def per_axis(node: Node, name: str) -> list[int]:
     """A constant setting with a number for each spatial axis, though the op may give one for all."""
-    values: list[int] = node.const(name)
-    return values * spatial_axes(node) if len(values) == 1 else values
+    return for_each_axis(node.const(name), spatial_axes(node))
 
 
 def weight_shape(layer: Node) -> list[int] | None:

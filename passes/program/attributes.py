@@ -10,7 +10,8 @@ from ..ir import Node, types
 from ..ir.data import memory_of
 from ..ir.graph import GET_STATE
 from ..notices import quiet
-from ..ops import kinds
+from ..ops import table
+from ..ops.traits import Trait
 from .program import Program
 
 _BOOKKEEPING = ("training", "_is_full_backward_hook")
@@ -95,9 +96,9 @@ def _is_inside_whole(program: Program, path: str) -> bool:
 def _is_plain_arithmetic(node: Node) -> bool:
     if node.kind in ("prim::Return", "prim::TupleConstruct"):
         return node.block.owner is None
-    if node.kind not in kinds.BROADCASTING or not node.output.is_tensor:
+    if not table.has(node, Trait.BROADCASTS) or not node.output.is_tensor:
         return False
-    return any(value.node.kind in _ACTIVATION_SOURCES for value in node.inputs)
-
-
-_ACTIVATION_SOURCES = kinds.WEIGHTED | kinds.ACTIVATIONS | {"prim::Param"}
+    makers = [value.node for value in node.inputs]
+    return any(
+        maker.kind == "prim::Param" or table.has(maker, Trait.WEIGHTED | Trait.ACTIVATION) for maker in makers
+    )

@@ -15,7 +15,9 @@ import torch
 
 from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, constant, types
-from ..ops import kinds
+from ..ops import channel_axes, geometry, kinds, table
+from ..ops.inference import same_dtype
+from ..ops.traits import Trait
 from ..program import Program
 from .freeze import fold_constants
 from .functionalize import functionalize
@@ -66,10 +68,6 @@ def _tensor(value: Value, rank: int) -> torch.Tensor | None:
     return data if is_float and data.dim() == rank else None
 
 
-def _per_axis(values: list[int], axes: int) -> list[int]:
-    return values * axes if len(values) == 1 else values
-
-
 @rule("aten::_convolution", "aten::convolution")
 def _generic_convolution(node: Node, build: Builder) -> Value | None:
     weight, stride, transposed = node.const("weight"), node.const("stride"), node.const("transposed")
@@ -92,7 +90,7 @@ def _string_padding(node: Node, build: Builder) -> Value | None:
     if mode not in ("same", "valid") or weight is ... or dilation is ...:
         return None
     axes, x = weight.dim() - 2, node.inputs[0]
-    spans = zip(weight.shape[2:], _per_axis(dilation, axes), strict=True)
+    spans = zip(weight.shape[2:], geometry.for_each_axis(dilation, axes), strict=True)
     totals = [step * (size - 1) if mode == "same" else 0 for size, step in spans]
     if any(total % 2 for total in totals):
         x = build.op("aten::pad", x, [side for total in reversed(totals) for side in (0, total % 2)])
@@ -178,7 +176,9 @@ def _scalar_operand(node: Node, build: Builder) -> Value | None:
 
 def _gives_way(number: torch.Tensor | float, x: Value) -> bool:
     """Whether ``x`` has axes, and keeps its dtype beside this number or 0-d tensor."""
-    if x.node.kind not in kinds.CONVOLUTIONS | kinds.NORMS | kinds.POOLS | {"aten::linear"}:
+    if not (
+        channel_axes.is_plain_layer(x.node) or table.has(x.node, Trait.NORM) or x.node.kind in kinds.POOLS
+    ):
         return False
     if x.node.kind == "aten::linear" and _tensor(x.node.arg("weight"), 2) is None:
         return False
@@ -187,10 +187,18 @@ def _gives_way(number: torch.Tensor | float, x: Value) -> bool:
 
 def _is_float(x: Value) -> bool:
     """Whether a norm or a float weight proves it. Convolutions and pools take integers too."""
-    while x.node.kind in kinds.KEEPS_DTYPE - kinds.NORMS - kinds.VIEWS or x.node.kind in kinds.ACTIVATIONS:
+    while _passes_dtype_on(x.node):
         x = x.node.inputs[0]
-    weight = x.node.const("weight") if x.node.kind in kinds.WEIGHTED else None
-    return x.node.kind in kinds.NORMS or (isinstance(weight, torch.Tensor) and weight.is_floating_point())
+    weight = x.node.const("weight") if table.has(x.node, Trait.WEIGHTED) else None
+    return table.has(x.node, Trait.NORM) or (isinstance(weight, torch.Tensor) and weight.is_floating_point())
+
+
+def _passes_dtype_on(node: Node) -> bool:
+    """Whether a float operand gives a float result. A view may be told another dtype."""
+    entry = table.describe(node)
+    return entry.has(Trait.ACTIVATION) or (
+        entry.dtype is same_dtype and not entry.has(Trait.NORM | Trait.VIEW)
+    )
 
 
 @rule("aten::hardswish_", "aten::elu_")

@@ -20,10 +20,10 @@ from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Constant, Node
 from ..ir.data import identity
-from ..ops import channel_axes, kinds
+from ..ops import channel_axes, geometry, table
+from ..ops.traits import Trait
 from ..program import Program
 
-_LAYERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::linear"}
 _STATISTICS = ("weight", "bias", "running_mean", "running_var", "eps")
 
 
@@ -54,7 +54,7 @@ def fold_batch_norm(program: Program) -> bool:
 def refusal(norm: Node) -> str | None:
     """Why this batch norm cannot be folded, whatever the rank."""
     layer = norm.inputs[0].node
-    if layer.kind not in _LAYERS:
+    if not table.has(layer, Trait.LAYER):
         return "it does not follow a convolution or a linear layer"
     if norm.const("training") is not False or norm.const("running_mean") is None:
         return "it uses the statistics of each batch"
@@ -73,7 +73,7 @@ def _is_batched(layer: Node, program: Program) -> bool:
     run = program.evidence.runs.get(layer.name)
     if run is not None:
         return list(run.ranks) == [layer.const("weight").dim()]
-    return layer.kind != "aten::linear"
+    return geometry.spatial_axes(layer) > 0
 
 
 def _require_rank(x: torch.Tensor, rank: int) -> None:

@@ -12,10 +12,11 @@ from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..ir import Block, Node, Value, signatures, types
 from ..ir.signatures import Signature
-from ..ops import kinds
+from ..ops import kinds, table
+from ..ops.traits import Trait
 from ..program import Program
 
-_HAVE_PURE_FORMS = kinds.ACTIVATIONS | kinds.BROADCASTING | kinds.VIEWS | {"aten::detach"}
+_HAS_A_PURE_FORM = Trait.ACTIVATION | Trait.BROADCASTS | Trait.VIEW
 
 
 def functionalize(program: Program) -> bool:
@@ -48,7 +49,8 @@ def _positions(body: Block) -> dict[Node, int]:
 
 def _pure_form(node: Node) -> Signature | None:
     kind = kinds.functional(node.kind)
-    if kind == node.kind or kind not in _HAVE_PURE_FORMS:
+    has_pure_form = table.describe_functional(node).has(_HAS_A_PURE_FORM) or kind == "aten::detach"
+    if kind == node.kind or not has_pure_form:
         return None
     if node.signature is None or not node.inputs[0].is_tensor:
         return None
@@ -58,7 +60,7 @@ def _pure_form(node: Node) -> Signature | None:
 
 def _keeps_dtype(node: Node, facts: TensorFacts) -> bool:
     """``a.add_(b)`` has the dtype of ``a``, but ``a + b`` may have a wider one."""
-    if kinds.functional(node.kind) in kinds.BROADCASTING:
+    if table.describe_functional(node).has(Trait.BROADCASTS):
         others = [node.inputs[1]]
     else:
         others = [operand for operand in node.inputs[1:] if types.is_mutable(operand.type)]
@@ -80,7 +82,7 @@ def _is_private(value: Value, write: Node, order: dict[Node, int]) -> bool:
     if not all(effects.returns_fresh_tensors(u) or effects.reads_only_metadata(u) for u in earlier):
         return False
     maker = value.node
-    while maker.kind in kinds.VIEWS | {"aten::contiguous"}:
+    while table.has(maker, Trait.VIEW) or maker.kind == "aten::contiguous":
         viewed = maker.inputs[0]
         if effects.data_users(viewed) != [maker] or maker.kind == "aten::expand":
             return False

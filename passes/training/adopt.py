@@ -17,6 +17,7 @@ from ..ir import Builder, Constant, Node, Value
 from ..notices import quiet
 from ..ops import table
 from ..ops.entry import results
+from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
@@ -25,9 +26,8 @@ from ..quant.evidence import Evidence, Observation, Run, operand_key, result_key
 from ..quant.plan import Decision, Plan
 from ..quant.qparams import LEVELS, QParams
 from ..quant.request import Origin, Request, Scheme
-from .grids import KEEPS_GRID, PER_TENSOR, Grid, find_grids
+from .grids import PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
-from .torch_idioms import LAYERS
 
 _NOT_SIMULATED = "training did not simulate its rounding"
 # The planner wants to know that an op ran. No sample is at hand, so kernels get no shapes.
@@ -86,7 +86,7 @@ def _request(program: Program, learned: LearnedWeights) -> None:
             continue
         if not entry.weights:
             program.requests[name] = Request(Scheme.STATIC, origin=Origin.QCONFIG)
-        elif node.kind not in LAYERS or node.const("weight") is ...:
+        elif not table.has(node, Trait.LAYER) or node.const("weight") is ...:
             program.requests[name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
         elif isinstance(observer := learned.observer(node, target_of(program)), str):
             program.requests[name] = Request(Scheme.FLOAT, reason=observer)
@@ -111,7 +111,7 @@ def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:
             for index, operand in enumerate(entry.activations(node)):
                 if operand in on_grid:
                     evidence.observations[operand_key(name, index)] = on_grid[operand]
-                    if entry.name in KEEPS_GRID:
+                    if entry.has(Trait.KEEPS_GRID):
                         on_grid.update(
                             {r: on_grid[operand] for r in results(node) if not aliases.is_written(r)}
                         )
@@ -162,7 +162,7 @@ class _Adopter:
             return False
         if any(node in self.roundings for node in group[:-1]):
             return False
-        if last not in self.roundings and entry.name in KEEPS_GRID:
+        if last not in self.roundings and entry.has(Trait.KEEPS_GRID):
             return True
         if (rounding := self.next_rounding(last)) is None:
             return entry.derive is not None and not self.simulates_all
@@ -175,7 +175,7 @@ class _Adopter:
             follower = _follower(node.outputs[0])
             entry = table.lookup(follower) if follower else None
             if follower is None or not (
-                follower in self.roundings or (entry and entry.name in (*KEEPS_GRID, "clamp"))
+                follower in self.roundings or (entry and entry.has(Trait.KEEPS_GRID | Trait.CLAMPS))
             ):
                 return None
             node = follower
@@ -193,7 +193,9 @@ class _Adopter:
                 if user.kind == "prim::ListConstruct":
                     pending.append(user.output)
                 elif user.name not in self.static:
-                    passes_on = entry is not None and entry.name in KEEPS_GRID and user not in self.roundings
+                    passes_on = (
+                        entry is not None and entry.has(Trait.KEEPS_GRID) and user not in self.roundings
+                    )
                     if not (passes_on and results(user)):
                         return False
                     pending += results(user)

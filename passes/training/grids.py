@@ -15,9 +15,6 @@ from ..quant.qparams import LEVELS, QParams
 from ..simplify.freeze import fold_constants
 from .torch_idioms import make_operands_constant
 
-# Entries of the op table whose results lie on their operand's grid, and so commute with rounding.
-KEEPS_GRID = ("relu", "max_pool", "pad", "order", "shape")
-
 PER_TENSOR = "aten::fake_quantize_per_tensor_affine"
 _PER_CHANNEL = "aten::fake_quantize_per_channel_affine"
 _FUSED = "aten::fused_moving_avg_obs_fake_quant"

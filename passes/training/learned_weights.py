@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ..backend.target import Target
 from ..ir import Constant, Node, constant
-from ..ops import kinds
+from ..ops import channel_axes, geometry, kinds, table
+from ..ops.traits import Trait
 from ..program import Program
 from .grids import Grid
-from .torch_idioms import LAYERS, fold_arithmetic
+from .torch_idioms import fold_arithmetic
 
 _QSCHEMES = (
     (torch.per_tensor_affine, torch.per_tensor_symmetric),
@@ -79,7 +80,7 @@ class LearnedWeights:
     def attach(self, program: Program) -> None:
         """Note each layer's scales by output channel. Call this before anything is folded into layers."""
         for layer in program.walk():
-            weight = layer.const("weight") if layer.kind in LAYERS else None
+            weight = layer.const("weight") if table.has(layer, Trait.LAYER) else None
             if isinstance(weight, Tensor) and (whole := self._by_storage.get(_storage(weight))):
                 view = (weight.size(), weight.stride(), weight.storage_offset())
                 parts = (part.as_strided(*view) for part in (whole.values, whole.scale, whole.zero_point))
@@ -107,8 +108,7 @@ class LearnedWeights:
         if not target.lowers:
             return "the reference target keeps one scale for a transposed convolution"
         # It will be rewritten as a convolution with one output channel for each phase of the stride.
-        stride = layer.const("stride")
-        phases = math.prod(stride * (int(layer.kind[-2]) // len(stride)))
+        phases = math.prod(geometry.per_axis(layer, "stride"))
         return Learned(scale.repeat_interleave(phases), zero_point.repeat_interleave(phases), axis=0)
 
 
@@ -117,8 +117,5 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _rows(layer: Node, like_weight: Tensor) -> Tensor:
-    if layer.kind in kinds.TRANSPOSED_CONVOLUTIONS:
-        like_weight = (
-            torch.unflatten(like_weight, 0, (layer.const("groups"), -1)).transpose(1, 2).flatten(0, 1)
-        )
-    return like_weight.detach().reshape(len(like_weight), -1)
+    rows = channel_axes.by_output_channel(layer, like_weight)
+    return rows.reshape(len(rows), -1)

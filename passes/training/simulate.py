@@ -24,18 +24,16 @@ from ..errors import ConfigError
 from ..ir import Builder, Constant, Node, Value, types
 from ..ir.graph import GET_STATE
 from ..ops import kinds, table
+from ..ops.derivations import chosen_by_kernel
 from ..ops.entry import Op, shared
+from ..ops.traits import Trait
 from ..planning.planner import make_plan
 from ..program import Program, manifest
 from ..quant.plan import Decision
 from ..quant.request import Scheme
-from .grids import KEEPS_GRID
 from .twins import Twins
 
 FROZEN_STATISTICS = "statistics_frozen"
-
-# The scalar kernels derive their qparams in ways that a fake-quantizer cannot follow.
-_NOT_SIMULATED = ("add_scalar", "mul_scalar")
 
 
 def is_fake_quantizer(module: object) -> bool:
@@ -61,7 +59,8 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
                 f"Training simulates static quantization only, so {name} needs None or a qconfig of "
                 "fake-quantizers, such as jitquant.get_default_qat_qconfig()."
             )
-        if twins.of(node) is None or entry.name in _NOT_SIMULATED:
+        # The scalar kernels derive their qparams in ways that a fake-quantizer cannot follow.
+        if twins.of(node) is None or entry.derive is chosen_by_kernel:
             deployed.requests[name] = type(request)(Scheme.FLOAT)
     deployed.plan = make_plan(deployed, REFERENCE, hopeful=True)
     simulator = _Simulator(program, deployed, twins, fixed)
@@ -92,7 +91,7 @@ class _Simulator:
         if entry.weights:
             self.round_weight(node, twin)
         end = self.twins.absorbed(self.twins.purify(last))[-1]
-        if entry.name in KEEPS_GRID:
+        if entry.has(Trait.KEEPS_GRID):
             return
         result, build = end.outputs[0], Builder.after(end)
         users = result.users

@@ -9,10 +9,9 @@ import torch
 
 from ..analysis import effects
 from ..ir import Constant, Node, constant
-from ..ops import channel_axes, kinds
+from ..ops import channel_axes, table
+from ..ops.traits import Trait
 from ..program import Program
-
-LAYERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::linear"}
 
 
 def make_operands_constant(program: Program) -> bool:
@@ -21,7 +20,7 @@ def make_operands_constant(program: Program) -> bool:
     for node in program.walk():
         if node.kind == "aten::_set_item":
             changed |= _fold_shape(node)
-        elif node.kind in LAYERS and node.arg("bias").made_by("aten::zeros", "aten::zeros_like"):
+        elif table.has(node, Trait.LAYER) and node.arg("bias").made_by("aten::zeros", "aten::zeros_like"):
             if node.arg("bias").users == [node]:
                 node.set_arg("bias", Constant(None))
                 changed = True

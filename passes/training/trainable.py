@@ -10,7 +10,8 @@ from ..errors import ModelError
 from ..ir import Node, Value, types
 from ..ir.graph import GET_STATE
 from ..notices import notify, quiet
-from ..ops import kinds
+from ..ops import kinds, table
+from ..ops.traits import Trait
 from ..program import Program
 from ..program.flatten import flatten
 from ..simplify.freeze import fold_constants
@@ -75,7 +76,7 @@ def _lift_constants(program: Program) -> None:
     moved: dict[str, str] = {}
     for node in program.walk():
         for role, value in _weights(node).items():
-            while value.node.kind in kinds.VIEWS:
+            while table.has(value.node, Trait.VIEW):
                 value = value.node.inputs[0]
             path = value.node.attrs["path"] if value.node.kind == GET_STATE else None
             if path is None or not (value.is_tensor and program.state[path].value.dtype == torch.float32):

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...analysis.features import Features
 from ...backend import refusals
 from ...backend.match import Match
 from ...backend.reference_target import RELU
@@ -14,6 +13,7 @@ from ...backend.rows import Rows, scaled, unless_one_row
 from ...backend.target import Kernel, Trap
 from ...bridge import holders
 from ...ir import Builder, Constant, Value, signatures, types
+from ...ops.inference import Features
 from ...quant.request import Scheme
 from ...quant.weights import HalfWeight, QuantizedWeight, Weight
 from .bands import band_by_band

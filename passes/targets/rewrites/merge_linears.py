@@ -17,11 +17,11 @@ from ...analysis.aliasing import Aliases
 from ...ir import Builder, Node, Value, signatures
 from ...ir.data import identity
 from ...ops import kinds, table
+from ...ops.traits import Trait
 from ...program import Program
 from ...quant.evidence import result_key
 from ...quant.request import Origin, Request, Scheme
 
-_PRODUCTS = kinds.aten("matmul bmm scaled_dot_product_attention")
 _VIEWS = kinds.aten("view reshape transpose permute")
 
 
@@ -100,7 +100,7 @@ def _takes_any_strides(value: Value) -> bool:
             if user.kind in _VIEWS and user.overload != "dtype":
                 views.append(user)
                 pending.append(user.output)
-            elif user.kind not in _PRODUCTS:
+            elif not table.has(user, Trait.PRODUCT):
                 return False
     for view in views:
         if view.kind == "aten::view":

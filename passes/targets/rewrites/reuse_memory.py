@@ -5,12 +5,10 @@ This undoes ``functionalize`` once lowering is done, and so applies to more than
 
 from ...analysis import effects
 from ...ir import Constant, Node, Value, namespaces, signatures
-from ...ops import kinds
+from ...ops import table
+from ...ops.traits import Trait
 from ...program import Program
 
-_UNARY = kinds.aten("relu gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu")
-# A new tensor would be dense, which these views are not, and what follows may rely on that.
-_PASSES_MEMORY_ON = kinds.VIEWS - kinds.aten("expand slice select narrow")
 _FUSED = "quantized::linear_dynamic"
 
 
@@ -18,12 +16,22 @@ def reuse_memory(program: Program) -> bool:
     """Let an activation, or a smoothing multiply, overwrite a kernel's result that nothing else needs."""
     changed = False
     for node in program.walk():
-        is_candidate = node.kind in _UNARY or (node.kind == "aten::mul" and node.name.endswith("/smooth"))
+        is_candidate = table.has(node, Trait.RUNS_IN_PLACE) or (
+            node.kind == "aten::mul" and node.name.endswith("/smooth")
+        )
         in_place = signatures.find(f"{node.kind}_.{node.overload}") if is_candidate else None
         if in_place is not None and _is_spare(node.inputs[0], node):
             node.kind, node.signature = in_place.kind, in_place
             changed = True
     return changed
+
+
+def _passes_memory_on(node: Node) -> bool:
+    """Whether the op is a view of all of its operand.
+
+    A new tensor would be dense, which other views are not, and what follows may rely on that.
+    """
+    return table.has(node, Trait.VIEW) and not table.has(node, Trait.CUTS) and node.kind != "aten::expand"
 
 
 def _is_spare(value: Value, user: Node) -> bool:
@@ -39,7 +47,7 @@ def _is_spare(value: Value, user: Node) -> bool:
         if user.kind == "prim::If" and len(user.outputs) == 1:
             return all(_is_spare(block.results[0], block.end) for block in user.blocks)
         written = effects.written_inputs(user)
-        if not (written or user.kind in _PASSES_MEMORY_ON):
+        if not (written or _passes_memory_on(user)):
             return False
         value = written[0] if written else user.inputs[0]
     return False

@@ -4,20 +4,18 @@ from ...analysis import effects
 from ...hazards.parts import loses_a_part
 from ...ir import Node, Value
 from ...ops import table
+from ...ops.traits import Trait
 from ...program import Program
 from ...quant.evidence import result_key
 from ...quant.request import Scheme
 
-_Family = tuple[list[Node], list[Node]]
-
-# Clipping before one of these is the same as clipping after it. That is not so for an average.
-_PICKS_VALUES = ("shape", "pad", "max_pool", "clamp")
+_Group = tuple[list[Node], list[Node]]
 
 
 def share_concatenated_ranges(program: Program) -> bool:
     """An operand that only concatenations use would be rounded to their range in any case."""
     observations, changed = program.evidence.observations, False
-    for cats, makers in _families(program):
+    for cats, makers in _groups(program):
         seen = [observations.get(result_key(cat.name)) for cat in cats]
         usable = [each for each in seen if each is not None and each.finite and each.dtype is not None]
         if len(usable) == len(cats) and all(_may_share(cat, program) for cat in cats):
@@ -42,22 +40,22 @@ def _may_share(node: Node, program: Program) -> bool:
     return request is not None and request.scheme is Scheme.STATIC and not request.literal
 
 
-def _families(program: Program) -> list[_Family]:
+def _groups(program: Program) -> list[_Group]:
     """Concatenations that have operands in common, and the ops that make those operands."""
-    family_of: dict[Node, _Family] = {}
-    families: list[_Family] = []
+    group_of: dict[Node, _Group] = {}
+    groups: list[_Group] = []
     for cat in program.walk():
         entry = table.lookup(cat)
         if entry is None or entry.name != "cat" or cat.name not in program.requests:
             continue
         makers = [maker for value in entry.activations(cat) if (maker := _maker(value))]
-        family = next((family_of[maker] for maker in makers if maker in family_of), None)
-        if family is None:
-            families.append(family := ([], []))
-        family[0].append(cat)
-        family[1].extend(maker for maker in makers if maker not in family_of)
-        family_of.update({maker: family_of.get(maker, family) for maker in makers})
-    return families
+        group = next((group_of[maker] for maker in makers if maker in group_of), None)
+        if group is None:
+            groups.append(group := ([], []))
+        group[0].append(cat)
+        group[1].extend(maker for maker in makers if maker not in group_of)
+        group_of.update({maker: group_of.get(maker, group) for maker in makers})
+    return groups
 
 
 def _maker(value: Value) -> Node | None:
@@ -67,15 +65,8 @@ def _maker(value: Value) -> Node | None:
         u.kind == "prim::ListConstruct" and [c.kind for c in u.output.users] == ["aten::cat"] for u in users
     ):
         return None
-    while _picks_values(value.node):
+    while table.has(value.node, Trait.COMMUTES_WITH_CLIPPING):
         value = value.node.inputs[0]
         if len(effects.data_users(value)) > 1:
             return None
     return value.node if value.node.name else None
-
-
-def _picks_values(node: Node) -> bool:
-    entry = table.lookup(node)
-    return entry is not None and (
-        entry.name in _PICKS_VALUES or node.kind.startswith("aten::upsample_nearest")
-    )

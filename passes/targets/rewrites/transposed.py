@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from ...analysis import effects
 from ...backend import refusals
 from ...ir import Builder, Node, Value
-from ...ops import channel_axes, kinds, table
+from ...ops import channel_axes, geometry, kinds, table
 from ...program import Program
 from ...quant.request import Request, Scheme
 
@@ -38,10 +38,9 @@ def rewrite_transposed_convolutions(program: Program, keep: Callable[[Node, Requ
 
 
 def _rewrite(node: Node, program: Program, request: Request) -> None:
-    axes = int(node.kind[-2])
+    axes = geometry.spatial_axes(node)
     stride, padding, extra, dilation = (
-        values * axes if len(values := node.const(name)) == 1 else values
-        for name in ("stride", "padding", "output_padding", "dilation")
+        geometry.per_axis(node, name) for name in ("stride", "padding", "output_padding", "dilation")
     )
     dense = _dilated(channel_axes.by_output_channel(node), dilation)
     channels, sizes = len(dense), dense.shape[2:]

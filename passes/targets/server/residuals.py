@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from ...analysis import effects
 from ...choosing.pooled_convolutions import keeps_shape, pooled_from
 from ...ir import Builder, Node, Value, signatures
-from ...ops import kinds
+from ...ops import table
+from ...ops.traits import Trait
 from ...program import Program
 
 _FARTHEST_ANCESTOR = 32
-_SAME_SHAPE = kinds.aten("batch_norm group_norm instance_norm clone contiguous")
 _BINARY = "onednn::qconv2d_pointwise"
 
 
@@ -61,7 +61,7 @@ def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
             if node.has_arg("ceil_mode") and node.const("ceil_mode"):
                 return
             shape, value = shape.through(node), node.inputs[0]
-        elif keeps_shape(node) or node.kind in _SAME_SHAPE or _has_a_number(node):
+        elif keeps_shape(node) or table.has(node, Trait.KEEPS_SHAPE) or _has_a_number(node):
             value = node.inputs[0]
         elif node.kind == "aten::mul" and shape.channels and (gated := _gated(node)) is not None:
             value = gated
@@ -70,7 +70,7 @@ def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
 
 
 def _has_a_number(node: Node) -> bool:
-    return node.kind in kinds.BROADCASTING and node.overload == "Scalar"
+    return table.has(node, Trait.BROADCASTS) and node.overload == "Scalar"
 
 
 def _gated(product: Node) -> Value | None:

@@ -10,10 +10,15 @@ from support import after
 
 from jitquant.passes import Program
 from jitquant.passes.analysis.aliasing import Aliases
-from jitquant.passes.analysis.tensors import DTYPE_RULES, GIVES_AXES, RANK_RULES, TensorFacts
+from jitquant.passes.analysis.tensors import TensorFacts
 from jitquant.passes.ir import Block, Builder, Constant, signatures, types
 from jitquant.passes.ir.data import Method
-from jitquant.passes.ops import kinds
+from jitquant.passes.ops import kinds, table
+from jitquant.passes.ops.traits import Trait
+
+RANK_RULES = {kind for (kind, _), entry in table._ENTRIES.items() if entry.rank}
+DTYPE_RULES = {kind for (kind, _), entry in table._ENTRIES.items() if entry.dtype}
+GIVES_AXES = {kind for (kind, _), entry in table._ENTRIES.items() if entry.has(Trait.GIVES_AXES)}
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16]
 DTYPES = [*FLOATS, torch.int64, torch.uint8, torch.bool, torch.complex64]

@@ -1,0 +1,64 @@
+"""How a result's qparams follow from its operand's, and whether they can then hold it."""
+
+import math
+
+import torch
+
+from ..ir import Node, constant
+from ..quant.qparams import QParams
+from . import geometry
+from .entry import Derivation
+
+# A result must have this many steps to itself. A range of 4 bits has 15.
+_FEWEST_STEPS = 14
+TANH_STEP = 2 / 256
+# Adding a number may make the steps this many times coarser.
+_MOST_COARSENING = 8
+
+
+def clamp_fits(node: Node, operand: QParams) -> bool:
+    low, high = map(constant, node.inputs[1:])
+    lowest, highest = operand.limits
+    lowest = lowest if low is None else max(low, lowest)
+    highest = highest if high is None else min(high, highest)
+    return highest - lowest >= _FEWEST_STEPS * operand.scale
+
+
+def leaky_relu_fits(node: Node, operand: QParams) -> bool:
+    lowest, highest = operand.limits
+    return bool(lowest <= lowest * node.const("negative_slope") <= highest)
+
+
+def average_fits(node: Node, operand: QParams) -> bool:
+    """Whether the divisor is near the window's size. Any other scales the result."""
+    divisor = node.const("divisor_override") if node.has_arg("divisor_override") else None
+    if divisor is None:
+        return True
+    if divisor is ... or node.const("kernel_size") is ...:
+        return False
+    size = math.prod(geometry.per_axis(node, "kernel_size"))
+    return bool(size <= divisor <= 2 * size)
+
+
+def offset_fits(node: Node, operand: QParams) -> bool:
+    """Whether the steps stay fine. A range includes zero, so a large offset stretches it."""
+    return chosen_by_kernel(node, operand).scale <= _MOST_COARSENING * operand.scale
+
+
+def tanh_fits(node: Node, operand: QParams) -> bool:
+    lowest, highest = map(math.tanh, operand.limits)
+    return highest - lowest >= 2 * _FEWEST_STEPS * TANH_STEP
+
+
+def fixed(scale: float, zero_point: int) -> Derivation:
+    return lambda node, operand: QParams(scale, zero_point)
+
+
+def chosen_by_kernel(node: Node, operand: QParams) -> QParams:
+    """The qparams that a scalar kernel picks for its result, found by running it."""
+    probe = torch.quantize_per_tensor(torch.zeros(1), operand.scale, operand.zero_point, torch.quint8)
+    kernel = torch.ops.quantized.add_scalar if node.kind == "aten::add" else torch.ops.quantized.mul_scalar
+    result = kernel(probe, node.const("other"))
+    keeps_levels = result.q_zero_point() == operand.zero_point and node.const("other") > 0
+    narrow = keeps_levels and node.kind == "aten::mul"
+    return QParams(result.q_scale(), result.q_zero_point(), *([operand.top] if narrow else []))

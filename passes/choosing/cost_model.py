@@ -5,8 +5,10 @@ The figures here are those of float kernels and of memory. Each target has its o
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 
+from ..analysis.disjoint_sets import DisjointSets
 from ..backend.costs import Convolution
 from ..backend.target import Target
 from ..ir import Node
@@ -109,26 +111,19 @@ def _is_layer(node: Node) -> bool:
 
 def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]:
     """Layers that pass 8-bit tensors among them, and the time to quantize what enters each such group."""
-    plan, parents = make_plan(program, target), dict[str, str]()
-
-    def root(key: str) -> str:
-        while (parent := parents.setdefault(key, key)) != key:
-            parents[key] = key = parents[parent]
-        return key
-
+    plan, regions = make_plan(program, target), DisjointSets()
     for decision in plan.quantized():
-        for site in filter(None, (*decision.inputs, decision.output)):
-            parents[root(site)] = root(decision.name)
+        regions.merge(filter(None, (decision.name, *decision.inputs, decision.output)))
     made = {decision.output for decision in plan.quantized()}
-    layers: dict[str, list[Node]] = defaultdict(list)
-    entering: dict[str, dict[str, int]] = defaultdict(dict)
+    layers: dict[Hashable, list[Node]] = defaultdict(list)
+    entering: dict[Hashable, dict[str, int]] = defaultdict(dict)
     for node in program.walk():
         request = program.requests.get(node.name)
         if request and request.scheme in (Scheme.STATIC, Scheme.DYNAMIC) and _is_layer(node):
-            layers[root(node.name)].append(node)
+            layers[regions.find(node.name)].append(node)
             run, sites = program.evidence.runs.get(node.name), plan.decisions[node.name].inputs
             if run and sites and sites[0] not in made:
-                entering[root(node.name)][sites[0]] = math.prod(run.input_shape)
+                entering[regions.find(node.name)][sites[0]] = math.prod(run.input_shape)
     return [
         (nodes, sum(_CONVERSION_CALL + size / _CONVERSIONS for size in entering[key].values()))
         for key, nodes in layers.items()

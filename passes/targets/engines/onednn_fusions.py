@@ -6,7 +6,7 @@
 
 from torch import Tensor
 
-from ...analysis import effects
+from ...analysis import effects, liveness
 from ...backend.fused_kernels import with_fusion
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
@@ -100,9 +100,11 @@ def _without_added_batch(y: Tensor, x: Tensor, residual: Tensor) -> Tensor:
 
 def reuse_dead_residuals(program: Program) -> bool:
     """Let a fused sum overwrite its residual, if that is dead afterwards."""
-    order = {node: index for index, node in enumerate(program.walk())}
-    copies = [node.inputs[1].node.inputs[0].node for node in order if node.kind in _SUMS and not node.name]
-    needless = [copy for copy in copies if _is_last_use(copy.inputs[0].node, order)]
+    lives = liveness.Liveness(program)
+    copies = [
+        node.inputs[1].node.inputs[0].node for node in program.walk() if node.kind in _SUMS and not node.name
+    ]
+    needless = [copy for copy in copies if _is_last_use(copy.inputs[0].node, lives)]
     for copy in needless:
         copy.replace_with(
             Builder(copy).op("aten::contiguous", copy.inputs[0], memory_format=CHANNELS_LAST[4])
@@ -110,13 +112,10 @@ def reuse_dead_residuals(program: Program) -> bool:
     return bool(needless)
 
 
-def _is_last_use(use: Node, order: dict[Node, int]) -> bool:
+def _is_last_use(use: Node, lives: liveness.Liveness) -> bool:
     """Whether the operand is a kernel's own result, of which no view exists and no element is read later."""
     residual = use.inputs[0]
-    maker = residual.node
-    if not (maker.kind.startswith("quantized::") and maker.block is use.block):
-        return False
-    others = [user for user in effects.data_users(residual) if user is not use]
-    return all(map(effects.returns_fresh_tensors, [maker, *others])) and all(
-        order[user] < order[use] for user in others
+    is_a_kernels = residual.node.kind.startswith("quantized::") and effects.returns_fresh_tensors(
+        residual.node
     )
+    return is_a_kernels and lives.dies_at(residual, use)

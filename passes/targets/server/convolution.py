@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from ...analysis import shapes
 from ...backend import refusals
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
@@ -12,7 +13,6 @@ from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
 from ...quant.request import Scheme
 from ..engines.convolutions import with_channels_repeated
-from . import residuals
 from .levels import check_source
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
 
@@ -41,7 +41,7 @@ def _cannot_sum(op: Candidate) -> bool:
         return False
     needs_clamp = len(op.tail) > 1 and op.output is not None and op.output.zero_point != 0
     is_image = op.node.kind == "aten::conv2d" and op.rank == 4
-    return needs_clamp or not is_image or not residuals.same_shape(*op.tail[0].inputs[:2])
+    return needs_clamp or not is_image or not shapes.same_shape(*op.tail[0].inputs[:2])
 
 
 def _convolution(onednn: OneDNN, match: Match) -> Value:

@@ -1,9 +1,10 @@
-"""Adds ops, kernels, fusions, passes and targets from outside the package; see docs/extending.md.
+"""Adds ops, kernels, fusions, composite ops, passes and targets from outside; see docs/extending.md.
 
 Registrations last for the process. Registering a name of your own again replaces it.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from .passes import PASSES, Program
 from .passes.backend.costs import Costs
@@ -12,8 +13,9 @@ from .passes.backend.library import Library
 from .passes.backend.match import Match
 from .passes.backend.target import Emitter, Kernel, Target, Trap
 from .passes.errors import ConfigError
-from .passes.ir import Builder, namespaces, signatures
-from .passes.ops import table
+from .passes.ir import Builder, namespaces, patterns, signatures
+from .passes.ops import composite_table, table
+from .passes.ops.composite import Composite
 from .passes.ops.entry import Op, Worth, shared
 from .passes.program import runner
 from .passes.quant.qparams import QParams
@@ -34,6 +36,8 @@ __all__ = [
     "Trap",
     "Worth",
     "find_target",
+    "patterns",
+    "register_composite",
     "register_fusion",
     "register_kernel",
     "register_op",
@@ -43,6 +47,7 @@ __all__ = [
 ]
 
 _OWN_PASSES, _OWN_TARGETS = frozenset(PASSES), frozenset(registry.names())
+_OWN_COMPOSITES = frozenset(composite.name for composite in composite_table.registered())
 
 
 def register_op(entry: Op) -> None:
@@ -55,9 +60,24 @@ def register_op(entry: Op) -> None:
     table.register(entry)
 
 
+def register_composite(
+    body: Callable[..., Any], *spellings: patterns.Pattern, further_results: Sequence[str] = ()
+) -> None:
+    """Make a typed function a composite op of its own name, which a target with a kernel for it fuses."""
+    composite = Composite(body, spellings, further_results)
+    if composite.name in _OWN_COMPOSITES or table.named(composite.name).schemes:
+        raise ConfigError(f"There is an op {composite.name!r} already. Give the function another name.")
+    if problem := composite.problem():
+        raise ConfigError(f"{composite.name} cannot be a composite op: {problem}.")
+    composite_table.register(composite)
+
+
 def register_kernel(target: str, entry: str, kernel: Kernel, scheme: Scheme = Scheme.STATIC) -> None:
-    """Have a target run an entry of the op table with ``kernel``."""
-    _check_entries([entry])
+    """Have a target run an entry of the op table with ``kernel``, or, in float, a composite op."""
+    if entry not in [composite.name for composite in composite_table.registered()]:
+        _check_entries([entry])
+    elif scheme is not Scheme.FLOAT:
+        raise ConfigError(f"{entry} is a composite op, whose kernel is for scheme=Scheme.FLOAT.")
     registry.amend(_lowering(target).name, (entry, scheme), lambda old: kernel)
 
 
@@ -90,7 +110,7 @@ def register_target(target: Target) -> None:
     """Make ``quantize(target=target.name)`` use this target."""
     if target.name in _OWN_TARGETS:
         raise ConfigError(f"There is a target {target.name!r} already. Give yours another name.")
-    reserved = {*namespaces.TORCH, namespaces.PLACEHOLDERS}
+    reserved = {*namespaces.TORCH, namespaces.PLACEHOLDERS, namespaces.COMPOSITES}
     if isinstance(target.namespaces, str) or not all(map(str.isidentifier, target.namespaces)):
         raise ConfigError(f'namespaces is a tuple of names, such as ("mine",); got {target.namespaces!r}.')
     if taken := reserved.intersection(target.namespaces):

@@ -17,6 +17,7 @@ from .lowering.lower import lower
 from .lowering.reference_graph import insert_quantization
 from .lowering.round_weights import quantize_weights
 from .measure.shadow import shadow
+from .planning.fuse import fuse_composites
 from .planning.passes import legalize, plan
 from .program.runner import register_pass
 from .simplify.canonicalize import canonicalize
@@ -42,6 +43,7 @@ for _python_pass in (
     apply_cost_model,
     equalize_channels,
     smooth_activations,
+    fuse_composites,
     legalize,
     plan,
     quantize_weights,

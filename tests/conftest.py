@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from jitquant.custom import mappings
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.ir import namespaces
-from jitquant.passes.ops import table
+from jitquant.passes.ops import composite_table, table
 from jitquant.passes.program import runner
 from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
@@ -38,6 +38,7 @@ def forget_registrations():
     """Ops, passes, targets and custom modules are registered for the whole process."""
     tables = [table._ENTRIES, registry._FACTORIES, registry._AMENDMENTS, runner.PASSES, runner._PREDECESSORS]
     tables += [mappings._OBSERVED, mappings._QUANTIZED, namespaces._DECLARED]
+    tables += [composite_table._COMPOSITES]
     before = list(map(dict, tables))
     yield
     for now, then in zip(tables, before, strict=True):

@@ -86,6 +86,37 @@ def test_a_fusion_pattern_and_its_trap():
     assert quantized(between_layers(nn.ReLU()))["quantized::linear_relu"] == 1
 
 
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return F.silu(gate) * up
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        return self.down(self.up(x) * F.silu(self.gate(x)))
+
+
+def test_a_composite_op_and_its_kernel():
+    library = torch.library.Library("composite_test", "FRAGMENT")
+    library.define("swiglu(Tensor gate, Tensor up) -> Tensor")
+    library.impl("swiglu", lambda gate, up: gate * gate.sigmoid() * up, "CompositeExplicitAutograd")
+    gate, up = map(extend.patterns.operand, ("gate", "up"))
+    extend.register_composite(swiglu, extend.patterns.op("aten::silu", gate) * up)
+    kernel = extend.Kernel("ours", lambda match: match.build.op("composite_test::swiglu", *match.node.inputs))
+    extend.register_kernel("x86", "swiglu", kernel, extend.Scheme.FLOAT)
+
+    counts = quantized(Gated().eval())
+    assert (counts["composite_test::swiglu"], counts["aten::silu"]) == (1, 0)
+    (op,) = [op for op in jitquant.explain(Gated(), target="x86").ops if op.name == "swiglu"]
+    assert (op.fused, op.kernel) == (("silu", "mul"), "ours")
+    apart = jitquant.explain(Gated(), target="x86", config=[jitquant.Rule(None, op="silu")])
+    assert "not fused as swiglu: silu is to be left as it is" in repr(apart)
+    assert quantized(Gated().eval(), "fbgemm")["composite_test::swiglu"] == 0
+
+
 def test_a_pass_takes_its_place_in_the_pipeline():
     def threshold_to_relu(program):
         nodes = [
@@ -112,6 +143,9 @@ def test_a_target():
     assert (counts["quantized::linear"], counts["aten::dequantize"]) == (2, 2)
 
 
+SILU = extend.patterns.op("aten::silu", extend.patterns.operand("gate"))
+
+
 def freeze(program):
     return False
 
@@ -126,6 +160,11 @@ def freeze(program):
         (lambda: extend.register_kernel("reference", "relu", None), "has no kernels"),
         (lambda: extend.register_fusion("x86", ("linear",), None), "two entries or more"),
         (lambda: extend.register_fusion("x86", ("relu", "tanh"), None), "result is observed"),
+        (lambda: extend.register_composite(swiglu), "one pattern or more"),
+        (lambda: extend.register_composite(swiglu, SILU), "no value named 'up'"),
+        (lambda: extend.register_composite(swiglu, SILU, further_results=["gate"]), "return 2 tensor"),
+        (lambda: extend.register_composite(by_lookup, SILU), "cannot compile"),
+        (lambda: extend.register_kernel("x86", "attention", None), "Scheme.FLOAT"),
         (lambda: extend.register_pass(freeze), "already"),
         (lambda: extend.register_pass(quantized, after="canonicalise"), "Did you mean: canonicalize"),
         (lambda: extend.register_target(extend.find_target("x86")), "already"),

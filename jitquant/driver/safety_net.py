@@ -25,6 +25,8 @@ _FINDINGS_SHOWN = 3
 # A kernel may round a value the other way; one without a step may differ by its own rounding.
 _STEPS_ALLOWED = 1.5
 _SQNR_ALLOWED = 25.0
+# A float kernel may only sum in another order, or approximate a function as bfloat16 would.
+_FLOAT_SQNR_ALLOWED = 40.0
 
 
 def verify(original: ScriptModule, result: ScriptModule, planned: Program, samples: Sequence[Call]) -> None:
@@ -133,7 +135,7 @@ def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
             call.on(module)
         except (RuntimeError, torch.jit.Error):
             faults.add(interrupted_op(module, plan))
-    for name, error in read_meter(module, plan).items():
+    for name, error in read_meter(module, plan, float_kernels=True).items():
         if not _is_rounding(error, plan.decisions[name], plan):
             faults.add(name)
     return [name for name in plan.decisions if name in faults]
@@ -142,7 +144,7 @@ def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
 def _is_rounding(error: Error, decision: Decision, plan: Plan) -> bool:
     if decision.scheme is Scheme.STATIC and decision.output:
         return error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
-    return error.sqnr >= _SQNR_ALLOWED
+    return error.sqnr >= (_FLOAT_SQNR_ALLOWED if decision.has_float_kernel else _SQNR_ALLOWED)
 
 
 def _built(planned: Program, passes: Sequence[str]) -> ScriptModule:

@@ -45,7 +45,7 @@ class Explanation:
     def _of(cls, plan: Plan, dry_run: bool) -> "Explanation":
         ops = tuple(
             ExplainedOp(
-                d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, d.reason, tuple(d.fused),
+                d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, d.reason, (*d.fused, *d.members),
                 d.macs, d.weight_bytes,
             )
             for d in plan.decisions.values()

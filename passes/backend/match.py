@@ -1,13 +1,13 @@
 """What an emitter is given: one planned group, as it stands in the reference graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..ir import Builder, Node, Value
-from ..ops import geometry
+from ..ops import composite_table, geometry
 from ..ops.inference import Features
 from ..quant.evidence import Run
 from ..quant.qparams import QParams
@@ -108,6 +108,14 @@ class Match:
         if self.least_rank >= rank:
             return kernel(self.x)
         return self.batches.apply(self.build, self.x, rank, kernel)
+
+    def or_fallback(self, is_safe: Value, emit: Callable[["Match"], Value | Sequence[Value]]) -> list[Value]:
+        """A float kernel's results for the calls that it takes, and those of torch's ops for the others."""
+        branch = self.build.node("prim::If", [is_safe], [value.type for value in self.node.outputs])
+        then, otherwise = (Builder(branch.add_block().end, branch) for _ in range(2))
+        then.anchor.set_inputs(composite_table.unpacked(then, emit(replace(self, build=then))))
+        otherwise.anchor.set_inputs(composite_table.without_kernel(otherwise, self.node))
+        return branch.outputs
 
     def guarded(self, is_safe: Value, emit: Callable[["Match"], Value], contiguous: bool = False) -> Value:
         """A lone unary op's kernel for the calls that it gets right, and the float op for the others.

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 # For nodes that stand in for others while a pass runs.
 PLACEHOLDERS = "placeholder"
+# For ops that stand for several of torch's, and are written out before a module is built.
+COMPOSITES = "composite"
 TORCH = ("aten", "prim", "quantized")
 
 _DECLARED: dict[str, None] = {}
@@ -33,4 +35,4 @@ def is_kernel(kind: str) -> bool:
 
 def is_trusted(kind: str) -> bool:
     """Whether an op's schema can be taken to declare all that it writes and aliases."""
-    return of(kind) in TORCH or is_declared(kind)
+    return of(kind) in (*TORCH, COMPOSITES) or is_declared(kind)

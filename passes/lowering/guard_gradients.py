@@ -25,6 +25,7 @@ def guard_gradients(program: Program) -> bool:
     if not decisions:
         return False
     quantized = {nodes[name] for decision in decisions for name in (decision.name, *decision.fused)}
+    quantized |= {nodes[decision.name] for decision in program.plan.with_float_kernels()}
     flow = Flow(program)
     bodies = [method.body for method in program.methods.values()]
     if all(program.requests[decision.name].literal for decision in decisions):

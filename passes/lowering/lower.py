@@ -7,6 +7,8 @@
 Quantize and dequantize ops that no kernel takes in are left at the edges of each region.
 """
 
+from dataclasses import replace
+
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.features import prove_features
@@ -14,23 +16,25 @@ from ..analysis.tensors import TensorFacts
 from ..backend.match import Batches, Match, Operand
 from ..backend.packing import Packer, using_engine
 from ..backend.target import Conversion
+from ..errors import ConfigError
 from ..ir import Builder, Node, Value, namespaces
-from ..ops import table
+from ..ops import composite_table, table
 from ..ops.entry import results
 from ..planning.chains import is_unary
+from ..planning.float_kernels import float_kernel
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.plan import Decision
 from ..quant.qparams import QParams
-from ..quant.request import Scheme
+from ..quant.request import Request, Scheme
 from ..simplify.dead_code import remove_dead_code
 
 
 def lower(program: Program) -> bool:
     """Emit the target's kernels, with weights packed ahead of time."""
     target = target_of(program)
-    if not target.lowers or not program.plan.quantized():
+    if not target.lowers or not (program.plan.quantized() or program.plan.with_float_kernels()):
         return False
     if target.library is not None:
         target.library.load()
@@ -38,6 +42,9 @@ def lower(program: Program) -> bool:
         lowering = _Lowering(program)
         for decision in program.plan.quantized():
             lowering.replace(decision)
+        for decision in program.plan.with_float_kernels():
+            lowering.replace_float(decision)
+        composite_table.write_out(program.walk())
         _measure_quantized_tensors(program)
         remove_dead_code(program)
         lowering.packer.finish(program)
@@ -76,29 +83,48 @@ class _Lowering:
         # A kernel runs as soon as it has all its operands.
         anchor = next(node for node in reversed(group) if node is head or not is_unary(node))
         before = anchor.prev
-        match = Match(
-            Builder(anchor, head),
-            head,
-            group[1:],
-            [
-                Operand(_levels(v), sites[key].qparams)
-                for v, key in zip(_operands(group), decision.inputs, strict=False)
-            ],
-            sites[decision.output].qparams if decision.output else None,
-            program.weights.get(decision.name, []),
-            self.ranks[decision.name],
-            program.evidence.runs.get(decision.name),
-            program.requests[decision.name],
-            self.packer,
-            self.batches,
-            self.least_ranks[decision.name],
-            self.features.get(head),
+        operands = zip(_operands(group), decision.inputs, strict=False)
+        match = replace(
+            self.match(head, anchor),
+            tail=group[1:],
+            inputs=[Operand(_levels(value), sites[key].qparams) for value, key in operands],
+            output=sites[decision.output].qparams if decision.output else None,
         )
         kernel = target_of(program).kernels[entry.name, decision.scheme]
         emitted = kernel.emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
         decision.kernel = _main_kernel(before, anchor, kernel.label)
         self.rewire(group, values, decision)
+
+    def replace_float(self, decision: Decision) -> None:
+        node = self.nodes[decision.name]
+        kernel, match = float_kernel(target_of(self.program), node), self.match(node, node)
+        assert kernel is not None
+        values = composite_table.unpacked(match.build, kernel.emit(match))
+        if len(values) != len(node.outputs):
+            raise ConfigError(
+                f"{node.name} has {len(node.outputs)} result(s), but its kernel gives {len(values)}."
+            )
+        decision.kernel = kernel.label
+        node.replace_with(*values)
+
+    def match(self, node: Node, anchor: Node) -> Match:
+        """What the emitter of a lone op in float is given."""
+        return Match(
+            build=Builder(anchor, node),
+            node=node,
+            tail=[],
+            inputs=[],
+            output=None,
+            weights=self.program.weights.get(node.name, []),
+            rank=self.ranks[node.name],
+            run=self.program.evidence.runs.get(node.name),
+            request=self.program.requests.get(node.name, Request(Scheme.FLOAT)),
+            packer=self.packer,
+            batches=self.batches,
+            least_rank=self.least_ranks[node.name],
+            features=self.features.get(node),
+        )
 
     def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:
         """Replace the reference graph's quantize and dequantize ops that no kernel took in."""

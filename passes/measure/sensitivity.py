@@ -11,9 +11,10 @@ Each layer gets a switch::
 from collections.abc import Sequence
 
 from ..bridge.assembler import Slot
-from ..ir import Builder, Value, types
+from ..ir import Builder, types
 from ..program import Program
 from ..quant.plan import Decision
+from .shadow import copy_beside
 
 SWITCH = "_jitquant_active"
 
@@ -29,13 +30,9 @@ def isolate(program: Program, decisions: Sequence[Decision]) -> None:
         is_active = build.op("aten::eq.int", build.state(SWITCH, types.INT), index)
         switch = build.node("prim::If", [is_active], [value.type for value in last.outputs])
         active, idle = switch.add_block(), switch.add_block()
-        twins: dict[Value, Value] = {}
+        twins = copy_beside(group)
         for node in group:
-            twin = node.copy([twins.get(value, value) for value in node.inputs])
-            twin.name = ""
-            twin.move_before(node)
             node.move_before(active.end)
-            twins.update(zip(node.outputs, twin.outputs, strict=True))
         for value, seen in (twins | dict(zip(last.outputs, switch.outputs, strict=True))).items():
             value.replace_uses(seen, [user for user in value.users if user not in group])
         active.end.set_inputs(last.outputs)

@@ -9,6 +9,7 @@ loses by rounding; on a reference graph, lowering shows how far each kernel stra
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,22 +26,22 @@ _METER = "_jitquant_meter"
 
 
 class _Meter(nn.Module):
-    """``running`` is the index of the op that has begun and not ended, or -1."""
+    """Has a row for each result of each op. ``running`` is the op that has begun and not ended, or -1."""
 
     rows: Tensor
 
-    def __init__(self, ops: int) -> None:
+    def __init__(self, ops: int, results: int) -> None:
         super().__init__()
-        self.register_buffer("rows", torch.zeros(ops, 3, dtype=torch.float64))
+        self.register_buffer("rows", torch.zeros(ops, results, 3, dtype=torch.float64))
         self.running = -1
 
     @torch.jit.export
     def begin(self, index: int) -> None:
         self.running = index
 
-    def forward(self, index: int, expected: Tensor, actual: Tensor) -> None:
+    def forward(self, index: int, result: int, expected: Tensor, actual: Tensor) -> None:
         self.running = -1
-        row = self.rows[index]
+        row = self.rows[index][result]
         if expected.size() != actual.size():
             row[1:].fill_(math.inf)
         elif expected.numel() > 0:
@@ -51,25 +52,42 @@ class _Meter(nn.Module):
 
 
 def shadow(program: Program) -> bool:
-    """Run each quantized op on the side, and meter its result against an untouched copy's."""
-    nodes, decisions = program.named_nodes(), program.plan.quantized()
-    program.state[_METER] = Slot.of_module(script(_Meter(len(decisions))))
+    """Run each op that has a kernel on the side, and meter its results against an untouched copy's."""
+    nodes, decisions = program.named_nodes(), _metered(program.plan)
+    # A model that was planned again to explain a result may lack one of its composite ops.
+    groups = {index: _group(d, nodes) for index, d in enumerate(decisions) if d.name in nodes}
+    measured = {
+        index: group[-1].outputs if decisions[index].members else group[-1].outputs[:1]
+        for index, group in groups.items()
+    }
+    most_results = max(map(len, measured.values()), default=1)
+    program.state[_METER] = Slot.of_module(script(_Meter(len(decisions), most_results)))
     program.preserved.add(_METER)
-    for index, decision in enumerate(decisions):
-        group = _group(decision, nodes)
+    for index, group in groups.items():
         build = Builder(group[0])
         build.call_method(build.state(_METER, program.state[_METER].type), "begin", [index])
-        twins: dict[Value, Value] = {}
-        for node in group:
-            twin = node.copy([twins.get(value, value) for value in node.inputs])
-            twin.name = ""
-            twin.move_before(node)
-            twins.update(zip(node.outputs, twin.outputs, strict=True))
-        for value, twin_value in twins.items():
-            value.replace_uses(twin_value, [user for user in value.users if user not in group])
-        measured = group[-1].outputs[0]
-        call_module(program, Builder.after(group[-1]), _METER, index, twins[measured], measured)
+        twins = copy_beside(group)
+        for value, twin in twins.items():
+            value.replace_uses(twin, [user for user in value.users if user not in group])
+        build = Builder.after(group[-1])
+        for position, value in enumerate(measured[index]):
+            call_module(program, build, _METER, index, position, twins[value], value)
     return bool(decisions)
+
+
+def copy_beside(group: Sequence[Node]) -> dict[Value, Value]:
+    """The results of an unnamed copy of the group, which is put beside it, by those of the group."""
+    twins: dict[Value, Value] = {}
+    for node in group:
+        twin = node.copy([twins.get(value, value) for value in node.inputs])
+        twin.name = ""
+        twin.move_before(node)
+        twins.update(zip(node.outputs, twin.outputs, strict=True))
+    return twins
+
+
+def _metered(plan: Plan) -> list[Decision]:
+    return [*plan.quantized(), *plan.with_float_kernels()]
 
 
 def _group(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
@@ -85,13 +103,17 @@ def _group(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
     return group
 
 
-def read_meter(module: torch.jit.ScriptModule, plan: Plan) -> dict[str, Error]:
-    """The error of each op that ran."""
-    rows = zip(plan.quantized(), getattr(module, _METER).rows.tolist(), strict=True)
-    return {decision.name: Error(*row) for decision, row in rows if any(row)}
+def read_meter(module: torch.jit.ScriptModule, plan: Plan, float_kernels: bool = False) -> dict[str, Error]:
+    """The error of each quantized op that ran, and of ``float_kernels`` too: that of its worst result."""
+    errors = {}
+    for decision, rows in zip(_metered(plan), getattr(module, _METER).rows.tolist(), strict=True):
+        seen = [Error(*row) for row in rows if any(row)]
+        if seen and (float_kernels or not decision.has_float_kernel):
+            errors[decision.name] = min(seen, key=lambda error: error.sqnr)
+    return errors
 
 
 def interrupted_op(module: torch.jit.ScriptModule, plan: Plan) -> str | None:
-    """The op in which the last call raised, if it was a quantized one."""
+    """The op in which the last call raised, if it was a metered one."""
     index = getattr(module, _METER).running
-    return plan.quantized()[index].name if index >= 0 else None
+    return _metered(plan)[index].name if index >= 0 else None

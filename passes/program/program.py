@@ -17,6 +17,7 @@ from ..ir import Constant, InvalidIR, Node, show_block, types, verify_block
 from ..ir.data import Method, tensors_in
 from ..ir.graph import GET_STATE, SET_STATE
 from ..notices import quiet
+from ..ops import composite_table
 from ..quant.evidence import Evidence
 from ..quant.plan import Plan
 from ..quant.request import Request
@@ -135,6 +136,11 @@ class Program:
         if any(node.kind == custom_calls.KIND for node in self.walk()):
             twin = self.copy()
             custom_calls.write_as_calls(node for node in twin.walk() if node.kind == custom_calls.KIND)
+            return twin.to_module(share_weights)
+        if any(map(composite_table.lookup, self.walk())):
+            twin = self.copy()
+            composite_table.write_out(twin.walk())
+            twin.name_nodes()
             return twin.to_module(share_weights)
         state = self.live_state() | {path: self.state[path] for path in sorted(self.for_host)}
         if manifest.ATTRIBUTE not in state:

@@ -62,6 +62,14 @@ class Observation:
         return QParams(float(scale.max()), int(zero_point[scale.argmax()]), top, channels=channels)
 
 
+@dataclass(frozen=True)
+class Members:
+    """The ops that a composite op stands for, and their multiply-adds in one call."""
+
+    names: tuple[str, ...]
+    macs: int
+
+
 def operand_key(op: str, index: int) -> str:
     return f"{op}<{index}"
 
@@ -77,7 +85,8 @@ def op_of(key: str) -> str:
 @dataclass
 class Evidence:
     """``observations``, ``profiles`` and ``extents`` are keyed by ``operand_key`` and ``result_key``, and
-    the others by op name. ``unrounded`` says why no range can hold an op's result."""
+    the others by op name. ``unrounded`` says why no range can hold an op's result. ``members`` is for
+    composite ops, and ``unfused`` says why an op that nearly ends one does not."""
 
     calibrated: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
@@ -87,6 +96,8 @@ class Evidence:
     rescaled: frozenset[str] = frozenset()
     extents: dict[str, Extent] = field(default_factory=dict)
     unrounded: dict[str, str] = field(default_factory=dict)
+    members: dict[str, Members] = field(default_factory=dict)
+    unfused: dict[str, str] = field(default_factory=dict)
 
     def copy(self) -> Evidence:
         tables = {name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)}

@@ -15,7 +15,8 @@ class Decision:
     ``inputs`` and ``output`` are keys of ``Plan.sites``. A static op with no ``output`` gives floats.
     ``reason`` says why the op did not get the scheme that was asked for. ``macs`` is the number of
     multiply-adds in one call, which is 0 without calibration. A ``rescaled`` layer's channels were
-    equalized or smoothed, so its ranges and weights are not the float model's.
+    equalized or smoothed, so its ranges and weights are not the float model's. ``members`` are the ops
+    that a composite op has replaced. With ``has_float_kernel`` the target runs an op that stays in float.
     """
 
     name: str
@@ -32,6 +33,8 @@ class Decision:
     weight_bytes: int = 0
     per_row: bool = False
     rescaled: bool = False
+    members: list[str] = field(default_factory=list)
+    has_float_kernel: bool = False
 
     @property
     def last(self) -> str:
@@ -59,13 +62,16 @@ class Plan:
     def __str__(self) -> str:
         width = max(map(len, self.decisions), default=0)
         return "\n".join(
-            f"{d.name:{width}}  {d.scheme}{''.join(f' + {name}' for name in d.fused)}"
+            f"{d.name:{width}}  {d.scheme}{''.join(f' + {name}' for name in d.fused + d.members)}"
             + (f" ({d.reason})" if d.reason else "")
             for d in self.decisions.values()
         )
 
     def quantized(self) -> list[Decision]:
         return [d for d in self.decisions.values() if d.scheme is not Scheme.FLOAT]
+
+    def with_float_kernels(self) -> list[Decision]:
+        return [d for d in self.decisions.values() if d.has_float_kernel]
 
     def quantized_share(self, measure: str) -> float | None:
         """The share of ``macs`` or of ``weight_bytes`` that is not left in float."""

@@ -89,6 +89,8 @@ def _write_decision(decision: Decision) -> Row:
         "weight_bytes": decision.weight_bytes,
         "per_row": decision.per_row,
         "rescaled": decision.rescaled,
+        **({"members": decision.members} if decision.members else {}),
+        **({"has_float_kernel": True} if decision.has_float_kernel else {}),
     }
 
 
@@ -108,6 +110,8 @@ def _read_decision(row: Row) -> Decision:
         weight_bytes=row.get("weight_bytes", 0),
         per_row=row.get("per_row", False),
         rescaled=row.get("rescaled", False),
+        members=row.get("members", []),
+        has_float_kernel=row.get("has_float_kernel", False),
     )
 
 

@@ -79,6 +79,7 @@ def stages():
         jitquant.quantize(model, inputs, target="portable", cost_model=False, effort="high")
     # The pipeline runs these only as parts of other passes, or to find a fault.
     given |= {"remove_dead_code": given["freeze"], "functionalize": given["canonicalize"]}
+    given["fuse_composites"] = given["legalize"]
     given["shadow"] = given["quantize_weights"]
     return given, inputs[0], model(inputs[0])
 

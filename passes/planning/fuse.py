@@ -1,0 +1,204 @@
+"""Gathers float ops into composite ops.
+
+    %1 = aten::pow(%x, 2)
+    %2 = aten::mean(%1, [-1], True)
+    %3 = aten::rsqrt(aten::add(%2, 1e-06))
+    %y = aten::mul(w, aten::mul(%x, %3))          %y = composite::rms_norm(%x, 1e-06, w, None)
+
+The members of each, and the reason for each near miss, are left in the evidence for the planner.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ..analysis import effects, gradients
+from ..analysis.aliasing import Aliases
+from ..ir import Builder, Constant, Node, Value, types
+from ..ir.patterns import Found, Miss
+from ..ir.rules import Rules
+from ..ir.signatures import REQUIRED, Argument
+from ..ops import composite_table, table, work
+from ..ops.composite import Composite
+from ..program import Program
+from ..quant.evidence import Members, Run
+from ..quant.request import Request, Scheme
+from ..simplify.idle_casts import remove_idle_casts
+
+
+def fuse_composites(program: Program) -> bool:
+    """Gather float ops into composite ops such as attention, whether or not a target has kernels for them."""
+    return _fuse(program, composite_table.registered())
+
+
+def fuse_for_target(program: Program) -> bool:
+    """Gather float ops into the composite ops that the target has kernels for."""
+    target = program.target
+    if target is None or not target.lowers:
+        return False
+    wanted = [each for each in composite_table.registered() if (each.name, Scheme.FLOAT) in target.kernels]
+    return bool(wanted) and _fuse(program, wanted)
+
+
+def _fuse(program: Program, composites: Sequence[Composite]) -> bool:
+    program.name_nodes()
+    changed = remove_idle_casts(program)
+    fuser, spellings = _Fuser(program), {each.name: _rules(each) for each in composites}
+    # Backwards, so that a pattern is tried before those that are parts of it.
+    for node in reversed(list(program.walk())):
+        if not node.erased:
+            fuser.visit(node, spellings)
+    program.name_nodes()
+    for node, (members, run) in fuser.fused.items():
+        program.requests[node.name] = Request(Scheme.FLOAT)
+        program.evidence.members[node.name] = members
+        if run is not None:
+            program.evidence.runs[node.name] = run
+    return changed or bool(fuser.fused)
+
+
+def _rules(composite: Composite) -> "Rules[_Fuser, Node]":
+    rules: Rules[_Fuser, Node] = Rules()
+    for pattern in composite.patterns:
+        rules.matching(pattern)(partial(_Fuser.fuse, composite=composite))
+    return rules
+
+
+class _Fuser:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.aliases = Aliases(program)
+        self.differentiated = gradients.differentiated(program)
+        self.order: dict[Node, float] = {node: index for index, node in enumerate(program.walk())}
+        self.fused: dict[Node, tuple[Members, Run | None]] = {}
+
+    def visit(self, node: Node, spellings: "dict[str, Rules[_Fuser, Node]]") -> None:
+        nearest: list[tuple[str, Miss]] = []
+        for name, rules in spellings.items():
+            misses: list[Miss] = []
+            if rules.apply(self, node, misses):
+                return
+            nearest += [(name, miss) for miss in misses]
+        if nearest:
+            name, miss = max(nearest, key=lambda named: named[1].ops)
+            self.program.evidence.unfused[node.name] = f"not fused as {name}: {miss.reason}"
+
+    def fuse(self, found: Found, composite: Composite) -> Node | Miss:
+        """The composite op that has taken the place of what was found, or why none can."""
+        members = sorted(found.nodes, key=self.order.__getitem__)
+        results = [found.root.outputs[0], *(found[name] for name in composite.further_results)]
+        operands = []
+        for argument in composite.signature.arguments:
+            value = _operand(found, argument)
+            if value is None:
+                # Less near than a whole match: commuted operands may still fit.
+                return Miss(f"its {argument.name} is no {types.show(argument.type)}", len(members) - 1)
+            operands.append(value)
+        anchor = self.first_need(members, results)
+        if reason := next(self.objections(members, operands, results, anchor), None):
+            return Miss(reason, len(members))
+        signature = composite.signature
+        node = Builder(anchor, found.root).node(
+            signature.kind, operands, [v.type for v in results], signature
+        )
+        self.order[node] = self.order[anchor] - 0.5
+        self.fused[node] = self.summary(members), self.run_of(members, operands[0])
+        for old, new in zip(results, node.outputs, strict=True):
+            old.replace_uses(new)
+        for member in reversed(members):
+            member.erase()
+        return node
+
+    def summary(self, members: list[Node]) -> Members:
+        runs = self.program.evidence.runs
+        macs = sum(work.multiply_adds(member, runs.get(member.name)) for member in members)
+        return Members(tuple(member.name for member in members if member.name), macs)
+
+    def run_of(self, members: list[Node], first_operand: Value) -> Run | None:
+        """What calibration would have seen of the composite. It records each op's first input only."""
+        runs = self.program.evidence.runs
+        last = runs.get(members[-1].name)
+        if last is None:
+            return None
+        readers = [runs[m.name] for m in members if m.name in runs and m.inputs[0] is first_operand]
+        if not readers:
+            return replace(last, input_shape=())
+        return replace(
+            last, input_shape=readers[0].input_shape, input_is_broadcast=readers[0].input_is_broadcast
+        )
+
+    def first_need(self, members: list[Node], results: list[Value]) -> Node:
+        """The node before which the composite must run: its root, or an earlier user of another result."""
+        users = {user for value in results for user in value.users if user not in members}
+        for node in _span(members):
+            if node in users or any(_uses_within(node, users)):
+                return node
+        return members[-1]
+
+    def objections(
+        self, members: list[Node], operands: list[Value], results: list[Value], anchor: Node
+    ) -> Iterator[str]:
+        """The reasons why these ops cannot run as one, just before ``anchor``."""
+        for member in members:
+            if member.block is not members[-1].block:
+                yield f"{member.name} is outside the branch or loop that holds the rest"
+            if effects.has_effects(member):
+                yield f"{member.name} has side effects"
+            if member in self.differentiated:
+                yield gradients.REASON
+            if reason := self.claim_on(member):
+                yield reason
+            for value in member.outputs:
+                if value not in results and not set(value.users) <= set(members):
+                    yield f"the result of {member.name} is used elsewhere too"
+        for value in operands:
+            if value.node in members or self.order.get(value.node, -1) >= self.order[anchor]:
+                yield "one of its results is needed before all its operands are there"
+            if not isinstance(value, Constant) and any(self.is_view_of(each, value) for each in results):
+                yield "its result may share memory with an operand"
+        if any(map(effects.has_effects, _span(members))):
+            if any(self.aliases.is_written(value) for member in members for value in member.inputs):
+                yield "one of its tensors may be written to between its ops"
+
+    def is_view_of(self, result: Value, operand: Value) -> bool:
+        return not effects.returns_fresh_tensors(result.node) and self.aliases.may_alias(result, operand)
+
+    def claim_on(self, member: Node) -> str | None:
+        """Why an op must stay apart: the user said how it is to run, or it is a layer to be quantized."""
+        request, entry = self.program.requests.get(member.name), table.lookup(member)
+        if request is None:
+            return None
+        if request.scheme is Scheme.FLOAT:
+            return f"{member.name} is to be left as it is" if request.pinned else None
+        if entry is None or request.scheme not in entry.schemes:
+            return None
+        target = self.program.target
+        has_kernel = target is None or (entry.name, request.scheme) in target.kernels
+        if entry.weights or (has_kernel and not request.is_automatic):
+            return f"{member.name} is to be quantized"
+        return None
+
+
+def _operand(found: Found, argument: Argument) -> Value | None:
+    """The value for one parameter of the body, or None if there is none of its type."""
+    if argument.name not in found:
+        return None if argument.default is REQUIRED else Constant(argument.default, argument.type)
+    value = found[argument.name]
+    if value.type.isSubtypeOf(argument.type):
+        return value
+    if isinstance(value, Constant) and value.type == types.INT and types.FLOAT.isSubtypeOf(argument.type):
+        return Constant(float(value.data))
+    return None
+
+
+def _span(members: list[Node]) -> Iterator[Node]:
+    """The nodes of the root's block from its first member up to the root."""
+    root = members[-1]
+    node = next(member for member in members if member.block is root.block)
+    while node is not root:
+        yield node
+        node = node.next
+
+
+def _uses_within(node: Node, users: set[Node]) -> Iterator[bool]:
+    return (block in user.block.scopes() for block in node.blocks for user in users)

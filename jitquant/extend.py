@@ -17,6 +17,7 @@ from .passes.ir import Builder, namespaces, patterns, signatures
 from .passes.ops import composite_table, table
 from .passes.ops.composite import Composite
 from .passes.ops.entry import Op, Worth, shared
+from .passes.ops.traits import Trait
 from .passes.program import runner
 from .passes.quant.qparams import QParams
 from .passes.quant.request import Scheme
@@ -33,8 +34,10 @@ __all__ = [
     "QParams",
     "Scheme",
     "Target",
+    "Trait",
     "Trap",
     "Worth",
+    "find_entry",
     "find_target",
     "patterns",
     "register_composite",
@@ -48,15 +51,22 @@ __all__ = [
 
 _OWN_PASSES, _OWN_TARGETS = frozenset(PASSES), frozenset(registry.names())
 _OWN_COMPOSITES = frozenset(composite.name for composite in composite_table.registered())
+_ARGUMENTS_OF_TRAITS = {Trait.LAYER: ("weight", "bias"), Trait.WEIGHTED: ("weight",)}
 
 
 def register_op(entry: Op) -> None:
-    """Add a family of float ops to the op table. The reference target can run it at once."""
+    """Add an entry to the op table. The reference target can run it at once."""
     if isinstance(entry.kinds, str) or not entry.kinds:
         raise ConfigError('An entry\'s kinds are a set of op names, such as {"aten::softplus"}.')
+    if not isinstance(entry.traits, Trait):
+        raise ConfigError("An entry's traits are joined by |, as in Trait.ACTIVATION | Trait.CURVE.")
     for kind in entry.kinds:
-        if not any(signatures.find(f"{kind}.{overload}") for overload in entry.overloads):
+        found = [each for overload in entry.overloads if (each := signatures.find(f"{kind}.{overload}"))]
+        if not found:
             raise ConfigError(f"Torch has no op {kind} with an overload among {entry.overloads}.")
+        for trait, names in _ARGUMENTS_OF_TRAITS.items():
+            if entry.has(trait) and any(name not in each.positions for each in found for name in names):
+                raise ConfigError(f"{kind} needs arguments named {' and '.join(names)} to have {trait}.")
     table.register(entry)
 
 
@@ -116,6 +126,15 @@ def register_target(target: Target) -> None:
     if taken := reserved.intersection(target.namespaces):
         raise ConfigError(f"The namespace {min(taken)} is not a target's to declare. List only your own.")
     registry.register(target)
+
+
+def find_entry(op: str) -> Op:
+    """The entry of an op such as "aten::silu" or "aten::add.Tensor", to build a sibling's on."""
+    kind, _, overload = op.partition(".")
+    entry = table.find(kind, overload)
+    if entry is table.UNKNOWN:
+        raise ConfigError(f'The op table has no entry for {op!r}. Name an op in full, such as "aten::silu".')
+    return entry
 
 
 def find_target(name: str) -> Target:

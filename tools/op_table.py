@@ -25,14 +25,14 @@ Other spellings are first rewritten into these ops: in-place forms, traced convo
 `addmm` and `matmul` with a constant, `relu6`, and the fused ops of `nn.MultiheadAttention` and
 `nn.TransformerEncoderLayer`. A transposed convolution becomes an ordinary one and a shuffle, on every
 target that has no kernel for it below. Any other op stays in float, and the plan gives the reason. The
-`reference` target takes every family."""
+`reference` target takes every entry."""
 
 
 def grid(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def families(entries: list[Op]) -> str:
+def ops_by_entry(entries: list[Op]) -> str:
     rows = [
         [
             entry.name,
@@ -41,7 +41,7 @@ def families(entries: list[Op]) -> str:
         ]
         for entry in entries
     ]
-    return grid(["Family", "`aten::` ops", "When it may be static"], rows)
+    return grid(["Entry", "`aten::` ops", "When it may be static"], rows)
 
 
 def describe(kernel: Kernel | None) -> list[str]:
@@ -68,7 +68,7 @@ def kernels(entries: list[Op], targets: list[Target]) -> str:
                 rows.append(
                     [entry.name, str(scheme), "all" if len(groups) == 1 else ", ".join(names), *cells]
                 )
-    return grid(["Family", "Scheme", "Targets", "Kernel", "Fuses", "Not used where"], rows)
+    return grid(["Entry", "Scheme", "Targets", "Kernel", "Fuses", "Not used where"], rows)
 
 
 def page() -> str:
@@ -78,8 +78,8 @@ def page() -> str:
     ]
     sections = (
         INTRODUCTION,
-        "## Families",
-        families(entries),
+        "## Entries",
+        ops_by_entry(entries),
         "## Kernels by target",
         kernels(entries, targets),
     )

@@ -88,7 +88,7 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
     elif suffix == ".onnx":
         libraries()
         # Torch's costs say nothing about another runtime's.
-        rules = [*(StockRule(None, op=family) for family in FLOAT_ONLY), *settings.get("config", ())]
+        rules = [*(StockRule(None, op=entry) for entry in FLOAT_ONLY), *settings.get("config", ())]
         settings.update(
             {"target": "reference"} if is_open else {}, config=rules, cost_model=False, debug=True
         )

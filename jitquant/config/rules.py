@@ -31,7 +31,7 @@ class Rule:
         path: A module's dotted path, or a glob. It covers the modules inside too, as do the next two.
         regex: A pattern for a module's whole path.
         module_type: A module's exact class, or the name of one.
-        op: An op such as "conv2d" or ``torch.add``, or a family such as "conv".
+        op: An op such as "conv2d" or ``torch.add``, or an entry of the op table such as "conv".
         method: A public method of the model.
         name: One op, by the name that reports give it, such as "layer1.0.conv1:conv2d".
         bits: 8 or 4, for "weight-only".

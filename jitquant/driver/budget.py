@@ -14,6 +14,7 @@ from ..passes.errors import BudgetError, ConfigError
 from ..passes.ir import Node
 from ..passes.measure.sensitivity import SWITCH, isolate
 from ..passes.notices import notify
+from ..passes.ops import channel_axes
 from ..passes.quant.request import Origin, Request, Scheme
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
@@ -104,7 +105,7 @@ def _refine(
 def _ladder(layer: Node, present: Request) -> list[Request]:
     """A layer's present request, then those of higher precision."""
     rungs = [(Scheme.DYNAMIC, True), (Scheme.FLOAT16, False), (Scheme.FLOAT, False)]
-    if layer.kind != "aten::linear":
+    if not channel_axes.is_dynamic_linear(layer):
         del rungs[:2]
     elif present.per_row:
         del rungs[0]

@@ -30,7 +30,7 @@ from ..runtime.files import write
 from .onnx_weights import store_as_integers
 from .trials import trial_calls
 
-# The families of ops whose weights the file can hold only as floats.
+# The entries whose weights the file can hold only as floats.
 FLOAT_ONLY = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
 
 _OPSET = 17

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..ops import kinds
+from ..ops import channel_axes
 from ..program import Program
 from ..quant.weights import WEIGHT_LIMIT, QuantizedWeight
 
@@ -20,7 +20,7 @@ def balance_windows(program: Program) -> bool:
     users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
         node = nodes[name]
-        if node.kind not in kinds.CONVOLUTIONS or program.requests[name].literal or users[nearest] > 1:
+        if not channel_axes.is_plain_layer(node) or program.requests[name].literal or users[nearest] > 1:
             continue
         if isinstance(nearest, QuantizedWeight) and nearest.levels[0, 0].numel() > 1:
             program.weights[name] = [replace(nearest, levels=_balanced(node.const("weight"), nearest))]

@@ -63,7 +63,7 @@ def smooth_activations(program: Program) -> bool:
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in program.walk():
         if (
-            node.kind == "aten::linear"
+            channel_axes.is_linear(node)
             and scaler.is_reader(node)
             and not scaler.aliases.is_written(node.inputs[0])
         ):
@@ -113,7 +113,7 @@ class _Scaler:
                 self.uses[identity(node.const("weight"))] += 1
 
     def is_layer(self, node: Node) -> bool:
-        """A weight that several ops share must stay one tensor."""
+        """Whether the op's weight may be rescaled. One that several ops share must stay one tensor."""
         entry, request = table.lookup(node), self.program.requests.get(node.name)
         if not channel_axes.is_plain_layer(node) or entry is None or entry.refusal(node):
             return False
@@ -147,18 +147,15 @@ class _Scaler:
                 pending += [operand for operand in value.node.inputs if operand.is_tensor]
             else:
                 is_closed = False
+            read_axis = -1 if value.made_by("aten::flatten") else axis
             for user in effects.data_users(value):
-                if self.is_reader(user) and layer_axis(user) == (
-                    -1 if value.made_by("aten::flatten") else axis
-                ):
+                if self.is_reader(user) and layer_axis(user) == read_axis:
                     region.readers.append(user)
                 elif self.commutes(user, axis):
                     pending.append(user.outputs[0])
                 else:
                     is_closed = False
-        widths = {_input_width(node) for node in region.readers} | {
-            _output_width(node) for node in region.makers
-        }
+        widths = {*map(_input_width, region.readers), *map(_output_width, region.makers)}
         return region, is_closed and len(widths) == 1
 
     def commutes(self, node: Node, axis: int) -> bool:
@@ -171,7 +168,7 @@ class _Scaler:
             is_vector = (
                 pool is not None and pool.const("output_size") == [1, 1] and node.const("start_dim") == 1
             )
-            return is_vector and axis == -3 and all(user.kind == "aten::linear" for user in node.output.users)
+            return is_vector and axis == -3 and all(map(channel_axes.is_linear, node.output.users))
         if table.has(node, Trait.RESAMPLES):
             return axis == -1 - geometry.spatial_axes(node)
         return table.has(node, Trait.COMMUTES_WITH_SCALING)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ir import Node
-from ..ops import geometry
+from ..ops import channel_axes, geometry
 from ..quant.statistics import Profile
 
 # A Gram matrix of this many rows takes 256 MiB.
@@ -77,7 +77,7 @@ class GramProfiler(nn.Module):
 
 
 def has_gram(layer: Node) -> bool:
-    is_dense = layer.kind == "aten::linear" or (layer.kind == "aten::conv2d" and layer.const("groups") == 1)
+    is_dense = channel_axes.is_linear(layer) or (layer.kind == "aten::conv2d" and layer.const("groups") == 1)
     return is_dense and layer.const("weight")[0].numel() <= MAX_GRAM_SIZE
 
 

@@ -12,7 +12,7 @@ from ..analysis.disjoint_sets import DisjointSets
 from ..backend.costs import Convolution
 from ..backend.target import Target
 from ..ir import Node
-from ..ops import geometry, kinds, table, work
+from ..ops import channel_axes, geometry, kinds, table, work
 from ..planning.planner import make_plan
 from ..program import Program
 from ..quant.evidence import Run
@@ -94,7 +94,7 @@ def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target)
 def _cheaper(node: Node, program: Program, target: Target) -> Request:
     """A dynamic linear layer needs no conversions, and has the least set-up if it gets a single row."""
     request = program.requests[node.name]
-    if node.kind == "aten::linear":
+    if channel_axes.is_dynamic_linear(node):
         dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="that is faster at its size")
         in_float, in_int8 = _times(node, dynamic, program, target)
         if program.options.cost_margin * in_int8 < in_float:

@@ -12,7 +12,7 @@ from ..analysis.flow import Flow
 from ..hazards import channels, growth, parts, poles, scores
 from ..hazards.findings import Findings
 from ..ir import Node
-from ..ops import table
+from ..ops import channel_axes, table
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.request import Request, Scheme
@@ -71,7 +71,7 @@ def _with_requests(nodes: Iterable[Node], program: Program) -> list[tuple[Node, 
 def _not_static(layer: Node, request: Request, reason: str) -> Request:
     if request.scheme is not Scheme.STATIC:
         return request
-    if layer.kind == "aten::linear":
+    if channel_axes.is_dynamic_linear(layer):
         return replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason=reason)
     return replace(request, scheme=Scheme.FLOAT, reason=reason)
 
@@ -80,5 +80,6 @@ def _static_kernel_gives_floats(layer: Node, program: Program) -> bool:
     if program.target is None or not program.target.lowers:
         return True
     # A transposed convolution is rewritten as an ordinary one.
-    kernel = program.target.kernels.get(("linear" if layer.kind == "aten::linear" else "conv", Scheme.STATIC))
+    name = table.describe(layer).name if channel_axes.is_plain_layer(layer) else "conv"
+    kernel = program.target.kernels.get((name, Scheme.STATIC))
     return kernel is not None and kernel.float_output

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..ir import Node
-from ..ops import table
+from ..ops import channel_axes, table
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.qparams import LEVELS
@@ -25,7 +25,7 @@ def choose_schemes(program: Program) -> bool:
             continue
         if entry.better_in_float and request.scheme is Scheme.STATIC:
             program.requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=entry.better_in_float)
-        elif entry.name == "linear" and not entry.refusal(node):
+        elif channel_axes.is_dynamic_linear(node) and not entry.refusal(node):
             program.requests[node.name] = _for_linear(node, request, program)
         changed |= program.requests[node.name] != request
     return changed

@@ -19,7 +19,6 @@ from .findings import Findings, is_layer
 _REASON = "its values grow with the size of the input"
 
 _SIZES = kinds.aten("size numel len") | {"prim::shape"}
-_POSITIONS = kinds.aten("argmax argmin argsort nonzero argwhere")
 _GIVES_POSITIONS_TOO = kinds.aten("max min topk sort")
 # Other ops take numbers as sizes, axes and settings.
 _TAKES_NUMBERS = kinds.aten("add sub rsub tensor as_tensor scalar_tensor") | {"prim::NumToTensor"}
@@ -71,7 +70,7 @@ def _visit_all(nodes: list[Node], degrees: dict[Value, float]) -> None:
 def _degree(node: Node, degrees: dict[Value, float]) -> float:
     kind, inputs = kinds.functional(node.kind), [degrees[value] for value in node.inputs]
     entry = table.describe_functional(node)
-    if kind in _SIZES or kind in _POSITIONS or _is_cut_from_a_grid(node, degrees):
+    if kind in _SIZES or entry.has(Trait.GIVES_POSITIONS) or _is_cut_from_a_grid(node, degrees):
         return 1.0
     if entry.has(Trait.BOUNDED) or not inputs or _is_clamped(node):
         return 0.0

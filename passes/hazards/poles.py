@@ -17,8 +17,6 @@ from .findings import Findings, is_layer, only_moves
 _SAFE_SPREAD = 32.0
 _TINY_FLOOR = 0.01
 
-_LOGS = kinds.aten("log log2 log10 log1p logit special_logit atanh")
-
 
 @dataclass(frozen=True)
 class Pole:
@@ -47,7 +45,7 @@ def poles(program: Program) -> Iterator[Pole]:
 
 def _pole(node: Node) -> Pole | None:
     kind = kinds.functional(node.kind)
-    if kind in _LOGS or kind in kinds.aten("rsqrt reciprocal"):
+    if _is_log(node) or kind in kinds.aten("rsqrt reciprocal"):
         return Pole(node, place=-1.0 if kind == "aten::log1p" else 0.0)
     if kind in kinds.aten("div divide true_divide xlogy"):
         return Pole(node, 1)
@@ -66,15 +64,18 @@ def _pole(node: Node) -> Pole | None:
     return None
 
 
+def _is_log(node: Node) -> bool:
+    return table.describe_functional(node).has(Trait.LOGARITHM)
+
+
 def floors(program: Program, flow: Flow) -> Findings:
     """The ops that keep a value off a pole, as ``clamp(min=1e-5)`` does, and those up to the pole."""
 
     def passes(edge: Edge) -> bool:
         return _keeps_small(edge) or table.has(edge.node, Trait.SUMS)
 
-    near = flow.before(
-        (pole.operand for pole in poles(program)), lambda e: passes(e) and not _is_floor(e.node)
-    )
+    operands = [pole.operand for pole in poles(program)]
+    near = flow.before(operands, lambda edge: passes(edge) and not _is_floor(edge.node))
     floored = flow.after((value for value in near if _is_floor(value.node)), passes) & near
     findings = Findings()
     findings.keep_unrounded(floored, "rounding could take its result to zero before a log, root or division")
@@ -110,8 +111,7 @@ def layers_before(pole: Pole, flow: Flow) -> list[Node]:
     def passes(edge: Edge) -> bool:
         if _keeps_small(edge):
             return True
-        is_log = kinds.functional(pole.node.kind) in _LOGS
-        return is_log and (table.has(edge.node, Trait.SUMS) or _is_filter_bank(edge.node))
+        return _is_log(pole.node) and (table.has(edge.node, Trait.SUMS) or _is_filter_bank(edge.node))
 
     values = flow.before([pole.operand], passes) if pole.steep else set()
     return [value.node for value in values if is_layer(value.node)]

@@ -1,8 +1,9 @@
-"""The channels of a layer's constant weight, whichever way the op lays them out."""
+"""Layers, and the channels of their constant weights, whichever way an op lays them out."""
 
 import torch
 
 from ..ir import Node, Value
+from ..quant.request import Scheme
 from . import geometry, kinds, table
 from .traits import Trait
 
@@ -12,6 +13,16 @@ _FARTHEST_LAYER = 8
 def is_plain_layer(node: Node) -> bool:
     """Whether the op is a layer whose weight is (outputs, inputs per group, *kernel) as it stands."""
     return table.has(node, Trait.LAYER) and node.kind not in kinds.TRANSPOSED_CONVOLUTIONS
+
+
+def is_linear(node: Node) -> bool:
+    """Whether the op is a layer that works on the last axis alone."""
+    return table.has(node, Trait.LAYER) and not geometry.spatial_axes(node)
+
+
+def is_dynamic_linear(node: Node) -> bool:
+    """Whether the op is a linear layer that can take its input's range at run time."""
+    return is_linear(node) and Scheme.DYNAMIC in table.describe(node).schemes
 
 
 def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:

@@ -41,7 +41,7 @@ class Window:
 
 def spatial_axes(node: Node) -> int:
     """2 for ``aten::conv2d``, and so on. 0 for an op whose name gives none, such as ``aten::linear``."""
-    digit, letter = node.kind[-2:]
+    digit, letter = node.kind[-2], node.kind[-1]
     return int(digit) if digit.isdigit() and letter == "d" else 0
 
 

@@ -65,6 +65,10 @@ class Trait(Flag):
     """It limits its first operand by the others."""
     SQUASHES = auto()
     """It flattens out towards both ends of a fixed range."""
+    LOGARITHM = auto()
+    """It has a logarithm's pole, near which it magnifies any rounding."""
+    GIVES_POSITIONS = auto()
+    """Its results are indices, which grow with its operand's size."""
     SUMS = auto()
     """Each element of its result is a sum, a mean or a norm of several."""
     SUMMARIZES = auto()

@@ -110,7 +110,7 @@ def prepare(
     settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
     original, swaps = _compiled(model, settings, calibrated=True)
     program = _requested(original, swaps, settings, calibrated=True, carry=True)
-    run(program, ["insert_observers"])
+    run(program, pipelines.OBSERVE)
     return steps.remember(program.to_module(), swaps)
 
 
@@ -219,7 +219,7 @@ def _observed(
         if calibration is None:
             steps.convert(program, None, swaps, settings.chosen_target())
             return program, []
-        run(program, ["insert_observers"], settings.dump)
+        run(program, pipelines.OBSERVE, settings.dump)
         prepared = program.to_module(share_weights=True)
     samples = []
     if settings.distributed:

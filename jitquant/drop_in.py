@@ -17,7 +17,7 @@ from .config.qconfigs import scripted_observer
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps
 from .driver import stages
-from .passes import Program, run
+from .passes import Program, pipelines, run
 from .passes.backend.target import Target
 from .passes.bridge import introspection
 from .passes.calibration.observe import read_observers
@@ -78,7 +78,7 @@ def convert_jit(
     preserved = list(preserved_attrs or ())
     if has_fake_quantizers(model):
         program = planned_as_trained(settled(model), _active_target(), preserved)
-        return stages.deliver(stages.finish(program, debug), model, inplace)
+        return stages.deliver(stages.finish(program, debug, always_native=True), model, inplace)
     program, swaps = read_observers(model, preserved), steps.recall(model, custom_modules)
     return stages.deliver(_convert(program, swaps, model, debug), model, inplace)
 
@@ -159,7 +159,7 @@ def _prepare(
     lasting: bool = True,
 ) -> ScriptModule:
     program, swaps = _configured(model, qconfig_dict, custom, dynamic, carry=lasting)
-    run(program, ["insert_observers"])
+    run(program, pipelines.OBSERVE)
     return steps.remember(program.to_module(share_weights=not lasting), swaps)
 
 
@@ -173,7 +173,7 @@ def _convert(
     # As in torch, a last layer rounds its result.
     program.options = replace(program.options, skipped=frozenset({"keep_scores_apart"}))
     stages.plan(program)
-    return stages.finish(program, debug)
+    return stages.finish(program, debug, always_native=True)
 
 
 def _active_target() -> Target:

@@ -6,7 +6,7 @@ Registrations last for the process. Registering a name of your own again replace
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .passes import PASSES, Program
+from .passes import PASSES, Program, pipelines
 from .passes.backend.costs import Costs
 from .passes.backend.fused_kernels import with_fusion
 from .passes.backend.library import Library
@@ -49,7 +49,7 @@ __all__ = [
     "shared",
 ]
 
-_OWN_PASSES, _OWN_TARGETS = frozenset(PASSES), frozenset(registry.names())
+_OWN_PASSES, _OWN_TARGETS = frozenset(PASSES) - set(pipelines.PARTS), frozenset(registry.names())
 _OWN_COMPOSITES = frozenset(composite.name for composite in composite_table.registered())
 _ARGUMENTS_OF_TRAITS = {Trait.LAYER: ("weight", "bias"), Trait.WEIGHTED: ("weight",)}
 

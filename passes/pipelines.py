@@ -1,5 +1,7 @@
 """Every pass, and the order in which they run."""
 
+from dataclasses import replace
+
 from .accuracy.balance import balance_windows
 from .accuracy.bias import correct_bias
 from .accuracy.ranges import search_ranges
@@ -13,55 +15,97 @@ from .choosing.protect import keep_scores_apart, protect_gradients, protect_rang
 from .choosing.schemes import choose_schemes
 from .lowering.guard_gradients import guard_gradients
 from .lowering.layout import preserve_layout
-from .lowering.lower import lower
+from .lowering.leftovers import has_leftovers
+from .lowering.lower import emit_kernels
 from .lowering.reference_graph import insert_quantization
 from .lowering.round_weights import quantize_weights
 from .measure.shadow import shadow
-from .planning.fuse import fuse_composites
-from .planning.passes import legalize, plan
-from .program.runner import register_pass
-from .simplify.canonicalize import canonicalize
+from .measure.taps import insert_taps
+from .planning.fuse import fuse_composites, fuse_for_target
+from .planning.passes import plan, target_of
+from .program import Program
+from .program.naming import name_new_ops, rename_ops
+from .program.runner import PASSES, Compound, Pass, Rewrite, as_pass, register_pass
+from .program.stages import Stage
+from .quant.request import Scheme
+from .simplify.canonicalize import respell_ops, spell_out_attention
 from .simplify.dead_code import remove_dead_code
 from .simplify.fold_batch_norm import fold_batch_norm
 from .simplify.freeze import fold_constants, freeze
 from .simplify.functionalize import functionalize
+from .simplify.split_weights import split_shared_weights
+from .targets.engines.onednn_fusions import reuse_dead_residuals
+from .targets.rewrites.group_heads import group_heads
+from .targets.rewrites.merge_linears import merge_linears
+from .targets.rewrites.reuse_memory import reuse_memory
+from .targets.rewrites.share_ranges import share_concatenated_ranges
+from .targets.rewrites.transposed import rewrite_transposed_convolutions
+from .targets.rewrites.trim_traces import trim_traces
+from .targets.server.matmul import offer_matmul
+from .targets.server.residuals import reuse_residuals
+from .training.adopt import Adoption
 
-for _python_pass in (
-    freeze,
-    fold_constants,
-    remove_dead_code,
-    functionalize,
-    canonicalize,
-    fold_batch_norm,
-    insert_observers,
-    linearize_pooled_convolutions,
-    search_ranges,
-    choose_schemes,
-    protect_gradients,
-    protect_ranges,
-    keep_scores_apart,
-    apply_cost_model,
-    equalize_channels,
-    smooth_activations,
-    fuse_composites,
-    legalize,
-    plan,
-    quantize_weights,
-    balance_windows,
-    compensate_rounding,
-    correct_bias,
-    preserve_layout,
-    guard_gradients,
-    insert_quantization,
-    lower,
-    shadow,
-):
-    register_pass(_python_pass)
+
+@Compound
+def canonicalize(program: Program) -> list[Rewrite]:
+    """Rewrite each op to its one spelling, and in-place ops to pure ones where that is safe."""
+    return [spell_out_attention, respell_ops, split_shared_weights, rename_ops]
+
+
+@Compound
+def legalize(program: Program) -> list[Rewrite]:
+    """Reshape the float graph into forms that the target has good kernels for."""
+    return [*target_of(program).before_planning, fuse_for_target, name_new_ops]
+
+
+@Compound
+def lower(program: Program) -> list[Rewrite]:
+    """Emit the target's kernels, with weights packed ahead of time, and let the target tidy up."""
+    target = target_of(program)
+    if not target.lowers or not (program.plan.quantized() or program.plan.with_float_kernels()):
+        return []
+    return [emit_kernels, *target.after_lowering, remove_replaced_ops]
+
+
+def remove_replaced_ops(program: Program) -> bool:
+    """Remove what the kernels, and the target's tidying, have left unused."""
+    # Under its own name, so that a user's pass after remove_dead_code is not given a lowered graph.
+    return remove_dead_code(program)
+
+
+def _register(*functions: Rewrite, needs: Stage | None = None) -> list[str]:
+    return [register_pass(function, needs=needs).name for function in functions]
+
+
+_register(freeze, fold_constants, remove_dead_code, functionalize, canonicalize, fold_batch_norm)
+_register(insert_observers, linearize_pooled_convolutions, search_ranges, choose_schemes)
+_register(protect_gradients, protect_ranges, keep_scores_apart, apply_cost_model)
+_register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
+_register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
+_register(preserve_layout, guard_gradients, needs=Stage.PLANNED)
+_register(insert_quantization, needs=Stage.ROUNDED)
+_register(lower, needs=Stage.REFERENCE)
+_register(shadow, needs=Stage.PLANNED)
 for _native_pass in (rewrites.cancel_requantization, rewrites.fuse_relu, rewrites.remove_copies):
     register_pass(_native_pass, native=True)
 
+# The sequences hold these as functions, so a user's pass may take one's name and change nothing.
+PARTS = (
+    *_register(spell_out_attention, respell_ops, split_shared_weights, rename_ops),
+    *_register(
+        rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
+    ),
+    *_register(fuse_for_target, needs=Stage.UNPLANNED),
+    *_register(name_new_ops),
+    *_register(emit_kernels, needs=Stage.REFERENCE),
+    *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
+    *_register(group_heads, trim_traces, remove_replaced_ops, needs=Stage.LOWERED),
+    *_register(insert_taps, needs=Stage.PLANNED),
+)
+
 # Leaves the float results as they were, in the simplest graph.
 SIMPLIFY = ("freeze", "canonicalize", "fold_batch_norm", "fold_constants")
+OBSERVE = ("insert_observers",)
 # Calibration may have shown more batch norms to be foldable.
 CHOOSE = (
     "fold_batch_norm",
@@ -76,6 +120,10 @@ CHOOSE = (
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
 ROUND = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
 REFERENCE = (*ROUND, "preserve_layout", "guard_gradients", "insert_quantization")
+LOWER = ("lower",)
+NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")
+
+# Those that a user may skip.
 OPTIONAL = (
     "search_ranges",
     "protect_ranges",
@@ -86,4 +134,48 @@ OPTIONAL = (
     "correct_bias",
     "compensate_rounding",
 )
-NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")
+
+# Each of the following makes of a planned program something to measure, for checks and reports.
+# The float graph as the passes have rewritten it.
+UNROUNDED = ("preserve_layout",)
+# The arithmetic of the result, without what hides its layout and guards its gradients.
+SIMULATED = (*ROUND, "insert_quantization")
+# Only lowering knows which kernel an op gets.
+DRY_RUN = (*REFERENCE, *LOWER)
+# What each op loses on exact inputs: with its weights at their nearest levels, and as in the result.
+NEAREST_ERRORS = ("quantize_weights", "shadow", "insert_quantization")
+OWN_ERRORS = ("shadow", *SIMULATED)
+# How far each kernel strays from the reference graph.
+KERNEL_ERRORS = (*REFERENCE, "shadow", *LOWER)
+# The tensors around each op, in float and after all earlier rounding.
+EXACT_TENSORS = (as_pass(insert_taps),)
+ROUNDED_TENSORS = (*EXACT_TENSORS, *SIMULATED)
+
+
+def as_trained(simulates_all: bool) -> list[str | Pass]:
+    """The passes that simplify and plan one program with fake-quantizers; see ``Adoption``."""
+    adoption = Adoption(simulates_all)
+    return [
+        as_pass(adoption.fold_fake_quantizers),
+        "freeze",
+        "canonicalize",
+        as_pass(adoption.stand_in_for_roundings),
+        "functionalize",
+        "fold_batch_norm",
+        as_pass(adoption.adopt_learned_scales),
+        "legalize",
+        as_pass(adoption.plan_as_trained),
+    ]
+
+
+def native_passes(lowered: Program, always: bool) -> list[Pass]:
+    """The C++ passes for a lowered program. Unless ``always``, they are idle where they cannot fire."""
+    plan = lowered.plan
+    relus = [d for d in plan.decisions.values() if d.kind in ("aten::relu", "aten::relu_")]
+    # fuse_relu must not take in a ReLU that the plan leaves in float.
+    keeps_a_relu = bool(plan.quantized()) and any(relu.scheme is Scheme.FLOAT for relu in relus)
+    steps = [PASSES[name] for name in NATIVE if name != "fuse_relu" or not keeps_a_relu]
+    if always or has_leftovers(lowered):
+        return steps
+    # They keep their places in a dump, but the extension is neither built nor loaded.
+    return [replace(step, apply=lambda module: False) for step in steps]

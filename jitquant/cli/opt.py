@@ -3,6 +3,7 @@
 examples:
   jitquant opt --list
   jitquant opt model.pt --passes freeze,canonicalize,fold_batch_norm --diff
+  jitquant opt model.pt --passes freeze,canonicalize --parts --diff
   jitquant opt model.pt --planned --calibration samples.npy --passes quantize_weights,insert_quantization
 """
 
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from .. import api
 from ..data.overwriting import check_outputs
-from ..passes import PASSES, Program, flatten, run_on_module
+from ..passes import PASSES, Program, flatten, pipelines, run_on_module
 from ..passes.errors import ConfigError
 from ..passes.program.runner import find_pass
 from ..passes.targets import registry
@@ -31,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--passes", type=names, default=[], metavar="A,B", help="in order; none prints the IR"
     )
     parser.add_argument("--diff", action="store_true", help="print only what each pass changed")
+    parser.add_argument("--parts", action="store_true", help="also print the passes inside a compound one")
     parser.add_argument("--list", action="store_true", help="list the passes")
     parser.add_argument("--planned", action="store_true", help="start from the simplified, planned model")
     parser.add_argument("-o", "--output", type=Path, help="also save the result")
@@ -54,7 +56,16 @@ def run(options: argparse.Namespace) -> Outcome:
     steps = [find_pass(name) for name in options.passes]
     program = _start(options)
     stages = [("input", str(program))]
-    result = run_on_module(program, steps, lambda name, ir: stages.append((name, ir)))
+    pending = list(options.passes)
+
+    def record(name: str, ir: str) -> None:
+        if pending and name == pending[0]:
+            del pending[0]
+        elif name in pipelines.PARTS and not options.parts:
+            return
+        stages.append((name, ir))
+
+    result = run_on_module(program, steps, record)
     if options.output:
         write(options.output, models.archive_of(result, models.extra_files(options.model)))
     sections, entries = [], []

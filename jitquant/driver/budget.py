@@ -123,7 +123,7 @@ def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
     run(probe, pipelines.PLAN)
     layers = [d for d in probe.plan.quantized() if d.weight_bytes and program.requests[d.name].is_automatic]
     isolate(probe, layers)
-    run(probe, [*pipelines.ROUND, "insert_quantization"])
+    run(probe, pipelines.SIMULATED)
     is_stateful, module = len(probe.used_state()) > 1, probe.to_module(share_weights=True)
 
     def outputs(active: int) -> list[object]:

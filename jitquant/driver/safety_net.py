@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from ..passes import Program, pipelines, run
+from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
 from ..passes.errors import VerificationError
 from ..passes.measure.noise import Error
 from ..passes.measure.shadow import interrupted_op, read_meter
 from ..passes.notices import notify, quiet
+from ..passes.program.runner import build
 from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call, last_line, needs
@@ -42,7 +43,7 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
         redrawn = outputs(float_copy(original, planned), samples, seed=1)
         if not (poor := findings(samples, expected, actual, redrawn)):
             return
-        unrounded = outputs(_built(planned, ["preserve_layout"]), samples)
+        unrounded = outputs(build(planned, pipelines.UNROUNDED), samples)
         if broken := [f for f in findings(samples, expected, unrounded, redrawn) if f.is_beyond_rounding]:
             raise VerificationError(
                 f"The model is wrong ({_listed(broken)}) before any op is quantized: "
@@ -120,7 +121,7 @@ def outputs(model: ScriptModule, samples: Sequence[Call], seed: int = 0) -> list
 
 def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
     """What each quantized op loses when it is given the float model's own activations."""
-    module = _built(planned, ["quantize_weights", "shadow", "insert_quantization"])
+    module = build(planned, pipelines.NEAREST_ERRORS)
     for call in samples:
         call.on(module)
     return read_meter(module, planned.plan)
@@ -129,7 +130,7 @@ def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
 def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
     """The ops whose kernels raise or stray from the reference graph on the same inputs, in program order."""
     plan, faults = planned.plan, set()
-    module = _built(planned, [*pipelines.REFERENCE, "shadow", "lower"])
+    module = build(planned, pipelines.KERNEL_ERRORS)
     for call in samples:
         try:
             call.on(module)
@@ -145,9 +146,3 @@ def _is_rounding(error: Error, decision: Decision, plan: Plan) -> bool:
     if decision.scheme is Scheme.STATIC and decision.output:
         return error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
     return error.sqnr >= (_FLOAT_SQNR_ALLOWED if decision.has_float_kernel else _SQNR_ALLOWED)
-
-
-def _built(planned: Program, passes: Sequence[str]) -> ScriptModule:
-    program = planned.copy()
-    run(program, passes)
-    return program.to_module(share_weights=True)

@@ -12,9 +12,6 @@ from ..passes.errors import CalibrationError, ModelError
 from ..passes.program import manifest
 from ..passes.program.attributes import carry_attributes
 from ..passes.program.runner import Dump
-from ..passes.quant.request import Scheme
-
-_RELUS = ("aten::relu", "aten::relu_")
 
 
 def simplify(
@@ -48,20 +45,15 @@ def plan(program: Program, dump: Dump | None = None) -> None:
     run(program, (*pipelines.CHOOSE, *pipelines.PLAN), dump)
 
 
-def finish(program: Program, debug: bool = False, dump: Dump | None = None) -> ScriptModule:
+def finish(
+    program: Program, debug: bool = False, dump: Dump | None = None, always_native: bool = False
+) -> ScriptModule:
     """The module for a planned program, which is used up."""
     run(program, pipelines.REFERENCE, dump)
     if debug or program.target is None or not program.target.lowers:
         return program.to_module()
-    return run_on_module(program, ["lower", *_native_passes(program)], dump)
-
-
-def _native_passes(program: Program) -> list[str]:
-    """``fuse_relu`` must not take in a ReLU that the plan leaves in float."""
-    plan = program.plan
-    relus = [decision for decision in plan.decisions.values() if decision.kind in _RELUS]
-    keeps_a_relu = bool(plan.quantized()) and any(relu.scheme is Scheme.FLOAT for relu in relus)
-    return [name for name in pipelines.NATIVE if name != "fuse_relu" or not keeps_a_relu]
+    run(program, pipelines.LOWER, dump)
+    return run_on_module(program, pipelines.native_passes(program, always_native), dump)
 
 
 def check_is_compiled(model: object) -> None:

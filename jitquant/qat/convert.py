@@ -6,12 +6,11 @@ from typing import Any
 
 from torch.jit import ScriptModule
 
-from ..passes import Program, flatten
+from ..passes import Program, flatten, pipelines, run
 from ..passes.backend.target import Target
 from ..passes.errors import CalibrationError
 from ..passes.notices import notify, quiet
 from ..passes.program import manifest
-from ..passes.training.adopt import adopt_learned_scales
 from ..passes.training.simulate import is_fake_quantizer
 from .switches import disable_fake_quant, disable_observer
 
@@ -44,7 +43,7 @@ def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[
     """The planned program of a ``settled`` model."""
     program = flatten(model, preserved)
     program.target = target
-    adopt_learned_scales(program, simulates_all=bool(manifest.read(model)))
+    run(program, pipelines.as_trained(simulates_all=manifest.stage_of(model) is not None))
     return program
 
 

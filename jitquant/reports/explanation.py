@@ -85,6 +85,5 @@ def explain(model: models.Model, calibration: Calibration | None = None, **optio
             )
         return Explanation._of(plan_of(module), dry_run=False)
     program, _ = api.planned(module, calibration, **options)
-    # Only lowering knows which kernel an op gets.
-    run(program, [*pipelines.REFERENCE, "lower"])
+    run(program, pipelines.DRY_RUN)
     return Explanation._of(program.plan, dry_run=True)

@@ -17,11 +17,12 @@ from .. import api
 from ..config import Rule
 from ..config.forms import StockRule
 from ..driver import safety_net
-from ..passes import Pass, Program, pipelines, run
+from ..passes import Program, pipelines
 from ..passes.measure.noise import Error
 from ..passes.measure.shadow import read_meter
-from ..passes.measure.taps import OPERAND, RESULT, drain_taps, insert_taps
+from ..passes.measure.taps import OPERAND, RESULT, drain_taps
 from ..passes.ops import table
+from ..passes.program.runner import build
 from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.qparams import QParams
 from ..passes.quant.request import Scheme
@@ -110,9 +111,8 @@ def _pinning(plan: Plan) -> list[Rule]:
 def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer], list[Any]]:
     """The layers that ran, and the reference graph's outputs."""
     plan = program.plan
-    taps, rounding = Pass("insert_taps", insert_taps), [*pipelines.ROUND, "insert_quantization"]
-    exact, rounded = _built(program, taps), _built(program, taps, *rounding)
-    shadowed = _built(program, "shadow", *rounding)
+    exact, rounded = build(program, pipelines.EXACT_TENSORS), build(program, pipelines.ROUNDED_TENSORS)
+    shadowed = build(program, pipelines.OWN_ERRORS)
     meters = {decision.name: _LayerMeter(decision, plan) for decision in plan.quantized()}
     outputs = []
     for call in calls:
@@ -127,12 +127,6 @@ def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer]
     nodes = program.named_nodes()
     moves = {name for name in own if (entry := table.lookup(nodes[name])) and entry.name == "shape"}
     return [meters[name].layer(error) for name, error in own.items() if name not in moves], outputs
-
-
-def _built(program: Program, *passes: str | Pass) -> ScriptModule:
-    program = program.copy()
-    run(program, passes)
-    return program.to_module(share_weights=True)
 
 
 class _LayerMeter:

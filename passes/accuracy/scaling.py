@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
-from ..ir import Builder, Constant, Node, Value
+from ..ir import Builder, Constant, Node, Role, Value
 from ..ir.data import identity
 from ..ops import channel_axes, geometry, table
 from ..ops.channel_axes import layer_axis
@@ -87,6 +87,7 @@ def smooth_activations(program: Program) -> bool:
             dtype = readers[0].const("weight").dtype
             smoothed = Builder(readers[0]).op("aten::mul.Tensor", x, factor.reciprocal().to(dtype))
             smoothed.node.name = f"{readers[0].name}/smooth"
+            smoothed.node.role = Role.SMOOTHING
             program.requests[smoothed.node.name] = _SMOOTHING
             x.replace_uses(smoothed, readers)
         scaler.apply(region, factor)

@@ -23,7 +23,7 @@ import torch
 from ..backend.reference_target import REFERENCE
 from ..bridge.assembler import Slot, private_state
 from ..errors import JitquantWarning, ModelError
-from ..ir import Builder, Constant, Node, Value, constant, types
+from ..ir import Builder, Constant, Node, Value, constant, origins, types
 from ..ir.data import memory_of
 from ..ops import table
 from ..ops.entry import results
@@ -221,7 +221,7 @@ def _lend_to_helper_methods(program: Program) -> None:
     for node in program.walk():
         if node.origin and node.name in evidence.runs:
             ran[node.origin].append(node.name)
-    called = {origin.partition(".")[0] for origin in ran}
+    called = {origins.method(origin) for origin in ran}
     for method_name, method in program.methods.items():
         nodes = [node for node in method.body.walk() if node.name]
         if method_name not in called or any(node.name in evidence.runs for node in nodes):

@@ -8,11 +8,12 @@ are reached by path, through ``state::get`` and ``state::set``. Every node knows
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from . import types
+from . import origins, types
 from .signatures import Signature
 from .types import Type
 
@@ -23,16 +24,17 @@ SET_STATE = "state::set"
 class Value:
     """A node's result or a block's parameter."""
 
-    __slots__ = ("_uses", "node", "type")
+    __slots__ = ("_users", "node", "type")
 
     def __init__(self, type_: Type, node: Node) -> None:
         self.type = type_
         self.node = node
-        self._uses: dict[Node, int] = {}
+        # A set that keeps its order.
+        self._users: dict[Node, None] = {}
 
     @property
     def users(self) -> list[Node]:
-        return list(self._uses)
+        return list(self._users)
 
     @property
     def is_tensor(self) -> bool:
@@ -64,17 +66,35 @@ def constant(value: Value, otherwise: Any = ...) -> Any:
     return value.data if isinstance(value, Constant) else otherwise
 
 
+class Role(Enum):
+    """Why a node is in the graph, for the passes that must tell the model's ops from their own."""
+
+    # The model's own op, or a helper that no later pass looks for.
+    PLAIN = auto()
+    # A quantize op of the reference graph.
+    ROUNDING = auto()
+    # The first op of the rounding that a dynamic kernel does itself. Its first input is the kernel's.
+    DYNAMIC_ROUNDING = auto()
+    # The multiply that smooths the input of linear layers.
+    SMOOTHING = auto()
+    # A shuffle or crop of a rewritten transposed convolution's result.
+    SHUFFLE = auto()
+    # An op that an emitter marks as its own, where the model might hold one of the same kind.
+    KERNEL = auto()
+
+
 class Node:
     """One operation.
 
     ``path`` is the module whose code holds the op, and ``name`` identifies the op in its program.
     ``origin`` is equal for copies of one op that sit in several public methods. ``rank`` is the
-    rank of the first input, where the op's original spelling enforced one.
+    rank of the first input, where the op's original spelling enforced one. A node with a ``role``
+    may name the op that it ``serves``.
     """
 
     __slots__ = (
         "attrs", "block", "blocks", "inputs", "kind", "name", "next",
-        "origin", "outputs", "path", "prev", "rank", "signature",
+        "origin", "outputs", "path", "prev", "rank", "role", "serves", "signature",
     )  # fmt: skip
 
     block: Block
@@ -97,6 +117,8 @@ class Node:
         self.name = ""
         self.origin = ""
         self.rank: int | None = None
+        self.role = Role.PLAIN
+        self.serves = ""
         self.blocks: list[Block] = []
         self.outputs = [Value(type_, self) for type_ in output_types]
         self.inputs: tuple[Value, ...] = ()
@@ -138,11 +160,11 @@ class Node:
 
     def set_inputs(self, inputs: Sequence[Value]) -> None:
         for value in self.inputs:
-            value._uses.pop(self, None)
+            value._users.pop(self, None)
         self.inputs = tuple(inputs)
         for value in self.inputs:
             if not isinstance(value, Constant):
-                value._uses[self] = 1
+                value._users[self] = None
 
     def add_block(self, parameter_types: Iterable[Type] = ()) -> Block:
         self.blocks.append(Block(parameter_types, self))
@@ -167,12 +189,14 @@ class Node:
     def inherit(self, other: Node) -> None:
         """Take over the identity of the op that this node replaces."""
         self.path, self.name, self.origin, self.rank = other.path, other.name, other.origin, other.rank
+        self.role, self.serves = other.role, other.serves
 
     def share_origin(self, before: Node) -> None:
         """Mark the nodes between ``before`` and this one as the parts of its replacement."""
-        count = 0
-        while (before := before.next) is not self:
-            before.origin, count = self.origin and f"{self.origin}r{count}", count + 1
+        part, count = before.next, 0
+        while part is not self:
+            part.origin = origins.of_part(self.origin, count)
+            part, count = part.next, count + 1
 
     def copy(self, inputs: Sequence[Value]) -> Node:
         """A detached twin on other inputs, without blocks."""

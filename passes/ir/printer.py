@@ -62,4 +62,4 @@ class _Printer:
         attrs = ", ".join(show_data(data) for data in node.attrs.values())
         call = f"{node.kind}{f'[{attrs}]' if attrs else ''}({self.use(node.inputs)})"
         text = f"{self.define(node.outputs)} = {call}" if node.outputs else call
-        return f"{text}  # {node.path}" if node.path and node.name else text
+        return f"{text}  # {node.path}" if node.path and (node.name or node.serves) else text

@@ -11,7 +11,7 @@ import torch
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
-from ..ir import Block, Builder, Constant, Node, Value, constant, signatures
+from ..ir import Block, Builder, Constant, Node, Role, Value, constant, signatures
 from ..ir.types import CHANNELS_LAST
 from ..ops import kinds, table
 from ..ops.entry import results
@@ -37,8 +37,7 @@ def preserve_layout(program: Program) -> bool:
     if not static:
         return False
     # The shuffle after a rewritten convolution decides its layout, even if the convolution gives floats.
-    steps = (node.name for node in program.walk() if is_rewrite_step(node))
-    static |= {name for name in steps if name.rpartition("/")[0] in static}
+    static |= {node.name for node in program.walk() if node.role is Role.SHUFFLE and node.serves in static}
     aliases = Aliases(program)
     for node in program.walk():
         relaxed = _RELAXED.get((node.kind, node.overload))
@@ -137,11 +136,11 @@ class _Restorer:
 
 
 def _is_view(node: Node) -> bool:
-    return table.has(node, Trait.VIEW) and not is_rewrite_step(node)
+    return table.has(node, Trait.VIEW) and node.role is not Role.SHUFFLE
 
 
 def _keeps_layout(node: Node) -> bool:
-    return table.has(node, Trait.KEEPS_LAYOUT) or is_rewrite_step(node)
+    return table.has(node, Trait.KEEPS_LAYOUT) or node.role is Role.SHUFFLE
 
 
 def _operands(node: Node) -> list[Value]:
@@ -195,8 +194,3 @@ def _in_layout_of(y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         elif like.is_contiguous(memory_format=torch.channels_last_3d):
             layout = torch.channels_last_3d
     return y.contiguous(memory_format=layout)
-
-
-def is_rewrite_step(node: Node) -> bool:
-    """Whether the node shuffles or crops for a rewritten convolution, whose name it bears with a number."""
-    return node.name.rpartition("/")[2].isdigit()

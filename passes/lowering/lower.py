@@ -17,22 +17,21 @@ from ..backend.match import Batches, Match, Operand
 from ..backend.packing import Packer, using_engine
 from ..backend.target import Conversion
 from ..errors import ConfigError
-from ..ir import Builder, Node, Value, namespaces
+from ..ir import Builder, Node, Role, Value, namespaces
 from ..ops import composite_table, table
 from ..ops.entry import results
 from ..planning.chains import is_unary
 from ..planning.float_kernels import float_kernel
 from ..planning.passes import target_of
 from ..program import Program
-from ..quant.evidence import operand_key
 from ..quant.plan import Decision
 from ..quant.qparams import QParams
 from ..quant.request import Request, Scheme
 from ..simplify.dead_code import remove_dead_code
 
 
-def lower(program: Program) -> bool:
-    """Emit the target's kernels, with weights packed ahead of time."""
+def emit_kernels(program: Program) -> bool:
+    """Replace each planned group by its kernel, with weights packed ahead of time."""
     target = target_of(program)
     if not target.lowers or not (program.plan.quantized() or program.plan.with_float_kernels()):
         return False
@@ -50,9 +49,6 @@ def lower(program: Program) -> bool:
         lowering.packer.finish(program)
         if target.conversions:
             lowering.convert(*target.conversions)
-    for tidy in target.after_lowering:
-        tidy(program)
-    remove_dead_code(program)
     return True
 
 
@@ -66,10 +62,11 @@ class _Lowering:
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
         self.features = prove_features(program.walk())
+        self.dynamic_roundings = {n.serves: n for n in program.walk() if n.role is Role.DYNAMIC_ROUNDING}
         self.roundings = {
             step: QParams(node.const("scale"), node.const("zero_point"))
             for node in program.walk()
-            if node.kind == "aten::quantize_per_tensor" and not node.name and node.const("scale") is not ...
+            if node.role is Role.ROUNDING
             for step in (node, *node.output.users)
         }
 
@@ -79,7 +76,7 @@ class _Lowering:
         head, entry = group[0], table.lookup(group[0])
         assert entry is not None
         if decision.scheme is Scheme.DYNAMIC and entry.operands:
-            head.set_input(0, self.nodes[operand_key(head.name, 0)].inputs[0])
+            head.set_input(0, self.dynamic_roundings[head.name].inputs[0])
         # A kernel runs as soon as it has all its operands.
         anchor = next(node for node in reversed(group) if node is head or not is_unary(node))
         before = anchor.prev

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 
 from ..backend import refusals, rows
-from ..ir import Builder, Constant, Node, Value
+from ..ir import Builder, Constant, Node, Role, Value
 from ..ops import table
 from ..ops.entry import Op, results
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.evidence import operand_key
 from ..quant.plan import Decision
 from ..quant.request import Scheme
 from ..quant.weights import HalfWeight, QuantizedWeight, Weight
@@ -86,6 +85,7 @@ class _Writer:
             axis, scales, zero_points = qparams.channels
             return build.inline(_round_channels, value, torch.tensor(scales), torch.tensor(zero_points), axis)
         levels = build.op("aten::quantize_per_tensor", value, qparams.scale, qparams.zero_point, torch.quint8)
+        levels.node.role = Role.ROUNDING
         return build.op("aten::dequantize.self", levels)
 
     def convert_operand(self, head: Node, dtype: torch.dtype, decision: Decision) -> None:
@@ -97,8 +97,8 @@ class _Writer:
                 operand = rows.round_trip(build, operand)
             else:
                 operand = build.inline(_round_dynamically, operand, request.reduce_range)
-            # A kernel does this rounding itself, and finds its input by this name.
-            before.next.name = operand_key(head.name, 0)
+            # A kernel does this rounding itself, and finds its input here.
+            before.next.role, before.next.serves = Role.DYNAMIC_ROUNDING, head.name
         head.set_input(0, operand)
 
     def replace_weights(self, head: Node, entry: Op) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..bridge.assembler import Slot
 from ..calibration.recorders import call_module, script
-from ..ir import Builder, Node, Value
+from ..ir import Builder, Node, Role, Value
 from ..ops.entry import results
 from ..program import Program
 from ..quant.plan import Decision, Plan
@@ -98,7 +98,7 @@ def _group(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
         group.append(outputs[0].node)
     for output in reversed(outputs) if decision.output else ():
         for quantize in output.users:
-            if quantize.kind == "aten::quantize_per_tensor" and not quantize.name:
+            if quantize.role is Role.ROUNDING:
                 group += [quantize, *quantize.output.users]
     return group
 

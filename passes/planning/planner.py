@@ -284,9 +284,9 @@ class _Planner:
         if self.hopeful:
             return _UNKNOWN
         if node.name not in self.evidence.runs:
-            raise _Refusal("calibration never ran it")
+            raise _Refusal(self.evidence.why_unseen or "calibration never ran it")
         if seen is None or seen.dtype is None:
-            raise _Refusal("calibration saw no float values there")
+            raise _Refusal(self.evidence.why_unseen or "calibration saw no float values there")
         if not seen.finite:
             raise _Refusal("calibration saw inf or NaN there")
         return Site(seen.qparams, str(seen.dtype).removeprefix("torch."))

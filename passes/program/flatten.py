@@ -19,7 +19,7 @@ import torch
 from ..bridge.assembler import Slot
 from ..bridge.source import Member, Source, join
 from ..errors import ModelError
-from ..ir import Block, Builder, Constant, Node, Value, reader, types, writer
+from ..ir import Block, Builder, Constant, Node, Value, origins, reader, types, writer
 from ..ir.data import Method, tensors_in
 from ..ir.graph import SET_STATE
 from ..notices import quiet
@@ -157,7 +157,7 @@ class _Flattener:
         scope.update(zip(template.parameters, arguments, strict=True))
         for index, node in enumerate(template):
             inputs = [self.operand(value, scope, end) for value in node.inputs]
-            here = _Frame(frame.path, f"{frame.origin}.{index}", frame.depth + 1)
+            here = _Frame(frame.path, origins.of_node(frame.origin, index), frame.depth + 1)
             results = self.resolve(node, inputs, here, end)
             if results is None:
                 results = self.emit(node, inputs, here, end, scope)
@@ -195,7 +195,7 @@ class _Flattener:
         twin.move_before(end)
         for index, template in enumerate(node.blocks):
             block = twin.add_block(value.type for value in template.parameters)
-            inner = replace(frame, origin=f"{frame.origin}b{index}")
+            inner = replace(frame, origin=origins.of_block(frame.origin, index))
             results = self.inline(template, block.parameters, inner, block.end, scope)
             block.end.set_inputs([self.value(result) for result in results])
         return list(twin.outputs)
@@ -246,7 +246,7 @@ class _Flattener:
 
         def among(options: list[tuple[int, Member]], build: Builder) -> Value:
             if len(options) == 1:
-                inner = replace(frame, origin=f"{frame.origin}c{options[0][0]}")
+                inner = replace(frame, origin=origins.of_choice(frame.origin, options[0][0]))
                 return self.value(self.call(options[0][1], node, arguments, inner, build.anchor))
             half = len(options) // 2
             below = build.op("aten::lt.int", position, options[half][0])

@@ -70,6 +70,7 @@ class Members:
     macs: int
 
 
+# Manifests store these keys, so their spelling is a format.
 def operand_key(op: str, index: int) -> str:
     return f"{op}<{index}"
 
@@ -78,8 +79,12 @@ def result_key(op: str) -> str:
     return f"{op}>"
 
 
+def is_result_key(key: str) -> bool:
+    return key.endswith(">")
+
+
 def op_of(key: str) -> str:
-    return key[:-1] if key.endswith(">") else key.rpartition("<")[0]
+    return key[:-1] if is_result_key(key) else key.rpartition("<")[0]
 
 
 @dataclass
@@ -98,6 +103,8 @@ class Evidence:
     unrounded: dict[str, str] = field(default_factory=dict)
     members: dict[str, Members] = field(default_factory=dict)
     unfused: dict[str, str] = field(default_factory=dict)
+    # Why a tensor has no range, where the ranges do not come from calibration.
+    why_unseen: str = ""
 
     def copy(self) -> Evidence:
         tables = {name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)}
@@ -120,7 +127,7 @@ class Evidence:
         }
         # An operand may share the observation of an earlier result, which then covers both. The reverse
         # does not hold, as a pool in between narrows the range.
-        results = {observed[key]: seen for key, seen in ranged.items() if key.endswith(">")}
+        results = {observed[key]: seen for key, seen in ranged.items() if is_result_key(key)}
         self.observations.update(ranged)
         self.observations.update({key: results[seen] for key, seen in observed.items() if seen in results})
 

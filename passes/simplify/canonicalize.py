@@ -22,7 +22,6 @@ from ..program import Program
 from .freeze import fold_constants
 from .functionalize import functionalize
 from .open_attention import open_attention
-from .split_weights import split_shared_weights
 
 Rule = Callable[[Node, Builder], Value | None]
 
@@ -40,16 +39,24 @@ def rule(*node_kinds: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def canonicalize(program: Program) -> bool:
-    """Rewrite each op to its one spelling, and in-place ops to pure ones where that is safe."""
-    if changed := open_attention(program):
+def spell_out_attention(program: Program) -> bool:
+    """Replace torch's fused attention and encoder layers by the ops that they stand for."""
+    changed = open_attention(program)
+    if changed:
         fold_constants(program)
-    while any([_respell(node) for node in program.walk()]) | functionalize(program):
+    return changed
+
+
+def respell_ops(program: Program) -> bool:
+    """Apply the spelling rules, and make in-place ops pure, until neither finds more to do."""
+    changed = False
+    while True:
+        respelled = [node for node in program.walk() if _respell(node)]
+        purified = functionalize(program)
+        if not (respelled or purified):
+            return changed
         fold_constants(program)
         changed = True
-    changed |= split_shared_weights(program)
-    program.name_nodes(afresh=not program.requests)
-    return changed
 
 
 def _respell(node: Node) -> bool:

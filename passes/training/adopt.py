@@ -14,14 +14,12 @@ from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..calibration.recorders import script
 from ..ir import Builder, Constant, Node, Value
-from ..notices import quiet
 from ..ops import table
 from ..ops.entry import results
 from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
-from ..program.runner import run
 from ..quant.evidence import Evidence, Observation, Run, operand_key, result_key
 from ..quant.plan import Decision, Plan
 from ..quant.qparams import LEVELS, QParams
@@ -40,33 +38,47 @@ class _Rounding:
     qparams: QParams
 
 
-def adopt_learned_scales(program: Program, simulates_all: bool) -> None:
-    """Simplify and plan ``program``, whose observers are off.
+class Adoption:
+    """The steps, in order, for one program whose observers are off. Simplifying passes run between them.
 
     Unless it ``simulates_all``, an op such as average pooling may round to its operand's grid with
     no fake-quantizer after it, as torch's eager mode has none there.
     """
-    with quiet(), torch.no_grad():
-        learned = LearnedWeights()
+
+    def __init__(self, simulates_all: bool) -> None:
+        self._simulates_all = simulates_all
+        self._learned = LearnedWeights()
+        self._roundings: dict[Node, _Rounding] = {}
+
+    def fold_fake_quantizers(self, program: Program) -> bool:
+        """Round the weights as training did, and give every other fake-quantizer constant qparams."""
         for node, grid in find_grids(program).items():
             if isinstance(node.inputs[0], Constant):
-                learned.fold(node, grid)
+                self._learned.fold(node, grid)
             else:
                 node.replace_with(grid.emit(Builder(node), node.inputs[0]))
-        run(program, ["freeze", "canonicalize"])
-        learned.attach(program)
-        roundings = {
-            _stand_in(node, grid): _Rounding(grid, qparams)
-            for node, grid in find_grids(program).items()
-            if node.kind == PER_TENSOR and (qparams := grid.qparams)
-        }
-        run(program, ["functionalize", "fold_batch_norm"])
+        return True
+
+    def stand_in_for_roundings(self, program: Program) -> bool:
+        """Replace each rounding that a kernel could take over by a stand-in."""
+        self._learned.attach(program)
+        for node, grid in find_grids(program).items():
+            if node.kind == PER_TENSOR and (qparams := grid.qparams):
+                self._roundings[_stand_in(node, grid)] = _Rounding(grid, qparams)
+        return True
+
+    def adopt_learned_scales(self, program: Program) -> bool:
+        """Turn what was learned into requests and evidence."""
         program.name_nodes(afresh=True)
-        _request(program, learned)
-        program.evidence = _evidence(program, roundings)
-        run(program, ["legalize"])
-        _Adopter(program, roundings, simulates_all).settle()
+        _request(program, self._learned)
+        program.evidence = _evidence(program, self._roundings)
+        return True
+
+    def plan_as_trained(self, program: Program) -> bool:
+        """Plan until every op rounds where, and as, it did in training."""
+        _Adopter(program, self._roundings, self._simulates_all).settle()
         program.evidence.runs.clear()
+        return True
 
 
 def _stand_in(rounding: Node, grid: Grid) -> Node:
@@ -95,7 +107,7 @@ def _request(program: Program, learned: LearnedWeights) -> None:
 
 
 def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:
-    evidence, aliases = Evidence(calibrated=True), Aliases(program)
+    evidence, aliases = Evidence(calibrated=True, why_unseen=_NOT_SIMULATED), Aliases(program)
     on_grid: dict[Value, Observation] = {}
     for name, node in program.named_nodes().items():
         evidence.runs[name] = _ANY_RUN
@@ -150,8 +162,6 @@ class _Adopter:
                 if not (aliases.is_written(node.inputs[0]) or aliases.is_written(node.output)):
                     del self.plan.decisions[node.name]
                     node.replace_with(node.inputs[0])
-        for decision in self.plan.decisions.values():
-            decision.reason = _NOT_SIMULATED if decision.reason.startswith("calibration") else decision.reason
         self.program.plan = self.plan
 
     def is_faithful(self, decision: Decision) -> bool:

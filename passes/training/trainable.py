@@ -7,7 +7,7 @@ import torch
 
 from ..bridge.source import Source, join
 from ..errors import ModelError
-from ..ir import Node, Value, types
+from ..ir import Node, Value, origins, types
 from ..ir.graph import GET_STATE
 from ..notices import notify, quiet
 from ..ops import kinds, table
@@ -46,7 +46,7 @@ def trainable(model: torch.jit.ScriptModule) -> Program:
     if open_attention(program):
         fold_constants(program)
     for index, node in enumerate(program.walk()):
-        node.origin = str(index)
+        node.origin = origins.of_place(index)
     return program
 
 

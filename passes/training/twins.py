@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..analysis import effects
-from ..ir import Node, Value, signatures
+from ..ir import Node, Value, origins, signatures
 from ..ops import kinds, table
 from ..ops.entry import Op
 from ..program import Program
@@ -21,8 +21,7 @@ class Twins:
         self._survivors = {self._source(node) for node in simplified.walk()}
 
     def _source(self, node: Node) -> Node | None:
-        # Respelling adds a suffix to the origin.
-        return self._by_origin.get(node.origin[: len(node.origin) - len(node.origin.lstrip("0123456789"))])
+        return self._by_origin.get(origins.place(node.origin))
 
     def of(self, node: Node) -> Node | None:
         """The op that computes the same from the same operands, if there is one."""
@@ -32,7 +31,7 @@ class Twins:
         kind = kinds.functional(twin.kind)
         if node.kind == "aten::linear" and kind in _PRODUCTS:
             # A constant on the left was turned into a linear layer between two transposes.
-            return None if node.inputs[0].node.origin.startswith(f"{twin.origin}r") else twin
+            return None if origins.is_part_of(node.inputs[0].node.origin, twin.origin) else twin
         if kind != node.kind and kind not in (_CONVOLUTIONS if entry.weights else _RESPELLED):
             return None
         return twin if len(self.operands(twin, entry)) == len(entry.activations(node)) else None

@@ -146,6 +146,8 @@ def test_opt_runs_python_and_cpp_passes(run):
         "opt m.pt --planned --calibration x.npy --no-cost-model --passes quantize_weights,insert_quantization"
     )
     assert "aten::quantize_per_tensor" in content["passes"][-1]["diff"]
+    names = [entry["name"] for entry in run("opt m.pt --passes freeze,canonicalize --parts")["passes"]]
+    assert names.index("freeze") < names.index("respell_ops") < names.index("canonicalize")
     assert {"fuse_relu": "C++", "freeze": "Python"}.items() <= {
         (entry["name"], entry["language"]) for entry in run("opt --list")["passes"]
     }

@@ -4,6 +4,8 @@ Each module here takes the set of engines under which the result must be right, 
 that avoid the faults of every one.
 """
 
+from functools import partial
+
 from ...backend.target import Target
 from ..rewrites.transposed import rewrite_transposed_convolutions
 from . import convolutions, elementwise, embeddings, layers, onednn_fusions, spatial
@@ -27,7 +29,7 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
     }
     if name == "onednn":
         kernels |= onednn_fusions.fused(kernels)
-    keep = convolutions.has_transposed_kernel if name == "qnnpack" else lambda node, request: False
+    keep = convolutions.has_transposed_kernel if name == "qnnpack" else None
     return Target(
         name,
         kernels,
@@ -35,6 +37,6 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
         symmetric_weights=name in ("onednn", "portable"),
         costs=costs_of(engines),
         saturates=name != "qnnpack",
-        before_planning=[lambda program: rewrite_transposed_convolutions(program, keep)],
+        before_planning=[partial(rewrite_transposed_convolutions, keep=keep)],
         after_lowering=[onednn_fusions.reuse_dead_residuals] if name == "onednn" else [],
     )

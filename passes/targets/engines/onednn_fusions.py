@@ -10,7 +10,7 @@ from ...analysis import effects, liveness
 from ...backend.fused_kernels import with_fusion
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
-from ...ir import Builder, Node, Value
+from ...ir import Builder, Node, Role, Value
 from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
 from ...program import Program
@@ -80,6 +80,7 @@ def _conv_with_sum(match: Match) -> Value:
     # The kernel's schema hides its write. This idle one keeps torch from merging equal copies.
     accumulator = build.op("aten::requires_grad_", copy, False)
     y = build.op(_SUMS[len(match.tail) - 1], x, accumulator, packed, *match.output_args)
+    y.node.role = Role.KERNEL
     return y if match.rank == 4 else build.inline(_without_added_batch, y, match.x, residual)
 
 
@@ -102,7 +103,9 @@ def reuse_dead_residuals(program: Program) -> bool:
     """Let a fused sum overwrite its residual, if that is dead afterwards."""
     lives = liveness.Liveness(program)
     copies = [
-        node.inputs[1].node.inputs[0].node for node in program.walk() if node.kind in _SUMS and not node.name
+        node.inputs[1].node.inputs[0].node
+        for node in program.walk()
+        if node.kind in _SUMS and node.role is Role.KERNEL
     ]
     needless = [copy for copy in copies if _is_last_use(copy.inputs[0].node, lives)]
     for copy in needless:

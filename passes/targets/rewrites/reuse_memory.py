@@ -4,7 +4,7 @@ This undoes ``functionalize`` once lowering is done, and so applies to more than
 """
 
 from ...analysis import liveness
-from ...ir import Node, namespaces, signatures
+from ...ir import Node, Role, namespaces, signatures
 from ...ops import table
 from ...ops.traits import Trait
 from ...program import Program
@@ -16,9 +16,7 @@ def reuse_memory(program: Program) -> bool:
     """Let an activation, or a smoothing multiply, overwrite a kernel's result that nothing else needs."""
     changed = False
     for node in program.walk():
-        is_candidate = table.has(node, Trait.RUNS_IN_PLACE) or (
-            node.kind == "aten::mul" and node.name.endswith("/smooth")
-        )
+        is_candidate = table.has(node, Trait.RUNS_IN_PLACE) or node.role is Role.SMOOTHING
         in_place = signatures.find(f"{node.kind}_.{node.overload}") if is_candidate else None
         if in_place is not None and liveness.is_spare(node.inputs[0], node, _is_kernel):
             node.kind, node.signature = in_place.kind, in_place

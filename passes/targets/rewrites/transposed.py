@@ -17,21 +17,23 @@ import torch.nn.functional as F
 
 from ...analysis import effects
 from ...backend import refusals
-from ...ir import Builder, Node, Value
+from ...ir import Builder, Node, Role, Value
 from ...ops import channel_axes, geometry, kinds, table
 from ...program import Program
 from ...quant.request import Request, Scheme
 
 
-def rewrite_transposed_convolutions(program: Program, keep: Callable[[Node, Request], bool]) -> bool:
-    """Rewrite those that are to be quantized, unless ``keep`` says that the kernel is right."""
+def rewrite_transposed_convolutions(
+    program: Program, keep: Callable[[Node, Request], bool] | None = None
+) -> bool:
+    """Turn static transposed convolutions into ordinary ones, unless ``keep`` finds their kernel right."""
     changed = False
     for node in program.walk():
         request, entry = program.requests.get(node.name), table.lookup(node)
         if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS or entry is None or entry.refusal(node):
             continue
         run = program.evidence.runs.get(node.name)
-        if run and request and request.scheme is Scheme.STATIC and not keep(node, request):
+        if run and request and request.scheme is Scheme.STATIC and not (keep and keep(node, request)):
             _rewrite(node, program, request)
             changed = True
     return changed
@@ -86,6 +88,7 @@ def _rewrite(node: Node, program: Program, request: Request) -> None:
     while (start := start.next) is not node:
         if start.outputs[0].is_tensor:
             start.name = f"{node.name}/{len(program.requests)}"
+            start.role, start.serves = Role.SHUFFLE, node.name
             program.requests[start.name] = request
     if replaced is not node:
         replaced.replace_with(y)

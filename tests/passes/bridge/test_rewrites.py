@@ -5,12 +5,14 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, noise, ops, python, reload, script
+from support import ROOT, after, noise, ops, python, reload, script
 from torch import nn
 from torch.ao.nn import quantized
 
+import jitquant
 from jitquant import passes
 from jitquant.passes.bridge import build
+from jitquant.passes.lowering.leftovers import has_leftovers
 from jitquant.testing import assert_graph
 
 
@@ -21,6 +23,8 @@ def rewritten(module, name, *inputs):
     torch.testing.assert_close(
         *(m(*(x.clone() for x in inputs)) for m in (reload(result), model)), rtol=0, atol=0
     )
+    frozen = after(model, "freeze")
+    assert has_leftovers(frozen) or ops(result) == ops(frozen.to_module())
     return result
 
 
@@ -136,7 +140,8 @@ QUANTIZE_TWICE = """
 import torch, jitquant
 model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
 for _ in range(2):
-    assert (jitquant.quantize(model, [x], cost_model=False)(x) - model(x)).abs().max() < 0.1
+    result = jitquant.quantize_dynamic_jit(torch.jit.script(model), {"": jitquant.default_dynamic_qconfig})
+    assert (result(x) - model(x)).abs().max() < 0.1
 """
 
 
@@ -144,6 +149,16 @@ def test_without_a_compiler_the_result_is_right_and_one_warning_says_so(tmp_path
     done = python("-W", "always", "-c", QUANTIZE_TWICE, CXX="no-such-compiler", JITQUANT_CACHE=str(tmp_path))
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("JitquantWarning: ") == 1 and "C++ rewrites were skipped" in done.stderr
+
+
+@pytest.mark.parametrize("target", ["auto", "portable"])
+def test_quantize_asks_for_the_extension_only_where_a_rewrite_may_fire(target, monkeypatch):
+    loads, load = [], build.load
+    monkeypatch.setattr(build, "load", lambda: loads.append(1) or load())
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 8), nn.ReLU())
+    jitquant.quantize(model, [noise(4, 3, 4, 4)], target=target, cost_model=False)
+    assert not loads
+    assert ops(jitquant.quantize(Copied(), target=target))["aten::clone"] == 0 and loads
 
 
 def test_concurrent_first_uses_build_once(tmp_path, monkeypatch):
@@ -155,7 +170,7 @@ def test_concurrent_first_uses_build_once(tmp_path, monkeypatch):
     compiler.chmod(0o755)
     for name, value in {"CXX": compiler, "JITQUANT_CACHE": tmp_path / "cache", "PYTHONPATH": ROOT}.items():
         monkeypatch.setenv(name, str(value))
-    code = "from jitquant.passes.bridge import extension; assert extension.load()"
+    code = "from jitquant.passes.bridge import build; assert build.load()"
     processes = [
         subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) for _ in range(2)
     ]

@@ -6,8 +6,10 @@ from support import batch_norm, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import passes
+from jitquant import api, extend, passes
 from jitquant.passes import pipelines
+from jitquant.passes.program import runner
+from jitquant.passes.program.stages import Stage
 
 BUILT_IN = list(passes.PASSES)
 
@@ -64,23 +66,27 @@ def stages():
     torch.manual_seed(0)
     model, inputs, given = script(Busy()), samples(4, 8, 8, 8, count=2), {}
 
-    def spying(step):
-        def apply(subject):
-            given.setdefault(
-                step.name, subject.copy() if isinstance(subject, passes.Program) else reload(subject)
-            )
-            return step.apply(subject)
+    apply = runner._apply
 
-        return dataclasses.replace(step, apply=apply)
+    def spy(step, subject, dump):
+        given.setdefault(
+            step.name, subject.copy() if isinstance(subject, passes.Program) else reload(subject)
+        )
+        return apply(step, subject, dump)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in BUILT_IN:
-            patch.setitem(passes.PASSES, name, spying(passes.PASSES[name]))
-        jitquant.quantize(model, inputs, target="portable", cost_model=False, effort="high")
+        patch.setattr(runner, "_apply", spy)
+        for target in ("portable", "auto"):
+            jitquant.quantize(model, inputs, target=target, cost_model=False, effort="high")
     # The pipeline runs these only as parts of other passes, or to find a fault.
     given |= {"remove_dead_code": given["freeze"], "functionalize": given["canonicalize"]}
     given["fuse_composites"] = given["legalize"]
-    given["shadow"] = given["quantize_weights"]
+    given["shadow"] = given["insert_taps"] = given["quantize_weights"]
+    # And these for other targets.
+    for name in set(pipelines.PARTS) - given.keys():
+        given[name] = given[
+            "remove_replaced_ops" if passes.PASSES[name].needs is Stage.LOWERED else "legalize"
+        ]
     return given, inputs[0], model(inputs[0])
 
 
@@ -97,3 +103,71 @@ def test_each_pass_runs_alone_on_a_real_plan_and_has_a_summary(stages, name):
         result, is_rounded = subject.to_module(), bool(subject.weights)
     assert sqnr(expected, result(x)) > (20 if is_rounded else 100)
     assert passes.PASSES[name].summary.endswith(".")
+
+
+def planned(model=None, target="portable"):
+    inputs = [torch.arange(4)] if model else samples(2, 4, count=2)
+    model = script(model or nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    return api.planned(model, inputs, target=target, cost_model=False)[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("insert_quantization", "insert_quantization is out of order.*Run quantize_weights first"),
+        ("lower", "lower is out of order.*Run quantize_weights and insert_quantization first"),
+        (
+            "quantize_weights lower",
+            "needs a program that is a reference graph. Run insert_quantization first",
+        ),
+        ("quantize_weights insert_quantization insert_quantization", "through insert_quantization already"),
+        ("quantize_weights insert_quantization lower lower", "lower is out of order.*ops are gone"),
+        (
+            "quantize_weights insert_quantization lower quantize_weights",
+            "quantize_weights is out of order.*ops are gone",
+        ),
+        ("merge_linears", "Run it before plan"),
+        ("reuse_memory", "Run lower first"),
+    ],
+)
+def test_a_pass_out_of_order_says_so(names, message):
+    with pytest.raises(jitquant.ConfigError, match=message):
+        passes.run(planned(), names.split())
+
+
+def test_a_pass_need_not_wait_for_one_that_has_nothing_to_do():
+    assert not passes.run(planned(target="reference"), ["lower"])
+    assert not passes.run(program(), ["insert_quantization", "correct_bias", "guard_gradients"])
+    table = planned(nn.Sequential(nn.Embedding(4, 8)))
+    assert passes.run(table, ["quantize_weights", "lower", "preserve_layout"])
+    assert "quantized::embedding" in str(table)
+
+
+def test_the_parts_of_a_compound_pass_are_dumped_followed_and_verified():
+    def follower(program):
+        return False
+
+    def careless(program):
+        next(node for node in program.walk() if node.kind == "quantized::linear_relu").erase()
+        return True
+
+    subject, names = planned(), []
+    extend.register_pass(follower, after="emit_kernels")
+    subject.target = dataclasses.replace(subject.target, after_lowering=[lambda program: False])
+    passes.run(subject, pipelines.REFERENCE)
+    broken = subject.copy()
+    passes.run(subject, ["lower"], dump=lambda name, ir: names.append(name))
+    assert names == ["emit_kernels", "follower", "<lambda>", "remove_replaced_ops", "lower"]
+    broken.target = dataclasses.replace(broken.target, after_lowering=[careless])
+    with pytest.raises(jitquant.PassError, match="careless failed: InvalidIR"):
+        passes.run(broken, ["lower"])
+
+
+def test_a_users_pass_may_bear_the_name_of_a_part():
+    def respell_ops(program):
+        return False
+
+    extend.register_pass(respell_ops, after="freeze")
+    subject = passes.flatten(script(nn.Sequential(nn.Linear(2, 2), nn.ReLU6())))
+    passes.run(subject, ["freeze", "canonicalize"])
+    assert "relu6" not in str(subject) and passes.PASSES["respell_ops"].apply is respell_ops

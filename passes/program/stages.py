@@ -1,0 +1,72 @@
+"""How far along a program must be for a pass to make sense.
+
+A program's stage is not recorded but read off its plan, weights and graph. So a plan that
+quantizes nothing is at every stage at once, and one without weights needs no rounding of them.
+"""
+
+from enum import Enum
+
+from ..ir import Node, Role
+from ..ops import table
+from ..quant.plan import Decision
+from ..quant.request import Scheme
+from .program import Program
+
+
+class Stage(Enum):
+    """Each value completes the phrase "a program that"."""
+
+    UNPLANNED = "has no plan yet"
+    PLANNED = "is planned, and not yet lowered"
+    ROUNDED = "has its weights rounded, and is otherwise still in float"
+    REFERENCE = "is a reference graph"
+    LOWERED = "is lowered"
+
+
+def obstacle(program: Program, needed: Stage) -> str | None:
+    """What to do first, if the program is sure to fail a pass that needs this stage."""
+    if needed is Stage.UNPLANNED:
+        return "Run it before plan." if program.plan.decisions else None
+    nodes = program.named_nodes()
+    planned = [(nodes[d.name], d) for d in program.plan.quantized() if d.name in nodes]
+    if needed is Stage.LOWERED:
+        return "Run lower first." if planned and len(planned) == len(program.plan.quantized()) else None
+    # A target with no kernels leaves any graph as it is.
+    if needed is Stage.PLANNED or (
+        needed is Stage.REFERENCE and program.target and not program.target.lowers
+    ):
+        return None
+    missing = []
+    if any(decision.name not in program.weights and _weights(node) for node, decision in planned):
+        missing.append("quantize_weights")
+    if needed is Stage.REFERENCE and any(_rounds_operands(node, decision) for node, decision in planned):
+        if not _has_roundings(program):
+            missing.append("insert_quantization")
+    return f"Run {' and '.join(missing)} first." if missing else None
+
+
+def overshoot(program: Program, needed: Stage) -> str | None:
+    """Which pass has taken the program past this stage, if one has.
+
+    That explains a failure, but is no reason to refuse: a pass may find nothing left to do.
+    """
+    nodes = program.named_nodes()
+    if needed is not Stage.LOWERED and any(d.name not in nodes for d in program.plan.quantized()):
+        return "Its planned ops are gone, as they are after lower."
+    if needed is Stage.ROUNDED and _has_roundings(program):
+        return "It has been through insert_quantization already."
+    return None
+
+
+def _weights(node: Node) -> tuple[str, ...]:
+    entry = table.lookup(node)
+    return tuple(entry.weights) if entry else ()
+
+
+def _rounds_operands(node: Node, decision: Decision) -> bool:
+    entry = table.lookup(node)
+    return bool(decision.inputs or (decision.scheme is Scheme.DYNAMIC and entry and entry.operands))
+
+
+def _has_roundings(program: Program) -> bool:
+    return any(node.role in (Role.ROUNDING, Role.DYNAMIC_ROUNDING) for node in program.walk())

@@ -19,6 +19,7 @@ from .passes.ops.composite import Composite
 from .passes.ops.entry import Op, Worth, shared
 from .passes.ops.traits import Trait
 from .passes.program import runner
+from .passes.quant.formats import WeightFormat
 from .passes.quant.qparams import QParams
 from .passes.quant.request import Scheme
 from .passes.targets import registry
@@ -36,6 +37,7 @@ __all__ = [
     "Target",
     "Trait",
     "Trap",
+    "WeightFormat",
     "Worth",
     "find_entry",
     "find_target",

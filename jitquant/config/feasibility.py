@@ -45,16 +45,17 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
             )
         if target.lowers and observer_traits.is_signed(request.activation):
             yield f"The {target.name} target takes unsigned activations, so qint8 is shifted to quint8."
-    has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and Scheme.WEIGHT_ONLY not in entry.schemes
+    has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and not entry.is_table
     if request.weight is not None and entry.weights and has_levels:
         check_has_qparams(request.weight, "weight")
         _check_weight_axis(node, entry, request, target)
-        if target.saturates and min(map(_levels, (request.activation, request.weight))) > 128:
+        limits = target.weight_limits(entry.name, scheme)
+        if limits.ranges_can_saturate(_levels(request.activation), _levels(request.weight)):
             yield (
                 "Full 8-bit activations times full 8-bit weights can saturate on x86 CPUs without VNNI, "
                 "and give wrong results. Use reduce_range=True in one of the two observers."
             )
-        if target.symmetric_weights and observer_traits.is_affine(request.weight):
+        if limits.symmetric and observer_traits.is_affine(request.weight):
             raise ConfigError(
                 f"The {target.name} target's kernels take only weights with a symmetric qscheme."
             )
@@ -89,5 +90,7 @@ def _trap(node: Node, entry: Op, request: Request, target: Target) -> str | None
     kernel = target.kernels.get((entry.name, request.scheme))
     if kernel is None:
         return "it has no such kernel"
+    if entry.weights and (reason := target.format_refusal(entry.name, request.scheme, request)):
+        return reason
     candidate = Candidate(node, (), (), None, None, None, request)
     return next((trap.reason for trap in kernel.traps if trap.applies(candidate)), None)

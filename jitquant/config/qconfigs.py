@@ -10,7 +10,7 @@ from ..passes.calibration.recorders import script
 from ..passes.errors import ConfigError
 from ..passes.ir import types
 from ..passes.quant import observer_traits
-from ..passes.quant.request import Origin, Request, Scheme
+from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
 
 _TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
 _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
@@ -19,7 +19,8 @@ _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
 def to_request(qconfig: Any, dynamic: bool) -> Request:
     activation, weight = (scripted_observer(qconfig, role) for role in ("activation", "weight"))
     if bits := _table_bits(activation) or _table_bits(weight):
-        return Request(Scheme.WEIGHT_ONLY, weight=weight, origin=Origin.QCONFIG, bits=bits)
+        weight_format = weight_only_format(bits)
+        return Request(Scheme.WEIGHT_ONLY, weight=weight, weight_format=weight_format, origin=Origin.QCONFIG)
     dynamic = dynamic or getattr(activation, "is_dynamic", False)
     if observer_traits.dtype(weight) == torch.float16 and (
         dynamic or observer_traits.dtype(activation) not in _EIGHT_BIT

@@ -10,7 +10,7 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import table
-from ..passes.quant.request import Origin, Request, Scheme
+from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
 from . import Rule
 from .forms import StockRule
 from .qconfigs import to_request
@@ -26,7 +26,7 @@ def automatic_requests(program: Program, calibrated: bool) -> dict[str, Request]
     requests = {}
     for node in program.walk():
         if node.name and (entry := table.lookup(node)):
-            if Scheme.WEIGHT_ONLY in entry.schemes:
+            if entry.is_table:
                 requests[node.name] = Request(Scheme.WEIGHT_ONLY)
             else:
                 requests[node.name] = layers if calibrated or Scheme.DYNAMIC in entry.schemes else no_data
@@ -92,7 +92,7 @@ def _by_name(rule: Rule, automatic: Request) -> Request:
         return automatic
     # An embedding table has one 8-bit form, whatever the layers around it use.
     if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
-        return Request(Scheme.WEIGHT_ONLY, bits=rule.bits, origin=Origin.RULE)
+        return Request(Scheme.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
     if rule.use == "static":
         return replace(automatic, scheme=Scheme.STATIC, origin=Origin.RULE, reason="")
     per_row = rule.use == "dynamic-per-row"
@@ -106,6 +106,6 @@ def rules_for(program: Program) -> list[Rule]:
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request and entry and entry.weights and not request.literal and not entry.refusal(node):
             scheme = request.scheme if request.scheme in (*entry.schemes, Scheme.FLOAT) else entry.schemes[0]
-            use = None if scheme is Scheme.FLOAT else "dynamic-per-row" if request.per_row else str(scheme)
-            rules.append(Rule(use, name=node.name, bits=request.bits))
+            use = "dynamic-per-row" if request.per_row else str(scheme)
+            rules.append(Rule(None if scheme is Scheme.FLOAT else use, name=node.name, bits=request.bits))
     return rules

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from torch.jit import ScriptModule
@@ -109,10 +109,10 @@ def _ladder(layer: Node, present: Request) -> list[Request]:
         del rungs[:2]
     elif present.per_row:
         del rungs[0]
-    return [
-        present,
-        *(replace(present, scheme=s, per_row=r, origin=Origin.COMPILER, reason=_REASON) for s, r in rungs),
-    ]
+    if present.bits < 8:
+        rungs.insert(0, (present.scheme, present.per_row))
+    raised = replace(present, weight_format=None, origin=Origin.COMPILER, reason=_REASON)
+    return [present, *(replace(raised, scheme=scheme, per_row=per_row) for scheme, per_row in rungs)]
 
 
 def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
@@ -156,11 +156,11 @@ class _Judge:
         self.baseline = budget.score(program.to_module(share_weights=True))
         if math.isnan(self.baseline):
             raise ConfigError("evaluate gave NaN for the float model.")
-        self.verdicts: dict[frozenset[tuple[str, Scheme]], bool] = {}
+        self.verdicts: dict[frozenset[Hashable], bool] = {}
         self.shortfall = ""
 
     def holds(self, raised: dict[str, Request]) -> bool:
-        key = frozenset((name, request.scheme) for name, request in raised.items())
+        key = frozenset((name, r.scheme, r.per_row, r.weight_format) for name, r in raised.items())
         if key not in self.verdicts:
             trial = self.program.copy()
             trial.requests.update(raised)

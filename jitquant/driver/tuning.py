@@ -30,7 +30,8 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
         trial = program.copy()
         trial.options = replace(program.options, cost_margin=margin)
         stages.plan(trial)
-        if (key := tuple((d.name, d.scheme, d.per_row) for d in trial.plan.quantized())) not in candidates:
+        key = tuple((d.name, d.scheme, d.per_row, d.weight_format) for d in trial.plan.quantized())
+        if key not in candidates:
             candidates[key] = margin, stages.finish(trial)
     modules = {margin: module for margin, module in candidates.values()}
     with quiet(), using_engine(program.target.engine):

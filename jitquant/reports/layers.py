@@ -23,6 +23,7 @@ from ..passes.measure.shadow import read_meter
 from ..passes.measure.taps import OPERAND, RESULT, drain_taps
 from ..passes.ops import table
 from ..passes.program.runner import build
+from ..passes.quant.formats import AFFINE_INT4
 from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.qparams import QParams
 from ..passes.quant.request import Scheme
@@ -103,7 +104,8 @@ def _pinning(plan: Plan) -> list[Rule]:
         decision = plan.decisions.get(own.reason.partition(" part of ")[2], own)
         if decision.weight_bytes:
             use = "dynamic-per-row" if decision.per_row else str(decision.scheme)
-            bits = 4 if "4bit" in decision.kernel else 8
+            is_narrow = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4
+            bits = 4 if is_narrow else 8
             rules.append(StockRule(None if decision.scheme is Scheme.FLOAT else use, name=name, bits=bits))
     return rules
 

@@ -80,6 +80,15 @@ def what_it_is_instead(path: Path) -> str:
     return _describe_pickles(head) if head.startswith(pickle.PROTO) else _UNKNOWN
 
 
+def pickled_attributes(path: Path) -> bytes:
+    """The pickle of an archive's attributes, which holds no tensor's elements, or nothing if it has none."""
+    member = _members(path).get("data.pkl")
+    if member is None:
+        return b""
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(member)
+
+
 def _describe_pickles(head: bytes) -> str:
     if b"_forward_hooks" in head:
         return _EAGER

@@ -16,6 +16,7 @@ from ..passes.errors import CalibrationError, ModelError
 from ..passes.notices import acknowledge_quantized_dtypes, quiet
 from ..passes.program import manifest
 from ..passes.targets import registry
+from . import libraries
 from .calls import Call, describe, last_line
 from .formats import damage_in, is_archive, what_it_is_instead
 
@@ -44,14 +45,20 @@ def compiled(model: Model) -> ScriptModule:
 
 
 def load(path: Path) -> ScriptModule:
-    """An archive, on the CPU. A result of ours is packed by the engine that it was made for."""
+    """An archive, on the CPU. A result of ours gets the kernel library and the engine that it needs."""
     if not path.is_file():
         raise ModelError(f"There is no model file at {path}. Check the path.")
     if damage := damage_in(path):
         raise ModelError(f"{path} {damage}")
     if not is_archive(path):
         raise ModelError(f"{path} {what_it_is_instead(path)}")
-    model = _load(path, None)
+    unknown = libraries.load_for(path)
+    try:
+        model = _load(path, None)
+    except ModelError as error:
+        if unknown:
+            raise ModelError(f"{path} {libraries.remedy(unknown[0])}") from error
+        raise
     if engine_of(model) not in (None, registry.active_engine()):
         model = _load(path, engine_of(model))
     devices.name_only_the_cpu(model)

@@ -4,14 +4,12 @@ Neighbouring pixels are alike, so what counts most is the sum of a window's erro
 exceeds half a step, the taps that were closest to a tie are rounded the other way.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ..ops import channel_axes
 from ..program import Program
-from ..quant.weights import WEIGHT_LIMIT, QuantizedWeight
+from ..quant.weights import Steps
 
 
 def balance_windows(program: Program) -> bool:
@@ -22,17 +20,18 @@ def balance_windows(program: Program) -> bool:
         node = nodes[name]
         if not channel_axes.is_plain_layer(node) or program.requests[name].literal or users[nearest] > 1:
             continue
-        if isinstance(nearest, QuantizedWeight) and nearest.levels[0, 0].numel() > 1:
-            program.weights[name] = [replace(nearest, levels=_balanced(node.const("weight"), nearest))]
+        steps = nearest.steps()
+        if steps is not None and steps.levels[0, 0].numel() > 1:
+            program.weights[name] = [nearest.with_levels(_balanced(node.const("weight"), steps))]
             changed = True
     return changed
 
 
-def _balanced(weight: Tensor, nearest: QuantizedWeight) -> Tensor:
-    """Each level stays within one step of its weight, so no pair comes to saturate."""
+def _balanced(weight: Tensor, nearest: Steps) -> Tensor:
+    """The new levels. Each stays within one step of its weight, so no pair comes to saturate."""
     levels = nearest.levels.flatten(2)
-    errors = levels - weight.detach().float().flatten(2) / nearest.scale.view(-1, 1, 1)
+    errors = levels - (weight.detach().float() / nearest.size).flatten(2)
     excess = errors.sum(2, keepdim=True).round()
     ranks = (errors * excess.sign()).argsort(dim=2, descending=True, stable=True).argsort(dim=2)
     flipped = levels - (ranks < excess.abs()) * excess.sign()
-    return flipped.clamp_(-WEIGHT_LIMIT, WEIGHT_LIMIT).to(torch.int8).view(weight.shape)
+    return flipped.clamp_(-nearest.top, nearest.top).to(torch.int8).view(weight.shape)

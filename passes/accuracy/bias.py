@@ -12,7 +12,6 @@ from ..ops import channel_axes
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.request import Scheme
-from ..quant.weights import QuantizedWeight
 
 
 def correct_bias(program: Program) -> bool:
@@ -21,7 +20,7 @@ def correct_bias(program: Program) -> bool:
     users = program.weight_uses()
     for name, (rounded, *_) in program.weights.items():
         node, profile = nodes[name], program.evidence.profiles.get(operand_key(name, 0))
-        if profile is None or not isinstance(rounded, QuantizedWeight) or users[rounded] > 1:
+        if profile is None or users[rounded] > 1:
             continue
         if program.requests[name].literal or program.plan.decisions[name].scheme is not Scheme.STATIC:
             continue

@@ -4,17 +4,17 @@ A layer's error is ``e @ H @ e`` for a row's rounding errors e and its input's G
 column is rounded, the best change to the remaining ones is read off the Cholesky factor of H's inverse.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
+from ..ops import table
+from ..planning.passes import target_of
 from ..program import Program
-from ..quant.weights import WEIGHT_LIMIT, QuantizedWeight, pair_bound
+from ..quant.limits import PAIR_LIMIT, WeightLimits, pair_bound
+from ..quant.weights import Steps
 
 _DAMPING = 0.01
 _BLOCK = 128
-_PAIR_LIMIT = 128
 
 
 def compensate_rounding(program: Program) -> bool:
@@ -23,34 +23,43 @@ def compensate_rounding(program: Program) -> bool:
     users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
         gram = program.evidence.grams.get(name)
-        if gram is None or not isinstance(nearest, QuantizedWeight) or users[nearest] > 1:
+        if gram is None or users[nearest] > 1:
             continue
-        weight = nodes[name].const("weight")
+        steps, entry, weight = nearest.steps(), table.lookup(nodes[name]), nodes[name].const("weight")
+        if steps is None or entry is None:
+            continue
         if len(gram) == weight[0].numel() and gram.isfinite().all() and gram.diagonal().any():
-            program.weights[name] = [replace(nearest, levels=_levels(weight, nearest, gram))]
+            limits = target_of(program).weight_limits(entry.name, program.plan.decisions[name].scheme)
+            program.weights[name] = [nearest.with_levels(_levels(weight, steps, gram, limits))]
             changed = True
     return changed
 
 
-def _levels(weight: Tensor, nearest: QuantizedWeight, gram: Tensor) -> Tensor:
-    """Columns go in the kernels' own order, so that each can be kept from saturating with the last."""
+def _levels(weight: Tensor, nearest: Steps, gram: Tensor, limits: WeightLimits) -> Tensor:
+    """The new levels. Columns go in the kernels' own order, so that each pair can be kept in bounds."""
     order = torch.arange(len(gram)).view(weight.shape[1], -1).t().flatten()
     gram = gram[order][:, order].double()
     gram.diagonal().add_(_DAMPING * gram.diagonal().mean())
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float()
-    columns = (weight.detach().float().flatten(1) / nearest.scale[:, None]).t()[order].contiguous()
+    # Errors pass between groups, so a whole row is measured in one unit: its widest step.
+    sizes = nearest.size.flatten(1)
+    unit = sizes.amax(1, keepdim=True)
+    steps = (sizes / unit).t().expand(len(order), -1)[order]
+    columns = (weight.detach().float().flatten(1) / unit).t()[order].contiguous()
     for start in range(0, len(columns), _BLOCK):
         stop = min(start + _BLOCK, len(columns))
         errors = torch.empty(stop - start, columns.shape[1])
         for index in range(start, stop):
-            level = columns[index].round().clamp_(-WEIGHT_LIMIT, WEIGHT_LIMIT)
-            if index % 2:
-                level.clamp_(-_PAIR_LIMIT - columns[index - 1], _PAIR_LIMIT - columns[index - 1])
-            error = errors[index - start] = (columns[index] - level) / spread[index, index]
+            level = (columns[index] / steps[index]).round_().clamp_(-nearest.top, nearest.top)
+            if limits.bounds_pairs and index % 2:
+                level.clamp_(-PAIR_LIMIT - columns[index - 1], PAIR_LIMIT - columns[index - 1])
+            error = errors[index - start] = (columns[index] - level * steps[index]) / spread[index, index]
             columns[index + 1 : stop].addr_(spread[index, index + 1 : stop], error, alpha=-1)
             columns[index] = level
         columns[stop:].addmm_(spread[start:stop, stop:].t(), errors, alpha=-1)
     levels = columns[order.argsort()].t().reshape(weight.shape)
-    # Odd channel counts pair in a second way too. A row that fails there keeps its plain rounding.
-    is_safe = (pair_bound(levels) <= _PAIR_LIMIT).view(-1, *[1] * (weight.dim() - 1))
-    return torch.where(is_safe, levels.to(torch.int8), nearest.levels).contiguous()
+    if limits.bounds_pairs:
+        # Odd channel counts pair in a second way too. A row that fails there keeps its plain rounding.
+        is_safe = (pair_bound(levels) <= PAIR_LIMIT).view(-1, *[1] * (weight.dim() - 1))
+        levels = torch.where(is_safe, levels, nearest.levels)
+    return levels.to(torch.int8).contiguous()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from ..quant.qparams import QParams
 from ..quant.request import Request
 from ..quant.weights import Weight
 from .packing import Packer
+
+_Weight = TypeVar("_Weight", bound=Weight)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ class Match:
         assert self.output is not None
         return self.output.scale, self.output.zero_point
 
+    def weight(self, form: type[_Weight]) -> _Weight:
+        """The layer's only weight, as the class that the kernel's ``formats`` make it."""
+        (weight,) = self.weights
+        if not isinstance(weight, form):
+            raise TypeError(f"{self.node.name} has a {type(weight).__name__}, not a {form.__name__}.")
+        return weight
+
     def on(self, x: Value) -> "Match":
         """This match with another form of its first operand, which has the same qparams."""
         return replace(self, inputs=[replace(self.inputs[0], value=x), *self.inputs[1:]])
@@ -90,12 +99,12 @@ class Match:
         return geometry.for_each_axis(self.node.const(name), axes)
 
     def usual_shape(self, margins: list[int]) -> list[int] | None:
-        """That of a convolution's input in calibration, with ``margins`` added on both sides of each axis."""
+        """A convolution's input shape in calibration, with ``margins`` added on both sides of each axis."""
         if self.run is None or len(self.run.input_shape) != len(margins) + 2 or 0 in self.run.input_shape:
             return None
         # Merged shards may differ in rank, and then the recorded channels are too many.
         batch, _, *sizes = self.run.input_shape
-        channels = self.weights[0].dequantize().shape[1] * self.node.const("groups")
+        channels = self.weights[0].shape[1] * self.node.const("groups")
         return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
 
     def repeat(self, node: Node, *operands: Any) -> Node:

@@ -19,7 +19,6 @@ from ..ir import Builder, Constant, Value
 from ..ops import table
 from ..ops.traits import Trait
 from ..quant.qparams import LEVELS, QParams
-from ..quant.weights import QuantizedWeight
 from .match import Match
 
 UNSIGNED = QParams(1 / LEVELS, 0)
@@ -38,7 +37,7 @@ class Rows:
 
     @classmethod
     def of(cls, build: Builder, x: Value) -> "Rows":
-        """Each range includes zero, which keeps the arithmetic well scaled."""
+        """The rows of ``x`` with their ranges. Each includes zero, which keeps the arithmetic well scaled."""
         is_centred, x = _is_centred(x), build.op("aten::detach", x)
         high = build.op("aten::amax", build.op("aten::abs", x) if is_centred else x, [-1], True)
         high = build.op("aten::clamp_min", high, _LEAST_SPAN)
@@ -49,7 +48,7 @@ class Rows:
 
     @property
     def qparams(self) -> QParams:
-        """Those of u."""
+        """The qparams of u, the normalized rows."""
         return SIGNED if self.low is None else UNSIGNED
 
     def normalized(self, build: Builder) -> Value:
@@ -79,7 +78,6 @@ def unless_one_row(
     """The result of ``many_rows``, or for a single row that of the fused kernel, whose one range is then
     the row's. ``packed`` is the weight for that kernel, without the bias and ``scales``."""
     x, (weight,) = match.node.inputs[0], match.weights
-    assert isinstance(weight, QuantizedWeight)
 
     def one_row(build: Builder) -> Value:
         y = build.op("quantized::linear_dynamic", x, packed)
@@ -87,7 +85,7 @@ def unless_one_row(
         y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
         return build.op("aten::relu_", y) if match.tail else y
 
-    needs_ranges = match.build.inline(_needs_ranges, x, _LEAST_FUSED_RMS * math.sqrt(weight.levels.shape[1]))
+    needs_ranges = match.build.inline(_needs_ranges, x, _LEAST_FUSED_RMS * math.sqrt(weight.shape[1]))
     return match.build.choose(needs_ranges, lambda build: many_rows(replace(match, build=build)), one_row)
 
 

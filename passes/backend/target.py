@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value
 from ..quant.evidence import Run
+from ..quant.formats import WeightFormat
 from ..quant.limits import WeightLimits
 from ..quant.qparams import QParams
-from ..quant.request import Request, Scheme
+from ..quant.request import USUAL_FORMATS, Request, Scheme
 from .costs import Costs
 from .deployment import Version
 from .library import Library
@@ -54,6 +55,7 @@ class Kernel:
     ``tails`` are the sequences of entries that may be fused on, longest first. With
     ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
     kernel in the docs. Without ``channel_scales`` a weight gets one scale for all its channels.
+    ``formats`` are those of the weights that it takes, by default the usual ones of its scheme.
     """
 
     label: str
@@ -62,6 +64,7 @@ class Kernel:
     tails: Sequence[tuple[str, ...]] = ()
     float_output: bool = False
     channel_scales: bool = True
+    formats: Sequence[WeightFormat] = ()
 
 
 @dataclass
@@ -101,6 +104,15 @@ class Target:
     namespaces: tuple[str, ...] = ()
     library: Library | None = None
     bounds_pairs: bool = True
+
+    def format_refusal(self, entry: str, scheme: Scheme, request: Request) -> str | None:
+        """Why the kernel for an entry cannot take the weights asked for. A reference graph takes any."""
+        wanted = request.format_under(scheme)
+        if wanted is None or not self.lowers:
+            return None
+        if wanted in (self.kernels[entry, scheme].formats or USUAL_FORMATS[scheme]):
+            return None
+        return f"the {self.name} target has no {scheme} kernel for {wanted}"
 
     def weight_limits(self, entry: str, scheme: Scheme) -> WeightLimits:
         """What the kernel for an entry of the op table asks of its weights."""

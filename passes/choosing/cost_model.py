@@ -138,7 +138,7 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
     outputs = run.elements if run and geometry.spatial_axes(node) else 0
     in_float = entry.float_call + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
-    in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() / _WEIGHT_BYTES
+    in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
     if request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call

@@ -37,6 +37,7 @@ def emit_kernels(program: Program) -> bool:
         return False
     if target.library is not None:
         target.library.load()
+        program.plan.libraries = {target.library.name: target.library.version}
     with using_engine(target.engine):
         lowering = _Lowering(program)
         for decision in program.plan.quantized():

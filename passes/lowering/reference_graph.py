@@ -21,7 +21,7 @@ from ..ops.traits import Trait
 from ..program import Program
 from ..quant.plan import Decision
 from ..quant.request import Scheme
-from ..quant.weights import HalfWeight, QuantizedWeight, Weight
+from ..quant.weights import Weight
 
 
 def insert_quantization(program: Program) -> bool:
@@ -116,8 +116,8 @@ class _Writer:
 
     def dequantized(self, build: Builder, weight: Weight) -> Value:
         if weight not in self.stored:
-            self.stored[weight] = Constant(_stored_form(weight))
-        if isinstance(weight, QuantizedWeight):
+            self.stored[weight] = Constant(weight.stored())
+        if self.stored[weight].data.is_quantized:
             return build.op("aten::dequantize.self", self.stored[weight])
         return _cast(build, self.stored[weight], self.stored[weight].data.dtype, torch.float32)
 
@@ -136,12 +136,6 @@ def _entry(node: Node) -> Op:
     entry = table.lookup(node)
     assert entry is not None
     return entry
-
-
-def _stored_form(weight: Weight) -> torch.Tensor:
-    if isinstance(weight, QuantizedWeight):
-        return weight.as_qint8()
-    return weight.values if isinstance(weight, HalfWeight) else weight.dequantize()
 
 
 def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:

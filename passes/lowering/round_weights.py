@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -10,53 +11,77 @@ from ..errors import JitquantWarning
 from ..ir import Node
 from ..ir.data import identity
 from ..ops import kinds, table
+from ..ops.entry import Op
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant import observer_traits
-from ..quant.qparams import LEVELS, SMALLEST_SCALE, QParams
+from ..quant.formats import AFFINE_INT4, AFFINE_INT8, INT8
+from ..quant.limits import WeightLimits
+from ..quant.plan import Decision
+from ..quant.qparams import LEVELS, QParams
 from ..quant.request import Request, Scheme
-from ..quant.weights import WEIGHT_LIMIT, HalfWeight, QuantizedWeight, RowwiseTable, Weight, pair_bound
+from ..quant.weights import GroupedWeight, HalfWeight, QuantizedWeight, RowwiseTable, Weight
 
 _ACCUMULATOR_LIMIT = 2.0**30
-_PAIR_LIMIT = 2**15 - 1
 
 
 def quantize_weights(program: Program) -> bool:
-    """Round each quantized op's weights. A weight that ops share is rounded once."""
-    nodes, target = program.named_nodes(), target_of(program)
-    saturates = target.saturates
-    rounded: dict[Hashable, Weight] = {}
-    at_risk = []
+    """Round each quantized op's weights to the plan's format. A weight that ops share is rounded once."""
+    nodes, rounder = program.named_nodes(), _Rounder(program)
     for decision in program.plan.quantized():
-        node, request = nodes[decision.name], program.requests[decision.name]
+        node = nodes[decision.name]
         entry = table.lookup(node)
-        if entry is None or not entry.weights or decision.name in program.weights:
-            continue
-        operand = program.plan.sites[decision.inputs[0]].qparams if decision.inputs else None
-        program.weights[decision.name] = []
-        for matrix in entry.matrices(node):
-            if decision.scheme is Scheme.WEIGHT_ONLY:
-                key: Hashable = (identity(matrix), request.bits)
-                weight = rounded.get(key) or RowwiseTable.of(matrix, request.bits)
-            elif decision.scheme is Scheme.FLOAT16:
-                key = (identity(matrix), decision.scheme)
-                weight = rounded.get(key) or HalfWeight.of(matrix)
-            else:
-                top = operand.top if operand else LEVELS // (2 if request.reduce_range else 1)
-                # A 7-bit qconfig did not reckon with the full-range results of sigmoid and the like.
-                widen = saturates and top > max(_declared_top(request), LEVELS // 2)
-                floor = _scale_floor(node, operand)
-                per_channel = target.kernels[entry.name, decision.scheme].channel_scales
-                key = (identity(matrix), id(request.weight), widen, floor, per_channel)
-                weight = rounded.get(key) or _round(node, matrix, request, widen, floor, per_channel)
-                assert isinstance(weight, QuantizedWeight)
-                if saturates and top * float(pair_bound(weight.levels.float()).max()) > _PAIR_LIMIT:
-                    at_risk.append(decision.name)
-            rounded[key] = weight
-            program.weights[decision.name].append(weight)
-    if at_risk:
-        _warn_of_saturation(at_risk)
-    return bool(rounded)
+        if entry is not None and entry.weights and decision.name not in program.weights:
+            matrices = entry.matrices(node)
+            program.weights[decision.name] = [rounder.round(m, node, entry, decision) for m in matrices]
+    if rounder.at_risk:
+        _warn_of_saturation(rounder.at_risk)
+    return bool(rounder.rounded)
+
+
+class _Rounder:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.rounded: dict[Hashable, Any] = {}
+        self.at_risk: list[str] = []
+
+    def round(self, matrix: torch.Tensor, node: Node, entry: Op, decision: Decision) -> Weight:
+        wanted = decision.weight_format
+        assert wanted is not None
+        limits = target_of(self.program).weight_limits(entry.name, decision.scheme)
+        if wanted.is_float:
+            return self.once(HalfWeight.of, matrix)
+        if entry.is_table and wanted in (AFFINE_INT8, AFFINE_INT4):
+            return self.once(RowwiseTable.of, matrix, wanted.bits)
+        if wanted in (INT8, AFFINE_INT8):
+            return self.round_by_channel(matrix, node, decision, limits)
+        return self.once(GroupedWeight.of, matrix, wanted, limits.top_level(wanted.bits))
+
+    def once(self, make: Callable[..., Weight], matrix: torch.Tensor, *settings: Hashable) -> Weight:
+        key = make, identity(matrix), settings
+        if key not in self.rounded:
+            self.rounded[key] = make(matrix, *settings)
+        weight: Weight = self.rounded[key]
+        return weight
+
+    def round_by_channel(
+        self, matrix: torch.Tensor, node: Node, decision: Decision, limits: WeightLimits
+    ) -> QuantizedWeight:
+        request = self.program.requests[decision.name]
+        operand = self.program.plan.sites[decision.inputs[0]].qparams if decision.inputs else None
+        top = LEVELS // 2 if request.reduce_range else LEVELS
+        if operand is not None:
+            top = operand.top
+        # A 7-bit qconfig did not reckon with the full-range results of sigmoid and the like.
+        widen = limits.saturates and top > max(_declared_top(request), LEVELS // 2)
+        floor = _scale_floor(node, operand)
+        key = identity(matrix), id(request.weight), widen, floor, limits
+        if key not in self.rounded:
+            self.rounded[key] = _round(node, matrix, request, widen, floor, limits)
+        weight: QuantizedWeight = self.rounded[key]
+        if limits.can_saturate(weight.levels, top):
+            self.at_risk.append(decision.name)
+        return weight
 
 
 def _declared_top(request: Request) -> int:
@@ -71,32 +96,23 @@ def _round(
     request: Request,
     widen: bool,
     floor: tuple[float, ...],
-    per_channel: bool,
+    limits: WeightLimits,
 ) -> QuantizedWeight:
     transposed = node.kind in kinds.TRANSPOSED_CONVOLUTIONS
     if request.weight is None:
-        scale, axis = safe_scale(matrix), None if transposed else 0
+        scale, axis = limits.finest_scale(matrix), None if transposed else 0
         zero_point = torch.zeros_like(scale)
     else:
         scale, zero_point, axis = _observe(request.weight, matrix)
-    axis = axis if per_channel else None
-    floors = [safe_scale(matrix)] if widen else []
-    for least in floors + ([torch.tensor(floor)] if floor else []):
+    axis = axis if limits.channel_scales else None
+    floors = [limits.finest_scale(matrix)] if widen else []
+    if floor:
+        floors.append(torch.tensor(floor))
+    for least in floors:
         scale = torch.maximum(scale, least if axis == 0 and not transposed else least.max())
     if axis is None:
         scale, zero_point = scale.max(), zero_point.reshape(-1)[0]
     return QuantizedWeight.of(matrix, scale, zero_point, axis)
-
-
-def safe_scale(matrix: torch.Tensor) -> torch.Tensor:
-    """Per output channel, the finest scale at which full 8-bit activations cannot saturate."""
-    bound = pair_bound(matrix)
-    # An empty channel takes any scale; a tiny one would overflow the bias.
-    return (
-        torch.where(bound > 0, bound, bound.max().clamp(min=SMALLEST_SCALE))
-        .div_(WEIGHT_LIMIT)
-        .clamp_(min=1e-30)
-    )
 
 
 def _observe(

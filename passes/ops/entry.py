@@ -71,6 +71,11 @@ class Op:
         """Whether the entry has any of these traits."""
         return bool(self.traits & traits)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether the weight is a table to look rows up in, so that weight-only is its first scheme."""
+        return self.schemes[:1] == (Scheme.WEIGHT_ONLY,)
+
     def activations(self, node: Node) -> list[Value]:
         values = [node.inputs[index] for index in self.operands]
         if values and (items := values[0].made_by("prim::ListConstruct")):

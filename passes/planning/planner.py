@@ -127,6 +127,8 @@ class _Planner:
         kernel = self.target.kernels.get((entry.name, scheme))
         if kernel is None:
             raise _Refusal(f"the {self.target.name} target has no {scheme} kernel for it")
+        if entry.weights and (reason := self.target.format_refusal(entry.name, scheme, request)):
+            raise _Refusal(reason)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
         clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.literal else []
         for tail in fusions(node, [*kernel.tails, *clamps], self.program.requests, self.absorbed):
@@ -294,6 +296,7 @@ class _Planner:
     def commit(self, group: _Group, scheme: Scheme, decision: Decision) -> None:
         decision.scheme, decision.inputs, decision.output = scheme, group.inputs, group.output
         decision.per_row = scheme is Scheme.DYNAMIC and group.request.per_row
+        decision.weight_format = group.request.format_under(scheme) if decision.weight_bytes else None
         decision.rescaled = decision.name in self.evidence.rescaled
         decision.fused = [node.name for node in group.tail]
         self.absorbed.update(group.tail)

@@ -6,7 +6,9 @@ A saved graph keeps no module paths and no custom node attributes, so they trave
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
 from collections import defaultdict
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -45,6 +47,16 @@ def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
             f"up to {FORMAT}). Upgrade jitquant."
         )
     return content
+
+
+def in_pickle(attributes: bytes) -> list[dict[str, Any]]:
+    """The manifests among a saved module's attributes, its submodules' too, without unpickling any."""
+    found = []
+    # A pickled string is an X, its length in four bytes, and its text. This one starts as ``encode`` has it.
+    for head in re.finditer(rb'X(.{4})(?=\{"format":\d+,"stage":")', attributes, re.DOTALL):
+        with contextlib.suppress(ValueError):
+            found.append(json.loads(attributes[head.end() : head.end() + int.from_bytes(head[1], "little")]))
+    return found
 
 
 def stage_of(model: object) -> Stage | None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .qparams import LEVELS, SMALLEST_SCALE
+from .qparams import SMALLEST_SCALE
 
 WEIGHT_LIMIT = 127
 # The most that two levels may sum to, if their products with 8-bit activations are to fit in 16 bits.
 PAIR_LIMIT = 128
+LEAST_SCALE = 1e-30
 
 _INT16_MAX = 2**15 - 1
 
@@ -33,9 +34,14 @@ class WeightLimits:
         bound = pair_bound(matrix) if self.bounds_pairs else matrix.detach().flatten(1).abs().amax(1).float()
         # An empty channel takes any scale; a tiny one would overflow the bias.
         bound = torch.where(bound > 0, bound, bound.max().clamp(min=SMALLEST_SCALE))
-        return bound.div_(WEIGHT_LIMIT).clamp_(min=1e-30)
+        return bound.div_(WEIGHT_LIMIT).clamp_(min=LEAST_SCALE)
 
-    def can_saturate(self, levels: Tensor, top_activation: int = LEVELS) -> bool:
+    def top_level(self, bits: int) -> int:
+        """The highest level that keeps to the limits, whatever its neighbours are."""
+        top = (1 << (bits - 1)) - 1
+        return min(top, PAIR_LIMIT // 2 - 1) if self.bounds_pairs else top
+
+    def can_saturate(self, levels: Tensor, top_activation: int) -> bool:
         """Whether these levels can overflow with activations of levels up to ``top_activation``."""
         return self.saturates and top_activation * float(pair_bound(levels.float()).max()) > _INT16_MAX
 

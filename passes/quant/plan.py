@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .formats import WeightFormat
 from .qparams import QParams
 from .request import Scheme
 
@@ -17,6 +18,7 @@ class Decision:
     multiply-adds in one call, which is 0 without calibration. A ``rescaled`` layer's channels were
     equalized or smoothed, so its ranges and weights are not the float model's. ``members`` are the ops
     that a composite op has replaced. With ``has_float_kernel`` the target runs an op that stays in float.
+    An op with no rounded weights has no ``weight_format``.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Decision:
     rescaled: bool = False
     members: list[str] = field(default_factory=list)
     has_float_kernel: bool = False
+    weight_format: WeightFormat | None = None
 
     @property
     def last(self) -> str:
@@ -52,12 +55,16 @@ class Site:
 
 @dataclass
 class Plan:
-    """``oldest_torch`` is the first version that has the target's kernels, if that is known."""
+    """``oldest_torch`` is the first version that has the target's kernels, if that is known.
+
+    ``libraries`` holds the version of each kernel library that the lowered graph needs, by name.
+    """
 
     target: str = ""
     decisions: dict[str, Decision] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)
     oldest_torch: str = ""
+    libraries: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         width = max(map(len, self.decisions), default=0)

@@ -1,4 +1,4 @@
-"""Quantization parameters and quantized weights, as plain data.
+"""The quantization parameters of activations, as plain data.
 
 A real value is ``scale * (level - zero_point)``.
 """

@@ -5,6 +5,9 @@ from enum import Enum
 
 import torch
 
+from . import observer_traits
+from .formats import AFFINE_INT4, AFFINE_INT8, FLOAT16, INT8, WeightFormat
+
 
 class Scheme(str, Enum):
     STATIC = "static"
@@ -15,6 +18,20 @@ class Scheme(str, Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+# The formats that a kernel takes unless it lists its own. A request gets the first unless it names one.
+USUAL_FORMATS = {
+    Scheme.STATIC: (INT8, AFFINE_INT8),
+    Scheme.DYNAMIC: (INT8, AFFINE_INT8),
+    Scheme.FLOAT16: (FLOAT16,),
+    Scheme.WEIGHT_ONLY: (AFFINE_INT8, AFFINE_INT4),
+}
+
+
+def weight_only_format(bits: int) -> WeightFormat | None:
+    """What a request names for weight-only levels of this width, which is nothing for the usual one."""
+    return None if bits == 8 else WeightFormat(bits, symmetric=False)
 
 
 class Origin(Enum):
@@ -35,7 +52,8 @@ class Request:
     """``activation`` and ``weight`` are scripted observers, copied for each tensor that they watch.
 
     Without a ``weight`` observer the compiler picks weight scales. ``reduce_range`` and
-    ``per_row`` are for dynamic ops, ``bits`` is for embeddings, and ``reason`` goes into the plan.
+    ``per_row`` are for dynamic ops, and ``reason`` goes into the plan. Without a ``weight_format`` the
+    weights get the usual one of whichever scheme the op ends up with.
     """
 
     scheme: Scheme
@@ -43,9 +61,31 @@ class Request:
     weight: torch.jit.ScriptModule | None = None
     reduce_range: bool = False
     per_row: bool = False
-    bits: int = 8
+    weight_format: WeightFormat | None = None
     origin: Origin = Origin.AUTOMATIC
     reason: str = ""
+
+    def format_under(self, scheme: Scheme) -> WeightFormat | None:
+        """The format of the weights if the op runs under ``scheme``, or None where they stay as they are."""
+        if scheme is Scheme.FLOAT:
+            return None
+        if scheme is Scheme.FLOAT16:
+            return FLOAT16
+        if self.weight_format is not None:
+            return self.weight_format
+        return AFFINE_INT8 if self.may_have_zero_points else USUAL_FORMATS[scheme][0]
+
+    @property
+    def may_have_zero_points(self) -> bool:
+        """Whether a weight observer gives the qparams, and does not say that its zero points are 0."""
+        if self.weight is None:
+            return False
+        return not (observer_traits.is_signed(self.weight) and observer_traits.is_symmetric(self.weight))
+
+    @property
+    def bits(self) -> int:
+        """The width that is asked for integer weights."""
+        return 8 if self.weight_format is None else self.weight_format.bits
 
     @property
     def literal(self) -> bool:

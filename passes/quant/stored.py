@@ -9,16 +9,17 @@ from typing import Any
 
 from torch.jit import ScriptModule
 
+from .formats import AFFINE_INT4, WeightFormat
 from .plan import Decision, Plan, Site
 from .qparams import Channels, QParams
-from .request import Origin, Request, Scheme
+from .request import USUAL_FORMATS, Origin, Request, Scheme, weight_only_format
 
 Row = Mapping[str, Any]
 
 
 def write_request(request: Request, path_of: Callable[[ScriptModule], str]) -> Row:
     """The request's fields. An observer is given by its path in the prepared model."""
-    return {
+    row: dict[str, Any] = {
         "scheme": request.scheme.value,
         "activation": None if request.activation is None else path_of(request.activation),
         "weight": None if request.weight is None else path_of(request.weight),
@@ -28,6 +29,9 @@ def write_request(request: Request, path_of: Callable[[ScriptModule], str]) -> R
         "pinned": request.pinned,
         "reason": request.reason,
     }
+    if request.weight_format is not None and request.weight_format != weight_only_format(request.bits):
+        row["weight_format"] = _write_format(request.weight_format)
+    return row
 
 
 def read_request(row: Row, observer_at: Callable[[str], Any]) -> Request:
@@ -38,10 +42,28 @@ def read_request(row: Row, observer_at: Callable[[str], Any]) -> Request:
         weight=None if weight is None else observer_at(weight),
         reduce_range=row.get("reduce_range", False),
         per_row=row.get("per_row", False),
-        bits=row.get("bits", 8),
+        weight_format=_read_format(row.get("weight_format")) or weight_only_format(row.get("bits", 8)),
         origin=_read_origin(row),
         reason=row.get("reason", ""),
     )
+
+
+def _write_format(weight_format: WeightFormat) -> Row:
+    return {
+        "bits": weight_format.bits,
+        "group_size": weight_format.group_size,
+        "symmetric": weight_format.symmetric,
+    }
+
+
+def _read_format(row: Row | None) -> WeightFormat | None:
+    return None if row is None else WeightFormat(row["bits"], row["group_size"], row["symmetric"])
+
+
+def _usual_format(decision: Decision) -> WeightFormat | None:
+    if decision.scheme is Scheme.FLOAT or not decision.weight_bytes:
+        return None
+    return USUAL_FORMATS[decision.scheme][0]
 
 
 def _read_origin(row: Row) -> Origin:
@@ -61,6 +83,13 @@ def write_plan(plan: Plan) -> Row:
         "columns": columns,
         "decisions": [[row.get(column) for column in columns] for row in rows],
         "sites": {key: _write_site(site) for key, site in plan.sites.items()},
+        "libraries": plan.libraries,
+        # The first release would refuse another column, but it ignores another key.
+        "weight_formats": {
+            decision.name: _write_format(decision.weight_format)
+            for decision in plan.decisions.values()
+            if decision.weight_format is not None and decision.weight_format != _usual_format(decision)
+        },
     }
 
 
@@ -70,7 +99,18 @@ def read_plan(content: Row) -> Plan:
         row = {name: cell for name, cell in zip(content["columns"], cells, strict=True) if cell is not None}
         plan.decisions[row["name"]] = _read_decision(row)
     plan.sites = {key: _read_site(cells) for key, cells in content["sites"].items()}
+    plan.libraries = dict(content.get("libraries", {}))
+    for decision in plan.quantized():
+        decision.weight_format = _format_of(decision, content.get("weight_formats"))
     return plan
+
+
+def _format_of(decision: Decision, unusual: Row | None) -> WeightFormat | None:
+    if unusual is not None:
+        return _read_format(unusual.get(decision.name)) or _usual_format(decision)
+    # The first release wrote no formats. Its 4-bit tables show only in their kernel.
+    is_narrow = decision.kernel == "quantized::embedding_bag_4bit_rowwise_offsets"
+    return AFFINE_INT4 if is_narrow else _usual_format(decision)
 
 
 def _write_decision(decision: Decision) -> Row:

@@ -1,17 +1,50 @@
 """Rounded weights, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ..notices import acknowledge_quantized_dtypes
+from .formats import WeightFormat
+from .limits import LEAST_SCALE, WEIGHT_LIMIT
 
-WEIGHT_LIMIT = 127
 FLOAT16_MAX = 65504.0
 
 
+class Steps(NamedTuple):
+    """A weight as ``levels * size``, where no level may pass ``top`` in magnitude. ``size`` broadcasts."""
+
+    levels: torch.Tensor
+    size: torch.Tensor
+    top: int
+
+
+class Weight(Protocol):
+    """What passes know of a rounded weight, in any format. Only emitters look further."""
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the float weight."""
+
+    def dequantize(self) -> torch.Tensor:
+        """The rounded values, in float32."""
+
+    def stored(self) -> torch.Tensor:
+        """The tensor that the reference graph holds: a quantized or a float one, with the same values."""
+        return self.dequantize()
+
+    def steps(self) -> Steps | None:
+        """The levels and their steps, or None unless a pass may choose other levels."""
+        return None
+
+    def with_levels(self, levels: torch.Tensor) -> "Weight":
+        """This weight with other levels, if it has ``steps``."""
+        raise TypeError(f"A {type(self).__name__} has no levels to choose.")
+
+
 @dataclass(frozen=True, eq=False)
-class QuantizedWeight:
+class QuantizedWeight(Weight):
     """Signed 8-bit levels in the op's own layout, with one scale, or one per index of ``axis``."""
 
     levels: torch.Tensor
@@ -30,8 +63,8 @@ class QuantizedWeight:
         return cls(levels.to(torch.int8, memory_format=torch.contiguous_format), scale, zero_point, axis)
 
     @property
-    def nbytes(self) -> int:
-        return self.levels.numel()
+    def shape(self) -> torch.Size:
+        return self.levels.shape
 
     def centered(self) -> torch.Tensor:
         """The levels less their zero point, as floats."""
@@ -39,6 +72,17 @@ class QuantizedWeight:
 
     def dequantize(self) -> torch.Tensor:
         return self.centered().mul_(_along(self.scale, self.axis, self.levels))
+
+    def stored(self) -> torch.Tensor:
+        return self.as_qint8()
+
+    def steps(self) -> Steps | None:
+        if self.zero_point.any():
+            return None
+        return Steps(self.levels, _along(self.scale, self.axis, self.levels), WEIGHT_LIMIT)
+
+    def with_levels(self, levels: torch.Tensor) -> Weight:
+        return replace(self, levels=levels)
 
     def row_sums(self) -> torch.Tensor:
         return (self.levels.sum(1) - self.zero_point * self.levels.shape[1]) * self.scale
@@ -61,7 +105,7 @@ class QuantizedWeight:
 
 
 @dataclass(frozen=True, eq=False)
-class HalfWeight:
+class HalfWeight(Weight):
     values: torch.Tensor
 
     @classmethod
@@ -69,15 +113,18 @@ class HalfWeight:
         return cls(weight.detach().clamp(-FLOAT16_MAX, FLOAT16_MAX).half().contiguous())
 
     @property
-    def nbytes(self) -> int:
-        return 2 * self.values.numel()
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def stored(self) -> torch.Tensor:
+        return self.values
 
     def dequantize(self) -> torch.Tensor:
         return self.values.float()
 
 
 @dataclass(frozen=True, eq=False)
-class RowwiseTable:
+class RowwiseTable(Weight):
     """An embedding table in torch's fused format: each row's levels, then its scale and offset."""
 
     packed: torch.Tensor
@@ -97,32 +144,63 @@ class RowwiseTable:
         return "embedding_bag_byte" if bits == 8 else "embedding_bag_4bit"
 
     @property
-    def nbytes(self) -> int:
-        return self.packed.numel()
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self.packed), self.width])
 
     def dequantize(self) -> torch.Tensor:
         rows: torch.Tensor = getattr(torch.ops.quantized, f"{self.family(self.bits)}_unpack")(self.packed)
         return rows[:, : self.width].contiguous()
 
 
-Weight = QuantizedWeight | HalfWeight | RowwiseTable
+@dataclass(frozen=True, eq=False)
+class GroupedWeight(Weight):
+    """Signed levels in the op's own layout, one to a byte. Packing them closer is up to a kernel.
 
-
-def pair_bound(weight: torch.Tensor) -> torch.Tensor:
-    """Per output channel, the largest magnitude of one weight or of two that a kernel adds up.
-
-    Without VNNI, x86 adds two neighbouring products in 16 bits. With activations up to 255 that
-    saturates unless the two weights' levels sum to at most 128 in magnitude. oneDNN pairs input
-    channels; fbgemm pairs along the flattened (*kernel, input channel) filter.
+    ``scale`` and ``zero_point`` have a row for each output channel and a column for each group, of which
+    the last may be short. Levels go up to ``top``, and down to ``-top``, or with zero points ``-top - 1``.
     """
-    taps = weight.detach().reshape(*weight.shape[:2], -1).transpose(1, 2)
-    bound = taps.abs().amax((1, 2))
-    orders = [taps] if taps.shape[2] % 2 == 0 else [taps, taps.reshape(len(taps), 1, -1)]
-    for order in orders:
-        if order.shape[2] > 1:
-            sums = order[:, :, 0:-1:2] + order[:, :, 1::2]
-            bound = torch.maximum(bound, sums.abs_().amax((1, 2)))
-    return bound.float()
+
+    levels: torch.Tensor
+    scale: torch.Tensor
+    zero_point: torch.Tensor
+    format: WeightFormat
+    top: int
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, format: WeightFormat, top: int) -> "GroupedWeight":
+        rows = weight.detach().float().flatten(1)
+        width = rows.shape[1]
+        size = min(format.group_size or width, width)
+        groups = torch.nn.functional.pad(rows, (0, -width % size)).view(len(rows), -1, size)
+        low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+        if format.symmetric:
+            bottom, scale = -top, (torch.maximum(-low, high) / top).clamp(min=LEAST_SCALE)
+            zero_point = torch.zeros_like(scale)
+        else:
+            bottom = -top - 1
+            scale = (high / (top - bottom) - low / (top - bottom)).clamp(min=LEAST_SCALE)
+            zero_point = bottom - (low / scale).round()
+        levels = (groups / scale).round_().add_(zero_point).clamp_(bottom, top).to(torch.int8)
+        levels = levels.flatten(1)[:, :width].reshape(weight.shape).contiguous()
+        return cls(levels, scale.squeeze(2), zero_point.squeeze(2).to(torch.int8), format, top)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.levels.shape
+
+    def dequantize(self) -> torch.Tensor:
+        return self.levels.float().sub_(self._spread(self.zero_point)).mul_(self._spread(self.scale))
+
+    def steps(self) -> Steps | None:
+        return Steps(self.levels, self._spread(self.scale), self.top) if self.format.symmetric else None
+
+    def with_levels(self, levels: torch.Tensor) -> Weight:
+        return replace(self, levels=levels)
+
+    def _spread(self, per_group: torch.Tensor) -> torch.Tensor:
+        """Each element's value, from each group's."""
+        width = self.levels[0].numel()
+        return per_group[:, torch.arange(width) // (self.format.group_size or width)].reshape(self.shape)
 
 
 def _along(values: torch.Tensor, axis: int | None, like: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..backend.custom_kernel import kernel
 from ..backend.deployment import THIS_TORCH, Runtime, show_version
+from ..backend.library import Library
 from ..backend.packing import active_engine as active_engine
 from ..backend.reference_target import REFERENCE
 from ..backend.target import Kernel, Target
@@ -52,6 +53,11 @@ def find(name: str, runtime: Runtime = THIS_TORCH) -> Target:
     for key, change in _AMENDMENTS.get(name, ()):
         kernels[key] = change(kernels.get(key))
     return replace(target, kernels=kernels)
+
+
+def library_of(name: str) -> Library | None:
+    """The library of a target, if there is such a target and it has one."""
+    return _FACTORIES[name](THIS_TORCH).library if name in _FACTORIES else None
 
 
 def _best_for(runtime: Runtime) -> str:

@@ -100,7 +100,7 @@ def _request(program: Program, learned: LearnedWeights) -> None:
             program.requests[name] = Request(Scheme.STATIC, origin=Origin.QCONFIG)
         elif not table.has(node, Trait.LAYER) or node.const("weight") is ...:
             program.requests[name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
-        elif isinstance(observer := learned.observer(node, target_of(program)), str):
+        elif isinstance(observer := learned.observer(node, entry, target_of(program)), str):
             program.requests[name] = Request(Scheme.FLOAT, reason=observer)
         else:
             program.requests[name] = Request(Scheme.STATIC, weight=script(observer), origin=Origin.QCONFIG)

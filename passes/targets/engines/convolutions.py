@@ -89,8 +89,7 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
 
 
 def _for_fbgemm(match: Match) -> Match:
-    (weight,) = match.weights
-    assert isinstance(weight, QuantizedWeight)
+    weight = match.weight(QuantizedWeight)
     moved = match.packer.once((weight, "for fbgemm"), lambda: steady.with_a_zero_point(weight))
     return replace(match, weights=[moved])
 

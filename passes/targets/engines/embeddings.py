@@ -24,8 +24,7 @@ def kernels(engines: frozenset[str] = frozenset()) -> dict[tuple[str, Scheme], K
 
 
 def _sum_rows(match: Match, indices: Value, offsets: Value, **options: object) -> Value:
-    (table,) = match.weights
-    assert isinstance(table, RowwiseTable)
+    table = match.weight(RowwiseTable)
     op = f"quantized::{table.family(table.bits)}_rowwise_offsets"
     rows = match.build.op(op, table.packed, indices, offsets, **options)
     if table.bits == 4 and table.width % 2:
@@ -35,11 +34,10 @@ def _sum_rows(match: Match, indices: Value, offsets: Value, **options: object) -
 
 def _checked_indices(match: Match, engines: frozenset[str]) -> Value:
     """The indices in one row. Builds without fbgemm, as for Arm, do not check their range."""
-    (table,), indices = match.weights, match.node.arg("indices")
-    assert isinstance(table, RowwiseTable)
+    indices = match.node.arg("indices")
     match.build.inline(refusals.check_integers, indices)
     if "qnnpack" in engines:
-        match.build.inline(refusals.check_rows, indices, len(table.packed))
+        match.build.inline(refusals.check_rows, indices, match.weights[0].shape[0])
     return match.build.inline(_flat_indices, indices)
 
 
@@ -57,7 +55,7 @@ def _bag(engines: frozenset[str], match: Match) -> Value:
     offsets = build.inline(_bag_limits, node.arg("offsets"), indices, node.arg("include_last_offset"))
     padding = node.const("padding_idx") if node.has_arg("padding_idx") else None
     if padding is not None:
-        padding %= len(match.weights[0].dequantize())
+        padding %= match.weights[0].shape[0]
     weights = build.inline(_row_weights, indices, node.arg("per_sample_weights"), padding)
     sums = _sum_rows(match, indices, offsets, per_sample_weights=weights, include_last_offset=True)
     return build.inline(_averaged, sums, indices, offsets, padding) if node.const("mode") == _MEAN else sums

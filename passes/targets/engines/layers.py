@@ -15,7 +15,7 @@ from ...bridge import holders
 from ...ir import Builder, Constant, Value, signatures, types
 from ...ops.inference import Features
 from ...quant.request import Scheme
-from ...quant.weights import HalfWeight, QuantizedWeight, Weight
+from ...quant.weights import QuantizedWeight, Weight
 from .bands import band_by_band
 
 # Torch starts with this engine on Arm, where its dynamic kernels misapply a scale per channel once the
@@ -74,7 +74,7 @@ def _check_width(match: Match, engines: frozenset[str], x: Value) -> None:
 
 
 def _width(weight: Weight) -> int:
-    return int((weight.levels if isinstance(weight, QuantizedWeight) else weight.dequantize()).shape[1])
+    return weight.shape[1]
 
 
 def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
@@ -107,16 +107,17 @@ def _linear(engines: frozenset[str], match: Match) -> Value:
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
     if match.request.per_row:
         return _linear_per_row(engines, match)
-    if (scales := _scales_to_apply_afterwards(engines, match.weights[0])) is not None:
+    if (scales := _scales_to_apply_afterwards(engines, match)) is not None:
         return _linear_scaled_afterwards(engines, match, scales)
     packed = pack(match, engines, "quantized::linear_prepack")
     op = f"quantized::linear{relu_suffix(match)}_dynamic"
     return _on_rows(match, engines, match.node.inputs[0], op, packed, match.request.reduce_range)
 
 
-def _scales_to_apply_afterwards(engines: frozenset[str], weight: Weight) -> Tensor | None:
+def _scales_to_apply_afterwards(engines: frozenset[str], match: Match) -> Tensor | None:
     """The channels' scales, if the kernel must not be given them."""
-    if ONEDNN_ON_ARM in engines and isinstance(weight, QuantizedWeight) and weight.axis is not None:
+    weight = match.weight(QuantizedWeight)
+    if ONEDNN_ON_ARM in engines and weight.axis is not None:
         return weight.scale
     return None
 
@@ -132,7 +133,7 @@ def _linear_scaled_afterwards(engines: frozenset[str], match: Match, scales: Ten
 
 
 def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
-    x, scales = match.node.inputs[0], _scales_to_apply_afterwards(engines, match.weights[0])
+    x, scales = match.node.inputs[0], _scales_to_apply_afterwards(engines, match)
     weight = match.packer.tensor(match.weights[0], "as_qint8" if scales is None else "as_unscaled_qint8")
     # Dividing by the rows' ranges would make floats of integers.
     refusals.require_float32(match.build, x)
@@ -157,13 +158,13 @@ def _half_linear(match: Match) -> Value:
 
 
 def _prepack_op(match: Match, weight: Weight) -> tuple[str, torch.Tensor]:
-    if isinstance(weight, HalfWeight):
+    if match.request.scheme is Scheme.FLOAT16:
         return "quantized::linear_prepack_fp16", match.packer.tensor(weight, "dequantize")
     return "quantized::linear_prepack", match.packer.tensor(weight, "as_qint8")
 
 
 def _zero_bias(weight: Weight) -> torch.Tensor:
-    return torch.zeros(len(weight.dequantize()))
+    return torch.zeros(weight.shape[0])
 
 
 def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
@@ -237,7 +238,7 @@ def _cell_params(match: Match, weights: list[Weight], biases: list[torch.Tensor]
     for weight, bias in zip(weights, biases, strict=True):
         op, tensor = _prepack_op(match, weight)
         packs.append(holders.prepack(op, [tensor, bias]))
-    if isinstance(weights[0], HalfWeight):
+    if match.request.scheme is Scheme.FLOAT16:
         return torch.ops.quantized.make_quantized_cell_params_fp16(*packs)
     return torch.ops.quantized.make_quantized_cell_params_dynamic(*packs, *biases, match.request.reduce_range)
 

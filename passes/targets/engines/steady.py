@@ -19,7 +19,8 @@ from torch import Tensor
 from ...backend.match import Match
 from ...ir import Builder, Node, Value
 from ...ops import geometry
-from ...quant.weights import WEIGHT_LIMIT, QuantizedWeight, pair_bound
+from ...quant.limits import PAIR_LIMIT, WEIGHT_LIMIT, pair_bound
+from ...quant.weights import QuantizedWeight
 
 _LANES = 16
 # A pointwise layer with more outputs may get blocks of 48 even if those do not divide them.
@@ -48,7 +49,7 @@ def with_a_zero_point(weight: QuantizedWeight) -> QuantizedWeight:
     if weight.zero_point.any():
         return weight
     levels = weight.levels.float()
-    allowed = pair_bound(levels).clamp(min=WEIGHT_LIMIT + 1)
+    allowed = pair_bound(levels).clamp(min=PAIR_LIMIT)
     for step in (1, -1):
         moved = levels + step
         fits = (moved.flatten(1).abs().amax(1) <= WEIGHT_LIMIT) & (pair_bound(moved) <= allowed)
@@ -87,9 +88,7 @@ def as_linear(match: Match, x: Value, linear: Callable[[Value, Tensor, Tensor | 
 
 
 def _matrices(match: Match, groups: int) -> list[Tensor]:
-    (weight,) = match.weights
-    assert isinstance(weight, QuantizedWeight)
-    weight = _per_channel(weight)
+    weight = _per_channel(match.weight(QuantizedWeight))
     chunks = (x.chunk(groups) for x in (weight.levels.flatten(1), weight.scale, weight.zero_point))
     parts = zip(*chunks, strict=True)
     return [QuantizedWeight(levels, scale, zero_point, 0).as_qint8() for levels, scale, zero_point in parts]
@@ -103,8 +102,7 @@ def by_shape(
     match: Match, x: Value, margins: list[int], conv: Callable[[Builder, Tensor, Tensor | None], Value]
 ) -> Value:
     """``conv`` emits the convolution of ``x`` by a weight and a bias. ``x`` is padded by ``margins``."""
-    (weight,), groups = match.weights, match.node.const("groups")
-    assert isinstance(weight, QuantizedWeight)
+    weight, groups = match.weight(QuantizedWeight), match.node.const("groups")
     outputs = len(weight.levels) // groups
     wide = match.packer.once((weight, groups), lambda: _widened(weight, groups).as_qint8())
     # As a view of the wide weight, the plain one takes no room in the file.

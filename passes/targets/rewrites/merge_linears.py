@@ -32,7 +32,7 @@ def merge_linears(program: Program) -> bool:
     for node in program.walk():
         request = program.requests.get(node.name)
         if request and _can_merge(node, request) and not aliases.is_written(node.inputs[0]):
-            settings = (request.scheme, request.per_row, node.const("weight").dtype)
+            settings = (request.scheme, request.per_row, request.weight_format, node.const("weight").dtype)
             siblings[node.inputs[0], node.block, settings].append(node)
     joined: dict[Hashable, torch.Tensor] = {}
     groups = [group for group in siblings.values() if len(group) > 1]

@@ -19,9 +19,7 @@ from ...backend.match import Match, Operand
 from ...backend.target import Trap
 from ...ir import Node, Value, constant, types
 from ...ir.types import CHANNELS_LAST
-from ...quant import observer_traits
 from ...quant.qparams import LEVELS, QParams
-from ...quant.request import Request
 from ...quant.weights import QuantizedWeight
 from . import packed_weights
 
@@ -30,17 +28,11 @@ ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
 _CURVES = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
 
 
-def _is_symmetric(request: Request) -> bool:
-    return request.weight is None or (
-        observer_traits.is_signed(request.weight) and observer_traits.is_symmetric(request.weight)
-    )
-
-
 CURVES_NEED_IMAGES = Trap(
     "oneDNN fuses hardswish and SiLU only in 2-d",
     lambda op: op.node.kind != "aten::conv2d" and any(node.kind in _CURVES for node in op.tail),
 )
-ASYMMETRIC = Trap("oneDNN takes only symmetric, signed weights", lambda op: not _is_symmetric(op.request))
+ASYMMETRIC = Trap("oneDNN takes only symmetric, signed weights", lambda op: op.request.may_have_zero_points)
 
 
 @dataclass(frozen=True)
@@ -81,8 +73,7 @@ class Filter:
 
 def parts_of(match: Match) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A layer's weight levels, and its scale and bias per output channel in float64."""
-    (weight,) = match.weights
-    assert isinstance(weight, QuantizedWeight)
+    weight = match.weight(QuantizedWeight)
     channels = len(weight.levels)
     bias = torch.zeros(channels) if match.bias is None else match.bias.detach()
     return weight.levels, weight.scale.double().expand(channels), bias.double()
@@ -158,18 +149,20 @@ SINCE_2_7 = OneDNN("onednn::qconv2d_pointwise", {1: ("none",), 2: _ON_IMAGES, 3:
 
 def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:
     """The limits of a ReLU or a clamp, as levels if there is an ``output``. None means no limit."""
-    limits: list[Any] = (
-        [0.0, None] if node.kind == "aten::relu" else [constant(value) for value in node.inputs[1:]]
-    )
-    if None not in limits:
-        limits[0] = min(limits)
+    low, high = (0.0, None) if node.kind == "aten::relu" else map(constant, node.inputs[1:])
+    if low is not None and high is not None:
+        low = min(low, high)
     if output is None:
-        return limits[0], limits[1]
-    low, high = (
-        None if limit is None else round(min(max(limit / output.scale + output.zero_point, 0), LEVELS))
-        for limit in limits
-    )
-    return low or None, None if high == LEVELS else high
+        return low, high
+    return _limiting_level(low, output, idle=0), _limiting_level(high, output, idle=LEVELS)
+
+
+def _limiting_level(limit: float | None, output: QParams, idle: int) -> int | None:
+    """The limit as a level, or None if it is absent or at the ``idle`` end of the range."""
+    if limit is None:
+        return None
+    level = round(min(max(limit / output.scale + output.zero_point, 0), LEVELS))
+    return None if level == idle else level
 
 
 def _clamp(activation: Node | None, output: QParams | None) -> tuple[str, list[float]]:

@@ -14,7 +14,8 @@ from jitquant import Rule, api
 from jitquant.driver import safety_net
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.bridge import holders
-from jitquant.passes.quant.weights import QuantizedWeight, pair_bound
+from jitquant.passes.quant.limits import pair_bound
+from jitquant.passes.quant.weights import QuantizedWeight
 from jitquant.passes.targets import server
 from jitquant.passes.targets.engines import steady
 from jitquant.passes.targets.server import packed_weights

@@ -143,6 +143,66 @@ def test_a_target():
     assert (counts["quantized::linear"], counts["aten::dequantize"]) == (2, 2)
 
 
+def toy_target(namespace, packings):
+    """Linear layers on plain uint8 levels, by ops of its own. Each packing is noted in ``packings``."""
+
+    def pack(weight):
+        packings.append(weight.shape)
+        return weight.t().contiguous()
+
+    def gemm(levels, scale, zero_point, packed, bias):
+        return (levels.float() - zero_point) * scale @ packed + bias
+
+    def register_ops():
+        library = torch.library.Library(namespace, "FRAGMENT")
+        library.define("pack(Tensor weight) -> Tensor")
+        library.define("gemm(Tensor x, float scale, int zero_point, Tensor packed, Tensor bias) -> Tensor")
+        library.impl("pack", pack, "CompositeExplicitAutograd")
+        library.impl("gemm", gemm, "CompositeExplicitAutograd")
+        return library
+
+    def to_levels(build, x, qparams):
+        steps = build.op("aten::round", build.op("aten::div.Scalar", x, qparams.scale))
+        levels = build.op("aten::clamp", build.op("aten::add.Scalar", steps, qparams.zero_point), 0, 255)
+        return build.op("aten::to.dtype", levels, torch.uint8)
+
+    def from_levels(build, levels, qparams):
+        steps = build.op("aten::sub.Scalar", levels, float(qparams.zero_point))
+        return build.op("aten::mul.Scalar", steps, qparams.scale)
+
+    def linear(match):
+        build, x = match.build, match.inputs[0].qparams
+        packed = match.packer.pack(build, f"{namespace}::pack", match.weights[0].dequantize())
+        y = build.op(f"{namespace}::gemm", match.x, x.scale, x.zero_point, packed, match.bias)
+        return to_levels(build, y, match.output) if match.output else y
+
+    return extend.Target(
+        "toy",
+        {("linear", extend.Scheme.STATIC): extend.Kernel(f"{namespace}::gemm", linear, float_output=True)},
+        conversions=(to_levels, from_levels),
+        quantized_dtypes=False,
+        namespaces=(namespace,),
+        library=extend.Library("toy kernels", register_ops),
+    )
+
+
+@pytest.mark.parametrize("namespace", ["toy", "jitquant"])
+def test_a_target_with_its_own_namespace(namespace):
+    packings = []
+    extend.register_target(toy_target(namespace, packings))
+    model, data, x = between_layers(nn.Tanh()), samples(4, 8), torch.rand(3, 5, 8)
+    result = jitquant.quantize(model, data, target="toy", quantized_dtypes=False, **EVERY_LAYER)
+    assert [op.kernel for op in jitquant.explain(result).ops] == [
+        f"{namespace}::gemm",
+        "",
+        f"{namespace}::gemm",
+    ]
+    packings.clear()
+    loaded = reload(result)
+    assert sqnr(model(x), loaded(x)) > 35
+    assert packings == [(8, 8), (8, 8)]
+
+
 SILU = extend.patterns.op("aten::silu", extend.patterns.operand("gate"))
 
 
@@ -168,6 +228,12 @@ def freeze(program):
         (lambda: extend.register_pass(freeze), "already"),
         (lambda: extend.register_pass(quantized, after="canonicalise"), "Did you mean: canonicalize"),
         (lambda: extend.register_target(extend.find_target("x86")), "already"),
+        (lambda: extend.register_target(extend.Target("x", {}, namespaces="mine")), "a tuple of names"),
+        (lambda: extend.register_target(extend.Target("x", {}, namespaces=("a::",))), "a tuple of names"),
+        (lambda: extend.register_target(extend.Target("x", {}, namespaces=("aten",))), "only your own"),
+        (lambda: extend.WeightFormat(12), "2 to 8 bits"),
+        (lambda: extend.WeightFormat(4, 0), "positive integer"),
+        (lambda: extend.WeightFormat(16, 32), "neither groups"),
     ],
 )
 def test_mistakes(mistake, message):

@@ -18,3 +18,10 @@ def test_only_two_rooms_touch_torchs_internals_and_none_its_quantizer():
         names |= {alias.name for node in imports for alias in node.names}
         names |= {part for module in modules for part in module.split(".")}
         assert path.parent.name in ("ir", "bridge") or not names & {"_C", "_c"}, path
+
+
+def test_only_targets_name_onednns_ops():
+    paths = {path.resolve() for folder in ("jitquant", "passes") for path in (ROOT / folder).rglob("*.py")}
+    naming = {path for path in paths if "onednn::" in path.read_text() or "ops.onednn" in path.read_text()}
+    assert naming
+    assert [path for path in naming if not path.is_relative_to(ROOT / "passes" / "targets")] == []

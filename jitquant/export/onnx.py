@@ -111,8 +111,8 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
 def _refuse_kernels(model: ScriptModule, program: Program) -> None:
     # The plan also knows the kernels of a target that this process has not registered.
     content = manifest.read(model)
-    decisions = stored.read_plan(content["plan"]).quantized() if "plan" in content else []
-    planned = {d.kernel for d in decisions if namespaces.of(d.kernel) != "aten"}
+    decisions = stored.read_plan(content["plan"]).decisions if "plan" in content else {}
+    planned = {d.kernel for d in decisions.values() if namespaces.of(d.kernel) != "aten"}
     for kind in (node.kind for node in program.walk()):
         if namespaces.is_kernel(kind) or kind.startswith("aten::quantized_") or kind in planned:
             raise ModelError(f"This model calls 8-bit kernels, which ONNX does not have: {kind}. {_REMEDY}")

@@ -4,14 +4,21 @@ Each module here takes the set of engines under which the result must be right, 
 that avoid the faults of every one.
 """
 
+from dataclasses import replace
 from functools import partial
 
+from ...backend.reference_target import RELU
 from ...backend.target import Target
+from ...ops import quantized_ops
+from ...ops.traits import Trait
 from ..rewrites.transposed import rewrite_transposed_convolutions
 from . import convolutions, elementwise, embeddings, layers, onednn_fusions, spatial
 from .slow_paths import costs_of
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
+
+# Torch has a form with ReLU of each kernel for these. What users register later adds none.
+_TAKE_RELU = {entry.name for entry in quantized_ops.ENTRIES if entry.has(Trait.TAKES_RELU)}
 
 
 def engine_target(name: str, on_arm: bool = True) -> Target:
@@ -27,6 +34,7 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
         **convolutions.kernels(name, engines),
         **layers.kernels(name, engines),
     }
+    kernels |= {key: replace(kernel, tails=RELU) for key, kernel in kernels.items() if key[0] in _TAKE_RELU}
     if name == "onednn":
         kernels |= onednn_fusions.fused(kernels)
     keep = convolutions.has_transposed_kernel if name == "qnnpack" else None

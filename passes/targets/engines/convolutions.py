@@ -8,7 +8,6 @@ from torch import Tensor
 from ...analysis import features
 from ...backend import refusals
 from ...backend.match import Match
-from ...backend.reference_target import RELU
 from ...backend.target import Kernel
 from ...ir import Builder, Node, Value
 from ...ops import geometry
@@ -20,12 +19,10 @@ from .spatial import padded_with_zeros
 
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
-    table = {
-        ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), tails=RELU)
-    }
+    table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines))}
     if name == "qnnpack":
         table["conv_transpose", Scheme.STATIC] = Kernel(
-            "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines), tails=RELU
+            "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines)
         )
     return table
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...backend.match import Match
-from ...backend.reference_target import RELU
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Value, constant, types
 from ...quant.request import Scheme
@@ -22,13 +21,13 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
     add_traps = [Trap("qnnpack cannot add tensors of such different scales", _scales_differ_widely)]
     lookup = partial(_lookup, qnnpack)
     table = {
-        "add": Kernel("quantized::add", partial(_add, qnnpack), add_traps if qnnpack else [], RELU),
-        "mul": Kernel("quantized::mul", _binary, tails=RELU),
-        "add_scalar": Kernel("quantized::add_scalar", _with_scalar, tails=RELU),
-        "mul_scalar": Kernel("quantized::mul_scalar", _with_scalar, tails=RELU),
-        "cat": Kernel("quantized::cat", _cat, tails=RELU),
+        "add": Kernel("quantized::add", partial(_add, qnnpack), add_traps if qnnpack else []),
+        "mul": Kernel("quantized::mul", _binary),
+        "add_scalar": Kernel("quantized::add_scalar", _with_scalar),
+        "mul_scalar": Kernel("quantized::mul_scalar", _with_scalar),
+        "cat": Kernel("quantized::cat", _cat),
         "stack": Kernel("quantized::cat", _stack),
-        "batch_norm": Kernel("quantized::batch_norm", _batch_norm, tails=RELU),
+        "batch_norm": Kernel("quantized::batch_norm", _batch_norm),
         "layer_norm": Kernel("quantized::layer_norm", partial(_norm, ("normalized_shape",))),
         "group_norm": Kernel("quantized::group_norm", _group_norm),
         "instance_norm": Kernel("quantized::instance_norm", partial(_norm_by_channel, ())),

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...backend import refusals
 from ...backend.match import Match
-from ...backend.reference_target import RELU
 from ...backend.rows import Rows, scaled, unless_one_row
 from ...backend.target import Kernel, Trap
 from ...bridge import holders
@@ -32,11 +31,11 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
     recurrent, cell = partial(_recurrent, linear_engines), partial(_cell, linear_engines)
     scales = ONEDNN_ON_ARM not in engines
     return {
-        ("linear", Scheme.STATIC): Kernel("quantized::linear", partial(_linear, linear_engines), tails=RELU),
+        ("linear", Scheme.STATIC): Kernel("quantized::linear", partial(_linear, linear_engines)),
         ("linear", Scheme.DYNAMIC): Kernel(
-            "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines), tails=RELU
+            "quantized::linear_dynamic", partial(_dynamic_linear, linear_engines)
         ),
-        ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, no_half, RELU),
+        ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half_linear, no_half),
         ("recurrent", Scheme.DYNAMIC): Kernel("aten::quantized_{lstm,gru}", recurrent, channel_scales=scales),
         ("recurrent", Scheme.FLOAT16): Kernel("aten::quantized_{lstm,gru}", recurrent, no_half),
         ("recurrent_cell", Scheme.DYNAMIC): Kernel(

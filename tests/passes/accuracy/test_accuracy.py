@@ -7,7 +7,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, api
-from jitquant.passes.quant.weights import pair_bound
+from jitquant.passes.quant.limits import pair_bound
 from jitquant.reports.summary import plan_of
 from jitquant.testing import assert_graph
 

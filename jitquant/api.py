@@ -83,8 +83,25 @@ def quantize(
         progress: Show a progress bar, if stderr is a terminal.
         dump: Called after each pass with its name and the IR.
     """
-    options = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
-    settings = Settings(**options)
+    settings = Settings(
+        target=target,
+        config=config,
+        custom_modules=custom_modules,
+        cost_model=cost_model,
+        tune=tune,
+        effort=effort,
+        quantized_dtypes=quantized_dtypes,
+        oldest_torch=oldest_torch,
+        skip_passes=skip_passes,
+        evaluate=evaluate,
+        max_drop=max_drop,
+        min_sqnr=min_sqnr,
+        save_recipe=save_recipe,
+        distributed=distributed,
+        preserved_attrs=preserved_attrs,
+        progress=progress,
+        dump=dump,
+    )
     original, swaps = _compiled(model, settings, calibration is not None)
     program, samples = _plan(original, swaps, calibration, settings)
     result = stages.finish(program.copy(), debug, dump)
@@ -172,7 +189,7 @@ def _plan(
 def _as_trained(
     model: ScriptModule, calibration: Calibration | None, settings: Settings
 ) -> tuple[Program, list[Call]]:
-    """Training has made every decision, so samples serve only to check the result."""
+    """The planned program of a model with fake-quantizers, and samples that serve only to check it."""
     if as_rules(settings.config) or settings.budget or settings.tune or settings.save_recipe:
         raise ConfigError(
             "This model has fake-quantizers, and is converted as it was trained. So config, tune, "

@@ -20,6 +20,7 @@ from .driver import stages
 from .passes import Program, pipelines, run
 from .passes.backend.target import Target
 from .passes.bridge import introspection
+from .passes.bridge.assembler import SlotRole
 from .passes.calibration.observe import read_observers
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
@@ -168,7 +169,7 @@ def _convert(
 ) -> ScriptModule:
     program.target = _active_target()
     # As in torch's own functions, plain attributes are kept only on request.
-    program.for_host = {path for path in program.for_host if program.state[path].role == "buffer"}
+    program.for_host = {path for path in program.for_host if program.state[path].role is SlotRole.BUFFER}
     steps.convert(program, prepared, swaps, program.target)
     # As in torch, a last layer rounds its result.
     program.options = replace(program.options, skipped=frozenset({"keep_scores_apart"}))

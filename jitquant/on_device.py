@@ -4,9 +4,10 @@ import torch
 from torch.jit import ScriptModule
 
 from .config import Config, as_rules, requests
+from .driver import stages
 from .passes import Pass, flatten, pipelines, run
 from .passes.backend.packing import using_engine
-from .passes.bridge import assembler
+from .passes.bridge.assembler import SlotRole
 from .passes.errors import ConfigError, ModelError
 from .passes.export.self_quantizing import add_on_device_methods, companions
 from .passes.ir import types
@@ -22,17 +23,13 @@ def quantize_ondevice_dynamic_jit(
     and again whenever the weights have changed. ``quantized_m(*inputs)`` is then the int8 form of ``m``.
     The parameters stay in the model, in float and under their own names.
     """
-    if not isinstance(model, ScriptModule):
-        raise ModelError(
-            f"The model must be a ScriptModule, not a {type(model).__name__}. "
-            "Compile it with torch.jit.script or torch.jit.trace first."
-        )
+    stages.check_is_compiled(model)
     program = flatten(model)
     if method_name not in program.methods:
         raise ModelError(f"The model has no method {method_name!r}; it has {', '.join(program.methods)}.")
     if taken := [name for name in companions(method_name) if name in program.methods]:
         raise ModelError(f"The model has a method {taken[0]} already.")
-    program.preserved |= {path for path, slot in program.state.items() if slot.role == "parameter"}
+    program.preserved |= {path for path, slot in program.state.items() if slot.role is SlotRole.PARAMETER}
     run(program, pipelines.SIMPLIFY)
     requests.request_by_rules(program, as_rules(qconfig_dict), dynamic=True)
     for node in program.methods[method_name].body.walk():
@@ -43,10 +40,7 @@ def quantize_ondevice_dynamic_jit(
     # The model will pack its own weights, so this process needs an engine even if torch chose none.
     with using_engine(None):
         result = program.to_module()
-    if not inplace:
-        return result
-    assembler.rebind(model, result)
-    return model
+    return stages.deliver(result, model, inplace)
 
 
 def _check_request(request: Request) -> None:

@@ -12,6 +12,7 @@ from torch.jit import ScriptModule
 
 from ..config.rules import qualified_name
 from ..passes.bridge import introspection
+from ..passes.bridge.assembler import SlotRole
 from ..passes.errors import ModelError
 from ..passes.ir import types
 from ..qconfig import QConfig
@@ -80,18 +81,18 @@ def _copy_attributes(compiled: ScriptModule, module: nn.Module) -> None:
         value = (
             slot.value.detach().clone() if isinstance(slot.value, torch.Tensor) else copy.deepcopy(slot.value)
         )
-        if slot.role == "parameter":
+        if slot.role is SlotRole.PARAMETER:
             module._parameters[name] = (
                 None if value is None else nn.Parameter(value, slot.value.requires_grad)
             )
-        elif slot.role == "buffer":
+        elif slot.role is SlotRole.BUFFER:
             module._buffers[name] = value
         elif not isinstance(getattr(module, name, None), torch.dtype | torch.qscheme | torch.memory_format):
             setattr(module, name, _decoded(name, value))
 
 
 def _decoded(name: str, value: Any) -> Any:
-    """TorchScript keeps these as integers."""
+    """An attribute's Python value. TorchScript keeps dtypes and qschemes as integers."""
     if name == "dtype" and type(value) is int:
         return types.dtype_of_code(value)
     if name == "qscheme" and type(value) is int and value < len(_QSCHEMES):

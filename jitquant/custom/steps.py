@@ -14,7 +14,7 @@ from ..passes.analysis import effects
 from ..passes.analysis.aliasing import Aliases
 from ..passes.backend.packing import using_engine
 from ..passes.backend.target import Target
-from ..passes.bridge.assembler import Slot
+from ..passes.bridge.assembler import Slot, SlotRole
 from ..passes.bridge.source import Source
 from ..passes.calibration.recorders import SCOPE, script
 from ..passes.errors import ConfigError, ModelError
@@ -62,7 +62,7 @@ def install(program: Program, swaps: Sequence[Swap]) -> None:
 
 
 def request(program: Program, swaps: Sequence[Swap]) -> None:
-    """A custom module's input and result are observed as its qconfig says."""
+    """Have each static custom module's input and result observed as its qconfig says."""
     requests = {swap.path: to_request(swap.qconfig, dynamic=False) for swap in swaps if swap.is_static}
     for node in program.walk():
         if node.kind == custom_calls.KIND:
@@ -118,7 +118,7 @@ def _quantized(target: Target, swap: Swap, seen: ScriptModule | None, calls: Seq
     with using_engine(target.engine):
         quantized = _scripted(made_by(swap.quantized, "from_observed", observed, swap.path), calls, swap.path)
     # A copy would pack its weights anew, for whichever engine is active then.
-    return replace(Slot.of_module(quantized), role="packed")
+    return replace(Slot.of_module(quantized), role=SlotRole.PACKED)
 
 
 def _reads(program: Program, path: str) -> list[Node]:

@@ -98,7 +98,7 @@ def with_observed(model: nn.Module, swaps: Sequence[Swap]) -> nn.Module:
 
 
 def with_qconfig(module: nn.Module, qconfig: Any) -> nn.Module:
-    """Torch's ``from_float`` methods look for a qconfig on each leaf. One that a leaf has is kept."""
+    """The module, with the qconfig on it and on each part that has none, for torch's ``from_float``."""
     for part in module.modules():
         if part is module or not hasattr(part, "qconfig"):
             vars(part)["qconfig"] = qconfig

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..passes.errors import CalibrationError
-from ..passes.ir.signatures import REQUIRED, Signature
+from ..passes.ir.signatures import Signature
+from ..runtime.calls import required_names, sole_kind
 from .arrays import ARRAYS
 
 _LABELS = frozenset({"label", "labels", "target", "targets", "y", "class", "classes"})
@@ -16,7 +17,7 @@ def is_list_of_samples(content: Any, signature: Signature) -> bool:
         return False
     if not all(isinstance(item, ARRAYS) for item in content):
         return True
-    required = len(_required(signature))
+    required = len(required_names(signature))
     if not required <= len(content) <= len(signature.arguments) + 1:
         return True
     alike = len({(item.ndim, item.dtype) for item in content}) == 1
@@ -25,8 +26,8 @@ def is_list_of_samples(content: Any, signature: Signature) -> bool:
 
 def matches(record: Any, signature: Signature) -> list[dict[str, Any]]:
     """The ways to pass ``record`` to the method, by parameter name, the likeliest first."""
-    names, required = list(signature.positions), _required(signature)
-    container = signature.arguments[0].type.kind() if len(required) == 1 else None
+    names, required = list(signature.positions), required_names(signature)
+    container = sole_kind(signature)
     if isinstance(record, Mapping):
         if container == "DictType" and names[0] not in record:
             return [{names[0]: dict(record)}]
@@ -55,7 +56,3 @@ def _by_name(record: Mapping[Any, Any], names: list[str], required: list[str]) -
         f"it holds {', '.join(map(str, list(record)[:8])) or 'nothing'}, but the model takes "
         f"({', '.join(names)}). Store each input under its parameter's name"
     )
-
-
-def _required(signature: Signature) -> list[str]:
-    return [argument.name for argument in signature.arguments if argument.default is REQUIRED]

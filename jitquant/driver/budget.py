@@ -36,7 +36,9 @@ class Budget:
     min_sqnr: float | None = None
 
     def __post_init__(self) -> None:
-        if (self.evaluate is None) != (self.max_drop is None) or not callable(self.evaluate or len):
+        has_neither = self.evaluate is None and self.max_drop is None
+        has_both = callable(self.evaluate) and self.max_drop is not None
+        if not (has_neither or has_both):
             raise ConfigError(
                 "evaluate and max_drop go together: a function that gives a model's score, higher being "
                 "better, and how far the score may fall."
@@ -132,7 +134,7 @@ def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
         return safety_net.outputs(fresh, samples)
 
     def harm(active: int) -> float:
-        """Each output's noise counts against its own signal, so that a loud one does not hide the rest."""
+        """The sum of each output's noise over its own signal, so that a loud one does not hide the rest."""
         errors = output_errors(samples, expected, outputs(active)).values()
         return sum(error.noise / error.signal for error in errors)
 

@@ -11,7 +11,7 @@ from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
 from ..passes.errors import VerificationError
-from ..passes.measure.noise import Error
+from ..passes.measure.noise import Noise
 from ..passes.measure.shadow import interrupted_op, read_meter
 from ..passes.notices import notify, quiet
 from ..passes.program.runner import build
@@ -60,7 +60,7 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
     )
 
 
-def _advice(errors: dict[str, Error]) -> str:
+def _advice(errors: dict[str, Noise]) -> str:
     if not errors:
         return "No quantized op ran, so the model is sensitive to the order of float operations."
     worst = sorted(errors, key=lambda name: errors[name].sqnr)[:3]
@@ -119,7 +119,7 @@ def outputs(model: ScriptModule, samples: Sequence[Call], seed: int = 0) -> list
         return [Call("", (call.on(model),), {}).copy().args[0] for call in samples]
 
 
-def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Error]:
+def own_errors(planned: Program, samples: Sequence[Call]) -> dict[str, Noise]:
     """What each quantized op loses when it is given the float model's own activations."""
     module = build(planned, pipelines.NEAREST_ERRORS)
     for call in samples:
@@ -142,7 +142,7 @@ def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
     return [name for name in plan.decisions if name in faults]
 
 
-def _is_rounding(error: Error, decision: Decision, plan: Plan) -> bool:
+def _is_rounding(error: Noise, decision: Decision, plan: Plan) -> bool:
     if decision.scheme is Scheme.STATIC and decision.output:
         return error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
     return error.sqnr >= (_FLOAT_SQNR_ALLOWED if decision.has_float_kernel else _SQNR_ALLOWED)

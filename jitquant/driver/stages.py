@@ -21,7 +21,7 @@ def simplify(
     carry: bool = False,
     swaps: Sequence[Swap] = (),
 ) -> Program:
-    """With ``carry``, attributes are kept for a later step to preserve."""
+    """The model as a simplified float program. With ``carry``, attributes are kept for a later step."""
     if manifest.stage_of(model) is manifest.Stage.PREPARED:
         raise ModelError("This model has observers already. Calibrate it, then pass it to convert_jit.")
     program = flatten(model, preserved, [swap.path for swap in swaps])

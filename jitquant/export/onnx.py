@@ -15,11 +15,11 @@ from torch.jit import ScriptModule
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
 from ..passes.bridge.onnx_log import without_onnx_log
-from ..passes.errors import ConfigError, JitquantWarning, ModelError, VerificationError
+from ..passes.errors import ConfigError, ModelError, VerificationError
 from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
 from ..passes.ir import namespaces
 from ..passes.ir.data import tensors_in
-from ..passes.notices import quiet
+from ..passes.notices import notify, quiet
 from ..passes.program import manifest
 from ..passes.quant import stored
 from ..reports.outputs import OutputMeter
@@ -94,11 +94,9 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     if not quantized_weights(program):
         if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
-        warnings.warn(
+        notify(
             "Quantizing left every layer in float, so the ONNX file is all float too. explain says why; "
-            "cost_model=False quantizes layers that are too small to gain in torch.",
-            JitquantWarning,
-            stacklevel=3,
+            "cost_model=False quantizes layers that are too small to gain in torch."
         )
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")

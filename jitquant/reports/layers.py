@@ -18,7 +18,7 @@ from ..config import Rule
 from ..config.forms import StockRule
 from ..driver import safety_net
 from ..passes import Program, pipelines
-from ..passes.measure.noise import Error
+from ..passes.measure.noise import Noise
 from ..passes.measure.shadow import read_meter
 from ..passes.measure.taps import OPERAND, RESULT, drain_taps
 from ..passes.ops import table
@@ -134,7 +134,7 @@ def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer]
 class _LayerMeter:
     def __init__(self, decision: Decision, plan: Plan) -> None:
         self.decision = decision
-        self.signal = self.noise = 0.0
+        self.accumulated = Noise()
         sites = {OPERAND: next(iter(decision.inputs), None), RESULT: decision.output}
         self.ranges = {role: _RangeMeter(plan.sites[key].qparams) for role, key in sites.items() if key}
 
@@ -142,12 +142,10 @@ class _LayerMeter:
         for tensor in expected if role in self.ranges else ():
             self.ranges[role].add(tensor)
         if role == RESULT:
-            error = output_error(expected, actual)
-            self.signal += error.signal
-            self.noise += error.noise
+            self.accumulated += output_error(expected, actual)
 
-    def layer(self, own: Error) -> Layer:
-        decision, accumulated = self.decision, Error(self.signal, self.noise)
+    def layer(self, own: Noise) -> Layer:
+        decision, accumulated = self.decision, self.accumulated
         operand, result = (self.ranges[r].range() if r in self.ranges else None for r in (OPERAND, RESULT))
         return Layer(
             decision.name, str(decision.scheme), decision.kernel, decision.weight_bytes,

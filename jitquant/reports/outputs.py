@@ -1,13 +1,12 @@
 """Measures each of a model's outputs against another model's."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..passes.errors import ModelError
-from ..passes.measure.noise import Error
+from ..passes.measure.noise import Noise
 from ..runtime.closeness import leaves
 from .text import bounded, decibels, percent
 
@@ -52,7 +51,7 @@ class OutputMeter:
 
     @property
     def sqnr(self) -> float | None:
-        """That of the worst float output."""
+        """The SQNR of the worst float output."""
         return min((o.sqnr for o in self.outputs() if o.sqnr is not None), default=None)
 
     @property
@@ -65,7 +64,7 @@ class OutputMeter:
 class _Tally:
     def __init__(self) -> None:
         self.is_float = False
-        self.signal = self.noise = self.largest = 0.0
+        self.noise = Noise()
         self.agreed = self.votes = self.reshaped = 0
 
     def add(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
@@ -78,13 +77,7 @@ class _Tally:
         self.is_float = True
         if expected.dim() in (2, 3) and expected.shape[-1] > 1:
             self._vote(expected.argmax(-1), None if actual is None else actual.argmax(-1))
-        finite = expected.isfinite()
-        wanted = expected[finite].double()
-        error = wanted if actual is None else (wanted - actual[finite]).nan_to_num(math.inf, math.inf)
-        if error.numel():
-            self.signal += float(wanted.square().sum())
-            self.noise += float(error.square().sum())
-            self.largest = max(self.largest, float(error.abs().max()))
+        self.noise += Noise.between(expected, actual)
 
     def _vote(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
         self.votes += expected.numel()
@@ -94,6 +87,4 @@ class _Tally:
         agreement = self.agreed / self.votes if self.votes else None
         if not self.is_float:
             return Output(name, None, None, agreement, self.reshaped)
-        return Output(
-            name, bounded(Error(self.signal, self.noise).sqnr), self.largest, agreement, self.reshaped
-        )
+        return Output(name, bounded(self.noise.sqnr), self.noise.largest, agreement, self.reshaped)

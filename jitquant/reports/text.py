@@ -27,7 +27,9 @@ def bounded(sqnr: float) -> float:
 
 
 def decibels(sqnr: float | None) -> str:
-    return "-" if sqnr is None else "exact" if sqnr >= _MOST_DECIBELS else f"{sqnr:.1f} dB"
+    if sqnr is None:
+        return "-"
+    return "exact" if sqnr >= _MOST_DECIBELS else f"{sqnr:.1f} dB"
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -43,13 +45,13 @@ def milliseconds(value: float) -> str:
 
 
 def call(method: str, shapes: Iterable[Sequence[int]]) -> str:
-    """As in ``forward(1x64, 1x64)``."""
+    """A call's method and shapes, as in ``forward(1x64, 1x64)``."""
     arguments = ("x".join(map(str, shape)) or "scalar" for shape in shapes)
     return f"{method}({', '.join(arguments)})"
 
 
 def printable(text: str) -> str:
-    """A model's names may hold anything, and a terminal would obey control characters."""
+    """The text with control characters escaped, as a model's names may hold any and a terminal obeys them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

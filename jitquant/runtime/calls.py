@@ -73,7 +73,7 @@ def inference(model: ScriptModule | None = None) -> Iterator[None]:
 
 
 def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
-    """``calls``, with a progress bar if that is wanted and stderr is a terminal."""
+    """The samples' calls, with a progress bar if that is wanted and stderr is a terminal."""
     groups = list(samples.values()) if isinstance(samples, Mapping) else [samples]
     total = None
     with contextlib.suppress(TypeError):
@@ -107,10 +107,17 @@ def signature_of(model: ScriptModule, method: str) -> Signature:
     return introspection.signature(model, method)
 
 
+def required_names(signature: Signature) -> list[str]:
+    return [argument.name for argument in signature.arguments if argument.default is REQUIRED]
+
+
+def sole_kind(signature: Signature) -> str | None:
+    """The kind of type of the only required parameter. A sample of that kind is not to be unpacked."""
+    return signature.arguments[0].type.kind() if len(required_names(signature)) == 1 else None
+
+
 def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels: bool) -> Call:
-    names = list(signature.positions)
-    required = [argument.name for argument in signature.arguments if argument.default is REQUIRED]
-    sole = signature.arguments[0].type.kind() if len(required) == 1 else None
+    names, required, sole = list(signature.positions), required_names(signature), sole_kind(signature)
     call = Call(method, (sample,), {})
     if isinstance(sample, Mapping):
         if sole != "DictType" or required[0] in sample:

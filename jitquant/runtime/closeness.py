@@ -1,6 +1,5 @@
 """Judges whether each output of one model is close to that of another."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from ..passes.errors import VerificationError
-from ..passes.measure.noise import Error
+from ..passes.measure.noise import Noise
 from .calls import Call
 
 POOR_SQNR = 15.0
@@ -55,7 +54,7 @@ def changed_dtype(
     return next(((a.dtype, b.dtype) for a, b in pairs if b is not None and a.dtype != b.dtype), None)
 
 
-def output_errors(samples: Sequence[Call], expected: list[Any], actual: list[Any]) -> dict[str, Error]:
+def output_errors(samples: Sequence[Call], expected: list[Any], actual: list[Any]) -> dict[str, Noise]:
     """The error over all samples of each output that holds floats other than zero."""
     outputs = _by_output(samples, expected, actual)
     errors = {name: _error(pairs) for name, pairs in outputs.items() if _holds_floats(pairs)}
@@ -91,19 +90,12 @@ def _holds_floats(pairs: list[_Pair]) -> bool:
     return pairs[0][0].is_floating_point()
 
 
-def _error(pairs: Iterable[_Pair]) -> Error:
-    """Over the values that are finite in the first model."""
-    signal = noise = 0.0
-    for want, got in pairs:
-        finite = want.isfinite()
-        wanted = want[finite].double()
-        signal += float(wanted.square().sum())
-        noise += float((wanted if got is None else wanted - got[finite].double()).square().sum())
-    return Error(signal, math.inf if math.isnan(noise) else noise)
+def _error(pairs: Iterable[_Pair]) -> Noise:
+    return sum((Noise.between(want, got) for want, got in pairs), Noise())
 
 
 def _of_floats(pairs: list[_Pair]) -> str | None:
-    """Samples count alone too, as a loud one would hide the rest."""
+    """What is poor about a float output, if anything. Samples count alone too: a loud one hides others."""
     if (sqnr := _error(pairs).sqnr) < POOR_SQNR:
         return f"has {sqnr:.1f} dB"
     alone = [_error([pair]) for pair in pairs]
@@ -115,7 +107,7 @@ def _of_floats(pairs: list[_Pair]) -> str | None:
 
 
 def _of_integers(pairs: list[_Pair]) -> str | None:
-    """Shared zeros do not count, as most of a mask or a map of classes is background."""
+    """What is poor about an integer output, if anything. Shared zeros are background, and do not count."""
     counted = differing = 0
     for want, got in pairs:
         counted += want.numel() if got is None else int(((want != 0) | (got != 0)).sum())
@@ -134,26 +126,18 @@ def _is_chance(noise: float, draws: list[_Pair]) -> bool:
     return sum(want.numel() for want, _ in draws) < _FEW_DRAWS or noise <= _NOISE_OVER_CHANCE * chance
 
 
-def output_error(expected: Any, actual: Any) -> Error:
-    """Over all float tensors. One whose shape changed counts as lost."""
-    signal = noise = 0.0
-    for want, got in _pairs(expected, actual):
-        finite = want.isfinite()
-        power = float(want[finite].double().square().sum())
-        signal += power
-        if got is None or got.shape != want.shape:
-            noise += power
-        else:
-            noise += float((want - got)[finite].double().square().sum())
-    return Error(signal, math.inf if math.isnan(noise) else noise)
+def output_error(expected: Any, actual: Any) -> Noise:
+    """The noise over all float tensors of a result. One whose shape changed counts as lost."""
+    return _error(_pairs(expected, actual))
 
 
-def _pairs(expected: Any, actual: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+def _pairs(expected: Any, actual: Any) -> Iterator[_Pair]:
     if isinstance(expected, torch.Tensor):
         if isinstance(actual, torch.Tensor) and actual.dtype != expected.dtype:
             raise VerificationError(f"An output changed from {expected.dtype} to {actual.dtype}. {_REPORT}")
         if expected.is_floating_point() and not expected.is_nested:
-            yield expected.detach(), actual.detach() if isinstance(actual, torch.Tensor) else None
+            is_alike = isinstance(actual, torch.Tensor) and actual.shape == expected.shape
+            yield expected.detach(), actual.detach() if is_alike else None
     elif isinstance(expected, dict | list | tuple):
         wanted, given = (x if isinstance(x, dict) else dict(enumerate(x or ())) for x in (expected, actual))
         for key, item in wanted.items():

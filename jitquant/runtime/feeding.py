@@ -66,7 +66,7 @@ class _Spread:
             del held[max(held)]
 
     def calls(self) -> list[Call]:
-        """In the order in which they came."""
+        """The calls that were kept, in the order in which they came."""
         return [call for _, call in sorted(entry for held in self._held.values() for entry in held.values())]
 
 

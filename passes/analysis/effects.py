@@ -77,6 +77,12 @@ def reads_only_metadata(node: Node) -> bool:
     return node.kind in _READS_METADATA or (node.kind == "aten::len" and node.inputs[0].is_tensor)
 
 
+def only_data_user(value: Value) -> Node | None:
+    """The user that needs the tensor's elements, if there is exactly one."""
+    users = data_users(value)
+    return users[0] if len(users) == 1 else None
+
+
 def data_users(value: Value) -> list[Node]:
     """The users that need the tensor's elements, not just its shape."""
     return [user for user in value.users if not reads_only_metadata(user)]

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,28 @@ _C: Any = torch._C
 _LARGEST_LITERAL = 1
 
 
+class SlotRole(Enum):
+    ATTRIBUTE = auto()
+    PARAMETER = auto()
+    BUFFER = auto()
+    MODULE = auto()
+    # A module or object that never changes, so copies may share it.
+    PACKED = auto()
+    # An object that Python cannot hold; see ``box``.
+    BOXED = auto()
+
+
 @dataclass(frozen=True)
 class Slot:
-    """An attribute. Its role is attribute, parameter, buffer, module, packed (a module or object that
-    never changes, so copies may share it) or boxed (see ``box``)."""
+    """An attribute of a module."""
 
     value: Any
     type: types.Type
-    role: str = "attribute"
+    role: SlotRole = SlotRole.ATTRIBUTE
 
     @classmethod
     def of_module(cls, module: torch.jit.ScriptModule) -> "Slot":
-        return cls(module._c, module._c._type(), "module")
+        return cls(module._c, module._c._type(), SlotRole.MODULE)
 
     def as_module(self) -> torch.jit.ScriptModule:
         return wrap(self.value)
@@ -110,15 +121,15 @@ def private_state(state: Mapping[str, Slot]) -> dict[str, Slot]:
     # Modules get no memo, so that two slots that hold one prototype become two modules.
     return {
         path: slot
-        if slot.role == "packed"
-        else replace(slot, value=copy.deepcopy(slot.value, None if slot.role == "module" else memo))
+        if slot.role is SlotRole.PACKED
+        else replace(slot, value=copy.deepcopy(slot.value, None if slot.role is SlotRole.MODULE else memo))
         for path, slot in state.items()
     }
 
 
 def box(graph: Any, value: Any, argument: Any) -> Any:
     """A module whose attribute ``value`` holds what ``graph`` computes from ``argument``."""
-    holder = _instantiate("Box", {"value": Slot(None, value.type(), "boxed")}, {}, "")
+    holder = _instantiate("Box", {"value": Slot(None, value.type(), SlotRole.BOXED)}, {}, "")
     target = graph.addInput().setType(holder._type())
     graph.appendNode(graph.create("prim::SetAttr", [target, value], 0)).s_("name", "value")
     _C._jit_interpret_graph(graph, (argument, holder))
@@ -154,7 +165,7 @@ def assemble(
 def _uses_classes(slots: Mapping[str, Slot], methods: Mapping[str, Method]) -> bool:
     bodies = [method.body for method in methods.values()]
     return (
-        any(slot.role == "boxed" for slot in slots.values())
+        any(slot.role is SlotRole.BOXED for slot in slots.values())
         or any(types.holds_objects(value.type) for body in bodies for value in body.parameters)
         or any(
             node.kind in ("prim::CreateObject", "prim::Constant") for body in bodies for node in body.walk()
@@ -227,18 +238,20 @@ def _instantiate(
             own[head] = slot
     for head, inner in nested.items():
         child = _instantiate("Scope", inner, attribute_types, f"{prefix}{head}.")
-        own[head] = Slot(child, child._type(), "module")
+        own[head] = Slot(child, child._type(), SlotRole.MODULE)
 
     builder = _C.ConcreteModuleTypeBuilder(type(name, (torch.nn.Module,), {"__module__": "quantized"}))
     for key, slot in own.items():
         attribute_types[prefix + key] = slot.type
-        if slot.role != "boxed" and is_raw_module(slot.value):
+        if slot.role is not SlotRole.BOXED and is_raw_module(slot.value):
             builder.add_module(key, _C.ConcreteModuleType.from_jit_type(slot.type))
         else:
-            builder.add_attribute(key, slot.type, slot.role == "parameter", slot.role == "buffer")
+            builder.add_attribute(
+                key, slot.type, slot.role is SlotRole.PARAMETER, slot.role is SlotRole.BUFFER
+            )
     module = _C._create_module_with_type(builder.build().jit_type)
     for key, slot in own.items():
-        if slot.role != "boxed":
+        if slot.role is not SlotRole.BOXED:
             module.setattr(key, slot.value)
         elif slot.value is not None:
             _unbox(slot.value, module, key, slot.type)

@@ -15,7 +15,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -77,13 +76,12 @@ def load() -> ModuleType | None:
         installed = _HERE / file_name()
         return _import(installed if installed.exists() else _cached())
     except (BuildError, OSError, ImportError) as error:
-        from ..errors import JitquantWarning
+        # setup.py loads this file alone, outside the package.
+        from ..notices import notify
 
-        warnings.warn(
+        notify(
             f"The C++ rewrites were skipped, because {error}. The result is correct, but may keep "
-            "needless requantizations, ReLUs and copies. Install a C++20 compiler to get them.",
-            JitquantWarning,
-            stacklevel=2,
+            "needless requantizations, ReLUs and copies. Install a C++20 compiler to get them."
         )
         return None
 

@@ -16,7 +16,7 @@ from torch._jit_internal import createResolutionCallbackFromEnv
 from torch.jit.frontend import get_jit_def
 
 from ..ir import signatures
-from .assembler import Slot
+from .assembler import Slot, SlotRole
 
 _C: Any = torch._C
 
@@ -51,7 +51,7 @@ def instance_of(cls: type, state: Sequence[Any]) -> Slot:
 def _restored(type_: Any, state: Sequence[Any]) -> Slot:
     holder = _C._create_object_with_type(type_)
     holder._get_method("__setstate__")(tuple(map(_own, state)))
-    return Slot(holder, type_, "packed")
+    return Slot(holder, type_, SlotRole.PACKED)
 
 
 def _own(argument: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from ..ir import reader, signatures, types
 from ..ir.graph import Block
 from ..ir.signatures import Signature
-from .assembler import Slot, box
+from .assembler import Slot, SlotRole, box
 
 _C: Any = torch._C
 
@@ -98,13 +98,13 @@ class Source:
         """An attribute's present value. Tensors are shared with the model, not copied."""
         child = self.members.get(join(owner.path, name))
         if child is not None and child.module is not None:
-            return Slot(child.module, child.type, "module")
+            return Slot(child.module, child.type, SlotRole.MODULE)
         if owner.module is not None and not types.holds_objects(type_):
-            role = "attribute"
+            role = SlotRole.ATTRIBUTE
             if _C.ParameterDict(owner.module).contains(name):
-                role = "parameter"
+                role = SlotRole.PARAMETER
             elif _C.BufferDict(owner.module).contains(name):
-                role = "buffer"
+                role = SlotRole.BUFFER
             return Slot(owner.module.getattr(name), type_, role)
         # Python cannot hold an instance whose class has no source, so a graph fetches it.
         graph = _C.Graph()
@@ -115,6 +115,6 @@ class Source:
             get = graph.appendNode(graph.create("prim::GetAttr", [value], 1)).s_("name", step)
             value = get.output().setType(self.members[path].type if path in self.members else type_)
         if types.holds_objects(type_):
-            return Slot(box(graph, value, self.root.module), type_, "boxed")
+            return Slot(box(graph, value, self.root.module), type_, SlotRole.BOXED)
         graph.registerOutput(value)
         return Slot(_C._jit_interpret_graph(graph, (self.root.module,)), type_)

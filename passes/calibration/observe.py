@@ -12,7 +12,6 @@ passed with index n. That survives saving and loading, which names and node attr
 """
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,9 +21,10 @@ import torch
 
 from ..backend.reference_target import REFERENCE
 from ..bridge.assembler import Slot, private_state
-from ..errors import JitquantWarning, ModelError
+from ..errors import ModelError
 from ..ir import Builder, Constant, Node, Value, constant, origins, types
 from ..ir.data import memory_of
+from ..notices import notify
 from ..ops import table
 from ..ops.entry import results
 from ..planning.planner import make_plan
@@ -72,7 +72,7 @@ def insert_observers(program: Program) -> bool:
 
 
 def _remember_state(program: Program) -> list[str]:
-    """Calibration will change the model's state, so keep a copy to start the result from."""
+    """Keep a copy of the state for the result to start from, as calibration changes it. Give its paths."""
     used = program.used_state()
     changing = memory_of([program.state[path].value for path in used])
     used |= {path for path in program.for_host if memory_of(program.state[path].value) & changing}
@@ -160,11 +160,9 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
     if manifest.stage_of(prepared) is not manifest.Stage.PREPARED:
         raise ModelError("This model has no observers. Pass it through prepare_jit first.")
     if folded := [name for name in preserved if name in content["folded"]]:
-        warnings.warn(
+        notify(
             f"{', '.join(folded)} will be kept, but prepare_jit has built its value into the graph, so "
-            "changing it will have no effect. jitquant.quantize(preserved_attrs=...) keeps it live.",
-            JitquantWarning,
-            stacklevel=3,
+            "changing it will have no effect. jitquant.quantize(preserved_attrs=...) keeps it live."
         )
     modules = dict(prepared.named_modules(remove_duplicate=False))
     recorders = [path for path in modules if path.startswith(SCOPE) and path.count(".") == 2]

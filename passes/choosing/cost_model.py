@@ -92,7 +92,7 @@ def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target)
 
 
 def _cheaper(node: Node, program: Program, target: Target) -> Request:
-    """A dynamic linear layer needs no conversions, and has the least set-up if it gets a single row."""
+    """The request for a layer too small to be static: dynamic, which needs no conversions, or float."""
     request = program.requests[node.name]
     if channel_axes.is_dynamic_linear(node):
         dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="that is faster at its size")

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..analysis.aliasing import Aliases
 from ..bridge.assembler import Slot
-from ..calibration.observe import script
+from ..calibration.recorders import script
 from ..ir import Block, Builder, Constant, Node, Value, types
 from ..ir.data import Method
 from ..ir.graph import GET_STATE

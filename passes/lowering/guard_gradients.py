@@ -30,7 +30,8 @@ def guard_gradients(program: Program) -> bool:
     bodies = [method.body for method in program.methods.values()]
     if all(program.requests[decision.name].literal for decision in decisions):
         bodies = [body for body in bodies if _has_a_way_round(body, flow, quantized)]
-    return any([_guard(body, flow, quantized) for body in bodies])
+    guarded = [body for body in bodies if _guard(body, flow, quantized)]
+    return bool(guarded)
 
 
 def unguarded(node: Node) -> Value | None:

@@ -73,7 +73,7 @@ class _Restorer:
                 self.pending += node.inputs
 
     def run(self, exact_results: bool) -> None:
-        """Ops get the very strides that they had, and callers those or else the memory format."""
+        """Restore the strides for ops. Callers get them if ``exact_results``, or else the memory format."""
         self.drain(exact=True)
         self.pending = self.results
         self.drain(exact_results)
@@ -91,7 +91,7 @@ class _Restorer:
                     self.pending += _layout_inputs(value)
 
     def float_users(self, value: Value) -> list[Node]:
-        """Those who need the float layout. If there are writes, all must share one tensor."""
+        """The users that need the float layout: all of them if it is written, as they must share a tensor."""
         if self.aliases.is_written(value):
             return value.users
         return [user for user in effects.data_users(value) if not self.is_static(user)]

@@ -13,21 +13,21 @@ def has_leftovers(program: Program) -> bool:
 
 
 def _requantizes(node: Node) -> bool:
-    """For ``cancel_requantization``, which needs constant qparams."""
+    """Whether ``cancel_requantization`` may drop the node. It needs constant qparams."""
     if node.kind != "aten::quantize_per_tensor" or not node.inputs[0].made_by("aten::dequantize"):
         return False
     return isinstance(constant(node.inputs[1]), float)
 
 
 def _is_loose_relu(node: Node) -> bool:
-    """For ``fuse_relu``."""
+    """Whether ``fuse_relu`` may take the node in."""
     return (
         node.kind in ("aten::relu", "aten::relu_") and namespaces.of(node.inputs[0].node.kind) == "quantized"
     )
 
 
 def _is_idle_copy(node: Node) -> bool:
-    """For ``remove_copies``, which keeps a clone that has a memory format or reaches any other op."""
+    """Whether ``remove_copies`` may drop the node. A clone must have no format, and only plain readers."""
     if node.kind == "aten::contiguous":
         return node.inputs[0].made_by("aten::contiguous") is not None
     if node.kind != "aten::clone" or constant(node.inputs[-1]) is not None:

@@ -1,15 +1,14 @@
 """Rounds the weights of the ops that the plan quantizes."""
 
 import copy
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from ..errors import JitquantWarning
 from ..ir import Node
 from ..ir.data import identity
+from ..notices import notify
 from ..ops import kinds, table
 from ..ops.entry import Op
 from ..planning.passes import target_of
@@ -140,11 +139,9 @@ def _scale_floor(node: Node, operand: QParams | None) -> tuple[float, ...]:
 
 
 def _warn_of_saturation(names: list[str]) -> None:
-    warnings.warn(
+    notify(
         f"{len(names)} layer(s), such as {names[0]}, multiply full 8-bit activations by full 8-bit "
         "weights. On x86 CPUs without VNNI that can saturate and give wrong results. Use "
         "reduce_range=True for activations, as jitquant.get_default_qconfig() does, or use "
-        "jitquant.quantize().",
-        JitquantWarning,
-        stacklevel=2,
+        "jitquant.quantize()."
     )

@@ -20,7 +20,7 @@ from ..ir import Builder, Node, Role, Value
 from ..ops.entry import results
 from ..program import Program
 from ..quant.plan import Decision, Plan
-from .noise import Error
+from .noise import Noise
 
 _METER = "_jitquant_meter"
 
@@ -103,11 +103,11 @@ def _group(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
     return group
 
 
-def read_meter(module: torch.jit.ScriptModule, plan: Plan, float_kernels: bool = False) -> dict[str, Error]:
+def read_meter(module: torch.jit.ScriptModule, plan: Plan, float_kernels: bool = False) -> dict[str, Noise]:
     """The error of each quantized op that ran, and of ``float_kernels`` too: that of its worst result."""
     errors = {}
     for decision, rows in zip(_metered(plan), getattr(module, _METER).rows.tolist(), strict=True):
-        seen = [Error(*row) for row in rows if any(row)]
+        seen = [Noise(*row) for row in rows if any(row)]
         if seen and (float_kernels or not decision.has_float_kernel):
             errors[decision.name] = min(seen, key=lambda error: error.sqnr)
     return errors

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..bridge.assembler import Slot
-from ..calibration.observe import call_module, script
+from ..calibration.recorders import call_module, script
 from ..ir import Builder
 from ..ops import table
 from ..ops.entry import results

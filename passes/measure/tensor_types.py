@@ -11,7 +11,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from ..bridge.assembler import Slot
-from ..calibration.observe import call_module, script
+from ..calibration.recorders import call_module, script
 from ..ir import Builder, Constant, Node, Value, types
 from ..program import Program
 

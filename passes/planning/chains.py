@@ -35,10 +35,10 @@ def fusions(
 
 
 def _only_follower(node: Node) -> Node | None:
-    users = effects.data_users(node.outputs[0])
-    if len(users) != 1 or users[0].block is not node.block:
+    user = effects.only_data_user(node.outputs[0])
+    if user is None or user.block is not node.block:
         return None
-    return users[0] if users[0].inputs.count(node.outputs[0]) == 1 else None
+    return user if user.inputs.count(node.outputs[0]) == 1 else None
 
 
 def is_unary(node: Node) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from ..bridge.assembler import Slot
+from ..bridge.assembler import Slot, SlotRole
 from ..bridge.source import Member, Source, join
 from ..ir import Node, types
 from ..ir.data import memory_of
@@ -34,15 +34,15 @@ def keep_for_host(program: Program, source: Source, folded: Container[str] = ())
             if is_internal or path in program.state or path in folded or not types.is_data(type_):
                 continue
             slot = source.slot(owner, name, type_)
-            is_public = slot.role == "attribute" and not is_stock and not name.startswith("_")
-            is_wanted = slot.value is not None and (slot.role == "buffer" or is_public)
+            is_public = slot.role is SlotRole.ATTRIBUTE and not is_stock and not name.startswith("_")
+            is_wanted = slot.value is not None and (slot.role is SlotRole.BUFFER or is_public)
             if is_wanted and not memory_of(slot.value) & weights:
                 program.state[path] = slot
                 program.for_host.add(path)
 
 
 def _may_be_weight(slot: Slot) -> bool:
-    return slot.role == "parameter" or (isinstance(slot.value, torch.Tensor) and slot.value.dim() > 1)
+    return slot.role is SlotRole.PARAMETER or (isinstance(slot.value, torch.Tensor) and slot.value.dim() > 1)
 
 
 def _own_modules(program: Program, source: Source) -> Iterator[Member]:

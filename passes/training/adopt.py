@@ -117,7 +117,7 @@ def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:
             seen = Observation(script(observer), torch.float32, finite=True)
             if not aliases.is_written(node.output):
                 on_grid[node.output] = seen
-            if _follower(node.inputs[0]) is node:
+            if effects.only_data_user(node.inputs[0]) is node:
                 evidence.observations[result_key(node.inputs[0].node.name)] = seen
         elif entry := table.lookup(node):
             for index, operand in enumerate(entry.activations(node)):
@@ -128,11 +128,6 @@ def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:
                             {r: on_grid[operand] for r in results(node) if not aliases.is_written(r)}
                         )
     return evidence
-
-
-def _follower(value: Value) -> Node | None:
-    users = effects.data_users(value)
-    return users[0] if len(users) == 1 else None
 
 
 class _Adopter:
@@ -182,7 +177,7 @@ class _Adopter:
     def next_rounding(self, node: Node) -> Node | None:
         """The rounding that all of the node's result goes through, maybe after ops that commute with it."""
         while node not in self.roundings:
-            follower = _follower(node.outputs[0])
+            follower = effects.only_data_user(node.outputs[0])
             entry = table.lookup(follower) if follower else None
             if follower is None or not (
                 follower in self.roundings or (entry and entry.has(Trait.KEEPS_GRID | Trait.CLAMPS))

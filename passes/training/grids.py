@@ -85,7 +85,7 @@ def _still_observing(node: Node) -> ModelError:
 
 
 def _unfuse(program: Program, node: Node) -> None:
-    """Torch's op that observes and rounds at once derives its qparams at each call, so ask it for them."""
+    """Replace torch's op that observes and rounds at once. It is run once, to learn its qparams."""
     arguments = [_data(program, value) for value in node.inputs[1:]]
     if any(item is ... for item in arguments) or arguments[0].item():
         raise _still_observing(node)

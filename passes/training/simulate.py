@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.jit import ScriptModule
 
 from ..backend.reference_target import REFERENCE
-from ..bridge.assembler import Slot
+from ..bridge.assembler import Slot, SlotRole
 from ..bridge.source import join
 from ..errors import ConfigError
 from ..ir import Builder, Constant, Node, Value, types
@@ -42,13 +42,16 @@ def is_fake_quantizer(module: object) -> bool:
 
 
 def has_fake_quantizers(model: torch.nn.Module) -> bool:
-    """Those in a model that was prepared for calibration, or is quantized, do not count."""
+    """Whether the model has fake-quantizers, and is neither prepared for calibration nor quantized."""
     is_float = manifest.stage_of(model) in (None, manifest.Stage.FLOAT)
     return is_float and any(map(is_fake_quantizer, model.modules()))
 
 
 def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptModule]) -> None:
-    """``deployed`` is the simplified copy, with requests. ``fixed`` makes a quantizer of given qparams."""
+    """Put fake-quantizers wherever ``deployed``, the simplified copy with requests, would round.
+
+    ``fixed`` makes a quantizer of given qparams.
+    """
     twins = Twins(program, deployed)
     for name, node in deployed.named_nodes().items():
         request, entry = deployed.requests.get(name), table.lookup(node)
@@ -214,7 +217,7 @@ def _let_statistics_freeze(program: Program, norm: Node) -> None:
     if mean.node.kind != GET_STATE or not mean.is_tensor or norm.const("training") is False:
         return
     path = join(mean.node.attrs["path"].rpartition(".")[0], FROZEN_STATISTICS)
-    program.state[path] = Slot(torch.tensor(False), types.TENSOR, "buffer")
+    program.state[path] = Slot(torch.tensor(False), types.TENSOR, SlotRole.BUFFER)
     build = Builder(norm)
     norm.set_arg("training", build.inline(_unless, norm.arg("training"), build.state(path, types.TENSOR)))
 

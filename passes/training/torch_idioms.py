@@ -15,7 +15,7 @@ from ..program import Program
 
 
 def make_operands_constant(program: Program) -> bool:
-    """Fold such a shape, and drop such a bias."""
+    """Make the shape that is built item by item a constant, and drop a layer's bias of zeros."""
     changed = False
     for node in program.walk():
         if node.kind == "aten::_set_item":

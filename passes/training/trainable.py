@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from ..bridge.assembler import SlotRole
 from ..bridge.source import Source, join
 from ..errors import ModelError
 from ..ir import Node, Value, origins, types
@@ -21,16 +22,16 @@ _PRODUCTS = kinds.aten("matmul mm addmm")
 
 
 def trainable(model: torch.jit.ScriptModule) -> Program:
-    """Each node gets an ``origin`` of its own, by which a simplified copy refers back to it."""
+    """The model as a program that can be trained. A simplified copy refers back to it by ``origin``."""
     program = flatten(model)
     _keep_tree(program, model)
     slots = program.state.values()
     if any(
-        s.role == "parameter" and s.value.is_floating_point() and s.value.dtype != torch.float32
+        s.role is SlotRole.PARAMETER and s.value.is_floating_point() and s.value.dtype != torch.float32
         for s in slots
     ):
         raise ModelError("Quantization-aware training needs float32 parameters. Call model.float() first.")
-    if not any(slot.role == "parameter" for slot in slots):
+    if not any(slot.role is SlotRole.PARAMETER for slot in slots):
         _lift_constants(program)
     elif baked := [node.name for node in program.walk() if _has_baked_mode(node)]:
         notify(
@@ -51,7 +52,7 @@ def trainable(model: torch.jit.ScriptModule) -> Program:
 
 
 def _keep_tree(program: Program, model: torch.jit.ScriptModule) -> None:
-    whole = tuple(f"{path}." for path, slot in program.state.items() if slot.role == "module")
+    whole = tuple(f"{path}." for path, slot in program.state.items() if slot.role is SlotRole.MODULE)
     with quiet():
         source = Source(model)
         for owner in source.modules():
@@ -60,7 +61,7 @@ def _keep_tree(program: Program, model: torch.jit.ScriptModule) -> None:
             for name, type_ in source.attribute_types(owner).items():
                 if types.is_data(type_):
                     slot = source.slot(owner, name, type_)
-                    if slot.role != "attribute" or not name.startswith("_"):
+                    if slot.role is not SlotRole.ATTRIBUTE or not name.startswith("_"):
                         program.state.setdefault(join(owner.home, name), slot)
                         program.carried.add(join(owner.home, name))
 
@@ -85,7 +86,9 @@ def _lift_constants(program: Program) -> None:
                 node.path = node.path or re.sub(r"\W", "_", node.name).strip("_")
                 moved[path] = program.unused_path(join(node.path, role))
                 weight = program.state[path].value.detach().clone().requires_grad_()
-                program.state[moved[path]] = replace(program.state[path], value=weight, role="parameter")
+                program.state[moved[path]] = replace(
+                    program.state[path], value=weight, role=SlotRole.PARAMETER
+                )
     for node in program.walk():
         if node.attrs.get("path") in moved:
             node.attrs["path"] = moved[node.attrs["path"]]

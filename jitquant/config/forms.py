@@ -43,7 +43,7 @@ def as_rules(config: Config) -> list[Rule]:
 
 
 def _of_paths(qconfigs: Mapping[str, Any]) -> list[Rule]:
-    """An op takes the entry of the nearest module around it."""
+    """Rules under which an op takes the entry of the nearest module around it."""
     if not all(isinstance(path, str) for path in qconfigs):
         raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')
     by_depth = sorted(qconfigs, key=lambda path: path.count(".") + bool(path))
@@ -80,4 +80,5 @@ def _of_call(path: str, kind: Any, index: int, qconfig: Any) -> Rule:
             f"inside {path!r} by its own path, with set_module_name."
         )
     op = getattr(kind, "__name__", kind)
-    return Rule(qconfig, name=(f"{path}:{op}" if path else op) + (f"#{index}" if index else ""))
+    name = f"{path}:{op}" if path else op
+    return Rule(qconfig, name=f"{name}#{index}" if index else name)

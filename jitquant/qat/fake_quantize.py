@@ -9,6 +9,8 @@ from torch import Tensor
 from ..observers import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver, Observer
 from ..observers.base import PER_CHANNEL
 from ..passes.errors import ConfigError
+from ..passes.quant.request import Scheme
+from ..passes.targets import registry
 from ..qconfig import QConfig, get_default_qconfig
 
 
@@ -96,6 +98,6 @@ def get_default_qat_qconfig(backend: str = "x86", version: int = 1) -> QConfig:
         observer=MovingAveragePerChannelMinMaxObserver,
         dtype=torch.qint8,
         qscheme=torch.per_channel_symmetric,
-        reduce_range=backend != "qnnpack",
+        reduce_range=registry.find(backend).weight_limits("conv", Scheme.STATIC).saturates,
     )
     return QConfig(FakeQuantize, weight)

@@ -75,6 +75,6 @@ def check_integers(indices: Tensor) -> None:
 
 
 def check_rows(indices: Tensor, rows: int) -> None:
-    """This one reads the indices."""
+    """Raise on an index that is out of range. Unlike the other checks, this reads elements."""
     if indices.numel() > 0 and (int(indices.min()) < 0 or int(indices.max()) >= rows):
         raise IndexError("jitquant: an index is out of range for this embedding")

@@ -55,7 +55,7 @@ def _restored(type_: Any, state: Sequence[Any]) -> Slot:
 
 
 def _own(argument: Any) -> Any:
-    """A pack keeps the very bias that it is given, which may be the float model's parameter."""
+    """The argument, or a copy if it may be a bias: a pack keeps that, and it is the float model's."""
     if not isinstance(argument, torch.Tensor):
         return argument
     return argument.detach().clone() if argument.dim() == 1 else argument.detach()

@@ -59,7 +59,7 @@ class Needs(NamedTuple):
 
 
 def needs(module: ScriptModule, is_flat: bool) -> Needs:
-    """A module that ``is_flat`` calls only submodules that need nothing."""
+    """What the module's methods need. One that ``is_flat`` calls only submodules that need nothing."""
     methods = [module._c._get_method(name) for name in module._c._method_names()]
     graphs = [method.graph if is_flat else method.inlined_graph for method in methods]
 

@@ -166,6 +166,7 @@ def _write_site(site: Site) -> list[Any]:
 
 def _read_site(cells: list[Any]) -> Site:
     """Later cells may follow the seven, of which the last three are then null for a whole tensor."""
-    scale, zero_point, top, dtype, axis, scales, zero_points = [*cells, None, None, None][:7]
+    padded: list[Any] = [*cells, None, None, None]
+    scale, zero_point, top, dtype, axis, scales, zero_points = padded[:7]
     channels = None if axis is None else Channels(axis, tuple(scales), tuple(zero_points))
     return Site(QParams(scale=scale, zero_point=zero_point, top=top, channels=channels), dtype=dtype)

@@ -23,6 +23,10 @@ class Steps(NamedTuple):
 class Weight(Protocol):
     """What passes know of a rounded weight, in any format. Only emitters look further."""
 
+    def __hash__(self) -> int:
+        """A weight equals only itself, so that ops which share one can be told by it."""
+        return id(self)
+
     @property
     def shape(self) -> torch.Size:
         """The shape of the float weight."""

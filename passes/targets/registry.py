@@ -86,5 +86,5 @@ def register(target: Target) -> None:
 
 
 def amend(name: str, key: tuple[str, Scheme], change: Callable[[Any], Kernel]) -> None:
-    """``change`` is given the target's kernel for ``key``, or None, and returns the one to use."""
+    """Change a target's kernel for ``key``. ``change`` is given it, or None, and returns the one to use."""
     _AMENDMENTS.setdefault(name, []).append((key, change))

@@ -22,7 +22,7 @@ _TAKE_RELU = {entry.name for entry in quantized_ops.ENTRIES if entry.has(Trait.T
 
 
 def engine_target(name: str, on_arm: bool = True) -> Target:
-    """``name`` is an engine, or ``portable``, which covers Arm CPUs too if ``on_arm``."""
+    """The target for the engine ``name``, or for ``portable``, which covers Arm CPUs too if ``on_arm``."""
     # x86 hands each op to fbgemm or to oneDNN, depending on the CPU.
     engines = frozenset({"portable": ENGINES, "x86": ("fbgemm", "onednn")}.get(name, (name,)))
     if name == "portable" and on_arm:

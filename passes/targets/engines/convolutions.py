@@ -28,7 +28,7 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
 
 
 def has_transposed_kernel(node: Node, request: Request) -> bool:
-    """qnnpack's is right up to two dimensions, and with one scale for the whole weight."""
+    """Whether qnnpack's kernel is right: up to two dimensions, and with one scale for the whole weight."""
     return (
         request.literal and not hasattr(request.weight, "ch_axis") and node.kind != "aten::conv_transpose3d"
     )
@@ -104,7 +104,7 @@ def check_input(match: Match, engines: frozenset[str], x: Value) -> None:
 
 
 def _check_channels(match: Match, engines: frozenset[str], x: Value) -> bool:
-    """Gives whether the input is proved right. qnnpack counts the channels only of its first one."""
+    """Whether the input is proved right. qnnpack counts the channels only of its first one."""
     wanted = features.taken_by(match.node)
     assert wanted is not None
     if "qnnpack" in engines and match.features != wanted:
@@ -113,7 +113,7 @@ def _check_channels(match: Match, engines: frozenset[str], x: Value) -> bool:
 
 
 def with_channels_repeated(x: Tensor, times: int) -> Tensor:
-    """With an input channel for each output, a depthwise convolution needs no multiplier."""
+    """The input with a channel for each output, so that a depthwise convolution needs no multiplier."""
     pixels = x.movedim(1, -1)
     return pixels.unsqueeze(-1).expand(list(pixels.size()) + [times]).flatten(-2).movedim(-1, 1)
 

@@ -46,7 +46,7 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
 
 
 def same_op(match: Match) -> list[Value]:
-    """For an op that torch also runs on quantized tensors."""
+    """Emit the op itself, for one that torch also runs on quantized tensors."""
     twin = match.repeat(match.node, match.x)
     if twin.outputs[0].is_tensor:
         return twin.outputs
@@ -128,14 +128,14 @@ def _norm(settings: tuple[str, ...], match: Match) -> Value:
 
 
 def _norm_by_channel(settings: tuple[str, ...], match: Match) -> Value:
-    """The kernel has a loop for channels-last images."""
+    # The kernel has a loop for channels-last images.
     if match.rank in (None, 4):
         match = match.on(strides.unambiguous(match, match.x))
     return _norm(settings, match)
 
 
 def _group_norm(match: Match) -> Value:
-    """The kernel needs an axis after the channels."""
+    # The kernel needs an axis after the channels.
     if match.least_rank >= 3:
         return _norm_by_channel(("num_groups",), match)
     widened = match.on(match.build.inline(_with_positions, match.x))
@@ -155,7 +155,7 @@ def _hardswish(match: Match, x: Value) -> Value:
 
 
 def _relu(qnnpack: bool, match: Match) -> Value:
-    """qnnpack's elementwise kernels need a batch axis."""
+    # qnnpack's elementwise kernels need a batch axis.
     return match.batched(int(qnnpack), partial(_unary, match))
 
 
@@ -168,7 +168,7 @@ def _elu(match: Match) -> Value:
 
 
 def _lookup(qnnpack: bool, emit: Callable[[Match, Value], Value], match: Match) -> Value:
-    """qnnpack's table lookups need a batch axis, and divide by its size."""
+    # qnnpack's table lookups need a batch axis, and divide by its size.
     if not qnnpack:
         return emit(match, match.x)
 

@@ -67,7 +67,7 @@ def pack(match: Match, engines: frozenset[str], op: str, *settings: object, on_l
 
 
 def _check_width(match: Match, engines: frozenset[str], x: Value) -> None:
-    """qnnpack packs its weight by the width of its first input, and never checks that of another."""
+    """Refuse a wrong width. qnnpack packs its weight by its first input's, and checks no other."""
     if "qnnpack" in engines and match.features != Features(_width(match.weights[0])):
         match.build.inline(refusals.check_features, x, -1, _width(match.weights[0]))
 
@@ -82,7 +82,7 @@ def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *argument
 
 
 def _on_any_rank(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
-    """A linear kernel needs two dimensions or more."""
+    """The kernel's result for an input of any rank, though it needs two dimensions or more."""
 
     def kernel(matrix: Value) -> Value:
         y = match.build.op(op, matrix, *arguments)
@@ -92,7 +92,7 @@ def _on_any_rank(match: Match, engines: frozenset[str], x: Value, op: str, *argu
 
 
 def _with_axes_of(y: Tensor, x: Tensor) -> Tensor:
-    """oneDNN flattens the leading axes of an empty input."""
+    """The result with the input's leading axes, which oneDNN flattens if the input is empty."""
     return y if y.dim() == x.dim() else y.view(list(x.size())[:-1] + [y.size(-1)])
 
 
@@ -208,7 +208,7 @@ def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
 
 
 def _check_recurrent_widths(match: Match, engines: frozenset[str]) -> None:
-    """The input and the hidden state each go to a linear kernel."""
+    """Check the input and the hidden state, each of which goes to a linear kernel."""
     _check_width(match, engines, match.node.inputs[0])
     if "qnnpack" in engines:
         state = match.node.arg("hx")

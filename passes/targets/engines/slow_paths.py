@@ -13,7 +13,7 @@ _FEWEST_CHANNELS = {
 
 
 def costs_of(engines: frozenset[str]) -> Costs:
-    """Those of the slowest engine. qnnpack counts only alone, as x86 CPUs do not use it unless told to."""
+    """The slowest engine's costs. qnnpack counts only alone, as x86 CPUs do not use it unless told to."""
     paths = [qnnpack_slow_path] if engines == {"qnnpack"} else []
     paths += [fbgemm_slow_path] if "fbgemm" in engines else []
     paths += [onednn_slow_path] if "onednn" in engines else []
@@ -21,7 +21,7 @@ def costs_of(engines: frozenset[str]) -> Costs:
 
 
 def fbgemm_slow_path(conv: Convolution) -> float:
-    """Without a direct kernel, fbgemm gathers each window: by rows, or tap by tap if there are groups."""
+    # Without a direct kernel, fbgemm gathers each window: by rows, or tap by tap if there are groups.
     if _has_direct_fbgemm_kernel(conv):
         return 0.0
     if conv.groups == 1:
@@ -41,7 +41,7 @@ def _has_direct_fbgemm_kernel(conv: Convolution) -> bool:
 
 
 def onednn_slow_path(conv: Convolution) -> float:
-    """Groups of other sizes fall to oneDNN's reference kernel."""
+    # Groups of other sizes fall to oneDNN's reference kernel.
     # A channel multiplier is run as a plain depthwise convolution.
     if conv.groups == 1 or (conv.inputs == 1 and len(conv.windows) < 3):
         return 0.0
@@ -49,7 +49,7 @@ def onednn_slow_path(conv: Convolution) -> float:
 
 
 def qnnpack_slow_path(conv: Convolution) -> float:
-    """Other than its two depthwise kernels, qnnpack runs a small matrix product for each group."""
+    # Other than its two depthwise kernels, qnnpack runs a small matrix product for each group.
     if conv.groups == 1 or (conv.is_depthwise and conv.taps in (9, 25)):
         return 0.0
     return conv.pixels * conv.groups * (0.006 + 0.0014 * conv.taps)

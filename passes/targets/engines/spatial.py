@@ -62,7 +62,7 @@ def _is_global(pool: Node) -> bool:
 
 
 def _check_window_fits(build: Builder, pool: Node) -> None:
-    """Average pooling gives an empty result, or pools a volume that is smaller than its window."""
+    # Average pooling gives an empty result, or pools a volume that is smaller than its window.
     axes = geometry.spatial_axes(pool)
     if axes == 3:
         build.inline(_check_volume, pool.inputs[0], pool.arg("kernel_size"))
@@ -78,7 +78,7 @@ def _check_volume(x: Tensor, window: list[int]) -> None:
 
 
 def _mean(match: Match) -> list[Value]:
-    """The kernel for contiguous memory fails if the strides say channels-last and it drops axes."""
+    # The kernel for contiguous memory fails if the strides say channels-last and it drops axes.
     keeps_axes = match.node.has_arg("keepdim") and match.node.const("keepdim") is True
     if not keeps_axes and _may_have_rank(match, 4, 5):
         match = match.on(match.build.inline(strides.plainly_contiguous, match.x))
@@ -86,7 +86,7 @@ def _mean(match: Match) -> list[Value]:
 
 
 def _pad(match: Match) -> Value | list[Value]:
-    """Torch cannot pad a quantized, channels-last volume."""
+    # Torch cannot pad a quantized, channels-last volume.
     if _may_have_rank(match, 5):
         return match.build.inline(padded_with_zeros, match.x, match.node.arg("pad"))
     return same_op(match)
@@ -121,7 +121,7 @@ def _upsample(match: Match) -> Value:
 
 
 def _bilinear(match: Match) -> Value:
-    """Along an axis that keeps its size the float op ignores the factor, and the kernel does not."""
+    # Along an axis that keeps its size the float op ignores the factor, and the kernel does not.
     y = match.repeat(match.node, match.x).output
     if match.node.const("align_corners") is True or not any(map(_may_keep_size, match.node.inputs[3:])):
         return y
@@ -166,7 +166,7 @@ def _nearest(match: Match) -> Value:
 
 
 def _unless_same_size(y: Tensor, x: Tensor) -> Tensor:
-    """The kernel scrambles a channels-last volume whose size stays the same."""
+    # The kernel scrambles a channels-last volume whose size stays the same.
     return x if y.size() == x.size() else y
 
 

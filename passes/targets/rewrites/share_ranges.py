@@ -13,7 +13,7 @@ _Group = tuple[list[Node], list[Node]]
 
 
 def share_concatenated_ranges(program: Program) -> bool:
-    """An operand that only concatenations use would be rounded to their range in any case."""
+    """Give an operand that only concatenations use their range, which it would be rounded to anyway."""
     observations, changed = program.evidence.observations, False
     for cats, makers in _groups(program):
         seen = [observations.get(result_key(cat.name)) for cat in cats]

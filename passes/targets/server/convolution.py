@@ -82,13 +82,13 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
 
 
 def _check_sizes(match: Match, x: Value) -> None:
-    """oneDNN gives an empty result for an input that is too small."""
+    # oneDNN gives an empty result for an input that is too small.
     least = [window.least_input for window in geometry.windows(match.node)]
     refusals.require_sizes(match.build, x, [size if size > 1 else 0 for size in least])
 
 
 def _as_sequence(y: torch.Tensor) -> torch.Tensor:
-    """The kernel runs a sequence as an image of one row, and leaves an empty batch that way."""
+    # The kernel runs a sequence as an image of one row, and leaves an empty batch that way.
     return y.flatten(2)
 
 

@@ -20,7 +20,7 @@ _PLAIN_LEVELS = QParams(1.0, 0)
 
 
 def kernels(onednn: OneDNN, fused: Kernel | None) -> dict[tuple[str, Scheme], Kernel]:
-    """``fused`` is fbgemm's dynamic kernel, if the result may use quantized dtypes."""
+    """The linear kernels. ``fused`` is fbgemm's dynamic one, if the result may use quantized dtypes."""
     static, dynamic = partial(_static, onednn), partial(_dynamic, onednn, fused)
     tails = (*ACTIVATION_TAILS, ("gelu",))
     return {
@@ -41,7 +41,7 @@ def _static(onednn: OneDNN, match: Match) -> Value:
 
 
 def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
-    """Only oneDNN's matmul has GELU as a post-op."""
+    """The layer and its GELU as a matmul, which alone has that post-op."""
     build, matrix = match.build, parts_of(match)[0]
     weight = match.packer.pack(build, "onednn::qlinear_prepack", matrix, None, on_load=True)
     layer = (weight, filter_.gain.float(), torch.zeros(len(matrix), dtype=torch.int64), filter_.bias.float())
@@ -52,7 +52,7 @@ def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
 
 
 def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
-    """Where one range will do, fbgemm's fused kernel is faster than quantizing op by op."""
+    """A dynamic layer. Where one range will do, fbgemm's fused kernel beats quantizing op by op."""
     if fused is not None and not match.request.per_row:
         result = fused.emit(match)
         assert isinstance(result, Value)
@@ -98,7 +98,8 @@ def _products(onednn: OneDNN, holder: Value | None, match: Match, rows: Value, q
 
 
 def _levels_and_a_half(match: Match, rows: Rows) -> Value:
-    """Torch vectorizes an op only if at most one operand is constant along the row."""
+    """The rows in levels plus 0.5, so that truncating rounds them."""
+    # Torch vectorizes an op only if at most one operand is constant along the row.
     build, step, width = match.build, rows.qparams.scale, parts_of(match)[0].shape[1]
     if rows.low is None:
         middle = match.packer.once(

@@ -55,7 +55,7 @@ def _is_awkward(op: Candidate) -> bool:
 
 
 def _max_pool(match: Match) -> Value:
-    """Torch cannot pool channels-last uint8, so take maxima of shifted slices, axis by axis."""
+    # Torch cannot pool channels-last uint8, so take maxima of shifted slices, axis by axis.
     build, x, windows = match.build, match.x, geometry.windows(match.node)
     overhangs = [match.node.const("ceil_mode") * (window.stride - 1) for window in windows]
     # Slices of an input that is too small would be empty.

@@ -166,7 +166,7 @@ def _limiting_level(limit: float | None, output: QParams, idle: int) -> int | No
 
 
 def _clamp(activation: Node | None, output: QParams | None) -> tuple[str, list[float]]:
-    """Converting to uint8 saturates, which is often all the clamping that is needed."""
+    """The post-op and its limits. Converting to uint8 saturates, which is often clamping enough."""
     low, high = clamp_limits(activation, output) if activation else (None, None)
     if high is None and not low:
         return "none" if low is None else "relu", []

@@ -32,7 +32,7 @@ def reuse_residuals(program: Program) -> bool:
 
 
 def _keep_copies_apart(program: Program) -> bool:
-    """Older torches, to which the sum is pure, would merge equal copies. An idle write stops that."""
+    """Add an idle write to equal copies, which older torches would merge, as the sum is pure to them."""
     sums = [node for node in program.walk() if node.kind == _BINARY and node.has_arg("qaccum")]
     copies = {node: copy for node in sums if (copy := node.arg("qaccum").made_by("aten::clone"))}
     counts = Counter(copy.inputs[0] for copy in copies.values())

@@ -15,6 +15,7 @@ from jitquant import ConfigError, ModelError, extend, passes
 from jitquant.driver import budget
 from jitquant.passes.analysis import effects
 from jitquant.passes.bridge import holders
+from jitquant.passes.ir import signatures, types
 from jitquant.passes.ops import table
 from jitquant.passes.quant.limits import pair_bound
 from jitquant.passes.quant.request import Request, Scheme
@@ -148,6 +149,13 @@ def test_a_targets_ops_are_trusted_and_their_results_reused():
     kernels = [node for node in passes.flatten(result).walk() if node.kind == "grouped::gemm"]
     assert [effects.returns_fresh_tensors(node) for node in kernels] == [True, True]
     assert ops(result)["aten::tanh_"] == 1
+
+
+def test_a_class_in_a_targets_namespace_is_a_packed_weight():
+    packed = signatures.find("sparse::qlinear_prepack").returns[0].type
+    assert types.is_mutable(packed)
+    extend.register_target(extend.Target("sparse", {}, namespaces=("sparse",)))
+    assert types.is_data(packed) and not types.is_mutable(packed)
 
 
 def test_a_pack_that_can_be_unpacked_is_held_once():

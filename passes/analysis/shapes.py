@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..ir import Constant, Node, Value
+from ..ir.patterns import known, op, operand
 from ..ops import geometry, table
 from ..ops.traits import Trait
 
@@ -113,14 +114,14 @@ def _is_activation(node: Node) -> bool:
     return table.has(node, Trait.ACTIVATION) and node.overload != "Tensor"
 
 
+_ROWS = op("aten::flatten", operand("image"), -3, -1)
+_LINEARIZED = op("aten::unflatten", op("aten::linear", _ROWS, ...), -1, known("sizes"))
+
+
 def _linearized_input(node: Node) -> Value | None:
-    """The p of ``unflatten(linear(flatten(p, -3)))``, if that gives a 1x1 image."""
-    linear = node.inputs[0].made_by("aten::linear") if node.kind == "aten::unflatten" else None
-    rows = linear.inputs[0].made_by("aten::flatten") if linear else None
-    if rows is None or (rows.const("start_dim"), rows.const("end_dim"), node.const("dim")) != (-3, -1, -1):
-        return None
-    sizes = node.const("sizes")
-    return rows.inputs[0] if sizes is not ... and sizes[1:] == [1, 1] else None
+    """The image of ``unflatten(linear(flatten(image, -3)))``, if that gives a 1x1 image."""
+    found = next(_LINEARIZED.find(node), None)
+    return found["image"] if found and found.const("sizes")[1:] == [1, 1] else None
 
 
 def is_pointwise_convolution(node: Node) -> bool:

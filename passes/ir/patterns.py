@@ -77,6 +77,10 @@ class Pattern:
         if root.outputs:
             yield from self._match(root.outputs[0], Found(), miss or Miss())
 
+    def first(self, value: Value) -> Found | None:
+        """The first way in which the pattern gives ``value``, if there is one."""
+        return next(self._match(value, Found(), Miss()), None)
+
     def root_kinds(self) -> frozenset[str]:
         """The kinds of op that the pattern can end in."""
         return frozenset()

@@ -8,35 +8,36 @@ from .patterns import Found, Miss, Pattern
 
 Context = TypeVar("Context")
 Result = TypeVar("Result")
+Subject = TypeVar("Subject")
+Rule = Callable[[Context, Subject], Result | Miss | None]
+Decorator = Callable[[Rule[Context, Subject, Result]], Rule[Context, Subject, Result]]
 
 
 class Rules(Generic[Context, Result]):
-    """A rule takes a context, such as a Builder, and what was found.
+    """A rule takes a context, such as a Builder, and a node or what a pattern found.
 
     It gives a result if it fires. If not it changes nothing, and gives None or a ``Miss`` that says why.
     """
 
     def __init__(self) -> None:
-        self._by_kind: dict[str, list[Callable[[Context, Node], Result | Miss | None]]] = {}
+        self._by_kind: dict[str, list[Rule[Context, Node, Result]]] = {}
 
-    def on(self, *kinds: str) -> Callable[[Callable[[Context, Node], Result | Miss | None]], None]:
+    def on(self, *kinds: str) -> Decorator[Context, Node, Result]:
         """Decorates a rule for every node of these kinds."""
 
-        def register(rule: Callable[[Context, Node], Result | Miss | None]) -> None:
+        def register(rule: Rule[Context, Node, Result]) -> Rule[Context, Node, Result]:
             for kind in kinds:
                 self._by_kind.setdefault(kind, []).append(rule)
+            return rule
 
         return register
 
-    def matching(
-        self, pattern: Pattern
-    ) -> Callable[[Callable[[Context, Found], Result | Miss | None]], None]:
+    def matching(self, pattern: Pattern) -> Decorator[Context, Found, Result]:
         """Decorates a rule that is offered each way in which ``pattern`` holds, until it fires."""
         # A miss is worth telling of if half of the pattern was there, and more than its root.
         near = max(2, len(pattern.fewest_ops()) / 2)
 
-        def register(rule: Callable[[Context, Found], Result | Miss | None]) -> None:
-            @self.on(*pattern.root_kinds())
+        def register(rule: Rule[Context, Found, Result]) -> Rule[Context, Found, Result]:
             def attempt(context: Context, root: Node) -> Result | Miss | None:
                 miss, refusals = Miss(), []
                 for found in pattern.find(root, miss):
@@ -46,8 +47,11 @@ class Rules(Generic[Context, Result]):
                     elif outcome is not None:
                         return outcome
                 if refusals:
-                    return refusals[0]
+                    return max(refusals, key=lambda refusal: refusal.ops)
                 return miss if miss.ops >= near else None
+
+            self.on(*pattern.root_kinds())(attempt)
+            return rule
 
         return register
 

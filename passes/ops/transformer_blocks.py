@@ -1,6 +1,6 @@
 """The composite ops of transformers, each as its body and its spellings.
 
-A body keeps all that its spellings mean, at any rank and dtype, so that fusing needs no proof of
+A body keeps all that its spellings mean, at any rank and float dtype, so that fusing needs no proof of
 shapes. A kernel checks at run time for the case that it knows, and leaves the others to the body.
 """
 

@@ -6,15 +6,15 @@
     aten::relu6(%x)                                        aten::hardtanh(%x, 0, 6)
     aten::relu_(%x)                                        aten::relu(%x)
 
-A rule is a function from a node to its replacement. Rules are applied until none fires.
+A rule gives the replacement of a node, or of a pattern's root. Rules are applied until none fires.
 """
-
-from collections.abc import Callable
 
 import torch
 
 from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, constant, types
+from ..ir.patterns import Found, known, op, operand
+from ..ir.rules import Rules
 from ..ops import channel_axes, geometry, kinds, table
 from ..ops.inference import same_dtype
 from ..ops.traits import Trait
@@ -23,20 +23,7 @@ from .freeze import fold_constants
 from .functionalize import functionalize
 from .open_attention import open_attention
 
-Rule = Callable[[Node, Builder], Value | None]
-
-_RULES: dict[str, list[Rule]] = {}
-
-
-def rule(*node_kinds: str) -> Callable[[Rule], Rule]:
-    """Register a function that returns a node's replacement, or None and builds nothing."""
-
-    def register(function: Rule) -> Rule:
-        for kind in node_kinds:
-            _RULES.setdefault(kind, []).append(function)
-        return function
-
-    return register
+_RULES: Rules[Builder, Value] = Rules()
 
 
 def spell_out_attention(program: Program) -> bool:
@@ -60,13 +47,12 @@ def respell_ops(program: Program) -> bool:
 
 
 def _respell(node: Node) -> bool:
-    for function in _RULES.get(node.kind, ()):
-        before = node.prev
-        if (result := function(node, Builder(node))) is not None:
-            node.share_origin(before)
-            node.replace_with(result)
-            return True
-    return False
+    before = node.prev
+    result = _RULES.apply(Builder(node), node)
+    if result is not None:
+        node.share_origin(before)
+        node.replace_with(result)
+    return result is not None
 
 
 def _tensor(value: Value, rank: int) -> torch.Tensor | None:
@@ -75,8 +61,8 @@ def _tensor(value: Value, rank: int) -> torch.Tensor | None:
     return data if is_float and data.dim() == rank else None
 
 
-@rule("aten::_convolution", "aten::convolution")
-def _generic_convolution(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::_convolution", "aten::convolution")
+def _generic_convolution(build: Builder, node: Node) -> Value | None:
     weight, stride, transposed = node.const("weight"), node.const("stride"), node.const("transposed")
     if transposed is ... or (weight is ... and stride is ...):
         return None
@@ -91,8 +77,8 @@ def _generic_convolution(node: Node, build: Builder) -> Value | None:
     return conv.output
 
 
-@rule("aten::_convolution_mode", *kinds.CONVOLUTIONS)
-def _string_padding(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::_convolution_mode", *kinds.CONVOLUTIONS)
+def _string_padding(build: Builder, node: Node) -> Value | None:
     mode, weight, dilation = node.const("padding"), node.const("weight"), node.const("dilation")
     if mode not in ("same", "valid") or weight is ... or dilation is ...:
         return None
@@ -107,15 +93,15 @@ def _string_padding(node: Node, build: Builder) -> Value | None:
     return conv.output
 
 
-@rule("aten::constant_pad_nd")
-def _constant_pad(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::constant_pad_nd")
+def _constant_pad(build: Builder, node: Node) -> Value | None:
     if node.const("value") != 0:
         return None
     return build.op("aten::pad", node.inputs[0], node.arg("pad"))
 
 
-@rule("aten::matmul", "aten::mm")
-def _matmul(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::matmul", "aten::mm")
+def _matmul(build: Builder, node: Node) -> Value | None:
     if len(node.inputs) != 2:
         return None
     left, right = node.inputs
@@ -130,8 +116,8 @@ def _matmul(node: Node, build: Builder) -> Value | None:
     return None
 
 
-@rule("aten::addmm")
-def _addmm(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::addmm")
+def _addmm(build: Builder, node: Node) -> Value | None:
     weight = None if node.overload else _tensor(node.arg("mat2"), 2)
     if weight is None or (alpha := node.const("alpha")) is ... or node.const("beta") == 0:
         return None
@@ -140,9 +126,9 @@ def _addmm(node: Node, build: Builder) -> Value | None:
     return build.op("aten::add.Tensor", product.output, node.arg("self"), alpha=node.arg("beta"))
 
 
-@rule("aten::linear")
-def _variable_bias(node: Node, build: Builder) -> Value | None:
-    """Kernels pack the bias with the weight, so one that varies or broadcasts is added afterwards."""
+@_RULES.on("aten::linear")
+def _variable_bias(build: Builder, node: Node) -> Value | None:
+    """The layer and then a sum, for a bias that varies or broadcasts, as kernels pack theirs ahead."""
     bias = node.arg("bias")
     if node.overload or _tensor(node.arg("weight"), 2) is None or not bias.is_tensor:
         return None
@@ -151,33 +137,27 @@ def _variable_bias(node: Node, build: Builder) -> Value | None:
     return build.op("aten::add.Tensor", build.op("aten::linear", *node.inputs[:2]), bias)
 
 
-@rule("aten::add")
-def _bias_after_linear(node: Node, build: Builder) -> Value | None:
-    if node.overload != "Tensor" or node.const("alpha") != 1:
-        return None
-    for product, other in (node.inputs[:2], node.inputs[1::-1]):
-        linear, bias = product.made_by("aten::linear"), _tensor(other, 1)
-        if linear is None or bias is None or linear.const("bias") is not None or product.users != [node]:
-            continue
-        weight = _tensor(linear.arg("weight"), 2)
-        if weight is not None and (bias.shape[0], bias.dtype) == (weight.shape[0], weight.dtype):
-            if linear.block is node.block:
-                linear.set_arg("bias", other)
-                return product
-    return None
+_PRODUCT = op("aten::linear", operand("x"), known("weight"), None).named("product")
 
 
-@rule("aten::add", "aten::mul")
-def _scalar_operand(node: Node, build: Builder) -> Value | None:
-    """A 0-d tensor acts as a number beside floats that have axes."""
-    if node.overload != "Tensor":
+@_RULES.matching(op("aten::add.Tensor", _PRODUCT, known("bias")))
+def _bias_after_linear(build: Builder, found: Found) -> Value | None:
+    product, weight, bias = found["product"], _tensor(found["weight"], 2), _tensor(found["bias"], 1)
+    if weight is None or bias is None or (len(bias), bias.dtype) != (len(weight), weight.dtype):
         return None
-    for x, other in (node.inputs[:2], node.inputs[1::-1]):
-        data = constant(other)
-        is_number = isinstance(data, torch.Tensor) and data.dim() == 0 and not data.is_complex()
-        plain = node.kind == "aten::mul" or node.const("alpha") == 1
-        if is_number and plain and _gives_way(data, x) and effects.returns_fresh_tensors(x.node):
-            return build.op(f"{node.kind}.Scalar", x, data.item())
+    if product.users != [found.root] or product.node.block is not found.root.block:
+        return None
+    product.node.set_arg("bias", found["bias"])
+    return product
+
+
+@_RULES.matching(op(("aten::add.Tensor", "aten::mul.Tensor"), operand("x"), known("number")))
+def _scalar_operand(build: Builder, found: Found) -> Value | None:
+    """The op on a number, in place of a 0-d tensor. Beside floats that have axes, the two act alike."""
+    x, number = found["x"], found.const("number")
+    is_number = isinstance(number, torch.Tensor) and number.dim() == 0 and not number.is_complex()
+    if is_number and _gives_way(number, x) and effects.returns_fresh_tensors(x.node):
+        return build.op(f"{found.root.kind}.Scalar", x, number.item())
     return None
 
 
@@ -208,23 +188,23 @@ def _passes_dtype_on(node: Node) -> bool:
     )
 
 
-@rule("aten::hardswish_", "aten::elu_")
-def _activated_argument(node: Node, build: Builder) -> Value | None:
-    """A qconfig has these quantized wherever they are, and the caller must still see the write."""
+@_RULES.on("aten::hardswish_", "aten::elu_")
+def _activated_argument(build: Builder, node: Node) -> Value | None:
+    """The pure op and a copy into the argument, so that it can be quantized and the caller sees the write."""
     x = node.inputs[0]
     if x.node.kind != "prim::Param" or x.node.block.owner is not None:
         return None
     return build.op("aten::copy_", x, build.op(kinds.functional(node.kind), *node.inputs))
 
 
-@rule("aten::relu6")
-def _relu6(node: Node, build: Builder) -> Value:
+@_RULES.on("aten::relu6")
+def _relu6(build: Builder, node: Node) -> Value:
     return build.op("aten::hardtanh", node.inputs[0], 0.0, 6.0)
 
 
-@rule("aten::clamp", "aten::clamp_min", "aten::clip")
-def _clamp(node: Node, build: Builder) -> Value | None:
-    """Only where the input is a float, as a clamp of integers by float limits changes their dtype."""
+@_RULES.on("aten::clamp", "aten::clamp_min", "aten::clip")
+def _clamp(build: Builder, node: Node) -> Value | None:
+    """A ReLU for a clamp of floats at 0. A clamp of integers by float limits changes their dtype."""
     x, low = node.inputs[0], node.const("min")
     high = node.const("max") if node.has_arg("max") else None
     if node.overload or not types.is_number(node.arg("min").type) or low != 0 or high is not None:
@@ -232,13 +212,13 @@ def _clamp(node: Node, build: Builder) -> Value | None:
     return build.op("aten::relu", x) if _gives_way(low, x) else None
 
 
-@rule("aten::concat", "aten::concatenate")
-def _concat(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::concat", "aten::concatenate")
+def _concat(build: Builder, node: Node) -> Value | None:
     return None if node.overload else build.op("aten::cat", *node.inputs)
 
 
-@rule("aten::quantize_per_tensor")
-def _tensor_qparams(node: Node, build: Builder) -> Value | None:
+@_RULES.on("aten::quantize_per_tensor")
+def _tensor_qparams(build: Builder, node: Node) -> Value | None:
     scale, zero_point = node.const("scale"), constant(node.inputs[2])
     if node.overload != "tensor_qparams" or scale is ... or zero_point is ...:
         return None

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..bridge.source import join
 from ..ir import Builder, Constant, Node, Value, constant, types
+from ..ir.patterns import op, operand
 from ..program import Program
 
 _ATTENTION = "aten::_native_multi_head_attention"
@@ -45,7 +46,7 @@ def open_attention(program: Program) -> bool:
 
 
 def _close_fast_path(fused: Node) -> bool:
-    """Torch takes a fast path ``if not reason``, where ``reason`` is a string that says why not to."""
+    """Whether a fast path led to the op, and is now closed. Torch takes one ``if not reason``, a string."""
     guards = [
         block.owner
         for block in fused.block.scopes()
@@ -57,12 +58,12 @@ def _close_fast_path(fused: Node) -> bool:
     return bool(guards)
 
 
+_IS_EMPTY = op("aten::__not__", op("aten::gt", op("aten::len", operand("text")), 0))
+
+
 def _tests_for_empty_string(condition: Value) -> bool:
-    for kind in ("aten::__not__", "aten::gt", "aten::len"):
-        if condition.node.kind != kind:
-            return False
-        condition = condition.node.inputs[0]
-    return bool(condition.type == types.STR)
+    found = _IS_EMPTY.first(condition)
+    return found is not None and bool(found["text"].type == types.STR)
 
 
 @dataclass

@@ -3,18 +3,21 @@
 Scripted library code wraps every op in these, and they hide the data flow from later passes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Constant, Node, Value, constant, types
+from ..ir.patterns import known, op, operand
+from ..ir.rules import Rules
 from ..ops import kinds
 
 _MAX_UNROLLED_TRIPS = 64
 _LIST_READERS = kinds.aten("cat stack len __getitem__ any all") | {"prim::ListUnpack"}
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_DROPOUTS = kinds.aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 _Results = Sequence[Value] | None
+_RULES: Rules["Peephole", Sequence[Value]] = Rules()
 
 
 class Peephole:
@@ -23,29 +26,10 @@ class Peephole:
     def __init__(self, aliases: Aliases) -> None:
         self.aliases = aliases
         self.facts = TensorFacts(aliases)
-        self.rules: dict[str, Callable[[Node], _Results]] = {
-            "prim::TupleUnpack": self.unpack,
-            "prim::ListUnpack": self.unpack,
-            "prim::TupleIndex": self.index,
-            "aten::__getitem__": self.index,
-            "aten::len": self.length,
-            "aten::dim": self.rank,
-            "aten::size": self.width,
-            "prim::unchecked_cast": self.cast,
-            "aten::__is__": self.identity_test,
-            "aten::__isnot__": self.identity_test,
-            "aten::unsqueeze": self.repeated_view,
-            "aten::wait": self.wait,
-            "prim::fork": self.unused_future,
-            "aten::has_torch_function": lambda node: [Constant(False)],
-            "prim::Loop": self.unroll,
-            "prim::ListConstruct": self.straighten_appends,
-            **{f"aten::{name}{suffix}": self.dropout for name in _DROPOUTS for suffix in ("", "_")},
-        }
 
     def visit(self, node: Node) -> bool:
-        rule = self.rules.get(node.kind)
-        if rule and (results := rule(node)) is not None:
+        results = _RULES.apply(self, node)
+        if results is not None:
             node.replace_with(*results)
             return True
         self.facts.visit(node)
@@ -57,16 +41,19 @@ class Peephole:
             return None
         return node.inputs
 
+    @_RULES.on("prim::TupleUnpack", "prim::ListUnpack")
     def unpack(self, node: Node) -> _Results:
         items = self.items(node.inputs[0])
         return items if items is not None and len(items) == len(node.outputs) else None
 
+    @_RULES.on("prim::TupleIndex", "aten::__getitem__")
     def index(self, node: Node) -> _Results:
         items, position = self.items(node.inputs[0]), constant(node.inputs[1])
         if items is not None and isinstance(position, int) and -len(items) <= position < len(items):
             return [items[position]]
         return None
 
+    @_RULES.on("aten::len")
     def length(self, node: Node) -> _Results:
         if (size := node.inputs[0].made_by("aten::size")) and not self.aliases.is_edited(size.output):
             return [Builder.after(size).op("aten::dim", size.inputs[0])]
@@ -75,6 +62,7 @@ class Peephole:
         items = self.items(node.inputs[0])
         return None if items is None else [Constant(len(items))]
 
+    @_RULES.on("aten::dim")
     def rank(self, node: Node) -> _Results:
         """Ask the earliest tensor of the same rank, so that later ones are free to be fused."""
         (tensor,) = node.inputs
@@ -87,15 +75,18 @@ class Peephole:
             return None
         return [Builder(node).op("aten::dim", root)]
 
+    @_RULES.on("aten::size")
     def width(self, node: Node) -> _Results:
         if node.overload != "int" or node.const("dim") != -1 or self.aliases.is_reshaped(node.inputs[0]):
             return None
         width = self.facts.width(node.inputs[0], node) or _width_of_split_weight(node.inputs[0], node)
         return None if width is None else [Constant(width)]
 
+    @_RULES.on("prim::unchecked_cast")
     def cast(self, node: Node) -> _Results:
         return node.inputs if node.inputs[0].type.isSubtypeOf(node.output.type) else None
 
+    @_RULES.on("aten::__is__", "aten::__isnot__")
     def identity_test(self, node: Node) -> _Results:
         value, other = node.inputs
         if value is other and value.is_tensor:
@@ -105,8 +96,9 @@ class Peephole:
             return [Constant(node.kind == "aten::__isnot__")]
         return None
 
+    @_RULES.on("aten::unsqueeze")
     def repeated_view(self, node: Node) -> _Results:
-        """Attention unsqueezes query, key and value in a row, then asks whether they are one tensor."""
+        """The equal view just before. Attention unsqueezes one input thrice, then tests for identity."""
         twin = node.prev
         if (
             twin.kind != node.kind
@@ -116,16 +108,24 @@ class Peephole:
             return None
         return twin.outputs if twin.const("dim") == node.const("dim") != ... else None
 
+    @_RULES.on("aten::wait")
     def wait(self, node: Node) -> _Results:
         ready = node.inputs[0].made_by("prim::fork")
         return ready.inputs if ready else None
 
+    @_RULES.on("prim::fork")
     def unused_future(self, node: Node) -> _Results:
         return None if node.output.users else node.inputs
 
+    @_RULES.on(*_DROPOUTS, *(f"{kind}_" for kind in _DROPOUTS))
     def dropout(self, node: Node) -> _Results:
         return node.inputs[:1] if node.const("train") is False or node.const("p") == 0 else None
 
+    @_RULES.on("aten::has_torch_function")
+    def python_override(self, node: Node) -> _Results:
+        return [Constant(False)]
+
+    @_RULES.on("prim::Loop")
     def unroll(self, loop: Node) -> _Results:
         """Unroll a short loop that picks from constants, such as one weight per layer."""
         (body,) = loop.blocks
@@ -145,6 +145,7 @@ class Peephole:
             carried = tuple(body.copy_before(loop, [Constant(trip), *carried])[1:])
         return carried
 
+    @_RULES.on("prim::ListConstruct")
     def straighten_appends(self, node: Node) -> _Results:
         """Give each reader of a list that straight-line code appends to its own finished list."""
         users = set(node.output.users)
@@ -169,14 +170,16 @@ class Peephole:
         return [Constant(None)]
 
 
+_SPLIT = op(("aten::split", "aten::split_with_sizes"), known("weight"), operand("sizes"), 0)
+
+
 def _width_of_split_weight(x: Value, at: Node) -> int | None:
-    """Attention splits its weight by the width of ``x``, which a linear layer on a part then insists on."""
+    """The width of a weight that is split by rows, if a linear layer on a part insists on it for ``x``."""
     for user in x.users:
         if user.kind == "aten::linear" and user.inputs[0] is x and user.block is at.block:
             parts = user.arg("weight").made_by("prim::ListUnpack")
-            split = parts and parts.inputs[0].made_by("aten::split", "aten::split_with_sizes")
-            if split and split.const("dim") == 0 and (weight := split.const("self")) is not ...:
-                return int(weight.shape[-1])
+            if parts and (found := _SPLIT.first(parts.inputs[0])):
+                return int(found.const("weight").shape[-1])
     return None
 
 
@@ -185,18 +188,17 @@ def _hoist_results(branch: Node) -> bool:
     changed = False
     earlier: dict[tuple[Value, Value, str], Value] = {}
     for result, first, second in zip(branch.outputs, *(b.results for b in branch.blocks), strict=True):
+        if not result.users:
+            continue
         data = constant(first), constant(second)
         same_literal = type(data[0]) in (bool, int, str) and first.type == second.type and data[0] == data[1]
-        if result.users and (first is second or same_literal):
-            result.replace_uses(first)
-            changed = True
-        elif result.users and data[0] is True and data[1] is False:
-            result.replace_uses(branch.inputs[0])
-            changed = True
-        elif (
-            result.users
-            and (twin := earlier.setdefault((first, second, str(result.type)), result)) is not result
-        ):
-            result.replace_uses(twin)
+        if first is second or same_literal:
+            replacement = first
+        elif data[0] is True and data[1] is False:
+            replacement = branch.inputs[0]
+        else:
+            replacement = earlier.setdefault((first, second, str(result.type)), result)
+        if replacement is not result:
+            result.replace_uses(replacement)
             changed = True
     return changed

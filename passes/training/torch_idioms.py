@@ -9,6 +9,7 @@ import torch
 
 from ..analysis import effects
 from ..ir import Constant, Node, constant
+from ..ir.patterns import known, op
 from ..ops import channel_axes, table
 from ..ops.traits import Trait
 from ..program import Program
@@ -27,12 +28,17 @@ def make_operands_constant(program: Program) -> bool:
     return changed
 
 
+_REPEATED = op("aten::mul", op("prim::ListConstruct", ...).named("unit"), known("count")).named("shape")
+_EDITED_SHAPE = op("aten::_set_item", _REPEATED, known("index"), known("size"))
+
+
 def _fold_shape(write: Node) -> bool:
-    shape, index, size = write.inputs[0], *map(constant, write.inputs[1:])
-    repeat = shape.made_by("aten::mul")
-    if repeat is not write.prev or not (unit := repeat.inputs[0].made_by("prim::ListConstruct")):
+    found = _EDITED_SHAPE.first(write.output)
+    if found is None or found["shape"].node is not write.prev:
         return False
-    items, count = [constant(item) for item in unit.inputs], constant(repeat.inputs[1])
+    shape, repeat, unit = found["shape"], write.prev, found["unit"].node
+    count, index, size = map(found.const, ("count", "index", "size"))
+    items = [constant(item) for item in unit.inputs]
     is_only_read = all(user is write or user.kind == "aten::reshape" for user in shape.users)
     is_known = all(isinstance(number, int) for number in (*items, count, index, size))
     if not (is_known and is_only_read and unit.output.users == [repeat] and not write.output.users):

@@ -12,36 +12,50 @@ from torch import Tensor
 
 from ...analysis.aliasing import Aliases
 from ...ir import Builder, Node, Value
+from ...ir.patterns import Found, Pattern, op, operand
 from ...program import Program
+
+
+def _repeated(name: str) -> Pattern:
+    return op("aten::reshape", op("aten::expand", ...), ...).named(name)
+
+
+_ATTENTION = op(
+    "aten::scaled_dot_product_attention",
+    operand("query"),
+    _repeated("keys"),
+    _repeated("values"),
+    ...,
+    dropout_p=0,
+    is_causal=False,
+)
 
 
 def group_heads(program: Program) -> bool:
     """Let attention with one query read keys and values that its heads share, rather than copies."""
-    attentions = [node for node in program.walk() if node.kind == "aten::scaled_dot_product_attention"]
-    if not attentions:
+    candidates = [found for node in program.walk() for found in _ATTENTION.find(node)]
+    if not candidates:
         return False
     aliases, order = Aliases(program), {node: index for index, node in enumerate(program.walk())}
-    grouped = [node for node in attentions if _has_repeated_heads(node, aliases, order)]
+    grouped = [found.root for found in candidates if _can_skip_copies(found, aliases, order)]
     for attention in grouped:
         _rewrite(attention)
     return bool(grouped)
 
 
-def _has_repeated_heads(attention: Node, aliases: Aliases, order: dict[Node, int]) -> bool:
-    def is_repeated(value: Value) -> bool:
-        reshape = value.made_by("aten::reshape")
-        if reshape is None or not reshape.inputs[0].made_by("aten::expand") or aliases.is_written(value):
-            return False
-        others = [user for user in value.users if user is not attention]
-        return reshape.block is attention.block and all(map(asks_later_for_the_width, others))
+def _can_skip_copies(found: Found, aliases: Aliases, order: dict[Node, int]) -> bool:
+    attention, copies = found.root, (found["keys"], found["values"])
 
     def asks_later_for_the_width(user: Node) -> bool:
         is_size = (user.kind, user.overload) == ("aten::size", "int")
         return is_size and user.const("dim") in (3, -1) and order[user] > order[attention]
 
-    is_plain = attention.const("is_causal") is False and attention.const("dropout_p") == 0
-    query, keys, values = attention.inputs[:3]
-    return is_plain and len({query, keys, values}) == 3 and is_repeated(keys) and is_repeated(values)
+    for copy in copies:
+        if aliases.is_written(copy) or copy.node.block is not attention.block:
+            return False
+        if not all(user is attention or asks_later_for_the_width(user) for user in copy.users):
+            return False
+    return len({found["query"], *copies}) == 3
 
 
 def _rewrite(attention: Node) -> None:

@@ -161,18 +161,21 @@ def _levels(rounded: Value) -> Value:
 
 def _main_kernel(before: Node, anchor: Node, label: str) -> str:
     """The most specific of the ops emitted between two nodes. Of a target's own, ``label`` picks one."""
-    kinds = []
-    while (before := before.next) is not anchor:
-        kinds += [node.kind for node in (before, *(n for block in before.blocks for n in block.walk()))]
+    kinds, node = [], before.next
+    while node is not anchor:
+        kinds += [node.kind, *(inner.kind for block in node.blocks for inner in block.walk())]
+        node = node.next
     if label in kinds and namespaces.is_declared(label):
         return label
     ops = [kind for kind in kinds if namespaces.of(kind) not in ("prim", namespaces.PLACEHOLDERS)]
     special = [kind for kind in ops if not kind.startswith("aten::") or "quantized_" in kind]
-    return next(iter(special), anchor.kind if anchor.kind in ops or not ops else ops[-1])
+    if special:
+        return special[0]
+    return ops[-1] if ops and anchor.kind not in ops else anchor.kind
 
 
 def _measure_quantized_tensors(program: Program) -> None:
-    """``size(dequantize(q))`` is ``size(q)``, and spares the dequantize."""
+    """Rewrite ``size(dequantize(q))`` as ``size(q)``, which spares the dequantize."""
     for node in program.walk():
         if effects.reads_only_metadata(node):
             source = node.inputs[0]

@@ -14,9 +14,9 @@ def fusions(
     requests: Mapping[str, Request],
     taken: Container[Node],
 ) -> Iterator[list[Node]]:
-    """Each of ``tails`` that follows ``head`` in the graph.
+    """The ops of each of ``tails`` that follows ``head`` in the graph.
 
-    The ops need not have equal requests. Only one that was asked to stay in float splits a group.
+    The ops need not have equal requests. Only one whose request is for float splits a group.
     """
     for names in tails:
         chain = [head]
@@ -46,5 +46,5 @@ def is_unary(node: Node) -> bool:
 
 
 def _can_run_as_one(chain: Sequence[Node]) -> bool:
-    """A group with a second operand runs where that operand joins, too late to be asked its shape."""
+    """Whether it can be one kernel. With a second operand it runs too late to be asked for inner shapes."""
     return all(map(is_unary, chain[1:])) or all(len(node.outputs[0].users) == 1 for node in chain[:-1])

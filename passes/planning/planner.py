@@ -193,7 +193,7 @@ class _Planner:
                 group.inputs.append(key)
 
     def can_join(self, value: Value, group: _Group) -> bool:
-        """A float operand among a concatenation's 8-bit ones is quantized straight to its range."""
+        """Whether a float operand among a concatenation's 8-bit ones can be quantized to its range."""
         if group.entry.name != "cat" or group.request.literal:
             return False
         runs = [self.evidence.runs.get(name) for name in (value.node.name, group.node.name)]
@@ -234,11 +234,9 @@ class _Planner:
             operand = self.site(group, group.inputs[0])
             self.check_fits(group.node, operand)
             group.sites[group.output] = Site(derive(group.node, operand.qparams), operand.dtype)
-        elif (
-            (seen := self.observation_of(last)) is None
-            and not self.hopeful
-            and _can_give_floats(group, kernel)
-        ):
+            return
+        seen = self.observation_of(last)
+        if seen is None and not self.hopeful and _can_give_floats(group, kernel):
             group.output = None
         else:
             group.sites[group.output] = self.observed(seen, last)
@@ -249,7 +247,7 @@ class _Planner:
         return next(filter(None, reasons), None)
 
     def can_spare_rounding(self, group: _Group, kernel: Kernel) -> bool:
-        """The reference graph rounds every result that it may, but any of its layers can do without."""
+        """Whether the group can give floats. On the reference target any layer can."""
         is_reference_layer = not self.target.lowers and bool(group.entry.weights)
         return _can_give_floats(group, kernel) or (is_reference_layer and not group.request.literal)
 

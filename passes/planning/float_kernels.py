@@ -8,7 +8,7 @@ from ..ir import Node
 from ..ops import composite_table, table
 from ..program import Program
 from ..quant.plan import Plan
-from ..quant.request import Request, Scheme
+from ..quant.request import Origin, Request, Scheme
 
 
 def plan_float_kernels(program: Program, target: Target, plan: Plan) -> None:
@@ -30,7 +30,7 @@ def plan_float_kernels(program: Program, target: Target, plan: Plan) -> None:
     for name, kernel in offered.items():
         node, decision = nodes[name], plan.decisions[name]
         request = program.requests.get(name, Request(Scheme.FLOAT))
-        if (request.pinned and request.scheme is Scheme.FLOAT) or node in differentiated:
+        if (request.origin is Origin.RULE and request.scheme is Scheme.FLOAT) or node in differentiated:
             continue
         rank, run = facts.rank(node.inputs[0], node), evidence.runs.get(name)
         candidate = Candidate(node, (), (), None, rank, run, request, run)

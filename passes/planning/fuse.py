@@ -22,7 +22,7 @@ from ..ops import composite_table, table, work
 from ..ops.composite import Composite
 from ..program import Program
 from ..quant.evidence import Members, Run
-from ..quant.request import Request, Scheme
+from ..quant.request import Origin, Request, Scheme
 from ..simplify.idle_casts import remove_idle_casts
 
 
@@ -168,13 +168,14 @@ class _Fuser:
         request, entry = self.program.requests.get(member.name), table.lookup(member)
         if request is None:
             return None
+        is_users = request.origin in (Origin.RULE, Origin.QCONFIG)
         if request.scheme is Scheme.FLOAT:
-            return f"{member.name} is to be left as it is" if request.pinned else None
+            return f"{member.name} is to be left as it is" if is_users else None
         if entry is None or request.scheme not in entry.schemes:
             return None
         target = self.program.target
         has_kernel = target is None or (entry.name, request.scheme) in target.kernels
-        if entry.weights or (has_kernel and not request.is_automatic):
+        if entry.weights or (has_kernel and is_users):
             return f"{member.name} is to be quantized"
         return None
 

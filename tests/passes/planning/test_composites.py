@@ -233,6 +233,10 @@ def test_a_cast_that_may_change_the_dtype_stays():
     assert torch.equal(program.to_module()(x), model(x))
 
 
+def activated(x, weight, bias):
+    return F.silu(F.linear(x, weight, bias))
+
+
 def by_its_body(match):
     return composite_table.without_kernel(match.build, match.node)
 
@@ -268,6 +272,15 @@ class TestKernels:
         found = explained(Block(), data, config=[Rule(None, op="softmax")], **options)
         assert "attend:eager_attention" not in found
         assert "attend:softmax is to be left as it is" in found["attend:matmul#1"].reason
+
+    def test_a_layer_that_is_to_be_quantized_is_no_member(self):
+        x, weight, bias = map(extend.patterns.operand, ("x", "weight", "bias"))
+        linear = extend.patterns.op("aten::linear", x, weight, bias)
+        extend.register_composite(activated, extend.patterns.op("aten::silu", linear))
+        options = target_with(activated=extend.Kernel("ours", by_its_body))
+        found = explained(Block(activation=nn.SiLU), **options)
+        assert found["up:linear"].scheme == "dynamic"
+        assert "up:linear is to be quantized" in found["activation:silu"].reason
 
     def test_where_a_trap_applies_the_body_runs(self):
         trap = extend.Trap("it has a mask", lambda op: op.node.const("bias") is not None)

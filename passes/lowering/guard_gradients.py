@@ -57,6 +57,8 @@ def _guard(body: Block, flow: Flow, quantized: set[Node]) -> bool:
     uses = [(user, result) for user, result in _tensor_results(body, flow) if result in spoilt]
     behind = flow.before(cut, has_slope)
     nested = [x for x in _tensor_arguments(body, flow) if x in behind and x not in body.parameters]
+    # A kernel need not give a result that nothing uses, such as the sizes of embedding bags.
+    nested = [x for x in nested if x.users or x.node not in quantized]
     found = _collect(body, nested) if uses and nested else None
     for user, result in uses:
         culprits = flow.before(cut & flow.before([result], has_slope), has_slope)

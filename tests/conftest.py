@@ -19,6 +19,11 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+def pytest_collectstart():
+    """Some tests' parameters are modules, whose weights are drawn when the file is imported."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -16,8 +16,6 @@ from jitquant import cli
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_COMMANDS = ("quickstart", "command-line", "reports", "deployment")
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*qnnpack incorrectly ignores")
-
 
 def blocks(page, language):
     return list(re.finditer(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE))

@@ -1,16 +1,18 @@
 """Finds the layers whose input has uneven channels that no rescaling can even out.
 
 ``equalize_channels`` moves a channel's scale through a ReLU, but not through a curve such as hardswish,
-nor through a cut that gives the loud channels to one layer and the faint ones to another.
+nor through a cut that gives the loud channels to one layer and the faint ones to another, nor into a
+dynamic layer.
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ..analysis.flow import Edge, Flow
-from ..ir import Node
+from ..ir import Node, Value
 from ..ops import channel_axes, table
 from ..ops.traits import Trait
 from ..program import Program
@@ -33,19 +35,25 @@ def uneven_channels(program: Program, flow: Flow) -> Findings:
         if request.pinned and request.scheme is Scheme.STATIC:
             continue
         makers = flow.before(node.inputs[:1], _is_between_layers)
-        if not any(_stops_equalizing(value.node) for value in makers):
+        is_dynamic = request.scheme is Scheme.DYNAMIC
+        if not (is_dynamic or any(_stops_equalizing(value.node) for value in makers)):
             continue
         sqnr = _total_sqnr(node, evidence, operand_key(node.name, 0))
         if sqnr < _LEAST_SQNR:
             reason = f"one range for its uneven input channels would leave only {sqnr:.0f} dB"
             findings.unranged[node] = reason
-            findings.keep_unrounded(makers, _REASON)
+            findings.keep_unrounded([*makers, *_before_activations(makers)], _REASON)
         elif table.has(node.inputs[0].node, Trait.CURVE):
             curve = node.inputs[0].node
             # A channel that is far below zero widens the range before a curve, and not the one after it.
             if _total_sqnr(node, evidence, result_key(curve.inputs[0].node.name)) < _LEAST_SQNR:
                 findings.keep_unrounded(makers, _REASON)
     return findings
+
+
+def _before_activations(values: Iterable[Value]) -> list[Value]:
+    """What the activations among these were given, which is as uneven as what they make of it."""
+    return [value.node.inputs[0] for value in values if table.has(value.node, Trait.ACTIVATION)]
 
 
 def _is_between_layers(edge: Edge) -> bool:

@@ -54,7 +54,9 @@ def test_max_drop_holds_the_users_metric(calibrated):
     expected = [model(x) for x in data]
 
     def score(candidate):
-        return -max(float((candidate(x) - y).abs().max()) for x, y in zip(data, expected, strict=True))
+        return -max(
+            float((candidate(x) - y).detach().abs().max()) for x, y in zip(data, expected, strict=True)
+        )
 
     options = {"calibration": data if calibrated else None, **EVERYTHING}
     allowed = -score(jitquant.quantize(model, **options)) / 4

@@ -413,6 +413,7 @@ def through_eager_mode(version):
 @pytest.mark.parametrize(
     ("make", "layers"), [(through_fx, 3), (lambda v: ByHand(tq.get_default_qat_qconfig("x86", v)), 1)]
 )
+@pytest.mark.filterwarnings("ignore:.*instance-level annotations")
 def test_a_model_trained_with_torchs_modules_keeps_its_scales(make, layers, version):
     trained = train(make(version))
     scripted = reload(torch.jit.script(trained))

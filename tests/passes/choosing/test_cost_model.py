@@ -30,6 +30,7 @@ def decisions(model, data, target):
 def test_a_layer_on_a_targets_slow_path_stays_float_alone(layer, is_slow_on, target):
     layer = layer()
     model = nn.Sequential(type(layer)(512, 128, 1), nn.ReLU(), layer, nn.ReLU(), type(layer)(128, 512, 3))
+    model.append(nn.ReLU())
     shape = (400,) if isinstance(layer, nn.Conv1d) else (20, 20)
     plan = decisions(model, samples(1, 512, *shape, count=1), target)
     middle, last = (d for d in plan.values() if d.path in ("2", "4"))

@@ -264,3 +264,13 @@ def test_a_recipe_replays_what_was_protected(target, tmp_path):
     assert torch.equal(
         first(data[0]), quantized(model, data, target, config=tmp_path / "recipe.json")(data[0])
     )
+
+
+@pytest.mark.parametrize("target", ["auto", "portable"])
+def test_uneven_channels_reach_a_dynamic_layer_unrounded(target):
+    model = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 512)).eval()
+    model[1].weight.data = torch.logspace(-1.25, 1.25, 512)
+    model[3].weight.data /= model[1].weight.data
+    data = samples(32, 512)
+    result = jitquant.quantize(torch.jit.trace(model, data[0]), data, target=target)
+    assert len(plan_of(result).quantized()) == 2 and sqnr(model(data[0]), result(data[0])) > 28

@@ -147,6 +147,7 @@ def test_a_loss_with_a_term_of_its_own_gets_no_partial_gradient(route):
 
 
 @pytest.mark.parametrize("route", ["drop-in", "dynamic"])
+@pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
 def test_under_a_qconfig_a_model_with_no_way_round_its_layers_has_no_guard(route):
     result, x = ROUTES[route](script(mlp()), samples(4, 16)), noise(4, 16).requires_grad_()
     assert not ops(result)["prim::requires_grad"]

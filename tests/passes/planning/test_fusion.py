@@ -100,6 +100,7 @@ def test_linear_fuses_with_each_activation_on_onednn_and_falls_back_elsewhere(en
 
 
 @pytest.mark.filterwarnings("ignore:.*can saturate")
+@pytest.mark.filterwarnings("ignore:Default qconfig of oneDNN")
 def test_torchs_default_mapping_for_onednn_fuses_too(onednn):
     mapping = torch.ao.quantization.get_default_qconfig_mapping("onednn")
     counts = ops(jitquant.quantize_jit(activations(), mapping, feed, [samples(4, 8)]))

@@ -166,6 +166,7 @@ def test_a_packed_sequence(check):
     check(model, [(noise(4, 6, 8), torch.randint(1, 7, (4,))) for _ in range(2)])
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_an_lstm_with_projections_stays_float(check):
     model = returning("self.a(self.lstm(x)[0])", lstm=nn.LSTM(8, 12, proj_size=8), **linears())
     check(model, samples(4, 6, 8), share=0.05)

@@ -132,6 +132,7 @@ STAY_QUANTIZED = """
 @pytest.mark.parametrize(
     "expression", [e.strip() for line in STAY_QUANTIZED.strip().splitlines() for e in line.split("|")]
 )
+@pytest.mark.filterwarnings("ignore:.*functional.upsample` is deprecated")
 def test_ops_that_run_on_quantized_values(expression):
     with using_engine("x86"):
         kinds = lowered(

@@ -192,6 +192,7 @@ def sweep_expressions(target, axes, expressions, **members):
 
 
 @weightless
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 def test_elementwise_ops(target, axes):
     assert not sweep_expressions(target, axes, listed(ELEMENTWISE))
 
@@ -220,6 +221,7 @@ def test_norms(target, axes):
 
 
 @weightless
+@pytest.mark.filterwarnings("ignore:Quantized Adaptive Average Pool 3D")
 def test_pooling_and_resizing(target, axes):
     text = SPATIAL.replace("NEAREST", "torch._C._nn.upsample_nearestNd")
     text = text.replace("LINEAR", f"torch._C._nn.upsample_{('', 'bi', 'tri')[axes - 1]}linearNd")
@@ -266,6 +268,7 @@ def sweep_layers(target, layers, shapes):
 
 
 @weighted
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolutions(target, axes):
     options = [
         {"kernel_size": 1},

@@ -41,6 +41,14 @@ def test_python_examples(page, seed, tmp_path, monkeypatch):
             value()
 
 
+def test_the_architecture_page_shows_the_real_graphs():
+    page, scope = ROOT / "docs" / "architecture.md", {}
+    exec(blocks(page, "python")[0][1], scope)
+    graphs = [re.sub(r"0\.0\d+", "<scale>", text).strip() for text in scope["after"].values()]
+    shown = [block[1].strip() for block in blocks(page, "text") if block[1].startswith("forward")]
+    assert len(shown) == 4 and [graph for graph in shown if graph not in graphs] == []
+
+
 def test_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.jit.save(torch.jit.trace(Residual().eval(), noise(1, 3, 8, 8)), "model.pt")

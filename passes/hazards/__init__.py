@@ -1,1 +1,1 @@
-"""Analyses of where one range of 256 steps cannot hold a tensor. ``accuracy.protect`` acts on them."""
+"""Analyses of where one range of 256 steps cannot hold a tensor. ``choosing.protect`` acts on them."""

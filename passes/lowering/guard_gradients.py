@@ -22,13 +22,13 @@ _Use = tuple[Node, Value]
 def guard_gradients(program: Program) -> bool:
     """Make a backward pass through a quantized op raise, rather than leave that op's part out."""
     nodes, decisions = program.named_nodes(), program.plan.quantized()
-    if not decisions:
-        return False
     quantized = {nodes[name] for decision in decisions for name in (decision.name, *decision.fused)}
     quantized |= {nodes[decision.name] for decision in program.plan.with_float_kernels()}
+    if not quantized:
+        return False
     flow = Flow(program)
     bodies = [method.body for method in program.methods.values()]
-    if all(program.requests[decision.name].literal for decision in decisions):
+    if decisions and all(program.requests[decision.name].literal for decision in decisions):
         bodies = [body for body in bodies if _has_a_way_round(body, flow, quantized)]
     guarded = [body for body in bodies if _guard(body, flow, quantized)]
     return bool(guarded)

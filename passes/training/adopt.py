@@ -17,6 +17,7 @@ from ..ir import Builder, Constant, Node, Value
 from ..ops import table
 from ..ops.entry import results
 from ..ops.traits import Trait
+from ..planning.float_kernels import plan_float_kernels
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
@@ -78,6 +79,7 @@ class Adoption:
         """Plan until every op rounds where, and as, it did in training."""
         _Adopter(program, self._roundings, self._simulates_all).settle()
         program.evidence.runs.clear()
+        plan_float_kernels(program, target_of(program), program.plan)
         return True
 
 

@@ -323,6 +323,25 @@ class TestKernels:
         program, calls = jitquant.api.planned(Block().eval(), samples(2, 5, WIDTH, count=2), **options)
         assert program.plan.with_float_kernels() and not safety_net.kernel_faults(program, calls)
 
+    def test_a_gradient_through_a_kernel_raises_rather_than_leave_it_out(self):
+        def emit(match):
+            return match.build.op("aten::detach", by_its_body(match)[0])
+
+        model = nn.Sequential(NewGelu(), nn.Tanh())
+        result = jitquant.quantize(model, **target_with(gelu_tanh=extend.Kernel("no slope", emit)))
+        x = torch.randn(4, requires_grad=True)
+        with pytest.raises(RuntimeError, match="derivative"):
+            (result(x) + x).sum().backward()
+
+    def test_a_model_with_fake_quantizers_gets_its_kernels(self):
+        options = target_with(attention=extend.Kernel("ours", by_its_body))
+        x = torch.randn(2, 5, WIDTH)
+        trained = jitquant.prepare_qat_jit(script(Block(Sdpa)), {"qkv": jitquant.get_default_qat_qconfig()})
+        trained(x)
+        result = jitquant.quantize(trained.eval(), **options)
+        assert explained(result)["attend:attention"].kernel == "ours"
+        assert sqnr(trained(x), result(x)) > 25
+
     def test_a_kernel_for_a_plain_op_in_float(self):
         def emit(match):
             x = match.node.inputs[0]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..observers import HistogramObserver
 from ..passes import Program
 from ..passes.calibration.recorders import script
+from ..passes.choosing.automatic import automatic_requests
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
@@ -19,26 +20,12 @@ from .rules import Catalog, is_qconfig
 _FLOAT = Request(Scheme.FLOAT, origin=Origin.RULE, reason="the configuration leaves it in float")
 
 
-def automatic_requests(program: Program, calibrated: bool) -> dict[str, Request]:
-    """Ask for all that can be had. The passes that choose schemes will narrow it down."""
-    layers = Request(Scheme.STATIC, script(HistogramObserver())) if calibrated else Request(Scheme.DYNAMIC)
-    no_data = Request(Scheme.FLOAT, reason="it needs calibration data")
-    requests = {}
-    for node in program.walk():
-        if node.name and (entry := table.lookup(node)):
-            if entry.is_table:
-                requests[node.name] = Request(Scheme.WEIGHT_ONLY)
-            else:
-                requests[node.name] = layers if calibrated or Scheme.DYNAMIC in entry.schemes else no_data
-    return requests
-
-
 def request_automatically(program: Program, calibrated: bool, rules: Sequence[Rule] = ()) -> None:
     """For ``quantize``: ops that no rule selects are automatic, and a mistaken rule is an error."""
     chosen, complaints = choose_rules(program, rules)
     if complaints:
         raise ConfigError("\n".join(complaints))
-    automatic = automatic_requests(program, calibrated)
+    automatic = _automatic(program, calibrated)
     program.requests.update(automatic)
     _request(program, chosen, calibrated, dynamic=False)
     for name, request in automatic.items():
@@ -65,9 +52,13 @@ def choose_rules(program: Program, rules: Sequence[Rule]) -> tuple[dict[Node, Ru
     return chosen, complaints
 
 
+def _automatic(program: Program, calibrated: bool) -> dict[str, Request]:
+    return automatic_requests(program, script(HistogramObserver()) if calibrated else None)
+
+
 def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynamic: bool) -> None:
     named = any(isinstance(rule.use, str) for rule in chosen.values())
-    automatic = automatic_requests(program, calibrated) if named else {}
+    automatic = _automatic(program, calibrated) if named else {}
     qconfigs = {id(rule.use): rule.use for rule in chosen.values() if is_qconfig(rule.use)}
     literal = {key: to_request(qconfig, dynamic) for key, qconfig in qconfigs.items()}
     for node, rule in chosen.items():

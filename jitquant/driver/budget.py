@@ -3,19 +3,18 @@
 import bisect
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch.jit import ScriptModule
 
 from ..passes import Program, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.backend.reference_target import REFERENCE
+from ..passes.choosing.settled import ladder
 from ..passes.errors import BudgetError, ConfigError
-from ..passes.ir import Node
 from ..passes.measure.sensitivity import SWITCH, isolate
 from ..passes.notices import notify
-from ..passes.ops import channel_axes
-from ..passes.quant.request import Origin, Request, Scheme
+from ..passes.quant.request import Request, Scheme
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
 from ..runtime.feeding import spread
@@ -24,7 +23,6 @@ from . import safety_net, stages
 SAMPLES = 64
 _RANKING_SAMPLES = 4
 _MAX_REFINEMENTS = 24
-_REASON = "the accuracy budget needs it"
 
 Metric = Callable[[ScriptModule], float]
 
@@ -68,7 +66,7 @@ def meet_budget(program: Program, budget: Budget, samples: Sequence[Call]) -> No
         return
     ranked = rank_layers(program, samples)
     nodes = program.named_nodes()
-    ladders = {name: _ladder(nodes[name], program.requests[name]) for name in ranked}
+    ladders = {name: ladder(nodes[name], program.requests[name]) for name in ranked}
 
     def first(count: int) -> dict[str, Request]:
         return {name: ladders[name][-1] for name in ranked[:count]}
@@ -102,19 +100,6 @@ def _refine(
                 raised = trial
                 settled.add(name)
     return raised
-
-
-def _ladder(layer: Node, present: Request) -> list[Request]:
-    """A layer's present request, then those of higher precision."""
-    rungs = [(Scheme.DYNAMIC, True), (Scheme.FLOAT16, False), (Scheme.FLOAT, False)]
-    if not channel_axes.is_dynamic_linear(layer):
-        del rungs[:2]
-    elif present.per_row:
-        del rungs[0]
-    if present.bits < 8:
-        rungs.insert(0, (present.scheme, present.per_row))
-    raised = replace(present, weight_format=None, origin=Origin.COMPILER, reason=_REASON)
-    return [present, *(replace(raised, scheme=scheme, per_row=per_row) for scheme, per_row in rungs)]
 
 
 def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:

@@ -101,7 +101,7 @@ def _pinning(plan: Plan) -> list[Rule]:
     rules: list[Rule] = []
     for name, own in plan.decisions.items():
         # A layer that was merged into another shares its scheme.
-        decision = plan.decisions.get(own.reason.partition(" part of ")[2], own)
+        decision = plan.decisions.get(own.merged_into or name, own)
         if decision.weight_bytes:
             use = "dynamic-per-row" if decision.per_row else str(decision.scheme)
             is_narrow = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4

@@ -8,6 +8,9 @@ from .formats import WeightFormat
 from .qparams import QParams
 from .request import Scheme
 
+# Stored plans tell a merged layer by this reason, which ends in the other layer's name.
+MERGED_INTO = "it is computed as a part of "
+
 
 @dataclass
 class Decision:
@@ -43,6 +46,11 @@ class Decision:
     def last(self) -> str:
         """The op whose result is the group's."""
         return self.fused[-1] if self.fused else self.name
+
+    @property
+    def merged_into(self) -> str | None:
+        """The layer that computes this one's result along with its own, if there is one."""
+        return self.reason.removeprefix(MERGED_INTO) if self.reason.startswith(MERGED_INTO) else None
 
 
 @dataclass

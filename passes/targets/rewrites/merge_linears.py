@@ -14,13 +14,14 @@ import torch
 
 from ...analysis import effects
 from ...analysis.aliasing import Aliases
+from ...choosing.settled import merged_into
 from ...ir import Builder, Node, Value, signatures
 from ...ir.data import identity
 from ...ops import kinds, table
 from ...ops.traits import Trait
 from ...program import Program
 from ...quant.evidence import result_key
-from ...quant.request import Origin, Request, Scheme
+from ...quant.request import Request, Scheme
 
 _VIEWS = kinds.aten("view reshape transpose permute")
 
@@ -76,9 +77,6 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
     merged.inherit(first)
     program.evidence.widen(first.name, sum(map(len, weights)))
     program.evidence.observations.pop(result_key(first.name), None)
-    part_of = Request(
-        Scheme.FLOAT, reason=f"it is computed as a part of {first.name}", origin=Origin.COMPILER
-    )
     start = 0
     for node, weight in zip(group, weights, strict=True):
         build = Builder(node)
@@ -87,7 +85,7 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
             part = build.invoke("aten::contiguous", part.output)
         if node is not first:
             part.inherit(node)
-            program.requests[node.name] = part_of
+            program.requests[node.name] = merged_into(merged)
         node.replace_with(part.output)
         start += len(weight)
 

@@ -12,9 +12,9 @@ from torch import nn
 
 import jitquant
 from jitquant import ConfigError, ModelError, extend, passes
-from jitquant.driver import budget
 from jitquant.passes.analysis import effects
 from jitquant.passes.bridge import holders
+from jitquant.passes.choosing import settled
 from jitquant.passes.ir import signatures, types
 from jitquant.passes.ops import table
 from jitquant.passes.quant.limits import pair_bound
@@ -108,7 +108,7 @@ def test_only_layers_of_one_format_are_merged():
 def test_a_budget_first_raises_a_narrow_layer_to_eight_bits():
     program = passes.flatten(torch.jit.script(mlp()))
     layer = next(node for node in program.walk() if node.kind == "aten::linear")
-    ladder = budget._ladder(layer, Request(Scheme.DYNAMIC, per_row=True, weight_format=FOUR_BITS))
+    ladder = settled.ladder(layer, Request(Scheme.DYNAMIC, per_row=True, weight_format=FOUR_BITS))
     assert [str(rung.format_under(rung.scheme)) for rung in ladder] == [
         "4-bit weights in groups of 16",
         "8-bit weights",

@@ -48,3 +48,12 @@ def tagger():
 
 def sentences(count=4):
     return [(torch.randint(50, (1, 6)), torch.ones(1, 6)) for _ in range(count)]
+
+
+class LargeAndSmall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.large, self.small = nn.Conv2d(64, 64, 3, padding=1), nn.Linear(64, 2)
+
+    def forward(self, x):
+        return self.small(self.large(x).mean((2, 3)))

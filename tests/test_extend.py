@@ -203,6 +203,36 @@ def test_a_target_with_its_own_namespace(namespace):
     assert packings == [(8, 8), (8, 8)]
 
 
+def test_an_op_a_composite_and_a_target_together():
+    def softplus(match):
+        build, before, after = match.build, match.inputs[0].qparams, match.output
+        values = F.softplus((torch.arange(256) - before.zero_point) * before.scale)
+        table = (values / after.scale + after.zero_point).round().clamp(0, 255).byte()
+        return build.op("together::look_up", match.x, table)
+
+    extend.register_target(toy_target("together", []))
+    library = torch.library.Library("together", "FRAGMENT")
+    library.define("look_up(Tensor levels, Tensor table) -> Tensor")
+    library.define("swiglu(Tensor gate, Tensor up) -> Tensor")
+    library.impl("look_up", lambda levels, table: table[levels.long()], "CompositeExplicitAutograd")
+    library.impl("swiglu", swiglu, "CompositeExplicitAutograd")
+
+    extend.register_op(extend.Op("softplus", frozenset({"aten::softplus"})))
+    extend.register_kernel("toy", "softplus", extend.Kernel("a lookup", softplus))
+    extend.register_composite(swiglu, SILU * extend.patterns.operand("up"))
+    fused = extend.Kernel(
+        "together::swiglu", lambda match: match.build.op("together::swiglu", *match.node.inputs)
+    )
+    extend.register_kernel("toy", "swiglu", fused, extend.Scheme.FLOAT)
+
+    model, data = nn.Sequential(between_layers(nn.Softplus()), Gated()).eval(), samples(4, 8)
+    result = reload(jitquant.quantize(model, data, target="toy", **EVERY_LAYER))
+    kernels = {op.kind: op.kernel for op in jitquant.explain(result).ops}
+    assert set(kernels.values()) == {"together::gemm", "together::look_up", "together::swiglu"}
+    assert kernels["aten::softplus"] == "together::look_up"
+    assert sqnr(model(data[0]), result(data[0])) > 30
+
+
 SILU = extend.patterns.op("aten::silu", extend.patterns.operand("gate"))
 
 

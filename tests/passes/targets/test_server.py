@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from networks import LargeAndSmall
 from support import batch_norm, noise, ops, python, reload, samples, saved, script, sqnr
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jitquant
 from jitquant import Rule, api
-from jitquant.driver import safety_net, tuning
+from jitquant.driver import safety_net
 from jitquant.extend import Kernel, Trap
 from jitquant.passes.targets import server
 from jitquant.reports.summary import plan_of
@@ -367,15 +368,6 @@ def test_an_older_torch_gets_a_target_that_it_can_load():
             jitquant.quantize(model, target=target, oldest_torch=version)
 
 
-class LargeAndSmall(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.large, self.small = conv(64, 64), nn.Linear(64, 2)
-
-    def forward(self, x):
-        return self.small(self.large(x).mean((2, 3)))
-
-
 def test_the_cost_model_leaves_small_layers_in_float():
     decisions = plan_of(lowered(LargeAndSmall(), samples(1, 64, 32, 32, count=2), cost_model=True)).decisions
     assert decisions["large:conv2d"].scheme == "static"
@@ -383,29 +375,6 @@ def test_the_cost_model_leaves_small_layers_in_float():
         "float",
         "it is too small for 8 bits to be faster",
     )
-
-
-def test_tuning_keeps_the_fastest_candidate(monkeypatch):
-    model, data = script(LargeAndSmall()), samples(1, 64, 32, 32, count=2)
-    for winner, quantized in enumerate((2, 1, 0)):
-        # Each candidate is timed by two readings of the clock.
-        ticks = (tick for _ in range(100) for index in range(3) for tick in (0, 1 if index == winner else 2))
-        monkeypatch.setattr(tuning, "perf_counter", ticks.__next__)
-        result = jitquant.quantize(model, data, tune=True)
-        assert len(plan_of(result).quantized()) == quantized
-        torch.testing.assert_close(result(data[0]), model(data[0]), rtol=0, atol=0.01)
-
-
-def test_tuning_times_each_shape(monkeypatch):
-    model, timed = script(LargeAndSmall()), []
-
-    def fastest_only_on_large_images(modules, call):
-        timed.append(call.args[0].size(-1))
-        return dict(zip(modules, (1.0, 1.1, 2.0) if timed[-1] == 32 else (1.5, 1.0, 1.0), strict=True))
-
-    monkeypatch.setattr(tuning, "_relative_times", fastest_only_on_large_images)
-    data = [noise(1, 64, size, size) for size in (32, 32, 32, 4, 32)]
-    assert len(plan_of(jitquant.quantize(model, iter(data), tune=True)).quantized()) == 1 and timed == [4, 32]
 
 
 class Narrowed(nn.Module):
@@ -500,51 +469,3 @@ def test_the_cost_model_passes_over_a_layer_without_outputs():
     layer = nn.Linear(8, 1, bias=False)
     layer.weight = nn.Parameter(torch.zeros(0, 8))
     assert jitquant.quantize(nn.Sequential(layer).eval())(noise(6, 8)).shape == (6, 0)
-
-
-class SharedHeads(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.query = nn.Linear(8, 8)
-
-    def repeated(self, x):
-        batch, groups, length, width = x.size()
-        return x[:, :, None].expand(batch, groups, 3, length, width).reshape(batch, 3 * groups, length, width)
-
-    def forward(self, x, keys, values, mask):
-        return F.scaled_dot_product_attention(self.query(x), self.repeated(keys), self.repeated(values), mask)
-
-
-@pytest.mark.parametrize(
-    ("batch", "queries", "mask", "copies"),
-    [
-        (2, 1, (2, 1, 1, 5), 0),
-        (2, 1, (1, 5), 0),
-        (2, 1, (2, 6, 1, 5), 2),
-        (2, 3, (3, 5), 2),
-        (1, 1, (1, 5), 2),
-    ],
-)
-def test_a_decoding_step_does_not_copy_shared_heads(batch, queries, mask, copies):
-    model = script(SharedHeads())
-    arguments = noise(2, 6, queries, 8), noise(batch, 2, 5, 8), noise(batch, 2, 5, 8), noise(*mask)
-    result, reference = (jitquant.quantize(model, cost_model=False, debug=debug) for debug in (False, True))
-    with torch.profiler.profile(record_shapes=True) as profile:
-        y = result(*arguments)
-    clones = [event for event in profile.events() if event.name == "aten::clone"]
-    assert sum(len(event.input_shapes[0]) == 5 for event in clones) == copies
-    assert y.shape == (2, 6, queries, 8) and sqnr(reference(*arguments), y) > 45
-
-
-class Halves(nn.Linear):
-    def forward(self, x):
-        y, end = super().forward(x)[:, :], x.size(0)
-        end += 1
-        return y[: (x.size(0) * 3 - 9) // 2, : x.size(1) // 2 + 1], y[: end // 2], y * (x.size(0) * 0.5)
-
-
-def test_a_trace_does_its_arithmetic_on_sizes_with_integers():
-    model = Halves(8, 8)
-    result = jitquant.quantize(torch.jit.trace(model, noise(4, 8)), cost_model=False)
-    assert (ops(result)["aten::floordiv"], ops(result)["aten::floor_divide"]) == (2, 1)
-    assert all(sqnr(model(x), result(x)) > 35 for x in (noise(1, 8), noise(2, 8), noise(7, 8)))

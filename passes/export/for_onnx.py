@@ -49,7 +49,8 @@ def specialize(program: Program, trial: Trial) -> None:
 def _fold_special_cases(program: Program, answers: Mapping[Node, int]) -> bool:
     changed = False
     # A list, so that each round visits every node.
-    while any([_specialize(node) for node in program.walk()]) or _settle_queries(program, answers):
+    # Counting visits every node, where any() would stop at the first that changes.
+    while sum(map(_specialize, program.walk())) or _settle_queries(program, answers):
         fold_constants(program)
         changed = True
     return changed

@@ -5,7 +5,10 @@ from ..program import Program
 
 def remove_dead_code(program: Program) -> bool:
     """Erase nodes whose results nobody uses and that have no effects."""
-    return any([_sweep(method.body) for method in program.methods.values()])
+    changed = False
+    for method in program.methods.values():
+        changed |= _sweep(method.body)
+    return changed
 
 
 def _sweep(block: Block) -> bool:
@@ -17,7 +20,8 @@ def _sweep(block: Block) -> bool:
             node.erase()
             changed = True
         else:
-            changed |= any([_sweep(inner) for inner in node.blocks])
+            for inner in node.blocks:
+                changed |= _sweep(inner)
     return changed
 
 

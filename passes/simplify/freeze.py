@@ -69,7 +69,8 @@ class _Folder:
                 self.take_branch(node, node.blocks[0 if taken else 1])
                 changed = True
                 continue
-            changed |= any([self.block(inner) for inner in node.blocks])
+            for inner in node.blocks:
+                changed |= self.block(inner)
             changed |= self.read_attribute(node) or self.evaluate(node) or self.peephole.visit(node)
         return changed
 

@@ -41,7 +41,8 @@ def open_attention(program: Program) -> bool:
             continue
         for region in filter(None, regions):
             region.make_dense()
-        changed |= any([_close_fast_path(node) or _spell_out(node) for node in fused])
+        for node in fused:
+            changed |= _close_fast_path(node) or _spell_out(node)
     return changed
 
 

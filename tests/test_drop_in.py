@@ -1,4 +1,4 @@
-"""The drop-in functions as functions. tests/targets covers the ops that they emit."""
+"""The drop-in functions as functions. tests/passes/targets covers the ops that they emit."""
 
 import inspect
 

@@ -18,7 +18,7 @@ from ..passes.program.runner import build
 from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call, last_line, needs
-from ..runtime.closeness import _REPORT, Finding, changed_dtype, findings
+from ..runtime.closeness import PLEASE_REPORT, Finding, changed_dtype, findings
 
 SAMPLES = 8
 _FINDINGS_SHOWN = 3
@@ -37,7 +37,7 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
         actual = _outputs_after_saving(result, planned, samples)
         expected = outputs(float_copy(original, planned), samples)
         if changed := changed_dtype(samples, expected, actual):
-            raise VerificationError(f"An output changed from {changed[0]} to {changed[1]}. {_REPORT}")
+            raise VerificationError(f"An output changed from {changed[0]} to {changed[1]}. {PLEASE_REPORT}")
         if not findings(samples, expected, actual):
             return
         redrawn = outputs(float_copy(original, planned), samples, seed=1)
@@ -47,12 +47,12 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
         if broken := [f for f in findings(samples, expected, unrounded, redrawn) if f.is_beyond_rounding]:
             raise VerificationError(
                 f"The model is wrong ({_listed(broken)}) before any op is quantized: "
-                f"a rewrite of the float graph broke it. {_REPORT}"
+                f"a rewrite of the float graph broke it. {PLEASE_REPORT}"
             )
         if faults := kernel_faults(planned, samples):
             raise VerificationError(
                 f"The quantized model is wrong ({_listed(poor)}). The first op to diverge from the "
-                f"reference graph is {faults[0]}. {_REPORT} Leaving that op in float avoids it."
+                f"reference graph is {faults[0]}. {PLEASE_REPORT} Leaving that op in float avoids it."
             )
     notify(
         f"The quantized model's outputs are far from the float model's ({_listed(poor)}). "
@@ -80,7 +80,7 @@ def _outputs_after_saving(result: ScriptModule, planned: Program, samples: Seque
     except Exception as error:
         culprit = next(iter(kernel_faults(planned, samples)), "an op between the quantized ones")
         raise VerificationError(
-            f"The quantized model raises at {culprit}: {last_line(error)}. {_REPORT}"
+            f"The quantized model raises at {culprit}: {last_line(error)}. {PLEASE_REPORT}"
         ) from error
 
 

@@ -24,7 +24,7 @@ _FLOAT_ROUNDING = 1e-10
 # An output's value in the two models. The second is None if it is missing or has another shape.
 _Pair = tuple[Tensor, Tensor | None]
 
-_REPORT = "This is a fault in jitquant or in torch's kernel; please report it."
+PLEASE_REPORT = "This is a fault in jitquant or in torch's kernel; please report it."
 
 
 class Finding(NamedTuple):
@@ -134,7 +134,9 @@ def output_error(expected: Any, actual: Any) -> Noise:
 def _pairs(expected: Any, actual: Any) -> Iterator[_Pair]:
     if isinstance(expected, torch.Tensor):
         if isinstance(actual, torch.Tensor) and actual.dtype != expected.dtype:
-            raise VerificationError(f"An output changed from {expected.dtype} to {actual.dtype}. {_REPORT}")
+            raise VerificationError(
+                f"An output changed from {expected.dtype} to {actual.dtype}. {PLEASE_REPORT}"
+            )
         if expected.is_floating_point() and not expected.is_nested:
             is_alike = isinstance(actual, torch.Tensor) and actual.shape == expected.shape
             yield expected.detach(), actual.detach() if is_alike else None

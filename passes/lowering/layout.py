@@ -12,7 +12,7 @@ from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..ir import Block, Builder, Constant, Node, Role, Value, constant, signatures
-from ..ir.types import CHANNELS_LAST
+from ..ir.types import CHANNELS_LAST, CONTIGUOUS
 from ..ops import kinds, table
 from ..ops.entry import results
 from ..ops.traits import Trait
@@ -23,7 +23,6 @@ _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
 
 # TorchScript spells a memory format as an integer.
-CONTIGUOUS = 0
 
 
 def preserve_layout(program: Program) -> bool:

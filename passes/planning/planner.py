@@ -1,7 +1,7 @@
 """Decides, op by op in program order, what is quantized and how.
 
-The planner runs twice. Before calibration it is hopeful, and its plan says what to observe. After
-calibration it has the evidence and the target's traps, and its plan is final.
+Before calibration the planner is hopeful, and its plan says what to observe. After calibration it has
+the evidence and the target's traps. The cost model then asks it for a trial plan, before the final one.
 """
 
 from collections.abc import Iterator, Sequence

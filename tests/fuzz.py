@@ -49,8 +49,15 @@ def problems_of(seed):
 
 
 def run_in_float(seed):
+    """A problem if TorchScript runs the float program otherwise than Python does."""
     trial = Trial.of(seed)
-    play(trial.scripted(), trial.calls())
+    expected, refusals = play(trial.eager(), trial.calls())
+    for is_optimized in (False, True):
+        actual, raised = play(trial.scripted(), trial.calls(), is_optimized)
+        if raised.keys() != refusals.keys():
+            return ["it raises on other calls"]
+        if not all(torch.allclose(y, actual[name], 1e-2, 1e-2, True) for name, y in expected.items()):
+            return ["it gives other values"]
     return []
 
 
@@ -86,7 +93,7 @@ def main():
     for seed in range(options.seed, options.seed + options.count):
         problems = isolated(partial(problems_of, seed))
         if problems and isolated(partial(run_in_float, seed)):
-            print(f"# seed {seed} is passed over, as torch crashes on the float program\n", flush=True)
+            print(f"# seed {seed} is passed over, as torch gets the float program wrong\n", flush=True)
         elif problems:
             failed.append(seed)
             trial = Trial.of(seed)

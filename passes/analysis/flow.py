@@ -98,14 +98,27 @@ def _edges(node: Node) -> Iterator[Edge]:
             yield from (Edge(source, node, base) for base in bases(target) for source in others)
 
 
-def bases(value: Value) -> Iterator[Value]:
+def bases(value: Value) -> set[Value]:
     """The value, and the tensors and containers that it may be a view or an item of."""
-    while types.is_mutable(value.type):
-        yield value
-        node = value.node
-        if not node.inputs or node.blocks or effects.returns_fresh_tensors(node):
-            return
-        value = node.inputs[0]
+    return {base for base in _closure([value], _taken_from) if types.is_mutable(base.type)}
+
+
+def _taken_from(value: Value) -> list[Value]:
+    node = value.node
+    if not types.is_mutable(value.type):
+        return []
+    if node.kind == "prim::If":
+        return [block.results[node.outputs.index(value)] for block in node.blocks]
+    if node.kind == "prim::Loop":
+        return _carried(node, node.outputs.index(value))
+    if node.kind == "prim::Param" and node.block.owner is not None:
+        return _carried(node.block.owner, node.outputs.index(value) - 1)
+    return [] if effects.returns_fresh_tensors(node) else list(node.inputs[:1])
+
+
+def _carried(loop: Node, index: int) -> list[Value]:
+    """What a loop's variable starts as, and what each turn leaves in it."""
+    return [loop.inputs[2 + index], loop.blocks[0].results[1 + index]]
 
 
 def _through_state(nodes: list[Node]) -> Iterator[Edge]:

@@ -143,11 +143,11 @@ def _is_sound(y):
     return y.numel() and y.isfinite().all()
 
 
-def play(model, calls):
+def play(model, calls, is_optimized=False):
     """By call, each result and the argument afterwards; and the message of each call that raises."""
     tensors, refusals = {}, {}
     # Torch's optimizer can miss a write through an alias.
-    with torch.jit.optimized_execution(False):
+    with torch.jit.optimized_execution(is_optimized):
         for index, (given, flags, flag) in enumerate(calls):
             x = given.clone()
             try:

@@ -90,6 +90,16 @@ class InPlace(Residual):
         return [y]
 
 
+class ThroughAView(Residual):
+    def forward(self, x):
+        y = x.sin()
+        view = y.flatten().view(y.size()) if x.size(0) > 1 else x.cos()
+        for _ in range(x.size(0) // 2):
+            view = view.t().t()
+        view.add_(self.net(x))
+        return y
+
+
 class Containers(Residual):
     def forward(self, x: dict[str, list[Tensor]]):
         total = x["rest"][0].sin()
@@ -126,7 +136,7 @@ def assert_backward_raises(result, call=lambda model, x: model(x)):
             loss.backward()
 
 
-@pytest.mark.parametrize("kind", [Residual, Outputs, InPlace])
+@pytest.mark.parametrize("kind", [Residual, Outputs, InPlace, ThroughAView])
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_partial_gradient_is_an_error(kind, route):
     assert_backward_raises(reload(ROUTES[route](script(kind()), samples(4, 16))))

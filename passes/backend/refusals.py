@@ -4,6 +4,8 @@ Such a kernel may give an answer, read past its input, or spoil its packed weigh
 Each check is meant for ``Builder.inline``, and reads only sizes unless it says otherwise.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -29,18 +31,35 @@ def require_sizes(build: Builder, x: Value, least: list[int]) -> None:
 
 def require_float32(build: Builder, x: Value) -> None:
     """Raise on another dtype, which arithmetic would promote, unless the caller has no say in it."""
+    if not all(map(_settles_dtype, _origins(x))):
+        build.inline(check_dtype, x, torch.float32)
+
+
+def guard_smoothing(product: Node) -> None:
+    """Raise on input that a smoothing multiply would promote or broadcast, unless a layer has seen it."""
+    x, factors = product.inputs[0], constant(product.inputs[1])
+    if not any(map(_is_layer, _origins(x))):
+        build = Builder(product)
+        build.inline(check_dtype, x, factors.dtype)
+        build.inline(check_features, x, -1, len(factors))
+
+
+def _origins(x: Value) -> Iterator[Node]:
+    """The nearest nodes before a value that settle its dtype, or that cannot be seen through."""
     pending, seen = [x], {x}
     while pending:
-        node = (value := pending.pop()).node
-        if isinstance(value, Constant) or _settles_dtype(node):
+        value = pending.pop()
+        if isinstance(value, Constant):
             continue
-        if node.kind == "prim::If":
+        node, sources = value.node, list[Value]()
+        if _settles_dtype(node):
+            yield node
+        elif node.kind == "prim::If":
             sources = [block.results[node.outputs.index(value)] for block in node.blocks]
         elif node.signature is not None or node.kind.endswith(("Construct", "Unpack")):
             sources = [source for source in node.inputs if types.is_mutable(source.type)]
         else:
-            build.inline(check_dtype, x, torch.float32)
-            return
+            yield node
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
 
@@ -48,10 +67,16 @@ def require_float32(build: Builder, x: Value) -> None:
 def _settles_dtype(node: Node) -> bool:
     if node.signature is None:
         return False
-    is_kernel = not node.kind.startswith(("aten::", "prim::"))
-    is_cast = node.kind == "aten::dequantize" or (node.kind, node.overload) == ("aten::to", "dtype")
-    has_weight = node.has_arg("weight") and isinstance(constant(node.arg("weight")), Tensor)
-    return is_kernel or is_cast or has_weight or node.kind == "aten::size"
+    is_cast = (node.kind, node.overload) == ("aten::to", "dtype")
+    return is_cast or _is_layer(node) or node.kind == "aten::size"
+
+
+def _is_layer(node: Node) -> bool:
+    """Whether the op is a target's kernel, dequantizes what one gave, or has a constant weight."""
+    if node.signature is None:
+        return False
+    is_kernel = node.kind == "aten::dequantize" or not node.kind.startswith(("aten::", "prim::"))
+    return is_kernel or (node.has_arg("weight") and isinstance(constant(node.arg("weight")), Tensor))
 
 
 def check_length(x: Tensor, axis: int, least: int) -> None:

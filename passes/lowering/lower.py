@@ -13,6 +13,7 @@ from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.features import prove_features
 from ..analysis.tensors import TensorFacts
+from ..backend import refusals
 from ..backend.match import Batches, Match, Operand
 from ..backend.packing import Packer, using_engine
 from ..backend.target import Conversion
@@ -44,6 +45,8 @@ def emit_kernels(program: Program) -> bool:
             lowering.replace(decision)
         for decision in program.plan.with_float_kernels():
             lowering.replace_float(decision)
+        for product in [node for node in program.walk() if node.role is Role.SMOOTHING]:
+            refusals.guard_smoothing(product)
         composite_table.write_out(program.walk())
         _measure_quantized_tensors(program)
         remove_dead_code(program)

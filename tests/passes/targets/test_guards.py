@@ -179,3 +179,12 @@ def test_nearest_resizing_picks_what_it_did_in_the_float_layout(target):
     resized = "torch._C._nn.upsample_nearest3d(y, None, [2.1, 2.1, 2.1])"
     model, x = after_a_convolution(f"{resized}.mean(1)", 3), noise(2, 8, 4, 4, 4)
     assert sqnr(model(x), quantized(model, [x], target)(x)) > 20
+
+
+@pytest.mark.parametrize("target", ["auto", "portable"])
+def test_smoothing_neither_broadcasts_nor_promotes_a_bad_input(target):
+    model, gains = nn.Linear(32, 32), torch.logspace(-1, 1, 32)
+    data = [x * gains for x in samples(4, 32)]
+    result, x = quantized(model, data, target, "dynamic"), data[0]
+    assert any(name.endswith("/smooth") for name in plan_of(result).decisions)
+    assert_refuses(model, result, x, x[:, :1], x.sum(), x.long(), x.half())

@@ -72,6 +72,8 @@ def _degree(node: Node, degrees: dict[Value, float]) -> float:
     entry = table.describe_functional(node)
     if kind in _SIZES or entry.has(Trait.GIVES_POSITIONS) or _is_cut_from_a_grid(node, degrees):
         return 1.0
+    if kind in kinds.aten("remainder fmod"):
+        return min(inputs)
     if entry.has(Trait.BOUNDED) or not inputs or _is_clamped(node):
         return 0.0
     if kind == "aten::cumsum" or _sums_an_image(node):

@@ -16,6 +16,8 @@ from .findings import Findings, is_layer, only_moves
 # Values that are at most this many times the least of them stay several steps away from zero.
 _SAFE_SPREAD = 32.0
 _TINY_FLOOR = 0.01
+# Each element of their results is one of their operands', or a sum of products of those.
+_PICKS_OR_CONTRACTS = kinds.aten("amax amin max min minimum where einsum")
 
 
 @dataclass(frozen=True)
@@ -104,17 +106,21 @@ def _keeps_small(edge: Edge) -> bool:
 def layers_before(pole: Pole, flow: Flow) -> list[Node]:
     """The layers whose noise a steep pole magnifies.
 
-    A log is followed back through sums and filter banks, as that is how a spectrum is made. A division
-    by a sum is a norm, which is no smaller than what it divides.
+    A log is followed back through sums, picks and filter banks, as that is how a spectrum is made.
+    A division by a sum is a norm, which is no smaller than what it divides.
     """
 
     def passes(edge: Edge) -> bool:
-        if _keeps_small(edge):
-            return True
-        return _is_log(pole.node) and (table.has(edge.node, Trait.SUMS) or _is_filter_bank(edge.node))
+        return _keeps_small(edge) or (_is_log(pole.node) and _makes_a_spectrum(edge.node))
 
     values = flow.before([pole.operand], passes) if pole.steep else set()
     return [value.node for value in values if is_layer(value.node)]
+
+
+def _makes_a_spectrum(node: Node) -> bool:
+    if table.has(node, Trait.SUMS) or node.kind in _PICKS_OR_CONTRACTS:
+        return True
+    return table.describe_functional(node).has(Trait.GATHERS) or _is_filter_bank(node)
 
 
 def _is_filter_bank(node: Node) -> bool:

@@ -37,7 +37,7 @@ ENTRIES = (
     _entry("sub", ARITHMETIC, arithmetic),
     _entry("div", ARITHMETIC | Trait.KEEPS_UNEVEN_CHANNELS, arithmetic),
     _entry("rsub neg abs pow square sqrt hypot maximum complex", Trait.KEEPS_SMALL),
-    _entry("sin cos erf sign atan atan2 remainder fmod one_hot isin", Trait.BOUNDED),
+    _entry("sin cos erf sign atan atan2 one_hot isin", Trait.BOUNDED),
     _entry("log log2 log10", Trait.LOGARITHM | Trait.BOUNDED),
     _entry("log1p logit special_logit atanh", Trait.LOGARITHM),
     _entry("eq ne lt le gt ge logical_not", Trait.BOUNDED | Trait.HAS_NO_SLOPE),

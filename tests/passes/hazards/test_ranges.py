@@ -92,6 +92,7 @@ COORDINATES = {
     "linspace": lambda x: torch.linspace(0, x.size(3), x.size(3)),
     "strided": lambda x: (columns(x) + 0.5) / 4,
     "cut from a grid": lambda x: torch.arange(100.0)[: x.size(3)],
+    "remainder": lambda x: (torch.arange(2 * x.size(3)) % x.size(3))[: x.size(3)].float(),
     "argmax": lambda x: x.argmax(3, keepdim=True)[:, :1].float(),
 }
 
@@ -208,6 +209,25 @@ def test_a_spectrum_survives_its_log(target):
     result = quantized(model, data, target)
     assert sqnr(model(data[0])[0], result(data[0])[0]) > 60
     assert "head:conv1d" in schemes(result)
+
+
+POWERS = {
+    "einsum": lambda y: torch.einsum("ncf,ncf->nf", y, y),
+    "amax": lambda y: y.abs().amax(1),
+    "max": lambda y: torch.max(y.square().sum(1), torch.tensor(1e-9)),
+    "where": lambda y: torch.where(y.abs() > 1e-9, y.abs(), 1e-9),
+    "masked_fill": lambda y: y.abs().masked_fill(y == 0, 1e-9),
+}
+
+
+@pytest.mark.parametrize("name", POWERS)
+def test_a_spectrum_survives_other_ways_to_its_log(name):
+    model = Net(lambda m, x: POWERS[name](m.spectrum(x).unflatten(1, (2, 33))).log())
+    model.spectrum = nn.Linear(64, 66, bias=False)
+    model.spectrum.weight.data = Spectrum().basis[:, 0]
+    time = torch.arange(1024.0).view(16, 64)
+    data = [(time * pitch / 20).sin() + 1e-3 * noise(16, 64) for pitch in range(4, 12)]
+    assert sqnr(model(data[0]), quantized(model, data, "portable")(data[0])) > 60
 
 
 @pytest.mark.parametrize("after", [lambda y: F.normalize(y, dim=1), lambda y: (y.relu() + 1).log()])

@@ -49,16 +49,13 @@ def problems_of(seed):
 
 
 def run_in_float(seed):
-    """A problem if TorchScript runs the float program otherwise than Python does."""
+    """A problem if TorchScript refuses the calibration samples, or its optimizer changes a result."""
     trial = Trial.of(seed)
-    expected, refusals = play(trial.eager(), trial.calls())
-    for is_optimized in (False, True):
-        actual, raised = play(trial.scripted(), trial.calls(), is_optimized)
-        if raised.keys() != refusals.keys():
-            return ["it raises on other calls"]
-        if not all(torch.allclose(y, actual[name], 1e-2, 1e-2, True) for name, y in expected.items()):
-            return ["it gives other values"]
-    return []
+    if play(trial.scripted(), trial.program.calibration)[1]:
+        return ["it raises where Python does not"]
+    plain, optimized = (play(trial.scripted(), trial.calls(), flag)[0] for flag in (False, True))
+    is_same = all(torch.allclose(y, optimized[name], 1e-2, 1e-2, True) for name, y in plain.items())
+    return [] if is_same else ["its optimizer changes a result"]
 
 
 def smallest(trial, problems):

@@ -10,6 +10,7 @@ import torch
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
+from ..analysis.flow import bases
 from ..analysis.tensors import TensorFacts
 from ..ir import Block, Builder, Constant, Node, Role, Value, constant, signatures
 from ..ir.types import CHANNELS_LAST, CONTIGUOUS
@@ -21,8 +22,6 @@ from ..quant.request import Scheme
 
 _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
-
-# TorchScript spells a memory format as an integer.
 
 
 def preserve_layout(program: Program) -> bool:
@@ -161,9 +160,18 @@ def _picks_by_layout(node: Node) -> bool:
     """On channels-last memory, nearest resizing by 1.1 or 2.1 picks as if by 1 or 2 where the sizes agree."""
     if node.kind not in _NEAREST:
         return False
-    settings = [constant(value, None) for value in node.inputs[2:]]
-    factors = [factor for data in settings if data for factor in (data if isinstance(data, list) else [data])]
+    factors = [factor for value in node.inputs[2:] for factor in _known_factors(value)]
     return any(1 < factor < 1.5 or 2 < factor < 2.5 for factor in factors)
+
+
+def _known_factors(value: Value) -> list[float]:
+    """The constants in a factor or a list of them, which a script fills in a loop if the rank is open."""
+    factors = []
+    for base in {value, *bases(value)}:
+        appended = [user.inputs[1] for user in base.users if user.kind == "aten::append"]
+        for data in (constant(item, None) for item in (base, *appended)):
+            factors += data if isinstance(data, list) else [data]
+    return [factor for factor in factors if isinstance(factor, float)]
 
 
 def _layout_inputs(value: Value) -> list[Value]:

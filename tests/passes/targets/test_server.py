@@ -377,6 +377,16 @@ def test_the_cost_model_leaves_small_layers_in_float():
     )
 
 
+class Stretched(nn.Conv3d):
+    def forward(self, x):
+        return F.interpolate(F.conv3d(x, self.weight).relu(), scale_factor=2.1).sum(0)
+
+
+def test_nearest_resizing_of_an_open_rank_picks_as_in_float():
+    model, data = script(Stretched(4, 4, 1)), samples(1, 4, 5, 5, 5)
+    assert sqnr(model(data[0]), lowered(model, data)(data[0])) > 30
+
+
 class Narrowed(nn.Module):
     """What reaches the concatenation has a far smaller range than what ``loud`` gives."""
 

@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from jitquant.custom import mappings
 from jitquant.passes.backend.packing import using_engine
+from jitquant.passes.bridge import build
 from jitquant.passes.ir import namespaces
 from jitquant.passes.ops import composite_table, table
 from jitquant.passes.program import runner
@@ -22,6 +23,12 @@ torch.set_num_threads(1)
 def pytest_collectstart():
     """Some tests' parameters are modules, whose weights are drawn when the file is imported."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def built_extension():
+    """Its first use says so on stderr, which would fail whichever test reads that."""
+    build.load()
 
 
 @pytest.fixture(autouse=True)

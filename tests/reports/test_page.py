@@ -8,7 +8,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from support import samples
+from support import EVERY_LAYER, samples
 from torch import nn
 
 import jitquant
@@ -35,7 +35,7 @@ def case(tmp_path_factory):
     layers = OrderedDict({"a": nn.Linear(16, 16), ODD_NAME: nn.Linear(16, 16), "b": nn.Linear(16, 4)})
     inputs = samples(4, 16)
     model = torch.jit.script(nn.Sequential(OrderedDict(**layers, scores=nn.Softmax(1))).eval())
-    comparison = compare(model, jitquant.quantize(model, inputs, target="portable", cost_model=False), inputs)
+    comparison = compare(model, jitquant.quantize(model, inputs, target="portable", **EVERY_LAYER), inputs)
     path = tmp_path_factory.mktemp("page") / "report.html"
     comparison.save_report(path, title="<b>&")
     return model, inputs, comparison, path

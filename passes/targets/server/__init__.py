@@ -12,7 +12,7 @@ from ...backend.target import Target
 from ...errors import ConfigError
 from ...ir import signatures
 from ...quant.request import Scheme
-from ..engines import engine_target
+from ..engines import embeddings, engine_target
 from ..engines.slow_paths import onednn_slow_path
 from ..rewrites.group_heads import group_heads
 from ..rewrites.merge_linears import merge_linears
@@ -24,7 +24,7 @@ from . import convolution, levels, linear, matmul, movement, onednn, residuals
 OLDEST_TORCH = (2, 7)
 NAMESPACES = ("onednn",)
 
-_BORROWED = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
+_BORROWED = ("recurrent", "recurrent_cell")
 
 
 def is_available() -> bool:
@@ -42,6 +42,8 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         for (name, scheme), kernel in portable.kernels.items()
         if name in _BORROWED and (runtime.quantized_dtypes or scheme is not Scheme.DYNAMIC)
     }
+    # On x86 these are fbgemm's under any engine, and check their own indices.
+    borrowed |= embeddings.kernels(frozenset({"fbgemm"}))
     halves = {key: kernel for key, kernel in fbgemm.kernels.items() if key[1] is Scheme.FLOAT16}
     per_tensor = portable.kernels["linear", Scheme.DYNAMIC] if runtime.quantized_dtypes else None
     kernel, oldest = (onednn.SINCE_2_8, (2, 8)) if runtime.has((2, 8)) else (onednn.SINCE_2_7, OLDEST_TORCH)

@@ -387,6 +387,14 @@ def test_nearest_resizing_of_an_open_rank_picks_as_in_float():
     assert sqnr(model(data[0]), lowered(model, data)(data[0])) > 30
 
 
+def test_an_embedding_leaves_the_check_of_its_indices_to_the_kernel():
+    result = jitquant.quantize(nn.Embedding(10, 8), target="server")
+    assert not ops(result)["aten::max"]
+    for index in (-1, 10):
+        with pytest.raises((RuntimeError, IndexError)):
+            result(torch.tensor([index]))
+
+
 class Narrowed(nn.Module):
     """What reaches the concatenation has a far smaller range than what ``loud`` gives."""
 

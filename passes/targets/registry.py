@@ -14,7 +14,7 @@ from ..errors import ConfigError
 from ..ir import namespaces
 from ..program import custom_calls
 from ..quant.request import Scheme
-from . import server
+from . import server, turbo
 from .engines import ENGINES, engine_target
 
 
@@ -29,11 +29,12 @@ def _for_engine(name: str) -> Callable[[Runtime], Target]:
 _FACTORIES: dict[str, Callable[[Runtime], Target]] = {
     **{name: _for_engine(name) for name in ("portable", *ENGINES)},
     "server": server.server_target,
+    "turbo": turbo.turbo_target,
     "reference": _always(REFERENCE),
 }
 _AMENDMENTS: dict[str, list[tuple[tuple[str, Scheme], Callable[[Any], Kernel]]]] = {}
 
-namespaces.declare(server.NAMESPACES)
+namespaces.declare((*server.NAMESPACES, *turbo.NAMESPACES))
 
 
 def names() -> list[str]:
@@ -70,7 +71,7 @@ def _check(target: Target, runtime: Runtime) -> None:
     if target.quantized_dtypes and not runtime.quantized_dtypes:
         raise ConfigError(
             f"The {target.name} target is built on torch's quantized dtypes. Only the server target, "
-            "or one of your own, can do with quantized_dtypes=False."
+            "turbo, or one of your own, can do with quantized_dtypes=False."
         )
     if not runtime.has(target.oldest_torch):
         raise ConfigError(

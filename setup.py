@@ -1,36 +1,59 @@
-"""Lays out the packages, and builds the C++ extension if torch is there to build it against."""
+"""Lays out the packages, and builds the C++ code if torch is there to build it against."""
 
+import functools
+import importlib
 import importlib.util
-import runpy
+import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
-HAS_TORCH = importlib.util.find_spec("torch") is not None
+CAN_IMPORT_TORCH = importlib.util.find_spec("torch") is not None
+
+# The builders are in passes/bridge, which can be imported without the rest.
+sys.path.append(str(ROOT / "passes"))
+toolchain = importlib.import_module("bridge.toolchain")
 
 
-class BuildWithExtension(build_py):
+@functools.cache
+def torch_home() -> Path | None:
+    """Torch's folder. An isolated build hides it by environment variables, which ``-E`` ignores."""
+    code = "import importlib.util; print(importlib.util.find_spec('torch').origin)"
+    command = [sys.executable, *([] if CAN_IMPORT_TORCH else ["-E"]), "-c", code]
+    found = subprocess.run(command, capture_output=True, text=True, check=False)
+    return None if found.returncode else Path(found.stdout.strip()).parent
+
+
+def attempt(title: str, build: Callable[[], None]) -> None:
+    try:
+        build()
+    except toolchain.BuildError as error:
+        print(f"jitquant: {title} could not be built, because {error}", file=sys.stderr)
+
+
+class BuildWithBinaries(build_py):
     def run(self) -> None:
         super().run()
         if self.editable_mode:
             return
-        bridge = Path(self.build_lib, "jitquant", "passes", "bridge")
-        # The sources ship too, for a first use with another torch than this one.
+        bridge = Path(self.build_lib, "jitquant", "passes", "bridge").resolve()
+        # The sources ship too: they name each binary, and a first use builds what is missing.
         self.copy_tree(str(ROOT / "csrc"), str(bridge / "csrc"))
-        if HAS_TORCH:
-            extension = runpy.run_path(str(ROOT / "passes" / "bridge" / "build.py"))
-            try:
-                extension["build"](bridge.resolve() / extension["file_name"]())
-            except extension["BuildError"] as error:
-                print(f"jitquant: the C++ rewrites were not built, because {error}", file=sys.stderr)
+        if torch_home():
+            kernels = importlib.import_module("bridge.kernel_build")
+            attempt("the kernel library", lambda: kernels.build(bridge / kernels.file_name(), torch_home()))
+        if CAN_IMPORT_TORCH:
+            rewrites = importlib.import_module("bridge.build")
+            attempt("the C++ rewrites", lambda: rewrites.build(bridge / rewrites.file_name()))
 
 
 class MaybeBinary(Distribution):
     def has_ext_modules(self) -> bool:
-        return HAS_TORCH
+        return torch_home() is not None
 
 
 setup(
@@ -42,6 +65,6 @@ setup(
     ],
     package_dir={"jitquant.passes": "passes"},
     package_data={"jitquant": ["py.typed", "**/*.html"]},
-    cmdclass={"build_py": BuildWithExtension},
+    cmdclass={"build_py": BuildWithBinaries},
     distclass=MaybeBinary,
 )

@@ -1,7 +1,7 @@
 """Turns a TorchScript model into a smaller, faster int8 TorchScript model."""
 
 from . import extend
-from .api import calibrate, prepare, quantize
+from .api import calibrate, load, prepare, quantize
 from .config import Rule, load_recipe, save_recipe
 from .custom import register_observed_custom_module_mapping, register_quantized_custom_module_mapping
 from .data import ImageFormat, read_samples
@@ -31,6 +31,7 @@ from .observers import (
     RecordingObserver,
 )
 from .on_device import quantize_ondevice_dynamic_jit
+from .passes.backend import turbo_library as _turbo_library
 from .passes.errors import (
     BudgetError,
     CalibrationError,
@@ -70,6 +71,8 @@ from .qconfig import (
 from .reports import Comparison, Explanation, compare, explain
 
 __version__ = "0.1.0"
+
+_turbo_library.load_if_built()
 
 __all__ = [
     "BudgetError",
@@ -122,6 +125,7 @@ __all__ = [
     "fuse_conv_bn_jit",
     "get_default_qat_qconfig",
     "get_default_qconfig",
+    "load",
     "load_recipe",
     "merge_calibration",
     "per_channel_dynamic_qconfig",

@@ -18,11 +18,11 @@ import torch
 from .. import __version__
 from ..passes.errors import BudgetError, JitquantError, PassError, VerificationError
 from ..reports.text import as_json
-from . import bench, compare, export, inspect, opt, quantize
+from . import bench, compare, export, inspect, library, opt, quantize
 from .option_types import positive
 from .outcome import EXIT_CODES, Exit, Outcome
 
-_COMMANDS = (quantize, inspect, compare, bench, export, opt)
+_COMMANDS = (quantize, inspect, compare, bench, export, opt, library)
 # Windows reports a closed pipe as an invalid argument.
 _READER_HAS_LEFT = (errno.EPIPE, errno.EINVAL)
 

@@ -1,0 +1,89 @@
+"""Compiles the turbo target's kernel library.
+
+It uses only LibTorch's stable ABI, so one build serves every version of torch. ``setup.py`` runs this too,
+where torch's files can be found but not imported.
+"""
+
+import os
+import platform
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import toolchain
+
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-I."]
+
+# Each table rises: of an inline function the linker keeps the first copy, which every CPU must run.
+X86_SETS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx_vnni": ["-mavx2", "-mfma", "-mavxvnni"],
+    "avx512_vnni": ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+}
+ARM_SETS = {"neon_dot": ["-march=armv8.2-a+dotprod"]}
+_SETS_BY_MACHINE = {"x86_64": X86_SETS, "amd64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}
+
+
+def file_name() -> str:
+    root = toolchain.sources("kernels")
+    files = [path for path in root.rglob("*.[ch]*") if path.suffix in (".h", ".cpp")]
+    settings = f"{sys.platform} {platform.machine()} {FLAGS} {_wanted_sets()}"
+    digest = toolchain.digest(settings, (path for path in files if path.parent != root / "tests"))
+    return f"libjitquant_turbo_{digest}.{'dylib' if sys.platform == 'darwin' else 'so'}"
+
+
+def build(destination: Path, torch_home: Path) -> None:
+    """Compile to ``destination``, which appears whole or not at all, against the torch in that folder."""
+    compiler, root = toolchain.compiler(), toolchain.sources("kernels")
+    print("jitquant: building the kernel library, once", file=sys.stderr)
+    sets = {name: flags for name, flags in _wanted_sets().items() if _can_compile(compiler, name, flags)}
+    absent = [f"-DJITQUANT_WITHOUT_{name.upper()}" for name in _sets_of_machine() if name not in sets]
+    units = [[*absent, f"layers/{path.name}"] for path in sorted(root.glob("layers/*.cpp"))]
+    for path in sorted(root.glob("ops/*.cpp")):
+        units.append(["-isystem", str(torch_home / "include"), f"ops/{path.name}"])
+    for name, flags in {"plain": [], **sets}.items():
+        units.append([f"-DJITQUANT_SET_{name.upper()}", *flags, "compute/kernels.cpp"])
+
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        objects = [Path(scratch, f"{index}.o") for index in range(len(units))]
+
+        def compile_unit(unit: list[str], output: Path) -> None:
+            # Relative names keep the builder's folders out of the binary, and out of ccache's keys.
+            toolchain.run([*compiler, *FLAGS, "-c", *unit, "-o", output], root)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(compile_unit, units, objects))
+        # There is no run path: whoever loads the library has loaded torch, from wherever theirs is.
+        library = Path(scratch, destination.name)
+        toolchain.run(
+            [*compiler, "-shared", *objects, "-o", library, f"-L{torch_home / 'lib'}", "-ltorch_cpu"]
+        )
+        library.replace(destination)
+
+
+def _sets_of_machine() -> dict[str, list[str]]:
+    return _SETS_BY_MACHINE.get(platform.machine().lower(), {})
+
+
+def _wanted_sets() -> dict[str, list[str]]:
+    """Every set of this architecture, unless a developer lists fewer for a quicker build."""
+    sets = _sets_of_machine()
+    names = os.environ.get("JITQUANT_BUILD_SETS", "").replace(",", " ").split() or list(sets)
+    if unknown := set(names) - {"plain", *sets}:
+        raise toolchain.BuildError(
+            f"JITQUANT_BUILD_SETS names {min(unknown)}, which is not one of {', '.join(['plain', *sets])}"
+        )
+    return {name: flags for name, flags in sets.items() if name in names}
+
+
+def _can_compile(compiler: list[str], name: str, flags: list[str]) -> bool:
+    """Whether the compiler knows a set's flags. If not, this says so. A compiler that is broken raises."""
+    nothing = ["-fsyntax-only", "-x", "c++", os.devnull]
+    try:
+        toolchain.run([*compiler, *flags, *nothing])
+    except toolchain.BuildError:
+        toolchain.run([*compiler, *nothing])
+        print(f"jitquant: the compiler is too old for {name}, so slower kernels run there", file=sys.stderr)
+        return False
+    return True

@@ -14,9 +14,11 @@ from ..analysis.aliasing import Aliases
 from ..analysis.features import prove_features
 from ..analysis.tensors import TensorFacts
 from ..backend import refusals
+from ..backend.library import Library
 from ..backend.match import Batches, Match, Operand
 from ..backend.packing import Packer, using_engine
 from ..backend.target import Conversion
+from ..bridge import holders
 from ..errors import ConfigError
 from ..ir import Builder, Node, Role, Value, namespaces
 from ..ops import composite_table, table
@@ -37,8 +39,7 @@ def emit_kernels(program: Program) -> bool:
     if not target.lowers or not (program.plan.quantized() or program.plan.with_float_kernels()):
         return False
     if target.library is not None:
-        target.library.load()
-        program.plan.libraries = {target.library.name: target.library.version}
+        _require(program, target.library)
     with using_engine(target.engine):
         lowering = _Lowering(program)
         for decision in program.plan.quantized():
@@ -54,6 +55,17 @@ def emit_kernels(program: Program) -> bool:
         if target.conversions:
             lowering.convert(*target.conversions)
     return True
+
+
+def _require(program: Program, library: Library) -> None:
+    library.load()
+    program.plan.libraries = {library.name: library.version}
+    if library.version_op is not None:
+        # State is restored in order, so this comes before any pack.
+        path = program.unused_path("_library")
+        check = holders.version_check(library.name, library.version_op, library.version)
+        program.state = {path: check, **program.state}
+        program.carried.add(path)
 
 
 class _Lowering:

@@ -207,6 +207,21 @@ def test_a_result_gets_its_library_in_another_process(tmp_path):
     run_python(LOADS, tmp_path / "m.pt")
 
 
+def test_a_result_checks_its_librarys_version_without_jitquant():
+    installed = [2]
+    versioned = torch.library.Library("versioned", "FRAGMENT")
+    versioned.define("version() -> int")
+    versioned.impl("version", lambda: installed[0], "CompositeExplicitAutograd")
+    library = extend.Library("grouped kernels", grouped_target.register_ops, 2, "versioned::version")
+    result = in_four_bits(mlp(), library=library)
+    installed[0] = 3
+    again = reload(result)
+    installed[0] = 1
+    for model in (result, again):
+        with pytest.raises(torch.jit.Error, match=r"needs version 2 of .* grouped kernels, .* is version 1"):
+            reload(model)
+
+
 READS = """
 import sys, torch
 from jitquant.testing import graph_text

@@ -12,14 +12,14 @@ class Library:
     """``register_ops`` makes the ops known to torch, as ``torch.ops.load_library`` does.
 
     ``version`` goes up when ops are added. A result records it with the name, and never a path, so that
-    a file cannot choose what code is loaded. ``version_op`` names an op that gives the version: a result
-    then checks it whenever it is loaded, with jitquant or without.
+    a file cannot choose what code is loaded. ``version_check`` names an op, ``(int needed) -> int``, that
+    raises if the library is older. A result runs it whenever it is loaded, with jitquant or without.
     """
 
     name: str
     register_ops: Callable[[], object]
     version: int = 1
-    version_op: str | None = None
+    version_check: str | None = None
 
     def load(self) -> None:
         """Register the ops, unless that has been done."""

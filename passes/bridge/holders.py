@@ -27,11 +27,6 @@ _PACK = """def {name}(self, state: {state}) -> None:
 _SAVE = """def __getstate__(self) -> {state}:
         return {arguments}
 """
-_CHECK = """def {name}(self, state: Tuple[int]) -> None:
-        if ops.{op}() < state[0]:
-            raise Error({complaint!r}.format(state[0], ops.{op}()))
-        self.version = state[0]
-"""
 
 
 def prepack(op: str, arguments: Sequence[Any]) -> Any:
@@ -45,11 +40,6 @@ def packed_on_load(op: str, arguments: Sequence[Any], unpack: str | None = None)
     It keeps the arguments in order to save them, unless it has an op to ``unpack`` them with.
     """
     return _restored(_holder_type(op, unpack), arguments)
-
-
-def version_check(library: str, op: str, version: int) -> Slot:
-    """An object that cannot be loaded unless ``op`` gives at least ``version``, in any runtime."""
-    return _restored(_check_type(library, op), [version])
 
 
 def instance_of(cls: type, state: Sequence[Any]) -> Slot:
@@ -87,23 +77,8 @@ def _holder_type(op: str, unpack: str | None) -> Any:
         _SAVE.format(state=state, arguments=arguments),
         pack(name="__setstate__"),
     ]
-    return _compile_sources("Packed", sources)
-
-
-@functools.cache
-def _check_type(library: str, op: str) -> Any:
-    complaint = (
-        f"This model needs version {{}} of the kernel library {library}, and this is version {{}}. "
-        "Upgrade it, or quantize the float model again."
-    )
-    check = functools.partial(_CHECK.format, op=op.replace("::", "."), complaint=complaint)
-    save = _SAVE.format(state="Tuple[int]", arguments="(self.version,)")
-    return _compile_sources("VersionCheck", [check(name="__init__"), save, check(name="__setstate__")])
-
-
-def _compile_sources(name: str, sources: Sequence[str]) -> Any:
     methods = [_C._parse_source_def(source.strip() + "\n") for source in sources]
-    return _compile_class(name, methods, {"ops": torch.ops, "Error": RuntimeError}.get)
+    return _compile_class("Packed", methods, {"ops": torch.ops}.get)
 
 
 @functools.cache

@@ -60,10 +60,10 @@ def emit_kernels(program: Program) -> bool:
 def _require(program: Program, library: Library) -> None:
     library.load()
     program.plan.libraries = {library.name: library.version}
-    if library.version_op is not None:
+    if library.version_check is not None:
         # State is restored in order, so this comes before any pack.
         path = program.unused_path("_library")
-        check = holders.version_check(library.name, library.version_op, library.version)
+        check = holders.packed_on_load(library.version_check, [library.version])
         program.state = {path: check, **program.state}
         program.carried.add(path)
 

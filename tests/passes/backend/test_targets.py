@@ -209,16 +209,21 @@ def test_a_result_gets_its_library_in_another_process(tmp_path):
 
 def test_a_result_checks_its_librarys_version_without_jitquant():
     installed = [2]
+
+    def require(needed):
+        assert needed <= installed[0], f"it needs version {needed}"
+        return needed
+
     versioned = torch.library.Library("versioned", "FRAGMENT")
-    versioned.define("version() -> int")
-    versioned.impl("version", lambda: installed[0], "CompositeExplicitAutograd")
-    library = extend.Library("grouped kernels", grouped_target.register_ops, 2, "versioned::version")
+    versioned.define("require(int needed) -> int")
+    versioned.impl("require", require, "CompositeExplicitAutograd")
+    library = extend.Library("grouped kernels", grouped_target.register_ops, 2, "versioned::require")
     result = in_four_bits(mlp(), library=library)
     installed[0] = 3
     again = reload(result)
     installed[0] = 1
     for model in (result, again):
-        with pytest.raises(torch.jit.Error, match=r"needs version 2 of .* grouped kernels, .* is version 1"):
+        with pytest.raises(RuntimeError, match="it needs version 2"):
             reload(model)
 
 

@@ -43,6 +43,10 @@ from .targets.rewrites.transposed import rewrite_transposed_convolutions
 from .targets.rewrites.trim_traces import trim_traces
 from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
+from .targets.turbo.conversions import absorb_conversions
+from .targets.turbo.excitation import fuse_excitations, keep_pooled_rows_flat
+from .targets.turbo.pointwise import narrow_leaky_ranges
+from .targets.turbo.spatial import note_ranks_of_means
 from .training.adopt import Adoption
 
 
@@ -95,11 +99,13 @@ PARTS = (
     *_register(
         rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
     ),
+    *_register(keep_pooled_rows_flat, note_ranks_of_means, narrow_leaky_ranges, needs=Stage.UNPLANNED),
     *_register(fuse_for_target, needs=Stage.UNPLANNED),
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
     *_register(group_heads, trim_traces, remove_replaced_ops, needs=Stage.LOWERED),
+    *_register(absorb_conversions, fuse_excitations, needs=Stage.LOWERED),
     *_register(insert_taps, needs=Stage.PLANNED),
 )
 

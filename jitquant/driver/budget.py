@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.jit import ScriptModule
 
@@ -106,7 +106,8 @@ def rank_layers(program: Program, samples: Sequence[Call]) -> list[str]:
     """The automatic layers, by how much error each alone causes at the outputs, most first."""
     samples = safety_net.replayable(program, spread(samples, _RANKING_SAMPLES))
     probe = program.copy()
-    probe.target = REFERENCE
+    in_float = program.target is not None and program.target.simulates_in_float
+    probe.target = replace(REFERENCE, simulates_in_float=in_float)
     run(probe, pipelines.PLAN)
     layers = [d for d in probe.plan.quantized() if d.weight_bytes and program.requests[d.name].is_automatic]
     isolate(probe, layers)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ops import table
 from ..planning.passes import target_of
 from ..program import Program
-from ..quant.limits import PAIR_LIMIT, WeightLimits, pair_bound
+from ..quant.limits import PAIR_LIMIT, WeightLimits
 from ..quant.weights import Steps
 
 _DAMPING = 0.01
@@ -29,7 +29,8 @@ def compensate_rounding(program: Program) -> bool:
         if steps is None or entry is None:
             continue
         if len(gram) == weight[0].numel() and gram.isfinite().all() and gram.diagonal().any():
-            limits = target_of(program).weight_limits(entry.name, program.plan.decisions[name].scheme)
+            scheme = program.plan.decisions[name].scheme
+            limits = target_of(program).weight_limits(entry.name, scheme, nodes[name])
             program.weights[name] = [nearest.with_levels(_levels(weight, steps, gram, limits))]
             changed = True
     return changed
@@ -60,6 +61,6 @@ def _levels(weight: Tensor, nearest: Steps, gram: Tensor, limits: WeightLimits) 
     levels = columns[order.argsort()].t().reshape(weight.shape)
     if limits.bounds_pairs:
         # Odd channel counts pair in a second way too. A row that fails there keeps its plain rounding.
-        is_safe = (pair_bound(levels) <= PAIR_LIMIT).view(-1, *[1] * (weight.dim() - 1))
+        is_safe = (limits.pairing.bound(levels) <= PAIR_LIMIT).view(-1, *[1] * (weight.dim() - 1))
         levels = torch.where(is_safe, levels, nearest.levels)
     return levels.to(torch.int8).contiguous()

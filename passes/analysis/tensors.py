@@ -80,6 +80,10 @@ class TensorFacts:
         dtype: torch.dtype | None = self._dtypes.known(value, at)
         return dtype
 
+    def learn_dtype(self, value: Value, at: Node, dtype: torch.dtype) -> None:
+        """Note what an op without an entry gives or insists on."""
+        self._dtypes.settle(value, at, dtype)
+
     def same_dtype(self, first: Value, second: Value, at: Node) -> bool:
         return bool(self.dtype_term(first, at) == self.dtype_term(second, at))
 

@@ -55,3 +55,10 @@ class Costs:
     row_ranges: float = 45.0
     slow_path: Callable[[Convolution], float] = lambda conv: 0.0
     fewest_channels: Mapping[str, int] = field(default_factory=dict)
+    conversion_call: float = 10.0
+    conversions_per_microsecond: float = 1.8e3
+    outputs_per_microsecond: float = 2.2e3
+
+    def to_convert(self, elements: int) -> float:
+        """The time to quantize or dequantize a tensor."""
+        return self.conversion_call + elements / self.conversions_per_microsecond

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..ir import Builder, Node, Value
 from ..quant.evidence import Run
 from ..quant.formats import WeightFormat
-from ..quant.limits import WeightLimits
+from ..quant.limits import Pairing, WeightLimits
 from ..quant.qparams import QParams
 from ..quant.request import USUAL_FORMATS, Request, Scheme
 from .costs import Costs
@@ -56,6 +56,8 @@ class Kernel:
     ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
     kernel in the docs. Without ``channel_scales`` a weight gets one scale for all its channels.
     ``formats`` are those of the weights that it takes, by default the usual ones of its scheme.
+    ``pairing`` says which of a layer's weights it pairs. With ``float_sums``, ``float_output`` holds
+    for more than one operand too. An ``incidental`` kernel is no reason to round the result before it.
     """
 
     label: str
@@ -65,6 +67,9 @@ class Kernel:
     float_output: bool = False
     channel_scales: bool = True
     formats: Sequence[WeightFormat] = ()
+    pairing: Callable[[Node], Pairing] = lambda layer: Pairing.STOCK
+    float_sums: bool = False
+    incidental: bool = False
 
 
 @dataclass
@@ -86,6 +91,8 @@ class Target:
         library: What registers those ops, unless torch has them.
         bounds_pairs: Weights are rounded so that they could not saturate, even if this target does not.
             That costs up to a bit, and keeps a result right under another engine or in ONNX.
+        keeps_levels: Whether a result is to be rounded even if only float ops read it.
+        simulates_in_float: Not even its reference graph holds quint8 or qint8 tensors.
     """
 
     name: str
@@ -104,6 +111,8 @@ class Target:
     namespaces: tuple[str, ...] = ()
     library: Library | None = None
     bounds_pairs: bool = True
+    keeps_levels: Callable[[Value], bool] = lambda result: False
+    simulates_in_float: bool = False
 
     def format_refusal(self, entry: str, scheme: Scheme, request: Request) -> str | None:
         """Why the kernel for an entry cannot take the weights asked for. A reference graph takes any."""
@@ -114,12 +123,13 @@ class Target:
             return None
         return f"the {self.name} target has no {scheme} kernel for {wanted}"
 
-    def weight_limits(self, entry: str, scheme: Scheme) -> WeightLimits:
-        """What the kernel for an entry of the op table asks of its weights."""
+    def weight_limits(self, entry: str, scheme: Scheme, layer: Node | None = None) -> WeightLimits:
+        """What the kernel for an entry of the op table asks of its weights, or of those of one ``layer``."""
         kernel = self.kernels.get((entry, scheme))
         return WeightLimits(
             bounds_pairs=self.bounds_pairs or self.saturates,
             saturates=self.saturates,
             symmetric=self.symmetric_weights,
             channel_scales=kernel is None or kernel.channel_scales,
+            pairing=kernel.pairing(layer) if kernel and layer else Pairing.STOCK,
         )

@@ -22,10 +22,7 @@ from ..quant.request import Request, Scheme
 _FLOAT_MACS = 35e3
 _WEIGHT_BYTES = 12e3
 _FLOAT_OUTPUTS = 1.2e3
-_INT8_OUTPUTS = 2.2e3
-_CONVERSIONS = 1.8e3
 
-_CONVERSION_CALL = 10.0
 _FLOAT_LANES = 8
 _ASSUMED_ROWS = 32
 # A kernel's work for each pixel outweighs two conversion calls from about here.
@@ -87,7 +84,7 @@ def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target)
     in_float += inputs / _FLOAT_OUTPUTS
     if not conv.is_depthwise:
         in_float += conv.multiply_adds * (-conv.outputs % _FLOAT_LANES) / conv.outputs / _FLOAT_MACS
-    conversions = 2 * _CONVERSION_CALL + (inputs + run.elements) / _CONVERSIONS
+    conversions = target.costs.to_convert(inputs) + target.costs.to_convert(run.elements)
     return program.options.cost_margin * in_int8 > in_float + conversions + target.call_time
 
 
@@ -125,8 +122,7 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
             if run and sites and sites[0] not in made:
                 entering[regions.find(node.name)][sites[0]] = math.prod(run.input_shape)
     return [
-        (nodes, sum(_CONVERSION_CALL + size / _CONVERSIONS for size in entering[key].values()))
-        for key, nodes in layers.items()
+        (nodes, sum(map(target.costs.to_convert, entering[key].values()))) for key, nodes in layers.items()
     ]
 
 
@@ -142,9 +138,9 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     if request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
-        in_int8 += macs / len(weight) / _CONVERSIONS
+        in_int8 += macs / len(weight) / costs.conversions_per_microsecond
     else:
         in_int8 += target.call_time
     if run and node.kind in kinds.CONVOLUTIONS:
         in_int8 += costs.slow_path(Convolution.of(node, run))
-    return in_float + outputs / _FLOAT_OUTPUTS, in_int8 + outputs / _INT8_OUTPUTS
+    return in_float + outputs / _FLOAT_OUTPUTS, in_int8 + outputs / costs.outputs_per_microsecond

@@ -116,7 +116,8 @@ class _Writer:
 
     def dequantized(self, build: Builder, weight: Weight) -> Value:
         if weight not in self.stored:
-            self.stored[weight] = Constant(weight.stored())
+            in_float = self.program.target is not None and self.program.target.simulates_in_float
+            self.stored[weight] = Constant(weight.dequantize() if in_float else weight.stored())
         if self.stored[weight].data.is_quantized:
             return build.op("aten::dequantize.self", self.stored[weight])
         return _cast(build, self.stored[weight], self.stored[weight].data.dtype, torch.float32)

@@ -9,7 +9,7 @@ import torch
 from ..ir import Node
 from ..ir.data import identity
 from ..notices import notify
-from ..ops import kinds, table
+from ..ops import channel_axes, kinds, table
 from ..ops.entry import Op
 from ..planning.passes import target_of
 from ..program import Program
@@ -47,7 +47,7 @@ class _Rounder:
     def round(self, matrix: torch.Tensor, node: Node, entry: Op, decision: Decision) -> Weight:
         wanted = decision.weight_format
         assert wanted is not None
-        limits = target_of(self.program).weight_limits(entry.name, decision.scheme)
+        limits = target_of(self.program).weight_limits(entry.name, decision.scheme, node)
         if wanted.is_float:
             return self.once(HalfWeight.of, matrix)
         if entry.is_table and wanted in (AFFINE_INT8, AFFINE_INT4):
@@ -98,6 +98,8 @@ def _round(
     limits: WeightLimits,
 ) -> QuantizedWeight:
     transposed = node.kind in kinds.TRANSPOSED_CONVOLUTIONS
+    if transposed and limits.scales_transposed_outputs:
+        return _round_transposed(node, matrix, request, floor, limits)
     if request.weight is None:
         scale, axis = limits.finest_scale(matrix), None if transposed else 0
         zero_point = torch.zeros_like(scale)
@@ -112,6 +114,21 @@ def _round(
     if axis is None:
         scale, zero_point = scale.max(), zero_point.reshape(-1)[0]
     return QuantizedWeight.of(matrix, scale, zero_point, axis)
+
+
+def _round_transposed(
+    node: Node, matrix: torch.Tensor, request: Request, floor: tuple[float, ...], limits: WeightLimits
+) -> QuantizedWeight:
+    """The weight with a scale for each index of axis 1, which is an output channel of each group."""
+    groups = node.const("groups")
+    if request.weight is None:
+        scale = limits.finest_scale(channel_axes.by_output_channel(node))
+    else:
+        scale = _observe(request.weight, matrix)[0].max().expand(groups * matrix.shape[1])
+    if floor:
+        scale = torch.maximum(scale, torch.tensor(floor))
+    scale = scale.reshape(groups, -1).amax(0)
+    return QuantizedWeight.of(matrix, scale, torch.zeros_like(scale), 1)
 
 
 def _observe(

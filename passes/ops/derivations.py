@@ -2,10 +2,8 @@
 
 import math
 
-import torch
-
 from ..ir import Node, constant
-from ..quant.qparams import QParams
+from ..quant.qparams import LEVELS, QParams
 from . import geometry
 from .entry import Derivation
 
@@ -55,10 +53,13 @@ def fixed(scale: float, zero_point: int) -> Derivation:
 
 
 def chosen_by_kernel(node: Node, operand: QParams) -> QParams:
-    """The qparams that a scalar kernel picks for its result, found by running it."""
-    probe = torch.quantize_per_tensor(torch.zeros(1), operand.scale, operand.zero_point, torch.quint8)
-    kernel = torch.ops.quantized.add_scalar if node.kind == "aten::add" else torch.ops.quantized.mul_scalar
-    result = kernel(probe, node.const("other"))
-    keeps_levels = result.q_zero_point() == operand.zero_point and node.const("other") > 0
-    narrow = keeps_levels and node.kind == "aten::mul"
-    return QParams(result.q_scale(), result.q_zero_point(), *([operand.top] if narrow else []))
+    """The qparams that torch's kernel picks for a sum or a product with a number."""
+    number, (scale, zero_point) = node.const("other"), (operand.scale, operand.zero_point)
+    if node.kind == "aten::add":
+        # The levels stay as they are, unless zero would leave the range, which is then stretched to it.
+        moved = zero_point - round(number / scale)
+        span = max(moved, LEVELS) - min(moved, 0)
+        return QParams(span / LEVELS * scale, min(max(moved, 0), LEVELS))
+    if number > 0:
+        return QParams(number * scale, zero_point, operand.top)
+    return QParams(-number * scale, LEVELS - zero_point) if number else QParams(1.0, 0)

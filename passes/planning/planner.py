@@ -26,6 +26,7 @@ from ..quant.request import Request, Scheme
 from .chains import fusions
 
 _CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
+_FLOAT_INPUT = "its input is in float"
 _UNKNOWN = Site(QParams(1.0, 0))
 _NOT_ASKED = Request(Scheme.FLOAT, reason="the configuration leaves it in float")
 
@@ -75,6 +76,7 @@ class _Planner:
         self.produced: dict[Value, str] = {}
         self.converted: dict[tuple[Value, Block], str] = {}
         self.could_give_floats: list[Decision] = []
+        self.incidental: dict[str, Decision] = {}
 
     def plan_method(self, method: str, body: Block) -> None:
         self.facts = TensorFacts(self.aliases, body.walk())
@@ -180,7 +182,7 @@ class _Planner:
             if key is None and self.can_join(value, group):
                 key = result_key(group.last.name)
             if key is None:
-                raise _Refusal("its input is in float")
+                raise _Refusal(_FLOAT_INPUT)
             group.operands.append(value)
             group.inputs.append(key)
         if not group.inputs:
@@ -236,7 +238,7 @@ class _Planner:
             group.sites[group.output] = Site(derive(group.node, operand.qparams), operand.dtype)
             return
         seen = self.observation_of(last)
-        if seen is None and not self.hopeful and _can_give_floats(group, kernel):
+        if seen is None and not self.hopeful and self.can_give_floats(group, kernel):
             group.output = None
         else:
             group.sites[group.output] = self.observed(seen, last)
@@ -249,7 +251,16 @@ class _Planner:
     def can_spare_rounding(self, group: _Group, kernel: Kernel) -> bool:
         """Whether the group can give floats. On the reference target any layer can."""
         is_reference_layer = not self.target.lowers and bool(group.entry.weights)
-        return _can_give_floats(group, kernel) or (is_reference_layer and not group.request.literal)
+        return self.can_give_floats(group, kernel) or (is_reference_layer and not group.request.literal)
+
+    def can_give_floats(self, group: _Group, kernel: Kernel) -> bool:
+        if not kernel.float_output or group.request.literal:
+            return False
+        if group.entry.weights and len(group.inputs) == 1:
+            return True
+        # Only a lone layer's floats are cast back, to the dtype of its weight.
+        is_float32 = all(self.site(group, key).dtype == "float32" for key in group.inputs)
+        return is_float32 and (kernel.float_sums or len(group.inputs) == 1)
 
     def check_fits(self, node: Node, operand: Site) -> None:
         if not self.fits(node, operand):
@@ -308,8 +319,11 @@ class _Planner:
             for value in results(group.last):
                 if not self.aliases.is_written(value):
                     self.produced[value] = group.output
-            if _can_give_floats(group, self.target.kernels[group.entry.name, scheme]):
+            kernel = self.target.kernels[group.entry.name, scheme]
+            if self.can_give_floats(group, kernel) and not self.target.keeps_levels(group.last.outputs[0]):
                 self.could_give_floats.append(decision)
+            if kernel.incidental and group.request.is_automatic:
+                self.incidental[decision.name] = decision
 
     def note_per_channel_sites(self, group: _Group) -> None:
         own = group.request.activation
@@ -319,14 +333,18 @@ class _Planner:
                 self.per_channel.add(key)
 
     def drop_needless_outputs(self) -> None:
-        needed = {key for decision in self.plan.decisions.values() for key in decision.inputs}
+        if self.hopeful:
+            return
+        readers = [d for d in self.plan.decisions.values() if d.name not in self.incidental]
+        needed = {key for decision in readers for key in decision.inputs}
+        needless = {decision.output for decision in self.could_give_floats} - needed
         for decision in self.could_give_floats:
-            if not self.hopeful and decision.output not in needed:
+            if decision.output in needless:
                 decision.output = None
-
-
-def _can_give_floats(group: _Group, kernel: Kernel) -> bool:
-    return kernel.float_output and len(group.inputs) == 1 and not group.request.literal
+        for decision in self.incidental.values():
+            if decision.output in needless:
+                decision.scheme, decision.reason = Scheme.FLOAT, _FLOAT_INPUT
+                decision.inputs, decision.output = [], None
 
 
 def _schemes(asked: Scheme, entry: Op) -> list[Scheme]:

@@ -22,6 +22,7 @@ from ..quant.evidence import Evidence
 from ..quant.plan import Plan
 from ..quant.request import Request
 from . import custom_calls, manifest
+from .float_roundings import is_round_trip, write_in_float
 from .options import Options
 
 if TYPE_CHECKING:
@@ -136,6 +137,10 @@ class Program:
         if any(node.kind == custom_calls.KIND for node in self.walk()):
             twin = self.copy()
             custom_calls.write_as_calls(node for node in twin.walk() if node.kind == custom_calls.KIND)
+            return twin.to_module(share_weights)
+        if self.target and self.target.simulates_in_float and any(map(is_round_trip, self.walk())):
+            twin = self.copy()
+            write_in_float(twin.walk())
             return twin.to_module(share_weights)
         if any(map(composite_table.lookup, self.walk())):
             twin = self.copy()

@@ -1,6 +1,7 @@
 """What a kernel asks of the levels and scales of its weights."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -13,6 +14,26 @@ PAIR_LIMIT = 128
 LEAST_SCALE = 1e-30
 
 _INT16_MAX = 2**15 - 1
+
+
+class Pairing(Enum):
+    """Which two weights' products a kernel adds in 16 bits."""
+
+    STOCK = auto()
+    """Any two that one of torch's kernels may, in the op's own layout: see ``pair_bound``."""
+    FILTER = auto()
+    """Neighbours in each output channel's flattened (*window, input channel) filter."""
+    ROWS = auto()
+    """Vertical neighbours in a depthwise window. One of a single row has none."""
+
+    def bound(self, weight: Tensor) -> Tensor:
+        """Per output channel, the largest magnitude of one weight or of a pair's sum."""
+        if self is Pairing.STOCK:
+            return pair_bound(weight)
+        if self is Pairing.FILTER:
+            return pair_bound(weight.movedim(1, -1).flatten(1))
+        columns = weight.transpose(-1, -2).flatten(0, -2) if weight.dim() == 4 else weight.reshape(-1, 1)
+        return pair_bound(columns).view(len(weight), -1).amax(1)
 
 
 @dataclass(frozen=True)
@@ -28,10 +49,19 @@ class WeightLimits:
     saturates: bool
     symmetric: bool
     channel_scales: bool
+    pairing: Pairing = Pairing.STOCK
+
+    @property
+    def scales_transposed_outputs(self) -> bool:
+        """Whether a transposed convolution is packed by output channel, and so has a scale for each."""
+        return self.pairing is not Pairing.STOCK
 
     def finest_scale(self, matrix: Tensor) -> Tensor:
         """Per output channel, the finest scale at which a weight keeps to the limits."""
-        bound = pair_bound(matrix) if self.bounds_pairs else matrix.detach().flatten(1).abs().amax(1).float()
+        if self.bounds_pairs:
+            bound = self.pairing.bound(matrix)
+        else:
+            bound = matrix.detach().flatten(1).abs().amax(1).float()
         # An empty channel takes any scale; a tiny one would overflow the bias.
         bound = torch.where(bound > 0, bound, bound.max().clamp(min=SMALLEST_SCALE))
         return bound.div_(WEIGHT_LIMIT).clamp_(min=LEAST_SCALE)

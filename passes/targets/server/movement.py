@@ -22,7 +22,7 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         "upsample": Kernel("aten::upsample_nearest2d", same_op, [nearest_only]),
         "relu": Kernel("aten::clamp", _clamp),
         "clamp": Kernel("aten::clamp", _clamp),
-        "pad": Kernel("aten::constant_pad_nd", _pad),
+        "pad": Kernel("aten::constant_pad_nd", pad_with_zero_point),
         "cat": Kernel("aten::cat", _cat),
         "max_pool": Kernel(
             "aten::maximum", _max_pool, [Trap("its window is too wide or overhangs", _is_awkward)]
@@ -36,7 +36,7 @@ def _clamp(match: Match) -> Value:
     return match.x if low is None and high is None else match.build.op("aten::clamp", match.x, low, high)
 
 
-def _pad(match: Match) -> Value:
+def pad_with_zero_point(match: Match) -> Value:
     return match.build.op("aten::constant_pad_nd", match.x, match.node.arg("pad"), match.output_args[1])
 
 

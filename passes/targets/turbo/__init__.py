@@ -3,29 +3,53 @@
 A result needs that library at run time, so ``auto`` never picks this target.
 """
 
+from functools import partial
+
 from ...backend.costs import Costs
 from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
-from . import calls
+from ...backend.turbo_library import LIBRARY
+from ..rewrites.share_ranges import share_concatenated_ranges
+from ..rewrites.transposed import rewrite_transposed_convolutions
+from . import calls, excitation, layers, pointwise, spatial
+from .conversions import absorb_conversions
 
 # The first version with the stable ABI that the library registers its ops through.
 OLDEST_TORCH = (2, 10)
 NAMESPACES = (calls.NAMESPACE,)
+
+_COSTS = Costs(
+    multiply_adds_per_microsecond=100e3,
+    dynamic_call=3.0,
+    row_ranges=0.0,
+    conversion_call=2.0,
+    conversions_per_microsecond=5e3,
+    outputs_per_microsecond=5e3,
+)
 
 
 def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
     """The target. Its library is neither built nor loaded until a program is lowered."""
     return Target(
         "turbo",
-        {},
+        {**layers.kernels(), **pointwise.kernels(), **spatial.kernels()},
         symmetric_weights=True,
         saturates=False,
         call_time=3.0,
         conversions=(calls.quantize, calls.dequantize),
-        before_planning=[],
-        after_lowering=[],
-        costs=Costs(),
+        before_planning=[
+            partial(rewrite_transposed_convolutions, keep=layers.has_transposed_kernel),
+            excitation.keep_pooled_rows_flat,
+            spatial.note_ranks_of_means,
+            pointwise.narrow_leaky_ranges,
+            share_concatenated_ranges,
+        ],
+        after_lowering=[absorb_conversions, excitation.fuse_excitations],
+        costs=_COSTS,
         oldest_torch=OLDEST_TORCH,
         quantized_dtypes=False,
         namespaces=NAMESPACES,
+        library=LIBRARY,
+        keeps_levels=excitation.is_gated,
+        simulates_in_float=True,
     )

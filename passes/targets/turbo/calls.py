@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...backend import turbo_library
 from ...backend.match import Match, Operand
 from ...backend.target import Trap
 from ...ir import Builder, Node, Value, constant
-from ...ops import table
+from ...ops import geometry, table
 from ...quant.qparams import QParams
 
-NAMESPACE = "jitquant_turbo"
+NAMESPACE = turbo_library.NAMESPACE
+_NO_SCALE = 0.0
 
 # The entries of the op table that a kernel can apply to its result.
 ACTIVATIONS = (
@@ -21,7 +23,8 @@ ACTIVATIONS = (
 )
 ACTIVATION_TAILS = tuple((name,) for name in ACTIVATIONS)
 
-SCALED_ELU = Trap("its ELU has a scale", lambda op: any(map(_is_scaled_elu, (op.node, *op.tail))))
+SCALED_ELU = Trap("its ELU has a scale", lambda op: any(map(is_scaled_elu, (op.node, *op.tail))))
+VOLUMES = Trap("the turbo target has no 3-d kernels", lambda op: geometry.spatial_axes(op.node) == 3)
 ASYMMETRIC = Trap(
     "the turbo kernels take only symmetric, signed weights", lambda op: op.request.may_have_zero_points
 )
@@ -43,8 +46,13 @@ def op(name: str) -> str:
 def operand(x: Operand | Value) -> tuple[Value, float, int]:
     """The arguments for levels and their grid, or for floats, whose grid is ignored."""
     if isinstance(x, Value):
-        return x, 1.0, 0
+        return x, _NO_SCALE, 0
     return x.value, x.qparams.scale, x.qparams.zero_point
+
+
+def is_float(x: Value, scale: Value, zero_point: Value) -> bool:
+    """Whether these arguments are what ``operand`` gives for floats."""
+    return bool(constant(scale) == _NO_SCALE)
 
 
 def output(qparams: QParams | None) -> tuple[float | None, int]:
@@ -76,7 +84,7 @@ def _with_settings(name: str, node: Node) -> Activation:
     return Activation(name)
 
 
-def _is_scaled_elu(node: Node) -> bool:
+def is_scaled_elu(node: Node) -> bool:
     return node.kind == "aten::elu" and (node.const("scale"), node.const("input_scale")) != (1, 1)
 
 

@@ -1,0 +1,112 @@
+"""Static convolutions and linear layers, with their activation and residual."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...backend.match import Match
+from ...backend.target import Candidate, Kernel, Trap
+from ...ir import Node, Value
+from ...ops import channel_axes, geometry, kinds
+from ...quant import observer_traits
+from ...quant.limits import Pairing
+from ...quant.request import Request, Scheme
+from ...quant.weights import QuantizedWeight
+from . import calls
+
+# Beyond this many products, a sum may not fit 32 bits.
+_LARGEST_FILTER = 65_000
+# A group of one input and this many outputs runs on the matrix kernel, not the depthwise one.
+_MATRIX_OUTPUTS = 16
+
+_TAILS = (
+    *(("add", name) for name in calls.ACTIVATIONS),
+    *((name, "add") for name in calls.ACTIVATIONS),
+    ("add",),
+    *calls.ACTIVATION_TAILS,
+)
+
+
+def kernels() -> dict[tuple[str, Scheme], Kernel]:
+    traps = [
+        calls.ASYMMETRIC,
+        calls.SCALED_ELU,
+        Trap("its sums could overflow 32 bits", _is_too_large),
+        Trap("its bias is no vector", _has_odd_bias),
+    ]
+    layer = partial(Kernel, tails=_TAILS, float_output=True, float_sums=True, pairing=_pairing)
+    convolution = layer(calls.op("convolution"), _convolution, [calls.VOLUMES, *traps])
+    return {
+        ("conv", Scheme.STATIC): convolution,
+        ("conv_transpose", Scheme.STATIC): convolution,
+        ("linear", Scheme.STATIC): layer(calls.op("linear"), _linear, traps),
+    }
+
+
+def has_transposed_kernel(layer: Node, request: Request) -> bool:
+    """Whether a transposed convolution is to stay one. An observer's scales are for the rewritten form."""
+    return observer_traits.channel_axis(request.weight) is None or geometry.spatial_axes(layer) == 3
+
+
+def _groups(layer: Node) -> int:
+    return int(layer.const("groups")) if layer.has_arg("groups") else 1
+
+
+def _channels(layer: Node) -> tuple[int, int]:
+    """The outputs and the inputs of one group."""
+    first, second = layer.const("weight").shape[:2]
+    if layer.kind in kinds.TRANSPOSED_CONVOLUTIONS:
+        return second, first // _groups(layer)
+    return first // _groups(layer), second
+
+
+def _pairing(layer: Node) -> Pairing:
+    outputs, inputs = _channels(layer)
+    is_depthwise = _groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
+    return Pairing.ROWS if is_depthwise else Pairing.FILTER
+
+
+def _is_too_large(op: Candidate) -> bool:
+    return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > _LARGEST_FILTER)
+
+
+def _has_odd_bias(op: Candidate) -> bool:
+    bias = op.node.const("bias")
+    return bias is not None and bias.shape != (_channels(op.node)[0] * _groups(op.node),)
+
+
+def _linear(match: Match) -> Value:
+    return match.build.op(
+        calls.op("linear"), *calls.operand(match.inputs[0]), _packed(match), *_finish(match)
+    )
+
+
+def _convolution(match: Match) -> Value:
+    node, axes = match.node, geometry.spatial_axes(match.node)
+    settings = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
+    output_padding = match.per_axis("output_padding", axes) if node.has_arg("output_padding") else None
+    arguments = (*calls.operand(match.inputs[0]), _packed(match), *settings, output_padding)
+    return match.build.op(calls.op("convolution"), *arguments, *_finish(match))
+
+
+def _finish(match: Match) -> list[object]:
+    """The arguments for the activation, the result and the residual."""
+    arguments: list[object] = [*calls.activation(*match.tail), *calls.output(match.output)]
+    if len(match.inputs) > 1:
+        arguments += [*calls.operand(match.inputs[1]), match.tail[0].kind != "aten::add"]
+    return arguments
+
+
+def _packed(match: Match) -> Value:
+    node, weight = match.node, match.weight(QuantizedWeight)
+
+    def by_output_channel() -> tuple[Tensor, Tensor]:
+        if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
+            return weight.levels, weight.scale
+        levels = channel_axes.by_output_channel(node, weight.levels)
+        scale = weight.scale if weight.axis is None else weight.scale.repeat(_groups(node))
+        return levels.clone(memory_format=torch.contiguous_format), scale
+
+    levels, scale = match.packer.once((weight, node.kind, _groups(node)), by_output_channel)
+    return calls.packed(match, levels, scale, match.bias, _groups(node))

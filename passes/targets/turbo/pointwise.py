@@ -1,0 +1,132 @@
+"""Static arithmetic, activations, joins, and the ops that only move levels."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...backend import refusals
+from ...backend.match import Match
+from ...backend.reference_target import RELU
+from ...backend.target import Kernel
+from ...ir import Value
+from ...ops.inference import Features
+from ...program import Program
+from ...quant.evidence import result_key
+from ...quant.request import Scheme
+from ..engines.elementwise import same_op
+from ..server.movement import pad_with_zero_point
+from . import calls
+
+
+def kernels() -> dict[tuple[str, Scheme], Kernel]:
+    finishing = partial(
+        Kernel, traps=[calls.SCALED_ELU], tails=calls.ACTIVATION_TAILS, float_output=True, float_sums=True
+    )
+    activation = Kernel(calls.op("activate"), _activation, [calls.SCALED_ELU], float_output=True)
+    scalar = Kernel(calls.op("affine"), _with_number, tails=RELU, float_output=True)
+    table = {
+        **dict.fromkeys(calls.ACTIVATIONS, activation),
+        "add": finishing(calls.op("add"), partial(_binary, "add")),
+        "mul": finishing(calls.op("multiply"), partial(_binary, "multiply")),
+        "add_scalar": scalar,
+        "mul_scalar": scalar,
+        "batch_norm": finishing(calls.op("affine"), _batch_norm),
+        "cat": Kernel(calls.op("cat"), _cat),
+        "stack": Kernel(calls.op("cat"), _stack),
+        "pad": Kernel("aten::constant_pad_nd", pad_with_zero_point),
+        "shape": Kernel("the same aten op", same_op, incidental=True),
+        "order": Kernel("the same aten op", same_op),
+    }
+    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+
+
+def narrow_leaky_ranges(program: Program) -> bool:
+    """Give each leaky ReLU the range that it leaves of its operand's, for a kernel that it is fused onto."""
+    observations = program.evidence.observations
+    for node in program.walk():
+        request = program.requests.get(node.name)
+        if node.kind != "aten::leaky_relu" or request is None or request.literal:
+            continue
+        slope, seen = node.const("negative_slope"), observations.get(result_key(node.inputs[0].node.name))
+        if slope is not ... and 0 <= slope <= 1 and seen is not None and seen.finite and seen.dtype:
+            low, high = seen.qparams.limits
+            observations.setdefault(result_key(node.name), seen.with_range(slope * low, high))
+    return False
+
+
+def _binary(name: str, match: Match) -> Value:
+    first, second = map(calls.operand, match.inputs)
+    finish = (*calls.activation(*match.tail), *calls.output(match.output))
+    return match.build.op(calls.op(name), *first, *second, *finish)
+
+
+def _activation(match: Match) -> Value:
+    activation = calls.activation(match.node)
+    if _changes_no_level(match, activation):
+        return match.x
+    arguments = (*calls.operand(match.inputs[0]), *activation, *calls.output(match.output))
+    return match.build.op(calls.op("activate"), *arguments)
+
+
+def _changes_no_level(match: Match, activation: calls.Activation) -> bool:
+    """Whether the op clamps to limits that its operand's grid keeps to already."""
+    grid = match.inputs[0].qparams
+    if match.output != grid or activation.name not in ("relu", "clamp"):
+        return False
+    lowest, highest = grid.limits
+    if activation.name == "relu":
+        return lowest == 0
+    return activation.alpha < lowest + grid.scale / 2 and activation.beta > highest - grid.scale / 2
+
+
+def _with_number(match: Match) -> Value:
+    number, is_sum = float(match.node.const("other")), match.node.kind == "aten::add"
+    if match.output is not None and not match.tail:
+        # The result's grid is the operand's, moved or stretched to suit, unless zero would leave it.
+        if match.output.scale == match.inputs[0].qparams.scale if is_sum else number > 0:
+            return match.x
+    gain, bias = (1.0, number) if is_sum else (number, 0.0)
+    return _affine(match, torch.tensor(gain), torch.tensor(bias))
+
+
+def _batch_norm(match: Match) -> Value:
+    names = ("weight", "bias", "running_mean", "running_var", "eps")
+    gamma, beta, mean, variance, eps = map(match.node.const, names)
+    gain = torch.rsqrt(variance.double() + eps) * (1 if gamma is None else gamma)
+    bias = (0 if beta is None else beta) - mean * gain
+    # A single channel would broadcast, where the float op raises.
+    if match.rank is None or match.features != Features(len(gain), match.rank - 2):
+        match.build.inline(refusals.check_features, match.x, 1, len(gain))
+    return _affine(match, _by_channel(match, gain.float()), _by_channel(match, bias.float()))
+
+
+def _by_channel(match: Match, values: Tensor) -> Tensor | Value:
+    if match.rank is None:
+        return match.build.inline(_along_axis_1, values, match.x)
+    return values.view(-1, *[1] * (match.rank - 2))
+
+
+def _along_axis_1(values: Tensor, x: Tensor) -> Tensor:
+    return values.view([-1] + [1] * (x.dim() - 2))
+
+
+def _affine(match: Match, gain: Tensor | Value, bias: Tensor | Value) -> Value:
+    finish = (*calls.activation(*match.tail), *calls.output(match.output))
+    return match.build.op(calls.op("affine"), *calls.operand(match.inputs[0]), gain, bias, *finish)
+
+
+def _cat(match: Match) -> Value:
+    return _joined(match, [operand.value for operand in match.inputs])
+
+
+def _stack(match: Match) -> Value:
+    dim = match.node.arg("dim")
+    return _joined(match, [match.build.op("aten::unsqueeze", x.value, dim) for x in match.inputs])
+
+
+def _joined(match: Match, parts: list[Value]) -> Value:
+    scales = [operand.qparams.scale for operand in match.inputs]
+    zero_points = [operand.qparams.zero_point for operand in match.inputs]
+    dim = match.node.arg("dim")
+    return match.build.op(calls.op("cat"), parts, scales, zero_points, dim, *match.output_args)

@@ -1,0 +1,118 @@
+"""Pooling, means over an image's positions, and resizing."""
+
+from ...analysis.aliasing import Aliases
+from ...analysis.tensors import TensorFacts
+from ...backend.match import Match, Operand
+from ...backend.target import Candidate, Kernel, Trap
+from ...ir import Builder, Node, Value, constant
+from ...ops import geometry
+from ...program import Program
+from ...quant.qparams import QParams
+from ...quant.request import Scheme
+from . import calls
+
+
+def kernels() -> dict[tuple[str, Scheme], Kernel]:
+    misses = Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node))
+    other_axes = Trap("only a mean over an image's positions has a kernel", _is_other_mean)
+    overdetermined = Trap("it is given both a size and scale factors", _has_size_and_factors)
+    adaptive = calls.op("adaptive_avg_pool")
+    table = {
+        "max_pool": Kernel(calls.op("max_pool"), _max_pool, [calls.VOLUMES, misses]),
+        "avg_pool": Kernel(calls.op("avg_pool"), _avg_pool, [calls.VOLUMES], float_output=True),
+        "adaptive_avg_pool": Kernel(adaptive, _average, [calls.VOLUMES], float_output=True),
+        "mean": Kernel(adaptive, _average, [other_axes], float_output=True),
+        "upsample": Kernel(calls.op("resize"), _resize, [calls.VOLUMES, overdetermined], float_output=True),
+    }
+    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+
+
+def note_ranks_of_means(program: Program) -> bool:
+    """Note on each mean the rank that is proved of its operand, which the lowered graph no longer shows."""
+    facts = TensorFacts(Aliases(program), program.walk())
+    for node in program.walk():
+        if node.kind == "aten::mean":
+            node.rank = facts.rank(node.inputs[0], node)
+    return False
+
+
+def averaged_axes(node: Node) -> int:
+    """How many axes an adaptive pool, or a mean over an image's positions, averages. 0 for any other op."""
+    if node.kind in ("aten::adaptive_avg_pool1d", "aten::adaptive_avg_pool2d"):
+        return geometry.spatial_axes(node)
+    if (node.kind, node.overload) != ("aten::mean", "dim") or node.rank not in (3, 4):
+        return 0
+    dims = node.const("dim")
+    if not isinstance(dims, list) or node.const("keepdim") is ... or node.const("dtype") is not None:
+        return 0
+    positions = sorted(dim + node.rank if dim < 0 else dim for dim in dims)
+    return len(dims) if positions == list(range(2, node.rank)) else 0
+
+
+def is_global_average(node: Node) -> bool:
+    if not averaged_axes(node):
+        return False
+    return node.kind == "aten::mean" or node.const("output_size") in ([1], [1, 1])
+
+
+def average(build: Builder, node: Node, x: Operand, output: QParams | None) -> Value:
+    """The kernel for an op that has ``averaged_axes``."""
+    axes, is_mean = averaged_axes(node), node.kind == "aten::mean"
+    size = [1] * axes if is_mean else node.arg("output_size")
+    y = build.op(calls.op("adaptive_avg_pool"), *calls.operand(x), size, *calls.output(output))
+    return build.op("aten::flatten.using_ints", y, 1) if is_mean and not node.const("keepdim") else y
+
+
+def _average(match: Match) -> Value:
+    return average(match.build, match.node, match.inputs[0], match.output)
+
+
+def _is_other_mean(op: Candidate) -> bool:
+    return not averaged_axes(op.node)
+
+
+def _max_pool(match: Match) -> Value:
+    settings = (*_window(match), _per_axis(match, "dilation"), match.node.arg("ceil_mode"))
+    return match.build.op(calls.op("max_pool"), match.x, *settings)
+
+
+def _avg_pool(match: Match) -> Value:
+    node = match.node
+    divisor = node.arg("divisor_override") if node.has_arg("divisor_override") else None
+    settings = (*_window(match), node.arg("ceil_mode"), node.arg("count_include_pad"), divisor)
+    operand = calls.operand(match.inputs[0])
+    return match.build.op(calls.op("avg_pool"), *operand, *settings, *calls.output(match.output))
+
+
+def _window(match: Match) -> tuple[Value, Value, Value]:
+    """A pool's size, stride and padding."""
+    size = _per_axis(match, "kernel_size")
+    return size, _per_axis(match, "stride", size), _per_axis(match, "padding")
+
+
+def _per_axis(match: Match, name: str, default: Value | None = None) -> Value:
+    """A setting with a number for each axis, though the op may give one for all, or none for ``default``."""
+    given, axes = match.node.arg(name), geometry.spatial_axes(match.node)
+    default = default or given
+    if constant(given) is ...:
+        return match.build.inline(_listed, given, axes, default)
+    return match.build.value(match.per_axis(name, axes)) if constant(given) else default
+
+
+def _listed(given: list[int], axes: int, default: list[int]) -> list[int]:
+    if len(given) == 1:
+        return given * axes
+    return given if len(given) > 0 else default
+
+
+def _has_size_and_factors(op: Candidate) -> bool:
+    factors = [name for name in ("scales", "scales_h", "scales_w") if op.node.has_arg(name)]
+    return any(op.node.const(name) is not None for name in factors)
+
+
+def _resize(match: Match) -> Value:
+    node, is_linear = match.node, match.node.has_arg("align_corners")
+    factors = node.arg("scale_factors") if node.has_arg("scale_factors") else None
+    method = ("linear", node.arg("align_corners")) if is_linear else ("nearest", False)
+    arguments = (*calls.operand(match.inputs[0]), node.arg("output_size"), factors, *method)
+    return match.build.op(calls.op("resize"), *arguments, *calls.output(match.output))

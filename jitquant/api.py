@@ -43,6 +43,7 @@ def quantize(
     cost_model: bool = True,
     tune: bool = False,
     effort: str = "normal",
+    weight_bits: int = 8,
     quantized_dtypes: bool = True,
     oldest_torch: str | None = None,
     skip_passes: Iterable[str] = (),
@@ -71,6 +72,7 @@ def quantize(
         cost_model: If False, also quantize ops that are too small to gain from it.
         tune: Time candidates on this machine instead of estimating. The result may vary between runs.
         effort: "high" rounds weights so that their errors cancel, at a cost in time and memory.
+        weight_bits: 4 gives most linear layers and large tables 4-bit weights. It needs target="turbo".
         quantized_dtypes: If False, the result neither holds nor creates quint8 or qint8 tensors.
         oldest_torch: The oldest torch that must load the result, such as "2.7".
         skip_passes: Accuracy passes to switch off; see docs/accuracy.md.
@@ -91,6 +93,7 @@ def quantize(
         cost_model=cost_model,
         tune=tune,
         effort=effort,
+        weight_bits=weight_bits,
         quantized_dtypes=quantized_dtypes,
         oldest_torch=oldest_torch,
         skip_passes=skip_passes,
@@ -120,12 +123,14 @@ def prepare(
     config: Config = (),
     custom_modules: CustomModules | None = None,
     effort: str = "normal",
+    target: str = "auto",
 ) -> ScriptModule:
     """A copy of ``model`` that records what it is run on. It can be saved, loaded and merged.
 
-    Pass it to ``calibrate``, or just run it, and then to ``quantize``.
+    Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target. ``target`` makes
+    it record what only that one can use, as turbo does a sample of each linear layer's rows.
     """
-    settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
+    settings = Settings(config=config, custom_modules=custom_modules, effort=effort, target=target)
     original, swaps = _compiled(model, settings, calibrated=True)
     program = _requested(original, swaps, settings, calibrated=True, carry=True)
     run(program, pipelines.OBSERVE)
@@ -203,6 +208,10 @@ def _as_trained(
         raise ConfigError(
             "This model has fake-quantizers, and is converted as it was trained. So config, tune, "
             "save_recipe and an accuracy budget do not apply."
+        )
+    if settings.weight_bits != 8:
+        raise ConfigError(
+            "This model has fake-quantizers, so its weights keep the bits that it was trained with."
         )
     samples = []
     if calibration is not None:

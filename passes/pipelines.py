@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from .accuracy.balance import balance_windows
+from .accuracy.bases import smooth_rotated_inputs
 from .accuracy.bias import correct_bias
 from .accuracy.ranges import search_ranges
 from .accuracy.rounding import compensate_rounding
@@ -10,8 +11,10 @@ from .accuracy.scaling import equalize_channels, smooth_activations
 from .bridge import rewrites
 from .calibration.observe import insert_observers
 from .choosing.cost_model import apply_cost_model
+from .choosing.narrow import narrow_weights
 from .choosing.pooled_convolutions import linearize_pooled_convolutions
 from .choosing.protect import keep_scores_apart, protect_gradients, protect_ranges
+from .choosing.row_kernels import rotate_rows, tie_tables
 from .choosing.schemes import choose_schemes
 from .lowering.guard_gradients import guard_gradients
 from .lowering.layout import preserve_layout
@@ -45,6 +48,7 @@ from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
 from .targets.turbo.conversions import absorb_conversions
 from .targets.turbo.excitation import fuse_excitations, keep_pooled_rows_flat
+from .targets.turbo.join_linears import join_linears
 from .targets.turbo.pointwise import narrow_leaky_ranges
 from .targets.turbo.spatial import note_ranks_of_means
 from .training.adopt import Adoption
@@ -84,6 +88,7 @@ def _register(*functions: Rewrite, needs: Stage | None = None) -> list[str]:
 _register(freeze, fold_constants, remove_dead_code, functionalize, canonicalize, fold_batch_norm)
 _register(insert_observers, linearize_pooled_convolutions, search_ranges, choose_schemes)
 _register(protect_gradients, protect_ranges, keep_scores_apart, apply_cost_model)
+_register(tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
 _register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
 _register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
 _register(preserve_layout, guard_gradients, needs=Stage.PLANNED)
@@ -100,7 +105,7 @@ PARTS = (
         rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
     ),
     *_register(keep_pooled_rows_flat, note_ranks_of_means, narrow_leaky_ranges, needs=Stage.UNPLANNED),
-    *_register(fuse_for_target, needs=Stage.UNPLANNED),
+    *_register(join_linears, fuse_for_target, needs=Stage.UNPLANNED),
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
@@ -122,8 +127,11 @@ CHOOSE = (
     "protect_ranges",
     "keep_scores_apart",
     "apply_cost_model",
+    "tie_tables",
+    "rotate_rows",
+    "narrow_weights",
 )
-PLAN = ("equalize_channels", "smooth_activations", "legalize", "plan")
+PLAN = ("equalize_channels", "smooth_activations", "legalize", "smooth_rotated_inputs", "plan")
 ROUND = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
 REFERENCE = (*ROUND, "preserve_layout", "guard_gradients", "insert_quantization")
 LOWER = ("lower",)
@@ -134,8 +142,10 @@ OPTIONAL = (
     "search_ranges",
     "protect_ranges",
     "keep_scores_apart",
+    "rotate_rows",
     "equalize_channels",
     "smooth_activations",
+    "smooth_rotated_inputs",
     "balance_windows",
     "correct_bias",
     "compensate_rounding",

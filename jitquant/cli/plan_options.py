@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import load_recipe
-from ..driver.settings import EFFORTS, Settings
+from ..driver.settings import EFFORTS, WEIGHT_BITS, Settings
 from ..passes import pipelines
 from ..passes.targets import registry
 from .option_types import names, number
@@ -35,6 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--effort", choices=EFFORTS, help="high is more accurate, and takes more time and memory"
+    )
+    group.add_argument(
+        "--weight-bits",
+        type=int,
+        choices=WEIGHT_BITS,
+        help="4 halves most linear layers again (turbo target)",
     )
     group.add_argument(
         "--skip-passes", type=names, metavar="A,B", help=f"switch off any of: {', '.join(pipelines.OPTIONAL)}"

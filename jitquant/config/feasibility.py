@@ -13,6 +13,7 @@ from ..passes.notices import notify
 from ..passes.ops import table
 from ..passes.ops.entry import Op
 from ..passes.quant import observer_traits
+from ..passes.quant.formats import FITTED_INT4
 from ..passes.quant.request import Request, Scheme
 from .qconfigs import check_has_qparams
 
@@ -24,6 +25,8 @@ def check_requests(program: Program, target: Target) -> None:
         request, entry = program.requests.get(node.name), table.lookup(node)
         if entry is None or request is None or not (request.literal or request.pinned):
             continue
+        if entry.name == "linear" and request.weight_format == FITTED_INT4 and target.lowers:
+            check_linear_bits(target, request.bits, f"The rule for {node.name}")
         if request.scheme in entry.schemes or (request.scheme is Scheme.STATIC and entry.weights):
             try:
                 for notice in _adaptations(node, entry, request, target):
@@ -32,6 +35,15 @@ def check_requests(program: Program, target: Target) -> None:
                 raise ConfigError(f"The qconfig for {node.name} cannot be used. {error}") from None
     for notice, names in notices.items():
         notify(f"{notice} This concerns {len(names)} op(s), such as {names[0]}.")
+
+
+def check_linear_bits(target: Target, bits: int, asked_by: str) -> None:
+    """Refuse a target that has no kernel for linear layers with weights this narrow."""
+    if target.format_with(bits, "linear", Scheme.DYNAMIC) is None:
+        raise ConfigError(
+            f"{asked_by} needs a kernel for linear layers with {bits}-bit weights, and the {target.name} "
+            'target has none. Use target="turbo".'
+        )
 
 
 def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Iterator[str]:

@@ -10,7 +10,8 @@ from ..passes.choosing.automatic import automatic_requests
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
-from ..passes.ops import table
+from ..passes.ops import channel_axes, table
+from ..passes.quant.formats import FITTED_INT4
 from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
 from . import Rule
 from .forms import StockRule
@@ -67,7 +68,7 @@ def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynam
         elif id(rule.use) in literal:
             request = literal[id(rule.use)]
         elif node.name in automatic:
-            request = _by_name(rule, automatic[node.name])
+            request = _by_name(rule, automatic[node.name], node)
         else:
             continue
         if request.scheme is Scheme.STATIC and not calibrated:
@@ -78,7 +79,7 @@ def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynam
         program.requests[node.name] = request
 
 
-def _by_name(rule: Rule, automatic: Request) -> Request:
+def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
     if rule.use == "auto":
         return automatic
     # An embedding table has one 8-bit form, whatever the layers around it use.
@@ -87,7 +88,9 @@ def _by_name(rule: Rule, automatic: Request) -> Request:
     if rule.use == "static":
         return replace(automatic, scheme=Scheme.STATIC, origin=Origin.RULE, reason="")
     per_row = rule.use == "dynamic-per-row"
-    return Request(Scheme.DYNAMIC if per_row else Scheme(rule.use), per_row=per_row, origin=Origin.RULE)
+    scheme = Scheme.DYNAMIC if per_row else Scheme(rule.use)
+    narrow = FITTED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None
+    return Request(scheme, per_row=per_row, weight_format=narrow, origin=Origin.RULE)
 
 
 def rules_for(program: Program) -> list[Rule]:

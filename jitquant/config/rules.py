@@ -16,6 +16,7 @@ from ..passes.ops import kinds, table
 
 SCHEME_NAMES = ("auto", "static", "dynamic", "dynamic-per-row", "float16", "weight-only")
 SELECTORS = ("path", "regex", "module_type", "op", "method", "name")
+_NARROW_SCHEMES = ("dynamic", "dynamic-per-row", "weight-only")
 
 # Spellings that are gone by the time rules are applied.
 _CANONICAL_OPS = {"iadd": "add", "imul": "mul", "relu6": "hardtanh", "concat": "cat", "concatenate": "cat"}
@@ -34,7 +35,7 @@ class Rule:
         op: An op such as "conv2d" or ``torch.add``, or an entry of the op table such as "conv".
         method: A public method of the model.
         name: One op, by the name that reports give it, such as "layer1.0.conv1:conv2d".
-        bits: 8 or 4, for "weight-only".
+        bits: 8 or 4, for the weights of tables and linear layers under "weight-only" or a dynamic scheme.
     """
 
     use: Any
@@ -60,8 +61,10 @@ class Rule:
                 f"A rule cannot use {self.use!r}. Give None for float, a qconfig, or one of: "
                 f"{', '.join(SCHEME_NAMES)}."
             )
-        if type(self.bits) is not int or self.bits not in ((4, 8) if self.use == "weight-only" else (8,)):
-            raise ConfigError(f'bits is 8, or 4 with "weight-only"; got {self.bits!r} with {self.use!r}.')
+        if type(self.bits) is not int or self.bits not in ((4, 8) if self.use in _NARROW_SCHEMES else (8,)):
+            raise ConfigError(
+                f'bits is 8, or 4 with "weight-only" or "dynamic"; got {self.bits!r} with {self.use!r}.'
+            )
         try:
             re.compile(self.regex or "")
         except re.error as error:

@@ -10,11 +10,11 @@ from torch.jit import ScriptModule
 from ..passes import Program, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.backend.reference_target import REFERENCE
-from ..passes.choosing.settled import ladder
+from ..passes.choosing.settled import ladder, widen
 from ..passes.errors import BudgetError, ConfigError
 from ..passes.measure.sensitivity import SWITCH, isolate
 from ..passes.notices import notify
-from ..passes.quant.request import Request, Scheme
+from ..passes.quant.request import Origin, Request, Scheme
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
 from ..runtime.feeding import spread
@@ -64,9 +64,8 @@ def meet_budget(program: Program, budget: Budget, samples: Sequence[Call]) -> No
     judge = _Judge(program, budget, samples)
     if judge.holds({}):
         return
-    ranked = rank_layers(program, samples)
-    nodes = program.named_nodes()
-    ladders = {name: ladder(nodes[name], program.requests[name]) for name in ranked}
+    ladders = _ladders(program, samples, judge)
+    ranked = list(ladders)
 
     def first(count: int) -> dict[str, Request]:
         return {name: ladders[name][-1] for name in ranked[:count]}
@@ -83,6 +82,24 @@ def meet_budget(program: Program, budget: Budget, samples: Sequence[Call]) -> No
     program.requests.update(raised)
     if len(raised) == len(ranked) and all(request.scheme is Scheme.FLOAT for request in raised.values()):
         notify("The budget cannot be met with any layer quantized, so all of them stay in float.")
+
+
+def _ladders(program: Program, samples: Sequence[Call], judge: "_Judge") -> dict[str, list[Request]]:
+    """The requests that each layer may climb through, the most harmful layer first.
+
+    Under ``weight_bits``, no layer goes past 8 bits until all have reached them.
+    """
+    nodes, requests = program.named_nodes(), program.requests
+    if program.options.weight_bits < 8:
+        widened = {
+            name: widen(each) for name, each in requests.items() if each.is_automatic and each.bits < 8
+        }
+        if judge.holds(widened):
+            ranked = [name for name in rank_layers(program, samples) if name in widened]
+            return {name: [requests[name], widened[name]] for name in ranked}
+        requests.update({name: replace(each, origin=Origin.AUTOMATIC) for name, each in widened.items()})
+        judge.verdicts.clear()
+    return {name: ladder(nodes[name], requests[name]) for name in rank_layers(program, samples)}
 
 
 def _refine(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..config import Config, as_rules
+from ..config.feasibility import check_linear_bits
 from ..custom import CustomModules
 from ..passes import pipelines
 from ..passes.backend.deployment import Runtime, parse_version
@@ -13,10 +14,12 @@ from ..passes.backend.target import Target
 from ..passes.errors import ConfigError
 from ..passes.program.options import Options
 from ..passes.program.runner import Dump
+from ..passes.quant.request import Scheme
 from ..passes.targets import registry
 from .budget import Budget, Metric
 
 EFFORTS = ("normal", "high")
+WEIGHT_BITS = (8, 4)
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Settings:
     cost_model: bool = True
     tune: bool = False
     effort: str = "normal"
+    weight_bits: int = 8
     quantized_dtypes: bool = True
     oldest_torch: str | None = None
     skip_passes: Iterable[str] = ()
@@ -48,6 +52,8 @@ class Settings:
         self.budget = Budget(self.evaluate, self.max_drop, self.min_sqnr)
         if self.effort not in EFFORTS:
             raise ConfigError(f"effort is one of {', '.join(EFFORTS)}, not {self.effort!r}.")
+        if type(self.weight_bits) is not int or self.weight_bits not in WEIGHT_BITS:
+            raise ConfigError(f"weight_bits is 8 or 4, not {self.weight_bits!r}.")
         if unknown := [name for name in self.skip_passes if name not in pipelines.OPTIONAL]:
             raise ConfigError(
                 f"{unknown[0]!r} cannot be skipped. These can: {', '.join(pipelines.OPTIONAL)}."
@@ -67,13 +73,21 @@ class Settings:
     def chosen_target(self) -> Target:
         oldest = None if self.oldest_torch is None else parse_version(self.oldest_torch)
         target = registry.find(self.target, Runtime(oldest, self.quantized_dtypes))
+        if self.weight_bits != 8:
+            check_linear_bits(target, self.weight_bits, f"weight_bits={self.weight_bits}")
         # A library that is missing should show before any time goes into calibration.
         if target.library is not None:
             target.library.load()
         return target
 
     def options(self) -> Options:
-        return Options(float(self.cost_model), frozenset(self.skip_passes), grams=self.effort == "high")
+        return Options(
+            float(self.cost_model),
+            frozenset(self.skip_passes),
+            grams=self.effort == "high",
+            sample_rows=registry.find(self.target).takes_rows("linear", Scheme.DYNAMIC),
+            weight_bits=self.weight_bits,
+        )
 
     def needs_samples(self) -> str | None:
         """The option, if any, that cannot work without calibration data."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from ..passes.calibration.row_sampler import least_hashed
 from ..passes.errors import CalibrationError
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -15,6 +16,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "seen": torch.maximum,
     "sums": torch.add,
     "counts": torch.add,
+    "hashed_rows": least_hashed,
 }
 
 

@@ -7,7 +7,7 @@ from .. import api
 from ..passes import pipelines, run
 from ..passes.errors import ConfigError
 from ..passes.program import manifest
-from ..passes.quant.plan import Plan
+from ..passes.quant.plan import Decision, Plan
 from ..runtime import models
 from ..runtime.feeding import Calibration
 from . import text
@@ -16,7 +16,10 @@ from .summary import plan_of, summarize
 
 @dataclass(frozen=True)
 class ExplainedOp:
-    """One op, with those ``fused`` into its kernel. ``reason`` says why it has no better scheme."""
+    """One op, with those ``fused`` into its kernel. ``reason`` says why it has no better scheme.
+
+    ``rounding`` tells of weights under 8 bits, and of rotation.
+    """
 
     name: str
     path: str
@@ -28,6 +31,7 @@ class ExplainedOp:
     fused: tuple[str, ...]
     macs: int
     weight_bytes: int
+    rounding: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +50,7 @@ class Explanation:
         ops = tuple(
             ExplainedOp(
                 d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, d.reason, (*d.fused, *d.members),
-                d.macs, d.weight_bytes,
+                d.macs, d.weight_bytes, _rounding(d),
             )
             for d in plan.decisions.values()
         )  # fmt: skip
@@ -61,13 +65,20 @@ class Explanation:
             (
                 " + ".join([op.name, *(name.rpartition(":")[2].partition("#")[0] for name in op.fused)]),
                 op.scheme,
-                "; ".join(filter(None, (op.kernel, op.reason))),
+                "; ".join(filter(None, (op.kernel, op.rounding, op.reason))),
             )
             for op in self.ops
         ]
         heading = f"{'Dry run for' if self.dry_run else 'Quantized for'} {self.target}: "
         listing = text.table(("op", "scheme", "kernel, or why not"), rows)
         return f"{listing}\n\n{heading}" + "\n".join(map(text.printable, self.summary))
+
+
+def _rounding(decision: Decision) -> str:
+    notes = [str(decision.weight_format)] if decision.weight_format and decision.weight_format.fitted else []
+    if decision.rotated:
+        notes.append("smoothed and rotated" if decision.rescaled else "rotated")
+    return ", ".join(notes)
 
 
 def explain(model: models.Model, calibration: Calibration | None = None, **options: Any) -> Explanation:

@@ -23,7 +23,7 @@ from ..passes.measure.shadow import read_meter
 from ..passes.measure.taps import OPERAND, RESULT, drain_taps
 from ..passes.ops import table
 from ..passes.program.runner import build
-from ..passes.quant.formats import AFFINE_INT4
+from ..passes.quant.formats import AFFINE_INT4, FITTED_INT4
 from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.qparams import QParams
 from ..passes.quant.request import Scheme
@@ -31,7 +31,7 @@ from ..runtime.calls import Call
 from ..runtime.closeness import output_error
 from .text import bounded
 
-_RESCALING = ("equalize_channels", "smooth_activations")
+_RESCALING = ("equalize_channels", "smooth_activations", "smooth_rotated_inputs")
 
 _BINS = 72
 # A histogram reaches this share of the 8-bit range beyond either limit.
@@ -105,7 +105,7 @@ def _pinning(plan: Plan) -> list[Rule]:
         if decision.weight_bytes:
             use = "dynamic-per-row" if decision.per_row else str(decision.scheme)
             is_narrow = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4
-            bits = 4 if is_narrow else 8
+            bits = 4 if is_narrow or decision.weight_format == FITTED_INT4 else 8
             rules.append(StockRule(None if decision.scheme is Scheme.FLOAT else use, name=name, bits=bits))
     return rules
 

@@ -20,7 +20,7 @@ def balance_windows(program: Program) -> bool:
         node = nodes[name]
         if not channel_axes.is_plain_layer(node) or program.requests[name].literal or users[nearest] > 1:
             continue
-        steps = nearest.steps()
+        steps = nearest.steps() if len(nearest.shape) > 2 else None
         if steps is not None and steps.levels[0, 0].numel() > 1:
             program.weights[name] = [nearest.with_levels(_balanced(node.const("weight"), steps))]
             changed = True

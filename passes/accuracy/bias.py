@@ -2,7 +2,8 @@
 
 Inputs seldom average to zero, so rounded weights shift each output channel by
 ``(W_rounded - W) @ mean(x)``, and later layers pass such shifts on undiminished. Dynamic layers
-are left alone: they mostly see sequences, whose mean is that of the padding.
+are left alone: they mostly see sequences, whose mean is that of the padding. Those with
+fitted weights are not, as their few levels shift a result by much more.
 """
 
 import torch
@@ -22,7 +23,9 @@ def correct_bias(program: Program) -> bool:
         node, profile = nodes[name], program.evidence.profiles.get(operand_key(name, 0))
         if profile is None or users[rounded] > 1:
             continue
-        if program.requests[name].literal or program.plan.decisions[name].scheme is not Scheme.STATIC:
+        decision = program.plan.decisions[name]
+        is_fitted = decision.weight_format is not None and decision.weight_format.fitted
+        if program.requests[name].literal or not (decision.scheme is Scheme.STATIC or is_fitted):
             continue
         if not channel_axes.is_plain_layer(node):
             continue

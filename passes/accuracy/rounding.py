@@ -11,6 +11,7 @@ from ..ops import table
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.limits import PAIR_LIMIT, WeightLimits
+from ..quant.rotation import RotatedWeight
 from ..quant.weights import Steps
 
 _DAMPING = 0.01
@@ -29,6 +30,8 @@ def compensate_rounding(program: Program) -> bool:
         if steps is None or entry is None:
             continue
         if len(gram) == weight[0].numel() and gram.isfinite().all() and gram.diagonal().any():
+            if isinstance(nearest, RotatedWeight):
+                weight, gram = nearest.basis.of_weight(weight), nearest.basis.of_gram(gram)
             scheme = program.plan.decisions[name].scheme
             limits = target_of(program).weight_limits(entry.name, scheme, nodes[name])
             program.weights[name] = [nearest.with_levels(_levels(weight, steps, gram, limits))]
@@ -47,14 +50,18 @@ def _levels(weight: Tensor, nearest: Steps, gram: Tensor, limits: WeightLimits) 
     unit = sizes.amax(1, keepdim=True)
     steps = (sizes / unit).t().expand(len(order), -1)[order]
     columns = (weight.detach().float().flatten(1) / unit).t()[order].contiguous()
+    bottom, zero_points = -nearest.top, torch.zeros(len(order), 1)
+    if nearest.zero_point is not None:
+        bottom, zero_points = 0, nearest.zero_point.flatten(1).t()[order]
     for start in range(0, len(columns), _BLOCK):
         stop = min(start + _BLOCK, len(columns))
         errors = torch.empty(stop - start, columns.shape[1])
         for index in range(start, stop):
-            level = (columns[index] / steps[index]).round_().clamp_(-nearest.top, nearest.top)
+            level = (columns[index] / steps[index] + zero_points[index]).round_().clamp_(bottom, nearest.top)
             if limits.bounds_pairs and index % 2:
                 level.clamp_(-PAIR_LIMIT - columns[index - 1], PAIR_LIMIT - columns[index - 1])
-            error = errors[index - start] = (columns[index] - level * steps[index]) / spread[index, index]
+            rounded = (level - zero_points[index]) * steps[index]
+            error = errors[index - start] = (columns[index] - rounded) / spread[index, index]
             columns[index + 1 : stop].addr_(spread[index, index + 1 : stop], error, alpha=-1)
             columns[index] = level
         columns[stop:].addmm_(spread[start:stop, stop:].t(), errors, alpha=-1)

@@ -68,6 +68,8 @@ def smooth_activations(program: Program) -> bool:
             and not scaler.aliases.is_written(node.inputs[0])
         ):
             request, run = program.requests[node.name], program.evidence.runs.get(node.name)
+            if request.rotated:
+                continue
             # A layer that sees a single row is too quick to bear another op.
             if request.scheme is Scheme.DYNAMIC and run is not None and math.prod(run.input_shape[:-1]) > 1:
                 groups[node.inputs[0], node.block].append(node)
@@ -190,7 +192,7 @@ class _Scaler:
     def apply(self, region: _Region, factor: Tensor) -> None:
         for reader in region.readers:
             reader.set_arg("weight", Constant(_scale_input_channels(reader, factor)))
-            self.evidence.scale_gram(reader.name, factor.reciprocal())
+            self.evidence.scale_input(reader.name, factor.reciprocal())
         self.evidence.rescale(list(_keys(region)), factor.reciprocal(), factors.HEADROOM)
 
 

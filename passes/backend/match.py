@@ -53,7 +53,8 @@ class Match:
 
     ``rank`` is that of the first operand, if it is proved, and ``least_rank`` a bound on it.
     ``features`` are its channels or its width, if those are proved. An emitter returns the quantized
-    result, or a float one if ``output`` is None.
+    result, or a float one if ``output`` is None. For a table, ``tied_bias`` is the bias of a layer with the
+    same weight, so that both can use one pack.
     """
 
     build: Builder
@@ -69,6 +70,7 @@ class Match:
     batches: Batches
     least_rank: int = 0
     features: Features | None = None
+    tied_bias: torch.Tensor | None = None
 
     @property
     def x(self) -> Value:

@@ -19,6 +19,7 @@ from ..ir import Builder, Constant, Value
 from ..ops import table
 from ..ops.traits import Trait
 from ..quant.qparams import LEVELS, QParams
+from ..quant.rotation import Basis, rotate
 from .match import Match
 
 UNSIGNED = QParams(1 / LEVELS, 0)
@@ -102,6 +103,19 @@ def round_trip(build: Builder, x: Value) -> Value:
     rows = Rows.of(build, x)
     y = build.inline(_rounded, rows.normalized(build), rows.span, rows.qparams.scale, rows.qparams.zero_point)
     return y if rows.low is None else build.op("aten::add.Tensor", y, rows.low)
+
+
+def symmetric_round_trip(build: Builder, x: Value, basis: Basis | None) -> Value:
+    """What the reference graph feeds to the float op where a kernel takes rows: they stay in the basis."""
+    x = build.op("aten::detach", x)
+    if basis is not None:
+        x = build.inline(rotate, build.op("aten::mul.Tensor", x, basis.factors), *basis.blocks)
+    return build.inline(rounded_by_magnitude, x, _LEAST_SPAN)
+
+
+def rounded_by_magnitude(x: Tensor, least: float) -> Tensor:
+    largest = x.abs().amax([-1], keepdim=True).clamp_min(least)
+    return (x * (127.0 / largest)).round() * (largest / 127.0)
 
 
 def _is_centred(x: Value) -> bool:

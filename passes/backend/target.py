@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value
@@ -58,6 +58,10 @@ class Kernel:
     ``formats`` are those of the weights that it takes, by default the usual ones of its scheme.
     ``pairing`` says which of a layer's weights it pairs. With ``float_sums``, ``float_output`` holds
     for more than one operand too. An ``incidental`` kernel is no reason to round the result before it.
+
+    A kernel that ``takes_rows`` works in any ``rotation.Basis``. If it is dynamic, it always rounds each
+    row of its input by the row's largest magnitude, and is quick enough to stand in for a static one.
+    ``float_tails`` lists for a dynamic layer the float ops that may be fused on, most first.
     """
 
     label: str
@@ -70,6 +74,8 @@ class Kernel:
     pairing: Callable[[Node], Pairing] = lambda layer: Pairing.STOCK
     float_sums: bool = False
     incidental: bool = False
+    takes_rows: bool = False
+    float_tails: Callable[[Node], Iterable[Sequence[Node]]] = lambda layer: ()
 
 
 @dataclass
@@ -114,9 +120,26 @@ class Target:
     keeps_levels: Callable[[Value], bool] = lambda result: False
     simulates_in_float: bool = False
 
+    def takes_rows(self, entry: str, scheme: Scheme) -> bool:
+        kernel = self.kernels.get((entry, scheme))
+        return kernel is not None and kernel.takes_rows
+
+    def format_with(self, bits: int, entry: str, scheme: Scheme) -> WeightFormat | None:
+        """The first format of this width that a kernel lists."""
+        kernel = self.kernels.get((entry, scheme))
+        return next((each for each in kernel.formats if each.bits == bits), None) if kernel else None
+
+    def adapted(self, entry: str, scheme: Scheme, request: Request) -> Request:
+        """The request as a kernel that takes rows will carry it out. Any other takes it as it is."""
+        if not self.takes_rows(entry, scheme):
+            return request
+        if scheme is Scheme.DYNAMIC:
+            return replace(request, per_row=True, reduce_range=False)
+        return replace(request, weight=None, weight_format=self.format_with(request.bits, entry, scheme))
+
     def format_refusal(self, entry: str, scheme: Scheme, request: Request) -> str | None:
         """Why the kernel for an entry cannot take the weights asked for. A reference graph takes any."""
-        wanted = request.format_under(scheme)
+        wanted = self.adapted(entry, scheme, request).format_under(scheme)
         if wanted is None or not self.lowers:
             return None
         if wanted in (self.kernels[entry, scheme].formats or USUAL_FORMATS[scheme]):

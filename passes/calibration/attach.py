@@ -8,13 +8,13 @@ from ..bridge.assembler import Slot
 from ..hazards import parts, poles
 from ..ir import Block, Builder, Constant, Node, Value
 from ..ops import table
-from ..ops.channel_axes import channel_axis, layer_axis
+from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import Evidence, operand_key, result_key
 from ..quant.plan import Plan
 from ..quant.request import Scheme
-from . import gauges, profilers
+from . import gauges, profilers, row_sampler
 from .recorders import SCOPE, call_module, script
 
 GAUGES = f"{SCOPE}.gauges"
@@ -54,7 +54,27 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if decision.output and entry and entry.derive is None:
             if (axis := channel_axis(last.outputs[0])) is not None:
                 attach(result_key(last.name), decision.output, last.outputs[0], axis, Builder.after(last))
-    return {"profilers": by_key, "grams": grams, "gauges": _attach_gauges(program, gauged)}
+    content = {"profilers": by_key, "grams": grams, "gauges": _attach_gauges(program, gauged)}
+    if program.options.sample_rows:
+        profiled = {name: by_key[key] for name in nodes if (key := operand_key(name, 0)) in by_key}
+        content["rows"] = _attach_samplers(program, {nodes[name]: path for name, path in profiled.items()})
+    return content
+
+
+def _attach_samplers(program: Program, profiled: Mapping[Node, str]) -> dict[str, str]:
+    """The sampler of each linear layer's input. Layers that share a profiler share one."""
+    blanks: dict[int, Slot] = {}
+    paths: dict[str, str] = {}
+    layers = {node: profiler for node, profiler in profiled.items() if is_dynamic_linear(node)}
+    for node, profiler in layers.items():
+        width = node.const("weight").shape[1]
+        if width not in blanks:
+            blanks[width] = Slot.of_module(script(row_sampler.RowSampler(width)))
+        if profiler not in paths:
+            path = paths[profiler] = f"{SCOPE}.samplers.{len(paths)}"
+            program.state[path] = blanks[width]
+            call_module(program, Builder(node), path, node.inputs[0])
+    return {node.name: paths[profiler] for node, profiler in layers.items()}
 
 
 def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
@@ -96,5 +116,6 @@ def read_profilers(evidence: Evidence, content: Mapping[str, Any], modules: Mapp
         key: profile for key, path in content["profilers"].items() if (profile := read[path])
     }
     evidence.grams = {name: modules[path].sums for name, path in content["grams"].items()}
+    evidence.rows = {name: row_sampler.read_rows(modules[p]) for name, p in content.get("rows", {}).items()}
     extents = {key: gauges.read_gauge(modules[path]) for key, path in content.get("gauges", {}).items()}
     evidence.extents = {key: extent for key, extent in extents.items() if extent is not None}

@@ -41,7 +41,7 @@ from .recorders import SCOPE, call_module, script
 
 _LEDGER = f"{SCOPE}.ledger"
 # The parts of a manifest on which two shards must agree. Gauges are not: the first release had none.
-_SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
+_SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes", "rows")
 
 
 def insert_observers(program: Program) -> bool:

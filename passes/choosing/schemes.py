@@ -35,6 +35,8 @@ def _for_linear(node: Node, request: Request, program: Program) -> Request:
     run = program.evidence.runs.get(node.name)
     # Whatever calibration saw, a batch may hold a loud sample, which must not set the others' range.
     dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True)
+    if program.target is not None and program.target.takes_rows("linear", Scheme.DYNAMIC):
+        return dynamic
     if run is None:
         return replace(dynamic, reason="calibration never ran it") if program.evidence.calibrated else dynamic
     if (sqnr := static_sqnr(node, program)) is None:

@@ -21,7 +21,7 @@ from ..backend.target import Conversion
 from ..bridge import holders
 from ..errors import ConfigError
 from ..ir import Builder, Node, Role, Value, namespaces
-from ..ops import composite_table, table
+from ..ops import channel_axes, composite_table, table
 from ..ops.entry import results
 from ..planning.chains import is_unary
 from ..planning.float_kernels import float_kernel
@@ -79,6 +79,11 @@ class _Lowering:
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
         self.features = prove_features(program.walk())
         self.dynamic_roundings = {n.serves: n for n in program.walk() if n.role is Role.DYNAMIC_ROUNDING}
+        self.biases = {
+            weights[0]: self.nodes[name].const("bias")
+            for name, weights in program.weights.items()
+            if name in self.nodes and channel_axes.is_linear(self.nodes[name])
+        }
         self.roundings = {
             step: QParams(node.const("scale"), node.const("zero_point"))
             for node in program.walk()
@@ -123,13 +128,14 @@ class _Lowering:
 
     def match(self, node: Node, anchor: Node) -> Match:
         """What the emitter of a lone op in float is given."""
+        weights = self.program.weights.get(node.name, [])
         return Match(
             build=Builder(anchor, node),
             node=node,
             tail=[],
             inputs=[],
             output=None,
-            weights=self.program.weights.get(node.name, []),
+            weights=weights,
             rank=self.ranks[node.name],
             run=self.program.evidence.runs.get(node.name),
             request=self.program.requests.get(node.name, Request(Scheme.FLOAT)),
@@ -137,6 +143,7 @@ class _Lowering:
             batches=self.batches,
             least_rank=self.least_ranks[node.name],
             features=self.features.get(node),
+            tied_bias=self.biases.get(weights[0]) if weights else None,
         )
 
     def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:

@@ -21,6 +21,7 @@ from ..ops.traits import Trait
 from ..program import Program
 from ..quant.plan import Decision
 from ..quant.request import Scheme
+from ..quant.rotation import RotatedWeight
 from ..quant.weights import Weight
 
 
@@ -93,7 +94,11 @@ class _Writer:
         operand = self.as_float(build, head.inputs[0], dtype, head)
         if decision.scheme is Scheme.DYNAMIC:
             request, before = self.program.requests[head.name], head.prev
-            if request.per_row:
+            target, weight = self.program.target, next(iter(self.program.weights.get(head.name, ())), None)
+            basis = weight.basis if isinstance(weight, RotatedWeight) else None
+            if basis or (target and target.takes_rows(_entry(head).name, decision.scheme)):
+                operand = rows.symmetric_round_trip(build, operand, basis)
+            elif request.per_row:
                 operand = rows.round_trip(build, operand)
             else:
                 operand = build.inline(_round_dynamically, operand, request.reduce_range)
@@ -105,7 +110,13 @@ class _Writer:
         build, weights = Builder(head), iter(self.program.weights.get(head.name, ()))
 
         def convert(tensor: torch.Tensor) -> Any:
-            return self.dequantized(build, next(weights)) if tensor.dim() > 1 else tensor
+            if tensor.dim() < 2:
+                return tensor
+            weight = next(weights)
+            # A layer's input has been rotated to meet it.
+            if isinstance(weight, RotatedWeight) and entry.operands:
+                weight = weight.rounded
+            return self.dequantized(build, weight)
 
         for name in entry.weights:
             head.set_arg(name, build.value(_map_tensors(convert, head.const(name))))

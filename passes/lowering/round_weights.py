@@ -14,11 +14,13 @@ from ..ops.entry import Op
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant import observer_traits
-from ..quant.formats import AFFINE_INT4, AFFINE_INT8, INT8
+from ..quant.fitted import FittedWeight
+from ..quant.formats import AFFINE_INT4, AFFINE_INT8, INT8, WeightFormat
 from ..quant.limits import WeightLimits
 from ..quant.plan import Decision
 from ..quant.qparams import LEVELS, QParams
 from ..quant.request import Request, Scheme
+from ..quant.rotation import Basis, RotatedWeight
 from ..quant.weights import GroupedWeight, HalfWeight, QuantizedWeight, RowwiseTable, Weight
 
 _ACCUMULATOR_LIMIT = 2.0**30
@@ -50,6 +52,11 @@ class _Rounder:
         limits = target_of(self.program).weight_limits(entry.name, decision.scheme, node)
         if wanted.is_float:
             return self.once(HalfWeight.of, matrix)
+        if decision.rotated:
+            basis = self.program.evidence.bases.get(decision.name) or Basis.plain(matrix.shape[1])
+            return self.once(_rotated, matrix, basis, wanted, limits)
+        if wanted.fitted:
+            return self.once(FittedWeight.of, matrix, wanted)
         if entry.is_table and wanted in (AFFINE_INT8, AFFINE_INT4):
             return self.once(RowwiseTable.of, matrix, wanted.bits)
         if wanted in (INT8, AFFINE_INT8):
@@ -81,6 +88,14 @@ class _Rounder:
         if limits.can_saturate(weight.levels, top):
             self.at_risk.append(decision.name)
         return weight
+
+
+def _rotated(matrix: torch.Tensor, basis: Basis, wanted: WeightFormat, limits: WeightLimits) -> Weight:
+    turned = basis.of_weight(matrix)
+    if wanted.fitted:
+        return RotatedWeight(FittedWeight.of(turned, wanted, basis.importance), basis)
+    scale = limits.finest_scale(turned)
+    return RotatedWeight(QuantizedWeight.of(turned, scale, torch.zeros_like(scale), 0), basis)
 
 
 def _declared_top(request: Request) -> int:

@@ -135,13 +135,12 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-def _tanh_gelus() -> list[Pattern]:
+def written_out_gelu() -> Pattern:
     x, root, cubic = operand("x"), math.sqrt(2 / math.pi), 0.044715
     cube = either(op("aten::pow", x, 3), x * x * x)
     inner = either(root * (x + cubic * cube), (root * x) * (1 + cubic * x * x))
     gate = 1 + op("aten::tanh", inner)
-    written_out = either((0.5 * x) * gate, x * (0.5 * gate), 0.5 * (x * gate))
-    return [written_out, op("aten::gelu", x, approximate="tanh")]
+    return either((0.5 * x) * gate, x * (0.5 * gate), 0.5 * (x * gate))
 
 
 # Of two that end in one op, the earlier is preferred.
@@ -151,5 +150,5 @@ COMPOSITES = (
     Composite(add_layer_norm, [_add_layer_norm()], ["total"]),
     Composite(add_rms_norm, _rms_norms(_sum()), ["total"]),
     Composite(rms_norm, _rms_norms(operand("x"))),
-    Composite(gelu_tanh, _tanh_gelus()),
+    Composite(gelu_tanh, [written_out_gelu(), op("aten::gelu", operand("x"), approximate="tanh")]),
 )

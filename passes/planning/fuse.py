@@ -24,11 +24,12 @@ from ..program import Program
 from ..quant.evidence import Members, Run
 from ..quant.request import Origin, Request, Scheme
 from ..simplify.idle_casts import remove_idle_casts
+from .float_tails import FloatTails
 
 
 def fuse_composites(program: Program) -> bool:
     """Gather float ops into composite ops such as attention, whether or not a target has kernels for them."""
-    return _fuse(program, composite_table.registered())
+    return fuse(program, composite_table.registered())
 
 
 def fuse_for_target(program: Program) -> bool:
@@ -37,10 +38,11 @@ def fuse_for_target(program: Program) -> bool:
     if target is None or not target.lowers:
         return False
     wanted = [each for each in composite_table.registered() if (each.name, Scheme.FLOAT) in target.kernels]
-    return bool(wanted) and _fuse(program, wanted)
+    return bool(wanted) and fuse(program, wanted)
 
 
-def _fuse(program: Program, composites: Sequence[Composite]) -> bool:
+def fuse(program: Program, composites: Sequence[Composite]) -> bool:
+    """Gather float ops into these composite ops."""
     program.name_nodes()
     changed = remove_idle_casts(program)
     fuser, spellings = _Fuser(program), {each.name: _rules(each) for each in composites}
@@ -69,6 +71,7 @@ class _Fuser:
         self.program = program
         self.aliases = Aliases(program)
         self.differentiated = gradients.differentiated(program)
+        self.layers_of_tails = FloatTails(program, self.aliases, self.differentiated).foreseen()
         self.order: dict[Node, float] = {node: index for index, node in enumerate(program.walk())}
         self.fused: dict[Node, tuple[Members, Run | None]] = {}
 
@@ -164,7 +167,9 @@ class _Fuser:
         return not effects.returns_fresh_tensors(result.node) and self.aliases.may_alias(result, operand)
 
     def claim_on(self, member: Node) -> str | None:
-        """Why an op must stay apart: the user said how it is to run, or it is a layer to be quantized."""
+        """Why an op must stay apart: the user said how it is to run, or it is or ends a quantized layer."""
+        if layer := self.layers_of_tails.get(member):
+            return f"{member.name} runs in the kernel of {layer.name}"
         request, entry = self.program.requests.get(member.name), table.lookup(member)
         if request is None:
             return None

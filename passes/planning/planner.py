@@ -20,10 +20,11 @@ from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
 from ..quant import observer_traits
 from ..quant.evidence import Observation, operand_key, result_key
-from ..quant.plan import Decision, Plan, Site
+from ..quant.plan import MERGED_INTO, Decision, Plan, Site
 from ..quant.qparams import QParams
 from ..quant.request import Request, Scheme
 from .chains import fusions
+from .float_tails import FloatTails
 
 _CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
 _FLOAT_INPUT = "its input is in float"
@@ -70,6 +71,7 @@ class _Planner:
         self.evidence = program.evidence
         self.aliases = Aliases(program)
         self.differentiated = gradients.differentiated(program)
+        self.float_tails = FloatTails(program, self.aliases, self.differentiated)
         self.plan = Plan(target.name, oldest_torch=show_version(target.oldest_torch))
         self.absorbed: set[Node] = set()
         self.per_channel: set[str] = set()
@@ -81,7 +83,8 @@ class _Planner:
     def plan_method(self, method: str, body: Block) -> None:
         self.facts = TensorFacts(self.aliases, body.walk())
         for node in body.walk():
-            if node.name and node not in self.absorbed:
+            was_merged = self.program.requests.get(node.name, _NOT_ASKED).reason.startswith(MERGED_INTO)
+            if node.name and (was_merged or node not in self.absorbed):
                 decision = self.plan.decisions[node.name] = Decision(node.name, node.kind, node.path, method)
                 decision.macs = work.multiply_adds(node, self.evidence.runs.get(node.name))
                 self.decide(node, decision)
@@ -131,6 +134,9 @@ class _Planner:
             raise _Refusal(f"the {self.target.name} target has no {scheme} kernel for it")
         if entry.weights and (reason := self.target.format_refusal(entry.name, scheme, request)):
             raise _Refusal(reason)
+        request = self.target.adapted(entry.name, scheme, request)
+        if scheme is Scheme.DYNAMIC and (tail := self.float_tails.longest(node, kernel, self.absorbed)):
+            return self.group(_Group(node, entry, request, tail), scheme, kernel)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
         clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.literal else []
         for tail in fusions(node, [*kernel.tails, *clamps], self.program.requests, self.absorbed):
@@ -307,6 +313,7 @@ class _Planner:
         decision.per_row = scheme is Scheme.DYNAMIC and group.request.per_row
         decision.weight_format = group.request.format_under(scheme) if decision.weight_bytes else None
         decision.rescaled = decision.name in self.evidence.rescaled
+        decision.rotated = group.request.rotated and (decision.per_row or scheme is Scheme.WEIGHT_ONLY)
         decision.fused = [node.name for node in group.tail]
         self.absorbed.update(group.tail)
         self.plan.sites.update(group.sites)

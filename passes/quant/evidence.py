@@ -12,6 +12,7 @@ import torch
 
 from . import observer_traits
 from .qparams import LEVELS, Channels, QParams
+from .rotation import Basis
 from .statistics import Extent, Profile
 
 
@@ -91,7 +92,8 @@ def op_of(key: str) -> str:
 class Evidence:
     """``observations``, ``profiles`` and ``extents`` are keyed by ``operand_key`` and ``result_key``, and
     the others by op name. ``unrounded`` says why no range can hold an op's result. ``members`` is for
-    composite ops, and ``unfused`` says why an op that nearly ends one does not."""
+    composite ops, and ``unfused`` says why an op that nearly ends one does not. ``rows`` are a sample of
+    a linear layer's input, and ``bases`` what was made of those for rotated ops."""
 
     calibrated: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
@@ -105,6 +107,8 @@ class Evidence:
     unfused: dict[str, str] = field(default_factory=dict)
     # Why a tensor has no range, where the ranges do not come from calibration.
     why_unseen: str = ""
+    rows: dict[str, torch.Tensor] = field(default_factory=dict)
+    bases: dict[str, Basis] = field(default_factory=dict)
 
     def copy(self) -> Evidence:
         tables = {name: dict(table) for name, table in vars(self).items() if isinstance(table, dict)}
@@ -131,7 +135,10 @@ class Evidence:
         self.observations.update(ranged)
         self.observations.update({key: results[seen] for key, seen in observed.items() if seen in results})
 
-    def scale_gram(self, op: str, gain: torch.Tensor) -> None:
+    def scale_input(self, op: str, gain: torch.Tensor) -> None:
+        """Note in a layer's rows and Gram matrix that its input's channels are multiplied by ``gain``."""
+        if op in self.rows:
+            self.rows[op] = self.rows[op] * gain
         if op in self.grams:
             per_tap = gain.repeat_interleave(len(self.grams[op]) // len(gain))
             self.grams[op] = self.grams[op] * per_tap * per_tap[:, None]

@@ -21,7 +21,8 @@ class Decision:
     multiply-adds in one call, which is 0 without calibration. A ``rescaled`` layer's channels were
     equalized or smoothed, so its ranges and weights are not the float model's. ``members`` are the ops
     that a composite op has replaced. With ``has_float_kernel`` the target runs an op that stays in float.
-    An op with no rounded weights has no ``weight_format``.
+    An op with no rounded weights has no ``weight_format``. A ``rotated`` one's weight and input rows are
+    rounded in a Hadamard basis, and if it is ``rescaled`` too, that basis smooths them first.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Decision:
     members: list[str] = field(default_factory=list)
     has_float_kernel: bool = False
     weight_format: WeightFormat | None = None
+    rotated: bool = False
 
     @property
     def last(self) -> str:

@@ -53,7 +53,8 @@ class Request:
 
     Without a ``weight`` observer the compiler picks weight scales. ``reduce_range`` and
     ``per_row`` are for dynamic ops, and ``reason`` goes into the plan. Without a ``weight_format`` the
-    weights get the usual one of whichever scheme the op ends up with.
+    weights get the usual one of whichever scheme the op ends up with. ``rotated`` is for a dynamic
+    linear layer or a table: see ``rotation``.
     """
 
     scheme: Scheme
@@ -64,6 +65,7 @@ class Request:
     weight_format: WeightFormat | None = None
     origin: Origin = Origin.AUTOMATIC
     reason: str = ""
+    rotated: bool = False
 
     def format_under(self, scheme: Scheme) -> WeightFormat | None:
         """The format of the weights if the op runs under ``scheme``, or None where they stay as they are."""

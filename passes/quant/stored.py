@@ -53,11 +53,14 @@ def _write_format(weight_format: WeightFormat) -> Row:
         "bits": weight_format.bits,
         "group_size": weight_format.group_size,
         "symmetric": weight_format.symmetric,
+        **({"fitted": True} if weight_format.fitted else {}),
     }
 
 
 def _read_format(row: Row | None) -> WeightFormat | None:
-    return None if row is None else WeightFormat(row["bits"], row["group_size"], row["symmetric"])
+    if row is None:
+        return None
+    return WeightFormat(row["bits"], row["group_size"], row["symmetric"], row.get("fitted", False))
 
 
 def _usual_format(decision: Decision) -> WeightFormat | None:
@@ -131,6 +134,7 @@ def _write_decision(decision: Decision) -> Row:
         "rescaled": decision.rescaled,
         **({"members": decision.members} if decision.members else {}),
         **({"has_float_kernel": True} if decision.has_float_kernel else {}),
+        **({"rotated": True} if decision.rotated else {}),
     }
 
 
@@ -152,6 +156,7 @@ def _read_decision(row: Row) -> Decision:
         rescaled=row.get("rescaled", False),
         members=row.get("members", []),
         has_float_kernel=row.get("has_float_kernel", False),
+        rotated=row.get("rotated", False),
     )
 
 

@@ -13,11 +13,15 @@ FLOAT16_MAX = 65504.0
 
 
 class Steps(NamedTuple):
-    """A weight as ``levels * size``, where no level may pass ``top`` in magnitude. ``size`` broadcasts."""
+    """A weight as ``levels * size``, where no level may pass ``top`` in magnitude. ``size`` broadcasts.
+
+    With a ``zero_point`` it is ``(levels - zero_point) * size``, and no level is negative.
+    """
 
     levels: torch.Tensor
     size: torch.Tensor
     top: int
+    zero_point: torch.Tensor | None = None
 
 
 class Weight(Protocol):

@@ -313,7 +313,7 @@ def test_static_needs_data(net, use):
         (lambda: Rule("int8"), "cannot use 'int8'"),
         (lambda: Rule(None, regex="("), "not valid"),
         (lambda: Rule(None, path=3), "must be a string"),
-        (lambda: Rule("dynamic", bits=4), "weight-only"),
+        (lambda: Rule("static", bits=4), "weight-only"),
         (lambda: jitquant.quantize(nn.Linear(2, 2), config=[("head", None)]), "list of jitquant.Rule"),
         (lambda: jitquant.quantize(nn.Linear(2, 2), config={nn.Linear: None}), "as strings"),
     ],

@@ -8,7 +8,7 @@ The input is then quantized once, and one wide kernel runs in place of several n
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 import torch
 
@@ -28,18 +28,30 @@ _VIEWS = kinds.aten("view reshape transpose permute")
 
 def merge_linears(program: Program) -> bool:
     """Run linear layers that share an input and a request as one."""
+    return merge_siblings(program)
+
+
+def merge_siblings(program: Program, apart: Container[Node] = ()) -> bool:
+    """``merge_linears`` for all layers but those that are to stay ``apart``."""
     aliases = Aliases(program)
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
     for node in program.walk():
-        request = program.requests.get(node.name)
-        if request and _can_merge(node, request) and not aliases.is_written(node.inputs[0]):
-            settings = (request.scheme, request.per_row, request.weight_format, node.const("weight").dtype)
-            siblings[node.inputs[0], node.block, settings].append(node)
+        if node not in apart and (key := merging_key(node, program, aliases)):
+            siblings[key].append(node)
     joined: dict[Hashable, torch.Tensor] = {}
     groups = [group for group in siblings.values() if len(group) > 1]
     for group in groups:
-        _merge(group, program, joined)
+        merge(group, program, joined)
     return bool(groups)
+
+
+def merging_key(node: Node, program: Program, aliases: Aliases) -> Hashable | None:
+    """What is equal for layers that can be merged, or None for an op that cannot be."""
+    request = program.requests.get(node.name)
+    if request is None or not _can_merge(node, request) or aliases.is_written(node.inputs[0]):
+        return None
+    settings = request.scheme, request.per_row, request.weight_format, node.const("weight").dtype
+    return node.inputs[0], node.block, settings
 
 
 def _can_merge(node: Node, request: Request) -> bool:
@@ -64,7 +76,10 @@ def _ends_in_float(value: Value) -> bool:
     return True
 
 
-def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Tensor]) -> None:
+def merge(
+    group: list[Node], program: Program, joined: dict[Hashable, torch.Tensor], as_views: bool = False
+) -> None:
+    """Run the layers as one, in the place of the first. ``joined`` keeps the weights that were made."""
     first, weights = group[0], [node.const("weight") for node in group]
     biases = [
         w.new_zeros(len(w)) if (b := node.const("bias")) is None else b
@@ -81,7 +96,7 @@ def _merge(group: list[Node], program: Program, joined: dict[Hashable, torch.Ten
     for node, weight in zip(group, weights, strict=True):
         build = Builder(node)
         part = build.invoke("aten::narrow", merged.output, -1, start, len(weight))
-        if not _takes_any_strides(node.output):
+        if not (as_views or _takes_any_strides(node.output)):
             part = build.invoke("aten::contiguous", part.output)
         if node is not first:
             part.inherit(node)

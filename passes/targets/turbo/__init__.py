@@ -11,8 +11,9 @@ from ...backend.target import Target
 from ...backend.turbo_library import LIBRARY
 from ..rewrites.share_ranges import share_concatenated_ranges
 from ..rewrites.transposed import rewrite_transposed_convolutions
-from . import calls, excitation, layers, pointwise, spatial
+from . import calls, excitation, layers, pointwise, rows, spatial
 from .conversions import absorb_conversions
+from .join_linears import join_linears
 
 # The first version with the stable ABI that the library registers its ops through.
 OLDEST_TORCH = (2, 10)
@@ -32,7 +33,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
     """The target. Its library is neither built nor loaded until a program is lowered."""
     return Target(
         "turbo",
-        {**layers.kernels(), **pointwise.kernels(), **spatial.kernels()},
+        {**layers.kernels(), **pointwise.kernels(), **rows.kernels(), **spatial.kernels()},
         symmetric_weights=True,
         saturates=False,
         call_time=3.0,
@@ -43,6 +44,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
             spatial.note_ranks_of_means,
             pointwise.narrow_leaky_ranges,
             share_concatenated_ranges,
+            join_linears,
         ],
         after_lowering=[absorb_conversions, excitation.fuse_excitations],
         costs=_COSTS,

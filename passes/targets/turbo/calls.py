@@ -94,10 +94,14 @@ def packed(match: Match, levels: Tensor, scale: Tensor, bias: Tensor | None, gro
     Layers that pass the very same tensors share one pack.
     """
     channels = len(levels)
+    arguments = levels, scale.float().expand(channels), bias_or_zeros(match, bias, channels), groups
+    return match.packer.pack(match.build, op("pack"), *arguments, unpack=op("unpack"))
+
+
+def bias_or_zeros(match: Match, bias: Tensor | None, channels: int) -> Tensor:
     if bias is None:
         bias = match.packer.once(("zeros", channels), lambda: torch.zeros(channels))
-    arguments = levels, scale.float().expand(channels), bias.detach().float(), groups
-    return match.packer.pack(match.build, op("pack"), *arguments, unpack=op("unpack"))
+    return bias.detach().float()
 
 
 def quantize(build: Builder, x: Value, qparams: QParams) -> Value:

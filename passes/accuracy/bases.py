@@ -1,0 +1,130 @@
+"""Smooths a rotated layer's input, where that lowers the error that is measured on a sample of its rows.
+
+Rotation evens out the features within a block, but rounding noise still grows with the norms of the
+input and of the weight. Their product is least if each feature is as large in one as in the other. That
+is best for the loudest rows, and may ruin the rest, so each row is measured against its own result.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..backend.rows import rounded_by_magnitude
+from ..ir import Node
+from ..ir.data import identity
+from ..ops import table
+from ..program import Program
+from ..quant.evidence import operand_key
+from ..quant.formats import INT8, WeightFormat
+from ..quant.limits import WEIGHT_LIMIT
+from ..quant.request import Scheme
+from ..quant.rotation import Basis, RotatedWeight
+from ..quant.weights import GroupedWeight
+
+# Half evens out the two, and less than that is safer.
+_STRENGTHS = (0.25, 0.5)
+# A feature that calibration found quiet may not stay so. None counts as less than this share of the median.
+_QUIETEST = 0.25
+_WORTHWHILE_ERROR = 0.9
+_FEWEST_ROWS = 16
+_SAMPLED_OUTPUTS = 128
+_TINY = 1e-30
+
+
+def smooth_rotated_inputs(program: Program) -> bool:
+    """Move the outliers of a rotated layer's input into its weight, if its measured error falls."""
+    sharers: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in program.walk():
+        request = program.requests.get(node.name)
+        if request and request.rotated and request.scheme in (Scheme.DYNAMIC, Scheme.WEIGHT_ONLY):
+            sharers[identity(node.const("weight"))].append(node)
+    changed = False
+    for nodes in sharers.values():
+        if trial := Trial.of(nodes, program):
+            basis, _ = trial.best_basis()
+            names = [node.name for node in nodes]
+            program.evidence.bases |= dict.fromkeys(names, replace(basis, importance=trial.importance(basis)))
+            if basis is not Basis.plain(len(basis.factors)):
+                program.evidence.rescaled |= set(names)
+            changed = True
+    return changed
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What it takes to measure the rounding of one weight, which several layers and a table may share.
+
+    ``power`` and ``mean`` are those of each input feature. The mean is 0 unless the bias will be corrected.
+    """
+
+    weight: Tensor
+    format: WeightFormat
+    rows: Tensor
+    power: Tensor
+    mean: Tensor
+    is_table: bool
+
+    @classmethod
+    def of(
+        cls, nodes: Sequence[Node], program: Program, format: WeightFormat | None = None
+    ) -> "Trial | None":
+        """None unless calibration saw enough of the layers among these ops."""
+        evidence = program.evidence
+        seen = [n for n in nodes if n.name in evidence.rows and operand_key(n.name, 0) in evidence.profiles]
+        if sum(len(evidence.rows[node.name]) for node in seen) < _FEWEST_ROWS:
+            return None
+        profiles = [evidence.profiles[operand_key(node.name, 0)] for node in seen]
+        format = format or program.requests[seen[0].name].weight_format or INT8
+        is_corrected = format.fitted and len(nodes) == 1 and "correct_bias" not in program.options.skipped
+        return cls(
+            seen[0].const("weight").detach().float(),
+            format,
+            torch.cat([evidence.rows[node.name] for node in seen]),
+            torch.stack([profile.power for profile in profiles]).mean(0),
+            profiles[0].mean * is_corrected,
+            any(table.describe(node).is_table for node in nodes),
+        )
+
+    def best_basis(self) -> tuple[Basis, float]:
+        """The plain basis, or a smoothed one that is clearly better, and its error."""
+        spread = (self.power - self.mean.square()).clamp(min=0).sqrt()
+        ratio = _relative(torch.linalg.vector_norm(self.weight, dim=0)) / _relative(spread)
+        smoothed = [Basis.smoothed(ratio**strength) for strength in _STRENGTHS]
+        errors = [self.error(basis) for basis in smoothed]
+        plain = Basis.plain(len(ratio))
+        plain_error = self.error(plain)
+        if min(errors) < _WORTHWHILE_ERROR * plain_error:
+            return smoothed[errors.index(min(errors))], min(errors)
+        return plain, plain_error
+
+    def error(self, basis: Basis) -> float:
+        """The mean over rows of the result's noise over its power. A table's own rows count too."""
+        weight = self.weight[:: max(1, len(self.weight) // _SAMPLED_OUTPUTS)]
+        top = min(WEIGHT_LIMIT, 2 ** (self.format.bits - 1) - 1)
+        rounded = GroupedWeight.of(basis.of_weight(weight), self.format, top)
+        restored = RotatedWeight(rounded, basis).dequantize()
+        result = rounded_by_magnitude(basis.of_rows(self.rows), _TINY) @ rounded.dequantize().t()
+        error = _noise_share(self.rows @ weight.t(), result - (restored - weight) @ self.mean)
+        return error + _noise_share(weight, restored) if self.is_table else error
+
+    def importance(self, basis: Basis) -> Tensor | None:
+        """The power of each rotated feature, with each row counting alike. Few rows tell it only roughly."""
+        power = basis.of_rows(self.rows - self.mean).square()
+        shares = (power / power.mean(1, keepdim=True).clamp(min=_TINY)).mean(0)
+        return shares + 0.25 if shares.isfinite().all() else None
+
+
+def _relative(sizes: Tensor) -> Tensor:
+    typical = sizes.median().clamp(min=1e-3 * float(sizes.max()) + _TINY)
+    return (sizes / typical).clamp(min=_QUIETEST)
+
+
+def _noise_share(exact: Tensor, rounded: Tensor) -> float:
+    """The mean over rows of noise over power. A row's own mean is no signal: softmax and norms drop it."""
+    signal = exact - exact.mean(1, keepdim=True) if exact.shape[1] > 1 else exact
+    power = signal.square().sum(1)
+    # A row whose few results happen to be near zero must not decide alone.
+    return float(((rounded - exact).square().sum(1) / power.clamp(min=power.median() / 8 + _TINY)).mean())

@@ -1,0 +1,100 @@
+"""Another basis for a layer's input features, in which no feature stands out.
+
+With H an orthonormal and symmetric matrix, and any factors f but 0:
+
+    x @ W.T = ((x * f) @ H) @ ((W / f) @ H).T
+
+H has Hadamard blocks on its diagonal, which spread each outlier of a row, or of the weight, over a block.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .weights import Steps, Weight
+
+BLOCK = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """``importance`` is the relative power of the input in each rotated feature, if that was measured."""
+
+    factors: Tensor
+    importance: Tensor | None = None
+
+    @staticmethod
+    @functools.cache
+    def plain(width: int) -> "Basis":
+        """The basis that needs no data. Its signs keep a mean that all features have out of one of them."""
+        signs = torch.randint(2, [width], generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        return Basis(2 * signs - 1)
+
+    @staticmethod
+    def smoothed(gain: Tensor) -> "Basis":
+        """The plain basis, for features that are first multiplied by ``gain``."""
+        return Basis(Basis.plain(len(gain)).factors * gain)
+
+    @property
+    def blocks(self) -> tuple[Tensor, Tensor]:
+        """The last arguments of ``rotate``."""
+        return _hadamard(BLOCK), _remainder(len(self.factors) % BLOCK)
+
+    def of_rows(self, rows: Tensor) -> Tensor:
+        return rotate(rows * self.factors, *self.blocks)
+
+    def of_weight(self, weight: Tensor) -> Tensor:
+        return rotate(weight.detach().float() / self.factors, *self.blocks)
+
+    def of_gram(self, gram: Tensor) -> Tensor:
+        return self.of_rows(self.of_rows(gram).t())
+
+
+def rotate(x: Tensor, block: Tensor, remainder: Tensor) -> Tensor:
+    """``x @ H`` by small float products, which TorchScript can compile."""
+    whole = x.size(-1) - remainder.size(0)
+    blocks = x.narrow(-1, 0, whole).unflatten(-1, [whole // block.size(0), block.size(0)])
+    rotated = (blocks @ block).flatten(-2)
+    if remainder.size(0) > 0:
+        rotated = torch.cat([rotated, x.narrow(-1, whole, remainder.size(0)) @ remainder], -1)
+    return rotated
+
+
+@functools.cache
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's matrix for a power of two, with rows of length 1."""
+    signs = torch.ones(1, 1, dtype=torch.float32)
+    while len(signs) < size:
+        signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
+    return signs * size**-0.5
+
+
+@functools.cache
+def _remainder(width: int) -> Tensor:
+    """The matrix for the features past the last whole block, with blocks in falling powers of two."""
+    sizes = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
+    matrix: Tensor = torch.block_diag(torch.empty(0, 0, dtype=torch.float32), *map(_hadamard, sizes))
+    return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class RotatedWeight(Weight):
+    """A matrix that was ``rounded`` in another basis. Its steps and levels are those in that basis."""
+
+    rounded: Weight
+    basis: Basis
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.rounded.shape
+
+    def dequantize(self) -> Tensor:
+        return rotate(self.rounded.dequantize(), *self.basis.blocks).mul_(self.basis.factors)
+
+    def steps(self) -> Steps | None:
+        return self.rounded.steps()
+
+    def with_levels(self, levels: Tensor) -> Weight:
+        return replace(self, rounded=self.rounded.with_levels(levels))

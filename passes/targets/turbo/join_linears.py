@@ -1,0 +1,92 @@
+"""Reshapes the float graph around linear layers, so that their kernel can take in what follows them."""
+
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from ...analysis.aliasing import Aliases
+from ...ir import Builder, Constant, Node, constant
+from ...ir.data import identity
+from ...ops import channel_axes, composite_table, table
+from ...ops.composite import Composite
+from ...ops.transformer_blocks import gelu_tanh, written_out_gelu
+from ...planning.float_tails import FloatTails
+from ...planning.fuse import fuse
+from ...program import Program
+from ...quant.request import Scheme
+from ..rewrites.merge_linears import merge, merge_siblings, merging_key
+from . import rows
+
+
+def join_linears(program: Program) -> bool:
+    """Bring each dynamic linear layer next to its activation, and merge those that share an input."""
+    layers = [node for node in program.walk() if _is_dynamic(node, program)]
+    if not layers:
+        return False
+    changed = _respell_gelus(program)
+    aliases, joined = Aliases(program), dict[Hashable, Tensor]()
+    for layer in layers:
+        changed |= _hoist_view(layer, aliases)
+    aliases = Aliases(program)
+    for layer in layers:
+        changed |= not layer.erased and _pair(layer, program, aliases, joined)
+    # Quantizing an input again costs less than another pass over a result, or a second copy of a table.
+    apart = set(FloatTails(program, Aliases(program)).foreseen().values())
+    tables = {identity(node.const("weight")) for node in program.walk() if node.kind == "aten::embedding"}
+    apart |= {layer for layer in layers if not layer.erased and identity(layer.const("weight")) in tables}
+    return merge_siblings(program, apart) or changed
+
+
+def _is_dynamic(node: Node, program: Program) -> bool:
+    request = program.requests.get(node.name)
+    if request is None or request.scheme is not Scheme.DYNAMIC:
+        return False
+    return channel_axes.is_dynamic_linear(node) and not table.describe(node).refusal(node)
+
+
+def _respell_gelus(program: Program) -> bool:
+    """Replace each tanh GELU that is written out by torch's own op."""
+    composite = Composite(gelu_tanh, [written_out_gelu()])
+    changed = fuse(program, [composite])
+    composite_table.write_out(node for node in program.walk() if node.kind == composite.kind)
+    program.name_nodes()
+    return changed
+
+
+def _hoist_view(layer: Node, aliases: Aliases) -> bool:
+    """Rewrite ``linear(x).view(a, b, outputs)``, as GPT-2 has it, to ``linear(x.reshape(a, b, inputs))``."""
+    view, *others = layer.output.users or [layer]
+    if others or view.kind not in ("aten::view", "aten::reshape") or view.overload:
+        return False
+    listed, (outputs, inputs) = view.inputs[1].made_by("prim::ListConstruct"), layer.const("weight").shape
+    if listed is None or view.inputs[1].users != [view] or view.block is not layer.block:
+        return False
+    sizes = [constant(size) for size in listed.inputs]
+    if sizes[-1:] != [outputs] or -1 in sizes or aliases.is_written(layer.inputs[0]):
+        return False
+    listed.set_input(len(listed.inputs) - 1, Constant(inputs))
+    layer.set_input(0, Builder(view).op("aten::reshape", layer.inputs[0], listed.output))
+    layer.move_before(view)
+    layer.rank = None
+    view.replace_with(layer.output)
+    return True
+
+
+def _pair(gate: Node, program: Program, aliases: Aliases, joined: dict[Hashable, Tensor]) -> bool:
+    """Merge the layers of ``activation(gate(x)) * up(x)``, with the gate's half first."""
+    gating, key = rows.gate_of(gate.output), merging_key(gate, program, aliases)
+    if gating is None or key is None:
+        return False
+    activation, product, other = gating
+    up = other.node
+    if merging_key(up, program, aliases) != key or up.const("weight").shape != gate.const("weight").shape:
+        return False
+    if (gate.output.users, other.users) != ([activation], [product]) or product.block is not gate.block:
+        return False
+    later = up
+    while later not in (gate, product):
+        later = later.next
+    if later is gate:
+        gate.move_before(up)
+    merge([gate, up], program, joined, as_views=True)
+    return True

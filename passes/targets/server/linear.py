@@ -60,7 +60,7 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
     build = match.build
     refusals.require_float32(build, match.node.inputs[0])
     if fused is None:
-        return (_per_row if match.request.per_row else _per_tensor)(onednn, None, match)
+        return _per_row(onednn, None, match) if match.request.per_row else _per_tensor(onednn, match)
     holder = match.packer.hold(
         build, packed_weights.Dynamic, match.packer.tensor(match.weights[0], "as_qint8")
     )
@@ -76,12 +76,12 @@ def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
     return rows.restore(match, _products(onednn, holder, match, rounded, rows.qparams))
 
 
-def _per_tensor(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
+def _per_tensor(onednn: OneDNN, match: Match) -> Value:
     build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
     chosen = build.inline(_choose_qparams, x, match.request.reduce_range)
     scale, zero_point = build.node("prim::TupleUnpack", [chosen], [types.FLOAT, types.INT]).outputs
     scaled = build.op("aten::clamp_", build.inline(_in_steps_and_a_half, x, scale, zero_point), 0, LEVELS)
-    y = _products(onednn, holder, match, levels.truncate(build, scaled), _PLAIN_LEVELS)
+    y = _products(onednn, None, match, levels.truncate(build, scaled), _PLAIN_LEVELS)
     y = build.op("aten::sub_.Tensor", y, match.packer.tensor(match.weights[0], "row_sums"), alpha=zero_point)
     y = build.op("aten::mul_.Scalar", y, scale)
     y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)

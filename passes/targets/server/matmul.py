@@ -54,9 +54,9 @@ def _matmul(build: Builder, conv: Node) -> Value:
     names = ["x_scale", "x_zero_point", "qw", "w_scale", "w_zero_point", "bias"]
     names += ["output_scale", "output_zero_point", "output_dtype"]
     shared = {name: conv.arg(name) for name in names}
-    rows = build.inline(_as_matrix, pixels)
+    rows = build.inline(_pixels_as_rows, pixels)
     if conv.has_arg("qaccum"):
-        other = build.inline(_as_matrix, build.op("aten::movedim.int", conv.arg("qaccum"), 1, -1))
+        other = build.inline(_pixels_as_rows, build.op("aten::movedim.int", conv.arg("qaccum"), 1, -1))
         summing: dict[str, object] = {"other_scale": conv.arg("accum_scale"), "other_zp": 0}
         summing |= {"binary_post_op": "sum", "binary_alpha": 1.0, "unary_post_op": "none"}
         summing |= {"unary_post_op_args": conv.arg("unary_scalars"), "unary_post_op_algorithm": ""}
@@ -64,12 +64,12 @@ def _matmul(build: Builder, conv: Node) -> Value:
     else:
         post_op = {"post_op_name": conv.arg("attr"), "post_op_args": conv.arg("scalars")}
         y = build.op("onednn::qlinear_pointwise", rows, **shared, **post_op, post_op_algorithm="")
-    return build.op("aten::movedim.int", build.inline(_shaped_like, y, pixels), -1, 1)
+    return build.op("aten::movedim.int", build.inline(_rows_as_pixels, y, pixels), -1, 1)
 
 
-def _as_matrix(x: Tensor) -> Tensor:
+def _pixels_as_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2).contiguous()
 
 
-def _shaped_like(matrix: Tensor, like: Tensor) -> Tensor:
-    return matrix.view(list(like.size()[:-1]) + [matrix.size(1)])
+def _rows_as_pixels(matrix: Tensor, pixels: Tensor) -> Tensor:
+    return matrix.view(list(pixels.size()[:-1]) + [matrix.size(1)])

@@ -1,0 +1,32 @@
+// Compiled once for each instruction set, with that set's flags.
+#include "compute/combine.h"
+#include "compute/peak.h"
+#include "compute/pixels.h"
+#include "compute/product.h"
+#include "compute/rows.h"
+
+#define JITQUANT_QUOTE(name) #name
+#define JITQUANT_NAME_OF(set) JITQUANT_QUOTE(set)
+
+namespace turbo::JITQUANT_SET {
+
+Kernels make_kernels() {
+  Kernels kernels{};
+  kernels.name = JITQUANT_NAME_OF(JITQUANT_SET);
+  kernels.tile_rows = kTileRows;
+  kernels.multiply = multiply<WholeSums<SharedQuads>>;
+  kernels.multiply_depthwise = multiply<WholeSums<OwnQuads>>;
+  kernels.multiply_4bit = multiply<GroupSums>;
+  kernels.interleave = interleave_pixels;
+  kernels.multiply_at_peak = multiply_at_peak;
+  kernels.combine = combine;
+  kernels.maximum_of = maximum_of<>;
+  kernels.add_up = add_up;
+  kernels.blend = blend;
+  kernels.transform_row = transform_row;
+  kernels.quantize_row = quantize_row;
+  kernels.sum_groups = sum_groups;
+  return kernels;
+}
+
+}  // namespace turbo::JITQUANT_SET

@@ -1,0 +1,195 @@
+// What layers/ asks of an instruction set: plain descriptions of work, and the table of kernels that do it.
+// Nothing here is checked. Every set gives the same bits, unless a kernel says otherwise.
+#pragma once
+
+#include <cstdint>
+
+namespace turbo {
+
+// A quad is the four neighbouring bytes that one lane of a dot product takes. A panel is the weights of 16
+// output channels, stored as one line after another. A line has one quad of each channel.
+constexpr int kQuad = 4;
+constexpr int kPanel = 16;
+constexpr int kLine = kPanel * kQuad;
+constexpr int kWidestVector = 64;
+
+// A panel of 4-bit weights has five lines for each group of 32 features. Four hold two quads each, the
+// earlier in the low half of each byte. The fifth has each channel's zero point and scale, as bfloat16.
+constexpr int kGroup = 32;
+constexpr int kGroupLines = 5;
+
+constexpr int kRotationBlock = 64;
+// The level of zero in a row that is quantized by its own range.
+constexpr int kRowZeroPoint = 128;
+
+constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
+
+enum class Curve : uint8_t {
+  kNone,
+  kClamp,
+  kLeakyRelu,
+  kElu,
+  kSigmoid,
+  kHardSigmoid,
+  kHardSwish,
+  kSilu,
+  kTanh,
+  kGelu,
+  kGeluTanh,
+};
+
+struct Activation {
+  Curve curve = Curve::kNone;
+  float alpha = 0;
+  float beta = 0;
+};
+
+// What becomes of a value, in this order. The residual and the gate are laid out like the result.
+struct Finish {
+  const void* residual = nullptr;
+  bool residual_is_float = false;
+  float residual_gain = 1;
+  Activation activation;
+  const float* gate = nullptr;
+  // Adds the residual here instead.
+  bool residual_last = false;
+  float gain = 1;
+  float offset = 0;
+  float low = 0;
+  float high = 0;
+  void* result = nullptr;
+  bool result_is_float = false;
+};
+
+// Neighbouring quads of a row, which begin `offset` bytes from its source and cover some taps of the window.
+struct Run {
+  int64_t offset;
+  int first_quad;
+  int quads;
+  int first_tap;
+  int end_tap;
+};
+
+// Rows that meet the same weights. A target is the index of a row's first channel in the result.
+struct Span {
+  const uint8_t* const* sources;
+  const int64_t* targets;
+  int rows;
+  const Run* runs;
+  int run_count;
+  // For rows that were quantized by their own ranges.
+  const float* steps = nullptr;
+  // For 4-bit weights: the sum of the signed levels of each group of each row.
+  const float* group_sums = nullptr;
+};
+
+// Whole panels, of which the last may be partly used. Row t of `tap_sums` adds up the taps before t.
+struct Panels {
+  const int8_t* lines;
+  int64_t lines_per_panel;
+  const float* scale;
+  const float* bias;
+  const int32_t* tap_sums;
+  int64_t tap_sums_pitch;
+  int64_t channels;
+  bool is_pair_safe;
+};
+
+// Finishes `sum * scale * scale_gain + bias * bias_gain + bias_offset` for each row and channel.
+struct Product {
+  const Span* spans;
+  int span_count;
+  Panels panels;
+  int64_t source_shift;
+  int64_t target_shift;
+  int zero_point;
+  float scale_gain;
+  float bias_gain;
+  float bias_offset;
+  Finish finish;
+};
+
+// Four pixels whose channels become the four bytes of a row of quads.
+struct QuadSources {
+  const uint8_t* pixels[kQuad];
+};
+
+// Takes `channels` channels from `first_channel` on, and writes them every `pitch` bytes. It reads nothing
+// across `end`, if that is set, and may write four vectors past the last row.
+struct Interleaving {
+  const QuadSources* sources;
+  int64_t count;
+  int64_t first_channel;
+  int channels;
+  const uint8_t* end;
+  uint8_t* quads;
+  int64_t pitch;
+};
+
+// A matrix of floats or levels. A `repeated` one has one value for each row.
+struct Operand {
+  const void* data = nullptr;
+  bool is_float = false;
+  bool is_repeated = false;
+  int64_t pitch = 0;
+  float scale = 1;
+  int zero_point = 0;
+};
+
+// Finishes `x * factor + addend`, where the last two may have no data.
+struct Combination {
+  Operand x;
+  Operand factor;
+  Operand addend;
+  int64_t rows;
+  int64_t columns;
+  int64_t target;
+  int64_t target_pitch;
+};
+
+struct Pixels {
+  const uint8_t* image;
+  const int64_t* offsets;
+  int64_t count;
+  int64_t channels;
+};
+
+// How a row of floats is transformed before it is quantized: by `factors`, if any, and then by rotation.
+struct RowTransform {
+  const float* factors;
+  bool is_rotated;
+  int64_t features;
+};
+
+struct Kernels {
+  const char* name;
+  int tile_rows;
+
+  void (*multiply)(const Product& product);
+  // A row has a quad for each channel, and a run is one quad.
+  void (*multiply_depthwise)(const Product& product);
+  // Rows are signed, and have no runs.
+  void (*multiply_4bit)(const Product& product);
+  void (*interleave)(const Interleaving& task);
+  // Gives the count of multiply-adds that it did.
+  int64_t (*multiply_at_peak)(int64_t rounds);
+
+  void (*combine)(const Combination& task, const Finish& finish);
+
+  void (*maximum_of)(const Pixels& pixels, uint8_t* maxima);
+  // Takes at most 2^23 pixels at a time.
+  void (*add_up)(const Pixels& pixels, int64_t* sums);
+  // Finishes the sum of `weight * (level - zero_point)`.
+  void (*blend)(const Pixels& pixels, const float* weights, int zero_point, const Finish& finish,
+                int64_t target);
+
+  // `y` may be `x`.
+  void (*transform_row)(const float* x, const RowTransform& transform, float* y);
+  // Gives the row's step, or NaN. The features are a multiple of kRotationBlock.
+  float (*quantize_row)(const float* x, int64_t features, uint8_t* levels);
+  // Makes the levels signed, and adds up each group.
+  void (*sum_groups)(uint8_t* levels, int64_t groups, float* sums);
+};
+
+}  // namespace turbo

@@ -1,0 +1,109 @@
+#include "layers/instruction_sets.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+#include "layers/require.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace turbo {
+
+// clang-format off
+namespace plain { Kernels make_kernels(); }
+namespace avx2 { Kernels make_kernels(); }
+namespace avx_vnni { Kernels make_kernels(); }
+namespace avx512_vnni { Kernels make_kernels(); }
+namespace neon_dot { Kernels make_kernels(); }
+// clang-format on
+
+namespace {
+
+#ifdef JITQUANT_EMULATED
+constexpr bool kIsEmulated = true;
+#else
+constexpr bool kIsEmulated = false;
+#endif
+
+#if defined(__x86_64__)
+[[maybe_unused]] bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+// Not every compiler that can build this set knows its name in __builtin_cpu_supports.
+[[maybe_unused]] bool has_avx_vnni() {
+  unsigned features = 0;
+  unsigned unused = 0;
+  return has_avx2() && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) != 0 &&
+         (features & 16) != 0;
+}
+
+[[maybe_unused]] bool has_avx512_vnni() {
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#elif defined(__aarch64__)
+[[maybe_unused]] bool has_neon_dot() {
+#if defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
+int64_t rank_of(std::string_view name) {
+  constexpr std::array<std::string_view, 5> kNames = {"plain", "neon_dot", "avx2", "avx_vnni", "avx512_vnni"};
+  const auto* found = std::find(kNames.begin(), kNames.end(), name);
+  require(found != kNames.end(), "JITQUANT_MAX_ISA is \"", name,
+          "\", but must be plain, neon_dot, avx2, avx_vnni or avx512_vnni.");
+  return found - kNames.begin();
+}
+
+Kernels choose_kernels() {
+  std::vector<Kernels> sets = available_kernels();
+  const char* highest = std::getenv("JITQUANT_MAX_ISA");
+  if (highest != nullptr && *highest != '\0') {
+    while (rank_of(sets.back().name) > rank_of(highest)) {
+      sets.pop_back();
+    }
+  }
+  return sets.back();
+}
+
+}  // namespace
+
+std::vector<Kernels> available_kernels() {
+  std::vector<Kernels> sets = {plain::make_kernels()};
+  [[maybe_unused]] const auto offer = [&](bool is_supported, Kernels (*make)()) {
+    if (is_supported || kIsEmulated) {
+      sets.push_back(make());
+    }
+  };
+#if defined(__x86_64__) && !defined(JITQUANT_WITHOUT_AVX2)
+  offer(has_avx2(), avx2::make_kernels);
+#endif
+#if defined(__x86_64__) && !defined(JITQUANT_WITHOUT_AVX_VNNI)
+  offer(has_avx_vnni(), avx_vnni::make_kernels);
+#endif
+#if defined(__x86_64__) && !defined(JITQUANT_WITHOUT_AVX512_VNNI)
+  offer(has_avx512_vnni(), avx512_vnni::make_kernels);
+#endif
+#if defined(__aarch64__) && !defined(JITQUANT_WITHOUT_NEON_DOT)
+  offer(has_neon_dot(), neon_dot::make_kernels);
+#endif
+  return sets;
+}
+
+const Kernels& kernels() {
+  static const Kernels chosen = choose_kernels();
+  return chosen;
+}
+
+}  // namespace turbo

@@ -1,0 +1,97 @@
+// AVX2 with FMA. AVX-VNNI differs only in its dot product.
+#pragma once
+
+#include "simd/x86.h"
+
+#ifdef JITQUANT_SET_AVX_VNNI
+#define JITQUANT_SET avx_vnni
+#else
+#define JITQUANT_SET avx2
+#endif
+
+namespace turbo::JITQUANT_SET {
+
+constexpr int kLanes = 8;
+constexpr int kTileVectors = 2;
+constexpr int kLevelShift = 0;
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+using Bytes = uint8_t __attribute__((vector_size(32)));
+
+#ifdef JITQUANT_SET_AVX_VNNI
+constexpr int kTileRows = 6;
+constexpr bool kSaturates = false;
+
+JITQUANT_INLINE Ints dot(Ints sums, Ints x, Ints w) {
+#ifdef JITQUANT_EMULATED
+  return Ints(_mm256_dpbusd_epi32(__m256i(sums), __m256i(x), __m256i(w)));
+#else
+  // With the intrinsic, GCC copies each sum to another register and back.
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(x), "x"(w));
+  return sums;
+#endif
+}
+#else
+constexpr int kTileRows = 5;
+constexpr bool kSaturates = true;
+
+JITQUANT_INLINE Ints dot(Ints sums, Ints x, Ints w) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(x), __m256i(w));
+  const __m256i quads = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#ifdef JITQUANT_EMULATED
+  return Ints(_mm256_add_epi32(__m256i(sums), quads));
+#else
+  // With the intrinsic, GCC puts off the additions until it runs out of registers.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(quads));
+  return sums;
+#endif
+}
+#endif
+
+JITQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+JITQUANT_INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+JITQUANT_INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+template <int kDistance>
+JITQUANT_INLINE Floats exchange(Floats x) {
+  if constexpr (kDistance == 4) {
+    return _mm256_permute2f128_ps(x, x, 1);
+  } else {
+    return _mm256_shuffle_ps(x, x, kDistance == 1 ? 0xB1 : 0x4E);
+  }
+}
+
+JITQUANT_INLINE Ints widen(const uint8_t* source) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+}
+
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats x) {
+  const __m256i ints = _mm256_cvtps_epi32(x);
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packus_epi16(shorts, shorts));
+}
+
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second) {
+  const __m256i shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm_shuffle_epi32(bytes, 0xD8));
+}
+
+JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
+  const __m256i ab_low = _mm256_unpacklo_epi8(__m256i(a), __m256i(b));
+  const __m256i ab_high = _mm256_unpackhi_epi8(__m256i(a), __m256i(b));
+  const __m256i cd_low = _mm256_unpacklo_epi8(__m256i(c), __m256i(d));
+  const __m256i cd_high = _mm256_unpackhi_epi8(__m256i(c), __m256i(d));
+  const __m256i first = _mm256_unpacklo_epi16(ab_low, cd_low);
+  const __m256i second = _mm256_unpackhi_epi16(ab_low, cd_low);
+  const __m256i third = _mm256_unpacklo_epi16(ab_high, cd_high);
+  const __m256i fourth = _mm256_unpackhi_epi16(ab_high, cd_high);
+  // Unpacking stays within each half of a vector.
+  quads[0] = Bytes(_mm256_permute2x128_si256(first, second, 0x20));
+  quads[1] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x20));
+  quads[2] = Bytes(_mm256_permute2x128_si256(first, second, 0x31));
+  quads[3] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x31));
+}
+
+}  // namespace turbo::JITQUANT_SET

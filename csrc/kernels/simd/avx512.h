@@ -1,0 +1,87 @@
+// AVX-512 with VNNI.
+#pragma once
+
+#include "simd/x86.h"
+
+#define JITQUANT_SET avx512_vnni
+#define JITQUANT_HAS_MASKS
+
+namespace turbo::JITQUANT_SET {
+
+constexpr int kLanes = 16;
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = 4;
+constexpr int kLevelShift = 0;
+constexpr bool kSaturates = false;
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Bytes = uint8_t __attribute__((vector_size(64)));
+
+JITQUANT_INLINE Ints dot(Ints sums, Ints x, Ints w) {
+#ifdef JITQUANT_EMULATED
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(x), __m512i(w)));
+#else
+  // With the intrinsic, GCC copies each sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+  return sums;
+#endif
+}
+
+JITQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+JITQUANT_INLINE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+JITQUANT_INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+template <int kDistance>
+JITQUANT_INLINE Floats exchange(Floats x) {
+  constexpr int kOrder = kDistance == 1 || kDistance == 4 ? 0xB1 : 0x4E;
+  if constexpr (kDistance >= 4) {
+    return _mm512_shuffle_f32x4(x, x, kOrder);
+  } else {
+    return _mm512_shuffle_ps(x, x, kOrder);
+  }
+}
+
+JITQUANT_INLINE Ints widen(const uint8_t* source) {
+  return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
+}
+
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats x) {
+  const __m512i ints = _mm512_max_epi32(_mm512_cvtps_epi32(x), _mm512_setzero_si512());
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtepi32_epi8(ints));
+}
+
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second) {
+  const __m512i shorts = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+  // Packing stays within each quarter of a vector.
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13};
+  const __m512i bytes = _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(shorts, shorts));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), _mm512_castsi512_si256(bytes));
+}
+
+JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
+  // Unpacking stays within each quarter of a vector, so each quarter first gets a share of every result.
+  const auto spread = [](Bytes x) {
+    const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return _mm512_permutexvar_epi32(__m512i(order), __m512i(x));
+  };
+  const __m512i ab_low = _mm512_unpacklo_epi8(spread(a), spread(b));
+  const __m512i ab_high = _mm512_unpackhi_epi8(spread(a), spread(b));
+  const __m512i cd_low = _mm512_unpacklo_epi8(spread(c), spread(d));
+  const __m512i cd_high = _mm512_unpackhi_epi8(spread(c), spread(d));
+  quads[0] = Bytes(_mm512_unpacklo_epi16(ab_low, cd_low));
+  quads[1] = Bytes(_mm512_unpackhi_epi16(ab_low, cd_low));
+  quads[2] = Bytes(_mm512_unpacklo_epi16(ab_high, cd_high));
+  quads[3] = Bytes(_mm512_unpackhi_epi16(ab_high, cd_high));
+}
+
+// The count is from 1 to 64.
+JITQUANT_INLINE Bytes load_bytes(const void* source, int count) {
+  return Bytes(_mm512_maskz_loadu_epi8(UINT64_MAX >> (64 - count), source));
+}
+
+JITQUANT_INLINE void store_bytes(void* target, Bytes x, int count) {
+  _mm512_mask_storeu_epi8(target, UINT64_MAX >> (64 - count), __m512i(x));
+}
+
+}  // namespace turbo::JITQUANT_SET

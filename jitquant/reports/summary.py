@@ -31,5 +31,7 @@ def summarize(plan: Plan) -> list[str]:
     for measure, label in (("macs", "multiply-adds"), ("weight_bytes", "weight bytes")):
         if (share := plan.quantized_share(measure)) is not None:
             lines[0] += f"; {share:.0%} of {label}"
+    if narrow := sum(1 for d in plan.quantized() if d.weight_format and d.weight_format.fitted):
+        lines.append(f"{narrow} layer(s) have 4-bit weights")
     left = Counter(d.reason for d in plan.decisions.values() if d.scheme is Scheme.FLOAT and d.weight_bytes)
     return lines + [f"{count} layer(s) stay in float: {reason}" for reason, count in left.most_common()]

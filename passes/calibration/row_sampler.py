@@ -24,9 +24,10 @@ class RowSampler(nn.Module):
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested and x.numel() > 0 and x.size(-1) == self.width:
             rows = x.detach().float().reshape(-1, self.width)
-            mixed = (rows * torch.arange(self.width, dtype=torch.float32).add(1.0).sin()).sum(1)
-            # The low digits of a number's mantissa. A row of zeros, or with inf or NaN, gets NaN.
-            hashes = (mixed.abs().log2() * 101.0).remainder(1.0).unsqueeze(1)
+            mix = torch.arange(1, self.width + 1, dtype=torch.float32).sin()
+            sums = (rows * mix).sum(1, keepdim=True, dtype=torch.float64)
+            # A sum's later digits. A row of zeros, or with inf or NaN, gets NaN and is not kept.
+            hashes = (sums.abs().log2() * 101.0).remainder(1.0).float()
             is_new = hashes[:, 0] < self.hashed_rows[-1, 0]
             if bool(is_new.any()):
                 new = torch.cat([hashes[is_new], rows[is_new]], 1)

@@ -83,7 +83,7 @@ def _suffering(formats: dict[Node, WeightFormat], program: Program) -> dict[Node
         return {}
     typical, room = statistics.median(errors.values()), _MOST_SPARED * _size(list(formats))
     ranked = [(statistics.mean(errors[node] for node in group), group) for group in siblings.values()]
-    reasons = {}
+    reasons: dict[Node, str] = {}
     for error, group in sorted(ranked, key=lambda pair: -pair[0]):
         if error > _SUFFERING * typical > 0 and _size(group) <= room:
             room -= _size(group)

@@ -56,7 +56,7 @@ def rotate(x: Tensor, block: Tensor, remainder: Tensor) -> Tensor:
     """``x @ H`` by small float products, which TorchScript can compile."""
     whole = x.size(-1) - remainder.size(0)
     blocks = x.narrow(-1, 0, whole).unflatten(-1, [whole // block.size(0), block.size(0)])
-    rotated = (blocks @ block).flatten(-2)
+    rotated: Tensor = (blocks @ block).flatten(-2)
     if remainder.size(0) > 0:
         rotated = torch.cat([rotated, x.narrow(-1, whole, remainder.size(0)) @ remainder], -1)
     return rotated
@@ -68,7 +68,7 @@ def _hadamard(size: int) -> Tensor:
     signs = torch.ones(1, 1, dtype=torch.float32)
     while len(signs) < size:
         signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
-    return signs * size**-0.5
+    return signs.mul(size**-0.5)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from ...ir import Builder, Constant, Node, constant
 from ...ir.data import identity
 from ...ops import channel_axes, composite_table, table
 from ...ops.composite import Composite
+from ...ops.entry import results
 from ...ops.transformer_blocks import gelu_tanh, written_out_gelu
 from ...planning.float_tails import FloatTails
 from ...planning.fuse import fuse
@@ -26,7 +27,7 @@ def join_linears(program: Program) -> bool:
     changed = _respell_gelus(program)
     aliases, joined = Aliases(program), dict[Hashable, Tensor]()
     for layer in layers:
-        changed |= _hoist_view(layer, aliases)
+        changed |= _hoist_view(layer, aliases) | _narrow_halves(layer)
     aliases = Aliases(program)
     for layer in layers:
         changed |= not layer.erased and _pair(layer, program, aliases, joined)
@@ -69,6 +70,21 @@ def _hoist_view(layer: Node, aliases: Aliases) -> bool:
     layer.move_before(view)
     layer.rank = None
     view.replace_with(layer.output)
+    return True
+
+
+def _narrow_halves(layer: Node) -> bool:
+    """Spell the halves of ``gate, up = linear(x).chunk(2, -1)`` as merging two layers does."""
+    chunk, *others = layer.output.users or [layer]
+    if others or chunk.kind != "aten::chunk" or (chunk.const("chunks"), chunk.const("dim")) != (2, -1):
+        return False
+    halves, (half, is_odd) = results(chunk), divmod(len(layer.const("weight")), 2)
+    gating = rows.gate_of(halves[0]) if len(halves) == 2 else None
+    if is_odd or gating is None or gating[2] is not halves[1]:
+        return False
+    build = Builder(chunk)
+    halves[0].node.replace_with(*(build.op("aten::narrow", layer.output, -1, at, half) for at in (0, half)))
+    chunk.erase()
     return True
 
 

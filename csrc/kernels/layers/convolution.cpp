@@ -19,7 +19,8 @@ struct Region {
 // Neighbouring taps of a row are one run, where their channels lie side by side.
 std::vector<Run> runs_of(const Convolution& layer, const Segment& down, const Segment& across) {
   const WeightShape& shape = layer.weights.shape();
-  const bool is_adjacent = shape.groups == 1 && across.taps.step == 1 && across.tap_distance == 1;
+  const int64_t inputs = shape.bank_inputs();
+  const bool is_adjacent = inputs == layer.x.channels && across.taps.step == 1 && across.tap_distance == 1;
   const int64_t length = is_adjacent ? across.taps.count : 1;
   std::vector<Run> runs;
   runs.reserve(down.taps.count * across.taps.count);
@@ -27,8 +28,8 @@ std::vector<Run> runs_of(const Convolution& layer, const Segment& down, const Se
     for (int64_t x = 0; x < across.taps.count; x += length) {
       const int64_t pixel = y * down.tap_distance * layer.x.width + x * across.tap_distance;
       const int64_t tap = down.taps[y] * shape.width + across.taps[x];
-      runs.push_back({pixel * layer.x.channels, static_cast<int>(tap * shape.inputs / kQuad),
-                      static_cast<int>(length * shape.inputs / kQuad), static_cast<int>(tap),
+      runs.push_back({pixel * layer.x.channels, static_cast<int>(tap * inputs / kQuad),
+                      static_cast<int>(length * inputs / kQuad), static_cast<int>(tap),
                       static_cast<int>(tap + length)});
     }
   }
@@ -53,10 +54,12 @@ class Block {
   Block(const Convolution& layer, const Part& part)
       : layer_(layer),
         shape_(layer.weights.shape()),
+        inputs_(shape_.bank_inputs()),
+        banks_(shape_.banks()),
         channels_(part.channels),
         capacity_(part.block_rows(layer.x.channels)),
-        is_gathered_(shape_.inputs % kQuad != 0 || layer.gate.factors != nullptr),
-        patch_pitch_(round_up(shape_.filter_size(), kQuad)),
+        is_gathered_(inputs_ % kQuad != 0 || layer.gate.factors != nullptr),
+        patch_pitch_(round_up(shape_.taps() * inputs_, kQuad)),
         product_(product_of(layer.gate.factors == nullptr ? layer.x.grid : layer.gate.grid, layer.tail)),
         sources_(2 * capacity_),
         targets_(capacity_),
@@ -108,16 +111,16 @@ class Block {
     Product product = product_;
     product.spans = is_gathered_ ? &patches : spans_.data();
     product.span_count = is_gathered_ ? 1 : static_cast<int>(spans_.size());
-    for (int64_t group = 0; group < shape_.groups; ++group) {
+    for (int64_t bank = 0; bank < banks_; ++bank) {
       if (is_gathered_) {
-        gather(group);
+        gather(bank);
       }
-      product.panels = layer_.weights.panels(group, channels_);
-      product.source_shift = is_gathered_ ? 0 : group * shape_.inputs;
-      product.target_shift = group * shape_.bank_size() + channels_.begin;
+      product.panels = layer_.weights.panels(bank, channels_);
+      product.source_shift = is_gathered_ ? 0 : bank * inputs_;
+      product.target_shift = bank * (shape_.outputs / banks_) + channels_.begin;
       kernels().multiply(product);
     }
-    sums_.add(targets_.data(), rows_, shape_.groups == 1 ? channels_ : Range{0, shape_.outputs});
+    sums_.add(targets_.data(), rows_, banks_ == 1 ? channels_ : Range{0, shape_.outputs});
     rows_ = 0;
     spans_.clear();
   }
@@ -138,22 +141,22 @@ class Block {
   }
 
   // Rows that are not whole quads, as a stem's are not, or that are gated, are made in the nearest cache.
-  void gather(int64_t group) {
+  void gather(int64_t bank) {
     if (layer_.gate.factors != nullptr) {
       return gather_gated();
     }
     uint8_t* patch = patches_.data();
     for (const Span& span : spans_) {
-      gather_span(span, group * shape_.inputs, patch);
+      gather_span(span, bank * inputs_, patch);
       patch += span.rows * patch_pitch_;
     }
   }
 
   void gather_span(const Span span, int64_t shift, uint8_t* patch) const {
-    const int64_t inputs = shape_.inputs;
+    const int64_t inputs = inputs_;
     const int64_t pitch = patch_pitch_;
     const int64_t length = span.run_count == 0 ? 0 : (span.runs->end_tap - span.runs->first_tap) * inputs;
-    const bool is_whole = span.run_count * length == shape_.filter_size();
+    const bool is_whole = span.run_count * length == shape_.taps() * inputs_;
     if (!is_whole) {
       std::memset(patch, layer_.x.grid.zero_point, span.rows * pitch);
     }
@@ -188,6 +191,8 @@ class Block {
 
   const Convolution& layer_;
   const WeightShape& shape_;
+  const int64_t inputs_;
+  const int64_t banks_;
   const Range channels_;
   const int64_t capacity_;
   const bool is_gathered_;
@@ -216,7 +221,7 @@ void convolve(const Convolution& layer) {
   const std::vector<Region> regions = regions_of(layer);
   in_parallel(product_cycles(pixels, shape), [&](Share share) {
     Part part(share, pixels, shape.bank_size());
-    if (shape.groups > 1) {
+    if (shape.banks() > 1) {
       part.rows = share.of(pixels);
       part.channels = {0, shape.bank_size()};
     }

@@ -52,20 +52,25 @@ int64_t first_quad(const WeightShape& shape, int64_t output) {
 // Where the byte of a filter that has this place among its quads is, from the first quad on.
 constexpr int64_t line_offset(int64_t place) { return place / kQuad * kLine + place % kQuad; }
 
-// Where each weight of a plain filter is, from the first quad on.
+// Where each weight of a plain filter is, from the first quad on: a filter's worth for each group of a bank.
 Sizes filter_offsets(const WeightShape& shape) {
   const bool goes_by_columns = shape.is_depthwise() && shape.height > 1;
   Sizes offsets;
-  for (int64_t input = 0; input < shape.inputs; ++input) {
+  for (int64_t input = 0; input < shape.bank_inputs(); ++input) {
     for (int64_t y = 0; y < shape.height; ++y) {
       for (int64_t x = 0; x < shape.width; ++x) {
         const int64_t in_columns = (y / kQuad * shape.width + x) * kQuad + y % kQuad;
-        const int64_t in_order = (y * shape.width + x) * shape.inputs + input;
+        const int64_t in_order = (y * shape.width + x) * shape.bank_inputs() + input;
         offsets.push_back(line_offset(goes_by_columns ? in_columns : in_order));
       }
     }
   }
   return offsets;
+}
+
+const int64_t* offsets_for(const WeightShape& shape, const Sizes& offsets, int64_t output) {
+  const int64_t group = output / (shape.outputs / shape.groups);
+  return &offsets[group * shape.filter_size() % offsets.size()];
 }
 
 bool has_safe_pairs(const int8_t* lines, int64_t bytes) {
@@ -125,11 +130,23 @@ void WeightShape::check() const {
 
 int64_t WeightShape::packed_bytes() const { return Layout(*this).end; }
 
+int64_t WeightShape::groups_per_bank() const {
+  if (groups == 1 || is_depthwise()) {
+    return groups;
+  }
+  // With an odd number of inputs, sharing would change which weights are paired.
+  int64_t count = inputs % 2 == 0 ? std::max<int64_t>(1, kPanel / (outputs / groups)) : 1;
+  while (groups % count != 0) {
+    --count;
+  }
+  return count;
+}
+
 int64_t WeightShape::lines_per_panel() const {
   if (bits == 4) {
     return divide_up(inputs, kGroup) * kGroupLines;
   }
-  return is_depthwise() ? quads_down() * quads_across() : divide_up(filter_size(), kQuad);
+  return is_depthwise() ? quads_down() * quads_across() : divide_up(taps() * bank_inputs(), kQuad);
 }
 
 void pack(const WeightShape& shape, const PlainWeights<From>& plain, uint8_t* packed) {
@@ -137,7 +154,6 @@ void pack(const WeightShape& shape, const PlainWeights<From>& plain, uint8_t* pa
   std::memset(packed, 0, layout.end);
   auto* lines = reinterpret_cast<int8_t*>(packed + layout.lines);
   const Sizes all_offsets = filter_offsets(shape);
-  const int64_t* offsets = all_offsets.data();
   const int64_t summed_taps = shape.summed_taps();
   const int64_t filter_size = shape.filter_size();
   for (int64_t output = 0; output < shape.outputs; ++output) {
@@ -146,6 +162,7 @@ void pack(const WeightShape& shape, const PlainWeights<From>& plain, uint8_t* pa
     reinterpret_cast<float*>(packed + layout.bias)[index] = plain.bias[output];
     const int8_t* filter = plain.levels + output * filter_size;
     int8_t* quads = lines + first_quad(shape, output);
+    const int64_t* offsets = offsets_for(shape, all_offsets, output);
     int32_t sum = 0;
     for (int64_t tap = 0; tap < summed_taps; ++tap) {
       for (int64_t at = tap; at < filter_size; at += summed_taps) {
@@ -215,15 +232,15 @@ Panels Weights::panels(int64_t bank, Range channels) const {
 }
 
 void Weights::unpack(const PlainWeights<Into>& plain) const {
-  const Sizes offsets = filter_offsets(shape_);
-  int8_t* level = plain.levels;
+  const Sizes all_offsets = filter_offsets(shape_);
+  const int64_t filter_size = shape_.filter_size();
   for (int64_t output = 0; output < shape_.outputs; ++output) {
     plain.scale[output] = first_.scale[padded_index(shape_, output)];
     plain.bias[output] = first_.bias[padded_index(shape_, output)];
     const int8_t* quads = first_.lines + first_quad(shape_, output);
-    for (const int64_t offset : offsets) {
-      *level++ = quads[offset];
-    }
+    const int64_t* offsets = offsets_for(shape_, all_offsets, output);
+    std::transform(offsets, offsets + filter_size, plain.levels + output * filter_size,
+                   [=](int64_t offset) { return quads[offset]; });
   }
 }
 

@@ -31,8 +31,11 @@ struct WeightShape {
   int64_t quads_down() const { return divide_up(height, kQuad); }
   int64_t quads_across() const { return height == 1 ? divide_up(width, kQuad) : width; }
 
-  // A bank is channels that share panels. Each group is one, except that depthwise groups are all one.
-  int64_t banks() const { return is_depthwise() ? 1 : groups; }
+  // A bank is groups that share panels. Narrow groups fill a panel together, with zeros for each other's
+  // inputs. Depthwise groups are all one bank, in which each channel reads only its own input.
+  int64_t groups_per_bank() const;
+  int64_t banks() const { return groups / groups_per_bank(); }
+  int64_t bank_inputs() const { return is_depthwise() ? 1 : inputs * groups_per_bank(); }
   int64_t bank_size() const { return outputs / banks(); }
   int64_t padded_outputs() const { return banks() * round_up(bank_size(), kPanel); }
   int64_t lines_per_panel() const;

@@ -1,4 +1,6 @@
-// Activations on vectors. None uses an estimating instruction, as those differ between CPUs.
+// Activations. None uses an estimating instruction, as those differ between CPUs.
+//
+// Each takes one vector or a Batch of them.
 #pragma once
 
 #include "kernels.h"
@@ -8,89 +10,142 @@ namespace turbo::JITQUANT_SET {
 
 constexpr float kLog2E = 1.44269504F;
 
+// Vectors that take each step together. The steps of one wait for each other for longer than a CPU looks
+// ahead.
+struct Batch {
+  static constexpr int kSize = 4;
+  Floats vectors[kSize];
+};
+
+template <class Step, class... Others>
+JITQUANT_INLINE Floats each(Step step, Floats first, Others... others) {
+  return step(first, others...);
+}
+
+template <class Step, class... Others>
+JITQUANT_INLINE Batch each(Step step, Batch first, const Others&... others) {
+  JITQUANT_UNROLL for (int index = 0; index < Batch::kSize; ++index) {
+    first.vectors[index] = step(first.vectors[index], others.vectors[index]...);
+  }
+  return first;
+}
+
+template <class Values>
+JITQUANT_INLINE Values times(const Values& first, const Values& second) {
+  return each([](Floats a, Floats b) { return a * b; }, first, second);
+}
+
+template <class Values>
+JITQUANT_INLINE Values scaled(const Values& values, float factor) {
+  return each([=](Floats x) { return x * factor; }, values);
+}
+
 // The coefficients run from the constant term up.
-template <class... Higher>
-JITQUANT_INLINE Floats polynomial(Floats x, float constant, Higher... higher) {
+template <class Values, class... Higher>
+JITQUANT_INLINE Values polynomial(const Values& values, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
-    return splat(constant);
+    return each([=](Floats) { return splat(constant); }, values);
   } else {
-    return multiply_add(polynomial(x, higher...), x, splat(constant));
+    const auto step = [=](Floats sum, Floats x) { return multiply_add(sum, x, splat(constant)); };
+    return each(step, polynomial(values, higher...), values);
   }
 }
 
-// 2^x within two parts in 10^7. It is 0 below -126.5, and infinite above 127.5.
-JITQUANT_INLINE Floats power_of_two(Floats x) {
+// 2^x + addend. The power is right to two parts in 10^7, 0 below -126.5, and infinite above 127.5.
+template <class Values>
+JITQUANT_INLINE Values power_of_two(const Values& exponents, float addend = 0) {
   // Adding this rounds to a whole number, and leaves that number's biased exponent in the last bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  const Floats bounded = clamp(x, -127, 128);
-  const Floats rounded = bounded + kRounder;
-  const Floats fraction = bounded - (rounded - kRounder);
-  const Floats power = polynomial(fraction, 1.F, .69314698F, .24022242F, .05550734F, .00967152F, .00132647F);
-  return power * Floats(Words(rounded) << 23);
+  const Values bounded = each([](Floats x) { return clamp(x, -127, 128); }, exponents);
+  const Values rounded = each([=](Floats x) { return x + kRounder; }, bounded);
+  const Values fractions =
+      each([=](Floats x, Floats whole) { return x - (whole - kRounder); }, bounded, rounded);
+  const Values powers =
+      polynomial(fractions, 1.F, .69314698F, .24022242F, .05550734F, .00967152F, .00132647F);
+  const auto join = [=](Floats power, Floats whole) {
+    return multiply_add(power, Floats(Words(whole) << 23), splat(addend));
+  };
+  return each(join, powers, rounded);
 }
 
 // x / (1 + 2^exponent), of which most smooth activations are a form.
-JITQUANT_INLINE Floats damped(Floats x, Floats exponent) { return x / (1.F + power_of_two(exponent)); }
-
-JITQUANT_INLINE Floats sigmoid(Floats x) { return damped(splat(1), x * -kLog2E); }
-JITQUANT_INLINE Floats silu(Floats x) { return damped(x, x * -kLog2E); }
-JITQUANT_INLINE Floats hard_sigmoid(Floats x) { return clamp(polynomial(x, .5F, 1.F / 6), 0, 1); }
-
-JITQUANT_INLINE Floats hyperbolic_tangent(Floats x) {
-  // Near zero the subtraction would cancel all but rounding errors.
-  const Floats series = x * polynomial(x * x, 1.F, -1.F / 3, 2.F / 15);
-  return magnitude(x) < .125F ? series : damped(splat(2), x * (-2 * kLog2E)) - 1.F;
+template <class Values>
+JITQUANT_INLINE Values damped(const Values& values, const Values& exponents) {
+  return each([](Floats x, Floats divisor) { return x / divisor; }, values, power_of_two(exponents, 1));
 }
 
-JITQUANT_INLINE Floats elu(Floats x, float alpha) {
-  const Floats series = x * polynomial(x, 1.F, .5F, 1.F / 6, 1.F / 24);
-  const Floats below_zero = x > -.0625F ? series : power_of_two(x * kLog2E) - 1.F;
-  return x > 0.F ? x : below_zero * alpha;
+template <class Values>
+JITQUANT_INLINE Values sigmoid(const Values& x) {
+  return damped(polynomial(x, 1), scaled(x, -kLog2E));
+}
+
+template <class Values>
+JITQUANT_INLINE Values hard_sigmoid(const Values& values) {
+  return each([](Floats x) { return clamp(x, 0, 1); }, polynomial(values, .5F, 1.F / 6));
+}
+
+template <class Values>
+JITQUANT_INLINE Values hyperbolic_tangent(const Values& values) {
+  // Near zero the subtraction would cancel all but rounding errors.
+  const auto choose = [](Floats x, Floats shifted) {
+    return magnitude(x) < .125F ? x * polynomial(x * x, 1.F, -1.F / 3, 2.F / 15) : shifted - 1.F;
+  };
+  return each(choose, values, damped(polynomial(values, 2), scaled(values, -2 * kLog2E)));
+}
+
+template <class Values>
+JITQUANT_INLINE Values elu(const Values& values, float alpha) {
+  const auto choose = [=](Floats x, Floats power_less_one) {
+    const Floats below_zero = x > -.0625F ? x * polynomial(x, 1.F, .5F, 1.F / 6, 1.F / 24) : power_less_one;
+    return x > 0.F ? x : below_zero * alpha;
+  };
+  return each(choose, values, power_of_two(scaled(values, kLog2E), -1));
 }
 
 // Within 4e-6. The polynomial is a minimax fit to the log-odds of the normal distribution, up to 5.5.
-JITQUANT_INLINE Floats gelu(Floats x) {
-  const Floats square = lesser(x * x, splat(30.25F));
-  return damped(
-      x, x * polynomial(square, -2.3021143F, -.10514166F, 3.2990389e-4F, 9.2137994e-5F, -3.385568e-6F));
+template <class Values>
+JITQUANT_INLINE Values gelu(const Values& values) {
+  const Values squares = each([](Floats x) { return lesser(x * x, splat(30.25F)); }, values);
+  const Values slopes =
+      polynomial(squares, -2.3021143F, -.10514166F, 3.2990389e-4F, 9.2137994e-5F, -3.385568e-6F);
+  return damped(values, times(values, slopes));
 }
 
-JITQUANT_INLINE Floats gelu_tanh(Floats x) {
+template <class Values>
+JITQUANT_INLINE Values gelu_tanh(const Values& x) {
   constexpr float kSlope = -2 * kLog2E * .79788456F;
-  return damped(x, x * polynomial(x * x, kSlope, kSlope * .044715F));
+  return damped(x, times(x, polynomial(times(x, x), kSlope, kSlope * .044715F)));
 }
 
-inline void activate(Floats* values, int64_t count, const Activation& activation) {
+// Calls `use(curve)` with the activation as a function of a Batch.
+template <class Use>
+JITQUANT_INLINE void with_curve(const Activation& activation, Use use) {
   const float alpha = activation.alpha;
   const float beta = activation.beta;
-  const auto apply = [=](auto curve) {
-    for (int64_t index = 0; index < count; ++index) {
-      values[index] = curve(values[index]);
-    }
-  };
+  const auto by_vector = [&](auto step) { use([=](const Batch& x) { return each(step, x); }); };
   switch (activation.curve) {
     case Curve::kNone:
-      return;
+      return use([](const Batch& x) { return x; });
     case Curve::kClamp:
-      return apply([=](Floats x) { return clamp(x, alpha, beta); });
+      return by_vector([=](Floats x) { return clamp(x, alpha, beta); });
     case Curve::kLeakyRelu:
-      return apply([=](Floats x) { return x > 0.F ? x : x * alpha; });
+      return by_vector([=](Floats x) { return x > 0.F ? x : x * alpha; });
     case Curve::kElu:
-      return apply([=](Floats x) { return elu(x, alpha); });
+      return use([=](const Batch& x) { return elu(x, alpha); });
     case Curve::kSigmoid:
-      return apply([](Floats x) { return sigmoid(x); });
+      return use([](const Batch& x) { return sigmoid(x); });
     case Curve::kHardSigmoid:
-      return apply([](Floats x) { return hard_sigmoid(x); });
+      return use([](const Batch& x) { return hard_sigmoid(x); });
     case Curve::kHardSwish:
-      return apply([](Floats x) { return x * hard_sigmoid(x); });
+      return use([](const Batch& x) { return times(x, hard_sigmoid(x)); });
     case Curve::kSilu:
-      return apply([](Floats x) { return silu(x); });
+      return use([](const Batch& x) { return damped(x, scaled(x, -kLog2E)); });
     case Curve::kTanh:
-      return apply([](Floats x) { return hyperbolic_tangent(x); });
+      return use([](const Batch& x) { return hyperbolic_tangent(x); });
     case Curve::kGelu:
-      return apply([](Floats x) { return gelu(x); });
+      return use([](const Batch& x) { return gelu(x); });
     case Curve::kGeluTanh:
-      return apply([](Floats x) { return gelu_tanh(x); });
+      return use([](const Batch& x) { return gelu_tanh(x); });
   }
 }
 

@@ -1,6 +1,8 @@
 // Takes values through a Finish. Both ways here do the same arithmetic, so it never shows which one ran.
 #pragma once
 
+#include <cmath>
+
 #include "compute/curves.h"
 
 namespace turbo::JITQUANT_SET {
@@ -20,8 +22,10 @@ JITQUANT_INLINE void for_each_in_tile(Visit visit) {
 
 template <int kVectors>
 JITQUANT_INLINE void store_row(uint8_t* target, const Floats (&values)[kVectors]) {
-  JITQUANT_UNROLL for (int pair = 0; pair < kVectors / 2; ++pair) {
-    store_levels(target + 2 * pair * kLanes, values[2 * pair], values[2 * pair + 1]);
+  if constexpr (kVectors == 4) {
+    store_levels(target, values[0], values[1], values[2], values[3]);
+  } else if constexpr (kVectors > 1) {
+    store_levels(target, values[0], values[1]);
   }
   if constexpr (kVectors % 2 == 1) {
     store_levels(target + (kVectors - 1) * kLanes, values[kVectors - 1]);
@@ -43,9 +47,13 @@ JITQUANT_INLINE void finish_in_registers(Floats (&values)[kRows][kVectors], cons
     add_residual(
         [&](int64_t at) { return to_floats(widen(static_cast<const uint8_t*>(finish.residual) + at)); });
   }
-  for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
-    values[row][vector] = clamp(values[row][vector], finish.low, finish.high);
-  });
+  // Levels stop at zero as they are stored, which is all that a ReLU usually needs.
+  if (finish.low > (finish.result_is_float ? -INFINITY : 0)) {
+    for_each_in_tile<kRows, kVectors>(
+        [&](int row, int vector) { values[row][vector] = greater(splat(finish.low), values[row][vector]); });
+  }
+  for_each_in_tile<kRows, kVectors>(
+      [&](int row, int vector) { values[row][vector] = lesser(splat(finish.high), values[row][vector]); });
   if (finish.result_is_float) {
     float* result = static_cast<float*>(finish.result) + shift;
     for_each_in_tile<kRows, kVectors>(
@@ -57,7 +65,8 @@ JITQUANT_INLINE void finish_in_registers(Floats (&values)[kRows][kVectors], cons
 }
 
 // Rows of values that wait in the nearest cache, each in a whole number of vectors. A curve needs more
-// registers than a tile leaves, and takes less time in one loop over several tiles.
+// registers than a tile leaves, and takes less time in one loop over several tiles. The buffer is a whole
+// number of batches.
 struct Parked {
   Floats* values;
   int64_t rows;
@@ -65,7 +74,7 @@ struct Parked {
   const int64_t* targets;
   int64_t shift;
 
-  int64_t vectors() const { return divide_up(columns, kLanes); }
+  int64_t vectors() const { return rows * divide_up(columns, kLanes); }
 };
 
 // Calls `visit(value, target, count)` for each vector.
@@ -94,10 +103,12 @@ inline void add_residual(const Parked& parked, const Finish& finish) {
   }
 }
 
+JITQUANT_INLINE Floats settle(Floats value, const Finish& finish) {
+  return clamp(multiply_add(value, splat(finish.gain), splat(finish.offset)), finish.low, finish.high);
+}
+
 inline void store_parked(const Parked parked, const Finish finish) {
-  const auto settled = [=](Floats value) {
-    return clamp(multiply_add(value, splat(finish.gain), splat(finish.offset)), finish.low, finish.high);
-  };
+  const auto settled = [&](Floats value) { return settle(value, finish); };
   if (finish.result_is_float) {
     auto* result = static_cast<float*>(finish.result);
     for_each_parked(parked, [=](Floats value, int64_t at, int count) {
@@ -118,11 +129,54 @@ inline void store_parked(const Parked parked, const Finish finish) {
   }
 }
 
+// Takes rows that are whole pairs of vectors through their curve to levels, without putting them down.
+template <class Function>
+JITQUANT_INLINE void activate_and_store(const Parked parked, const Finish finish, Function curve) {
+  uint8_t* result = static_cast<uint8_t*>(finish.result) + parked.shift;
+  const int64_t* target = parked.targets;
+  int64_t column = 0;
+  const auto store_pair = [&](Floats first, Floats second) {
+    store_levels(result + *target + column, settle(first, finish), settle(second, finish));
+    column += 2 * kLanes;
+    if (column == parked.columns) {
+      column = 0;
+      ++target;
+    }
+  };
+  for (const Floats *value = parked.values, *end = value + parked.vectors(); value < end;
+       value += Batch::kSize) {
+    const Batch batch = curve(Batch{{value[0], value[1], value[2], value[3]}});
+    store_pair(batch.vectors[0], batch.vectors[1]);
+    if (value + 2 < end) {
+      store_pair(batch.vectors[2], batch.vectors[3]);
+    }
+  }
+}
+
+template <class Function>
+JITQUANT_INLINE void activate(const Parked parked, Function curve) {
+  for (Floats *value = parked.values, *end = value + parked.vectors(); value < end; value += Batch::kSize) {
+    const Batch batch = curve(Batch{{value[0], value[1], value[2], value[3]}});
+    JITQUANT_UNROLL for (int index = 0; index < Batch::kSize; ++index) {
+      value[index] = batch.vectors[index];
+    }
+  }
+}
+
 JITQUANT_KERNEL void finish_parked(const Parked& parked, const Finish& finish) {
+  for (int64_t spare = parked.vectors(); spare % Batch::kSize != 0; ++spare) {
+    parked.values[spare] = Floats{};
+  }
   if (!finish.residual_last) {
     add_residual(parked, finish);
   }
-  activate(parked.values, parked.rows * parked.vectors(), finish.activation);
+  const bool ends_with_curve = finish.gate == nullptr && !finish.residual_last;
+  if (ends_with_curve && !finish.result_is_float && parked.columns % (2 * kLanes) == 0) {
+    return with_curve(finish.activation, [&](auto curve) { activate_and_store(parked, finish, curve); });
+  }
+  if (finish.activation.curve != Curve::kNone) {
+    with_curve(finish.activation, [&](auto curve) { activate(parked, curve); });
+  }
   if (const float* gate = finish.gate) {
     for_each_parked(parked,
                     [=](Floats& value, int64_t at, int count) { value *= load_floats(gate + at, count); });

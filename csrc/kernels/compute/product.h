@@ -111,7 +111,7 @@ JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t 
   }
 
   constexpr int kParkedRows = 6 * Sums::kRowsAtMost;
-  Floats parked[kParkedRows * kVectors];
+  Floats parked[round_up(kParkedRows * kVectors, Batch::kSize)];
   const bool is_parked = columns != kVectors * kLanes || !fits_in_registers(product.finish);
   for (const Span* span = product.spans; span != product.spans + product.span_count; ++span) {
     cancel_zero_point(product, *span, channel, strip.start);

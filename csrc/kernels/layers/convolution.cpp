@@ -59,11 +59,11 @@ class Block {
         channels_(part.channels),
         capacity_(part.block_rows(layer.x.channels)),
         is_gathered_(inputs_ % kQuad != 0 || layer.gate.factors != nullptr),
-        patch_pitch_(round_up(shape_.taps() * inputs_, kQuad)),
+        patch_pitch_(round_up(shape_.taps() * inputs_, kQuad) + kCopied),
         product_(product_of(layer.gate.factors == nullptr ? layer.x.grid : layer.gate.grid, layer.tail)),
         sources_(2 * capacity_),
         targets_(capacity_),
-        patches_(is_gathered_ ? capacity_ * patch_pitch_ + kCopied : 0),
+        patches_(is_gathered_ ? capacity_ * patch_pitch_ : 0),
         sums_(layer.sums) {
     for (int64_t row = 0; is_gathered_ && row < capacity_; ++row) {
       sources_[capacity_ + row] = &patches_[row * patch_pitch_];
@@ -106,7 +106,8 @@ class Block {
     if (rows_ == 0) {
       return;
     }
-    const Run whole_patch{0, 0, static_cast<int>(patch_pitch_ / kQuad), 0, static_cast<int>(shape_.taps())};
+    const Run whole_patch{0, 0, static_cast<int>(shape_.lines_per_panel()), 0,
+                          static_cast<int>(shape_.taps())};
     const Span patches{&sources_[capacity_], targets_.data(), static_cast<int>(rows_), &whole_patch, 1};
     Product product = product_;
     product.spans = is_gathered_ ? &patches : spans_.data();
@@ -160,19 +161,24 @@ class Block {
     if (!is_whole) {
       std::memset(patch, layer_.x.grid.zero_point, span.rows * pitch);
     }
-    const uint8_t* end = layer_.x.end();
-    for (int row = 0; row < span.rows; ++row, patch += pitch) {
-      for (const Run* run = span.runs; run != span.runs + span.run_count; ++run) {
-        const uint8_t* source = span.sources[row] + (run->offset + shift);
-        uint8_t* target = patch + run->first_tap * inputs;
-        if (is_whole && end - source >= length + kCopied) {
-          for (int64_t at = 0; at < length; at += kCopied) {
-            std::memcpy(target + at, source + at, kCopied);
-          }
-        } else {
-          std::memcpy(target, source, length);
+    for (const Run* run = span.runs; run != span.runs + span.run_count; ++run) {
+      const int64_t offset = run->offset + shift;
+      uint8_t* target = patch + run->first_tap * inputs;
+      // Sources rise, and what is written past a run is overwritten by the next.
+      if (is_whole && layer_.x.end() - span.sources[span.rows - 1] >= offset + length + kCopied) {
+        for (int64_t at = 0; at < length; at += kCopied) {
+          copy_from_rows(span, offset + at, kCopied, target + at, pitch);
         }
+      } else {
+        copy_from_rows(span, offset, length, target, pitch);
       }
+    }
+  }
+
+  static void copy_from_rows(const Span span, int64_t offset, int64_t length, uint8_t* target,
+                             int64_t pitch) {
+    for (int row = 0; row < span.rows; ++row, target += pitch) {
+      std::memcpy(target, span.sources[row] + offset, length);
     }
   }
 

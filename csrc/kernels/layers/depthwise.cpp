@@ -122,6 +122,7 @@ class Worker {
     const Image& x = layer_.x;
     const int64_t row_size = x.width * x.channels;
     const uint8_t* padding = padding_.data();
+    const Lanes* offsets = column_offsets_.data();
     const int64_t columns = blocking_.columns();
     QuadSources* sources = quad_sources_.data();
     is_near_end_ = false;
@@ -129,11 +130,17 @@ class Worker {
       for (int64_t plane = 0; plane < blocking_.planes; ++plane, sources += columns) {
         for (int lane = 0; lane < kQuad; ++lane) {
           const int64_t y = layer_.down.source(row, layer_.down.taps == 1 ? 0 : plane * kQuad + lane);
-          const uint8_t* start = y < 0 ? nullptr : x.levels + (image * x.height + y) * row_size;
-          is_near_end_ |= start != nullptr && x.end() - start < row_size + kWidestVector;
+          if (y < 0) {
+            std::for_each(sources, sources + columns,
+                          [=](QuadSources& quad) { quad.pixels[lane] = padding; });
+            continue;
+          }
+          const uint8_t* start = x.levels + (image * x.height + y) * row_size;
+          is_near_end_ |= x.end() - start < row_size + kWidestVector;
+#pragma GCC unroll 4
           for (int64_t column = 0; column < columns; ++column) {
-            const int64_t offset = column_offsets_[column][lane];
-            sources[column].pixels[lane] = start == nullptr || offset < 0 ? padding : start + offset;
+            const int64_t offset = offsets[column][lane];
+            sources[column].pixels[lane] = offset < 0 ? padding : start + offset;
           }
         }
       }
@@ -144,13 +151,15 @@ class Worker {
   int64_t locate_pixels(int64_t image, Range rows, Range columns) {
     const int64_t channels = layer_.x.channels;
     const int64_t step = blocking_.pixel_step * pitch_;
+    const uint8_t** sources = sources_.data();
+    int64_t* targets = targets_.data();
     int64_t pixel = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const uint8_t* quads = &quads_[(row - rows.begin) * blocking_.planes * blocking_.columns() * pitch_];
       const int64_t first = (image * layer_.down.output + row) * layer_.across.output + columns.begin;
       for (int64_t column = 0; column < columns.size(); ++column, ++pixel) {
-        sources_[pixel] = quads + column * step;
-        targets_[pixel] = (first + column) * channels;
+        sources[pixel] = quads + column * step;
+        targets[pixel] = (first + column) * channels;
       }
     }
     return pixel;

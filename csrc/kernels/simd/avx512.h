@@ -42,6 +42,12 @@ JITQUANT_INLINE Floats exchange(Floats x) {
   }
 }
 
+// Swaps the quarters of a vector with the lanes within them, since packing and unpacking stay in a quarter.
+JITQUANT_INLINE __m512i transposed(__m512i x) {
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return _mm512_permutexvar_epi32(__m512i(order), x);
+}
+
 JITQUANT_INLINE Ints widen(const uint8_t* source) {
   return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source))));
 }
@@ -53,18 +59,18 @@ JITQUANT_INLINE void store_levels(uint8_t* target, Floats x) {
 
 JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second) {
   const __m512i shorts = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
-  // Packing stays within each quarter of a vector.
-  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13};
-  const __m512i bytes = _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(shorts, shorts));
+  const __m512i bytes = transposed(_mm512_packus_epi16(shorts, shorts));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), _mm512_castsi512_si256(bytes));
 }
 
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second, Floats third, Floats fourth) {
+  const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+  const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(third), _mm512_cvtps_epi32(fourth));
+  _mm512_storeu_si512(target, transposed(_mm512_packus_epi16(low, high)));
+}
+
 JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
-  // Unpacking stays within each quarter of a vector, so each quarter first gets a share of every result.
-  const auto spread = [](Bytes x) {
-    const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    return _mm512_permutexvar_epi32(__m512i(order), __m512i(x));
-  };
+  const auto spread = [](Bytes x) { return transposed(__m512i(x)); };
   const __m512i ab_low = _mm512_unpacklo_epi8(spread(a), spread(b));
   const __m512i ab_high = _mm512_unpackhi_epi8(spread(a), spread(b));
   const __m512i cd_low = _mm512_unpacklo_epi8(spread(c), spread(d));

@@ -49,6 +49,10 @@ JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second) 
   vst1_u8(target, narrow(first, second));
 }
 
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second, Floats third, Floats fourth) {
+  vst1q_u8(target, vcombine_u8(narrow(first, second), narrow(third, fourth)));
+}
+
 JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
   const auto ab_low = uint16x8_t(vzip1q_u8(a, b));
   const auto ab_high = uint16x8_t(vzip2q_u8(a, b));

@@ -54,9 +54,10 @@ inline void store_levels(uint8_t* target, Floats x) {
   }
 }
 
-JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second) {
+template <class... Others>
+JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second, Others... others) {
   store_levels(target, first);
-  store_levels(target + kLanes, second);
+  store_levels(target + kLanes, second, others...);
 }
 
 inline void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {

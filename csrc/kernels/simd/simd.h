@@ -11,7 +11,7 @@
 //   lesser, greater          of each pair of floats; the second, if either is NaN
 //   exchange<d>(x)           the floats that are d lanes apart, swapped
 //   widen(p)                 kLanes bytes as integers
-//   store_levels(p, x...)    one or two vectors of floats, at most 255, as bytes: ties to even, NaN as 0
+//   store_levels(p, x...)    1, 2 or kTileVectors vectors, at most 255, as bytes: ties to even, NaN as 0
 //   interleave(a, b, c, d)   four vectors in which each quad has a byte of each operand
 //   load_bytes, store_bytes  the first few bytes of a vector; only if it defines JITQUANT_HAS_MASKS
 #pragma once

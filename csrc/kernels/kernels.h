@@ -162,6 +162,69 @@ struct RowTransform {
   int64_t features;
 };
 
+// Floats, or booleans for a mask, with any strides.
+template <class Element>
+struct Matrix {
+  const Element* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+// Packed keys and values, and rows of scores, are padded to a multiple of this.
+constexpr int kWidestTile = 32;
+constexpr int kQueryBlock = 6;
+
+// Some queries of one head. A score is `scale * query . key` plus the biases, or -infinity where it is hidden.
+struct Attention {
+  Matrix<float> queries;
+  Matrix<float> keys;
+  Matrix<float> values;
+  Matrix<float> biases[2];
+  // A key is hidden where this is `hiding_flag`.
+  Matrix<uint8_t> flags;
+  bool hiding_flag;
+  // If so, query i sees only the keys up to `first_query + i`.
+  bool is_causal;
+  int64_t first_query;
+  int64_t query_count;
+  int64_t key_count;
+  int64_t features;
+  int64_t value_features;
+  float scale;
+  // Each query's highest score must be above this. If it is -infinity, the query may give zeros instead.
+  float least_top;
+  bool blind_gives_zeros;
+  float* result;
+  int64_t result_pitch;
+  // Scratch. The last two have kQueryBlock rows.
+  float* packed_keys;
+  float* packed_values;
+  float* block_of_queries;
+  float* scores;
+};
+
+// One row of a layer norm, or of an RMS norm, of `x + residual`. Only `x` and `result` are required.
+struct Normalization {
+  const float* x;
+  const float* residual;
+  const float* weight;
+  const float* bias;
+  float* sum;
+  float* result;
+  int64_t features;
+  float eps;
+  bool is_centred;
+};
+
+// One sample's step of an LSTM or a GRU. Gates come in torch's order. Only an LSTM has a cell, which is updated.
+struct RecurrentStep {
+  const float* input_gates;
+  const float* hidden_gates;
+  float* hidden;
+  float* cell;
+  int64_t features;
+};
+
 struct Kernels {
   const char* name;
   int tile_rows;
@@ -190,6 +253,18 @@ struct Kernels {
   float (*quantize_row)(const float* x, int64_t features, uint8_t* levels);
   // Makes the levels signed, and adds up each group.
   void (*sum_groups)(uint8_t* levels, int64_t groups, float* sums);
+
+  // Gives the largest magnitude among the keys, or infinity unless all keys and values are finite.
+  float (*pack_keys)(const Attention& task);
+  // These three give false, and no result, where they meet NaN or infinity. The second packs nothing, and
+  // needs contiguous rows of queries, keys and values.
+  bool (*attend)(const Attention& task, float largest_key);
+  bool (*attend_directly)(const Attention& task);
+  bool (*normalize)(const Normalization& row);
+  // Rotary embedding of one row of `2 * half` features.
+  void (*turn_pairs)(const float* x, const float* cos, const float* sin, int64_t half, float* y);
+  void (*step_lstm)(const RecurrentStep& step);
+  void (*step_gru)(const RecurrentStep& step);
 };
 
 }  // namespace turbo

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, with that set's flags.
+#include "compute/attention.h"
 #include "compute/combine.h"
+#include "compute/float_rows.h"
 #include "compute/peak.h"
 #include "compute/pixels.h"
 #include "compute/product.h"
@@ -26,6 +28,13 @@ Kernels make_kernels() {
   kernels.transform_row = transform_row;
   kernels.quantize_row = quantize_row;
   kernels.sum_groups = sum_groups;
+  kernels.pack_keys = pack_keys;
+  kernels.attend = attend;
+  kernels.attend_directly = attend_directly;
+  kernels.normalize = normalize;
+  kernels.turn_pairs = turn_pairs;
+  kernels.step_lstm = step_lstm;
+  kernels.step_gru = step_gru;
   return kernels;
 }
 

@@ -1,0 +1,144 @@
+// Attention, rotary embedding and the growing cache.
+#include "layers/attention.h"
+
+#include <cfloat>
+
+#include "ops/float_operands.h"
+
+namespace turbo {
+namespace {
+
+bool read(Heads<const float>& heads, Tensor& x, const Sizes& view) {
+  const auto viewed = viewed_heads(x, view);
+  heads = viewed.value_or(heads);
+  return viewed.has_value();
+}
+
+template <class Element>
+bool read_mask(Heads<const Element>& heads, const MaybeTensor& mask, ScalarType type) {
+  if (!mask) {
+    return true;
+  }
+  heads = heads_of<Element>(*mask, type).value_or(heads);
+  return heads.data != nullptr;
+}
+
+// With a shape, the result is `transpose(1, 2)` of the usual one, dense, and reshaped unless the shape is
+// empty.
+MaybeTensor attend(AttentionLayer& layer, bool heads_inside, std::optional<Sizes>& shape) {
+  const auto sizes = layer.fit();
+  if (!sizes || (shape && layer.queries.rank != 4)) {
+    return std::nullopt;
+  }
+  const HeadLayout layout = dense_layout(layer.queries.rank, *sizes, heads_inside || shape);
+  if (shape && shape->empty()) {
+    *shape = {layout.sizes[kBatch], layout.sizes[kPosition], layout.sizes[kHead], layout.sizes[kFeature]};
+  }
+  if (shape && !settle_sizes(shape->data(), static_cast<int64_t>(shape->size()), layout.elements())) {
+    return std::nullopt;
+  }
+  Tensor y = shape ? Array::empty(*shape, kFloats).tensor() : empty_floats(layout);
+  return layer.run(writable(y, layout)) ? MaybeTensor(std::move(y)) : std::nullopt;
+}
+
+MaybeTensor attention(Tensor query, const Sizes& query_view, Tensor key, const Sizes& key_view, Tensor value,
+                      const Sizes& value_view, const MaybeTensor& mask, bool is_causal,
+                      std::optional<double> scale, bool enable_gqa, int64_t repeats,
+                      std::optional<Sizes> shape) {
+  AttentionLayer layer;
+  if (!read(layer.queries, query, query_view) || !read(layer.keys, key, key_view) ||
+      !read(layer.values, value, value_view) || (mask && (is_causal || mask->dim() < 2))) {
+    return std::nullopt;
+  }
+  if (!read_mask(layer.biases[0], mask, kFloats) && !read_mask(layer.flags, mask, ScalarType::Bool)) {
+    return std::nullopt;
+  }
+  layer.is_causal = is_causal;
+  layer.scale =
+      static_cast<float>(scale.value_or(1 / std::sqrt(static_cast<double>(layer.queries.sizes[kFeature]))));
+  layer.blind_gives_zeros = true;
+  layer.repeats = repeats;
+  layer.is_grouped = enable_gqa;
+  return attend(layer, layer.queries.has_heads_inside(), shape);
+}
+
+MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, const Sizes& key_view,
+                            Tensor value, const Sizes& value_view, double scale, const MaybeTensor& bias,
+                            const MaybeTensor& second_bias, const MaybeTensor& hidden, double fill,
+                            bool is_key_transposed, int64_t repeats, std::optional<Sizes> shape) {
+  AttentionLayer layer;
+  if (!read(layer.queries, query, query_view) || !read(layer.keys, key, key_view) ||
+      !read(layer.values, value, value_view) || !read_mask(layer.biases[0], bias, kFloats) ||
+      !read_mask(layer.biases[1], second_bias, kFloats) ||
+      !read_mask(layer.flags, hidden, ScalarType::Bool) ||
+      (std::isfinite(fill) && std::fabs(fill) > FLT_MAX)) {
+    return std::nullopt;
+  }
+  if (is_key_transposed) {
+    layer.keys.swap_last_axes();
+  }
+  layer.hiding_flag = true;
+  layer.fill = hidden ? static_cast<float>(fill) : -INFINITY;
+  layer.scale = static_cast<float>(scale);
+  layer.repeats = repeats;
+  return attend(layer, false, shape);
+}
+
+MaybeTensor rotary(Tensor x, const Sizes& x_view, Tensor cos, Tensor sin, int64_t axis,
+                   std::optional<int64_t> half) {
+  Heads<const float> heads;
+  Heads<const float> cosines;
+  Heads<const float> sines;
+  if (!read(heads, x, x_view) || !read(cosines, cos, {}) || !read(sines, sin, {})) {
+    return std::nullopt;
+  }
+  const int64_t features = heads.sizes[kFeature];
+  const bool cuts_in_half = (axis == -1 || axis == heads.rank - 1) && features % 2 == 0 &&
+                            half.value_or(features / 2) == features / 2;
+  if (!cuts_in_half || heads.elements() == 0 || !cosines.broadcast_to(heads) || !sines.broadcast_to(heads) ||
+      !heads.has_dense_rows() || !cosines.has_dense_rows() || !sines.has_dense_rows()) {
+    return std::nullopt;
+  }
+  const HeadLayout layout = dense_layout(heads.rank, heads.sizes, heads.has_heads_inside());
+  Tensor y = empty_floats(layout);
+  embed_positions(heads, cosines, sines, writable(y, layout));
+  return y;
+}
+
+MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
+  Heads<const float> earlier;
+  Heads<const float> later;
+  if (!read(earlier, cache, {}) || !read(later, x, x_view) || earlier.rank != 4 || later.rank != 4) {
+    return std::nullopt;
+  }
+  HeadSizes sizes = earlier.sizes;
+  sizes[kPosition] = later.sizes[kPosition];
+  if (sizes != later.sizes || later.elements() == 0 || !earlier.has_dense_rows() || !later.has_dense_rows()) {
+    return std::nullopt;
+  }
+  sizes[kPosition] += earlier.sizes[kPosition];
+  const HeadLayout layout = dense_layout(4, sizes, false);
+  Tensor y = empty_floats(layout);
+  append_positions(earlier, later, writable(y, layout));
+  return y;
+}
+
+const Op kOps[] = {
+    {"attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] value_view, "
+     "Tensor? mask, bool is_causal, float? scale, bool enable_gqa, int repeats=1, int[]? shape=None) -> "
+     "Tensor?",
+     TORCH_BOX(&attention), kEveryDevice},
+    {"eager_attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] "
+     "value_view, "
+     "float scale, Tensor? bias, Tensor? second_bias, Tensor? hidden, float fill, bool "
+     "is_key_transposed=True, "
+     "int repeats=1, int[]? shape=None) -> Tensor?",
+     TORCH_BOX(&eager_attention), kEveryDevice},
+    {"rotary(Tensor x, int[] x_view, Tensor cos, Tensor sin, int axis, int? half) -> Tensor?",
+     TORCH_BOX(&rotary), kEveryDevice},
+    {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kEveryDevice},
+};
+
+}  // namespace
+
+}  // namespace turbo

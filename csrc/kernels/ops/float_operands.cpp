@@ -1,0 +1,46 @@
+#include "ops/float_operands.h"
+
+namespace turbo {
+
+bool is_plain(const Tensor& x, ScalarType type) {
+  int32_t layout = 0;
+  return x.defined() && aoti_torch_get_layout(x.get(), &layout) == AOTI_TORCH_SUCCESS &&
+         layout == aoti_torch_layout_strided() && x.is_cpu() && x.scalar_type() == type;
+}
+
+std::optional<Heads<const float>> viewed_heads(Tensor& x, const Sizes& view) {
+  if (view.empty()) {
+    return heads_of<float>(x, kFloats);
+  }
+  if (view.size() != 7 || !is_plain(x) || x.numel() == 0 || x.dim() == 0) {
+    return std::nullopt;
+  }
+  const int64_t axis = view[0];
+  const int64_t start = view[1];
+  const int64_t width = view[2];
+  const int64_t columns = x.size(x.dim() - 1);
+  const auto layout =
+      heads_of_columns(x.numel() / columns, columns, start, width, {view[3], view[4], view[5], view[6]});
+  if (!layout || (axis != -1 && axis != x.dim() - 1)) {
+    return std::nullopt;
+  }
+  make_contiguous(x);
+  return Heads<const float>{*layout, static_cast<const float*>(x.const_data_ptr()) + start};
+}
+
+void make_contiguous(Tensor& x) {
+  if (!x.is_contiguous()) {
+    x = Array(x).contiguous().tensor();
+  }
+}
+
+Tensor empty_floats(const HeadLayout& layout) {
+  const auto own = [&](const HeadSizes& all) { return Sizes(all.end() - layout.rank, all.end()); };
+  return Array::empty(own(layout.sizes), kFloats, own(layout.strides)).tensor();
+}
+
+Heads<float> writable(const Tensor& x, const HeadLayout& layout) {
+  return {layout, static_cast<float*>(x.mutable_data_ptr())};
+}
+
+}  // namespace turbo

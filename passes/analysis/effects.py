@@ -70,7 +70,10 @@ def returns_fresh_tensors(node: Node) -> bool:
     """Whether the node is a tensor op whose results share no memory with anything older."""
     if node.signature is None or node.signature.returns_alias or is_opaque(node):
         return False
-    return node.kind not in _UNDECLARED_VIEWS and all(r.type == types.TENSOR for r in node.signature.returns)
+    # A target's kernel gives None for a call that it declines.
+    fresh = types.OPTIONAL_TENSOR if namespaces.is_declared(node.kind) else types.TENSOR
+    gives_tensors = all(result.type in (types.TENSOR, fresh) for result in node.signature.returns)
+    return gives_tensors and node.kind not in _UNDECLARED_VIEWS
 
 
 def reads_only_metadata(node: Node) -> bool:

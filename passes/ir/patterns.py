@@ -176,7 +176,7 @@ class _Named(_Wrapper):
         return self.inner.names() | {self.name}
 
     def _match(self, value: Value, found: Found, miss: Miss) -> Iterator[Found]:
-        if found.values.get(self.name, value) is value:
+        if is_same(found.values.get(self.name, value), value):
             yield from self.inner._match(value, found._with(self.name, value), miss)
         else:
             miss._note(found, f"it has two different values for {self.name}")
@@ -282,6 +282,12 @@ def _operand_orders(node: Node) -> Iterator[tuple[Value, ...]]:
         first, second, *rest = node.inputs
         if first is not second and (not node.has_arg("alpha") or node.const("alpha") == 1):
             yield (second, first, *rest)
+
+
+def is_same(first: Value, second: Value) -> bool:
+    """Whether two values are one, or are equal integer constants."""
+    data = constant(first), constant(second)
+    return first is second or (type(data[0]) is type(data[1]) is int and data[0] == data[1])
 
 
 def _is_equal(actual: Any, wanted: Any) -> bool:

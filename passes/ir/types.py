@@ -18,6 +18,7 @@ BOOL: Type = _C.BoolType.get()
 STR: Type = _C.StringType.get()
 NONE: Type = _C.NoneType.get()
 DEVICE: Type = _C.DeviceObjType.get()
+OPTIONAL_TENSOR: Type = _C.OptionalType(TENSOR)
 OPTIONAL_NUMBERS: Type = _C.ListType(_C.OptionalType(_C.NumberType.get()))
 
 _SCALARS = {bool: BOOL, int: INT, float: FLOAT, str: STR, type(None): NONE, torch.device: DEVICE}

@@ -37,15 +37,20 @@ def preserve_layout(program: Program) -> bool:
     # The shuffle after a rewritten convolution decides its layout, even if the convolution gives floats.
     static |= {node.name for node in program.walk() if node.role is Role.SHUFFLE and node.serves in static}
     aliases = Aliases(program)
-    for node in program.walk():
-        relaxed = _RELAXED.get((node.kind, node.overload))
-        if relaxed and not aliases.is_written(node.output):
-            node.kind, node.signature = relaxed, signatures.find(relaxed)
+    relax_views(program, aliases)
     # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
     literal = any(program.requests[name].literal for name in static)
     for method in program.methods.values():
         _Restorer(method.body, static, aliases).run(exact_results=not literal)
     return True
+
+
+def relax_views(program: Program, aliases: Aliases) -> None:
+    """Make a ``reshape``, which takes any strides, of each ``view`` that nothing writes through."""
+    for node in program.walk():
+        relaxed = _RELAXED.get((node.kind, node.overload))
+        if relaxed and not aliases.is_written(node.output):
+            node.kind, node.signature = relaxed, signatures.find(relaxed)
 
 
 class _Restorer:

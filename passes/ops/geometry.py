@@ -7,6 +7,9 @@ import torch
 from ..ir import Node, constant
 from . import kinds
 
+# The end that a trace gives a slice that has none.
+NO_END = 2**63 - 1
+
 
 @dataclass(frozen=True)
 class Window:

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ir import constant
+from ..ir import Value, constant
 from ..ir.patterns import Pattern, either, known, op, operand
 from .composite import Composite
+from .geometry import NO_END
 
 
 def attention(
@@ -69,7 +70,8 @@ def _eager_attention() -> Pattern:
     biased = either(scaled + bias, op("aten::baddbmm", bias, query, key))
     summed = either(biased + operand("second_bias"), biased, scaled)
     scores = either(op("aten::masked_fill", summed, operand("hidden"), operand("fill")), summed)
-    shares = op("aten::softmax", scores, -1, either(None, torch.float32))
+    widened = either(scores, op("aten::to.dtype", scores, torch.float32, ...))
+    shares = op("aten::softmax", widened, -1, either(None, torch.float32))
     # The product insists on one dtype, so any cast here is to that of the values.
     cast = op(("aten::to.dtype", "aten::type_as"), shares, ...)
     return either(shares, cast) @ operand("value")
@@ -143,6 +145,31 @@ def written_out_gelu() -> Pattern:
     return either((0.5 * x) * gate, x * (0.5 * gate), 0.5 * (x * gate))
 
 
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, axis: int, half: int | None = None) -> Tensor:
+    """Rotary embedding, which pairs each feature of the first half with one of the second."""
+    if half is None:
+        first, second = x.chunk(2, axis)
+    else:
+        first, second = torch.ops.aten.slice(x, axis, None, half), torch.ops.aten.slice(x, axis, half)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def _rotary() -> Pattern:
+    x, axis, half = operand("x"), known("axis"), operand("half")
+    first = op("aten::slice", x, axis, either(0, None), half)
+    second = op("aten::slice", x, axis, half, either(NO_END, None))
+    sliced = op("prim::ListConstruct", op("aten::neg", second), first)
+    first_chunk = op("prim::ListUnpack", op("aten::chunk", x, 2, axis))
+    chunked = op("prim::ListConstruct", op("aten::neg", Pattern()), first_chunk)
+    halves = either(sliced, chunked.where(_swaps_chunks, "it does not swap the two halves"))
+    return x * operand("cos") + op("aten::cat", halves, -1) * operand("sin")
+
+
+def _swaps_chunks(halves: Value) -> bool:
+    negated, first = halves.node.inputs
+    return first.node.outputs == [first, negated.node.inputs[0]]
+
+
 # Of two that end in one op, the earlier is preferred.
 COMPOSITES = (
     Composite(attention, [_attention()]),
@@ -150,5 +177,6 @@ COMPOSITES = (
     Composite(add_layer_norm, [_add_layer_norm()], ["total"]),
     Composite(add_rms_norm, _rms_norms(_sum()), ["total"]),
     Composite(rms_norm, _rms_norms(operand("x"))),
+    Composite(rotary, [_rotary()]),
     Composite(gelu_tanh, [written_out_gelu(), op("aten::gelu", operand("x"), approximate="tanh")]),
 )

@@ -10,6 +10,7 @@ import torch
 from ...analysis import effects
 from ...analysis.aliasing import Aliases
 from ...ir import Builder, Constant, Node, Value, types
+from ...ops.geometry import NO_END
 from ...program import Program
 
 _ON_INTEGERS = {
@@ -18,7 +19,6 @@ _ON_INTEGERS = {
     "aten::mul": "aten::mul.int",
     "aten::floor_divide": "aten::floordiv.int",
 }
-_NO_END = 2**63 - 1
 
 
 def trim_traces(program: Program) -> bool:
@@ -26,10 +26,15 @@ def trim_traces(program: Program) -> bool:
     # Beside layers that work on more than a row, these ops take no time worth another graph.
     if not any(decision.per_row for decision in program.plan.quantized()):
         return False
+    return remove_tracing_ops(program, ("aten::Int",))
+
+
+def remove_tracing_ops(program: Program, readers: tuple[str, ...]) -> bool:
+    """``trim_traces`` for any program. The ``readers`` are the ops that take a number out of a tensor."""
     aliases, changed = Aliases(program), False
     integers: dict[Value, Value] = {}
     for node in program.walk():
-        if node.kind == "aten::Int" and node.inputs[0] in integers:
+        if node.kind in readers and node.inputs[0] in integers:
             node.replace_with(integers[node.inputs[0]])
             changed = True
         elif _is_whole_slice(node, aliases):
@@ -62,4 +67,4 @@ def _integer_constant(value: Value) -> Constant | None:
 def _is_whole_slice(node: Node, aliases: Aliases) -> bool:
     if (node.kind, node.overload) != ("aten::slice", "Tensor") or aliases.is_written(node.output):
         return False
-    return [node.const(name) for name in ("start", "end", "step")] == [0, _NO_END, 1]
+    return [node.const(name) for name in ("start", "end", "step")] == [0, NO_END, 1]

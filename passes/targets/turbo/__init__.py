@@ -10,14 +10,18 @@ from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...backend.turbo_library import LIBRARY
 from ..rewrites.share_ranges import share_concatenated_ranges
+from ..rewrites.simplify_sizes import simplify_sizes
 from ..rewrites.transposed import rewrite_transposed_convolutions
-from . import calls, excitation, layers, pointwise, rows, spatial
+from . import blocks, calls, excitation, layers, pointwise, recurrent, rows, spatial
+from .absorb_views import absorb_views
 from .conversions import absorb_conversions
 from .join_linears import join_linears
 
 # The first version with the stable ABI that the library registers its ops through.
 OLDEST_TORCH = (2, 10)
 NAMESPACES = (calls.NAMESPACE,)
+
+_FAMILIES = (layers, pointwise, spatial, rows, blocks, recurrent)
 
 _COSTS = Costs(
     multiply_adds_per_microsecond=100e3,
@@ -33,7 +37,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
     """The target. Its library is neither built nor loaded until a program is lowered."""
     return Target(
         "turbo",
-        {**layers.kernels(), **pointwise.kernels(), **rows.kernels(), **spatial.kernels()},
+        {key: kernel for family in _FAMILIES for key, kernel in family.kernels().items()},
         symmetric_weights=True,
         saturates=False,
         call_time=3.0,
@@ -45,8 +49,9 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
             pointwise.narrow_leaky_ranges,
             share_concatenated_ranges,
             join_linears,
+            simplify_sizes,
         ],
-        after_lowering=[absorb_conversions, excitation.fuse_excitations],
+        after_lowering=[absorb_conversions, excitation.fuse_excitations, absorb_views],
         costs=_COSTS,
         oldest_torch=OLDEST_TORCH,
         quantized_dtypes=False,

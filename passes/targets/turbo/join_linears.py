@@ -22,9 +22,9 @@ from . import rows
 def join_linears(program: Program) -> bool:
     """Bring each dynamic linear layer next to its activation, and merge those that share an input."""
     layers = [node for node in program.walk() if _is_dynamic(node, program)]
-    if not layers:
-        return False
     changed = _respell_gelus(program)
+    if not layers:
+        return changed
     aliases, joined = Aliases(program), dict[Hashable, Tensor]()
     for layer in layers:
         changed |= _hoist_view(layer, aliases) | _narrow_halves(layer)

@@ -1,0 +1,78 @@
+"""Leaves one integer for each size that a model computes, so that patterns can compare them.
+
+    %y = transpose(view(%x, [%b, %t, -1, 64]), 1, 2)
+    %half = Int(floor_divide(NumToTensor(size(%y, 3)), tensor(2)))          %half is 32
+
+A view whose sizes nobody asks for can then be left to the kernel that reads it.
+"""
+
+from collections.abc import Hashable
+
+from ...analysis.aliasing import Aliases
+from ...analysis.sizes import stated_size
+from ...ir import Builder, Constant, Node, Value, types
+from ...ir.data import identity
+from ...ir.patterns import known, op, operand
+from ...ops import kinds
+from ...ops.geometry import NO_END
+from ...program import Program
+from ...simplify.freeze import fold_constants
+from .trim_traces import remove_tracing_ops
+
+_ON_SIZES = kinds.aten("size add sub mul floordiv")
+_ITEM_OF_SHAPE = op("aten::__getitem__", op("aten::size", operand("x")).named("shape"), known("axis"))
+
+
+def simplify_sizes(program: Program) -> bool:
+    """Compute sizes as integers, each once, and from the op that stated them."""
+    changed = remove_tracing_ops(program, ("aten::Int", "aten::ScalarImplicit"))
+    changed |= _ask_for_single_sizes(program)
+    aliases, seen = Aliases(program), dict[Hashable, Node]()
+    for node in program.walk():
+        earlier = _known_result(node, aliases) or _earlier_twin(node, aliases, seen)
+        if earlier is not None:
+            node.replace_with(earlier)
+            changed = True
+    if changed:
+        fold_constants(program)
+    return changed
+
+
+def _ask_for_single_sizes(program: Program) -> bool:
+    """Rewrite a script's ``x.shape[i]`` as ``x.size(i)``."""
+    aliases = Aliases(program)
+    items = [found for node in program.walk() for found in _ITEM_OF_SHAPE.find(node)]
+    items = [found for found in items if not aliases.is_edited(found["shape"])]
+    for found in items:
+        build = Builder.after(found["shape"].node)
+        found.root.replace_with(build.op("aten::size.int", found["x"], found["axis"]))
+    return bool(items)
+
+
+def _known_result(node: Node, aliases: Aliases) -> Value | None:
+    """The earlier value that the node only repeats."""
+    name = node.kind, node.overload
+    if name == ("aten::size", "int") and node.const("dim") is not ...:
+        x = node.inputs[0]
+        is_fixed = isinstance(x, Constant) or not aliases.is_reshaped(x)
+        return stated_size(x, node.const("dim")) if is_fixed else None
+    if name == ("aten::slice", "Tensor") and not aliases.is_written(node.output):
+        is_whole = node.const("start") in (0, None) and node.const("end") in (NO_END, None)
+        return node.inputs[0] if is_whole and node.const("step") == 1 else None
+    return None
+
+
+def _earlier_twin(node: Node, aliases: Aliases, seen: dict[Hashable, Node]) -> Value | None:
+    """The result of an equal op on sizes, or of an equal ``unsqueeze``, which each layer repeats."""
+    is_on_sizes = node.kind in _ON_SIZES and node.outputs[0].type == types.INT
+    if not is_on_sizes and (node.kind != "aten::unsqueeze" or aliases.escapes(node.output)):
+        return None
+    variables = [value for value in node.inputs if not isinstance(value, Constant)]
+    if any(value.is_tensor and aliases.is_reshaped(value) for value in (*variables, node.output)):
+        return None
+    key = node.kind, *(identity(x.data) if isinstance(x, Constant) else x for x in node.inputs)
+    twin = seen.get(key)
+    if twin is not None and twin.block in node.block.scopes():
+        return twin.output
+    seen[key] = node
+    return None

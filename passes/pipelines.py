@@ -49,6 +49,7 @@ from .targets.server.residuals import reuse_residuals
 from .targets.turbo.conversions import absorb_conversions
 from .targets.turbo.excitation import fuse_excitations, keep_pooled_rows_flat
 from .targets.turbo.join_linears import join_linears
+from .targets.turbo.layouts import keep_channels_innermost
 from .targets.turbo.pointwise import narrow_leaky_ranges
 from .targets.turbo.spatial import note_ranks_of_means
 from .training.adopt import Adoption
@@ -110,7 +111,7 @@ PARTS = (
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
     *_register(group_heads, trim_traces, remove_replaced_ops, needs=Stage.LOWERED),
-    *_register(absorb_conversions, fuse_excitations, needs=Stage.LOWERED),
+    *_register(absorb_conversions, fuse_excitations, keep_channels_innermost, needs=Stage.LOWERED),
     *_register(insert_taps, needs=Stage.PLANNED),
 )
 

@@ -91,6 +91,8 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
     _refuse_kernels(model, program)
+    if models.target_of(model) == "turbo":
+        raise ModelError(f"ONNX cannot carry a model that is quantized for turbo. {_REMEDY}")
     if not quantized_weights(program):
         if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")

@@ -56,8 +56,9 @@ class Kernel:
     ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
     kernel in the docs. Without ``channel_scales`` a weight gets one scale for all its channels.
     ``formats`` are those of the weights that it takes, by default the usual ones of its scheme.
-    ``pairing`` says which of a layer's weights it pairs. With ``float_sums``, ``float_output`` holds
-    for more than one operand too. An ``incidental`` kernel is no reason to round the result before it.
+    ``pairing`` says which of a layer's weights it pairs. One that ``mixes_operands`` can give floats
+    from several, and can add a layer's own input to its result. An ``incidental`` kernel is no reason to
+    round the result before it.
 
     A kernel that ``takes_rows`` works in any ``rotation.Basis``. If it is dynamic, it always rounds each
     row of its input by the row's largest magnitude, and is quick enough to stand in for a static one.
@@ -72,7 +73,7 @@ class Kernel:
     channel_scales: bool = True
     formats: Sequence[WeightFormat] = ()
     pairing: Callable[[Node], Pairing] = lambda layer: Pairing.STOCK
-    float_sums: bool = False
+    mixes_operands: bool = False
     incidental: bool = False
     takes_rows: bool = False
     float_tails: Callable[[Node], Iterable[Sequence[Node]]] = lambda layer: ()

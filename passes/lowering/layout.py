@@ -158,10 +158,10 @@ def _sees_layout(node: Node, aliases: Aliases) -> bool:
         return aliases.is_written(node.output)
     if table.has(node, Trait.STORES):
         return aliases.escapes(node.inputs[0])
-    return table.has(node, Trait.SEES_STRIDES) or effects.is_opaque(node) or _picks_by_layout(node)
+    return table.has(node, Trait.SEES_STRIDES) or effects.is_opaque(node) or picks_by_layout(node)
 
 
-def _picks_by_layout(node: Node) -> bool:
+def picks_by_layout(node: Node) -> bool:
     """On channels-last memory, nearest resizing by 1.1 or 2.1 picks as if by 1 or 2 where the sizes agree."""
     if node.kind not in _NEAREST:
         return False

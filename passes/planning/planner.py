@@ -148,7 +148,7 @@ class _Planner:
 
     def group(self, group: _Group, scheme: Scheme, kernel: Kernel) -> _Group:
         if scheme is Scheme.STATIC:
-            self.find_inputs(group)
+            self.find_inputs(group, kernel)
             self.find_output(group, kernel)
         if not self.hopeful:
             node = group.node
@@ -169,7 +169,7 @@ class _Planner:
     def site(self, group: _Group, key: str) -> Site:
         return group.sites.get(key) or self.plan.sites[key]
 
-    def find_inputs(self, group: _Group) -> None:
+    def find_inputs(self, group: _Group, kernel: Kernel) -> None:
         node, worth = group.node, group.entry.worth
         if worth is Worth.IF_ASKED:
             worth = Worth.ALWAYS if group.request.literal else Worth.IF_PRODUCED
@@ -195,7 +195,10 @@ class _Planner:
             raise _Refusal("it has no operands")
         for previous, follower in zip((node, *group.tail), group.tail, strict=False):
             for value in _side_operands(follower, previous):
-                if (key := self.available(value, follower, Worth.IF_AVAILABLE)) is None:
+                key = self.available(value, follower, Worth.IF_AVAILABLE)
+                if kernel.mixes_operands and value is first and not self.aliases.is_written(value):
+                    key = group.inputs[0]
+                if key is None:
                     raise _Refusal("the other operand is in float")
                 group.operands.append(value)
                 group.inputs.append(key)
@@ -266,7 +269,7 @@ class _Planner:
             return True
         # Only a lone layer's floats are cast back, to the dtype of its weight.
         is_float32 = all(self.site(group, key).dtype == "float32" for key in group.inputs)
-        return is_float32 and (kernel.float_sums or len(group.inputs) == 1)
+        return is_float32 and (kernel.mixes_operands or len(group.inputs) == 1)
 
     def check_fits(self, node: Node, operand: Site) -> None:
         if not self.fits(node, operand):

@@ -30,6 +30,7 @@ STYLES = {
 ROUTES = [
     *itertools.product([*TARGETS, "auto", "reference"], ["default", "every layer", "static"]),
     *(("portable", "drop-in"), ("portable", "no samples"), ("auto", "no samples")) * 2,
+    ("turbo", "no samples"),
     *(("server", "plain dtypes") for target in TARGETS if target == "server"),
 ]
 # A result may take what float refuses only for the way that its tensors lie in memory.

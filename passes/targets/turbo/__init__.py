@@ -16,6 +16,7 @@ from . import blocks, calls, excitation, layers, pointwise, recurrent, rows, spa
 from .absorb_views import absorb_views
 from .conversions import absorb_conversions
 from .join_linears import join_linears
+from .layouts import keep_channels_innermost
 
 # The first version with the stable ABI that the library registers its ops through.
 OLDEST_TORCH = (2, 10)
@@ -51,7 +52,12 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
             join_linears,
             simplify_sizes,
         ],
-        after_lowering=[absorb_conversions, excitation.fuse_excitations, absorb_views],
+        after_lowering=[
+            absorb_conversions,
+            excitation.fuse_excitations,
+            keep_channels_innermost,
+            absorb_views,
+        ],
         costs=_COSTS,
         oldest_torch=OLDEST_TORCH,
         quantized_dtypes=False,

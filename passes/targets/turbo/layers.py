@@ -33,9 +33,8 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         calls.ASYMMETRIC,
         calls.SCALED_ELU,
         Trap("its sums could overflow 32 bits", _is_too_large),
-        Trap("its bias is no vector", _has_odd_bias),
     ]
-    layer = partial(Kernel, tails=_TAILS, float_output=True, float_sums=True, pairing=_pairing)
+    layer = partial(Kernel, tails=_TAILS, float_output=True, mixes_operands=True, pairing=_pairing)
     convolution = layer(calls.op("convolution"), _convolution, [calls.VOLUMES, *traps])
     return {
         ("conv", Scheme.STATIC): convolution,
@@ -64,16 +63,13 @@ def _channels(layer: Node) -> tuple[int, int]:
 def _pairing(layer: Node) -> Pairing:
     outputs, inputs = _channels(layer)
     is_depthwise = _groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
-    return Pairing.ROWS if is_depthwise else Pairing.FILTER
+    window = layer.const("weight").shape[2:]
+    has_rows = len(window) == 2 and window[0] > 1
+    return Pairing.ROWS if is_depthwise and has_rows else Pairing.FILTER
 
 
 def _is_too_large(op: Candidate) -> bool:
     return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > _LARGEST_FILTER)
-
-
-def _has_odd_bias(op: Candidate) -> bool:
-    bias = op.node.const("bias")
-    return bias is not None and bias.shape != (_channels(op.node)[0] * _groups(op.node),)
 
 
 def _linear(match: Match) -> Value:

@@ -9,7 +9,7 @@ from ...backend import refusals
 from ...backend.match import Match
 from ...backend.reference_target import RELU
 from ...backend.target import Kernel
-from ...ir import Value
+from ...ir import Role, Value
 from ...ops.inference import Features
 from ...program import Program
 from ...quant.evidence import result_key
@@ -21,7 +21,7 @@ from . import calls
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     finishing = partial(
-        Kernel, traps=[calls.SCALED_ELU], tails=calls.ACTIVATION_TAILS, float_output=True, float_sums=True
+        Kernel, traps=[calls.SCALED_ELU], tails=calls.ACTIVATION_TAILS, float_output=True, mixes_operands=True
     )
     activation = Kernel(calls.op("activate"), _activation, [calls.SCALED_ELU], float_output=True)
     scalar = Kernel(calls.op("affine"), _with_number, tails=RELU, float_output=True)
@@ -34,8 +34,8 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         "batch_norm": finishing(calls.op("affine"), _batch_norm),
         "cat": Kernel(calls.op("cat"), _cat),
         "stack": Kernel(calls.op("cat"), _stack),
-        "pad": Kernel("aten::constant_pad_nd", pad_with_zero_point),
-        "shape": Kernel("the same aten op", same_op, incidental=True),
+        "pad": Kernel("aten::constant_pad_nd", _pad),
+        "shape": Kernel("the same aten op", _shape_op, incidental=True),
         "order": Kernel("the same aten op", same_op),
     }
     return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
@@ -53,6 +53,18 @@ def narrow_leaky_ranges(program: Program) -> bool:
             low, high = seen.qparams.limits
             observations.setdefault(result_key(node.name), seen.with_range(slope * low, high))
     return False
+
+
+def _shape_op(match: Match) -> list[Value]:
+    results = same_op(match)
+    results[0].node.role = Role.KERNEL
+    return results
+
+
+def _pad(match: Match) -> Value:
+    padded = pad_with_zero_point(match)
+    padded.node.role = Role.KERNEL
+    return padded
 
 
 def _binary(name: str, match: Match) -> Value:

@@ -5,6 +5,7 @@ from ...analysis.tensors import TensorFacts
 from ...backend.match import Match, Operand
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Node, Value, constant
+from ...lowering.layout import picks_by_layout
 from ...ops import geometry
 from ...program import Program
 from ...quant.qparams import QParams
@@ -16,13 +17,15 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
     misses = Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node))
     other_axes = Trap("only a mean over an image's positions has a kernel", _is_other_mean)
     overdetermined = Trap("it is given both a size and scale factors", _has_size_and_factors)
+    ambiguous = Trap("the pixels that torch picks depend on the layout", lambda op: picks_by_layout(op.node))
+    resize_traps = [calls.VOLUMES, overdetermined, ambiguous]
     adaptive = calls.op("adaptive_avg_pool")
     table = {
         "max_pool": Kernel(calls.op("max_pool"), _max_pool, [calls.VOLUMES, misses]),
         "avg_pool": Kernel(calls.op("avg_pool"), _avg_pool, [calls.VOLUMES], float_output=True),
         "adaptive_avg_pool": Kernel(adaptive, _average, [calls.VOLUMES], float_output=True),
         "mean": Kernel(adaptive, _average, [other_axes], float_output=True),
-        "upsample": Kernel(calls.op("resize"), _resize, [calls.VOLUMES, overdetermined], float_output=True),
+        "upsample": Kernel(calls.op("resize"), _resize, resize_traps, float_output=True),
     }
     return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
 

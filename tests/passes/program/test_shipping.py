@@ -19,7 +19,7 @@ IMAGES = (2, 32, 8, 8)
 
 def with_a_shared_weight():
     source = "def forward(self, x):\n  return self.head(self.a(torch.relu(self.a(x))).flatten(1))"
-    return define(source, a=nn.Conv2d(32, 32, 3), head=nn.Linear(512, 8))
+    return define(source, a=nn.Conv2d(32, 32, 3), head=nn.Linear(512, 16))
 
 
 @every_target

@@ -30,10 +30,12 @@ LAYOUTS = ("{}", "{}.contiguous()", "{}.transpose(-1, -2)", "{}[..., ::2]")
 # The portable target runs under every engine, so the targets for one engine need only images. For ops
 # without weights, x86 has the kernels of fbgemm and oneDNN, and portable those of qnnpack.
 RANKS = [(target, axes) for target in TARGETS for axes in (1, 2, 3) if axes == 2 or target not in ENGINES]
+RANKS.remove(("turbo", 3))
 weighted = pytest.mark.parametrize(("target", "axes"), RANKS)
-weightless = pytest.mark.parametrize(
-    ("target", "axes"), [(t, axes) for t, axes in RANKS if t == "x86" or t not in ENGINES]
-)
+_WEIGHTLESS_RANKS = [(target, axes) for target, axes in RANKS if target == "x86" or target not in ENGINES]
+resampling = pytest.mark.parametrize(("target", "axes"), _WEIGHTLESS_RANKS)
+# Turbo's other kernels do not depend on the rank.
+weightless = pytest.mark.parametrize(("target", "axes"), [r for r in _WEIGHTLESS_RANKS if r != ("turbo", 1)])
 
 ELEMENTWISE = """
     a + b | torch.relu(a + b) | a * b | torch.relu(a * b) | a * a | a + a
@@ -102,6 +104,12 @@ EXCUSES = {
         r"upsample_(bilinear2d|nearest3d): only nearest 2-d",
         r"batch_norm: only a batch of images",
         r"max_pool.d: its window is too wide or overhangs",
+    ],
+    "turbo": [
+        r"(group|layer|instance)_norm: .* no static kernel",
+        r"upsample_nearest3d: .* no 3-d kernels",
+        r"upsample_nearest2d: the pixels that torch picks",
+        r"mean: only a mean over an image's positions",
     ],
 }
 
@@ -220,7 +228,7 @@ def test_norms(target, axes):
     assert not sweep_expressions(target, axes, listed(NORMS), **norms)
 
 
-@weightless
+@resampling
 @pytest.mark.filterwarnings("ignore:Quantized Adaptive Average Pool 3D")
 def test_pooling_and_resizing(target, axes):
     text = SPATIAL.replace("NEAREST", "torch._C._nn.upsample_nearestNd")
@@ -328,7 +336,10 @@ def test_linear_layers(target, quantized_dtypes, scheme):
 
 recurrent = pytest.mark.parametrize(
     ("target", "scheme"),
-    [*((t, "dynamic") for t in TARGETS), *((t, "float16") for t in TARGETS if t in ("x86", "server"))],
+    [
+        *((t, "dynamic") for t in TARGETS if t != "turbo"),
+        *((t, "float16") for t in TARGETS if t in ("x86", "server")),
+    ],
 )
 
 

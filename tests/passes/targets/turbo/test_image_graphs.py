@@ -1,0 +1,243 @@
+"""What the turbo target makes of convolutional models: few calls, and the float model's numbers."""
+
+import pytest
+import torch
+from sources import REFUSALS, define, eager
+from support import batch_norm, noise, ops, reload, samples, sqnr
+from torch import nn
+
+import jitquant
+from jitquant import Rule, api, passes
+from jitquant.driver import safety_net, stages
+from jitquant.reports.summary import plan_of
+from jitquant.testing import graph_text
+
+IMAGES, OTHER_IMAGES = (2, 8, 6, 6), (3, 8, 10, 4)
+
+
+def conv(inputs=8, outputs=8, size=3, **options):
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2, **options)
+
+
+def members():
+    layers = {name: conv() for name in "abc"} | {name: conv(size=1) for name in "pqr"}
+    others = {"norm": batch_norm(nn.BatchNorm2d, 8), "up": nn.ConvTranspose2d(8, 8, 2, 2)}
+    return layers | others | {"wide": conv(16), "linear": nn.Linear(8, 8)}
+
+
+def traced(body, **layers):
+    source = "def forward(self, x):\n" + "".join(f"  {line}\n" for line in body.split("; "))
+    return torch.jit.trace(eager(source, **members() | layers), noise(*IMAGES))
+
+
+def lowered(model, shape=IMAGES, other=OTHER_IMAGES, least=25, **options):
+    """The result, once it has been held against the reference graph, and the float model at another shape."""
+    data, options = samples(*shape, count=4), {"target": "turbo", "cost_model": False, **options}
+    planned, tried = api.planned(model, data, **options)
+    assert planned.plan.quantized_share("weight_bytes") in (None, 1)
+    assert safety_net.kernel_faults(planned, tried) == []
+    result, x = reload(stages.finish(planned)), noise(*other)
+    assert sqnr(model(x.clone()), result(x.clone())) > least
+    return result
+
+
+def calls(result):
+    """The ops on tensors in order, but for those that restore the layout of the result."""
+    lines = [line.partition(" = ")[2].partition("(")[0] for line in graph_text(result).splitlines()]
+    kinds = [kind for kind in lines if kind.startswith("jitquant_turbo::") or kind in FLOAT_OPS]
+    return " ".join(kind.removeprefix("jitquant_turbo::") for kind in kinds)
+
+
+FLOAT_OPS = {
+    f"aten::{name}" for name in "add mul relu silu mean adaptive_avg_pool2d cat linear conv2d".split()
+}
+ONE, TWO = "quantize convolution", "quantize convolution convolution"
+GATE = "torch.sigmoid(self.q(F.silu(self.p({}))))"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("return F.gelu(self.a(x), approximate='tanh')", ONE),
+        ("return self.b(F.leaky_relu(self.a(x), 0.1))", TWO),
+        ("return self.b(F.elu(self.a(x), 0.5))", TWO),
+        ("return self.b(F.hardsigmoid(self.a(x)))", TWO),
+        ("return self.b(F.silu(x + self.a(x)))", TWO),
+        ("return self.b(x + F.hardswish(self.a(x)))", TWO),
+        ("return self.b(F.relu(F.silu(self.a(x)) + x))", TWO),
+        ("return self.a(x) + x", ONE),
+        ("return self.b(F.relu(self.a(x) + x[:, :1]))", TWO),
+        ("return self.b(F.silu(self.up(x)))", TWO),
+        ("return self.b(self.a(x) * 3 + 0.25)", TWO),
+        ("return self.b(F.relu(self.norm(F.relu(self.a(x)))))", f"{ONE} affine convolution"),
+        ("return self.c(F.relu(self.a(x) * self.b(x)))", f"{TWO} multiply convolution"),
+        ("return self.wide(torch.cat([self.a(x), self.b(x)], 1))", f"{TWO} cat convolution"),
+        ("return self.b(F.avg_pool2d(self.a(x), 2))", f"{ONE} avg_pool convolution"),
+        ("return self.b(F.interpolate(self.a(x), None, 2, 'bilinear'))", f"{ONE} resize convolution"),
+        ("return self.b(F.silu(F.group_norm(self.a(x), 2)))", f"{ONE} activate convolution"),
+        ("return F.layer_norm(self.a(x).relu().permute(0, 2, 3, 1), [8])", ONE),
+        (
+            "y = self.a(x).relu(); return self.b(y), y.mean((2, 3))",
+            "quantize convolution_with_mean convolution",
+        ),
+    ],
+)
+def test_the_calls_of_a_block(body, expected):
+    assert calls(lowered(traced(body))) == expected
+
+
+@pytest.mark.parametrize("mean", ["F.adaptive_avg_pool2d(y, 1)", "y.mean((2, 3), True)"])
+@pytest.mark.parametrize("product", ["y * gate", "gate * y"])
+def test_squeeze_and_excite_costs_no_pass_over_the_image(mean, product):
+    result = lowered(
+        traced(f"y = F.silu(self.a(x)); gate = {GATE.format(mean)}; return self.r({product}) + x")
+    )
+    assert calls(result) == "quantize convolution_with_mean dynamic_linear dynamic_linear convolution"
+    assert ops(result)["aten::flatten"] == ops(result)["aten::unflatten"] == 1
+
+
+def test_a_block_takes_any_shape_and_keeps_the_callers_layout():
+    gate = GATE.format("F.adaptive_avg_pool2d(y, 1)")
+    source = f"def forward(self, x):\n  y = F.silu(self.a(x))\n  return self.b(self.r(y * {gate}) + x)"
+    model = define(source, **members())
+    result = lowered(model)
+    assert ops(result)["jitquant_turbo::convolution_with_mean"]
+    inputs = [noise(*shape) for shape in [(1, 8, 1, 1), (8, 5, 3), (0, 8, 4, 4), (5, 8, 33, 2)]]
+    for x in (*inputs, noise(2, 4, 4, 8).permute(0, 3, 1, 2)):
+        expected, actual = model(x), result(x)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0.05)
+        assert actual.is_contiguous() == expected.is_contiguous()
+
+
+def test_a_gate_that_is_planned_in_8_bits_is_applied_by_the_convolution_too():
+    model = traced("y = self.a(x).relu(); return self.r(y * self.b(x).sigmoid()), y.mean((2, 3))")
+    assert calls(lowered(model)) == "quantize convolution_with_mean convolution dequantize convolution"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "gate = x.mean([2, 3], True) + 2; m = y.mean([-1, -2]); z = y * gate; gate.zero_(); return self.b(z), m, gate",
+        "z = self.b(y); v = y.view(y.size()); v.mul_(3); return self.c(y + z), v",
+        "return self.b((y * x.double()).float()), self.c(y * (x > 0))",
+    ],
+    ids=["written gate", "written operand", "other dtypes"],
+)
+def test_float_ops_keep_their_meaning(body):
+    lines = "".join(
+        f"  {line}\n" for line in ["assert x.dim() == 4", "y = self.a(x).relu()", *body.split("; ")]
+    )
+    lowered(define(f"def forward(self, x):\n{lines}", **members()))
+
+
+@pytest.mark.parametrize("body", ["self.a(x) + x", "self.norm(self.a(x).relu())", "self.a(x) * self.b(x)"])
+def test_a_float64_model_gives_float64(body):
+    model = define(f"def forward(self, x):\n  return {body}", **{k: v.double() for k, v in members().items()})
+    x = noise(*IMAGES).double()
+    y = jitquant.quantize(model, [x], target="turbo", cost_model=False)(x)
+    assert y.dtype == torch.float64 and sqnr(model(x), y) > 30
+
+
+def test_a_leaky_relu_gets_a_range_of_its_own():
+    plan = plan_of(lowered(traced("return self.b(F.leaky_relu(self.a(x), 0.1))")))
+    assert plan.sites[plan.decisions["a:conv2d"].output].qparams.zero_point < 40
+
+
+def test_a_transposed_convolution_has_a_scale_for_each_output():
+    layer = nn.ConvTranspose2d(8, 4, 3, 2, bias=False)
+    layer.weight.data[:, 0] /= 1000
+    result, x = lowered(torch.jit.script(nn.Sequential(layer))), noise(*IMAGES)
+    assert sqnr(layer(x)[:, 0], result(x)[:, 0]) > 35
+
+
+def test_a_model_of_sequences():
+    first, second = nn.Conv1d(4, 16, 5, 2), nn.Conv1d(16, 16, 7, padding=3, groups=16)
+    model = nn.Sequential(
+        first, nn.GELU(), nn.MaxPool1d(2), second, nn.ReLU(), nn.ConvTranspose1d(16, 2, 4, 2)
+    )
+    result = lowered(torch.jit.script(model), (2, 4, 40), (1, 4, 71))
+    assert calls(result) == f"{ONE} max_pool convolution convolution"
+
+
+SHUFFLE = """
+def forward(self, x):
+  y = self.a(x).relu()
+  n, c, h, w = y.size()
+  y = y.view(n, self.groups, c // self.groups, h, w).transpose(1, 2).contiguous().view(n, c, h, w)
+  return self.b(y), {}
+"""
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(2, 8), (2, 32), (2, 74), (3, 54)])
+def test_a_channel_shuffle_keeps_the_channels_innermost(groups, channels):
+    layers = {"a": conv(8, channels), "b": conv(channels, 8), "groups": groups}
+    result = lowered(define(SHUFFLE.format("x"), **layers))
+    assert calls(result) == f"{ONE} shuffle_channels convolution"
+    assert result(noise(0, 8, 3, 3))[0].shape == (0, 8, 3, 3)
+
+
+def test_a_shuffled_image_that_the_caller_gets_is_contiguous():
+    result = lowered(define(SHUFFLE.format("y * 2"), groups=2, **members()))
+    assert result(noise(*IMAGES))[1].is_contiguous()
+
+
+def test_a_sequence_is_padded_with_its_channels_innermost():
+    model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(8, 8, 3))
+    result = lowered(torch.jit.script(model), (2, 4, 9), (4, 5))
+    assert ops(result)["aten::transpose"] == 2 and ops(result)["aten::constant_pad_nd"] == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "reason"),
+    [
+        (lambda: nn.Conv3d(2, 2, 1), (1, 2, 3, 3, 3), "no 3-d kernels"),
+        (lambda: nn.ConvTranspose3d(2, 2, 2), (1, 2, 3, 3, 3), "no 3-d kernels"),
+        (lambda: nn.Conv1d(13_001, 1, 5), (1, 13_001, 5), "overflow 32 bits"),
+    ],
+)
+def test_a_layer_without_a_kernel_stays_float_and_says_why(layer, shape, reason):
+    x = noise(*shape)
+    (op,) = jitquant.explain(torch.jit.trace(layer(), x), [x], target="turbo", cost_model=False).ops
+    assert op.scheme == "float" and reason in op.reason
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 6, 6), (1, 9, 6, 6)])
+def test_a_batch_norm_refuses_other_channels(shape):
+    model = define("def forward(self, x):\n  return self.norm(x)", **members())
+    result = lowered(model, config={"": jitquant.default_qconfig})
+    assert ops(result)["jitquant_turbo::affine"]
+    with pytest.raises(REFUSALS):
+        result(noise(*shape))
+
+
+def test_a_static_linear_layer_takes_a_residual():
+    source = "def forward(self, x):\n  return self.linear(F.gelu(self.first(x)) + x)"
+    model = define(source, first=nn.Linear(8, 8), **members())
+    assert calls(lowered(model, (4, 8), (2, 5, 8), config=[Rule("static")])) == "quantize linear linear"
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(3, 8, 3),
+        lambda: nn.Conv2d(1, 8, 3),
+        lambda: nn.Conv2d(6, 8, 3, groups=2),
+        lambda: nn.Conv2d(8, 8, 3, groups=8),
+        lambda: nn.Conv2d(4, 8, (5, 2), groups=4),
+        lambda: nn.Conv2d(2, 32, 3, groups=2),
+        lambda: nn.Conv1d(8, 8, 5, groups=8),
+        lambda: nn.Conv2d(8, 8, (1, 5), groups=8),
+        lambda: nn.ConvTranspose2d(5, 8, 3, 2),
+        lambda: nn.ConvTranspose2d(8, 8, 4, 2, groups=8),
+    ],
+)
+def test_weights_keep_to_the_bound_of_the_fast_path_and_no_tighter(layer):
+    layer = layer()
+    x = noise(4, layer.in_channels, *[8] * len(layer.stride))
+    result = jitquant.quantize(nn.Sequential(layer), [x], target="turbo", cost_model=False, effort="high")
+    (packed,) = (slot.value for path, slot in passes.flatten(result).state.items() if "_packed" in path)
+    turbo = torch.ops.jitquant_turbo
+    levels, *rest = turbo.unpack(packed)
+    assert turbo.is_pair_safe(packed)
+    wider = (levels * 1.03).round()
+    assert wider.abs().max() > 127 or not turbo.is_pair_safe(turbo.pack(wider.to(torch.int8), *rest))

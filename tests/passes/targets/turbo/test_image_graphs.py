@@ -75,7 +75,7 @@ GATE = "torch.sigmoid(self.q(F.silu(self.p({}))))"
         ("return self.b(F.avg_pool2d(self.a(x), 2))", f"{ONE} avg_pool convolution"),
         ("return self.b(F.interpolate(self.a(x), None, 2, 'bilinear'))", f"{ONE} resize convolution"),
         ("return self.b(F.silu(F.group_norm(self.a(x), 2)))", f"{ONE} activate convolution"),
-        ("return F.layer_norm(self.a(x).relu().permute(0, 2, 3, 1), [8])", ONE),
+        ("return F.layer_norm(self.a(x).relu().permute(0, 2, 3, 1), [8])", f"{ONE} normalize"),
         (
             "y = self.a(x).relu(); return self.b(y), y.mean((2, 3))",
             "quantize convolution_with_mean convolution",

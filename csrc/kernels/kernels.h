@@ -12,6 +12,8 @@ constexpr int kQuad = 4;
 constexpr int kPanel = 16;
 constexpr int kLine = kPanel * kQuad;
 constexpr int kWidestVector = 64;
+// The most channels that a kernel takes at once.
+constexpr int kWideStrip = 4 * kPanel;
 
 // A panel of 4-bit weights has five lines for each group of 32 features. Four hold two quads each, the
 // earlier in the low half of each byte. The fifth has each channel's zero point and scale, as bfloat16.
@@ -174,7 +176,8 @@ struct Matrix {
 constexpr int kWidestTile = 32;
 constexpr int kQueryBlock = 6;
 
-// Some queries of one head. A score is `scale * query . key` plus the biases, or -infinity where it is hidden.
+// Some queries of one head. A score is `scale * query . key` plus the biases, or -infinity where it is
+// hidden.
 struct Attention {
   Matrix<float> queries;
   Matrix<float> keys;
@@ -216,7 +219,8 @@ struct Normalization {
   bool is_centred;
 };
 
-// One sample's step of an LSTM or a GRU. Gates come in torch's order. Only an LSTM has a cell, which is updated.
+// One sample's step of an LSTM or a GRU. Gates come in torch's order. Only an LSTM has a cell, which is
+// updated.
 struct RecurrentStep {
   const float* input_gates;
   const float* hidden_gates;

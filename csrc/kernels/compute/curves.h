@@ -3,6 +3,8 @@
 // Each takes one vector or a Batch of them.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels.h"
 #include "simd/simd.h"
 
@@ -12,9 +14,12 @@ constexpr float kLog2E = 1.44269504F;
 
 // Vectors that take each step together. The steps of one wait for each other for longer than a CPU looks
 // ahead.
+constexpr int kBatch = 4;
+
+// Values that will be rounded to levels need only be coarse.
+template <bool kIsCoarse>
 struct Batch {
-  static constexpr int kSize = 4;
-  Floats vectors[kSize];
+  Floats vectors[kBatch];
 };
 
 template <class Step, class... Others>
@@ -22,9 +27,9 @@ JITQUANT_INLINE Floats each(Step step, Floats first, Others... others) {
   return step(first, others...);
 }
 
-template <class Step, class... Others>
-JITQUANT_INLINE Batch each(Step step, Batch first, const Others&... others) {
-  JITQUANT_UNROLL for (int index = 0; index < Batch::kSize; ++index) {
+template <class Step, bool kIsCoarse, class... Others>
+JITQUANT_INLINE Batch<kIsCoarse> each(Step step, Batch<kIsCoarse> first, const Others&... others) {
+  JITQUANT_UNROLL for (int index = 0; index < kBatch; ++index) {
     first.vectors[index] = step(first.vectors[index], others.vectors[index]...);
   }
   return first;
@@ -51,7 +56,8 @@ JITQUANT_INLINE Values polynomial(const Values& values, float constant, Higher..
   }
 }
 
-// 2^x + addend. The power is right to two parts in 10^7, 0 below -126.5, and infinite above 127.5.
+// 2^x + addend. The power is right to two parts in 10^7, or if coarse to one in 10^4. It is 0 below -126.5,
+// and infinite above 127.5.
 template <class Values>
 JITQUANT_INLINE Values power_of_two(const Values& exponents, float addend = 0) {
   // Adding this rounds to a whole number, and leaves that number's biased exponent in the last bits.
@@ -61,7 +67,9 @@ JITQUANT_INLINE Values power_of_two(const Values& exponents, float addend = 0) {
   const Values fractions =
       each([=](Floats x, Floats whole) { return x - (whole - kRounder); }, bounded, rounded);
   const Values powers =
-      polynomial(fractions, 1.F, .69314698F, .24022242F, .05550734F, .00967152F, .00132647F);
+      std::is_same_v<Values, Batch<true>>
+          ? polynomial(fractions, 1.F, .69328299F, .24221138F, .05500876F)
+          : polynomial(fractions, 1.F, .69314698F, .24022242F, .05550734F, .00967152F, .00132647F);
   const auto join = [=](Floats power, Floats whole) {
     return multiply_add(power, Floats(Words(whole) << 23), splat(addend));
   };
@@ -122,30 +130,30 @@ template <class Use>
 JITQUANT_INLINE void with_curve(const Activation& activation, Use use) {
   const float alpha = activation.alpha;
   const float beta = activation.beta;
-  const auto by_vector = [&](auto step) { use([=](const Batch& x) { return each(step, x); }); };
+  const auto by_vector = [&](auto step) { use([=](const auto& x) { return each(step, x); }); };
   switch (activation.curve) {
     case Curve::kNone:
-      return use([](const Batch& x) { return x; });
+      return use([](const auto& x) { return x; });
     case Curve::kClamp:
       return by_vector([=](Floats x) { return clamp(x, alpha, beta); });
     case Curve::kLeakyRelu:
       return by_vector([=](Floats x) { return x > 0.F ? x : x * alpha; });
     case Curve::kElu:
-      return use([=](const Batch& x) { return elu(x, alpha); });
+      return use([=](const auto& x) { return elu(x, alpha); });
     case Curve::kSigmoid:
-      return use([](const Batch& x) { return sigmoid(x); });
+      return use([](const auto& x) { return sigmoid(x); });
     case Curve::kHardSigmoid:
-      return use([](const Batch& x) { return hard_sigmoid(x); });
+      return use([](const auto& x) { return hard_sigmoid(x); });
     case Curve::kHardSwish:
-      return use([](const Batch& x) { return times(x, hard_sigmoid(x)); });
+      return use([](const auto& x) { return times(x, hard_sigmoid(x)); });
     case Curve::kSilu:
-      return use([](const Batch& x) { return damped(x, scaled(x, -kLog2E)); });
+      return use([](const auto& x) { return damped(x, scaled(x, -kLog2E)); });
     case Curve::kTanh:
-      return use([](const Batch& x) { return hyperbolic_tangent(x); });
+      return use([](const auto& x) { return hyperbolic_tangent(x); });
     case Curve::kGelu:
-      return use([](const Batch& x) { return gelu(x); });
+      return use([](const auto& x) { return gelu(x); });
     case Curve::kGeluTanh:
-      return use([](const Batch& x) { return gelu_tanh(x); });
+      return use([](const auto& x) { return gelu_tanh(x); });
   }
 }
 

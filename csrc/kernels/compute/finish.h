@@ -24,8 +24,10 @@ template <int kVectors>
 JITQUANT_INLINE void store_row(uint8_t* target, const Floats (&values)[kVectors]) {
   if constexpr (kVectors == 4) {
     store_levels(target, values[0], values[1], values[2], values[3]);
-  } else if constexpr (kVectors > 1) {
-    store_levels(target, values[0], values[1]);
+  } else {
+    JITQUANT_UNROLL for (int first = 0; first + 1 < kVectors; first += 2) {
+      store_levels(target + first * kLanes, values[first], values[first + 1]);
+    }
   }
   if constexpr (kVectors % 2 == 1) {
     store_levels(target + (kVectors - 1) * kLanes, values[kVectors - 1]);
@@ -143,9 +145,8 @@ JITQUANT_INLINE void activate_and_store(const Parked parked, const Finish finish
       ++target;
     }
   };
-  for (const Floats *value = parked.values, *end = value + parked.vectors(); value < end;
-       value += Batch::kSize) {
-    const Batch batch = curve(Batch{{value[0], value[1], value[2], value[3]}});
+  for (const Floats *value = parked.values, *end = value + parked.vectors(); value < end; value += kBatch) {
+    const auto batch = curve(Batch<true>{{value[0], value[1], value[2], value[3]}});
     store_pair(batch.vectors[0], batch.vectors[1]);
     if (value + 2 < end) {
       store_pair(batch.vectors[2], batch.vectors[3]);
@@ -153,18 +154,16 @@ JITQUANT_INLINE void activate_and_store(const Parked parked, const Finish finish
   }
 }
 
-template <class Function>
+template <bool kIsCoarse, class Function>
 JITQUANT_INLINE void activate(const Parked parked, Function curve) {
-  for (Floats *value = parked.values, *end = value + parked.vectors(); value < end; value += Batch::kSize) {
-    const Batch batch = curve(Batch{{value[0], value[1], value[2], value[3]}});
-    JITQUANT_UNROLL for (int index = 0; index < Batch::kSize; ++index) {
-      value[index] = batch.vectors[index];
-    }
+  for (Floats *value = parked.values, *end = value + parked.vectors(); value < end; value += kBatch) {
+    const auto batch = curve(Batch<kIsCoarse>{{value[0], value[1], value[2], value[3]}});
+    JITQUANT_UNROLL for (int index = 0; index < kBatch; ++index) { value[index] = batch.vectors[index]; }
   }
 }
 
 JITQUANT_KERNEL void finish_parked(const Parked& parked, const Finish& finish) {
-  for (int64_t spare = parked.vectors(); spare % Batch::kSize != 0; ++spare) {
+  for (int64_t spare = parked.vectors(); spare % kBatch != 0; ++spare) {
     parked.values[spare] = Floats{};
   }
   if (!finish.residual_last) {
@@ -175,7 +174,9 @@ JITQUANT_KERNEL void finish_parked(const Parked& parked, const Finish& finish) {
     return with_curve(finish.activation, [&](auto curve) { activate_and_store(parked, finish, curve); });
   }
   if (finish.activation.curve != Curve::kNone) {
-    with_curve(finish.activation, [&](auto curve) { activate(parked, curve); });
+    with_curve(finish.activation, [&](auto curve) {
+      finish.result_is_float ? activate<false>(parked, curve) : activate<true>(parked, curve);
+    });
   }
   if (const float* gate = finish.gate) {
     for_each_parked(parked,

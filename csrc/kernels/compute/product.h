@@ -55,7 +55,7 @@ JITQUANT_KERNEL void run_tiles(StripWork<kVectors>& work, const Span span, int f
 template <class Sums, int kVectors>
 JITQUANT_INLINE void run_rows(StripWork<kVectors>& work, const Span& span, int first_row, int rows,
                               Floats* parked) {
-  constexpr int kMost = Sums::kRowsAtMost;
+  constexpr int kMost = kVectors > kTileVectors ? 1 : Sums::kRowsAtMost;
   while (rows > 0) {
     int height = kMost;
     int tiles = rows / kMost - (rows % kMost == 0 ? 0 : 1);
@@ -111,7 +111,7 @@ JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t 
   }
 
   constexpr int kParkedRows = 6 * Sums::kRowsAtMost;
-  Floats parked[round_up(kParkedRows * kVectors, Batch::kSize)];
+  Floats parked[round_up(kParkedRows * kVectors, kBatch)];
   const bool is_parked = columns != kVectors * kLanes || !fits_in_registers(product.finish);
   for (const Span* span = product.spans; span != product.spans + product.span_count; ++span) {
     cancel_zero_point(product, *span, channel, strip.start);
@@ -127,28 +127,29 @@ JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t 
   }
 }
 
-// How far to fetch ahead at each line, so that the next strip has arrived when this one is done.
-template <class Sums>
-uintptr_t fetching_step(const Product& product) {
-  constexpr int kStripLine = kTileVectors * kVectorBytes;
-  int rows = 0;
-  for (const Span* span = product.spans; span != product.spans + product.span_count; ++span) {
-    rows += span->rows;
-  }
-  const int step = 1 + kStripLine * Sums::kRowsAtMost / rows;
-  return step < kLine ? step : kLine;
-}
-
 template <class Sums>
 void multiply(const Product& product) {
   constexpr int kWidth = kTileVectors * kLanes;
   static_assert(kWidth % kPanel == 0, "a strip starts with a panel");
-  const uintptr_t ahead_step = fetching_step<Sums>(product);
-  for (int64_t channel = 0; channel < product.panels.channels; channel += kWidth) {
-    const int64_t left = product.panels.channels - channel;
-    const int64_t columns = left < kWidth ? left : kWidth;
+  int rows = 0;
+  for (const Span* span = product.spans; span != product.spans + product.span_count; ++span) {
+    rows += span->rows;
+  }
+  const int64_t channels = product.panels.channels;
+  int64_t channel = 0;
+  // One row waits only for memory, which is faster when several panels are read at once.
+  if constexpr (Sums::kSourceBytesPerChannel == 0) {
+    for (; rows == 1 && channel + kWideStrip <= channels; channel += kWideStrip) {
+      run_strip<Sums, kWideStrip / kLanes>(product, channel, kWideStrip, 0);
+    }
+  }
+  // At this pace, the next strip has arrived when this one is done.
+  const int ahead_step = 1 + kWidth * kQuad * Sums::kRowsAtMost / rows;
+  for (; channel < channels; channel += kWidth) {
+    const int64_t columns = channels - channel < kWidth ? channels - channel : kWidth;
     with_constant<kTileVectors>(divide_up(columns, kLanes), [&](auto vectors) {
-      run_strip<Sums, decltype(vectors)::value>(product, channel, columns, ahead_step);
+      run_strip<Sums, decltype(vectors)::value>(product, channel, columns,
+                                                ahead_step < kLine ? ahead_step : kLine);
     });
   }
 }

@@ -7,6 +7,10 @@
 
 namespace turbo::JITQUANT_SET {
 
+JITQUANT_INLINE void fetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
 // The weights of a few vectors of channels, and what all their tiles have in common.
 template <int kVectors>
 struct Strip {
@@ -24,11 +28,21 @@ struct Strip {
     const int channel = vector * kLanes;
     return load<Ints>(line + channel / kPanel * panel_bytes + channel % kPanel * kQuad);
   }
-};
 
-JITQUANT_INLINE void fetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-}
+  // A tile of one row is done so soon that it must fetch as many lines as it uses.
+  template <int kRows>
+  JITQUANT_INLINE void fetch_next(const int8_t* line) {
+    if constexpr (kRows == 1) {
+      constexpr int kPanels = divide_up(kVectors * kLanes, kPanel);
+      JITQUANT_UNROLL for (int panel = kPanels; panel < 2 * kPanels; ++panel) {
+        fetch(reinterpret_cast<uintptr_t>(line) + panel * panel_bytes);
+      }
+    } else {
+      fetch(ahead);
+      ahead += ahead_step;
+    }
+  }
+};
 
 JITQUANT_INLINE Ints shifted(Ints levels) { return Ints(Bytes(levels) ^ uint8_t{kLevelShift}); }
 
@@ -88,8 +102,7 @@ struct SharedQuads {
     int64_t offset = run.offset + strip.source_shift;
     const int64_t end = offset + int64_t{run.quads} * kQuad;
     do {
-      fetch(strip.ahead);
-      strip.ahead += strip.ahead_step;
+      strip.template fetch_next<kRows>(line);
       for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
         const Ints levels = splat_quad(sources[row] + offset);
         sums[row][vector] = add_products<kInHalves>(sums[row][vector], levels, strip.weights(line, vector));
@@ -132,12 +145,10 @@ struct GroupSums {
     for (int64_t group = 0; group < groups; ++group, line += kLine) {
       Ints sums[kRows][kVectors] = {};
       JITQUANT_UNROLL for (int feature = 0; feature < kGroup; feature += 2 * kQuad, line += kLine) {
-        fetch(strip.ahead);
-        strip.ahead += strip.ahead_step;
+        strip.template fetch_next<kRows>(line);
         add_line(strip, line, span.sources + first_row, group * kGroup + feature, sums);
       }
-      fetch(strip.ahead);
-      strip.ahead += strip.ahead_step;
+      strip.template fetch_next<kRows>(line);
       for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
         const auto both = Words(strip.weights(line, vector));
         const Floats correction = splat(-group_sums[row * groups + group]);

@@ -48,6 +48,11 @@ std::vector<Region> regions_of(const Convolution& layer) {
   return regions;
 }
 
+// Rows that are not whole quads, as a stem's are not, or that are gated, are made in the nearest cache.
+bool gathers_rows(const Convolution& layer) {
+  return layer.weights.shape().bank_inputs() % kQuad != 0 || layer.gate.factors != nullptr;
+}
+
 // Collects one thread's pixels, and multiplies them a block at a time.
 class Block {
  public:
@@ -58,7 +63,7 @@ class Block {
         banks_(shape_.banks()),
         channels_(part.channels),
         capacity_(part.block_rows(layer.x.channels)),
-        is_gathered_(inputs_ % kQuad != 0 || layer.gate.factors != nullptr),
+        is_gathered_(gathers_rows(layer)),
         patch_pitch_(round_up(shape_.taps() * inputs_, kQuad) + kCopied),
         product_(product_of(layer.gate.factors == nullptr ? layer.x.grid : layer.gate.grid, layer.tail)),
         sources_(2 * capacity_),
@@ -120,8 +125,8 @@ class Block {
       product.source_shift = is_gathered_ ? 0 : bank * inputs_;
       product.target_shift = bank * (shape_.outputs / banks_) + channels_.begin;
       kernels().multiply(product);
+      sums_.add(targets_.data(), rows_, {product.target_shift, product.target_shift + channels_.size()});
     }
-    sums_.add(targets_.data(), rows_, banks_ == 1 ? channels_ : Range{0, shape_.outputs});
     rows_ = 0;
     spans_.clear();
   }
@@ -141,7 +146,6 @@ class Block {
     rows_ += sources.count;
   }
 
-  // Rows that are not whole quads, as a stem's are not, or that are gated, are made in the nearest cache.
   void gather(int64_t bank) {
     if (layer_.gate.factors != nullptr) {
       return gather_gated();
@@ -225,15 +229,7 @@ void convolve(const Convolution& layer) {
     return convolve_depthwise(layer);
   }
   const std::vector<Region> regions = regions_of(layer);
-  in_parallel(product_cycles(pixels, shape), [&](Share share) {
-    Part part(share, pixels, shape.bank_size());
-    if (shape.banks() > 1) {
-      part.rows = share.of(pixels);
-      part.channels = {0, shape.bank_size()};
-    }
-    if (part.is_empty()) {
-      return;
-    }
+  for_each_part(pixels, shape.bank_size(), shape, gathers_rows(layer), [&](const Part& part) {
     Block block(layer, part);
     int64_t before = 0;
     for (const Region& region : regions) {

@@ -208,7 +208,8 @@ void convolve_depthwise(const Convolution& layer) {
   const int64_t height = layer.down.output;
   const int64_t all_rows = layer.x.batch * height;
   const int64_t strips = divide_up(layer.across.output, blocking.width);
-  in_parallel(product_cycles(layer.output_pixels(), shape), [&](Share share) {
+  const int64_t blocks = std::max(all_rows / blocking.height, strips);
+  in_pieces(product_cycles(layer.output_pixels(), shape), blocks, [&](Share share) {
     const bool shares_rows = all_rows >= strips;
     const Range rows = (shares_rows ? share : Share{}).of(all_rows);
     const Range own_strips = (shares_rows ? Share{} : share).of(strips);

@@ -83,11 +83,7 @@ void multiply_dynamically(const DynamicLinear& layer) {
   const int64_t outputs = shape.outputs / (layer.is_gated ? 2 : 1);
   const auto multiply = shape.bits == 4 ? kernels().multiply_4bit : kernels().multiply;
   // Threads that split the channels each quantize every row, which is quicker than waiting for each other.
-  in_parallel(product_cycles(layer.rows, shape), [&](Share share) {
-    const Part part(share, layer.rows, outputs);
-    if (part.is_empty()) {
-      return;
-    }
+  for_each_part(layer.rows, outputs, shape, true, [&](const Part& part) {
     const int64_t block_rows = part.block_rows(shape.inputs);
     std::vector<Product> products = products_of(layer, part.channels);
     Rows rows(layer, block_rows);

@@ -16,21 +16,6 @@ struct Part {
   Range rows;
   Range channels;
 
-  // Threads split the larger of the rows and the weights, since each of them reads all of the other.
-  Part(const Share& share, int64_t all_rows, int64_t all_channels)
-      : rows{0, all_rows}, channels{0, all_channels} {
-    constexpr int64_t kStrip = 4 * kPanel;
-    const bool splits_evenly =
-        all_channels % (kStrip * share.count) == 0 || all_channels > 4 * kStrip * share.count;
-    if (all_rows < all_channels && (splits_evenly || all_rows < share.count * 8)) {
-      channels = share.of(all_channels, kStrip);
-    } else {
-      rows = share.of(all_rows);
-    }
-  }
-
-  bool is_empty() const { return rows.size() == 0 || channels.size() == 0; }
-
   // How many rows meet all the weights before the next do. Blocks are of one size, so none is tiny.
   int64_t block_rows(int64_t bytes_per_row) const {
     constexpr int64_t kCachedBytes = 192 * 1024;
@@ -38,5 +23,29 @@ struct Part {
     return round_up(divide_up(rows.size(), divide_up(rows.size(), most)), kernels().tile_rows);
   }
 };
+
+// Calls `task(part)` for parts that cover a product and are not empty. Threads split the larger of the rows
+// and the weights, since each reads all of the other. If it `prepares_rows`, each part repeats that work.
+template <class Task>
+void for_each_part(int64_t rows, int64_t channels, const WeightShape& shape, bool prepares_rows,
+                   const Task& task) {
+  constexpr int64_t kLeastRows = 48;
+  const int64_t cycles = product_cycles(rows, shape);
+  const int threads = threads_for(cycles);
+  const int64_t strips = divide_up(channels, kWideStrip);
+  const bool splits_evenly = channels % (kWideStrip * threads) == 0 || strips > 4 * threads;
+  const bool splits_channels = rows < channels && (splits_evenly || rows < 8 * threads);
+  int64_t most_parts = rows / kLeastRows;
+  if (splits_channels) {
+    most_parts = prepares_rows ? 1 : strips;
+  }
+  in_pieces(cycles, most_parts, [&](Share share) {
+    const Part part{(splits_channels ? Share{} : share).of(rows, kernels().tile_rows),
+                    (splits_channels ? share : Share{}).of(channels, kWideStrip)};
+    if (part.rows.size() > 0 && part.channels.size() > 0) {
+      task(part);
+    }
+  });
+}
 
 }  // namespace turbo

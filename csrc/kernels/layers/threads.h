@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "kernels.h"
 
@@ -33,16 +35,44 @@ struct Share {
   }
 };
 
-// Calls `task(share)` on as many threads as gain from it. `cycles` is a rough cost of all the work.
+// How many threads gain from work of roughly this cost.
+inline int threads_for(int64_t cycles) {
+  constexpr int64_t kLeastCyclesPerThread = 8000;
+  return static_cast<int>(std::clamp<int64_t>(cycles / kLeastCyclesPerThread, 1, thread_count()));
+}
+
+// Calls `task(share)` once on each of those threads.
 template <class Task>
 void in_parallel(int64_t cycles, const Task& task) {
-  constexpr int64_t kLeastCyclesPerThread = 8000;
-  const auto count = static_cast<int>(std::min<int64_t>(cycles / kLeastCyclesPerThread, thread_count()));
-  if (count <= 1) {
+  const int count = threads_for(cycles);
+  if (count == 1) {
     task(Share{});
   } else {
     run_on_threads(count, [&](int index) { task(Share{index, count}); });
   }
+}
+
+// The same, in up to `most` smaller shares. A thread does its own first, as their data is likely in its
+// cache, and then helps the others, as cores differ in speed.
+template <class Task>
+void in_pieces(int64_t cycles, int64_t most, const Task& task) {
+  constexpr int64_t kLeastCyclesPerPiece = 20000;
+  constexpr int64_t kMostPiecesPerThread = 8;
+  const int threads = threads_for(cycles);
+  const auto each = static_cast<int>(
+      std::min(std::min(cycles / kLeastCyclesPerPiece, most) / threads, kMostPiecesPerThread));
+  if (threads == 1 || each <= 1) {
+    return in_parallel(cycles, task);
+  }
+  std::vector<std::atomic<int>> taken(threads);
+  run_on_threads(threads, [&](int thread) {
+    for (int turn = 0; turn < threads; ++turn) {
+      const int owner = (thread + turn) % threads;
+      for (int piece = taken[owner]++; piece < each; piece = taken[owner]++) {
+        task(Share{owner * each + piece, threads * each});
+      }
+    }
+  });
 }
 
 // Memory that is not cleared, and starts on a cache line.

@@ -149,7 +149,7 @@ def test_a_report_measures_rotated_layers():
 
 @pytest.mark.parametrize("options", [{"weight_bits": 4}, {"config": [Rule("dynamic", bits=4)]}])
 def test_another_target_refuses_four_bits(options):
-    with pytest.raises(jitquant.ConfigError, match='portable target has none. Use target="turbo"'):
+    with pytest.raises(jitquant.ConfigError, match=r'portable target has none\. Use target="turbo"'):
         jitquant.quantize(stack(), target="portable", **options)
 
 

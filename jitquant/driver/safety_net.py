@@ -22,6 +22,7 @@ from ..runtime.closeness import PLEASE_REPORT, Finding, changed_dtype, findings
 
 SAMPLES = 8
 _FINDINGS_SHOWN = 3
+_FOUR_BITS = ' About 20 dB a layer is usual with 4-bit weights, and effort="high" wins some back.'
 
 # A kernel may round a value the other way; one without a step may differ by its own rounding.
 _STEPS_ALLOWED = 1.5
@@ -57,6 +58,7 @@ def verify(original: ScriptModule, result: ScriptModule, planned: Program, sampl
     notify(
         f"The quantized model's outputs are far from the float model's ({_listed(poor)}). "
         + _advice(own_errors(planned, samples))
+        + (_FOUR_BITS if planned.options.weight_bits < 8 else "")
     )
 
 

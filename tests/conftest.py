@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from jitquant.custom import mappings
+from jitquant.passes.backend import turbo_library
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.bridge import build
 from jitquant.passes.ir import namespaces
@@ -29,6 +30,11 @@ def pytest_collectstart():
 def built_extension():
     """Its first use says so on stderr, which would fail whichever test reads that."""
     build.load()
+
+
+@pytest.fixture(scope="session")
+def kernel_library():
+    turbo_library.LIBRARY.load()
 
 
 @pytest.fixture(autouse=True)

@@ -48,4 +48,4 @@ def _register_ops() -> None:
         raise RuntimeError(f"this process has loaded version {ops.version()}, and jitquant needs {VERSION}.")
 
 
-LIBRARY = Library(NAMESPACE, _register_ops, VERSION)
+LIBRARY = Library(NAMESPACE, _register_ops, VERSION, f"{NAMESPACE}::require_version")

@@ -22,7 +22,12 @@ class Op {
   Op(const std::string& schema, Boxed kernel, const char* dispatch_key = "CPU")
       : definition_(Library::Kind::FRAGMENT, kNamespace, nullptr, __FILE__, __LINE__),
         implementation_(Library::Kind::IMPL, kNamespace, dispatch_key, __FILE__, __LINE__) {
-    definition_.def(schema.c_str());
+    try {
+      definition_.def(schema.c_str());
+    } catch (const std::exception&) {
+      // Another copy of the library was loaded first, and serves. To throw now would abort the process.
+      return;
+    }
     implementation_.impl(schema.substr(0, schema.find('(')).c_str(), kernel);
   }
 

@@ -1,0 +1,278 @@
+"""Seeded calls of each op. A method of ``Draw`` that has an op's name gives arguments for it."""
+
+import math
+import random
+
+import torch
+from turbo_ops import meanings
+from turbo_ops.meanings import NarrowWeights, Weights
+
+# Around each width of a vector and of a tile.
+CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 70, 130)
+_SETTINGS = {
+    "clamp": [(0.0, 6.0), (-0.5, 0.25), (-math.inf, 1.0), (-1.0, math.inf), (0.5, 0.5)],
+    "leaky_relu": [(0.125, 0.0), (-0.5, 0.0), (2.0, 0.0)],
+    "elu": [(1.0, 0.0), (0.3, 0.0)],
+}
+
+
+class Draw(random.Random):
+    """With ``exact``, scales are powers of two and activations are straight, so no float is ever rounded."""
+
+    def __init__(self, seed, exact=False):
+        super().__init__(seed)
+        self.exact = exact
+        self.generator = torch.Generator().manual_seed(self.getrandbits(32))
+
+    def chance(self, probability=0.5):
+        return self.random() < probability
+
+    def step(self, about):
+        return (
+            2.0 ** round(math.log2(about))
+            if self.exact
+            else float(torch.tensor(about * self.uniform(0.7, 1.4)))
+        )
+
+    def zero_point(self):
+        return self.choice([0, 255, 128, self.randint(0, 255)])
+
+    def integers(self, low, high, shape, dtype):
+        """Any values, or only the two extremes, or one extreme throughout."""
+        values = torch.randint(low, high + 1, shape, generator=self.generator)
+        if self.chance(0.2):
+            values = torch.where(values % 2 == 0, low, high)
+        elif self.chance(0.1):
+            values = torch.full(shape, self.choice([low, high]))
+        return values.to(dtype)
+
+    def floats(self, *shape):
+        values = torch.randn(shape, generator=self.generator)
+        return (values * 32).round() / 32 if self.exact else values
+
+    def strided(self, x):
+        """The same values: as they are, with channels innermost, or as a view with gaps in any order."""
+        if x.dim() == 0 or self.chance(0.3):
+            return x
+        if x.dim() > 2 and self.chance(0.6):
+            return x.movedim(1, -1).contiguous().movedim(-1, 1)
+        order = self.sample(range(x.dim()), x.dim())
+        gaps = [self.choice([1, 1, 2]) for _ in order]
+        room = x.new_zeros([(x.size(axis) + 1) * gap for axis, gap in zip(order, gaps, strict=True)])
+        view = room[tuple(slice(gap, None, gap) for gap in gaps)]
+        return view.permute([order.index(axis) for axis in range(x.dim())]).copy_(x)
+
+    def levels(self, shape):
+        return self.strided(self.integers(0, 255, shape, torch.uint8))
+
+    def operand(self, shape, may_be_float=False):
+        x = self.strided(self.floats(*shape)) if may_be_float and self.chance(0.3) else self.levels(shape)
+        return x, self.step(0.02), self.zero_point()
+
+    def activation(self):
+        straight = ["none", "relu", "clamp", "leaky_relu"]
+        name = self.choice(straight if self.exact else [*meanings.ACTIVATIONS, "none", "relu"])
+        return name, *self.choice(_SETTINGS.get(name, [(0.0, 0.0)]))
+
+    def out(self):
+        return (None, 0) if self.chance(0.35) else (self.step(0.04), self.zero_point())
+
+    def batch(self):
+        return self.choice([0, 1, 1, 1, 1, 2, 2, 3])
+
+    def shape(self):
+        leading = [self.choice([0, *[1, 2, 3, 5] * 4]) for _ in range(self.randint(0, 3))]
+        return [] if self.chance(0.05) else self.sample([*leading, self.choice(CHANNELS)], len(leading) + 1)
+
+    def broadcast_from(self, shape):
+        """A shape that broadcasts to this one, and is often the same."""
+        if self.chance():
+            return list(shape)
+        return [self.choice([1, size]) for size in shape[self.randint(0, len(shape)) :]]
+
+    def broadcast_with(self, shape):
+        return [2, *shape] if self.chance(0.1) else self.broadcast_from(shape)
+
+    def image(self, least, channels=None, batched=False):
+        """The shape of an image that has at least these sizes, and often no more."""
+        sizes = [max(1, size) + self.choice([0, 0, 1, 2, 5, 11]) for size in least]
+        batch = [self.batch()] if batched or self.chance(0.85) else []
+        return [*batch, channels or self.choice(CHANNELS), *sizes]
+
+    def each_axis(self, axes, choices):
+        if self.chance(0.6):
+            return [self.choice(choices)] * axes
+        return [self.choice(choices) for _ in range(axes)]
+
+    def weights(self, shape, groups=1, input_step=0.02):
+        # Weights of up to 64 pair safely, and take another path on AVX2.
+        most = self.choice([64, 128])
+        levels = self.integers(-most, min(most, 127), shape, torch.int8)
+        about = 1 / (math.sqrt(math.prod(shape[1:])) * 3000 * input_step)
+        scale = torch.tensor([self.step(about * self.choice([1, 2])) for _ in range(shape[0])])
+        return Weights(self.strided(levels), self.strided(scale), self.strided(self.floats(shape[0])), groups)
+
+    def matrix(self, outputs, features):
+        if self.chance():
+            return self.weights((outputs, features))
+        levels = self.integers(0, 255, (outputs, (features + 1) // 2), torch.uint8)
+        if features % 2:
+            levels[:, -1] %= 16
+        groups = (outputs, (features + 31) // 32)
+        scale, zero_point = self.floats(*groups) / (4 * math.sqrt(features)), self.floats(*groups) * 2 + 8
+        narrow = map(self.strided, (levels, scale.bfloat16(), zero_point.bfloat16()))
+        return NarrowWeights(*narrow, self.floats(outputs), features)
+
+    def finish(self, shape):
+        """What follows a static layer whose result has this shape."""
+        finish = (*self.activation(), *self.out())
+        if self.chance():
+            return finish
+        return *finish, *self.operand(self.broadcast_with(shape), may_be_float=True), self.chance()
+
+    def quantize(self):
+        return (
+            self.strided(self.floats(*self.shape())),
+            self.step(self.choice([0.005, 0.06])),
+            self.zero_point(),
+        )
+
+    def dequantize(self):
+        return self.operand(self.shape())
+
+    def activate(self):
+        return *self.operand(self.shape(), may_be_float=True), *self.activation(), *self.out()
+
+    def add(self):
+        shape = self.shape()
+        first, second = (self.operand(self.broadcast_from(shape), may_be_float=True) for _ in range(2))
+        return *first, *second, *self.activation(), *self.out()
+
+    multiply = add
+
+    def affine(self):
+        shape = self.shape()
+        gain, bias = (self.strided(self.floats(*self.broadcast_with(shape))) for _ in range(2))
+        return *self.operand(shape, may_be_float=True), gain, bias, *self.activation(), *self.out()
+
+    def lookup(self):
+        return self.levels(self.shape()), self.levels([256])
+
+    def cat(self):
+        shape = self.shape() or [3]
+        dim, parts = self.randrange(-len(shape), len(shape)), []
+        for _ in range(self.randint(1, 4)):
+            shape[dim] = self.choice([0, 1, 3, 16, 21])
+            parts.append(self.operand(shape, may_be_float=True))
+        tensors, scales, zero_points = map(list, zip(*parts, strict=True))
+        return tensors, scales, zero_points, dim, *self.choice([parts[0][1:], (self.step(0.04), 100)])
+
+    def _window(self, dilations):
+        axes = self.choice([1, 2, 2])
+        size, stride = self.each_axis(axes, [1, 2, 3, 3, 5]), self.each_axis(axes, [1, 2, 2, 3])
+        dilation, padding = self.each_axis(axes, dilations), [self.randint(0, k // 2) for k in size]
+        least = [d * (k - 1) + 1 - 2 * p for k, d, p in zip(size, dilation, padding, strict=True)]
+        return self.image(least), size, stride, padding, dilation
+
+    def max_pool(self):
+        shape, *window = self._window([1, 1, 2, 3])
+        return self.levels(shape), *window, self.chance()
+
+    def avg_pool(self):
+        shape, *window, _ = self._window([1])
+        divisor = 4 if self.exact else self.choice([None, None, None, 5])
+        return *self.operand(shape), *window, self.chance(), self.chance(), divisor, *self.out()
+
+    def adaptive_avg_pool(self):
+        size = self.each_axis(self.choice([1, 2, 2]), [1, 1, 2, 3, 7])
+        return *self.operand(self.image([1] * len(size))), size, *self.out()
+
+    def resize(self):
+        axes, mode = self.choice([1, 2, 2]), self.choice(["nearest", "linear"])
+        size, factors = self.each_axis(axes, [1, 2, 4, 7, 12, 26]), None
+        if self.chance():
+            # Where another factor gives just once or twice the size, torch's nearest kernels disagree.
+            close = [1.1, 2.2] if mode == "linear" else []
+            size, factors = None, self.each_axis(axes, [0.5, 0.7, 1.0, 1.5, 2.0, 2.0, 2.6, 3.0, *close])
+        x = self.operand(self.image([2 if factors else 1] * axes, batched=True))
+        return *x, size, factors, mode, mode == "linear" and self.chance(), *self.out()
+
+    def rows(self):
+        return self.choice(
+            [[], [0], [1], [1], [2], [3], [5], [6], [7], [13], [2, 0], [1, 1], [2, 9], [3, 2, 7]]
+        )
+
+    def linear(self):
+        rows, features, outputs = self.rows(), self.choice(CHANNELS), self.choice(CHANNELS)
+        return (
+            *self.operand([*rows, features]),
+            self.weights((outputs, features)),
+            *self.finish([*rows, outputs]),
+        )
+
+    def _channels(self):
+        """Groups, and the inputs and outputs of each: dense, a stem, depthwise or grouped."""
+        return self.choice(
+            [
+                (1, self.choice(CHANNELS), self.choice(CHANNELS)),
+                (1, self.choice([1, 3, 4]), self.choice(CHANNELS)),
+                (self.choice(CHANNELS), 1, self.choice([1, 1, 1, 2, 3])),
+                (self.choice([2, 3]), self.choice([1, 2, 3, 4, 8, 9]), self.choice([1, 4, 15, 16, 17, 33])),
+            ]
+        )
+
+    def convolution(self):
+        axes, (groups, inputs, outputs) = self.choice([1, 2, 2, 2]), self._channels()
+        size, stride = (
+            self.each_axis(axes, [1, 1, 2, 3, 3, 3, 5, 7]),
+            self.each_axis(axes, [1, 1, 1, 2, 2, 3]),
+        )
+        dilation = self.each_axis(axes, [1, 1, 1, 2, 3])
+        spans = [d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True)]
+        # A padding of a whole span leaves windows that see nothing else.
+        padding = [self.choice([0, span // 2, span // 2, span]) for span in spans]
+        least, extra = [span - 2 * p for span, p in zip(spans, padding, strict=True)], None
+        if self.chance(0.25):
+            least = [math.ceil((1 - room) / s) + 1 for room, s in zip(least, stride, strict=True)]
+            extra = [self.randrange(max(s, d)) for s, d in zip(stride, dilation, strict=True)]
+        x = self.operand(self.image(least, groups * inputs))
+        layer = (
+            *x,
+            self.weights((groups * outputs, inputs, *size), groups),
+            stride,
+            padding,
+            dilation,
+            extra,
+        )
+        shape = [*x[0].shape[: -axes - 1], groups * outputs]
+        for axis, length in enumerate(x[0].shape[-axes:]):
+            slack = 2 * padding[axis] - spans[axis]
+            shape.append(
+                (length - 1) * stride[axis] - slack + extra[axis]
+                if extra
+                else (length + slack) // stride[axis] + 1
+            )
+        return *layer, *self.finish(shape)
+
+    def dynamic_linear(self):
+        features, outputs, gated = self.choice([*CHANNELS, 100, 255]), self.choice(CHANNELS), self.chance(0.3)
+        rows, rotated = self.rows(), self.chance()
+        factors = self.choice([None, self.strided(self.floats(features))])
+        x = self.floats(*rows, features) * (self.floats(*rows, 1) > -1.5)
+        # Which way a near tie goes rests on the order of float sums, so rows that have one are drawn again.
+        while (ties := _near_ties(x, factors, rotated)).any():
+            x = torch.where(ties, self.floats(*rows, features), x)
+        residual = self.choice([None, self.strided(self.floats(*self.broadcast_with([*rows, outputs])))])
+        weights = self.matrix(outputs * (1 + gated), features)
+        return self.strided(x), weights, factors, rotated, *self.activation(), gated, residual
+
+    def embedding(self):
+        entries, features = self.choice(CHANNELS), self.choice([*CHANNELS, 100, 255])
+        indices = self.integers(0, entries - 1, self.rows(), self.choice([torch.int64, torch.int32]))
+        factors = self.choice([None, self.strided(self.floats(features))])
+        return self.strided(indices), self.matrix(entries, features), factors, self.chance()
+
+
+def _near_ties(x, factors, rotated):
+    steps, _ = meanings.row_steps(x, factors, rotated)
+    return ((steps % 1 - 0.5).abs() < 2e-4).any(-1, keepdim=True)

@@ -1,6 +1,8 @@
 // Runs a quantized model in LibTorch and prints its five highest scores. Nothing here is special
-// to jitquant: a result loads as any TorchScript archive does.
+// to jitquant: a result loads as any TorchScript archive does. One for the turbo target needs its
+// kernel library first, as a model that uses torchvision's ops needs theirs.
 
+#include <dlfcn.h>
 #include <torch/script.h>
 
 #include <algorithm>
@@ -20,15 +22,21 @@ static torch::Tensor read_input(const std::string& path, const std::vector<int64
 }
 
 int main(int argc, char** argv) try {
-  if (argc < 4) {
-    std::cerr << "usage: run_model MODEL.pt INPUT.f32 SIZE...\n";
+  std::vector<std::string> arguments(argv + 1, argv + argc);
+  if (arguments.size() >= 2 && arguments[0] == "--library") {
+    // Loading it registers its ops.
+    if (dlopen(arguments[1].c_str(), RTLD_NOW) == nullptr) throw std::runtime_error(dlerror());
+    arguments.erase(arguments.begin(), arguments.begin() + 2);
+  }
+  if (arguments.size() < 3) {
+    std::cerr << "usage: run_model [--library KERNELS.so] MODEL.pt INPUT.f32 SIZE...\n";
     return 2;
   }
   std::vector<int64_t> shape;
-  for (int i = 3; i < argc; ++i) shape.push_back(std::stoll(argv[i]));
-  torch::Tensor input = read_input(argv[2], shape);
+  for (size_t i = 2; i < arguments.size(); ++i) shape.push_back(std::stoll(arguments[i]));
+  torch::Tensor input = read_input(arguments[1], shape);
 
-  torch::jit::Module model = torch::jit::load(argv[1]);
+  torch::jit::Module model = torch::jit::load(arguments[0]);
   c10::InferenceMode inference;
   torch::Tensor scores = model.forward({input}).toTensor().flatten();
 

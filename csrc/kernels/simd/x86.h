@@ -2,8 +2,7 @@
 #pragma once
 
 #ifdef JITQUANT_EMULATED
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
+#include "tests/emulation.h"
 #else
 #include <immintrin.h>
 #endif

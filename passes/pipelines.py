@@ -42,10 +42,12 @@ from .targets.rewrites.group_heads import group_heads
 from .targets.rewrites.merge_linears import merge_linears
 from .targets.rewrites.reuse_memory import reuse_memory
 from .targets.rewrites.share_ranges import share_concatenated_ranges
+from .targets.rewrites.simplify_sizes import simplify_sizes
 from .targets.rewrites.transposed import rewrite_transposed_convolutions
 from .targets.rewrites.trim_traces import trim_traces
 from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
+from .targets.turbo.absorb_views import absorb_views
 from .targets.turbo.conversions import absorb_conversions
 from .targets.turbo.excitation import fuse_excitations, keep_pooled_rows_flat
 from .targets.turbo.join_linears import join_linears
@@ -106,11 +108,12 @@ PARTS = (
         rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
     ),
     *_register(keep_pooled_rows_flat, note_ranks_of_means, narrow_leaky_ranges, needs=Stage.UNPLANNED),
-    *_register(join_linears, fuse_for_target, needs=Stage.UNPLANNED),
+    *_register(join_linears, simplify_sizes, fuse_for_target, needs=Stage.UNPLANNED),
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
     *_register(group_heads, trim_traces, remove_replaced_ops, needs=Stage.LOWERED),
+    *_register(absorb_views, needs=Stage.LOWERED),
     *_register(absorb_conversions, fuse_excitations, keep_channels_innermost, needs=Stage.LOWERED),
     *_register(insert_taps, needs=Stage.PLANNED),
 )

@@ -40,7 +40,7 @@ JITQUANT_INLINE void pack_some_keys(const Attention& task, int64_t first, Larges
   const int64_t last = task.key_count - 1;
   float* const lines =
       task.packed_keys + first / kTileWidth * kTileWidth * task.features + first % kTileWidth;
-  for_each_vector(task.features, [&](int64_t feature, int count) __attribute__((always_inline)) {
+  for_each_vector(task.features, [&](int64_t feature, int count) {
     Floats square[kLanes];
     JITQUANT_UNROLL for (int row = 0; row < kLanes; ++row) {
       // Any finite key will do as padding, since its bias hides it.
@@ -59,7 +59,7 @@ JITQUANT_INLINE void pack_some_keys(const Attention& task, int64_t first, Larges
   });
 }
 
-inline float pack_keys(const Attention& task) {
+JITQUANT_KERNEL float pack_keys(const Attention& task) {
   Largest key;
   for (int64_t first = 0; first < round_up(task.key_count, kTileWidth); first += kLanes) {
     pack_some_keys(task, first, key);
@@ -69,7 +69,7 @@ inline float pack_keys(const Attention& task) {
   const int64_t features = task.value_features;
   for (int64_t row = 0; row < depth; ++row) {
     float* const lines = task.packed_values + row * kTileWidth;
-    const auto write = [&](int64_t at, Floats some, int /*count*/) __attribute__((always_inline)) {
+    const auto write = [&](int64_t at, Floats some, int /*count*/) {
       const int64_t column = at & (kTileWidth - 1);
       value.see(some);
       store(lines + (at - column) * depth + column, some);
@@ -120,7 +120,7 @@ inline int64_t keys_that_matter(const float* biases, int rows, int64_t length, f
 }
 
 template <int kRows>
-bool attend_block(const Attention& task, int64_t first, float largest_key) {
+JITQUANT_KERNEL bool attend_block(const Attention& task, int64_t first, float largest_key) {
   if constexpr (kRows > 1) {
     if (task.query_count - first < kRows) {
       return attend_block<kRows - 1>(task, first, largest_key);
@@ -134,11 +134,10 @@ bool attend_block(const Attention& task, int64_t first, float largest_key) {
   Largest query;
   Floats bias_total{};
   for (int row = 0; row < kRows; ++row) {
-    read_row(task.queries, first + row, features,
-             [&](int64_t at, Floats some, int /*count*/) __attribute__((always_inline)) {
-               query.see(some);
-               store(queries + row * features + at, some);
-             });
+    read_row(task.queries, first + row, features, [&](int64_t at, Floats some, int /*count*/) {
+      query.see(some);
+      store(queries + row * features + at, some);
+    });
     write_biases(task, first + row, pitch, scores + row * pitch, bias_total);
   }
   const float largest_product = static_cast<float>(features) * query.value() * largest_key;
@@ -151,7 +150,7 @@ bool attend_block(const Attention& task, int64_t first, float largest_key) {
   const int64_t length = round_up(needed, kTileWidth);
   const Floats scale = splat(task.scale);
   for (int64_t key = 0; key < length; key += kTileWidth) {
-    const auto add_to_bias = [=](int row, int column, Floats sums) __attribute__((always_inline)) {
+    const auto add_to_bias = [=](int row, int column, Floats sums) {
       float* target = scores + row * pitch + key + column;
       store(target, sums * scale + load<Floats>(target));
     };
@@ -165,7 +164,7 @@ bool attend_block(const Attention& task, int64_t first, float largest_key) {
   for (int64_t feature = 0; feature < task.value_features; feature += kTileWidth) {
     float* const result = task.result + first * result_pitch + feature;
     const int64_t columns = task.value_features - feature;
-    const auto write = [&](int row, int column, Floats sums) __attribute__((always_inline)) {
+    const auto write = [&](int row, int column, Floats sums) {
       if (column < columns) {
         store_floats(result + row * result_pitch + column, sums * gains[row], lanes_before(columns, column));
       }
@@ -204,26 +203,44 @@ JITQUANT_INLINE void mix_values(const Attention& task, int64_t feature, int coun
   }
 }
 
-inline bool attend_directly(const Attention& given) {
+// Adds one query's scaled products to its biases. Gives zero, unless one of them is NaN or infinite.
+JITQUANT_INLINE float add_products(const Attention& task, int64_t query) {
+  constexpr int kKeys = 4;
+  const float* features = task.queries.data + query * task.queries.row_stride;
+  const int64_t last = task.key_count - 1;
+  float nothing = 0;
+  for (int64_t first = 0; first <= last; first += kKeys) {
+    const float* keys[kKeys];
+    JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
+      keys[key] = task.keys.data + (first + key < last ? first + key : last) * task.keys.row_stride;
+    }
+    const auto add = [&](Several<kKeys> products, int64_t at, int count) {
+      const Floats some = load_floats(features + at, count);
+      JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
+        products.sums[key] = multiply_add(some, load_floats(keys[key] + at, count), products.sums[key]);
+      }
+      return products;
+    };
+    const auto products = sums_along<Several<kKeys>>(task.features, add);
+    JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
+      const float score = add_lanes(products.sums[key]) * task.scale;
+      nothing += score * 0;
+      task.scores[first + key] += score;
+    }
+  }
+  return nothing;
+}
+
+JITQUANT_KERNEL bool attend_directly(const Attention& given) {
   constexpr int kWide = kLanes == 16 ? 4 : 8;
   const Attention task = given;
   const int64_t length = round_up(task.key_count, kPartialSums);
   Largest values;
   Floats bias_total{};
-  // Stays zero unless a score is NaN or infinite.
   float nothing = 0;
   for (int64_t query = 0; query < task.query_count; ++query) {
     write_biases(task, query, length, task.scores, bias_total);
-    const float* features = task.queries.data + query * task.queries.row_stride;
-    for (int64_t key = 0; key < task.key_count; ++key) {
-      const float* row = task.keys.data + key * task.keys.row_stride;
-      const auto add = [=](Floats sums, int64_t at, int count) __attribute__((always_inline)) {
-        return multiply_add(load_floats(features + at, count), load_floats(row + at, count), sums);
-      };
-      const float score = sum_along(task.features, add) * task.scale;
-      nothing += score * 0;
-      task.scores[key] += score;
-    }
+    nothing += add_products(task, query);
     float gains[1];
     if (!to_shares(task, length, length, gains)) {
       return false;

@@ -30,6 +30,16 @@ JITQUANT_INLINE float add_lanes(Floats x) {
   }
 }
 
+// Several sums that are taken along a row together.
+template <int kCount>
+struct Several {
+  Floats sums[kCount];
+
+  void operator+=(const Several& other) {
+    JITQUANT_UNROLL for (int index = 0; index < kCount; ++index) { sums[index] += other.sums[index]; }
+  }
+};
+
 // Adds up a row, by `sums = add(sums, index, count)` for each vector. That must leave lanes past `count`
 // alone. What is left to do is `add_lanes`.
 template <class Sums, class Add>

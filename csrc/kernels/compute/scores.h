@@ -14,7 +14,7 @@ constexpr float kNegligible = 64;
 
 // `count` elements that are `stride` apart, and zeros after them.
 template <class Element>
-Floats gather(const Element* source, int64_t stride, int count) {
+JITQUANT_KERNEL Floats gather(const Element* source, int64_t stride, int count) {
   float gathered[kLanes] = {};
   for (int lane = 0; lane < count; ++lane) {
     gathered[lane] = source[lane * stride];
@@ -28,11 +28,11 @@ JITQUANT_INLINE void read_row(const Matrix<Element>& matrix, int64_t row, int64_
   const Element* source = matrix.data + row * matrix.row_stride;
   const int64_t stride = matrix.column_stride;
   if (stride != 1) {
-    return for_each_vector(length, [&](int64_t at, int count) __attribute__((always_inline)) {
+    return for_each_vector(length, [&](int64_t at, int count) {
       visit(at, gather(source + at * stride, stride, count), count);
     });
   }
-  for_each_vector(length, [&](int64_t at, int count) __attribute__((always_inline)) {
+  for_each_vector(length, [&](int64_t at, int count) {
     if constexpr (sizeof(Element) == 1) {
       visit(at, to_floats(load_levels(source + at, count)), count);
     } else {
@@ -63,7 +63,7 @@ JITQUANT_INLINE void write_biases(const Attention& task, int64_t query, int64_t 
   Floats sums{};
   for (const Matrix<float>& bias : task.biases) {
     if (bias.data != nullptr) {
-      read_row(bias, query, seen, [&](int64_t at, Floats some, int /*count*/) __attribute__((always_inline)) {
+      read_row(bias, query, seen, [&](int64_t at, Floats some, int /*count*/) {
         sums += some;
         store(row + at, load<Floats>(row + at) + some);
       });
@@ -72,10 +72,9 @@ JITQUANT_INLINE void write_biases(const Attention& task, int64_t query, int64_t 
   total += sums;
   if (task.flags.data != nullptr) {
     const Ints hides_if_set = Ints{} - (task.hiding_flag ? 1 : 0);
-    read_row(task.flags, query, seen,
-             [=](int64_t at, Floats flags, int /*count*/) __attribute__((always_inline)) {
-               store(row + at, (flags != 0.F) == hides_if_set ? splat(-INFINITY) : load<Floats>(row + at));
-             });
+    read_row(task.flags, query, seen, [=](int64_t at, Floats flags, int /*count*/) {
+      store(row + at, (flags != 0.F) == hides_if_set ? splat(-INFINITY) : load<Floats>(row + at));
+    });
   }
 }
 
@@ -106,13 +105,12 @@ JITQUANT_INLINE bool to_shares(const Attention& task, int64_t pitch, int64_t len
   for (int row = 0; row < kRows; ++row) {
     float* const scores = task.scores + row * pitch;
     const float top = tops[row];
-    const float total =
-        sum_along(length, [=](Floats sums, int64_t at, int /*count*/) __attribute__((always_inline)) {
-          const Floats below = load<Floats>(scores + at) - top;
-          const Floats shares = below > -kNegligible ? power_of_two(below * kLog2E) : Floats{};
-          store(scores + at, shares);
-          return sums + shares;
-        });
+    const float total = sum_along(length, [=](Floats sums, int64_t at, int /*count*/) {
+      const Floats below = load<Floats>(scores + at) - top;
+      const Floats shares = below > -kNegligible ? power_of_two(below * kLog2E) : Floats{};
+      store(scores + at, shares);
+      return sums + shares;
+    });
     const bool is_blind = top == -INFINITY;
     gains[row] = is_blind ? 0 : 1 / total;
     is_trusted &= is_blind ? task.blind_gives_zeros : top > task.least_top && top < INFINITY;

@@ -12,7 +12,7 @@ from ...analysis.aliasing import Aliases
 from ...analysis.sizes import stated_size
 from ...ir import Builder, Constant, Node, Value, types
 from ...ir.data import identity
-from ...ir.patterns import known, op, operand
+from ...ir.patterns import Found, Pattern, either, known, op, operand
 from ...ops import kinds
 from ...ops.geometry import NO_END
 from ...program import Program
@@ -21,6 +21,9 @@ from .trim_traces import remove_tracing_ops
 
 _ON_SIZES = kinds.aten("size add sub mul floordiv")
 _ITEM_OF_SHAPE = op("aten::__getitem__", op("aten::size", operand("x")).named("shape"), known("axis"))
+_SPLIT = op(("aten::split", "aten::split_with_sizes", "aten::chunk"), operand("x"), Pattern(), known("axis"))
+_RESHAPED = op(("aten::reshape", "aten::view"), operand("x"), ...).where(lambda y: not y.node.overload, "")
+_RESHAPED_AGAIN = op("aten::reshape", either(op("aten::contiguous", _RESHAPED), _RESHAPED), ...)
 
 
 def simplify_sizes(program: Program) -> bool:
@@ -29,6 +32,8 @@ def simplify_sizes(program: Program) -> bool:
     changed |= _ask_for_single_sizes(program)
     aliases, seen = Aliases(program), dict[Hashable, Node]()
     for node in program.walk():
+        while _look_further_back(node, aliases):
+            changed = True
         earlier = _known_result(node, aliases) or _earlier_twin(node, aliases, seen)
         if earlier is not None:
             node.replace_with(earlier)
@@ -47,6 +52,28 @@ def _ask_for_single_sizes(program: Program) -> bool:
         build = Builder.after(found["shape"].node)
         found.root.replace_with(build.op("aten::size.int", found["x"], found["axis"]))
     return bool(items)
+
+
+def _look_further_back(node: Node, aliases: Aliases) -> bool:
+    """Let a layer's reshape skip an earlier one, and a size be asked of the whole rather than of a part."""
+    found = None
+    # Other ops might see that the result has other strides.
+    if node.kind == "aten::reshape" and all(user.kind == "aten::linear" for user in node.output.users):
+        found = next(_RESHAPED_AGAIN.find(node), None)
+    elif (node.kind, node.overload) == ("aten::size", "int"):
+        found = _whole_of(node.inputs[0], node.const("dim"))
+    if found is None or aliases.is_written(found["x"]) or aliases.is_written(node.inputs[0]):
+        return False
+    node.set_input(0, found["x"])
+    return True
+
+
+def _whole_of(part: Value, axis: int) -> Found | None:
+    """The split that gave the part, if that was along another axis."""
+    found = _SPLIT.first(part.node.inputs[0]) if part.made_by("prim::ListUnpack") else None
+    if found is None or axis is ... or part.node.inputs[0].users != [part.node]:
+        return None
+    return found if min(axis, found.const("axis")) >= 0 and axis != found.const("axis") else None
 
 
 def _known_result(node: Node, aliases: Aliases) -> Value | None:

@@ -1,0 +1,206 @@
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import EVERY_LAYER, ops, reload, script, sqnr
+from torch import nn
+from transformers_by_hand import HEAD, T5, WIDTH, Bert, Gpt2, Llama, Torchs, Whisper, arguments
+
+import jitquant
+from jitquant import Rule
+
+# What runs only if a kernel declines a call, or if its block was not fused.
+UNFUSED = {"softmax", "scaled_dot_product_attention", "matmul", "layer_norm", "rsqrt", "neg", "gelu", "tanh"}
+ONLY_FLOAT_KERNELS = {"target": "turbo", "config": [Rule(None, op="linear")]}
+
+
+def executed(model, *args):
+    """How often a call runs each op, not counting those that other ops run."""
+    with torch.jit.optimized_execution(False), torch.autograd.profiler.profile() as profile:
+        model(*args)
+    events = [event for event in profile.function_events if "::" in event.name]
+    outermost = [event for event in events if event.cpu_parent is None or "::" not in event.cpu_parent.name]
+    return Counter(event.name.partition("::")[2] for event in outermost)
+
+
+def compiled(model, how, example):
+    return script(model) if how == "script" else torch.jit.trace(model.eval(), example, check_trace=False)
+
+
+SPELLINGS = [
+    *itertools.product([Bert, Gpt2, Llama], ["eager", "sdpa"], ["trace", "script"]),
+    *((T5, "eager", how) for how in ("trace", "script")),
+    *((family, "sdpa", "trace") for family in (Whisper, Torchs)),
+    *((family, "eager", "script") for family in (Whisper, Torchs)),
+]
+
+
+@pytest.mark.parametrize(("family", "attention", "how"), SPELLINGS)
+@torch.no_grad()
+def test_a_family_runs_on_the_kernels_at_any_shape(family, attention, how):
+    model = family(attention == "eager").eval()
+    result = jitquant.quantize(compiled(model, how, arguments(family, 2, 5)), target="turbo", **EVERY_LAYER)
+    result = reload(result)
+    for shape in ((2, 5), (1, 1), (3, 37)):
+        args = arguments(family, *shape)
+        assert sqnr(model(*args), result(*args)) > 35
+        counts = executed(result, *args)
+        assert counts["attention"] + counts["eager_attention"] == (3 if family is Torchs else 1)
+        assert not UNFUSED & counts.keys()
+        if family is not Torchs:
+            assert not {"transpose", "narrow", "contiguous", "floor_divide", "expand"} & counts.keys()
+
+
+@pytest.mark.parametrize("family", [Bert, Gpt2, T5, Whisper, Llama])
+@torch.no_grad()
+def test_the_float_kernels_alone_change_only_rounding(family):
+    model = family(is_eager=family is not Bert).eval()
+    result = jitquant.quantize(script(model), **ONLY_FLOAT_KERNELS)
+    args = arguments(family, 3, 19)
+    torch.testing.assert_close(result(*args), model(*args), rtol=1e-4, atol=2e-5)
+    assert not UNFUSED & executed(result, *args).keys()
+
+
+@torch.no_grad()
+def test_a_decoding_step_runs_few_ops_and_copies_its_cache_once():
+    model = Llama(is_eager=False).eval()
+    result = jitquant.quantize(
+        compiled(model, "trace", arguments(Llama, 1, 3)), target="turbo", **EVERY_LAYER
+    )
+    for cached in (0, 40):
+        args = arguments(Llama, 1, 1, cached)
+        assert sqnr(model(*args), result(*args)) > 35
+        counts = executed(result, *args)
+        layer = {"normalize": 2, "rotary": 2, "append": 2, "attention": 1, "dynamic_linear": 5}
+        assert {name: counts[name] for name in layer} == layer
+        # The one that is left joins the angles.
+        assert (counts["cat"], counts["reshape"], counts["view"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("family", [Bert, Llama])
+@torch.no_grad()
+def test_calibration_may_make_the_layers_around_the_blocks_static(family):
+    model, samples = family(is_eager=True).eval(), [arguments(family, 2, 9) for _ in range(4)]
+    static = [Rule(jitquant.default_qconfig, op="linear")]
+    result = jitquant.quantize(compiled(model, "trace", samples[0]), samples, target="turbo", config=static)
+    args = arguments(family, 1, 20)
+    assert sqnr(model(*args), result(*args)) > 20
+    counts = executed(result, *args)
+    assert counts["eager_attention"] == 1 and counts["linear"] and not counts["softmax"]
+
+
+@pytest.mark.parametrize("is_eager", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@torch.no_grad()
+def test_a_declined_call_runs_as_it_was_written(is_eager, dtype):
+    model = Llama(is_eager).to(dtype).eval()
+    model.attend.is_eager &= dtype is torch.float32
+    result = jitquant.quantize(script(model), **ONLY_FLOAT_KERNELS)
+    x, keys, values = (tensor.to(dtype) for tensor in arguments(Llama, 2, 9))
+    keys[0, 1, 2, 3] = torch.nan
+    torch.testing.assert_close(
+        result(x, keys, values), model(x, keys, values), equal_nan=True, rtol=1e-4, atol=2e-5
+    )
+    assert {"softmax", "scaled_dot_product_attention"} & executed(result, x, keys, values).keys()
+
+
+class Tiled(nn.Module):
+    """Its copies of the heads come in another order than those of grouped attention."""
+
+    def forward(self, q, k):
+        batch, heads, length, features = k.shape
+        k = k.unsqueeze(1).expand(batch, 2, heads, length, features).reshape(batch, -1, length, features)
+        return F.scaled_dot_product_attention(q, k, k)
+
+
+class Interleaved(nn.Module):
+    def forward(self, q, k):
+        k = k.repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+
+class WrittenBetween(nn.Module):
+    def forward(self, q, k):
+        k = k + 0
+        copy = k.repeat_interleave(2, 1)
+        k.mul_(2)
+        return F.scaled_dot_product_attention(q, copy, copy) + k.sum()
+
+
+class UsedTwice(nn.Module):
+    def forward(self, q, k):
+        y = F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+        return y.transpose(1, 2).reshape(-1, 48).cos().sum() + y
+
+
+class Split(nn.Module):
+    def forward(self, q, k):
+        first, second = q.split(6, 3)
+        return F.gelu(first) * first.size(3) + second.size(-1) + second.size(2)
+
+
+class Chunked(nn.Module):
+    def forward(self, q, k):
+        first, second = q.chunk(2, -1)
+        return torch.cat([-second, first], -1) * k[:, :1].sin() + q * k[:, :1].cos()
+
+
+class Unswapped(nn.Module):
+    def forward(self, q, k):
+        first, _ = q.chunk(2, -1)
+        return q * k[:, :1].cos() + torch.cat([-first, first], -1) * k[:, :1].sin() + F.gelu(q)
+
+
+class UnevenHalves(nn.Module):
+    def forward(self, q, k):
+        return q * k[:, :1].cos() + torch.cat([-q[..., 4:], q[..., :4]], -1) * k[:, :1].sin()
+
+
+@pytest.mark.parametrize(
+    ("block", "runs", "spares"),
+    [
+        (Tiled, "reshape", "scaled_dot_product_attention"),
+        (Interleaved, "attention", "repeat_interleave"),
+        (WrittenBetween, "repeat_interleave", "scaled_dot_product_attention"),
+        (UsedTwice, "transpose", "scaled_dot_product_attention"),
+        (Split, "activate", "gelu"),
+        (Chunked, "rotary", "neg"),
+        (Unswapped, "activate", "rotary"),
+        (UnevenHalves, "neg", "activate"),
+    ],
+)
+def test_only_what_means_the_same_is_left_to_a_kernel(block, runs, spares):
+    result = jitquant.quantize(script(block()), target="turbo")
+    args = torch.randn(2, 4, 9, HEAD), torch.randn(2, 2, 9, HEAD)
+    torch.testing.assert_close(result(*args), block()(*args), rtol=1e-4, atol=2e-5)
+    counts = executed(result, *args)
+    assert counts[runs] and not counts[spares]
+
+
+def test_a_trace_is_left_with_no_arithmetic_on_tensors_of_sizes():
+    traced = compiled(Llama(is_eager=True), "trace", arguments(Llama, 1, 3))
+    assert ops(traced)["aten::floor_divide"]
+    assert not {"aten::floor_divide", "aten::Int"} & ops(jitquant.quantize(traced, target="turbo")).keys()
+
+
+class Weights(nn.Module):
+    def forward(self, x):
+        shares = (x @ x.transpose(-1, -2) * 0.1).softmax(-1)
+        return shares @ x, shares
+
+
+def test_explain_names_the_blocks_and_says_why_another_was_not_fused():
+    plan = jitquant.explain(compiled(Llama(is_eager=True), "trace", arguments(Llama, 1, 3)), target="turbo")
+    kernels = Counter(op.kernel.partition("::")[2] for op in plan.ops if op.kernel and op.fused)
+    assert (kernels["eager_attention"], kernels["rotary"], kernels["normalize"]) == (1, 2, 2)
+    reasons = [op.reason for op in jitquant.explain(script(Weights()), target="turbo").ops]
+    assert "not fused as eager_attention: the result of softmax is used elsewhere too" in "".join(reasons)
+
+
+def test_a_gradient_through_a_float_kernel_is_an_error():
+    result = jitquant.quantize(script(nn.LayerNorm(WIDTH)), target="turbo")
+    x = torch.randn(3, WIDTH, requires_grad=True)
+    with pytest.raises(RuntimeError, match="heaviside"):
+        result(x).sum().backward()

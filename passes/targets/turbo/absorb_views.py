@@ -48,6 +48,7 @@ def absorb_views(program: Program) -> bool:
             _read_in_place(call, "x", call.arg("x"), aliases)
     remove_dead_code(program)
     _sink_into_fallbacks(program)
+    _explain_fallbacks(program)
     return True
 
 
@@ -174,6 +175,14 @@ def _sink_into_fallbacks(program: Program) -> None:
         home = homes.pop() if len(homes) == 1 else None
         if home is not None:
             node.move_before(home.start.next)
+
+
+def _explain_fallbacks(program: Program) -> None:
+    for node in program.walk():
+        decision, branch = program.plan.decisions.get(node.name), node.block.owner
+        call = _call_behind(branch) if branch else None
+        if decision is not None and call is not None:
+            decision.reason = f"{call.kind} takes it in"
 
 
 def _only_rearranges(node: Node) -> bool:

@@ -195,6 +195,9 @@ def test_explain_names_the_blocks_and_says_why_another_was_not_fused():
     plan = jitquant.explain(compiled(Llama(is_eager=True), "trace", arguments(Llama, 1, 3)), target="turbo")
     kernels = Counter(op.kernel.partition("::")[2] for op in plan.ops if op.kernel and op.fused)
     assert (kernels["eager_attention"], kernels["rotary"], kernels["normalize"]) == (1, 2, 2)
+    assert {op.reason for op in plan.ops if "expand" in op.name} == {
+        "jitquant_turbo::eager_attention takes it in"
+    }
     reasons = [op.reason for op in jitquant.explain(script(Weights()), target="turbo").ops]
     assert "not fused as eager_attention: the result of softmax is used elsewhere too" in "".join(reasons)
 

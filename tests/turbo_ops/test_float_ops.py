@@ -1,0 +1,90 @@
+"""Holds each float op to its body. It must take the calls that it is for, and decline any that it would get wrong."""
+
+import functools
+import math
+
+import pytest
+import torch
+from turbo_ops import float_cases
+from turbo_ops.float_cases import FloatDraw
+
+pytestmark = pytest.mark.usefixtures("kernel_library")
+
+OPS = torch.ops.jitquant_turbo
+COUNTS = {"attention": 300, "eager_attention": 200, "rotary": 60, "append": 40, "normalize": 120}
+
+
+@functools.cache
+def cases(name):
+    return [getattr(FloatDraw(f"{name} {seed}"), name)() for seed in range(COUNTS[name])]
+
+
+def assert_same(actual, expected, title=""):
+    torch.testing.assert_close(
+        actual, expected, rtol=1e-4, atol=3e-5, equal_nan=True, msg=lambda text: f"{title}: {text}"
+    )
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_an_op_gives_what_its_body_does(name):
+    for seed, arguments in enumerate(cases(name)):
+        assert_same(getattr(OPS, name)(*arguments), getattr(float_cases, name)(*arguments), f"seed {seed}")
+
+
+def spoilt(draw, argument):
+    """The argument with another shape, type or setting, or with a value that is not finite."""
+    if isinstance(argument, list):
+        return [size + draw.choice([0, 0, 0, 1, -1, 2**62]) for size in argument]
+    if type(argument) is int:
+        return draw.choice([-1, 0, argument + 1])
+    if not isinstance(argument, torch.Tensor) or not argument.numel():
+        return argument
+    if argument.is_floating_point() and draw.chance():
+        wild = draw.choice([math.nan, math.inf, -math.inf])
+        return (
+            argument.flatten()
+            .index_fill(0, torch.tensor(draw.randrange(argument.numel())), wild)
+            .view(argument.shape)
+        )
+    axis = draw.randrange(argument.dim())
+    longer = torch.cat([argument, argument], axis)
+    return draw.choice([argument.double(), argument[None], argument[0], longer, argument.narrow(axis, 0, 0)])
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_spoilt_call_is_declined_or_right(name):
+    declined = 0
+    for seed, arguments in enumerate(cases(name) * 2):
+        draw, arguments = FloatDraw(seed), list(arguments)
+        index = draw.randrange(len(arguments))
+        arguments[index] = spoilt(draw, arguments[index])
+        actual = getattr(OPS, name)(*arguments)
+        if actual is None or (isinstance(actual, tuple) and actual[0] is None):
+            declined += 1
+        else:
+            assert_same(actual, getattr(float_cases, name)(*arguments), f"seed {seed}")
+    assert declined > COUNTS[name] // 3
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_key_under_a_mask_counts_if_its_score_makes_up_for_that(queries):
+    query, key, value = torch.ones(1, 1, queries, 8), torch.zeros(1, 1, 80, 8), torch.randn(1, 1, 80, 8)
+    key[0, 0, -1] = 1300.0
+    mask = torch.where(torch.arange(80) < 3, 0.0, -1e4)[None]
+    y = OPS.attention(query, [], key, [], value, [], mask, False, 1.0, False)
+    assert_same(y, value[:, :, -1:].expand_as(y))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_query_that_sees_no_key_gives_zeros_or_is_left_to_the_body(queries):
+    query, key = torch.randn(1, 2, queries, 8), torch.randn(1, 2, 40, 8)
+    operands, hidden = (query, [], key, [], key, []), torch.ones(queries, 40, dtype=torch.bool)
+    assert torch.equal(OPS.attention(*operands, ~hidden, False, None, False), torch.zeros_like(query))
+    for fill in (-math.inf, -1e9, 0.0):
+        assert OPS.eager_attention(*operands, 1.0, None, None, hidden, fill, False) is None
+
+
+def test_a_layer_norm_keeps_a_spread_that_is_small_beside_the_mean():
+    x = 1e4 + torch.randn(5, 300) / 100
+    y, _ = OPS.normalize(x, None, [300], None, None, 1e-12, True, False)
+    assert_same(y, torch.layer_norm(x.double(), [300], eps=1e-12).float())

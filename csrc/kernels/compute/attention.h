@@ -142,7 +142,8 @@ JITQUANT_KERNEL bool attend_block(const Attention& task, int64_t first, float la
   }
   const float largest_product = static_cast<float>(features) * query.value() * largest_key;
   const float bound = largest_product * std::fabs(task.scale);
-  if (!(largest_product < 1e30F && bound < 1e30F && add_lanes(bias_total) < INFINITY)) {
+  const bool is_finite = largest_product < 1e30F && bound < 1e30F && add_lanes(bias_total) < INFINITY;
+  if (!is_finite) {
     return false;
   }
 

@@ -15,9 +15,12 @@ JITQUANT_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// The first `count` lanes of `x`, and `filler` in the others.
-JITQUANT_INLINE Floats first_lanes(Floats x, int count, float filler = 0) {
-  return count == kLanes ? x : (lane_numbers() < count ? x : splat(filler));
+// The first `count` lanes of `x`, and zeros in the others.
+JITQUANT_INLINE Floats first_lanes(Floats x, int count) {
+  if (count == kLanes) {
+    return x;
+  }
+  return lane_numbers() < count ? x : Floats{};
 }
 
 // The farthest lanes first, which goes on from how whole vectors are added.

@@ -115,6 +115,15 @@ class Tiled(nn.Module):
         return F.scaled_dot_product_attention(q, k, k)
 
 
+class Lengthened(nn.Module):
+    """It expands as grouped attention does, but its copies become more positions."""
+
+    def forward(self, q, k):
+        batch, heads, length, features = k.shape
+        k = k.unsqueeze(2).expand(batch, heads, 2, length, features).reshape(batch, 1, -1, features)
+        return F.scaled_dot_product_attention(q, k, k)
+
+
 class Interleaved(nn.Module):
     def forward(self, q, k):
         k = k.repeat_interleave(2, 1)
@@ -162,6 +171,7 @@ class UnevenHalves(nn.Module):
     ("block", "runs", "spares"),
     [
         (Tiled, "reshape", "scaled_dot_product_attention"),
+        (Lengthened, "reshape", "scaled_dot_product_attention"),
         (Interleaved, "attention", "repeat_interleave"),
         (WrittenBetween, "repeat_interleave", "scaled_dot_product_attention"),
         (UsedTwice, "transpose", "scaled_dot_product_attention"),

@@ -7,6 +7,7 @@ A view whose sizes nobody asks for can then be left to the kernel that reads it.
 """
 
 from collections.abc import Hashable
+from types import EllipsisType
 
 from ...analysis.aliasing import Aliases
 from ...analysis.sizes import stated_size
@@ -68,10 +69,10 @@ def _look_further_back(node: Node, aliases: Aliases) -> bool:
     return True
 
 
-def _whole_of(part: Value, axis: int) -> Found | None:
+def _whole_of(part: Value, axis: int | EllipsisType) -> Found | None:
     """The split that gave the part, if that was along another axis."""
     found = _SPLIT.first(part.node.inputs[0]) if part.made_by("prim::ListUnpack") else None
-    if found is None or axis is ... or part.node.inputs[0].users != [part.node]:
+    if found is None or not isinstance(axis, int) or part.node.inputs[0].users != [part.node]:
         return None
     return found if min(axis, found.const("axis")) >= 0 and axis != found.const("axis") else None
 

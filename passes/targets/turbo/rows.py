@@ -106,9 +106,10 @@ def _linear(match: Match) -> Value:
     def call(build: Builder, residual: Value | None = None) -> Value:
         return build.op(_LINEAR, *arguments, *calls.activation(*match.tail), is_gated, residual)
 
-    *_, before, last = match.node, match.node, *match.tail
-    if last.kind != "aten::add":
+    group = [match.node, *match.tail]
+    if group[-1].kind != "aten::add":
         return call(match.build)
+    before, last = group[-2:]
     residual = _other(last, before.output)
     if residual.made_by(_LINEAR, _EMBEDDING):
         return call(match.build, residual)

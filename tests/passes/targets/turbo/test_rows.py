@@ -90,7 +90,7 @@ def test_a_layer_and_its_tail_are_one_call_that_matches_the_reference_graph(name
         lambda m, x: m.a(x[:, :1]) + x,
         lambda m, x: torch.ops.aten.elu(m.a(x), 1.0, 2.0, 3.0),
         lambda m, x: m.a(x).clamp(min=torch.linspace(-1, 1, 100)),
-        lambda m, x: m.a(z := x * 2) + z.mul_(3),
+        lambda m, x: m.a(z := x * 2) + z[:1].mul_(3),
     ],
 )
 def test_what_is_near_a_tail_stays_right(body):

@@ -36,6 +36,13 @@ def test_a_result_of_format_1_explains_itself():
     assert "quantized::conv2d_relu" in str(jitquant.explain(result))
 
 
+def test_a_result_for_version_1_of_the_kernel_library_gives_what_it_gave():
+    result = jitquant.load(HERE / "turbo.1.pt")
+    assert "jitquant_turbo::convolution" in str(jitquant.explain(result))
+    expected = torch.tensor([[-0.3216, -0.3801, 0.0184], [-0.2715, -0.2426, 0.0023]])
+    torch.testing.assert_close(result(SAMPLES[0]), expected, rtol=0, atol=1e-4)
+
+
 def test_a_recipe_of_format_1_replays():
     result = jitquant.quantize(HERE / "float.pt", SAMPLES, config=HERE / "recipe.1.json", target="portable")
     assert_is_quantized(result)

@@ -5,7 +5,7 @@ TIDY ?= clang-tidy
 
 FLAGS = -std=c++17 -ffp-contract=off -Wall -Wextra -Werror -I.
 # With forced inlining, a sanitizing compiler would take minutes.
-QUICK = -Dalways_inline=noinline
+QUICK = -Dflatten=noinline -Dalways_inline=noinline
 SANITIZED = -Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all $(QUICK)
 EMULATED = -DJITQUANT_EMULATED -DSIMDE_NO_INLINE -Wno-psabi
 

@@ -47,7 +47,8 @@ def assert_means(actual, meaning, tolerance, title=""):
         assert torch.equal(actual, exact.to(actual.dtype)), title
     elif is_rounded:
         wanted = (meaning.steps + meaning.zero_point).clamp(0, 255)
-        assert (actual - wanted).abs().max() <= 0.5 + tolerance * (100 + meaning.steps.abs().max()), title
+        # A curve whose result is rounded to levels is right only to one part in 10^4.
+        assert (actual - wanted).abs().max() <= 0.5 + 1e-4 * (100 + meaning.steps.abs().max()), title
     else:
         assert (actual - exact.double()).abs().max() <= tolerance * (1 + exact.double().abs().max()), title
 

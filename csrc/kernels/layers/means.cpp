@@ -6,7 +6,7 @@ namespace turbo {
 
 ChannelSums::Share::~Share() {
   if (whole_ != nullptr) {
-    const std::lock_guard lock(whole_->mutex_);
+    const std::scoped_lock lock(whole_->mutex_);
     std::transform(sums_.begin(), sums_.end(), whole_->sums_.begin(), whole_->sums_.begin(), std::plus<>());
   }
 }

@@ -9,7 +9,8 @@ namespace {
 // Compilers turn a loop of this fixed length into a few vector instructions.
 constexpr int64_t kBlock = 16;
 
-void interleave_block(const uint8_t* __restrict first, const uint8_t* __restrict second, uint8_t* __restrict y) {
+void interleave_block(const uint8_t* __restrict first, const uint8_t* __restrict second,
+                      uint8_t* __restrict y) {
   for (int64_t index = 0; index < kBlock; ++index) {
     y[2 * index] = first[index];
     y[2 * index + 1] = second[index];

@@ -17,12 +17,14 @@ Sizes grouped_strides(const Sizes& sizes) {
 Tensor shuffle(const Tensor& x) {
   const Array given(x, kLevels, "x");
   const Sizes& sizes = given.sizes();
-  require(given.rank() == 5, "x must be [batch, groups, channels, height, width], but has the sizes ", sizes, ".");
+  require(given.rank() == 5, "x must be [batch, groups, channels, height, width], but has the sizes ", sizes,
+          ".");
   const Array dense = given.with_strides(grouped_strides(sizes));
   const Sizes swapped{sizes[0], sizes[2], sizes[1], sizes[3], sizes[4]};
   const Array y = Array::empty(swapped, kLevels, grouped_strides(swapped));
   if (y.count() > 0) {
-    shuffle_channels(dense.data<uint8_t>(), sizes[0] * sizes[3] * sizes[4], sizes[1], sizes[2], y.data<uint8_t>());
+    shuffle_channels(dense.data<uint8_t>(), sizes[0] * sizes[3] * sizes[4], sizes[1], sizes[2],
+                     y.data<uint8_t>());
   }
   return y.tensor();
 }

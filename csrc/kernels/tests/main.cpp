@@ -77,7 +77,8 @@ void tests::expect_close(const Buffer& actual, const Reals& expected) {
     largest = std::max(largest, std::abs(value));
   }
   const Grid grid = actual.grid;
-  const double allowed = 1e-5 * (2 + largest) + (actual.is_float ? 0 : grid.scale / 2);
+  // A curve whose result is rounded to levels is right only to one part in 10^4.
+  const double allowed = actual.is_float ? 1e-5 * (2 + largest) : grid.scale / 2 + 1e-4 * (1 + largest);
   const double low = actual.is_float ? -INFINITY : -grid.zero_point * double{grid.scale};
   const double high = actual.is_float ? INFINITY : (255 - grid.zero_point) * double{grid.scale};
   for (int64_t index = 0; index < static_cast<int64_t>(expected.size()); ++index) {

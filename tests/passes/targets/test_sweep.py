@@ -336,10 +336,7 @@ def test_linear_layers(target, quantized_dtypes, scheme):
 
 recurrent = pytest.mark.parametrize(
     ("target", "scheme"),
-    [
-        *((t, "dynamic") for t in TARGETS if t != "turbo"),
-        *((t, "float16") for t in TARGETS if t in ("x86", "server")),
-    ],
+    [*((t, "dynamic") for t in TARGETS), *((t, "float16") for t in TARGETS if t in ("x86", "server"))],
 )
 
 

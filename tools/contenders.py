@@ -181,6 +181,7 @@ CONTENDERS = {
     "openvino": Contender(_build_openvino, _load_openvino, "openvino"),
     "drop-in": Contender(partial(_with_qconfig, "jitquant"), _load_torch),
     **{name: Contender(partial(_with_target, name), _load_torch) for name in ("server", "portable")},
+    "turbo": Contender(partial(_with_target, "turbo"), _load_torch, "jitquant"),
     **{
         engine: Contender(partial(_with_target, engine), partial(_load_torch, engine=engine))
         for engine in ("x86", "fbgemm", "onednn", "qnnpack")

@@ -3,6 +3,13 @@
 
 #ifdef JITQUANT_EMULATED
 #include "tests/emulation.h"
-#else
+#elif defined(__clang__)
 #include <immintrin.h>
+#else
+// GCC 12 warns of the undefined vectors that its own AVX-512 intrinsics pass on.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif

@@ -5,7 +5,7 @@ A result needs that library at run time, so ``auto`` never picks this target.
 
 from functools import partial
 
-from ...backend.costs import Costs
+from ...backend.costs import Convolution, Costs
 from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...backend.turbo_library import LIBRARY
@@ -24,6 +24,16 @@ NAMESPACES = (calls.NAMESPACE,)
 
 _FAMILIES = (layers, pointwise, spatial, rows, blocks, recurrent)
 
+_PANEL = 16
+
+
+def _idle_lanes(conv: Convolution) -> float:
+    """What a convolution with very few outputs loses, as each pixel takes a whole panel of them."""
+    if conv.groups * conv.outputs >= _PANEL // 4:
+        return 0.0
+    return conv.pixels * (0.01 + _PANEL * conv.inputs * conv.taps / 100e3)
+
+
 _COSTS = Costs(
     multiply_adds_per_microsecond=100e3,
     dynamic_call=3.0,
@@ -31,6 +41,8 @@ _COSTS = Costs(
     conversion_call=2.0,
     conversions_per_microsecond=5e3,
     outputs_per_microsecond=5e3,
+    slow_path=_idle_lanes,
+    fewest_channels={"aten::upsample_bilinear2d": 8, "aten::upsample_nearest2d": 4, "aten::avg_pool2d": 4},
 )
 
 

@@ -30,7 +30,7 @@ def test_no_step_creates_a_quantized_tensor(tmp_path):
         reference = jitquant.quantize(model, data, debug=True, **TURBO)
         jitquant.compare(model, result, data)
         assert sqnr(reference(data[0]), result(data[0])) > 50
-    names = {event.key for event in profiler.key_averages()}
+    names = {event.name() for event in profiler.profiler.kineto_results.events()}
     assert "jitquant_turbo::convolution" in names
     assert not {name for name in names if "quantized" in name or name.startswith("aten::quantize_")}
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "compute/float_sums.h"
 #include "kernels.h"
 #include "simd/simd.h"
 
@@ -86,16 +87,16 @@ JITQUANT_KERNEL void transform_row(const float* x, const RowTransform& transform
 }
 
 inline float quantize_row(const float* x, int64_t features, uint8_t* levels) {
-  // Magnitudes are ordered as their bits are, with infinity and then NaN above all others.
-  const auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
-  Floats even{};
-  Floats odd{};
-  for (int64_t at = 0; at < features; at += 2 * kLanes) {
-    even = larger(even, magnitude(load<Floats>(x + at)));
-    odd = larger(odd, magnitude(load<Floats>(x + at + kLanes)));
+  Largest even;
+  Largest odd;
+  for (int64_t at = 0; at < features; at += int64_t{2} * kLanes) {
+    even.see(load<Floats>(x + at));
+    odd.see(load<Floats>(x + at + kLanes));
   }
+  even.see(splat(odd.value()));
   // Under this floor the gain would overflow.
-  const float top = reduce(larger(larger(even, odd), splat(1e-35F)), larger)[0];
+  even.see(splat(1e-35F));
+  const float top = even.value();
   const Floats gain = splat(127 / top);
   const Floats zero = splat(kRowZeroPoint);
   for (int64_t at = 0; at < features; at += 2 * kLanes) {

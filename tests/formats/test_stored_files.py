@@ -43,6 +43,11 @@ def test_a_result_for_version_1_of_the_kernel_library_gives_what_it_gave():
     torch.testing.assert_close(result(SAMPLES[0]), expected, rtol=0, atol=1e-4)
 
 
+def test_a_frozen_result_with_packs_of_layout_1_gives_what_its_source_gives():
+    source, frozen = (jitquant.load(HERE / name) for name in ("turbo.1.pt", "turbo.frozen.1.pt"))
+    assert torch.equal(frozen(SAMPLES[0]), source(SAMPLES[0]))
+
+
 def test_a_recipe_of_format_1_replays():
     result = jitquant.quantize(HERE / "float.pt", SAMPLES, config=HERE / "recipe.1.json", target="portable")
     assert_is_quantized(result)

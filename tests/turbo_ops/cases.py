@@ -158,6 +158,10 @@ class Draw(random.Random):
     def lookup(self):
         return self.levels(self.shape()), self.levels([256])
 
+    def shuffle_channels(self):
+        pixels = self.randint(1, 5), self.randint(1, 5)
+        return (self.levels([self.randint(0, 2), self.choice([1, 2, 2, 3]), self.choice(CHANNELS), *pixels]),)
+
     def cat(self):
         shape = self.shape() or [3]
         dim, parts = self.randrange(-len(shape), len(shape)), []

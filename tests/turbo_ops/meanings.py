@@ -101,6 +101,10 @@ def lookup(x, table):
     return table[x.long()]
 
 
+def shuffle_channels(x):
+    return x.transpose(1, 2)
+
+
 def cat(parts, scales, zero_points, dim, scale, zero_point):
     return quantize(torch.cat(list(map(dequantize, parts, scales, zero_points)), dim), scale, zero_point)
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("kernel_library")
 OPS = torch.ops.jitquant_turbo
 COUNTS = {"convolution": 400, "linear": 100, "dynamic_linear": 150, "add": 80, "resize": 100}
 COUNTS |= dict.fromkeys(["quantize", "dequantize", "activate", "multiply", "affine", "lookup", "cat"], 40)
-COUNTS |= dict.fromkeys(["max_pool", "avg_pool", "adaptive_avg_pool", "embedding"], 60)
+COUNTS |= dict.fromkeys(["max_pool", "avg_pool", "adaptive_avg_pool", "embedding", "shuffle_channels"], 60)
 EXACT = ["convolution", "linear", "quantize", "activate", "add", "multiply", "affine", "cat", "avg_pool"]
 PLAIN = ("none", 0.0, 0.0)
 

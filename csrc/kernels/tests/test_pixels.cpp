@@ -4,6 +4,7 @@
 
 #include "layers/pointwise.h"
 #include "layers/resampling.h"
+#include "layers/shuffle.h"
 #include "tests/trial.h"
 
 namespace turbo::tests {
@@ -80,6 +81,20 @@ void copies(Trial& trial) {
   for (int64_t index = 0; index < to.extent; ++index) {
     const uint8_t* element = &source[from.of(index, sizes) * width];
     expect(std::equal(element, element + width, &target[to.of(index, sizes) * width]), "a copy");
+  }
+}
+
+void shuffles(Trial& trial) {
+  const int64_t pixels = trial.between(0, 9);
+  const int64_t groups = trial.pick({1, 2, 2, 3});
+  const int64_t channels = trial.channels();
+  const int64_t width = groups * channels;
+  const std::vector<uint8_t> x = trial.bytes(pixels * width);
+  std::vector<uint8_t> y(x.size());
+  shuffle_channels(x.data(), pixels, groups, channels, y.data());
+  for (int64_t index = 0; index < pixels * width; ++index) {
+    const int64_t place = index % width;
+    expect(y[index] == x[index - place + place % groups * channels + place / groups], "the dealt level");
   }
 }
 
@@ -196,6 +211,7 @@ const Test kTests[] = {
     {"combinations", 1200, combinations},
     {"copies", 300, copies},
     {"lookups", 90, lookups},
+    {"shuffles", 90, shuffles},
     {"maxima", 360, maxima},
     {"averages", 450, averages},
     {"resizes", 300, resizes},

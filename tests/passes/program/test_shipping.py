@@ -17,16 +17,18 @@ from jitquant.passes.targets import registry
 IMAGES = (2, 32, 8, 8)
 
 
-def with_a_shared_weight():
+def with_a_shared_weight(outputs=8):
     source = "def forward(self, x):\n  return self.head(self.a(torch.relu(self.a(x))).flatten(1))"
-    return define(source, a=nn.Conv2d(32, 32, 3), head=nn.Linear(512, 16))
+    return define(source, a=nn.Conv2d(32, 32, 3), head=nn.Linear(512, outputs))
 
 
 @every_target
 def test_a_result_can_be_frozen_and_then_saved(target):
     inputs = samples(*IMAGES, count=2)
+    # A frozen turbo result holds whole panels of 16 outputs.
+    model = with_a_shared_weight(16 if target == "turbo" else 8)
     with using_engine(registry.find(target).engine):
-        result = jitquant.quantize(with_a_shared_weight(), inputs, target=target, cost_model=False)
+        result = jitquant.quantize(model, inputs, target=target, cost_model=False)
         for source in (result, reload(result)):
             frozen = torch.jit.freeze(source.eval())
             assert "prepack" not in str(frozen.graph)

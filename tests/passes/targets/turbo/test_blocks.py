@@ -37,6 +37,7 @@ SPELLINGS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")
 @pytest.mark.parametrize(("family", "attention", "how"), SPELLINGS)
 @torch.no_grad()
 def test_a_family_runs_on_the_kernels_at_any_shape(family, attention, how):

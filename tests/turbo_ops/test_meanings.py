@@ -202,3 +202,16 @@ def test_many_threads_may_call_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run_all, range(4))) == [run_all(0)] * 4
+
+
+def test_large_packs_outlive_those_that_shared_their_memory():
+    generator = torch.Generator().manual_seed(0)
+    kept = []
+    # Together they fill more than one slab, and the last has one of its own.
+    for index, outputs in enumerate([4000] * 10 + [9000]):
+        levels = torch.randint(-128, 128, (outputs, 1001), dtype=torch.int8, generator=generator)
+        pack = OPS.pack(levels, torch.ones(outputs), torch.zeros(outputs), 1)
+        if index % 3:
+            kept.append((levels, pack))
+    for levels, pack in kept:
+        assert torch.equal(OPS.unpack(pack)[0], levels)

@@ -4,10 +4,6 @@
 
 #include "layers/require.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 namespace turbo {
 
 namespace {
@@ -42,18 +38,6 @@ struct Layout {
     end = lines + shape.padded_outputs() / kPanel * shape.lines_per_panel() * kLine;
   }
 };
-
-// Weights are read from end to end, which is a third faster from huge pages. That is only advice.
-void clear(uint8_t* packed, int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = int64_t{2} << 20;
-  const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(packed) % kHugePage);
-  if (bytes - skipped >= kHugePage) {
-    madvise(packed + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
-  std::memset(packed, 0, bytes);
-}
 
 int64_t padded_index(const WeightShape& shape, int64_t output) {
   return output / shape.bank_size() * round_up(shape.bank_size(), kPanel) + output % shape.bank_size();
@@ -167,7 +151,7 @@ int64_t WeightShape::lines_per_panel() const {
 
 void pack(const WeightShape& shape, const PlainWeights<From>& plain, uint8_t* packed) {
   const Layout layout(shape);
-  clear(packed, layout.end);
+  std::memset(packed, 0, layout.end);
   auto* lines = reinterpret_cast<int8_t*>(packed + layout.lines);
   const Sizes all_offsets = filter_offsets(shape);
   const int64_t summed_taps = shape.summed_taps();
@@ -194,7 +178,7 @@ void pack(const WeightShape& shape, const PlainWeights<From>& plain, uint8_t* pa
 
 void pack(const WeightShape& shape, const PlainWeights4<From>& plain, uint8_t* packed) {
   const Layout layout(shape);
-  clear(packed, layout.end);
+  std::memset(packed, 0, layout.end);
   const int64_t groups = divide_up(shape.inputs, kGroup);
   for (int64_t output = 0; output < shape.outputs; ++output) {
     reinterpret_cast<float*>(packed + layout.scale)[output] = 1;

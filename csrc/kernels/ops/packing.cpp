@@ -1,5 +1,6 @@
 // The ops that pack weights when a model is loaded, and unpack them when it is saved.
 #include "ops/arguments.h"
+#include "ops/pack_memory.h"
 
 namespace turbo {
 
@@ -11,7 +12,7 @@ Array dense(const Tensor& tensor, ScalarType dtype, const Sizes& sizes, const ch
 
 template <class Plain>
 Tensor packed_from(const WeightShape& shape, const Plain& plain) {
-  const Array packed = Array::empty({shape.packed_bytes()}, kLevels);
+  const Array packed = empty_pack(shape.packed_bytes());
   pack(shape, plain, packed.data<uint8_t>());
   return packed.tensor();
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #ifndef TORCH_TARGET_VERSION
-#define TORCH_TARGET_VERSION 0x020A000000000000
+#define TORCH_TARGET_VERSION 0x020B000000000000
 #endif
 
 #include <torch/csrc/stable/library.h>

@@ -19,7 +19,7 @@ from .join_linears import join_linears
 from .layouts import keep_channels_innermost
 
 # The first version with the stable ABI that the library registers its ops through.
-OLDEST_TORCH = (2, 10)
+OLDEST_TORCH = (2, 11)
 NAMESPACES = (calls.NAMESPACE,)
 
 _FAMILIES = (layers, pointwise, spatial, rows, blocks, recurrent)

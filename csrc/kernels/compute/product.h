@@ -27,6 +27,16 @@ struct StripWork {
   int64_t target_shift;
 };
 
+// Rows of floats are too far apart for a CPU to foresee, so a tile fetches its rows' part of the next strip.
+template <int kRows, int kVectors>
+JITQUANT_INLINE void fetch_next_floats(const void* floats, const int64_t* targets, int64_t shift) {
+  constexpr int kBytes = kVectors * kVectorBytes;
+  for_each_in_tile<kRows, divide_up(kBytes, kLine)>([&](int row, int line) {
+    fetch(reinterpret_cast<uintptr_t>(floats) + (targets[row] + shift) * sizeof(float) + kBytes +
+          line * kLine);
+  });
+}
+
 // Runs `tiles` tiles of one size. They are finished at once, unless there is a place to be `parked`.
 template <class Sums, int kRows, int kVectors>
 JITQUANT_KERNEL void run_tiles(StripWork<kVectors>& work, const Span span, int first_row, int tiles,
@@ -34,6 +44,13 @@ JITQUANT_KERNEL void run_tiles(StripWork<kVectors>& work, const Span span, int f
   Strip<kVectors> strip = work.strip;
   for (const int end = first_row + tiles * kRows; first_row < end; first_row += kRows) {
     Floats values[kRows][kVectors];
+    if (work.finish->result_is_float) {
+      fetch_next_floats<kRows, kVectors>(work.finish->result, span.targets + first_row, work.target_shift);
+      if (work.finish->residual_is_float) {
+        fetch_next_floats<kRows, kVectors>(work.finish->residual, span.targets + first_row,
+                                           work.target_shift);
+      }
+    }
     Sums::value(strip, span, first_row, values);
     if (span.steps != nullptr) {
       for_each_in_tile<kRows, kVectors>(

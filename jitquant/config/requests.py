@@ -11,6 +11,7 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import channel_axes, table
+from ..passes.planning.passes import target_of
 from ..passes.quant.formats import FITTED_INT4
 from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
 from . import Rule
@@ -87,10 +88,23 @@ def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
         return Request(Scheme.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
     if rule.use == "static":
         return replace(automatic, scheme=Scheme.STATIC, origin=Origin.RULE, reason="")
-    per_row = rule.use == "dynamic-per-row"
-    scheme = Scheme.DYNAMIC if per_row else Scheme(rule.use)
-    narrow = FITTED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None
-    return Request(scheme, per_row=per_row, weight_format=narrow, origin=Origin.RULE)
+    per_row, is_linear = rule.use in ("dynamic-per-row", "dynamic-rotated"), channel_axes.is_linear(node)
+    return Request(
+        Scheme.DYNAMIC if per_row else Scheme(rule.use),
+        per_row=per_row,
+        weight_format=FITTED_INT4 if rule.bits == 4 and is_linear else None,
+        origin=Origin.RULE,
+        rotated=rule.use == "dynamic-rotated" and is_linear,
+    )
+
+
+def scheme_name(scheme: Scheme, per_row: bool, rotated: bool) -> str | None:
+    """What a rule uses to ask for this."""
+    if scheme is Scheme.FLOAT:
+        return None
+    if not per_row:
+        return str(scheme)
+    return "dynamic-rotated" if rotated else "dynamic-per-row"
 
 
 def rules_for(program: Program) -> list[Rule]:
@@ -100,6 +114,8 @@ def rules_for(program: Program) -> list[Rule]:
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request and entry and entry.weights and not request.literal and not entry.refusal(node):
             scheme = request.scheme if request.scheme in (*entry.schemes, Scheme.FLOAT) else entry.schemes[0]
-            use = "dynamic-per-row" if request.per_row else str(scheme)
-            rules.append(Rule(None if scheme is Scheme.FLOAT else use, name=node.name, bits=request.bits))
+            # A kernel that takes rows rotates them unasked.
+            rotated = request.rotated and not target_of(program).takes_rows(entry.name, scheme)
+            use = scheme_name(scheme, request.per_row, rotated)
+            rules.append(Rule(use, name=node.name, bits=request.bits))
     return rules

@@ -34,6 +34,7 @@ _BY_SCHEME = {
     "static": _STATIC,
     "dynamic": per_channel_dynamic_qconfig,
     "dynamic-per-row": per_channel_dynamic_qconfig,
+    "dynamic-rotated": per_channel_dynamic_qconfig,
     "float16": float16_dynamic_qconfig,
 }
 

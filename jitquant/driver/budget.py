@@ -99,7 +99,7 @@ def _ladders(program: Program, samples: Sequence[Call], judge: "_Judge") -> dict
             return {name: [requests[name], widened[name]] for name in ranked}
         requests.update({name: replace(each, origin=Origin.AUTOMATIC) for name, each in widened.items()})
         judge.verdicts.clear()
-    return {name: ladder(nodes[name], requests[name]) for name in rank_layers(program, samples)}
+    return {name: ladder(nodes[name], requests[name], program) for name in rank_layers(program, samples)}
 
 
 def _refine(
@@ -165,7 +165,7 @@ class _Judge:
         self.shortfall = ""
 
     def holds(self, raised: dict[str, Request]) -> bool:
-        key = frozenset((name, r.scheme, r.per_row, r.weight_format) for name, r in raised.items())
+        key = frozenset((name, r.scheme, r.per_row, r.rotated, r.weight_format) for name, r in raised.items())
         if key not in self.verdicts:
             trial = self.program.copy()
             trial.requests.update(raised)

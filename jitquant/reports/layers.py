@@ -16,6 +16,7 @@ from torch.jit import ScriptModule
 from .. import api
 from ..config import Rule
 from ..config.forms import StockRule
+from ..config.requests import scheme_name
 from ..driver import safety_net
 from ..passes import Program, pipelines
 from ..passes.measure.noise import Noise
@@ -103,10 +104,10 @@ def _pinning(plan: Plan) -> list[Rule]:
         # A layer that was merged into another shares its scheme.
         decision = plan.decisions.get(own.merged_into or name, own)
         if decision.weight_bytes:
-            use = "dynamic-per-row" if decision.per_row else str(decision.scheme)
+            use = scheme_name(decision.scheme, decision.per_row, decision.rotated)
             is_narrow = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4
             bits = 4 if is_narrow or decision.weight_format == FITTED_INT4 else 8
-            rules.append(StockRule(None if decision.scheme is Scheme.FLOAT else use, name=name, bits=bits))
+            rules.append(StockRule(use, name=name, bits=bits))
     return rules
 
 

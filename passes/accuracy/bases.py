@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..analysis.disjoint_sets import DisjointSets
 from ..backend.rows import rounded_by_magnitude
 from ..ir import Node
 from ..ir.data import identity
@@ -36,13 +37,8 @@ _TINY = 1e-30
 
 def smooth_rotated_inputs(program: Program) -> bool:
     """Move the outliers of a rotated layer's input into its weight, if its measured error falls."""
-    sharers: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in program.walk():
-        request = program.requests.get(node.name)
-        if request and request.rotated and request.scheme in (Scheme.DYNAMIC, Scheme.WEIGHT_ONLY):
-            sharers[identity(node.const("weight"))].append(node)
     changed = False
-    for nodes in sharers.values():
+    for nodes in _with_one_basis(program):
         if trial := Trial.of(nodes, program):
             basis, _ = trial.best_basis()
             names = [node.name for node in nodes]
@@ -53,9 +49,28 @@ def smooth_rotated_inputs(program: Program) -> bool:
     return changed
 
 
+def _with_one_basis(program: Program) -> list[list[Node]]:
+    """The rotated ops, grouped by their weight, and by their input where that is rotated ahead of them."""
+    in_kernel = program.target is not None and program.target.takes_rows("linear", Scheme.DYNAMIC)
+    sets, rotated = DisjointSets(), list[Node]()
+    for node in program.walk():
+        request = program.requests.get(node.name)
+        if not (request and request.rotated and request.scheme in (Scheme.DYNAMIC, Scheme.WEIGHT_ONLY)):
+            continue
+        for weight in table.describe(node).matrices(node):
+            rotated.append(node)
+            sets.merge([node, identity(weight)])
+            if not in_kernel:
+                sets.merge([node, (node.inputs[0], weight.shape[1])])
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in rotated:
+        groups[sets.find(node)].append(node)
+    return list(groups.values())
+
+
 @dataclass(frozen=True)
 class Trial:
-    """What it takes to measure the rounding of one weight, which several layers and a table may share.
+    """What it takes to measure the rounding of the weights of ops that share a basis, stacked as one.
 
     ``power`` and ``mean`` are those of each input feature. The mean is 0 unless the bias will be corrected.
     """
@@ -79,8 +94,9 @@ class Trial:
         profiles = [evidence.profiles[operand_key(node.name, 0)] for node in seen]
         format = format or program.requests[seen[0].name].weight_format or INT8
         is_corrected = format.fitted and len(nodes) == 1 and "correct_bias" not in program.options.skipped
+        weights = {identity(node.const("weight")): node.const("weight").detach().float() for node in seen}
         return cls(
-            seen[0].const("weight").detach().float(),
+            torch.cat(list(weights.values())),
             format,
             torch.cat([evidence.rows[node.name] for node in seen]),
             torch.stack([profile.power for profile in profiles]).mean(0),

@@ -37,9 +37,9 @@ class Rows:
     span: Value
 
     @classmethod
-    def of(cls, build: Builder, x: Value) -> "Rows":
+    def of(cls, build: Builder, x: Value, is_rotated: bool = False) -> "Rows":
         """The rows of ``x`` with their ranges. Each includes zero, which keeps the arithmetic well scaled."""
-        is_centred, x = _is_centred(x), build.op("aten::detach", x)
+        is_centred, x = is_rotated or _is_centred(x), build.op("aten::detach", x)
         high = build.op("aten::amax", build.op("aten::abs", x) if is_centred else x, [-1], True)
         high = build.op("aten::clamp_min", high, _LEAST_SPAN)
         if is_centred:
@@ -98,19 +98,23 @@ def _needs_ranges(x: Tensor, least_norm: float) -> bool:
     return not (norm > least_norm and norm < 1e18)
 
 
-def round_trip(build: Builder, x: Value) -> Value:
-    """What the reference graph feeds to the float op."""
-    rows = Rows.of(build, x)
+def round_trip(build: Builder, x: Value, basis: Basis | None) -> Value:
+    """What the reference graph feeds to the float op. With a basis, the rows stay in it."""
+    rows = Rows.of(build, x) if basis is None else Rows.of(build, rotated(build, x, basis), is_rotated=True)
     y = build.inline(_rounded, rows.normalized(build), rows.span, rows.qparams.scale, rows.qparams.zero_point)
     return y if rows.low is None else build.op("aten::add.Tensor", y, rows.low)
 
 
 def symmetric_round_trip(build: Builder, x: Value, basis: Basis | None) -> Value:
-    """What the reference graph feeds to the float op where a kernel takes rows: they stay in the basis."""
-    x = build.op("aten::detach", x)
-    if basis is not None:
-        x = build.inline(rotate, build.op("aten::mul.Tensor", x, basis.factors), *basis.blocks)
+    """``round_trip`` for a kernel that takes rows, without quantized dtypes."""
+    x = build.op("aten::detach", x) if basis is None else rotated(build, x, basis)
     return build.inline(rounded_by_magnitude, x, _LEAST_SPAN)
+
+
+def rotated(build: Builder, x: Value, basis: Basis) -> Value:
+    """The rows of ``x`` in another basis, by torch's float ops."""
+    flipped = build.op("aten::mul.Tensor", build.op("aten::detach", x), basis.factors)
+    return build.inline(rotate, flipped, *basis.blocks)
 
 
 def rounded_by_magnitude(x: Tensor, least: float) -> Tensor:

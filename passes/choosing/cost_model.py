@@ -13,16 +13,20 @@ from ..backend.costs import Convolution
 from ..backend.target import Target
 from ..ir import Node
 from ..ops import channel_axes, geometry, kinds, table, work
+from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
 from ..quant.evidence import Run
 from ..quant.request import Request, Scheme
+from ..quant.rotation import BLOCK
 
 # What one core gets through in a microsecond.
 _FLOAT_MACS = 35e3
 _WEIGHT_BYTES = 12e3
 _FLOAT_OUTPUTS = 1.2e3
+_FLOAT_PRODUCTS = 4e3
 
+_ROTATION_CALL = 15.0
 _FLOAT_LANES = 8
 _ASSUMED_ROWS = 32
 # A kernel's work for each pixel outweighs two conversion calls from about here.
@@ -42,9 +46,23 @@ def apply_cost_model(program: Program) -> bool:
         times = [_times(node, request, program, target) for node, request in requests.items()]
         in_float, in_int8 = map(sum, zip(*times, strict=True))
         if margin * (in_int8 + conversions) > in_float and all(r.is_automatic for r in requests.values()):
-            program.requests.update({node.name: _cheaper(node, program, target) for node in region})
+            program.requests.update({node.name: _cheaper(node, program) for node in region})
             changed = True
     return changed
+
+
+def time_under(layer: Node, request: Request, program: Program) -> float:
+    """The time of one call of a convolution or a linear layer, or 0 for an op that is not priced."""
+    if not _is_layer(layer):
+        return 0.0
+    in_float, quantized = _times(layer, request, program, target_of(program))
+    return in_float if request.scheme is Scheme.FLOAT else quantized
+
+
+def is_worthwhile(layer: Node, request: Request, program: Program) -> bool:
+    """Whether a layer would beat float under a request that needs no conversions around it."""
+    in_float = time_under(layer, Request(Scheme.FLOAT), program)
+    return program.options.cost_margin * time_under(layer, request, program) < in_float
 
 
 def _avoid_slow_kernels(program: Program, target: Target) -> bool:
@@ -88,13 +106,12 @@ def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target)
     return program.options.cost_margin * in_int8 > in_float + conversions + target.call_time
 
 
-def _cheaper(node: Node, program: Program, target: Target) -> Request:
+def _cheaper(node: Node, program: Program) -> Request:
     """The request for a layer too small to be static: dynamic, which needs no conversions, or float."""
     request = program.requests[node.name]
     if channel_axes.is_dynamic_linear(node):
         dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="that is faster at its size")
-        in_float, in_int8 = _times(node, dynamic, program, target)
-        if program.options.cost_margin * in_int8 < in_float:
+        if is_worthwhile(node, dynamic, program):
             return dynamic
     return replace(request, scheme=Scheme.FLOAT, reason=_TOO_SMALL)
 
@@ -127,18 +144,22 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
 
 
 def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
-    """A layer's time in float, and in 8 bits."""
+    """A layer's time in float, and as the request would have it."""
     entry, run, costs = table.lookup(node), program.evidence.runs.get(node.name), target.costs
     assert entry is not None and entry.float_call is not None
     weight = node.const("weight")
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
     outputs = run.elements if run and geometry.spatial_axes(node) else 0
     in_float = entry.float_call + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
+    if request.scheme is Scheme.FLOAT16:
+        return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
     if request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
         in_int8 += macs / len(weight) / costs.conversions_per_microsecond
+        if request.rotated and not target.takes_rows(entry.name, request.scheme):
+            in_int8 += _ROTATION_CALL + macs / len(weight) * (BLOCK / _FLOAT_MACS + 1 / _FLOAT_PRODUCTS)
     else:
         in_int8 += target.call_time
     if run and node.kind in kinds.CONVOLUTIONS:

@@ -3,12 +3,16 @@
 They come after the passes that choose schemes, and no pass changes them again.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..ir import Node
 from ..ops import channel_axes
+from ..planning.passes import target_of
+from ..program import Program
 from ..quant.plan import MERGED_INTO
 from ..quant.request import Origin, Request, Scheme
+from .cost_model import is_worthwhile
 
 
 def widen(present: Request) -> Request:
@@ -16,19 +20,30 @@ def widen(present: Request) -> Request:
     return replace(present, weight_format=None, origin=Origin.COMPILER, reason="the accuracy budget needs it")
 
 
-def ladder(layer: Node, present: Request) -> list[Request]:
-    """A layer's present request, then those of ever higher precision, for the accuracy budget to climb."""
+def ladder(layer: Node, present: Request, program: Program) -> list[Request]:
+    """A layer's present request, then those of ever higher precision, for the accuracy budget to climb.
+
+    ``cost_model.time_under`` prices each.
+    """
     raised = widen(present)
     rungs = [present]
     if present.bits < 8:
         rungs.append(raised)
     if channel_axes.is_dynamic_linear(layer):
-        if not present.per_row:
-            rungs.append(replace(raised, scheme=Scheme.DYNAMIC, per_row=True))
-        # The kernels that rotate have no float16 twin.
-        if not present.rotated:
-            rungs.append(replace(raised, scheme=Scheme.FLOAT16, per_row=False))
-    return [*rungs, replace(raised, scheme=Scheme.FLOAT, per_row=False)]
+        rungs += _linear_rungs(layer, raised, program)
+    return [*rungs, replace(raised, scheme=Scheme.FLOAT, per_row=False, rotated=False)]
+
+
+def _linear_rungs(layer: Node, raised: Request, program: Program) -> Iterator[Request]:
+    per_row = replace(raised, scheme=Scheme.DYNAMIC, per_row=True)
+    if not raised.per_row:
+        yield per_row
+    rotated = replace(per_row, rotated=True)
+    may_rotate = not raised.rotated and "rotate_rows" not in program.options.skipped
+    if may_rotate and is_worthwhile(layer, rotated, program):
+        yield rotated
+    if ("linear", Scheme.FLOAT16) in target_of(program).kernels:
+        yield replace(raised, scheme=Scheme.FLOAT16, per_row=False, rotated=False)
 
 
 def merged_into(layer: Node) -> Request:

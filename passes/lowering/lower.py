@@ -31,6 +31,7 @@ from ..quant.plan import Decision
 from ..quant.qparams import QParams
 from ..quant.request import Request, Scheme
 from ..simplify.dead_code import remove_dead_code
+from .rotations import Rotations
 
 
 def emit_kernels(program: Program) -> bool:
@@ -73,7 +74,8 @@ class _Lowering:
         self.program = program
         self.nodes = program.named_nodes()
         self.packer, self.batches = Packer(), Batches()
-        facts = TensorFacts(Aliases(program), program.walk())
+        aliases = Aliases(program)
+        facts, self.rotations = TensorFacts(aliases, program.walk()), Rotations(aliases)
         firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
@@ -109,6 +111,8 @@ class _Lowering:
             output=sites[decision.output].qparams if decision.output else None,
         )
         kernel = target_of(program).kernels[entry.name, decision.scheme]
+        if decision.rotated and not kernel.takes_rows:
+            match = self.rotations.applied(match)
         emitted = kernel.emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
         decision.kernel = _main_kernel(before, anchor, kernel.label)

@@ -96,10 +96,11 @@ class _Writer:
             request, before = self.program.requests[head.name], head.prev
             target, weight = self.program.target, next(iter(self.program.weights.get(head.name, ())), None)
             basis = weight.basis if isinstance(weight, RotatedWeight) else None
-            if basis or (target and target.takes_rows(_entry(head).name, decision.scheme)):
+            in_float = target is not None and target.simulates_in_float
+            if (basis and in_float) or (target and target.takes_rows(_entry(head).name, decision.scheme)):
                 operand = rows.symmetric_round_trip(build, operand, basis)
             elif request.per_row:
-                operand = rows.round_trip(build, operand)
+                operand = rows.round_trip(build, operand, basis)
             else:
                 operand = build.inline(_round_dynamically, operand, request.reduce_range)
             # A kernel does this rounding itself, and finds its input here.

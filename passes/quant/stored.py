@@ -31,6 +31,8 @@ def write_request(request: Request, path_of: Callable[[ScriptModule], str]) -> R
     }
     if request.weight_format is not None and request.weight_format != weight_only_format(request.bits):
         row["weight_format"] = _write_format(request.weight_format)
+    if request.rotated:
+        row["rotated"] = True
     return row
 
 
@@ -45,6 +47,7 @@ def read_request(row: Row, observer_at: Callable[[str], Any]) -> Request:
         weight_format=_read_format(row.get("weight_format")) or weight_only_format(row.get("bits", 8)),
         origin=_read_origin(row),
         reason=row.get("reason", ""),
+        rotated=row.get("rotated", False),
     )
 
 

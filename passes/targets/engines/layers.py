@@ -141,7 +141,7 @@ def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
     packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to=owner)
 
     def many_rows(match: Match) -> Value:
-        rows = Rows.of(match.build, x)
+        rows = Rows.of(match.build, x, match.request.rotated)
         unit = rows.normalized(match.build)
         products = _on_any_rank(match, engines, unit, "quantized::linear_dynamic", packed)
         return rows.restore(match, scaled(match.build, products, scales))

@@ -50,8 +50,8 @@ def merging_key(node: Node, program: Program, aliases: Aliases) -> Hashable | No
     request = program.requests.get(node.name)
     if request is None or not _can_merge(node, request) or aliases.is_written(node.inputs[0]):
         return None
-    settings = request.scheme, request.per_row, request.weight_format, node.const("weight").dtype
-    return node.inputs[0], node.block, settings
+    settings = request.scheme, request.per_row, request.rotated, request.weight_format
+    return node.inputs[0], node.block, node.const("weight").dtype, settings
 
 
 def _can_merge(node: Node, request: Request) -> bool:

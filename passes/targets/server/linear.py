@@ -71,7 +71,7 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
 
 
 def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
-    rows = Rows.of(match.build, match.node.inputs[0])
+    rows = Rows.of(match.build, match.node.inputs[0], match.request.rotated)
     rounded = levels.truncate(match.build, _levels_and_a_half(match, rows))
     return rows.restore(match, _products(onednn, holder, match, rounded, rows.qparams))
 

@@ -108,7 +108,8 @@ def test_only_layers_of_one_format_are_merged():
 def test_a_budget_first_raises_a_narrow_layer_to_eight_bits():
     program = passes.flatten(torch.jit.script(mlp()))
     layer = next(node for node in program.walk() if node.kind == "aten::linear")
-    ladder = settled.ladder(layer, Request(Scheme.DYNAMIC, per_row=True, weight_format=FOUR_BITS))
+    program.target = extend.find_target("reference")
+    ladder = settled.ladder(layer, Request(Scheme.DYNAMIC, per_row=True, weight_format=FOUR_BITS), program)
     assert [str(rung.format_under(rung.scheme)) for rung in ladder] == [
         "4-bit weights in groups of 16",
         "8-bit weights",

@@ -1,0 +1,40 @@
+"""Rotates a layer's input by a float product, for the kernels that cannot do so themselves.
+
+    %y = kernel(%x, W)          %1 = (%x * factors).unflatten(-1, [-1, 64]) @ H
+                                %y = kernel(%1.flatten(-2), rotated W)
+
+The kernel then sees an ordinary layer with a range for each row.
+"""
+
+from dataclasses import replace
+
+from ..analysis.aliasing import Aliases
+from ..backend import refusals, rows
+from ..backend.match import Match
+from ..ir import Value
+from ..ops.inference import Features
+from ..quant.rotation import Basis, RotatedWeight
+
+
+class Rotations:
+    """Layers that share an input and a basis share one rotation."""
+
+    def __init__(self, aliases: Aliases) -> None:
+        self._aliases = aliases
+        self._done: dict[tuple[Value, Basis], Value] = {}
+
+    def applied(self, match: Match) -> Match:
+        """The match of a rotated layer, once its input has been rotated to meet its weight."""
+        build, layer, weight = match.build, match.node, match.weight(RotatedWeight)
+        x, width = layer.inputs[0], weight.shape[1]
+        rotated = self._done.get((x, weight.basis))
+        if rotated is None or rotated.node.block not in layer.block.scopes():
+            # The product with the factors would promote integers, and broadcast a single feature.
+            refusals.require_float32(build, x)
+            if match.features != Features(width):
+                build.inline(refusals.check_features, x, -1, width)
+            rotated = rows.rotated(build, x, weight.basis)
+            if not self._aliases.is_written(x):
+                self._done[x, weight.basis] = rotated
+        layer.set_input(0, rotated)
+        return replace(match, weights=[weight.rounded], features=Features(width))

@@ -27,7 +27,9 @@ def check_requests(program: Program, target: Target) -> None:
             continue
         if entry.name == "linear" and request.weight_format == FITTED_INT4 and target.lowers:
             check_linear_bits(target, request.bits, f"The rule for {node.name}")
-        if request.scheme in entry.schemes or (request.scheme is Scheme.STATIC and entry.weights):
+        if request.scheme in entry.schemes_for(request) or (
+            request.scheme is Scheme.STATIC and entry.weights
+        ):
             try:
                 for notice in _adaptations(node, entry, request, target):
                     notices[notice].append(node.name)

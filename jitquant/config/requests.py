@@ -11,13 +11,14 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import channel_axes, table
+from ..passes.ops.traits import Trait
 from ..passes.planning.passes import target_of
 from ..passes.quant.formats import FITTED_INT4
 from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
 from . import Rule
 from .forms import StockRule
 from .qconfigs import to_request
-from .rules import Catalog, is_qconfig
+from .rules import PER_ROW_SCHEMES, Catalog, is_qconfig
 
 _FLOAT = Request(Scheme.FLOAT, origin=Origin.RULE, reason="the configuration leaves it in float")
 
@@ -88,22 +89,26 @@ def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
         return Request(Scheme.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
     if rule.use == "static":
         return replace(automatic, scheme=Scheme.STATIC, origin=Origin.RULE, reason="")
-    per_row, is_linear = rule.use in ("dynamic-per-row", "dynamic-rotated"), channel_axes.is_linear(node)
+    per_row = rule.use in PER_ROW_SCHEMES
     return Request(
         Scheme.DYNAMIC if per_row else Scheme(rule.use),
         per_row=per_row,
-        weight_format=FITTED_INT4 if rule.bits == 4 and is_linear else None,
+        weight_format=FITTED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None,
         origin=Origin.RULE,
-        rotated=rule.use == "dynamic-rotated" and is_linear,
+        # A convolution on one pixel will become a linear layer.
+        rotated=rule.use == "dynamic-rotated" and channel_axes.is_plain_layer(node),
+        spares_convolutions=per_row and rule.use != "dynamic-per-sample",
     )
 
 
-def scheme_name(scheme: Scheme, per_row: bool, rotated: bool) -> str | None:
-    """What a rule uses to ask for this."""
+def scheme_name(scheme: Scheme, per_row: bool, rotated: bool, per_sample: bool) -> str | None:
+    """What a rule uses to ask for this. ``per_sample`` is for a convolution."""
     if scheme is Scheme.FLOAT:
         return None
     if not per_row:
         return str(scheme)
+    if per_sample:
+        return "dynamic-per-sample"
     return "dynamic-rotated" if rotated else "dynamic-per-row"
 
 
@@ -113,9 +118,11 @@ def rules_for(program: Program) -> list[Rule]:
     for node in program.walk():
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request and entry and entry.weights and not request.literal and not entry.refusal(node):
-            scheme = request.scheme if request.scheme in (*entry.schemes, Scheme.FLOAT) else entry.schemes[0]
+            falls_back = request.scheme is Scheme.STATIC and Scheme.STATIC not in entry.schemes
+            scheme = entry.schemes[0] if falls_back else request.scheme
             # A kernel that takes rows rotates them unasked.
             rotated = request.rotated and not target_of(program).takes_rows(entry.name, scheme)
-            use = scheme_name(scheme, request.per_row, rotated)
+            per_sample = request.per_sample and entry.has(Trait.RANGES_SAMPLES)
+            use = scheme_name(scheme, request.per_row, rotated, per_sample)
             rules.append(Rule(use, name=node.name, bits=request.bits))
     return rules

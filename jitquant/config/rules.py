@@ -14,9 +14,10 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.ops import kinds, table
 
-SCHEME_NAMES = ("auto", "static", "dynamic", "dynamic-per-row", "dynamic-rotated", "float16", "weight-only")
+PER_ROW_SCHEMES = ("dynamic-per-row", "dynamic-rotated", "dynamic-per-sample")
+SCHEME_NAMES = ("auto", "static", "dynamic", *PER_ROW_SCHEMES, "float16", "weight-only")
 SELECTORS = ("path", "regex", "module_type", "op", "method", "name")
-_NARROW_SCHEMES = ("dynamic", "dynamic-per-row", "dynamic-rotated", "weight-only")
+_NARROW_SCHEMES = ("dynamic", *PER_ROW_SCHEMES, "weight-only")
 
 # Spellings that are gone by the time rules are applied.
 _CANONICAL_OPS = {"iadd": "add", "imul": "mul", "relu6": "hardtanh", "concat": "cat", "concatenate": "cat"}
@@ -28,7 +29,7 @@ class Rule:
 
     Args:
         use: None for float, a qconfig, or one of "auto", "static", "dynamic", "dynamic-per-row",
-            "dynamic-rotated", "float16" and "weight-only".
+            "dynamic-rotated", "dynamic-per-sample", "float16" and "weight-only".
         path: A module's dotted path, or a glob. It covers the modules inside too, as do the next two.
         regex: A pattern for a module's whole path.
         module_type: A module's exact class, or the name of one.

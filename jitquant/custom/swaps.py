@@ -35,6 +35,7 @@ _BY_SCHEME = {
     "dynamic": per_channel_dynamic_qconfig,
     "dynamic-per-row": per_channel_dynamic_qconfig,
     "dynamic-rotated": per_channel_dynamic_qconfig,
+    "dynamic-per-sample": per_channel_dynamic_qconfig,
     "float16": float16_dynamic_qconfig,
 }
 

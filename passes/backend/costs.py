@@ -48,7 +48,8 @@ class Convolution:
 @dataclass(frozen=True)
 class Costs:
     """``slow_path`` is what a convolution takes beyond its arithmetic. An op of a kind in
-    ``fewest_channels`` is slower than float on an image with fewer channels."""
+    ``fewest_channels`` is slower than float on an image with fewer channels. ``sample_ranges`` is the
+    fixed time of finding a convolution's ranges, for each sample in a kernel that ``takes_one_sample``."""
 
     multiply_adds_per_microsecond: float = 80e3
     dynamic_call: float = 20.0
@@ -58,7 +59,18 @@ class Costs:
     conversion_call: float = 10.0
     conversions_per_microsecond: float = 1.8e3
     outputs_per_microsecond: float = 2.2e3
+    sample_ranges: float = 60.0
+    takes_one_sample: bool = False
 
     def to_convert(self, elements: int) -> float:
         """The time to quantize or dequantize a tensor."""
         return self.conversion_call + elements / self.conversions_per_microsecond
+
+    def to_range_samples(self, run: Run) -> float:
+        """The time to find the range of each of a convolution's samples, round them, and scale the result."""
+        inputs = math.prod(run.input_shape)
+        if self.takes_one_sample:
+            return (
+                self.sample_ranges * math.prod(run.shape[:1]) + 2 * inputs / self.conversions_per_microsecond
+            )
+        return self.sample_ranges + (inputs + run.elements / 2) / self.conversions_per_microsecond

@@ -22,6 +22,6 @@ def _most_for(entry: Op, observer: ScriptModule | None) -> Request:
         return Request(Scheme.WEIGHT_ONLY)
     if observer is not None:
         return Request(Scheme.STATIC, observer)
-    if Scheme.DYNAMIC in entry.schemes:
-        return Request(Scheme.DYNAMIC)
+    if Scheme.DYNAMIC in entry.schemes_for(dynamic := Request(Scheme.DYNAMIC)):
+        return dynamic
     return Request(Scheme.FLOAT, reason="it needs calibration data")

@@ -13,6 +13,7 @@ from ..backend.costs import Convolution
 from ..backend.target import Target
 from ..ir import Node
 from ..ops import channel_axes, geometry, kinds, table, work
+from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
@@ -29,6 +30,7 @@ _FLOAT_PRODUCTS = 4e3
 _ROTATION_CALL = 15.0
 _FLOAT_LANES = 8
 _ASSUMED_ROWS = 32
+_ASSUMED_OUTPUTS = 2**17
 # A kernel's work for each pixel outweighs two conversion calls from about here.
 _MANY_PIXELS = 1000
 
@@ -148,13 +150,20 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     entry, run, costs = table.lookup(node), program.evidence.runs.get(node.name), target.costs
     assert entry is not None and entry.float_call is not None
     weight = node.const("weight")
+    is_per_sample = (
+        request.scheme is Scheme.DYNAMIC and request.per_sample and entry.has(Trait.RANGES_SAMPLES)
+    )
+    if run is None and entry.has(Trait.RANGES_SAMPLES) and not program.evidence.calibrated:
+        run = _assumed_run(node)
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
     outputs = run.elements if run and geometry.spatial_axes(node) else 0
     in_float = entry.float_call + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
     if request.scheme is Scheme.FLOAT16:
         return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
-    if request.scheme is Scheme.DYNAMIC:
+    if is_per_sample and run:
+        in_int8 += target.call_time + costs.to_range_samples(run)
+    elif request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
         in_int8 += macs / len(weight) / costs.conversions_per_microsecond
@@ -165,3 +174,13 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     if run and node.kind in kinds.CONVOLUTIONS:
         in_int8 += costs.slow_path(Convolution.of(node, run))
     return in_float + outputs / _FLOAT_OUTPUTS, in_int8 + outputs / costs.outputs_per_microsecond
+
+
+def _assumed_run(conv: Node) -> Run:
+    """A call on one sample. Networks trade pixels for channels, so what is assumed is the result's size."""
+    outputs, inputs = conv.const("weight").shape[:2]
+    pixels = max(_ASSUMED_OUTPUTS // outputs, _ASSUMED_ROWS)
+    read = pixels * math.prod(min(window.stride, window.size) for window in geometry.windows(conv))
+    ones = (1,) * (geometry.spatial_axes(conv) - 1)
+    shape, input_shape = (1, outputs, *ones, pixels), (1, inputs * conv.const("groups"), *ones, read)
+    return Run(None, range(len(shape), len(shape) + 1), shape, input_shape, False)

@@ -11,6 +11,7 @@ from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.qparams import LEVELS
 from ..quant.request import Request, Scheme
+from .without_data import range_samples
 
 # One range for all inputs has to leave a linear layer's input this clean, in decibels.
 _STATIC_SQNR = 40.0
@@ -18,7 +19,7 @@ _STATIC_SQNR = 40.0
 
 def choose_schemes(program: Program) -> bool:
     """Pick static, dynamic, dynamic per row or float for each op, from the graph and its statistics."""
-    changed = False
+    changed = range_samples(program)
     for node in program.walk():
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request is None or entry is None or not request.is_automatic:

@@ -6,8 +6,10 @@ They come after the passes that choose schemes, and no pass changes them again.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..backend.target import Candidate
 from ..ir import Node
-from ..ops import channel_axes
+from ..ops import channel_axes, table
+from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.plan import MERGED_INTO
@@ -31,6 +33,8 @@ def ladder(layer: Node, present: Request, program: Program) -> list[Request]:
         rungs.append(raised)
     if channel_axes.is_dynamic_linear(layer):
         rungs += _linear_rungs(layer, raised, program)
+    elif table.has(layer, Trait.RANGES_SAMPLES):
+        rungs += _convolution_rungs(layer, raised, program)
     return [*rungs, replace(raised, scheme=Scheme.FLOAT, per_row=False, rotated=False)]
 
 
@@ -44,6 +48,16 @@ def _linear_rungs(layer: Node, raised: Request, program: Program) -> Iterator[Re
         yield rotated
     if ("linear", Scheme.FLOAT16) in target_of(program).kernels:
         yield replace(raised, scheme=Scheme.FLOAT16, per_row=False, rotated=False)
+
+
+def _convolution_rungs(layer: Node, raised: Request, program: Program) -> Iterator[Request]:
+    kernel = target_of(program).kernels.get((table.describe(layer).name, Scheme.DYNAMIC))
+    if kernel is None or raised.scheme is not Scheme.STATIC:
+        return
+    per_sample = replace(raised, scheme=Scheme.DYNAMIC, per_row=True)
+    candidate = Candidate(layer, (), (), None, None, None, per_sample)
+    if is_worthwhile(layer, per_sample, program) and not any(t.applies(candidate) for t in kernel.traps):
+        yield per_sample
 
 
 def merged_into(layer: Node) -> Request:

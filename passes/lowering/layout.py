@@ -29,7 +29,7 @@ def preserve_layout(program: Program) -> bool:
     static = {
         name
         for decision in program.plan.quantized()
-        if decision.scheme is Scheme.STATIC
+        if decision.scheme is Scheme.STATIC or decision.kind in kinds.CONVOLUTIONS
         for name in (decision.name, *decision.fused)
     }
     if not static:

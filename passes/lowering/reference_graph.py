@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ..backend import refusals, rows
+from ..backend import refusals, rows, samples
 from ..ir import Builder, Constant, Node, Role, Value
-from ..ops import table
+from ..ops import geometry, table
 from ..ops.entry import Op, results
 from ..ops.traits import Trait
 from ..program import Program
@@ -93,19 +93,24 @@ class _Writer:
         build = Builder(head)
         operand = self.as_float(build, head.inputs[0], dtype, head)
         if decision.scheme is Scheme.DYNAMIC:
-            request, before = self.program.requests[head.name], head.prev
-            target, weight = self.program.target, next(iter(self.program.weights.get(head.name, ())), None)
-            basis = weight.basis if isinstance(weight, RotatedWeight) else None
-            in_float = target is not None and target.simulates_in_float
-            if (basis and in_float) or (target and target.takes_rows(_entry(head).name, decision.scheme)):
-                operand = rows.symmetric_round_trip(build, operand, basis)
-            elif request.per_row:
-                operand = rows.round_trip(build, operand, basis)
-            else:
-                operand = build.inline(_round_dynamically, operand, request.reduce_range)
+            before = head.prev
+            operand = self.round_dynamically(build, operand, head)
             # A kernel does this rounding itself, and finds its input here.
             before.next.role, before.next.serves = Role.DYNAMIC_ROUNDING, head.name
         head.set_input(0, operand)
+
+    def round_dynamically(self, build: Builder, x: Value, head: Node) -> Value:
+        request, target, entry = self.program.requests[head.name], self.program.target, _entry(head)
+        in_float = target is not None and target.simulates_in_float
+        if entry.has(Trait.RANGES_SAMPLES):
+            return samples.round_trip(build, x, geometry.spatial_axes(head), in_float)
+        weight = next(iter(self.program.weights.get(head.name, ())), None)
+        basis = weight.basis if isinstance(weight, RotatedWeight) else None
+        if (basis and in_float) or (target and target.takes_rows(entry.name, Scheme.DYNAMIC)):
+            return rows.symmetric_round_trip(build, x, basis)
+        if request.per_row:
+            return rows.round_trip(build, x, basis)
+        return build.inline(_round_dynamically, x, request.reduce_range)
 
     def replace_weights(self, head: Node, entry: Op) -> None:
         build, weights = Builder(head), iter(self.program.weights.get(head.name, ()))

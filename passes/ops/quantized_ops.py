@@ -68,8 +68,9 @@ _LAYERS = (
     _layer(
         "conv",
         kinds.CONVOLUTIONS,
+        schemes=(Scheme.STATIC, Scheme.DYNAMIC),
         refusal=refusals.convolution,
-        traits=_LAYER | _SPATIAL,
+        traits=_LAYER | _SPATIAL | Trait.RANGES_SAMPLES,
         features=inference.layer_features,
         multiply_adds=inference.convolution_work,
         float_call=20.0,

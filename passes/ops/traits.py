@@ -93,6 +93,8 @@ class Trait(Flag):
     """Its results lie on its operand's grid, so it commutes with rounding."""
     TAKES_RELU = auto()
     """A ReLU after it is part of it, with no rounding between them."""
+    RANGES_SAMPLES = auto()
+    """It is dynamic only with a range for each sample, and only where that is asked for."""
 
 
 NO_TRAITS = Trait(0)

@@ -30,7 +30,8 @@ class FloatTails:
         for node in self.program.walk():
             request, entry = self.program.requests.get(node.name), table.lookup(node)
             if target and entry and request and request.scheme is Scheme.DYNAMIC and not entry.refusal(node):
-                if kernel := target.kernels.get((entry.name, Scheme.DYNAMIC)):
+                kernel = target.kernels.get((entry.name, Scheme.DYNAMIC))
+                if kernel and Scheme.DYNAMIC in entry.schemes_for(request):
                     layers |= dict.fromkeys(self.longest(node, kernel, layers), node)
         return layers
 

@@ -176,7 +176,7 @@ class _Fuser:
         is_users = request.origin in (Origin.RULE, Origin.QCONFIG)
         if request.scheme is Scheme.FLOAT:
             return f"{member.name} is to be left as it is" if is_users else None
-        if entry is None or request.scheme not in entry.schemes:
+        if entry is None or request.scheme not in entry.schemes_for(request):
             return None
         target = self.program.target
         has_kernel = target is None or (entry.name, request.scheme) in target.kernels

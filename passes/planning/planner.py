@@ -99,7 +99,7 @@ class _Planner:
         if request.scheme is Scheme.FLOAT:
             return
         reasons = []
-        for scheme in _schemes(request.scheme, entry):
+        for scheme in _schemes(request, entry):
             try:
                 self.check_legal(node, entry)
                 self.commit(self.best_group(node, entry, request, scheme), scheme, decision)
@@ -357,10 +357,10 @@ class _Planner:
                 decision.inputs, decision.output = [], None
 
 
-def _schemes(asked: Scheme, entry: Op) -> list[Scheme]:
+def _schemes(request: Request, entry: Op) -> list[Scheme]:
     """The schemes to try, in order. What cannot be static may still be dynamic."""
-    order = [asked, Scheme.DYNAMIC] if asked is Scheme.STATIC else [asked]
-    return [scheme for scheme in order if scheme in entry.schemes]
+    order = [Scheme.STATIC, Scheme.DYNAMIC] if request.scheme is Scheme.STATIC else [request.scheme]
+    return [scheme for scheme in order if scheme in entry.schemes_for(request)]
 
 
 def _derivation(node: Node) -> Derivation | None:

@@ -54,7 +54,8 @@ class Request:
     Without a ``weight`` observer the compiler picks weight scales. ``reduce_range`` and
     ``per_row`` are for dynamic ops, and ``reason`` goes into the plan. Without a ``weight_format`` the
     weights get the usual one of whichever scheme the op ends up with. ``rotated`` is for a dynamic
-    linear layer or a table: see ``rotation``.
+    linear layer or a table: see ``rotation``. A convolution takes ``per_row`` to mean a range for each
+    sample, unless the request ``spares_convolutions``, as the rules for rows do.
     """
 
     scheme: Scheme
@@ -66,6 +67,7 @@ class Request:
     origin: Origin = Origin.AUTOMATIC
     reason: str = ""
     rotated: bool = False
+    spares_convolutions: bool = False
 
     def format_under(self, scheme: Scheme) -> WeightFormat | None:
         """The format of the weights if the op runs under ``scheme``, or None where they stay as they are."""
@@ -83,6 +85,11 @@ class Request:
         if self.weight is None:
             return False
         return not (observer_traits.is_signed(self.weight) and observer_traits.is_symmetric(self.weight))
+
+    @property
+    def per_sample(self) -> bool:
+        """Whether a convolution may be dynamic, which it is only with a range for each sample."""
+        return self.per_row and not self.spares_convolutions
 
     @property
     def bits(self) -> int:

@@ -33,6 +33,8 @@ def write_request(request: Request, path_of: Callable[[ScriptModule], str]) -> R
         row["weight_format"] = _write_format(request.weight_format)
     if request.rotated:
         row["rotated"] = True
+    if request.per_sample:
+        row["per_sample"] = True
     return row
 
 
@@ -48,6 +50,7 @@ def read_request(row: Row, observer_at: Callable[[str], Any]) -> Request:
         origin=_read_origin(row),
         reason=row.get("reason", ""),
         rotated=row.get("rotated", False),
+        spares_convolutions=row.get("per_row", False) and not row.get("per_sample", False),
     )
 
 

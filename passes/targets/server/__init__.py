@@ -19,7 +19,7 @@ from ..rewrites.merge_linears import merge_linears
 from ..rewrites.reuse_memory import reuse_memory
 from ..rewrites.share_ranges import share_concatenated_ranges
 from ..rewrites.trim_traces import trim_traces
-from . import convolution, levels, linear, matmul, movement, onednn, residuals
+from . import convolution, levels, linear, matmul, movement, onednn, per_sample, residuals
 
 OLDEST_TORCH = (2, 7)
 NAMESPACES = ("onednn",)
@@ -47,7 +47,11 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
     halves = {key: kernel for key, kernel in fbgemm.kernels.items() if key[1] is Scheme.FLOAT16}
     per_tensor = portable.kernels["linear", Scheme.DYNAMIC] if runtime.quantized_dtypes else None
     kernel, oldest = (onednn.SINCE_2_8, (2, 8)) if runtime.has((2, 8)) else (onednn.SINCE_2_7, OLDEST_TORCH)
-    layers = {**convolution.kernels(kernel), **linear.kernels(kernel, per_tensor)}
+    layers = {
+        **convolution.kernels(kernel),
+        **per_sample.kernels(kernel),
+        **linear.kernels(kernel, per_tensor),
+    }
     return Target(
         "server",
         {**borrowed, **halves, **layers, **movement.kernels()},

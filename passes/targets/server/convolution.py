@@ -68,7 +68,7 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
         )
 
     def kernel(x: Value) -> Value:
-        _check_sizes(match, x)
+        check_sizes(match, x)
         if multiplier > 1:
             x = match.build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
@@ -76,18 +76,18 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
             x = match.build.op("aten::constant_pad_nd", x, sides, operand.zero_point)
         weight = packed(match, x, filter_, shape)
         y = onednn.convolve(match, x, filter_, weight, activation, match.output, residual)
-        return match.build.inline(_as_sequence, y) if axes == 1 else y
+        return match.build.inline(as_sequence, y) if axes == 1 else y
 
     return match.batched(axes + 2, kernel)
 
 
-def _check_sizes(match: Match, x: Value) -> None:
+def check_sizes(match: Match, x: Value) -> None:
     # oneDNN gives an empty result for an input that is too small.
     least = [window.least_input for window in geometry.windows(match.node)]
     refusals.require_sizes(match.build, x, [size if size > 1 else 0 for size in least])
 
 
-def _as_sequence(y: torch.Tensor) -> torch.Tensor:
+def as_sequence(y: torch.Tensor) -> torch.Tensor:
     # The kernel runs a sequence as an image of one row, and leaves an empty batch that way.
     return y.flatten(2)
 

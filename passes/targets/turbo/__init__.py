@@ -12,7 +12,7 @@ from ...backend.turbo_library import LIBRARY
 from ..rewrites.share_ranges import share_concatenated_ranges
 from ..rewrites.simplify_sizes import simplify_sizes
 from ..rewrites.transposed import rewrite_transposed_convolutions
-from . import blocks, calls, excitation, layers, pointwise, recurrent, rows, spatial
+from . import blocks, calls, excitation, layers, per_sample, pointwise, recurrent, rows, spatial
 from .absorb_views import absorb_views
 from .conversions import absorb_conversions
 from .join_linears import join_linears
@@ -22,7 +22,7 @@ from .layouts import keep_channels_innermost
 OLDEST_TORCH = (2, 11)
 NAMESPACES = (calls.NAMESPACE,)
 
-_FAMILIES = (layers, pointwise, spatial, rows, blocks, recurrent)
+_FAMILIES = (layers, per_sample, pointwise, spatial, rows, blocks, recurrent)
 
 _PANEL = 16
 
@@ -41,6 +41,8 @@ _COSTS = Costs(
     conversion_call=2.0,
     conversions_per_microsecond=5e3,
     outputs_per_microsecond=5e3,
+    sample_ranges=15.0,
+    takes_one_sample=True,
     slow_path=_idle_lanes,
     fewest_channels={"aten::upsample_bilinear2d": 8, "aten::upsample_nearest2d": 4, "aten::avg_pool2d": 4},
 )

@@ -29,12 +29,8 @@ _TAILS = (
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    traps = [
-        calls.ASYMMETRIC,
-        calls.SCALED_ELU,
-        Trap("its sums could overflow 32 bits", _is_too_large),
-    ]
-    layer = partial(Kernel, tails=_TAILS, float_output=True, mixes_operands=True, pairing=_pairing)
+    traps = [calls.ASYMMETRIC, calls.SCALED_ELU, OVERFLOWS]
+    layer = partial(Kernel, tails=_TAILS, float_output=True, mixes_operands=True, pairing=pairing)
     convolution = layer(calls.op("convolution"), _convolution, [calls.VOLUMES, *traps])
     return {
         ("conv", Scheme.STATIC): convolution,
@@ -60,7 +56,7 @@ def _channels(layer: Node) -> tuple[int, int]:
     return first // _groups(layer), second
 
 
-def _pairing(layer: Node) -> Pairing:
+def pairing(layer: Node) -> Pairing:
     outputs, inputs = _channels(layer)
     is_depthwise = _groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
     window = layer.const("weight").shape[2:]
@@ -72,17 +68,18 @@ def _is_too_large(op: Candidate) -> bool:
     return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > _LARGEST_FILTER)
 
 
+OVERFLOWS = Trap("its sums could overflow 32 bits", _is_too_large)
+
+
 def _linear(match: Match) -> Value:
-    return match.build.op(
-        calls.op("linear"), *calls.operand(match.inputs[0]), _packed(match), *_finish(match)
-    )
+    return match.build.op(calls.op("linear"), *calls.operand(match.inputs[0]), packed(match), *_finish(match))
 
 
 def _convolution(match: Match) -> Value:
     node, axes = match.node, geometry.spatial_axes(match.node)
     settings = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
     output_padding = match.per_axis("output_padding", axes) if node.has_arg("output_padding") else None
-    arguments = (*calls.operand(match.inputs[0]), _packed(match), *settings, output_padding)
+    arguments = (*calls.operand(match.inputs[0]), packed(match), *settings, output_padding)
     return match.build.op(calls.op("convolution"), *arguments, *_finish(match))
 
 
@@ -94,7 +91,7 @@ def _finish(match: Match) -> list[object]:
     return arguments
 
 
-def _packed(match: Match) -> Value:
+def packed(match: Match) -> Value:
     node, weight = match.node, match.weight(QuantizedWeight)
 
     def by_output_channel() -> tuple[Tensor, Tensor]:

@@ -53,17 +53,17 @@ def activation_of(value: Value) -> Node | None:
 def gate_of(value: Value) -> tuple[Node, Node, Value] | None:
     """For ``activation(value) * other``: the activation, the product and the other factor."""
     activation = activation_of(value)
-    product = activation and _combined(activation.output, "mul")
+    product = activation and combined(activation.output, "mul")
     if activation is None or product is None:
         return None
-    return activation, product, _other(product, activation.output)
+    return activation, product, other_operand(product, activation.output)
 
 
 def _tails(layer: Node) -> Iterator[list[Node]]:
     """A gate or an activation, then a residual sum, or as many of these as there are."""
     activation = activation_of(layer.output)
     first = _gating(layer) or ([activation] if activation else [])
-    total = _combined([layer, *first][-1].output, "add")
+    total = combined([layer, *first][-1].output, "add")
     if total is not None and layer.const("weight").dtype == torch.float32:
         yield [*first, total]
     if first:
@@ -86,7 +86,7 @@ def _gating(layer: Node) -> list[Node]:
     return [parts[0], parts[half], *gate[:2]]
 
 
-def _combined(value: Value, name: str) -> Node | None:
+def combined(value: Value, name: str) -> Node | None:
     """The value's only reader, if that is the entry ``name`` on it and another tensor."""
     user = effects.only_data_user(value)
     entry = table.lookup(user) if user else None
@@ -95,7 +95,7 @@ def _combined(value: Value, name: str) -> Node | None:
     return user if user.inputs.count(value) == 1 else None
 
 
-def _other(node: Node, value: Value) -> Value:
+def other_operand(node: Node, value: Value) -> Value:
     return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
 
 
@@ -110,7 +110,7 @@ def _linear(match: Match) -> Value:
     if group[-1].kind != "aten::add":
         return call(match.build)
     before, last = group[-2:]
-    residual = _other(last, before.output)
+    residual = other_operand(last, before.output)
     if residual.made_by(_LINEAR, _EMBEDDING):
         return call(match.build, residual)
 

@@ -1,0 +1,73 @@
+"""Chooses the convolutions that take a range for each sample when there is no calibration data.
+
+Nothing will check the result, so these are only the convolutions that pretrained models bear it in: dense
+ones on images, which read the model's input or other convolutions' rectified results.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from ..analysis import effects
+from ..analysis.flow import Flow
+from ..ir import Node, Value
+from ..ops import geometry, kinds, table
+from ..ops.traits import Trait
+from ..program import Program
+from ..quant.request import Scheme
+
+# These leave channels about as even as a convolution made them.
+_HARMLESS = Trait.MOVES | Trait.JOINS | Trait.RESAMPLES | Trait.CLAMPS | Trait.COMMUTES_WITH_SCALING
+_TRUSTED_MAKERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::batch_norm"}
+# A first layer whose weights for two channels differ by more than this expects them in different units.
+_MOST_SPREAD = 16.0
+
+
+def range_samples(program: Program) -> bool:
+    """Give automatic convolutions a range for each sample, or the reason that they need data."""
+    target = program.target
+    if target is None or not target.lowers or ("conv", Scheme.DYNAMIC) not in target.kernels:
+        return False
+    convolutions = [node for node in program.walk() if _lacks_data(node, program)]
+    if not convolutions:
+        return False
+    flow = Flow(program)
+    features = flow.after(node.output for node in program.walk() if table.has(node, Trait.LAYER))
+    for conv in convolutions:
+        request = program.requests[conv.name]
+        if doubt := _doubt(conv, flow, features):
+            program.requests[conv.name] = replace(request, reason=f"it needs calibration data, as {doubt}")
+        else:
+            program.requests[conv.name] = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="")
+    return True
+
+
+def _lacks_data(node: Node, program: Program) -> bool:
+    request, entry = program.requests.get(node.name), table.lookup(node)
+    if request is None or entry is None or not entry.has(Trait.RANGES_SAMPLES) or entry.refusal(node):
+        return False
+    return request.is_automatic and request.activation is None and bool(node.const("weight").numel())
+
+
+def _doubt(conv: Node, flow: Flow, features: set[Value]) -> str | None:
+    """Why one range may not hold a sample. ``features`` are the values that any layer leads to."""
+    if geometry.spatial_axes(conv) == 1:
+        return "one range may lose the quiet parts of a sequence"
+    if geometry.spatial_axes(conv) == 3:
+        return "a volume has no range for each sample"
+    if conv.const("groups") > 1:
+        return "one range may lose a group whose channels are faint"
+    if conv.inputs[0] not in features:
+        norms = torch.linalg.vector_norm(conv.const("weight").detach().float(), dim=(0, 2, 3))
+        is_even = norms.max() <= _MOST_SPREAD * norms.min()
+        return None if is_even else "its weights suggest input channels of very different sizes"
+    makers = (value.node for value in flow.before(conv.inputs[:1], lambda edge: _is_harmless(edge.node)))
+    doubtful = {node.kind for node in makers if not _is_harmless(node)} - _TRUSTED_MAKERS
+    return f"{min(doubtful)} may leave its input's channels too uneven for one range" if doubtful else None
+
+
+def _is_harmless(node: Node) -> bool:
+    if node.kind.startswith("prim::"):
+        return not effects.is_opaque(node)
+    is_gain = (node.kind, node.overload) == ("aten::mul", "Scalar")
+    return is_gain or table.describe_functional(node).has(_HARMLESS)

@@ -1,7 +1,7 @@
 """Takes the mean of a layer's weight rounding error out through its bias.
 
 Inputs seldom average to zero, so rounded weights shift each output channel by
-``(W_rounded - W) @ mean(x)``, and later layers pass such shifts on undiminished. Dynamic layers
+``(W_rounded - W) @ mean(x)``, and later layers pass such shifts on undiminished. Dynamic linear layers
 are left alone: they mostly see sequences, whose mean is that of the padding. Those with
 fitted weights are not, as their few levels shift a result by much more.
 """
@@ -25,7 +25,10 @@ def correct_bias(program: Program) -> bool:
             continue
         decision = program.plan.decisions[name]
         is_fitted = decision.weight_format is not None and decision.weight_format.fitted
-        if program.requests[name].literal or not (decision.scheme is Scheme.STATIC or is_fitted):
+        is_per_sample = decision.per_row and not channel_axes.is_linear(node)
+        if program.requests[name].literal or not (
+            decision.scheme is Scheme.STATIC or is_fitted or is_per_sample
+        ):
             continue
         if not channel_axes.is_plain_layer(node):
             continue

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ir import Node
+from ..ops import channel_axes
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.request import Scheme
@@ -38,7 +39,10 @@ def smoothing(layers: Sequence[Node], program: Program) -> Tensor | None:
 def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
     """For static layers: the exponents that a model of the rounding noise likes best, if any gain."""
     readers = _readers(layers, program)
-    if not any(reader.is_static for reader in readers):
+    per_sample = [
+        layer for layer in layers if channel_axes.has_sample_ranges(layer, program.requests[layer.name])
+    ]
+    if not (any(reader.is_static for reader in readers) or (readers and per_sample)):
         return None
     activation, weight = _magnitudes(readers)
     activation, weight = activation.clamp(min=activation.quantile(_LOUD).clamp(min=1e-4)), _floored(weight)

@@ -150,9 +150,6 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     entry, run, costs = table.lookup(node), program.evidence.runs.get(node.name), target.costs
     assert entry is not None and entry.float_call is not None
     weight = node.const("weight")
-    is_per_sample = (
-        request.scheme is Scheme.DYNAMIC and request.per_sample and entry.has(Trait.RANGES_SAMPLES)
-    )
     if run is None and entry.has(Trait.RANGES_SAMPLES) and not program.evidence.calibrated:
         run = _assumed_run(node)
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
@@ -161,7 +158,7 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     if request.scheme is Scheme.FLOAT16:
         return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
-    if is_per_sample and run:
+    if run and channel_axes.has_sample_ranges(node, request):
         in_int8 += target.call_time + costs.to_range_samples(run)
     elif request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.per_row and macs > weight.numel()

@@ -54,7 +54,7 @@ def _apply(findings: Findings, program: Program, despite_qconfigs: bool = False)
         if request.is_automatic and request.scheme is not Scheme.FLOAT:
             requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=findings.exact[node])
     for node, request in _with_requests(findings.unranged, program):
-        if request.is_automatic and request.per_sample and table.has(node, Trait.RANGES_SAMPLES):
+        if request.is_automatic and channel_axes.has_sample_ranges(node, request):
             requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=findings.unranged[node])
         elif request.is_automatic:
             requests[node.name] = _not_static(node, request, findings.unranged[node])

@@ -35,7 +35,7 @@ def uneven_channels(program: Program, flow: Flow) -> Findings:
         if request.pinned and request.scheme is Scheme.STATIC:
             continue
         makers = flow.before(node.inputs[:1], _is_between_layers)
-        is_dynamic = request.scheme is Scheme.DYNAMIC
+        is_dynamic = request.scheme is Scheme.DYNAMIC and not channel_axes.has_sample_ranges(node, request)
         if not (is_dynamic or any(_stops_equalizing(value.node) for value in makers)):
             continue
         sqnr = _total_sqnr(node, evidence, operand_key(node.name, 0))

@@ -3,7 +3,7 @@
 import torch
 
 from ..ir import Node, Value
-from ..quant.request import Scheme
+from ..quant.request import Request, Scheme
 from . import geometry, kinds, table
 from .traits import Trait
 
@@ -23,6 +23,11 @@ def is_linear(node: Node) -> bool:
 def is_dynamic_linear(node: Node) -> bool:
     """Whether the op is a linear layer that can take its input's range at run time."""
     return is_linear(node) and Scheme.DYNAMIC in table.describe(node).schemes
+
+
+def has_sample_ranges(node: Node, request: Request) -> bool:
+    """Whether the op is a convolution that is asked to take a range for each sample."""
+    return request.scheme is Scheme.DYNAMIC and request.per_sample and table.has(node, Trait.RANGES_SAMPLES)
 
 
 def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:

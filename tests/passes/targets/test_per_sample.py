@@ -138,6 +138,26 @@ def test_a_budget_gives_each_sample_a_range_and_a_recipe_and_a_report_follow_it(
     assert jitquant.compare(model, result, data).layers[0].own_sqnr > least - 1
 
 
+@pytest.mark.parametrize("recovery", ["equalize_channels", "correct_bias"])
+def test_with_data_it_keeps_what_a_static_layer_recovers(recovery):
+    first, second, loudness = nn.Conv2d(4, 32, 1), nn.Conv2d(32, 16, 1), torch.ones(32, 1, 1)
+    if recovery == "equalize_channels":
+        loudness[:2] = 50
+    first.weight.data *= loudness[..., None]
+    first.bias.data += 10
+    first.bias.data *= loudness.flatten()
+    second.weight.data /= loudness
+    model, data, x = script(nn.Sequential(first, nn.ReLU(), second)), [noise(8, 4, 8, 8)], noise(64, 4, 9, 9)
+    rules = [Rule(None), Rule("dynamic-per-sample", path="2")]
+    without, recovered = (
+        (model(x) - jitquant.quantize(model, data, config=rules, target="reference", skip_passes=skipped)(x))
+        for skipped in ([recovery], [])
+    )
+    if recovery == "correct_bias":
+        without, recovered = without.mean((0, 2, 3)), recovered.mean((0, 2, 3))
+    assert recovered.norm() < without.norm() / 2
+
+
 @LOWERED
 def test_without_data_only_trusted_convolutions_that_gain_are_quantized(target):
     layers = {

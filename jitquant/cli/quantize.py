@@ -1,7 +1,7 @@
 """Quantize a TorchScript archive.
 
-Without --calibration, only what needs no data is quantized: linear and recurrent layers, and
-embeddings. The output's suffix picks its format: .ptl for phones, .onnx, or else TorchScript.
+Without --calibration, only what needs no data is quantized: linear and recurrent layers, embeddings
+and some convolutions. The output's suffix picks its format: .ptl for phones, .onnx, or else TorchScript.
 
 examples:
   jitquant quantize model.pt --calibration samples.npy -o model.int8.pt

@@ -129,6 +129,28 @@ struct Interleaving {
   int64_t pitch;
 };
 
+// The windows that have a depthwise kernel of their own: squares, whose taps are neighbours.
+struct SquareWindow {
+  int taps;
+  int stride;
+};
+constexpr SquareWindow kSquareWindows[] = {{3, 1}, {3, 2}, {5, 1}, {5, 2}, {7, 1}};
+constexpr int kMostSlidingPixels = 56;
+
+// A rectangle of a depthwise layer's output, at most kMostSlidingPixels wide. Each of its rows has one source
+// for each row of the window. A source is a whole row of the input, and a panel may be read past its end.
+struct Sliding {
+  // An index into kSquareWindows.
+  int window;
+  const uint8_t* const* sources;
+  const int64_t* targets;
+  int64_t height;
+  int64_t width;
+  // Where the first window starts, which may be in the padding.
+  int64_t first_column;
+  int64_t input_width;
+};
+
 // A matrix of floats or levels. A `repeated` one has one value for each row.
 struct Operand {
   const void* data = nullptr;
@@ -236,6 +258,8 @@ struct Kernels {
   void (*multiply)(const Product& product);
   // A row has a quad for each channel, and a run is one quad.
   void (*multiply_depthwise)(const Product& product);
+  // The product has no spans.
+  void (*slide_depthwise)(const Product& product, const Sliding& task);
   // Rows are signed, and have no runs.
   void (*multiply_4bit)(const Product& product);
   void (*interleave)(const Interleaving& task);

@@ -7,10 +7,10 @@
 
 namespace turbo::JITQUANT_SET {
 
-// Whether `finish_in_registers` does all that is asked.
-inline bool fits_in_registers(const Finish& finish) {
+// Whether `finish_in_registers` does all that is asked, for rows of so many columns.
+inline bool fits_in_registers(const Finish& finish, int64_t columns) {
   return finish.activation.curve == Curve::kNone && finish.gate == nullptr && !finish.residual_last &&
-         finish.gain == 1 && finish.offset == 0;
+         finish.gain == 1 && finish.offset == 0 && (kHasMasks || columns % kLanes == 0);
 }
 
 template <int kRows, int kVectors, class Visit>
@@ -34,20 +34,47 @@ JITQUANT_INLINE void store_row(uint8_t* target, const Floats (&values)[kVectors]
   }
 }
 
+// Only a set with masks may leave out some of the last vector.
+template <int kVectors>
+JITQUANT_INLINE void store_columns(uint8_t* target, const Floats (&values)[kVectors], int columns) {
+  if constexpr (kHasMasks) {
+    if (__builtin_expect(columns != kVectors * kLanes, false)) {
+      Bytes levels;
+      store_levels(reinterpret_cast<uint8_t*>(&levels), values[0], values[1 % kVectors], values[2 % kVectors],
+                   values[3 % kVectors]);
+      return store_bytes(target, levels, columns);
+    }
+  }
+  store_row(target, values);
+}
+
+// Where the rows of a tile go. Each starts `shift` past its target.
+struct Place {
+  const int64_t* targets;
+  int64_t shift;
+  int columns;
+};
+
 template <int kRows, int kVectors>
 JITQUANT_INLINE void finish_in_registers(Floats (&values)[kRows][kVectors], const Finish& finish,
-                                         const int64_t* targets, int64_t shift) {
-  const auto add_residual = [&](auto read) {
+                                         const Place place) {
+  const int last_count = kHasMasks ? place.columns - (kVectors - 1) * kLanes : kLanes;
+  const auto for_each_vector_in_tile = [&](auto visit) {
     for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
-      const Floats residual = read(targets[row] + shift + vector * kLanes);
-      values[row][vector] = multiply_add(residual, splat(finish.residual_gain), values[row][vector]);
+      const int64_t at = place.targets[row] + place.shift + vector * kLanes;
+      visit(values[row][vector], at, vector == kVectors - 1 ? last_count : kLanes);
     });
   };
+  const Floats gain = splat(finish.residual_gain);
   if (finish.residual_is_float) {
-    add_residual([&](int64_t at) { return load<Floats>(static_cast<const float*>(finish.residual) + at); });
+    for_each_vector_in_tile([&](Floats& value, int64_t at, int count) {
+      value = multiply_add(load_floats(static_cast<const float*>(finish.residual) + at, count), gain, value);
+    });
   } else if (finish.residual != nullptr) {
-    add_residual(
-        [&](int64_t at) { return to_floats(widen(static_cast<const uint8_t*>(finish.residual) + at)); });
+    for_each_vector_in_tile([&](Floats& value, int64_t at, int count) {
+      const Ints levels = load_levels(static_cast<const uint8_t*>(finish.residual) + at, count);
+      value = multiply_add(to_floats(levels), gain, value);
+    });
   }
   // Levels stop at zero as they are stored, which is all that a ReLU usually needs.
   if (finish.low > (finish.result_is_float ? -INFINITY : 0)) {
@@ -57,12 +84,14 @@ JITQUANT_INLINE void finish_in_registers(Floats (&values)[kRows][kVectors], cons
   for_each_in_tile<kRows, kVectors>(
       [&](int row, int vector) { values[row][vector] = lesser(splat(finish.high), values[row][vector]); });
   if (finish.result_is_float) {
-    float* result = static_cast<float*>(finish.result) + shift;
-    for_each_in_tile<kRows, kVectors>(
-        [&](int row, int vector) { store(result + targets[row] + vector * kLanes, values[row][vector]); });
-  } else {
-    uint8_t* result = static_cast<uint8_t*>(finish.result) + shift;
-    JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) { store_row(result + targets[row], values[row]); }
+    auto* result = static_cast<float*>(finish.result);
+    for_each_vector_in_tile(
+        [&](Floats value, int64_t at, int count) { store_floats(result + at, value, count); });
+    return;
+  }
+  uint8_t* result = static_cast<uint8_t*>(finish.result) + place.shift;
+  JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) {
+    store_columns(result + place.targets[row], values[row], place.columns);
   }
 }
 

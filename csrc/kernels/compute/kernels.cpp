@@ -6,6 +6,7 @@
 #include "compute/pixels.h"
 #include "compute/product.h"
 #include "compute/rows.h"
+#include "compute/sliding.h"
 
 #define JITQUANT_QUOTE(name) #name
 #define JITQUANT_NAME_OF(set) JITQUANT_QUOTE(set)
@@ -18,6 +19,7 @@ Kernels make_kernels() {
   kernels.tile_rows = kTileRows;
   kernels.multiply = multiply<WholeSums<SharedQuads>>;
   kernels.multiply_depthwise = multiply<WholeSums<OwnQuads>>;
+  kernels.slide_depthwise = slide_depthwise;
   kernels.multiply_4bit = multiply<GroupSums>;
   kernels.interleave = interleave_pixels;
   kernels.multiply_at_peak = multiply_at_peak;

@@ -25,6 +25,7 @@ struct StripWork {
   Floats bias[kVectors];
   const Finish* finish;
   int64_t target_shift;
+  int columns;
 };
 
 // Rows of floats are too far apart for a CPU to foresee, so a tile fetches its rows' part of the next strip.
@@ -60,7 +61,7 @@ JITQUANT_KERNEL void run_tiles(StripWork<kVectors>& work, const Span span, int f
       values[row][vector] = multiply_add(values[row][vector], work.scale[vector], work.bias[vector]);
     });
     if (parked == nullptr) {
-      finish_in_registers(values, *work.finish, span.targets + first_row, work.target_shift);
+      finish_in_registers(values, *work.finish, {span.targets + first_row, work.target_shift, work.columns});
     } else {
       for_each_in_tile<kRows, kVectors>([&](int row, int vector) { *parked++ = values[row][vector]; });
     }
@@ -107,6 +108,18 @@ JITQUANT_INLINE void cancel_zero_point(const Product& product, const Span& span,
   }
 }
 
+template <int kVectors>
+JITQUANT_INLINE void load_gains(const Product& product, int64_t channel, Floats (&scale)[kVectors],
+                                Floats (&bias)[kVectors]) {
+  const Panels& panels = product.panels;
+  JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+    const int64_t at = channel + vector * kLanes;
+    bias[vector] =
+        multiply_add(load<Floats>(panels.bias + at), splat(product.bias_gain), splat(product.bias_offset));
+    scale[vector] = load<Floats>(panels.scale + at) * product.scale_gain;
+  }
+}
+
 template <class Sums, int kVectors>
 JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t columns,
                                uintptr_t ahead_step) {
@@ -121,15 +134,12 @@ JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t 
   strip.ahead_step = ahead_step;
   work.finish = &product.finish;
   work.target_shift = product.target_shift + channel;
-  JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-    const auto bias = load<Floats>(panels.bias + channel + vector * kLanes);
-    work.bias[vector] = multiply_add(bias, splat(product.bias_gain), splat(product.bias_offset));
-    work.scale[vector] = load<Floats>(panels.scale + channel + vector * kLanes) * product.scale_gain;
-  }
+  work.columns = static_cast<int>(columns);
+  load_gains(product, channel, work.scale, work.bias);
 
   constexpr int kParkedRows = 6 * Sums::kRowsAtMost;
   Floats parked[round_up(kParkedRows * kVectors, kBatch)];
-  const bool is_parked = columns != kVectors * kLanes || !fits_in_registers(product.finish);
+  const bool is_parked = !fits_in_registers(product.finish, columns);
   for (const Span* span = product.spans; span != product.spans + product.span_count; ++span) {
     cancel_zero_point(product, *span, channel, strip.start);
     if (!is_parked) {

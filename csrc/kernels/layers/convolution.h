@@ -33,4 +33,7 @@ void convolve(const Convolution& layer);
 // What `convolve` calls for depthwise weights.
 void convolve_depthwise(const Convolution& layer);
 
+// What that tries first. It gives false, and does nothing, unless the window is one of kSquareWindows.
+bool convolve_by_sliding(const Convolution& layer);
+
 }  // namespace turbo

@@ -1,5 +1,5 @@
-// Depthwise convolution. Four rows of the input are interleaved, a few pixels and channels at a time, so
-// that one dot product takes four taps of each channel.
+// Depthwise convolution by any window. Four rows of the input are interleaved, a few pixels and channels at a
+// time, so that one dot product takes four taps of each channel.
 #include <array>
 
 #include "layers/convolution.h"
@@ -47,8 +47,6 @@ struct Blocking {
   }
   int64_t columns() const { return columns_for(width); }
   int64_t quads() const { return height * planes * columns(); }
-
-  static int64_t even_part(int64_t total, int64_t most) { return divide_up(total, divide_up(total, most)); }
 };
 
 class Worker {
@@ -203,6 +201,9 @@ void convolve_depthwise(const Convolution& layer) {
   const WeightShape& shape = layer.weights.shape();
   if (shape.outputs != layer.x.channels) {
     return convolve_with_channels_repeated(layer, shape.outputs / layer.x.channels);
+  }
+  if (convolve_by_sliding(layer)) {
+    return;
   }
   const Blocking blocking(layer);
   const int64_t height = layer.down.output;

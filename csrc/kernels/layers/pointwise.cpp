@@ -1,6 +1,7 @@
 #include "layers/pointwise.h"
 
 #include <array>
+#include <cstring>
 #include <numeric>
 
 #include "layers/instruction_sets.h"
@@ -98,6 +99,28 @@ class Loops {
   std::vector<Loop> loops_;
 };
 
+// Makes pixels of up to four planes of bytes, as a photograph needs. It gives how many, and leaves a few.
+int64_t weave_planes(const uint8_t* first_plane, int64_t plane_stride, int64_t planes, int64_t pixels,
+                     uint8_t* target) {
+  constexpr int kBand = 4 * kWidestVector;
+  QuadSources sources{};
+  for (int lane = 0; lane < kQuad; ++lane) {
+    sources.pixels[lane] = first_plane + lane % planes * plane_stride;
+  }
+  alignas(kWidestVector) uint32_t quads[kBand];
+  int64_t done = 0;
+  for (; done + kBand + kQuad <= pixels; done += kBand) {
+    kernels().interleave({&sources, 1, done, kBand, nullptr, reinterpret_cast<uint8_t*>(quads), 0});
+    // What a quad has too many, the next pixel overwrites.
+#pragma GCC unroll 8
+    for (const uint32_t quad : quads) {
+      std::memcpy(target, &quad, sizeof quad);
+      target += planes;
+    }
+  }
+  return done;
+}
+
 template <class Element>
 void copy_as(const Sizes& sizes, const void* source, const Sizes& source_strides, void* target,
              const Sizes& target_strides) {
@@ -111,9 +134,16 @@ void copy_as(const Sizes& sizes, const void* source, const Sizes& source_strides
       }
       return;
     }
+    int64_t woven = 0;
+    if constexpr (sizeof(Element) == 1) {
+      if (columns.size <= kQuad && columns.strides[0] == 1 && rows.strides[0] == columns.size &&
+          rows.strides[1] == 1) {
+        woven = weave_planes(from, columns.strides[1], columns.size, rows.size, to);
+      }
+    }
     // This is mostly a transposition, so a band of rows is copied column by column.
     constexpr int64_t kBand = 64;
-    for (int64_t band = 0; band < rows.size; band += kBand) {
+    for (int64_t band = woven; band < rows.size; band += kBand) {
       const int64_t end = std::min(rows.size, band + kBand);
       for (int64_t column = 0; column < columns.size; ++column) {
         Element* column_to = to + column * columns.strides[0];

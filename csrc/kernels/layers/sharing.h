@@ -11,6 +11,9 @@ inline int64_t product_cycles(int64_t rows, const WeightShape& shape) {
   return (rows + 4) * shape.outputs * (shape.filter_size() + 16) / 48;
 }
 
+// The size of the fewest parts of at most `most` that cover `total`, as nearly equal as can be.
+inline int64_t even_part(int64_t total, int64_t most) { return divide_up(total, divide_up(total, most)); }
+
 // One thread's rows and channels.
 struct Part {
   Range rows;
@@ -20,7 +23,7 @@ struct Part {
   int64_t block_rows(int64_t bytes_per_row) const {
     constexpr int64_t kCachedBytes = 192 * 1024;
     const int64_t most = std::clamp<int64_t>(kCachedBytes / bytes_per_row, 64, 128);
-    return round_up(divide_up(rows.size(), divide_up(rows.size(), most)), kernels().tile_rows);
+    return round_up(even_part(rows.size(), most), kernels().tile_rows);
   }
 };
 

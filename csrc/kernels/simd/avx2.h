@@ -94,4 +94,25 @@ JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quad
   quads[3] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x31));
 }
 
+template <int kRows>
+JITQUANT_INLINE Ints stack(const uint8_t* const* rows, int64_t at) {
+  const auto row = [&](int index) {
+    int64_t levels = 0;
+    std::memcpy(&levels, rows[index < kRows ? index : index - 1] + at, sizeof levels);
+    return _mm256_set1_epi64x(levels);
+  };
+  // Each half gets all the levels of two rows, since a shuffle stays within it.
+  const auto pair = [&](int first, Ints order) {
+    return Ints(_mm256_shuffle_epi8(_mm256_blend_epi32(row(first), row(first + 1), 0xCC), __m256i(order)));
+  };
+  const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+  // An index of 0x80 gives zero.
+  const Ints low = pair(0, (lanes * 0x0101 + 0x0800) | ~0x7F7FFFFF);
+  if constexpr (kRows <= 2) {
+    return low;
+  } else {
+    return low | pair(2, (lanes * 0x01010000 + 0x08000000) | 0x8080);
+  }
+}
+
 }  // namespace turbo::JITQUANT_SET

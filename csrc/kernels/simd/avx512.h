@@ -81,6 +81,21 @@ JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quad
   quads[3] = Bytes(_mm512_unpackhi_epi16(ab_high, cd_high));
 }
 
+template <int kRows>
+JITQUANT_INLINE Ints stack(const uint8_t* const* rows, int64_t at) {
+  const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto order = __m512i(lanes * 0x01010101);
+  // A load fills every quarter for free, and a shuffle stays within each.
+  const auto row = [&](int index) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[index] + at)));
+  };
+  __m512i quads = _mm512_shuffle_epi8(row(0), order);
+  JITQUANT_UNROLL for (int index = 1; index < kRows; ++index) {
+    quads = _mm512_mask_shuffle_epi8(quads, 0x1111111111111111U << index, row(index), order);
+  }
+  return Ints(quads);
+}
+
 // The count is from 1 to 64.
 JITQUANT_INLINE Bytes load_bytes(const void* source, int count) {
   return Bytes(_mm512_maskz_loadu_epi8(UINT64_MAX >> (64 - count), source));

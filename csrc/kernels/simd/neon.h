@@ -64,4 +64,16 @@ JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quad
   quads[3] = Bytes(vzip2q_u16(ab_high, cd_high));
 }
 
+template <int kRows>
+JITQUANT_INLINE Ints stack(const uint8_t* const* rows, int64_t at) {
+  Ints by_row{};
+  JITQUANT_UNROLL for (int index = 0; index < kRows; ++index) {
+    int32_t levels = 0;
+    std::memcpy(&levels, rows[index] + at, sizeof levels);
+    by_row[index] = levels;
+  }
+  const Bytes order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return Ints(vqtbl1q_u8(uint8x16_t(by_row), order));
+}
+
 }  // namespace turbo::JITQUANT_SET

@@ -67,4 +67,13 @@ inline void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
   }
 }
 
+template <int kRows>
+inline Ints stack(const uint8_t* const* rows, int64_t at) {
+  Bytes quads{};
+  for (int index = 0; index < kRows * kLanes; ++index) {
+    quads[index % kLanes * 4 + index / kLanes] = rows[index / kLanes][at + index % kLanes];
+  }
+  return Ints(quads);
+}
+
 }  // namespace turbo::JITQUANT_SET

@@ -13,6 +13,7 @@
 //   widen(p)                 kLanes bytes as integers
 //   store_levels(p, x...)    1, 2 or kTileVectors vectors, at most 255, as bytes: ties to even, NaN as 0
 //   interleave(a, b, c, d)   four vectors in which each quad has a byte of each operand
+//   stack<n>(rows, at)       kLanes bytes from each of n rows, as the first n bytes of each quad
 //   load_bytes, store_bytes  the first few bytes of a vector; only if it defines JITQUANT_HAS_MASKS
 #pragma once
 
@@ -51,7 +52,11 @@ JITQUANT_INLINE void store(void* target, Vector x) {
   std::memcpy(target, &x, sizeof x);
 }
 
-#ifndef JITQUANT_HAS_MASKS
+#ifdef JITQUANT_HAS_MASKS
+constexpr bool kHasMasks = true;
+#else
+constexpr bool kHasMasks = false;
+
 // A call to memcpy would cost more than the few bytes that it moves.
 JITQUANT_INLINE void copy_few(uint8_t* target, const uint8_t* source, int count) {
   JITQUANT_UNROLL for (int piece = kVectorBytes; piece > 0; piece /= 2) {

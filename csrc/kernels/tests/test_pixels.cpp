@@ -84,6 +84,17 @@ void copies(Trial& trial) {
   }
 }
 
+void planes_to_pixels(Trial& trial) {
+  const int64_t planes = trial.between(1, 5);
+  const int64_t pixels = 256 * trial.between(1, 3) + trial.between(-1, 6);
+  const std::vector<uint8_t> source = trial.bytes(planes * pixels);
+  std::vector<uint8_t> target(source.size());
+  copy_elements({planes, pixels}, 1, source.data(), {pixels, 1}, target.data(), {1, planes});
+  for (int64_t index = 0; index < planes * pixels; ++index) {
+    expect(target[index] == source[index % planes * pixels + index / planes], "a channel of a pixel");
+  }
+}
+
 void shuffles(Trial& trial) {
   const int64_t pixels = trial.between(0, 9);
   const int64_t groups = trial.pick({1, 2, 2, 3});
@@ -210,6 +221,7 @@ void resizes(Trial& trial) {
 const Test kTests[] = {
     {"combinations", 1200, combinations},
     {"copies", 300, copies},
+    {"planes_to_pixels", 100, planes_to_pixels},
     {"lookups", 90, lookups},
     {"shuffles", 90, shuffles},
     {"maxima", 360, maxima},

@@ -170,6 +170,17 @@ void depthwise(Trial& trial) {
   check_windows(trial, groups, 1, multiplier, trial.one_in(10) ? 100 : 10);
 }
 
+void sliding_depthwise(Trial& trial) {
+  const auto [taps, stride] = kSquareWindows[trial.between(0, std::size(kSquareWindows) - 1)];
+  Axis across{1, 1, taps, stride, trial.pick({0, taps / 2, taps / 2, taps})};
+  across.input =
+      std::max<int64_t>(1, taps - 2 * across.padding) + trial.between(0, trial.one_in(10) ? 130 : 8);
+  across.output = (across.input + 2 * across.padding - taps) / stride + 1;
+  const Axis down = draw_axis(trial, taps, false, across.input < 4 ? 20 : 3);
+  const int64_t groups = across.input > 20 ? trial.between(2, 20) : trial.channels();
+  check_convolution(trial, {8, groups, 1, groups, 2, taps, taps}, down, across);
+}
+
 void pointwise(Trial& trial) {
   const WeightShape shape{8, trial.channels(), trial.channels(), 1, 2};
   const int64_t height = trial.between(1, 3);
@@ -287,7 +298,8 @@ void embedding(Trial& trial) {
 const Test kTests[] = {
     {"dense", 600, dense},
     {"grouped", 300, grouped},
-    {"depthwise", 750, depthwise},
+    {"depthwise", 500, depthwise},
+    {"sliding_depthwise", 400, sliding_depthwise},
     {"pointwise", 750, pointwise},
     {"longest_filters", 120, longest_filters},
     {"dynamic_linear", 750, dynamic_linear},

@@ -38,7 +38,7 @@ JITQUANT_INLINE void store_row(uint8_t* target, const Floats (&values)[kVectors]
 template <int kVectors>
 JITQUANT_INLINE void store_columns(uint8_t* target, const Floats (&values)[kVectors], int columns) {
   if constexpr (kHasMasks) {
-    if (__builtin_expect(columns != kVectors * kLanes, false)) {
+    if (!JITQUANT_USUALLY(columns == kVectors * kLanes)) {
       Bytes levels;
       store_levels(reinterpret_cast<uint8_t*>(&levels), values[0], values[1 % kVectors], values[2 % kVectors],
                    values[3 % kVectors]);

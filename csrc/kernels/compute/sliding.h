@@ -55,7 +55,7 @@ class Slider {
   // The next column is this tap of the first waiting pixel.
   JITQUANT_INLINE void read_column(int tap) {
     const bool is_inside = static_cast<uint64_t>(column_) < static_cast<uint64_t>(input_width_);
-    if (__builtin_expect(is_inside, true)) {
+    if (JITQUANT_USUALLY(is_inside)) {
       JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
         const int64_t at = column_ * channels_ + vector * kLanes;
         add_quads(stack<kPlanes == 1 ? kTaps : kQuad>(rows_, at), 0, tap, vector);

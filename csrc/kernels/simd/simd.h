@@ -21,6 +21,7 @@
 #include <cstring>
 
 #define JITQUANT_INLINE inline
+#define JITQUANT_USUALLY(condition) (__builtin_expect(static_cast<long>(condition), 1) != 0)
 // A function that stays apart from its callers, with all that it calls inlined.
 #define JITQUANT_KERNEL inline __attribute__((noinline, flatten))
 #define JITQUANT_UNROLL _Pragma("GCC unroll 16")

@@ -9,6 +9,9 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <memory>
+#include <string>
+
 namespace turbo {
 
 using torch::headeronly::ScalarType;
@@ -20,22 +23,22 @@ class Op {
   using Boxed = void (*)(StableIValue*, uint64_t, uint64_t);
 
   Op(const std::string& schema, Boxed kernel, const char* dispatch_key = "CPU")
-      : definition_(Library::Kind::FRAGMENT, kNamespace, nullptr, __FILE__, __LINE__),
-        implementation_(Library::Kind::IMPL, kNamespace, dispatch_key, __FILE__, __LINE__) {
-    try {
-      definition_.def(schema.c_str());
-    } catch (const std::exception&) {
-      // Another copy of the library was loaded first, and serves. To throw now would abort the process.
-      return;
+      : implementation_(Library::Kind::IMPL, kNamespace, dispatch_key, __FILE__, __LINE__) {
+    // The C calls, as their wrapper would throw and print where another copy of the library already serves.
+    TorchLibraryHandle fragment = nullptr;
+    aoti_torch_library_init_fragment(kNamespace, __FILE__, __LINE__, &fragment);
+    definition_.reset(fragment);
+    if (aoti_torch_library_def(fragment, schema.c_str()) == AOTI_TORCH_SUCCESS) {
+      implementation_.impl(schema.substr(0, schema.find('(')).c_str(), kernel);
     }
-    implementation_.impl(schema.substr(0, schema.find('(')).c_str(), kernel);
   }
 
  private:
   using Library = torch::stable::detail::StableLibrary;
   static constexpr const char* kNamespace = "jitquant_turbo";
 
-  Library definition_;
+  std::unique_ptr<TorchLibraryOpaque, decltype(&aoti_torch_delete_library_object)> definition_{
+      nullptr, aoti_torch_delete_library_object};
   Library implementation_;
 };
 

@@ -100,6 +100,9 @@ def test_each_pass_runs_alone_on_a_real_plan_and_has_a_summary(stages, name):
         changed = passes.run(subject, [name])
         if name in ("plan", *pipelines.REFERENCE, "lower", "shadow"):
             assert subject.plan.quantized() and changed
+        if name in ("reuse_residuals", "reuse_memory"):
+            # With VNNI, what the server target has emitted runs only after this later part of lowering.
+            passes.run(subject, ["offer_matmul"])
         result, is_rounded = subject.to_module(), bool(subject.weights)
     assert sqnr(expected, result(x)) > (20 if is_rounded else 100)
     assert passes.PASSES[name].summary.endswith(".")

@@ -12,6 +12,7 @@ from .bridge import rewrites
 from .calibration.observe import insert_observers
 from .choosing.cost_model import apply_cost_model
 from .choosing.narrow import narrow_weights
+from .choosing.pixel_rows import linearize_pixel_rows
 from .choosing.pooled_convolutions import linearize_pooled_convolutions
 from .choosing.protect import keep_scores_apart, protect_gradients, protect_ranges
 from .choosing.row_kernels import rotate_rows, tie_tables
@@ -90,7 +91,7 @@ def _register(*functions: Rewrite, needs: Stage | None = None) -> list[str]:
 
 _register(freeze, fold_constants, remove_dead_code, functionalize, canonicalize, fold_batch_norm)
 _register(insert_observers, linearize_pooled_convolutions, search_ranges, choose_schemes)
-_register(protect_gradients, protect_ranges, keep_scores_apart, apply_cost_model)
+_register(protect_gradients, protect_ranges, linearize_pixel_rows, keep_scores_apart, apply_cost_model)
 _register(tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
 _register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
 _register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
@@ -129,6 +130,7 @@ CHOOSE = (
     "choose_schemes",
     "protect_gradients",
     "protect_ranges",
+    "linearize_pixel_rows",
     "keep_scores_apart",
     "apply_cost_model",
     "tie_tables",

@@ -16,6 +16,7 @@ from ..ops import channel_axes, table
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.request import Request, Scheme
+from .pixel_rows import can_take_rows
 
 
 def protect_gradients(program: Program) -> bool:
@@ -57,12 +58,12 @@ def _apply(findings: Findings, program: Program, despite_qconfigs: bool = False)
         if request.is_automatic and channel_axes.has_sample_ranges(node, request):
             requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=findings.unranged[node])
         elif request.is_automatic:
-            requests[node.name] = _not_static(node, request, findings.unranged[node])
+            requests[node.name] = _not_static(node, request, findings.unranged[node], program)
     for node, request in _with_requests(findings.unrounded, program):
         if despite_qconfigs or not request.literal:
             reason = unrounded.setdefault(node.name, findings.unrounded[node])
             if table.has(node, Trait.LAYER) and not _static_kernel_gives_floats(node, program):
-                requests[node.name] = _not_static(node, request, reason)
+                requests[node.name] = _not_static(node, request, reason, program)
     return before != (requests, unrounded)
 
 
@@ -70,11 +71,13 @@ def _with_requests(nodes: Iterable[Node], program: Program) -> list[tuple[Node, 
     return [(node, program.requests[node.name]) for node in nodes if node.name in program.requests]
 
 
-def _not_static(layer: Node, request: Request, reason: str) -> Request:
+def _not_static(layer: Node, request: Request, reason: str, program: Program) -> Request:
     if request.scheme is not Scheme.STATIC:
         return request
     if channel_axes.is_dynamic_linear(layer):
         return replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason=reason)
+    if can_take_rows(layer, program):
+        return replace(request, scheme=Scheme.DYNAMIC, per_row=True, spares_convolutions=True, reason=reason)
     return replace(request, scheme=Scheme.FLOAT, reason=reason)
 
 

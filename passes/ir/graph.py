@@ -79,6 +79,9 @@ class Role(Enum):
     SMOOTHING = auto()
     # A shuffle or crop of a rewritten transposed convolution's result.
     SHUFFLE = auto()
+    # The views before and after a linear layer that stands for a 1x1 convolution.
+    PIXELS_AS_ROWS = auto()
+    ROWS_AS_PIXELS = auto()
     # An op that an emitter marks as its own, where the model might hold one of the same kind.
     KERNEL = auto()
 

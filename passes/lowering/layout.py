@@ -32,7 +32,7 @@ def preserve_layout(program: Program) -> bool:
         if decision.scheme is Scheme.STATIC or decision.kind in kinds.CONVOLUTIONS
         for name in (decision.name, *decision.fused)
     }
-    if not static:
+    if not static and not any(node.role is Role.ROWS_AS_PIXELS for node in program.walk()):
         return False
     # The shuffle after a rewritten convolution decides its layout, even if the convolution gives floats.
     static |= {node.name for node in program.walk() if node.role is Role.SHUFFLE and node.serves in static}
@@ -65,7 +65,9 @@ class _Restorer:
         self.pending: list[Value] = []
         self.seen: set[Value] = set()
         for node in body.walk():
-            if node.name in static:
+            if node.role is Role.ROWS_AS_PIXELS:
+                self.rearranged.add(node.output)
+            elif node.name in static:
                 self.quantized.update(results(node))
                 inherits = self.rearranged.intersection(_operands(node)) and not table.has(
                     node, Trait.RESETS_LAYOUT
@@ -129,7 +131,9 @@ class _Restorer:
             return CONTIGUOUS
         while _keeps_layout(value.node) and (operands := _operands(value.node)):
             node = value.node
-            if table.has(node, Trait.WEIGHTED) and isinstance(weight := node.const("weight"), torch.Tensor):
+            if node.role is Role.ROWS_AS_PIXELS:
+                operands = [_image_before(node)]
+            elif table.has(node, Trait.WEIGHTED) and isinstance(weight := node.const("weight"), torch.Tensor):
                 if weight.dim() not in CHANNELS_LAST:
                     return CONTIGUOUS
                 if not weight.is_contiguous() and weight.stride(1) == 1:
@@ -143,7 +147,14 @@ def _is_view(node: Node) -> bool:
 
 
 def _keeps_layout(node: Node) -> bool:
-    return table.has(node, Trait.KEEPS_LAYOUT) or node.role is Role.SHUFFLE
+    return table.has(node, Trait.KEEPS_LAYOUT) or node.role in (Role.SHUFFLE, Role.ROWS_AS_PIXELS)
+
+
+def _image_before(node: Node) -> Value:
+    """The input of the 1x1 convolution whose result this op gives."""
+    while node.role is not Role.PIXELS_AS_ROWS:
+        node = node.inputs[0].node
+    return node.inputs[0]
 
 
 def _operands(node: Node) -> list[Value]:

@@ -26,29 +26,30 @@ def is_gated(image: Value) -> bool:
 
 
 def keep_pooled_rows_flat(program: Program) -> bool:
-    """Keep the vectors between linear layers flat, so that the activation of each can be fused on."""
+    """Keep as rows the results of linear layers that were convolutions, so that activations fuse on."""
     changed = False
     for node in program.walk():
-        unflatten = _one_pixel_image(node.inputs[0]) if node.inputs else None
-        if unflatten is None or unflatten.output.users != [node] or unflatten.block is not node.block:
+        view = _image_of_rows(node.inputs[0]) if node.inputs else None
+        if view is None or view.output.users != [node] or view.block is not node.block:
             continue
-        entry, rows = table.lookup(node), unflatten.inputs[0]
-        if node.kind == "aten::flatten" and (node.const("start_dim"), node.const("end_dim")) == (-3, -1):
+        entry, rows = table.lookup(node), view.inputs[0]
+        is_undone = (view.kind, node.kind) == ("aten::unflatten", "aten::flatten")
+        if is_undone and (node.const("start_dim"), node.const("end_dim")) == (-3, -1):
             node.replace_with(rows)
-            unflatten.erase()
+            view.erase()
             changed = True
         elif entry is not None and entry.name in calls.ACTIVATIONS and not entry.refusal(node):
             node.set_input(0, rows)
-            node.output.replace_uses(unflatten.output)
-            unflatten.set_input(0, node.output)
-            unflatten.move_before(node.next)
+            node.output.replace_uses(view.output)
+            view.set_input(0, node.output)
+            view.move_before(node.next)
             changed = True
     return changed
 
 
-def _one_pixel_image(value: Value) -> Node | None:
-    """The op that ``linearize_pooled_convolutions`` has put after a layer, if it made this value."""
-    node = value.made_by("aten::unflatten")
+def _image_of_rows(value: Value) -> Node | None:
+    """The view that was put after a linear layer in place of a convolution, if it made this value."""
+    node = value.made_by("aten::unflatten", "aten::movedim")
     return node if node and not node.name else None
 
 

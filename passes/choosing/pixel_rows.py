@@ -1,0 +1,57 @@
+"""Rewrites a 1x1 convolution that is to have a range for each row as a linear layer, whose rows are pixels.
+
+It is for targets whose kernel ranges rows itself. Their images have the channels innermost, so nothing is
+moved::
+
+    %y = aten::conv2d(%x, W, b, ...)          %y = movedim(aten::linear(movedim(%x, -3, -1), W, b), -1, -3)
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..analysis import shapes
+from ..ir import Builder, Node, Role, Value
+from ..program import Program
+from ..quant.request import Scheme
+
+
+def can_take_rows(layer: Node, program: Program) -> bool:
+    """Whether the op is a convolution that the target can run with a range for each pixel."""
+    if program.target is None or not program.target.takes_rows("linear", Scheme.DYNAMIC):
+        return False
+    return shapes.is_pointwise_convolution(layer) and set(layer.const("stride")) == {1}
+
+
+def linearize_pixel_rows(program: Program) -> bool:
+    """Turn 1x1 convolutions that are to have a range for each pixel into linear layers."""
+    convolutions = [
+        node
+        for node in program.walk()
+        if (request := program.requests.get(node.name)) and request.scheme is Scheme.DYNAMIC
+        if request.per_row and not request.per_sample and can_take_rows(node, program)
+    ]
+    flat: dict[int, Tensor] = {}
+    for conv in convolutions:
+        build, weight = Builder(conv), conv.const("weight")
+        rows = _moved(build, conv.inputs[0], -3, -1)
+        linear = build.invoke(
+            "aten::linear", rows, flat.setdefault(id(weight), weight.flatten(1)), conv.arg("bias")
+        )
+        linear.inherit(conv)
+        conv.replace_with(_moved(build, linear.output, -1, -3))
+        if (run := program.evidence.runs.get(linear.name)) is not None:
+            program.evidence.runs[linear.name] = replace(
+                run, shape=_as_rows(run.shape), input_shape=_as_rows(run.input_shape)
+            )
+    return bool(convolutions)
+
+
+def _moved(build: Builder, x: Value, source: int, destination: int) -> Value:
+    moved = build.op("aten::movedim.int", x, source, destination)
+    moved.node.role = Role.PIXELS_AS_ROWS if destination == -1 else Role.ROWS_AS_PIXELS
+    return moved
+
+
+def _as_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-3], *shape[-2:], *shape[-3:-2])

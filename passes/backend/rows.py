@@ -39,13 +39,18 @@ class Rows:
     @classmethod
     def of(cls, build: Builder, x: Value, is_rotated: bool = False) -> "Rows":
         """The rows of ``x`` with their ranges. Each includes zero, which keeps the arithmetic well scaled."""
-        is_centred, x = is_rotated or _is_centred(x), build.op("aten::detach", x)
-        high = build.op("aten::amax", build.op("aten::abs", x) if is_centred else x, [-1], True)
+        centred, x = is_rotated or is_centred(x), build.op("aten::detach", x)
+        high = build.op("aten::amax", build.op("aten::abs", x) if centred else x, [-1], True)
         high = build.op("aten::clamp_min", high, _LEAST_SPAN)
-        if is_centred:
+        if centred:
             return cls(x, None, high)
         low = build.op("aten::clamp_max", build.op("aten::amin", x, [-1], True), 0)
-        return cls(x, low, build.op("aten::sub.Tensor", high, low))
+        # Zero must be a level. Else all of a sparse row's zeros get one error, which the weights add up.
+        step = build.op("aten::div.Scalar", build.op("aten::sub.Tensor", high, low), LEVELS - 1)
+        low = build.op(
+            "aten::mul.Tensor", build.op("aten::floor", build.op("aten::div.Tensor", low, step)), step
+        )
+        return cls(x, low, build.op("aten::mul.Scalar", step, LEVELS))
 
     @property
     def qparams(self) -> QParams:
@@ -122,7 +127,7 @@ def rounded_by_magnitude(x: Tensor, least: float) -> Tensor:
     return (x * (127.0 / largest)).round() * (largest / 127.0)
 
 
-def _is_centred(x: Value) -> bool:
+def is_centred(x: Value) -> bool:
     """Whether the value comes from a norm or from attention, rather than from an activation."""
     node = x.node
     while (

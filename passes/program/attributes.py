@@ -71,6 +71,8 @@ def carry_attributes(program: Program, model: torch.jit.ScriptModule) -> None:
     for node in program.walk():
         if node.kind == GET_STATE:
             readers.setdefault(node.attrs["path"], []).extend(node.output.users)
+    # A tied weight is read under only one of its names.
+    read = memory_of([program.state[path].value for path in readers if _may_be_weight(program.state[path])])
     with quiet():
         source = Source(model)
         for owner in source.modules():
@@ -79,7 +81,10 @@ def carry_attributes(program: Program, model: torch.jit.ScriptModule) -> None:
                 is_weight = bool(owner.home) and path in readers and types.is_mutable(type_)
                 is_hidden = name.startswith("_") or name in _BOOKKEEPING
                 if types.is_data(type_) and not (is_weight or is_hidden or _is_inside_whole(program, path)):
-                    program.state.setdefault(path, source.slot(owner, name, type_))
+                    slot = source.slot(owner, name, type_)
+                    if owner.home and path not in readers and memory_of(slot.value) & read:
+                        continue
+                    program.state.setdefault(path, slot)
                     program.carried.add(path)
                     if all(map(_is_plain_arithmetic, readers.get(path, ()))):
                         program.preserved.add(path)

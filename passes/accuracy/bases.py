@@ -24,15 +24,14 @@ from ..quant.limits import WEIGHT_LIMIT
 from ..quant.request import Scheme
 from ..quant.rotation import Basis, RotatedWeight
 from ..quant.weights import GroupedWeight
+from .trials import FEWEST_ROWS, TINY, noise_share
 
 # Half evens out the two, and less than that is safer.
 _STRENGTHS = (0.25, 0.5)
 # A feature that calibration found quiet may not stay so. None counts as less than this share of the median.
 _QUIETEST = 0.25
 _WORTHWHILE_ERROR = 0.9
-_FEWEST_ROWS = 16
 _SAMPLED_OUTPUTS = 128
-_TINY = 1e-30
 
 
 def smooth_rotated_inputs(program: Program) -> bool:
@@ -89,7 +88,7 @@ class Trial:
         """None unless calibration saw enough of the layers among these ops."""
         evidence = program.evidence
         seen = [n for n in nodes if n.name in evidence.rows and operand_key(n.name, 0) in evidence.profiles]
-        if sum(len(evidence.rows[node.name]) for node in seen) < _FEWEST_ROWS:
+        if sum(len(evidence.rows[node.name]) for node in seen) < FEWEST_ROWS:
             return None
         profiles = [evidence.profiles[operand_key(node.name, 0)] for node in seen]
         format = format or program.requests[seen[0].name].weight_format or INT8
@@ -122,25 +121,17 @@ class Trial:
         top = min(WEIGHT_LIMIT, 2 ** (self.format.bits - 1) - 1)
         rounded = GroupedWeight.of(basis.of_weight(weight), self.format, top)
         restored = RotatedWeight(rounded, basis).dequantize()
-        result = rounded_by_magnitude(basis.of_rows(self.rows), _TINY) @ rounded.dequantize().t()
-        error = _noise_share(self.rows @ weight.t(), result - (restored - weight) @ self.mean)
-        return error + _noise_share(weight, restored) if self.is_table else error
+        result = rounded_by_magnitude(basis.of_rows(self.rows), TINY) @ rounded.dequantize().t()
+        error = noise_share(self.rows @ weight.t(), result - (restored - weight) @ self.mean)
+        return error + noise_share(weight, restored) if self.is_table else error
 
     def importance(self, basis: Basis) -> Tensor | None:
         """The power of each rotated feature, with each row counting alike. Few rows tell it only roughly."""
         power = basis.of_rows(self.rows - self.mean).square()
-        shares = (power / power.mean(1, keepdim=True).clamp(min=_TINY)).mean(0)
+        shares = (power / power.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
         return shares + 0.25 if shares.isfinite().all() else None
 
 
 def _relative(sizes: Tensor) -> Tensor:
-    typical = sizes.median().clamp(min=1e-3 * float(sizes.max()) + _TINY)
+    typical = sizes.median().clamp(min=1e-3 * float(sizes.max()) + TINY)
     return (sizes / typical).clamp(min=_QUIETEST)
-
-
-def _noise_share(exact: Tensor, rounded: Tensor) -> float:
-    """The mean over rows of noise over power. A row's own mean is no signal: softmax and norms drop it."""
-    signal = exact - exact.mean(1, keepdim=True) if exact.shape[1] > 1 else exact
-    power = signal.square().sum(1)
-    # A row whose few results happen to be near zero must not decide alone.
-    return float(((rounded - exact).square().sum(1) / power.clamp(min=power.median() / 8 + _TINY)).mean())

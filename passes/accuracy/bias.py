@@ -4,6 +4,9 @@ Inputs seldom average to zero, so rounded weights shift each output channel by
 ``(W_rounded - W) @ mean(x)``, and later layers pass such shifts on undiminished. Dynamic linear layers
 are left alone: they mostly see sequences, whose mean is that of the padding. Those with
 fitted weights are not, as their few levels shift a result by much more.
+
+A window that lies partly in the padding is shifted less. So a correction is kept only if it lowers the
+error on the layer's sampled rows.
 """
 
 import torch
@@ -13,6 +16,7 @@ from ..ops import channel_axes
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.request import Scheme
+from .trials import mean_error
 
 
 def correct_bias(program: Program) -> bool:
@@ -33,9 +37,13 @@ def correct_bias(program: Program) -> bool:
         if not channel_axes.is_plain_layer(node):
             continue
         weight, bias = node.const("weight"), node.const("bias")
-        error = rounded.dequantize().sub_(weight).reshape(*weight.shape[:2], -1).sum(2)
+        errors = rounded.dequantize().sub_(weight)
+        error = errors.reshape(*weight.shape[:2], -1).sum(2)
         means = profile.mean.view(-1, error.shape[1], 1)
         shift = torch.bmm(error.view(len(means), -1, error.shape[1]), means).flatten()
+        measured = mean_error(node, errors, program)
+        if measured is not None and (measured - shift).norm() >= measured.norm():
+            continue
         node.set_arg("bias", Constant(((0 if bias is None else bias) - shift).to(weight.dtype)))
         changed = True
     return changed

@@ -14,6 +14,7 @@ from ..ops import channel_axes
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.request import Scheme
+from .trials import LayerTrial
 
 # A channel that fires rarely may go well past what calibration saw of it. A static range must leave
 # room for that, and only the loudest channels are known well enough to be scaled by their range.
@@ -21,6 +22,7 @@ HEADROOM = 2.0
 _LOUD = 0.9
 
 _EXPONENTS = [(alpha / 4, beta / 4) for alpha in range(1, 4) for beta in range(4 - alpha + 1)]
+_STRENGTHS = (0.25, 0.5, 0.75)
 _LARGEST_FACTOR = 64.0
 _WORTHWHILE_NOISE = 0.9
 _WORTHWHILE_SPREAD = 2.0
@@ -28,12 +30,23 @@ _SAMPLED_OUTPUTS = 256
 
 
 def smoothing(layers: Sequence[Node], program: Program) -> Tensor | None:
-    """For dynamic layers, which cannot clip: activations and weights share the difficulty equally."""
+    """For dynamic layers, which cannot clip: the strength with the least measured error, if any gains.
+
+    With no rows to measure on, activations and weights share the difficulty equally.
+    """
     if not (readers := _readers(layers, program)):
         return None
     activation, weight = _magnitudes(readers)
-    factor = _centered((_floored(activation) / _floored(weight)).sqrt())
-    return factor if factor.max() > _WORTHWHILE_SPREAD * factor.min() else None
+    ratio = _floored(activation) / _floored(weight)
+    even = _centered(ratio.sqrt())
+    if even.max() <= _WORTHWHILE_SPREAD * even.min():
+        return None
+    if not (trials := [trial for layer in layers if (trial := LayerTrial.of(layer, program))]):
+        return even
+    candidates = [_centered(ratio**strength) for strength in _STRENGTHS]
+    errors = [sum(trial.error(factor) for trial in trials) for factor in candidates]
+    unscaled = sum(trial.error() for trial in trials)
+    return candidates[errors.index(min(errors))] if min(errors) < _WORTHWHILE_NOISE * unscaled else None
 
 
 def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
@@ -49,7 +62,20 @@ def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
     candidates = [_centered(activation**alpha / weight**beta) for alpha, beta in _EXPONENTS]
     noises = [sum(reader.noise(factor, HEADROOM) for reader in readers) for factor in candidates]
     unscaled = sum(reader.noise(torch.ones_like(weight), 1.0) for reader in readers)
-    return candidates[noises.index(min(noises))] if min(noises) < _WORTHWHILE_NOISE * unscaled else None
+    best = candidates[noises.index(min(noises))]
+    return best if min(noises) < _WORTHWHILE_NOISE * unscaled and not _hurts(best, layers, program) else None
+
+
+def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
+    """Whether the measured error of the quantized layers fails to fall. False if none can be measured."""
+    before = after = 0.0
+    for layer in layers:
+        is_rounded = program.requests[layer.name].scheme in (Scheme.STATIC, Scheme.DYNAMIC)
+        if is_rounded and (trial := LayerTrial.of(layer, program)):
+            low, high = program.evidence.profiles[operand_key(layer.name, 0)].scaled(1 / factor).limits
+            before += trial.error()
+            after += trial.error(factor, (HEADROOM * low, HEADROOM * high))
+    return after > before
 
 
 @dataclass(frozen=True)

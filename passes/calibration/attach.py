@@ -8,16 +8,18 @@ from ..bridge.assembler import Slot
 from ..hazards import parts, poles
 from ..ir import Block, Builder, Constant, Node, Value
 from ..ops import table
-from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
+from ..ops.channel_axes import channel_axis, is_dynamic_linear, is_linear, is_plain_layer, layer_axis
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import Evidence, operand_key, result_key
 from ..quant.plan import Plan
 from ..quant.request import Scheme
-from . import gauges, profilers, row_sampler
+from . import gauges, patch_sampler, profilers, row_sampler
 from .recorders import SCOPE, call_module, script
 
-GAUGES = f"{SCOPE}.gauges"
+_GAUGES, _SAMPLERS, _PATCHES = (f"{SCOPE}.{name}" for name in ("gauges", "samplers", "patches"))
+# Models that earlier releases prepared lack these.
+LATER_RECORDERS = (_GAUGES, _SAMPLERS, _PATCHES)
 
 
 def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
@@ -58,7 +60,21 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
     if program.options.sample_rows:
         profiled = {name: by_key[key] for name in nodes if (key := operand_key(name, 0)) in by_key}
         content["rows"] = _attach_samplers(program, {nodes[name]: path for name, path in profiled.items()})
+        content["rows"] |= _attach_patch_samplers(program, [nodes[name] for name in profiled])
     return content
+
+
+def _attach_patch_samplers(program: Program, profiled: list[Node]) -> dict[str, str]:
+    """The sampler of each convolution's patches."""
+    paths: dict[str, str] = {}
+    for node in profiled:
+        is_convolution = is_plain_layer(node) and not is_linear(node)
+        if is_convolution and patch_sampler.patch_width(node) <= patch_sampler.WIDEST_PATCH:
+            path = f"{_PATCHES}.{len(paths)}"
+            program.state[path] = Slot.of_module(script(patch_sampler.PatchSampler(node)))
+            call_module(program, Builder(node), path, node.inputs[0])
+            paths[node.name] = f"{path}.sampler"
+    return paths
 
 
 def _attach_samplers(program: Program, profiled: Mapping[Node, str]) -> dict[str, str]:
@@ -71,7 +87,7 @@ def _attach_samplers(program: Program, profiled: Mapping[Node, str]) -> dict[str
         if width not in blanks:
             blanks[width] = Slot.of_module(script(row_sampler.RowSampler(width)))
         if profiler not in paths:
-            path = paths[profiler] = f"{SCOPE}.samplers.{len(paths)}"
+            path = paths[profiler] = f"{_SAMPLERS}.{len(paths)}"
             program.state[path] = blanks[width]
             call_module(program, Builder(node), path, node.inputs[0])
     return {node.name: paths[profiler] for node, profiler in layers.items()}
@@ -104,7 +120,7 @@ def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> d
     paths: dict[tuple[Value, Block], str] = {}
     for _, value, reader in gauged:
         if (value, reader.block) not in paths:
-            path = paths[value, reader.block] = f"{GAUGES}.{len(paths)}"
+            path = paths[value, reader.block] = f"{_GAUGES}.{len(paths)}"
             program.state[path] = blank
             call_module(program, Builder(reader), path, value)
     return {key: paths[value, reader.block] for key, value, reader in gauged}

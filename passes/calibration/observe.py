@@ -40,8 +40,9 @@ from .attach import attach_profilers, read_profilers
 from .recorders import SCOPE, call_module, script
 
 _LEDGER = f"{SCOPE}.ledger"
-# The parts of a manifest on which two shards must agree. Gauges are not: the first release had none.
-_SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes", "rows")
+# The parts of a manifest on which two shards must agree. Gauges and rows are not: the first release
+# had none.
+_SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
 
 
 def insert_observers(program: Program) -> bool:

@@ -93,7 +93,8 @@ class Evidence:
     """``observations``, ``profiles`` and ``extents`` are keyed by ``operand_key`` and ``result_key``, and
     the others by op name. ``unrounded`` says why no range can hold an op's result. ``members`` is for
     composite ops, and ``unfused`` says why an op that nearly ends one does not. ``rows`` are a sample of
-    a linear layer's input, and ``bases`` what was made of those for rotated ops."""
+    a layer's input, which for a convolution are patches, and ``bases`` what was made of those for
+    rotated ops."""
 
     calibrated: bool = False
     runs: dict[str, Run] = field(default_factory=dict)
@@ -138,7 +139,7 @@ class Evidence:
     def scale_input(self, op: str, gain: torch.Tensor) -> None:
         """Note in a layer's rows and Gram matrix that its input's channels are multiplied by ``gain``."""
         if op in self.rows:
-            self.rows[op] = self.rows[op] * gain
+            self.rows[op] = self.rows[op] * gain.repeat_interleave(self.rows[op].shape[1] // len(gain))
         if op in self.grams:
             per_tap = gain.repeat_interleave(len(self.grams[op]) // len(gain))
             self.grams[op] = self.grams[op] * per_tap * per_tap[:, None]

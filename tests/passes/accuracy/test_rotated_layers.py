@@ -62,10 +62,10 @@ def test_shards_in_any_order_give_the_result_of_one_run_in_flat_memory():
     assert plan_of(turbo(first)).quantized()[0].rescaled
 
 
-def test_a_model_prepared_for_any_target_is_just_rotated():
+def test_a_model_prepared_for_any_target_is_smoothed_too():
     layer, rows = with_outliers()
     (decision,) = plan_of(turbo(jitquant.prepare(layer), [rows(64)])).quantized()
-    assert decision.rotated and not decision.rescaled
+    assert decision.rotated and decision.rescaled
 
 
 def test_four_bits_shrink_the_file_and_spare_the_last_layer():

@@ -17,6 +17,8 @@ from .custom.swaps import Swap, find_swaps, with_observed
 from .driver import budget, safety_net, sharding, stages, tuning
 from .driver.budget import Metric
 from .driver.constant_samples import constant_calibration
+from .driver.repair import Draft, Repair, find_repair
+from .driver.safety_net import SafetyNet
 from .driver.settings import Settings
 from .passes import Program, pipelines, run
 from .passes.bridge import assembler
@@ -47,6 +49,7 @@ def quantize(
     quantized_dtypes: bool = True,
     oldest_torch: str | None = None,
     skip_passes: Iterable[str] = (),
+    repair: bool = True,
     evaluate: Metric | None = None,
     max_drop: float | None = None,
     min_sqnr: float | None = None,
@@ -76,6 +79,7 @@ def quantize(
         quantized_dtypes: If False, the result neither holds nor creates quint8 or qint8 tensors.
         oldest_torch: The oldest torch that must load the result, such as "2.7".
         skip_passes: Accuracy passes to switch off; see docs/accuracy.md.
+        repair: Ease the layers that would leave an output unsound on the samples; see docs/repair.md.
         evaluate: Gives a model's score, higher being better.
         max_drop: How far the score may fall below the float model's.
         min_sqnr: The least signal-to-noise ratio of each output on calibration samples, in decibels.
@@ -97,6 +101,7 @@ def quantize(
         quantized_dtypes=quantized_dtypes,
         oldest_torch=oldest_torch,
         skip_passes=skip_passes,
+        repair=repair,
         evaluate=evaluate,
         max_drop=max_drop,
         min_sqnr=min_sqnr,
@@ -107,13 +112,20 @@ def quantize(
         dump=dump,
     )
     original, swaps = _compiled(model, settings, calibration is not None)
-    program, samples = _plan(original, swaps, calibration, settings)
+    draft, samples = _draft(original, swaps, calibration, settings)
+    program, net = draft.planned, _net(original, draft, samples)
     result = stages.finish(program.copy(), debug, dump)
-    if samples and _is_prepared(original):
-        original = read_observers(original).to_module(share_weights=True)
     if complaint := constant_calibration(program, samples):
         notify(complaint)
-    safety_net.verify(original, result, program, samples)
+    # This comes first, so that repair never hides a broken kernel.
+    inspection = net.inspect(result, program)
+    mended = _repair(draft, net, None if debug else inspection.outputs, settings)
+    if mended.eased:
+        del result, inspection
+        program = _repaired(draft, mended, settings)
+        result = stages.finish(program.copy(), debug, dump)
+        inspection = net.inspect(result, program)
+    net.warn(program, inspection.poor, mended.shortfall)
     return result
 
 
@@ -127,8 +139,8 @@ def prepare(
 ) -> ScriptModule:
     """A copy of ``model`` that records what it is run on. It can be saved, loaded and merged.
 
-    Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target. ``target`` makes
-    it record what only that one can use, as turbo does a sample of each linear layer's rows.
+    Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target: what it records
+    is the same for every ``target``.
     """
     settings = Settings(config=config, custom_modules=custom_modules, effort=effort, target=target)
     original, swaps = _compiled(model, settings, calibrated=True)
@@ -157,7 +169,10 @@ def planned(
 ) -> tuple[Program, list[Call]]:
     """The float program with its final plan, and a few of the calibration calls."""
     settings = Settings(**options)
-    return _plan(*_compiled(model, settings, calibration is not None), calibration, settings)
+    original, swaps = _compiled(model, settings, calibration is not None)
+    draft, samples = _draft(original, swaps, calibration, settings)
+    mended = _repair(draft, _net(original, draft, samples), None, settings)
+    return _repaired(draft, mended, settings) if mended.eased else draft.planned, samples
 
 
 def _compiled(model: models.Model, settings: Settings, calibrated: bool) -> tuple[ScriptModule, list[Swap]]:
@@ -173,14 +188,16 @@ def _compiled(model: models.Model, settings: Settings, calibrated: bool) -> tupl
     return models.compiled(with_observed(module, swaps)), swaps
 
 
-def _plan(
+def _draft(
     model: ScriptModule, swaps: Sequence[Swap], calibration: Calibration | None, settings: Settings
-) -> tuple[Program, list[Call]]:
+) -> tuple[Draft, list[Call]]:
+    """The program as it is before any repair, and a few of the calibration calls."""
     target = settings.chosen_target()
     if calibration is None and (option := settings.needs_samples()):
         raise CalibrationError(f"{option} needs calibration data to work with.")
     if has_fake_quantizers(model):
-        return _as_trained(model, calibration, settings)
+        program, samples = _as_trained(model, calibration, settings)
+        return Draft(program, program, program), samples
     shapes = DistinctShapes()
     program, samples = _observed(model, swaps, calibration, settings, shapes)
     program.target, program.options = target, settings.options()
@@ -189,15 +206,46 @@ def _plan(
     if settings.tune:
         margin = tuning.fastest_margin(program, safety_net.replayable(program, shapes.calls()))
         program.options = replace(program.options, cost_margin=margin)
+    unchosen = program.copy()
     run(program, pipelines.CHOOSE, settings.dump)
     if settings.budget:
         if not samples and settings.evaluate is not None:
             samples = feed(program.to_module(share_weights=True), settings.evaluate)
         budget.meet_budget(program, settings.budget, samples)
+    chosen = program.copy()
+    _plan(program, settings)
+    samples = safety_net.replayable(program, spread(samples, safety_net.SAMPLES))
+    return Draft(unchosen, chosen, program), samples
+
+
+def _plan(chosen: Program, settings: Settings) -> None:
     if settings.save_recipe is not None:
-        save_recipe([*as_rules(settings.config), *requests.rules_for(program)], settings.save_recipe)
-    run(program, pipelines.PLAN, settings.dump)
-    return program, safety_net.replayable(program, spread(samples, safety_net.SAMPLES))
+        save_recipe([*as_rules(settings.config), *requests.rules_for(chosen)], settings.save_recipe)
+    run(chosen, pipelines.PLAN, settings.dump)
+
+
+def _net(model: ScriptModule, draft: Draft, samples: Sequence[Call]) -> SafetyNet:
+    if samples and _is_prepared(model):
+        model = read_observers(model).to_module(share_weights=True)
+    return SafetyNet(model, draft.planned, samples)
+
+
+def _repair(draft: Draft, net: SafetyNet, outputs: list[Any] | None, settings: Settings) -> Repair:
+    if not settings.may_repair():
+        return Repair()
+    own = find_repair(draft, net, outputs, settings.progress)
+    if not settings.distributed:
+        return own
+    # All ranks must give one result, so the rank whose samples fared worst decides.
+    return min(sharding.from_all_ranks(own), key=lambda repair: (not repair.eased, repair.margin))
+
+
+def _repaired(draft: Draft, repair: Repair, settings: Settings) -> Program:
+    program = draft.with_eased(repair.eased)
+    run(program, pipelines.CHOOSE, settings.dump)
+    _plan(program, settings)
+    program.plan.repair = repair.summary
+    return program
 
 
 def _as_trained(

@@ -23,6 +23,7 @@ from .lowering.leftovers import has_leftovers
 from .lowering.lower import emit_kernels
 from .lowering.reference_graph import insert_quantization
 from .lowering.round_weights import quantize_weights
+from .measure.influence import insert_gains
 from .measure.shadow import shadow
 from .measure.taps import insert_taps
 from .planning.fuse import fuse_composites, fuse_for_target
@@ -116,7 +117,7 @@ PARTS = (
     *_register(group_heads, trim_traces, remove_replaced_ops, needs=Stage.LOWERED),
     *_register(absorb_views, needs=Stage.LOWERED),
     *_register(absorb_conversions, fuse_excitations, keep_channels_innermost, needs=Stage.LOWERED),
-    *_register(insert_taps, needs=Stage.PLANNED),
+    *_register(insert_taps, insert_gains, needs=Stage.PLANNED),
 )
 
 # Leaves the float results as they were, in the simplest graph.
@@ -167,6 +168,8 @@ DRY_RUN = (*REFERENCE, *LOWER)
 # What each op loses on exact inputs: with its weights at their nearest levels, and as in the result.
 NEAREST_ERRORS = ("quantize_weights", "shadow", "insert_quantization")
 OWN_ERRORS = ("shadow", *SIMULATED)
+# What each op's rounding adds to the outputs.
+INFLUENCES = (as_pass(insert_gains), *SIMULATED)
 # How far each kernel strays from the reference graph.
 KERNEL_ERRORS = (*REFERENCE, "shadow", *LOWER)
 # The tensors around each op, in float and after all earlier rounding.

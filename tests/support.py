@@ -17,7 +17,7 @@ from jitquant.runtime.closeness import output_error
 
 ROOT = Path(__file__).resolve().parent.parent
 # Options of ``quantize`` for a test of kernels: even a small layer, or the last, gets its 8-bit one.
-EVERY_LAYER = {"cost_model": False, "skip_passes": ("keep_scores_apart",)}
+EVERY_LAYER = {"cost_model": False, "repair": False, "skip_passes": ("keep_scores_apart",)}
 
 
 def needs_engine(name):

@@ -31,6 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--oldest-torch", metavar="VERSION", help="the oldest torch that must load the result, such as 2.7"
     )
     group.add_argument(
+        "--no-repair", dest="repair", action="store_false",
+        help="do not ease the layers that leave an output unsound",
+    )  # fmt: skip
+    group.add_argument(
         "--min-sqnr", type=number, metavar="DB", help="ease or skip layers until the outputs are this close"
     )
     group.add_argument(

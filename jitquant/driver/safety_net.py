@@ -1,8 +1,9 @@
 """The safety net: a result is saved, loaded and run before the user gets it."""
 
 import copy
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.jit import ScriptModule
@@ -11,6 +12,7 @@ from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
 from ..passes.errors import VerificationError
+from ..passes.measure.logits import logit_widths
 from ..passes.measure.noise import Noise
 from ..passes.measure.shadow import interrupted_op, read_meter
 from ..passes.notices import notify, quiet
@@ -19,9 +21,11 @@ from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call, last_line, needs
 from ..runtime.closeness import PLEASE_REPORT, Finding, changed_dtype, findings
+from ..runtime.soundness import Verdict, verdicts
 
 SAMPLES = 8
 _FINDINGS_SHOWN = 3
+_BEYOND_REPAIR = "Repair found no way to make them sound while any layer is quantized. "
 _FOUR_BITS = ' About 20 dB a layer is usual with 4-bit weights, and effort="high" wins some back.'
 
 # A kernel may round a value the other way; one without a step may differ by its own rounding.
@@ -31,35 +35,88 @@ _SQNR_ALLOWED = 25.0
 _FLOAT_SQNR_ALLOWED = 40.0
 
 
-def verify(original: ScriptModule, result: ScriptModule, planned: Program, samples: Sequence[Call]) -> None:
-    """Raise if the result is broken, and warn if it is merely poor."""
-    assert planned.target is not None
-    with quiet(), using_engine(planned.target.engine):
-        actual = _outputs_after_saving(result, planned, samples)
-        expected = outputs(float_copy(original, planned), samples)
-        if changed := changed_dtype(samples, expected, actual):
-            raise VerificationError(f"An output changed from {changed[0]} to {changed[1]}. {PLEASE_REPORT}")
-        if not findings(samples, expected, actual):
-            return
-        redrawn = outputs(float_copy(original, planned), samples, seed=1)
-        if not (poor := findings(samples, expected, actual, redrawn)):
-            return
-        unrounded = outputs(build(planned, pipelines.UNROUNDED), samples)
-        if broken := [f for f in findings(samples, expected, unrounded, redrawn) if f.is_beyond_rounding]:
+class Inspection(NamedTuple):
+    """What a result gave for the samples, and which of those outputs are poor."""
+
+    outputs: list[Any]
+    poor: list[Finding]
+
+
+class SafetyNet:
+    """Holds the results of one program against the float model, which it runs only once."""
+
+    def __init__(self, original: ScriptModule, planned: Program, samples: Sequence[Call]) -> None:
+        self.original, self.planned, self.samples = original, planned, samples
+
+    @functools.cached_property
+    def expected(self) -> list[Any]:
+        return self._float_outputs(seed=0)
+
+    @functools.cached_property
+    def redrawn(self) -> list[Any]:
+        """The float model's outputs for other random numbers."""
+        return self._float_outputs(seed=1)
+
+    @functools.cached_property
+    def logit_widths(self) -> frozenset[int]:
+        return logit_widths(self.planned)
+
+    def _float_outputs(self, seed: int) -> list[Any]:
+        assert self.planned.target is not None
+        with quiet(), using_engine(self.planned.target.engine):
+            return outputs(float_copy(self.original, self.planned), self.samples, seed)
+
+    def inspect(self, result: ScriptModule, planned: Program) -> Inspection:
+        """Raise if the result is broken, rather than merely poor."""
+        assert planned.target is not None
+        with quiet(), using_engine(planned.target.engine):
+            actual = _outputs_after_saving(result, planned, self.samples)
+            if changed := changed_dtype(self.samples, self.expected, actual):
+                raise VerificationError(
+                    f"An output changed from {changed[0]} to {changed[1]}. {PLEASE_REPORT}"
+                )
+            is_narrow = any(d.weight_format and d.weight_format.fitted for d in planned.plan.quantized())
+            judge = functools.partial(
+                findings,
+                self.samples,
+                self.expected,
+                logit_widths=self.logit_widths,
+                has_narrow_weights=is_narrow,
+            )
+            if poor := judge(actual) and judge(actual, self.redrawn):
+                self._find_fault(planned, poor)
+        return Inspection(actual, poor)
+
+    def _find_fault(self, planned: Program, poor: Sequence[Finding]) -> None:
+        unrounded = outputs(build(planned, pipelines.UNROUNDED), self.samples)
+        unsound = findings(self.samples, self.expected, unrounded, self.redrawn)
+        if broken := [finding for finding in unsound if finding.is_beyond_rounding]:
             raise VerificationError(
                 f"The model is wrong ({_listed(broken)}) before any op is quantized: "
                 f"a rewrite of the float graph broke it. {PLEASE_REPORT}"
             )
-        if faults := kernel_faults(planned, samples):
+        if faults := kernel_faults(planned, self.samples):
             raise VerificationError(
                 f"The quantized model is wrong ({_listed(poor)}). The first op to diverge from the "
                 f"reference graph is {faults[0]}. {PLEASE_REPORT} Leaving that op in float avoids it."
             )
-    notify(
-        f"The quantized model's outputs are far from the float model's ({_listed(poor)}). "
-        + _advice(own_errors(planned, samples))
-        + (_FOUR_BITS if planned.options.weight_bits < 8 else "")
-    )
+
+    def verdicts(self, actual: list[Any]) -> list[Verdict]:
+        """How each output stands to the floor of repair, the worst first."""
+        found = verdicts(self.samples, self.expected, actual, self.logit_widths)
+        if found and found[0].margin < 0:
+            return verdicts(self.samples, self.expected, actual, self.logit_widths, self.redrawn)
+        return found
+
+    def warn(self, planned: Program, poor: Sequence[Finding], shortfall: str = "") -> None:
+        """Warn of ``poor`` outputs, or of the ``shortfall`` that repair could not make up."""
+        if complaint := _listed(poor) or shortfall:
+            notify(
+                f"The quantized model's outputs are far from the float model's ({complaint}). "
+                + (_BEYOND_REPAIR if shortfall else "")
+                + _advice(own_errors(planned, self.samples))
+                + (_FOUR_BITS if planned.options.weight_bits < 8 else "")
+            )
 
 
 def _advice(errors: dict[str, Noise]) -> str:

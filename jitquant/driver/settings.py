@@ -14,7 +14,6 @@ from ..passes.backend.target import Target
 from ..passes.errors import ConfigError
 from ..passes.program.options import Options
 from ..passes.program.runner import Dump
-from ..passes.quant.request import Scheme
 from ..passes.targets import registry
 from .budget import Budget, Metric
 
@@ -36,6 +35,7 @@ class Settings:
     quantized_dtypes: bool = True
     oldest_torch: str | None = None
     skip_passes: Iterable[str] = ()
+    repair: bool = True
     evaluate: Metric | None = None
     max_drop: float | None = None
     min_sqnr: float | None = None
@@ -85,9 +85,13 @@ class Settings:
             float(self.cost_model),
             frozenset(self.skip_passes),
             grams=self.effort == "high",
-            sample_rows=registry.find(self.target).takes_rows("linear", Scheme.DYNAMIC),
+            sample_rows=True,
             weight_bits=self.weight_bits,
         )
+
+    def may_repair(self) -> bool:
+        """A budget, or fewer bits, says what accuracy the user wants."""
+        return self.repair and not self.budget and self.weight_bits == 8
 
     def needs_samples(self) -> str | None:
         """The option, if any, that cannot work without calibration data."""

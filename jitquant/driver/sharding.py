@@ -1,19 +1,20 @@
 """Combines calibrations that ran apart: in other processes, on other machines or on other days."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.jit import ScriptModule
 
 from ..observers.merging import load_merged, merged_state
-from ..passes.calibration.attach import GAUGES
+from ..passes.calibration.attach import LATER_RECORDERS
 from ..passes.calibration.observe import setup_of
 from ..passes.calibration.recorders import SCOPE
 from ..passes.errors import CalibrationError, ModelError
 from ..passes.program import manifest
 
+_Item = TypeVar("_Item")
 _Record = tuple[dict[str, Any], Mapping[str, torch.Tensor]]
 
 
@@ -28,6 +29,13 @@ def sync_calibration(prepared: ScriptModule, group: "dist.ProcessGroup | None" =
     records: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(records, _record(prepared), group)
     _merge(prepared, records)
+
+
+def from_all_ranks(own: _Item) -> list[_Item]:
+    """What each rank of the default group gives, in the order of their ranks."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return gathered
 
 
 def check_distributed() -> None:
@@ -49,7 +57,8 @@ def _merge(prepared: ScriptModule, records: Iterable[_Record]) -> None:
     for other_setup, other_state in others:
         if other_setup != setup:
             raise CalibrationError("These models differ, or were prepared with different settings.")
-        ours = {key: value for key, value in state.items() if key in other_state or GAUGES not in key}
-        theirs = {key: value for key, value in other_state.items() if key in state or GAUGES not in key}
+        lacking = {key for key in state.keys() ^ other_state.keys() if key.startswith(LATER_RECORDERS)}
+        ours = {key: value for key, value in state.items() if key not in lacking}
+        theirs = {key: value for key, value in other_state.items() if key not in lacking}
         state = {**state, **merged_state(ours, theirs)}
     load_merged(prepared, state)

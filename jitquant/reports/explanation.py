@@ -36,7 +36,10 @@ class ExplainedOp:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The shares are those of multiply-adds and of float weight bytes that are quantized, if known."""
+    """The shares are those of multiply-adds and of float weight bytes that are quantized, if known.
+
+    ``repair`` says what was eased to make the outputs sound, if anything.
+    """
 
     target: str
     dry_run: bool
@@ -44,6 +47,7 @@ class Explanation:
     weight_share: float | None
     summary: tuple[str, ...]
     ops: tuple[ExplainedOp, ...]
+    repair: str = ""
 
     @classmethod
     def _of(cls, plan: Plan, dry_run: bool) -> "Explanation":
@@ -55,7 +59,7 @@ class Explanation:
             for d in plan.decisions.values()
         )  # fmt: skip
         shares = plan.quantized_share("macs"), plan.quantized_share("weight_bytes")
-        return cls(plan.target, dry_run, *shares, tuple(summarize(plan)), ops)
+        return cls(plan.target, dry_run, *shares, tuple(summarize(plan)), ops, plan.repair)
 
     def to_json(self) -> dict[str, Any]:
         return text.as_json(asdict(self))

@@ -84,6 +84,7 @@ def replanned(model: ScriptModule, plan: Plan, calls: Sequence[Call]) -> Program
         target=plan.target,
         config=_pinning(plan),
         cost_model=False,
+        repair=False,
         skip_passes=() if was_rescaled else _RESCALING,
     )
     nodes = program.named_nodes()

@@ -33,5 +33,7 @@ def summarize(plan: Plan) -> list[str]:
             lines[0] += f"; {share:.0%} of {label}"
     if narrow := sum(1 for d in plan.quantized() if d.weight_format and d.weight_format.fitted):
         lines.append(f"{narrow} layer(s) have 4-bit weights")
+    if plan.repair:
+        lines.append(plan.repair)
     left = Counter(d.reason for d in plan.decisions.values() if d.scheme is Scheme.FLOAT and d.weight_bytes)
     return lines + [f"{count} layer(s) stay in float: {reason}" for reason, count in left.most_common()]

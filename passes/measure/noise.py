@@ -17,13 +17,17 @@ class Noise:
     @classmethod
     def between(cls, expected: Tensor, actual: Tensor | None) -> "Noise":
         """The noise in ``actual`` wherever ``expected`` is finite. With no ``actual``, all is lost."""
+        expected, actual = expected.detach(), None if actual is None else actual.detach()
         finite = expected.isfinite()
-        wanted = expected[finite].double()
+        # Picking elements takes many times as long as the rest.
+        if not finite.all():
+            expected, actual = expected[finite], None if actual is None else actual[finite]
+        wanted = expected.double().flatten()
         if not wanted.numel():
             return cls()
-        error = wanted if actual is None else wanted - actual[finite].double()
-        error = error.abs().nan_to_num(nan=math.inf, posinf=math.inf)
-        return cls(float(wanted.square().sum()), float(error.square().sum()), float(error.max()))
+        error = wanted.abs() if actual is None else (wanted - actual.flatten().double()).abs_()
+        error.nan_to_num_(nan=math.inf, posinf=math.inf)
+        return cls(float(wanted.dot(wanted)), float(error.dot(error)), float(error.max()))
 
     def __add__(self, other: "Noise") -> "Noise":
         return Noise(self.signal + other.signal, self.noise + other.noise, max(self.largest, other.largest))

@@ -55,7 +55,7 @@ def shadow(program: Program) -> bool:
     """Run each op that has a kernel on the side, and meter its results against an untouched copy's."""
     nodes, decisions = program.named_nodes(), _metered(program.plan)
     # A model that was planned again to explain a result may lack one of its composite ops.
-    groups = {index: _group(d, nodes) for index, d in enumerate(decisions) if d.name in nodes}
+    groups = {index: group_of(d, nodes) for index, d in enumerate(decisions) if d.name in nodes}
     measured = {
         index: group[-1].outputs if decisions[index].members else group[-1].outputs[:1]
         for index, group in groups.items()
@@ -90,7 +90,7 @@ def _metered(plan: Plan) -> list[Decision]:
     return [*plan.quantized(), *plan.with_float_kernels()]
 
 
-def _group(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
+def group_of(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
     """The group's ops in program order, with the rounding of its results if that is there."""
     group = [nodes[name] for name in (decision.name, *decision.fused)]
     outputs = results(group[-1])

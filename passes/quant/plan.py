@@ -68,6 +68,7 @@ class Plan:
     """``oldest_torch`` is the first version that has the target's kernels, if that is known.
 
     ``libraries`` holds the version of each kernel library that the lowered graph needs, by name.
+    ``repair`` says what was eased to make the outputs sound, if anything, and at what cost.
     """
 
     target: str = ""
@@ -75,6 +76,7 @@ class Plan:
     sites: dict[str, Site] = field(default_factory=dict)
     oldest_torch: str = ""
     libraries: dict[str, int] = field(default_factory=dict)
+    repair: str = ""
 
     def __str__(self) -> str:
         width = max(map(len, self.decisions), default=0)

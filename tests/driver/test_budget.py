@@ -10,7 +10,7 @@ from jitquant.passes import pipelines, run
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.shapes import DistinctShapes
 
-EVERYTHING = {"cost_model": False}
+EVERYTHING = {"cost_model": False, "repair": False}
 
 
 def fragile():

@@ -72,7 +72,9 @@ def test_a_poor_result_is_a_warning_that_names_the_worst_layer():
     )
     model.b.weight.data[:, 0] = 0
     with pytest.warns(JitquantWarning, match=r"lose most are b:conv2d"):
-        jitquant.quantize(model, samples(*IMAGES), cost_model=False, skip_passes="protect_ranges")
+        jitquant.quantize(
+            model, samples(*IMAGES), cost_model=False, repair=False, skip_passes="protect_ranges"
+        )
 
 
 def test_a_model_that_draws_random_numbers_passes_and_still_draws_them():
@@ -99,7 +101,7 @@ def quantized(model, inputs, **options):
     """Without the passes that would spare these models their faults."""
     skipped = pipelines.OPTIONAL
     return jitquant.quantize(
-        model, inputs, target="portable", cost_model=False, skip_passes=skipped, **options
+        model, inputs, target="portable", cost_model=False, repair=False, skip_passes=skipped, **options
     )
 
 

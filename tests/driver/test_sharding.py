@@ -2,6 +2,7 @@ import weakref
 
 import pytest
 import torch
+from sources import define
 from support import noise, python, reload, samples, script
 from torch import nn
 
@@ -69,11 +70,19 @@ dist.init_process_group("gloo")
 data = torch.load(sys.argv[1] + "/data.pt")[dist.get_rank() :: dist.get_world_size()]
 result = jitquant.quantize(sys.argv[1] + "/model.pt", data, cost_model=False, distributed=True)
 result.save(f"{sys.argv[1]}/rank{dist.get_rank()}.pt")
+# Only the last rank's samples show the harm.
+data = torch.load(sys.argv[1] + "/uneven.pt")[dist.get_rank()]
+result = jitquant.quantize(sys.argv[1] + "/frail.pt", data, cost_model=False, distributed=True)
+result.save(f"{sys.argv[1]}/repaired{dist.get_rank()}.pt")
 dist.destroy_process_group()
 """
 
 
-def test_two_gloo_processes_give_the_qparams_of_one(tmp_path):
+def test_two_gloo_processes_give_the_qparams_of_one_and_one_repair(tmp_path):
+    branches = {name: nn.Conv1d(4, 4, 1, bias=False) for name in "ab"}
+    define("def forward(self, x, y):\n  return self.a(x), self.b(y)", **branches).save(tmp_path / "frail.pt")
+    uneven = [[(noise(2, 4, 16), gain * noise(2, 4, 16)) for _ in range(4)] for gain in (300, 1)]
+    torch.save(uneven, tmp_path / "uneven.pt")
     network().save(tmp_path / "model.pt")
     torch.save(growing(), tmp_path / "data.pt")
     (tmp_path / "rank.py").write_text(RANK)
@@ -89,6 +98,8 @@ def test_two_gloo_processes_give_the_qparams_of_one(tmp_path):
     assert done.returncode == 0, done.stderr
     for rank in range(2):
         assert_same(torch.jit.load(tmp_path / f"rank{rank}.pt"), finished(network(), growing()))
+    first, second = (plan_of(torch.jit.load(tmp_path / f"repaired{rank}.pt")) for rank in range(2))
+    assert first == second and "repair" in first.decisions["b:conv1d"].reason
 
 
 def test_samples_are_streamed():

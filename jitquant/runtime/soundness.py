@@ -1,0 +1,91 @@
+"""How far each output is above or below the floor that repair holds it to.
+
+Each kind of output has a measure of its own. A margin puts them on one scale: it is the decibels by which
+the noise could grow, or must shrink, for the output to be just at the floor.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..passes.measure.noise import Noise
+from . import closeness
+from .calls import Call
+from .closeness import Pair
+
+FLOOR_SQNR = 20.0
+# In nats. Over many classes SQNR says little, and the floor is 1% of perplexity. Over few it is that of
+# confident logits at about the floor for floats.
+_FLOOR_KL_OF_MANY, _FLOOR_KL_OF_FEW = 0.01, 0.1
+_MANY_CLASSES = 256
+# Labels flip in proportion to the noise's amplitude, and about this many do at the floor for floats.
+_FLOOR_FLIPS = 0.1
+
+
+class Verdict(NamedTuple):
+    """One output by the measure that it does worst on. ``figure`` is that measure, in words."""
+
+    output: str
+    margin: float
+    figure: str
+
+    def __str__(self) -> str:
+        return f"{self.output} has {self.figure}"
+
+
+def floor_kl(classes: int) -> float:
+    return _FLOOR_KL_OF_MANY if classes >= _MANY_CLASSES else _FLOOR_KL_OF_FEW
+
+
+def verdicts(
+    samples: Sequence[Call],
+    expected: list[Any],
+    actual: list[Any],
+    logit_widths: Collection[int] = (),
+    redrawn: list[Any] | None = None,
+) -> list[Verdict]:
+    """The outputs that rounding has changed, the worst first. ``redrawn`` is as for ``findings``.
+
+    A sample on which an output changed its shape, as a list of detections may, tells nothing of how near
+    it is, and is left out.
+    """
+    outputs = closeness.by_output(samples, expected, actual)
+    chances = closeness.by_output(samples, expected, redrawn or expected)
+    alike = {name: [pair for pair in pairs if pair[1] is not None] for name, pairs in outputs.items()}
+    errors = {name: closeness.sample_errors(pairs) for name, pairs in alike.items() if pairs}
+    totals = {name: sum(each, Noise()) for name, each in errors.items()}
+    floats = [name for name in totals if closeness.holds_floats(alike[name])]
+    loudest = max((totals[name].signal for name in floats), default=0)
+    found = []
+    for name, total in totals.items():
+        if not total.noise or (redrawn and closeness.is_chance(total.noise, chances[name])):
+            continue
+        if name not in floats:
+            found.append(Verdict(name, *_of_integers(alike[name], total.sqnr)))
+        elif total.signal and total.noise > closeness.FLOAT_ROUNDING * loudest:
+            found.append(Verdict(name, *min(_of_floats(alike[name], errors[name], logit_widths))))
+    return sorted(found, key=lambda verdict: verdict.margin)
+
+
+def _of_floats(
+    pairs: list[Pair], errors: list[Noise], logit_widths: Collection[int]
+) -> Iterator[tuple[float, str]]:
+    sqnr = sum(errors, Noise()).sqnr
+    yield sqnr - FLOOR_SQNR, f"{sqnr:.1f} dB"
+    count = closeness.telling_count(pairs)
+    alone = sorted(error.sqnr for error in errors if error.signal)
+    if count <= len(alone) and alone[count - 1] < sqnr:
+        low = alone[count - 1]
+        yield low - FLOOR_SQNR, f"at most {low:.1f} dB on {count} of {len(pairs)} samples"
+    divergence = closeness.divergence_of(pairs, logit_widths)
+    if divergence and divergence.kl:
+        floor = floor_kl(pairs[0][0].shape[-1])
+        yield 10 * (math.log10(floor) - math.log10(divergence.kl)), f"a KL divergence of {divergence.kl:.2g}"
+
+
+def _of_integers(pairs: list[Pair], sqnr: float) -> tuple[float, str]:
+    """Integers are sound as labels or as amounts. One label may flip at any precision, by a tie."""
+    differing, counted = closeness.disagreement(pairs)
+    flips = differing - (sum(want.numel() for want, _ in pairs) > 1)
+    as_labels = 20 * math.log10(_FLOOR_FLIPS * counted / flips) if flips > 0 else math.inf
+    return max(as_labels, sqnr - closeness.CLOSE_INTEGERS), f"{1 - differing / counted:.0%} agreement"

@@ -1,0 +1,104 @@
+"""Lets gradients tell what the rounding of each op does to the outputs, for all ops in one run.
+
+    %y = aten::linear(%x, ...)        %f = aten::linear(%x, ...)     a float copy
+                                      %s = aten::linear(%x, ...)     the planned op
+                                      %y = %f + gain * (%s - %f)     with a gain of 0 for each row
+
+The model computes what it does in float. An output's derivative by a gain is, to first order, what the
+rounding errors of that row add to the output.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..analysis.flow import Flow
+from ..bridge.assembler import Slot
+from ..calibration.recorders import script
+from ..ir import Builder, types
+from ..ops import channel_axes
+from ..program import Program
+from ..quant.plan import Plan
+from .shadow import copy_beside, group_of
+
+_MIXER = "_jitquant_mixer"
+
+
+class _Mixer(nn.Module):
+    mixed: list[tuple[int, Tensor, Tensor, float]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mixed = [(0, torch.zeros(0), torch.zeros(0), 0.0)]
+        self.differentiates = True
+
+    def forward(self, index: int, axis: int, exact: Tensor, rounded: Tensor) -> Tensor:
+        if not exact.is_floating_point() or exact.is_nested or exact.numel() == 0:
+            return exact
+        if exact.size() != rounded.size():
+            return exact
+        error = (rounded.detach() - exact.detach()).nan_to_num(0.0, 0.0, 0.0)
+        signal = torch.linalg.vector_norm(exact.detach().float().nan_to_num(0.0, 0.0, 0.0))
+        own = float(torch.linalg.vector_norm(error.float()) / signal.clamp(min=1e-30)) ** 2
+        if not self.differentiates:
+            self.mixed.append((index, torch.zeros(0), torch.zeros(0), own))
+            return exact
+        rows = exact.size()
+        if len(rows) >= -axis:
+            rows[axis] = 1
+        gain = exact.new_zeros(rows).requires_grad_()
+        result = torch.addcmul(exact, error, gain)
+        self.mixed.append((index, gain, result, own))
+        return result
+
+
+class Rounding(NamedTuple):
+    """One run of one op. ``own_error`` is the noise in its result over that result's power."""
+
+    name: str
+    gain: Tensor
+    result: Tensor
+    own_error: float
+
+
+def insert_gains(program: Program) -> bool:
+    """Run each quantized op on the side, and add its error to the float result with a gain of 0."""
+    nodes, decisions = program.named_nodes(), program.plan.quantized()
+    program.state[_MIXER] = Slot.of_module(script(_Mixer()))
+    program.preserved.add(_MIXER)
+    for index, decision in enumerate(decisions):
+        group = group_of(decision, nodes)
+        result, twins = group[-1].outputs[0], copy_beside(group)
+        axis = channel_axes.layer_axis(nodes[decision.name]) or -1
+        outside = {value: [user for user in value.users if user not in group] for value in twins}
+        if result.is_tensor:
+            build = Builder.after(group[-1])
+            mixer = build.state(_MIXER, program.state[_MIXER].type)
+            mixed = build.call_method(mixer, "forward", [index, axis, twins[result], result], types.TENSOR)
+            twins[result] = mixed
+        for value, twin in twins.items():
+            value.replace_uses(twin, outside[value])
+    return bool(decisions)
+
+
+def last_ops(program: Program) -> set[str]:
+    """The quantized ops whose results no other one reads, however far on."""
+    nodes = program.named_nodes()
+    decisions = program.plan.quantized()
+    hidden = Flow(program).before(value for decision in decisions for value in nodes[decision.name].inputs)
+    return {d.name for d in decisions if nodes[d.last].outputs[0] not in hidden}
+
+
+def measure_own_errors_only(module: torch.jit.ScriptModule) -> None:
+    """Have a module run without gains, and so without autograd."""
+    getattr(module, _MIXER).differentiates = False
+
+
+def drain_roundings(module: torch.jit.ScriptModule, plan: Plan) -> list[Rounding]:
+    """What has run since the last call."""
+    mixer, decisions = getattr(module, _MIXER), plan.quantized()
+    # The first item is only there to give the list its type.
+    first, *mixed = mixer.mixed
+    mixer.mixed = [first]
+    return [Rounding(decisions[index].name, *rest) for index, *rest in mixed]

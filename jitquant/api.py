@@ -135,14 +135,12 @@ def prepare(
     config: Config = (),
     custom_modules: CustomModules | None = None,
     effort: str = "normal",
-    target: str = "auto",
 ) -> ScriptModule:
     """A copy of ``model`` that records what it is run on. It can be saved, loaded and merged.
 
-    Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target: what it records
-    is the same for every ``target``.
+    Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target.
     """
-    settings = Settings(config=config, custom_modules=custom_modules, effort=effort, target=target)
+    settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
     original, swaps = _compiled(model, settings, calibrated=True)
     program = _requested(original, swaps, settings, calibrated=True, carry=True)
     run(program, pipelines.OBSERVE)

@@ -50,12 +50,12 @@ def test_a_rare_loud_row_does_not_get_the_others_ruined():
 
 def test_shards_in_any_order_give_the_result_of_one_run_in_flat_memory():
     layer, rows = with_outliers()
-    first, second, data = *(jitquant.prepare(layer, target="turbo") for _ in range(2)), [rows(100), rows(900)]
+    first, second, data = *(jitquant.prepare(layer) for _ in range(2)), [rows(100), rows(900)]
     jitquant.calibrate(first, data[1:])
     jitquant.calibrate(second, data[:1])
     assert abs(len(saved(first)) - len(saved(second))) < 1000
     jitquant.merge_calibration(first, reload(second))
-    whole = jitquant.prepare(layer, target="turbo")
+    whole = jitquant.prepare(layer)
     jitquant.calibrate(whole, data)
     key = "_jitquant.samplers.0.hashed_rows"
     assert torch.equal(first.state_dict()[key], whole.state_dict()[key])

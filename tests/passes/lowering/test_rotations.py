@@ -93,7 +93,7 @@ def test_layers_that_share_an_input_are_smoothed_alike():
     loudness[::40] = 60
     model.a.weight.data /= loudness
     model.b.weight.data /= loudness
-    prepared, x = jitquant.prepare(model.eval(), config=ROTATED, target="turbo"), noise(9, 128) * loudness
+    prepared, x = jitquant.prepare(model.eval(), config=ROTATED), noise(9, 128) * loudness
     result = jitquant.quantize(prepared, [noise(64, 128) * loudness], target="portable")
     assert all(d.rotated and d.rescaled for d in plan_of(result).quantized())
     assert ops(result)["aten::unflatten"] == 1

@@ -1,4 +1,4 @@
-"""A few of the rows that a linear layer is given, on which passes can measure its error."""
+"""A few of the rows that a layer is given, on which passes can measure its error."""
 
 import math
 

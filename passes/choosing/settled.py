@@ -1,4 +1,4 @@
-"""The requests that the accuracy budget and a target's rewrites may put in place of a chosen one.
+"""The requests that repair, the accuracy budget and a target's rewrites may put in place of a chosen one.
 
 They come after the passes that choose schemes, and no pass changes them again.
 """
@@ -23,7 +23,7 @@ def widen(present: Request) -> Request:
 
 
 def ladder(layer: Node, present: Request, program: Program) -> list[Request]:
-    """A layer's present request, then those of ever higher precision, for the accuracy budget to climb.
+    """A layer's present request, then those of ever higher precision, for repair or a budget to climb.
 
     ``cost_model.time_under`` prices each.
     """

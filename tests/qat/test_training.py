@@ -7,6 +7,7 @@ import torch.ao.quantization as tq
 import torch.nn.functional as F
 from support import batch_norm, needs_engine, noise, ops, reload, sqnr
 from torch import nn
+from training import IMAGES, Net, assert_as_simulated, train
 
 import jitquant
 from jitquant import FakeQuantize, JitquantWarning, QConfig, convert_jit, prepare_qat_jit
@@ -14,30 +15,6 @@ from jitquant import FakeQuantize, JitquantWarning, QConfig, convert_jit, prepar
 pytestmark = needs_engine("x86")
 
 DEFAULT = {"": jitquant.get_default_qat_qconfig()}
-IMAGES = (8, 3, 8, 8)
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.bn = nn.Conv2d(4, 4, 3, padding=1, bias=False), batch_norm(nn.BatchNorm2d, 4)
-        self.relu = nn.ReLU(inplace=True)
-
-    def forward(self, x):
-        y = self.bn(self.conv(x))
-        y += x
-        return self.relu(y)
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.bn = nn.Conv2d(3, 4, 3), batch_norm(nn.BatchNorm2d, 4)
-        self.block, self.drop, self.fc = Residual(), nn.Dropout(0.1), nn.Linear(16, 5)
-
-    def forward(self, x):
-        x = F.avg_pool2d(self.block(F.relu(self.bn(self.conv(x)))), 3)
-        return self.fc(self.drop(x.view(x.size(0), -1)))
 
 
 class TwoLayers(nn.Module):
@@ -47,28 +24,6 @@ class TwoLayers(nn.Module):
 
     def forward(self, x):
         return self.l2(torch.relu(self.l1(x)))
-
-
-def train(model, shape=IMAGES, steps=3):
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.02)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(noise(*shape)).square().mean().backward()
-        optimizer.step()
-    return model
-
-
-def assert_as_simulated(trained, converted, shape=IMAGES):
-    """Nearly every output is equal. The others had a value on the edge between two levels."""
-    x = 1.5 * noise(*shape)
-    with torch.no_grad():
-        simulated, actual = (
-            copy.deepcopy(trained).eval().apply(jitquant.disable_observer)(x),
-            reload(converted)(x),
-        )
-    assert simulated.unique().numel() > 3
-    assert torch.isclose(simulated, actual, atol=1e-5).float().mean() > 0.9
-    assert sqnr(simulated, actual) > 40
 
 
 def quantizers(model):
@@ -376,63 +331,6 @@ def test_a_disabled_part_converts_as_float_with_a_notice():
         converted = convert_jit(model)
     assert ops(converted)["quantized::linear_relu"] == ops(converted)["aten::linear"] == 1
     assert_as_simulated(model, converted, (16, 8))
-
-
-class ByHand(nn.Module):
-    def __init__(self, qconfig):
-        super().__init__()
-        self.conv, self.bn = nn.Conv2d(3, 4, 3), batch_norm(nn.BatchNorm2d, 4)
-        self.first, self.weight, self.last = qconfig.activation(), qconfig.weight(), qconfig.activation()
-
-    def forward(self, x):
-        y = F.conv2d(self.first(x).transpose(2, 3), self.weight(self.conv.weight), self.conv.bias)
-        return self.last(self.bn(y))
-
-
-def through_fx(version):
-    from torch.ao.quantization.quantize_fx import prepare_qat_fx
-
-    return prepare_qat_fx(Net(), tq.get_default_qat_qconfig_mapping("x86", version), (noise(*IMAGES),))
-
-
-def through_eager_mode(version):
-    layers = nn.Sequential(
-        nn.Conv2d(3, 4, 3),
-        batch_norm(nn.BatchNorm2d, 4),
-        nn.ReLU(),
-        nn.AvgPool2d(2),
-        nn.Flatten(),
-        nn.Linear(36, 5),
-    )
-    model = tq.QuantWrapper(tq.fuse_modules_qat(layers, ["0", "1", "2"]))
-    model.qconfig = tq.get_default_qat_qconfig("x86", version)
-    return tq.prepare_qat(model)
-
-
-@pytest.mark.parametrize("version", [0, 1])
-@pytest.mark.parametrize(
-    ("make", "layers"), [(through_fx, 3), (lambda v: ByHand(tq.get_default_qat_qconfig("x86", v)), 1)]
-)
-@pytest.mark.filterwarnings("ignore:.*instance-level annotations")
-def test_a_model_trained_with_torchs_modules_keeps_its_scales(make, layers, version):
-    trained = train(make(version))
-    scripted = reload(torch.jit.script(trained))
-    converted = convert_jit(scripted)
-    counts = ops(converted)
-    assert (
-        counts["quantized::conv2d"] + counts["quantized::conv2d_relu"] + counts["quantized::linear"] == layers
-    )
-    assert not counts["aten::batch_norm"]
-    assert_as_simulated(scripted, converted)
-
-
-def test_a_model_from_torchs_eager_mode_converts_after_tracing():
-    trained, x = train(through_eager_mode(0)).eval().apply(tq.disable_observer), noise(*IMAGES) * 0.8
-    converted = convert_jit(torch.jit.trace(trained, x))
-    assert ops(converted)["quantized::conv2d_relu"] == ops(converted)["quantized::linear"] == 1
-    assert sqnr(trained(x), converted(x)) > 30
-    steps = converted(x) / trained.module[5].activation_post_process.scale
-    torch.testing.assert_close(steps, steps.round())
 
 
 def test_mistakes_get_clear_errors():

@@ -4,8 +4,9 @@ from support import noise, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import api
+from jitquant import drafting
 from jitquant.driver import budget
+from jitquant.driver.settings import Settings
 from jitquant.passes import pipelines, run
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.shapes import DistinctShapes
@@ -42,8 +43,8 @@ def test_min_sqnr_raises_only_the_layer_that_needs_it():
 
 
 def test_layers_are_ranked_by_their_error_at_the_outputs():
-    settings = api.Settings(**EVERYTHING)
-    program, calls = api._observed(fragile(), [], samples(2, 4, 16), settings, DistinctShapes())
+    settings = Settings(**EVERYTHING)
+    program, calls = drafting.observed(fragile(), [], samples(2, 4, 16), settings, DistinctShapes())
     run(program, pipelines.CHOOSE)
     ranked = budget.rank_layers(program, calls)
     assert ranked[0] == "2:conv1d" and sorted(ranked) == ["0:conv1d", "2:conv1d", "4:conv1d"]
@@ -149,8 +150,8 @@ class TwoMethods(nn.Module):
 
 def test_layers_are_ranked_on_samples_of_every_method():
     data = {"forward": samples(2, 4, 16), "other": samples(2, 4, 16)}
-    program, calls = api._observed(
-        script(TwoMethods()), [], data, api.Settings(min_sqnr=30, **EVERYTHING), DistinctShapes()
+    program, calls = drafting.observed(
+        script(TwoMethods()), [], data, Settings(min_sqnr=30, **EVERYTHING), DistinctShapes()
     )
     run(program, pipelines.CHOOSE)
     assert budget.rank_layers(program, calls)[0] == "other/fragile.2:conv1d"

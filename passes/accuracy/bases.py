@@ -16,7 +16,8 @@ from ..analysis.disjoint_sets import DisjointSets
 from ..backend.rows import rounded_by_magnitude
 from ..ir import Node
 from ..ir.data import identity
-from ..ops import table
+from ..ops import channel_axes, table
+from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import operand_key
 from ..quant.formats import INT8, WeightFormat
@@ -55,6 +56,8 @@ def _with_one_basis(program: Program) -> list[list[Node]]:
     for node in program.walk():
         request = program.requests.get(node.name)
         if not (request and request.rotated and request.scheme in (Scheme.DYNAMIC, Scheme.WEIGHT_ONLY)):
+            continue
+        if table.has(node, Trait.LAYER) and not channel_axes.is_linear(node):
             continue
         for weight in table.describe(node).matrices(node):
             rotated.append(node)

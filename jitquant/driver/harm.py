@@ -5,7 +5,8 @@ average, the noise that it adds to the output, and one backward pass gives it fo
 """
 
 import math
-from collections import Counter
+import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -24,6 +25,9 @@ from ..runtime.calls import Call
 from ..runtime.divergence import are_logits
 from ..runtime.soundness import FLOOR_SQNR, Verdict, floor_kl
 
+# By op. One that is not there has none.
+Harms = defaultdict[str, float]
+
 SAMPLES = 4
 _DRAWS = 2
 # Autograd keeps every result of a run. With more values than this, ops are ranked by their own errors.
@@ -35,7 +39,7 @@ _UNSEEN = 1e-3
 
 def harms(
     planned: Program, samples: Sequence[Call], judged: Sequence[Verdict], logit_widths: Collection[int]
-) -> Counter[str]:
+) -> Harms:
     """By quantized layer, its noise in the ``judged`` outputs over what the floor allows them."""
     program = planned.copy()
     program.options = replace(program.options, skipped=program.options.skipped | {"compensate_rounding"})
@@ -46,7 +50,7 @@ def harms(
     if sum(each.elements for each in program.evidence.runs.values()) <= _MOST_VALUES:
         try:
             return _by_layer(survey.by_gradients(samples), planned.plan)
-        except (RuntimeError, torch.jit.Error):
+        except (RuntimeError, torch.jit.Error, UserWarning):
             pass  # The model has an op with no derivative, or overwrites what autograd needs.
     return _by_layer(survey.by_own_errors(samples), planned.plan)
 
@@ -61,9 +65,9 @@ def _round_at_readers(program: Program) -> None:
             decision.output = None
 
 
-def _by_layer(by_op: Counter[str], plan: Plan) -> Counter[str]:
+def _by_layer(by_op: Harms, plan: Plan) -> Harms:
     """An op without weights is in 8 bits because the layers before it are, so its harm is theirs."""
-    by_layer: Counter[str] = Counter()
+    by_layer: Harms = defaultdict(float)
     makers: dict[str | None, list[str]] = {}
     for decision in plan.quantized():
         before = {layer for site in decision.inputs for layer in makers.get(site, ())}
@@ -82,20 +86,22 @@ class _Survey:
         self.margins = {verdict.output: verdict.margin for verdict in judged}
         self.generator = torch.Generator().manual_seed(0)
 
-    def by_gradients(self, samples: Sequence[Call]) -> Counter[str]:
+    def by_gradients(self, samples: Sequence[Call]) -> Harms:
         module = self.program.to_module(share_weights=True)
-        total: Counter[str] = Counter()
+        total: Harms = defaultdict(float)
         with torch.random.fork_rng(devices=[]), quiet(), torch.inference_mode(False), torch.enable_grad():
+            # For a custom op with no derivative, autograd only warns, and goes on with none.
+            warnings.filterwarnings("error", ".*an autograd kernel was not registered")
             torch.default_generator.manual_seed(0)
             for call in samples:
                 for name, harm in self.of_sample(module, call):
                     total[name] += harm / len(samples) if math.isfinite(harm) else 0.0
         return total
 
-    def by_own_errors(self, samples: Sequence[Call]) -> Counter[str]:
+    def by_own_errors(self, samples: Sequence[Call]) -> Harms:
         module = self.program.to_module(share_weights=True)
         influence.measure_own_errors_only(module)
-        total: Counter[str] = Counter()
+        total: Harms = defaultdict(float)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             for call in samples:

@@ -1,6 +1,6 @@
 """Finds out, for each layer that repair may ease, what noise and what time each of its rungs has."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from ..passes import Program, pipelines, run
@@ -10,8 +10,9 @@ from ..passes.ops import channel_axes
 from ..passes.quant.plan import Plan
 from ..passes.quant.request import Request, Scheme
 from .easing import Ladder, Rung
+from .harm import Harms
 
-Survey = Callable[[Program], Counter[str]]
+Survey = Callable[[Program], Harms]
 _Layers = tuple[str, ...]
 
 # Their noise is too faint to measure.
@@ -33,7 +34,7 @@ def free_layers(chosen: Program, plan: Plan) -> list[_Layers]:
     return [tuple(names) for names in siblings.values()]
 
 
-def measured_ladders(chosen: Program, plan: Plan, present: Counter[str], survey: Survey) -> list[Ladder]:
+def measured_ladders(chosen: Program, plan: Plan, present: Harms, survey: Survey) -> list[Ladder]:
     """The ladders of the free layers, whose ``present`` harms are known. All climb at once to be measured."""
     nodes, prices = chosen.named_nodes(), Prices(chosen, plan)
     requests = {

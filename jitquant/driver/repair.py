@@ -96,7 +96,7 @@ class _Search:
         if self.steps and self.floats_all(self.steps):
             self.steps.pop()
 
-    def survey(self, planned: Program) -> Counter[str]:
+    def survey(self, planned: Program) -> harm.Harms:
         harms = harm.harms(planned, self.samples, self.before, self.net.logit_widths)
         self.bar.update()
         return harms

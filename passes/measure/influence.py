@@ -44,7 +44,7 @@ class _Mixer(nn.Module):
         if not self.differentiates:
             self.mixed.append((index, torch.zeros(0), torch.zeros(0), own))
             return exact
-        rows = exact.size()
+        rows = list(exact.size())
         if len(rows) >= -axis:
             rows[axis] = 1
         gain = exact.new_zeros(rows).requires_grad_()

@@ -23,10 +23,10 @@ CHAIN = "self.c(self.frail(self.a(x).relu()).relu())"
 far = pytest.mark.filterwarnings("ignore:.*far from the float model")
 
 
-def frail(layer):
+def frail(layer, by=120):
     """Its result is the small difference of two large weights on channels that ``twinned`` makes equal."""
-    layer.weight.data[:, 0] += 120
-    layer.weight.data[:, 1] -= 120
+    layer.weight.data[:, 0] += by
+    layer.weight.data[:, 1] -= by
     return layer
 
 
@@ -144,10 +144,10 @@ def test_a_budget_wins():
 
 
 def test_if_only_float_would_do_it_warns_and_stays_quantized():
-    model = script(nn.Conv1d(16, 16, 1, bias=False))
-    data = [x * (36 if index == 0 else 1) for index, x in enumerate(samples(*SHAPE))]
+    model = script(frail(nn.Conv1d(16, 16, 1, bias=False), by=8))
+    data = [x[:, [0, 0, *range(2, 16)]] for x in samples(*SHAPE)]
     quantized(model, data, repair=False)
-    with pytest.warns(JitquantWarning, match=r"at most 1\d\.\d dB .* Repair found no way"):
+    with pytest.warns(JitquantWarning, match=r"1\d\.\d dB.* Repair found no way"):
         result = quantized(model, data)
     assert plan_of(result).quantized()
 

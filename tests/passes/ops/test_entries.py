@@ -71,6 +71,7 @@ def test_a_curve_protects_uneven_channels_as_its_sibling_does():
     assert outcome(Net(F.linear, torch.ops.twins.silu), cost_model=False) != expected
 
 
+@pytest.mark.filterwarnings("error:.*autograd kernel")
 def test_an_entry_without_schemes_informs_passes_and_no_rule():
     _, expected = outcome(Net(F.linear, F.mish), cost_model=False)
     assert outcome(Net(F.linear, torch.ops.twins.mish), cost_model=False)[1] != expected

@@ -86,11 +86,13 @@ def can_miss_input(node: Node) -> bool:
     return any(window.can_miss_input for window in windows(node))
 
 
+def is_depthwise(conv: Node) -> bool:
+    return bool(conv.const("groups") > 1 and _known_weight_shape(conv)[1] == 1)
+
+
 def has_channel_multiplier(conv: Node) -> bool:
     """Whether a convolution is depthwise with several outputs for each input channel.
 
     oneDNN gets those wrong on small inputs.
     """
-    outputs, inputs_per_group = _known_weight_shape(conv)[:2]
-    groups: int = conv.const("groups")
-    return bool(groups > 1 and inputs_per_group == 1 and outputs > groups)
+    return is_depthwise(conv) and _known_weight_shape(conv)[0] > conv.const("groups")

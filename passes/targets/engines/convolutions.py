@@ -13,13 +13,14 @@ from ...ir import Builder, Node, Value
 from ...ops import geometry
 from ...quant.request import Request, Scheme
 from ...quant.weights import QuantizedWeight
-from . import steady
+from . import steady, thin_inputs
 from .layers import pack, private_to, relu_suffix
 from .spatial import padded_with_zeros
 
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
-    table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines))}
+    traps = [thin_inputs.SKIPS_ROWS] if "onednn" in engines else []
+    table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), traps)}
     if name == "qnnpack":
         table["conv_transpose", Scheme.STATIC] = Kernel(
             "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines)
@@ -70,7 +71,12 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
         if multiplier > 1:
             x = build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
-            x = build.inline(padded_with_zeros, x, [side for side in reversed(margins) for _ in range(2)])
+            x = _padded(build, x, [side for side in reversed(margins) for _ in range(2)])
+        if "onednn" in engines:
+            return thin_inputs.convolve_thickened(build, node, x, padding, _padded, in_steady_form)
+        return in_steady_form(x)
+
+    def in_steady_form(x: Value) -> Value:
         if is_unsteady and steady.is_pointwise(node):
             return steady.as_linear(match, x, linear)
         if is_unsteady:
@@ -83,6 +89,10 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
         return build.inline(_cropped, convolve(grown, build, weight, match.bias), x, stride)
 
     return match.batched(axes + 2, kernel)
+
+
+def _padded(build: Builder, x: Value, sides: list[int]) -> Value:
+    return build.inline(padded_with_zeros, x, sides)
 
 
 def _for_fbgemm(match: Match) -> Match:

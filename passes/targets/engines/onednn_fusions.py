@@ -15,6 +15,7 @@ from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
 from ...program import Program
 from ...quant.request import Scheme
+from . import thin_inputs
 from .convolutions import check_input
 from .steady import may_change_layout
 
@@ -30,6 +31,7 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
         Trap("the convolution's result is broadcast", _is_broadcast),
         Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node)),
         Trap("it is depthwise with a multiplier", lambda op: geometry.has_channel_multiplier(op.node)),
+        Trap("its result may be one column", lambda op: thin_inputs.misreads_columns(op.node)),
         Trap("it would reorder its weight slowly at other shapes", lambda op: may_change_layout(op.node)),
     ]
     for tail in (("add",), ("add", "relu")):

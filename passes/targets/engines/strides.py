@@ -10,6 +10,7 @@ from torch import Tensor
 from ...backend.match import Match
 from ...ir import Value
 from ...ops import kinds
+from . import thin_inputs
 
 _KEEPS_CHANNELS_LAST = (
     kinds.MAX_POOLS
@@ -39,7 +40,9 @@ def _is_from_convolutions(x: Value, channels_agree: bool) -> bool:
         if node in seen or node.kind in _CONVOLUTIONS:
             continue
         seen.add(node)
-        if node.kind in _KEEPS_CHANNELS_LAST:
+        if thin_inputs.drops_spare(node):
+            pending += node.blocks[1].results
+        elif node.kind in _KEEPS_CHANNELS_LAST:
             pending.append(node.inputs[0])
         elif node.kind in _SUMS and channels_agree:
             first, second = node.inputs[:2]

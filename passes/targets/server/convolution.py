@@ -12,6 +12,7 @@ from ...ir import Builder, Value
 from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
 from ...quant.request import Scheme
+from ..engines import thin_inputs
 from ..engines.convolutions import with_channels_repeated
 from .levels import check_source
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
@@ -23,6 +24,8 @@ def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
     conv_traps = [
         ASYMMETRIC,
         CURVES_NEED_IMAGES,
+        thin_inputs.SKIPS_ROWS,
+        Trap("the sum's result may be one column", _sums_misread_columns),
         Trap("the sum needs a 2-d residual of the same shape", _cannot_sum),
     ]
     images_only = Trap("only a batch of images is normalized in 8 bits", lambda op: op.rank != 4)
@@ -34,6 +37,10 @@ def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
             onednn.op, batch_norm, [images_only], ACTIVATION_TAILS, float_output=True
         ),
     }
+
+
+def _sums_misread_columns(op: Candidate) -> bool:
+    return len(op.inputs) > 1 and thin_inputs.misreads_columns(op.node)
 
 
 def _cannot_sum(op: Candidate) -> bool:
@@ -67,18 +74,26 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
             0, Builder(entry).op("aten::contiguous", entry.inputs[0], memory_format=CHANNELS_LAST[4])
         )
 
+    pad = partial(padded_with_level, level=operand.zero_point)
+
+    def convolve(x: Value) -> Value:
+        weight = packed(match, x, filter_, shape)
+        return onednn.convolve(match, x, filter_, weight, activation, match.output, residual)
+
     def kernel(x: Value) -> Value:
         check_sizes(match, x)
         if multiplier > 1:
             x = match.build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
-            sides = [margin for margin in reversed(margins) for _ in range(2)]
-            x = match.build.op("aten::constant_pad_nd", x, sides, operand.zero_point)
-        weight = packed(match, x, filter_, shape)
-        y = onednn.convolve(match, x, filter_, weight, activation, match.output, residual)
+            x = pad(match.build, x, [margin for margin in reversed(margins) for _ in range(2)])
+        y = thin_inputs.convolve_thickened(match.build, node, x, padding, pad, convolve)
         return match.build.inline(as_sequence, y) if axes == 1 else y
 
     return match.batched(axes + 2, kernel)
+
+
+def padded_with_level(build: Builder, x: Value, sides: list[int], level: int = 0) -> Value:
+    return build.op("aten::constant_pad_nd", x, sides, level)
 
 
 def check_sizes(match: Match, x: Value) -> None:

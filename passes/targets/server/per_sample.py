@@ -16,11 +16,13 @@ from ...backend.target import Kernel, Trap
 from ...ir import Value
 from ...ops import geometry
 from ...quant.request import Scheme
-from .convolution import as_sequence, check_sizes
+from ..engines import thin_inputs
+from .convolution import as_sequence, check_sizes, padded_with_level
 from .onednn import ASYMMETRIC, Filter, OneDNN, packed, parts_of
 
 _TRAPS = (
     ASYMMETRIC,
+    thin_inputs.SKIPS_ROWS,
     Trap("a volume has no range for each sample", lambda op: geometry.spatial_axes(op.node) == 3),
     Trap(
         "oneDNN gets a depthwise convolution with a channel multiplier wrong",
@@ -43,12 +45,14 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
     by_channel = (-1, *[1] * axes)
     sums = (levels.flatten(1).sum(1) * scale).float().view(by_channel)
 
+    def convolve(x: Value) -> Value:
+        return onednn.convolve(match, x, filter_, packed(match, x, filter_, match.usual_shape(margins)))
+
     def kernel(x: Value) -> Value:
         check_sizes(match, x)
         step, zero_point = samples.grids(build, x, axes)
         padded = build.inline(_padded_levels, x, step, zero_point, margins)
-        weight = packed(match, padded, filter_, match.usual_shape(margins))
-        y = onednn.convolve(match, padded, filter_, weight)
+        y = thin_inputs.convolve_thickened(build, node, padded, filter_.padding, padded_with_level, convolve)
         y = build.inline(as_sequence, y) if axes == 1 else y
         lowest = build.op("aten::mul.Tensor", step, zero_point)
         offset = build.op("aten::addcmul", bias.float().view(by_channel), lowest, sums, value=-1)

@@ -119,6 +119,36 @@ def test_onednn_is_given_no_geometry_that_it_misreads(target, layer, sizes, pack
     assert_right(model, result, x, x[0])
 
 
+ON_ONEDNN = [target for target in (*ENGINE_TARGETS, "server") if target not in ("fbgemm", "qnnpack")]
+
+
+@pytest.mark.parametrize("target", ON_ONEDNN)
+@pytest.mark.parametrize(
+    ("layer", "thin"),
+    [
+        (nn.Conv2d(8, 16, 3, 2, 1), [(21, 1), (21, 2), (10, 2), (12, 1), (2, 2), (21, 3)]),
+        (nn.Conv2d(8, 48, (7, 3), (1, 2), (3, 0)), [(21, 3), (21, 4), (6, 3), (21, 5)]),
+        (nn.Conv3d(8, 8, (3, 5, 5), 1, (1, 2, 0)), [(1, 6, 8), (1, 2, 5), (2, 6, 8)]),
+        (nn.Conv3d(8, 8, 3, 2, 1), [(1, 8, 4), (1, 21, 2), (4, 10, 1)]),
+    ],
+    ids=["strided", "unsteady", "one slice", "both"],
+)
+def test_onednn_is_given_no_input_that_is_too_thin(target, layer, thin):
+    """Only CPUs with AVX-512 give wrong numbers, so the graph is checked too."""
+    model = script(nn.Sequential(layer))
+    result = quantized(model, samples(2, 8, *[12] * len(thin[0]), count=2), target)
+    assert "aten::constant_pad_nd" in str(result.graph)
+    assert_right(model, result, *(noise(2, 8, *sizes) for sizes in thin), noise(8, *thin[0]))
+
+
+@pytest.mark.parametrize("target", ON_ONEDNN)
+def test_a_stride_that_is_taller_than_its_window_stays_float(target):
+    model = script(nn.Sequential(nn.Conv3d(64, 24, (1, 1, 2), (3, 3, 1)), nn.Conv3d(24, 8, 1, 2)))
+    result = jitquant.quantize(model, samples(1, 64, 9, 9, 9, count=2), target=target, **EVERY_LAYER)
+    assert str(result.graph).count("aten::conv3d") == 1
+    assert_right(model, result, noise(1, 64, 16, 13, 3))
+
+
 @engine_targets
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_depthwise_convolution_of_tiny_volumes(target, stride):

@@ -20,6 +20,10 @@ constexpr int kWideStrip = 4 * kPanel;
 constexpr int kGroup = 32;
 constexpr int kGroupLines = 5;
 
+// Smaller products gain nothing from a matrix unit.
+constexpr int kLeastUnitRows = 6;
+constexpr int kLeastUnitQuads = 16;
+
 constexpr int kRotationBlock = 64;
 // The level of zero in a row that is quantized by its own range.
 constexpr int kRowZeroPoint = 128;
@@ -84,6 +88,8 @@ struct Span {
   const float* steps = nullptr;
   // For 4-bit weights: the sum of the signed levels of each group of each row.
   const float* group_sums = nullptr;
+  // Unless it is zero, each row is so many bytes after the last and is one run, and there is no other span.
+  int64_t pitch = 0;
 };
 
 // Whole panels, of which the last may be partly used. Row t of `tap_sums` adds up the taps before t.
@@ -254,6 +260,8 @@ struct RecurrentStep {
 struct Kernels {
   const char* name;
   int tile_rows;
+  // If so, `multiply` is several times faster for a span that has a pitch.
+  bool has_matrix_unit;
 
   void (*multiply)(const Product& product);
   // A row has a quad for each channel, and a run is one quad.

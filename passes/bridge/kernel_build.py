@@ -15,11 +15,13 @@ from . import toolchain
 
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-I."]
 
+_AVX512_VNNI = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 # Each table rises: of an inline function the linker keeps the first copy, which every CPU must run.
 X86_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx_vnni": ["-mavx2", "-mfma", "-mavxvnni"],
-    "avx512_vnni": ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+    "avx512_vnni": _AVX512_VNNI,
+    "amx": [*_AVX512_VNNI, "-mamx-tile", "-mamx-int8"],
 }
 ARM_SETS = {"neon_dot": ["-march=armv8.2-a+dotprod"]}
 _SETS_BY_MACHINE = {"x86_64": X86_SETS, "amd64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}

@@ -8,6 +8,10 @@
 #include "compute/rows.h"
 #include "compute/sliding.h"
 
+#ifdef JITQUANT_HAS_MATRIX_UNIT
+#include "compute/matrix_unit.h"
+#endif
+
 #define JITQUANT_QUOTE(name) #name
 #define JITQUANT_NAME_OF(set) JITQUANT_QUOTE(set)
 
@@ -37,6 +41,11 @@ Kernels make_kernels() {
   kernels.turn_pairs = turn_pairs;
   kernels.step_lstm = step_lstm;
   kernels.step_gru = step_gru;
+#ifdef JITQUANT_HAS_MATRIX_UNIT
+  kernels.has_matrix_unit = true;
+  kernels.tile_rows = kMatrixRows;
+  kernels.multiply = multiply_on_unit;
+#endif
   return kernels;
 }
 

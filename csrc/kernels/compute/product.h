@@ -121,10 +121,9 @@ JITQUANT_INLINE void load_gains(const Product& product, int64_t channel, Floats 
 }
 
 template <class Sums, int kVectors>
-JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t columns,
-                               uintptr_t ahead_step) {
+JITQUANT_INLINE void begin_strip(StripWork<kVectors>& work, const Product& product, int64_t channel,
+                                 int64_t columns, uintptr_t ahead_step) {
   const Panels& panels = product.panels;
-  StripWork<kVectors> work;
   Strip<kVectors>& strip = work.strip;
   strip.panel_bytes = panels.lines_per_panel * kLine;
   strip.lines = panels.lines + channel / kPanel * strip.panel_bytes;
@@ -136,12 +135,18 @@ JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t 
   work.target_shift = product.target_shift + channel;
   work.columns = static_cast<int>(columns);
   load_gains(product, channel, work.scale, work.bias);
+}
 
+template <class Sums, int kVectors>
+JITQUANT_KERNEL void run_strip(const Product& product, int64_t channel, int64_t columns,
+                               uintptr_t ahead_step) {
+  StripWork<kVectors> work;
+  begin_strip<Sums>(work, product, channel, columns, ahead_step);
   constexpr int kParkedRows = 6 * Sums::kRowsAtMost;
   Floats parked[round_up(kParkedRows * kVectors, kBatch)];
   const bool is_parked = !fits_in_registers(product.finish, columns);
   for (const Span* span = product.spans; span != product.spans + product.span_count; ++span) {
-    cancel_zero_point(product, *span, channel, strip.start);
+    cancel_zero_point(product, *span, channel, work.strip.start);
     if (!is_parked) {
       run_rows<Sums>(work, *span, 0, span->rows, nullptr);
       continue;

@@ -23,6 +23,8 @@ struct Strip {
   uintptr_t ahead_step;
   // What sums start from, so that the zero point cancels.
   Ints start[kVectors];
+  // The sums that a matrix unit has made, row by row.
+  const Ints* begun;
 
   JITQUANT_INLINE Ints weights(const int8_t* line, int vector) const {
     const int channel = vector * kLanes;

@@ -48,9 +48,28 @@ std::vector<Region> regions_of(const Convolution& layer) {
   return regions;
 }
 
-// Rows that are not whole quads, as a stem's are not, or that are gated, are made in the nearest cache.
+// Whether each output pixel reads just the input pixel of the same index.
+bool is_pointwise(const Convolution& layer) {
+  const auto keeps_places = [](const Axis& axis) {
+    return axis.taps == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
+  };
+  return keeps_places(layer.down) && keeps_places(layer.across);
+}
+
+// Rows that are not whole quads, as a stem's are not, or that are gated, are made in the nearest cache. So
+// are windows for a matrix unit, which needs its rows evenly spaced.
 bool gathers_rows(const Convolution& layer) {
-  return layer.weights.shape().bank_inputs() % kQuad != 0 || layer.gate.factors != nullptr;
+  const WeightShape& shape = layer.weights.shape();
+  const bool suits_unit = kernels().has_matrix_unit && layer.output_pixels() >= kLeastUnitRows &&
+                          shape.lines_per_panel() >= kLeastUnitQuads && shape.bank_size() >= 2 * kPanel &&
+                          !layer.down.is_transposed && !layer.across.is_transposed;
+  return shape.bank_inputs() % kQuad != 0 || layer.gate.factors != nullptr ||
+         (suits_unit && !is_pointwise(layer));
+}
+
+// An odd number of cache lines, so that rows do not compete for one place in the cache.
+int64_t pitch_for(int64_t bytes) {
+  return bytes <= kLine ? round_up(bytes, kQuad) : (divide_up(bytes, kLine) | 1) * kLine;
 }
 
 // Collects one thread's pixels, and multiplies them a block at a time.
@@ -64,7 +83,7 @@ class Block {
         channels_(part.channels),
         capacity_(part.block_rows(layer.x.channels)),
         is_gathered_(gathers_rows(layer)),
-        patch_pitch_(round_up(shape_.taps() * inputs_, kQuad) + kCopied),
+        patch_pitch_(pitch_for(shape_.taps() * inputs_ + kCopied)),
         product_(product_of(layer.gate.factors == nullptr ? layer.x.grid : layer.gate.grid, layer.tail)),
         sources_(2 * capacity_),
         targets_(capacity_),
@@ -100,6 +119,7 @@ class Block {
       }
       spans_.push_back({&sources_[first], &targets_[first], static_cast<int>(last - first),
                         region.runs.data(), static_cast<int>(region.runs.size())});
+      spans_.back().pitch = is_pointwise(layer_) ? x.channels : 0;
       pixel += last - first;
       if (rows_ == capacity_) {
         multiply();
@@ -113,7 +133,8 @@ class Block {
     }
     const Run whole_patch{0, 0, static_cast<int>(shape_.lines_per_panel()), 0,
                           static_cast<int>(shape_.taps())};
-    const Span patches{&sources_[capacity_], targets_.data(), static_cast<int>(rows_), &whole_patch, 1};
+    Span patches{&sources_[capacity_], targets_.data(), static_cast<int>(rows_), &whole_patch, 1};
+    patches.pitch = patch_pitch_;
     Product product = product_;
     product.spans = is_gathered_ ? &patches : spans_.data();
     product.span_count = is_gathered_ ? 1 : static_cast<int>(spans_.size());
@@ -169,7 +190,8 @@ class Block {
       const int64_t offset = run->offset + shift;
       uint8_t* target = patch + run->first_tap * inputs;
       // Sources rise, and what is written past a run is overwritten by the next.
-      if (is_whole && layer_.x.end() - span.sources[span.rows - 1] >= offset + length + kCopied) {
+      if (is_whole && length <= 3 * kCopied &&
+          layer_.x.end() - span.sources[span.rows - 1] >= offset + length + kCopied) {
         for (int64_t at = 0; at < length; at += kCopied) {
           copy_from_rows(span, offset + at, kCopied, target + at, pitch);
         }

@@ -38,7 +38,8 @@ class Rows {
       sources_[index] = levels;
       targets_[index] = row * outputs;
     }
-    return {sources_.data(), targets_.data(), static_cast<int>(rows.size()), &run_, 1, steps, group_sums};
+    return {sources_.data(), targets_.data(), static_cast<int>(rows.size()), &run_, 1, steps,
+            group_sums,      pitch_};
   }
 
  private:

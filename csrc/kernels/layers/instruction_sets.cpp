@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -20,6 +22,7 @@ namespace plain { Kernels make_kernels(); }
 namespace avx2 { Kernels make_kernels(); }
 namespace avx_vnni { Kernels make_kernels(); }
 namespace avx512_vnni { Kernels make_kernels(); }
+namespace amx { Kernels make_kernels(); }
 namespace neon_dot { Kernels make_kernels(); }
 // clang-format on
 
@@ -46,6 +49,22 @@ constexpr bool kIsEmulated = false;
   return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+// Linux lends the matrix registers only to a process that asks, as they enlarge the frames of its signals.
+[[maybe_unused]] bool may_use_amx() {
+#if defined(__linux__)
+  constexpr unsigned kTilesAndInt8 = 3U << 24;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned features = 0;
+  unsigned unused = 0;
+  return has_avx512_vnni() && __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #elif defined(__aarch64__)
 [[maybe_unused]] bool has_neon_dot() {
 #if defined(__linux__)
@@ -59,10 +78,11 @@ constexpr bool kIsEmulated = false;
 #endif
 
 int64_t rank_of(std::string_view name) {
-  constexpr std::array<std::string_view, 5> kNames = {"plain", "neon_dot", "avx2", "avx_vnni", "avx512_vnni"};
+  constexpr std::array<std::string_view, 6> kNames = {"plain",    "neon_dot",    "avx2",
+                                                      "avx_vnni", "avx512_vnni", "amx"};
   const auto* found = std::find(kNames.begin(), kNames.end(), name);
   require(found != kNames.end(), "JITQUANT_MAX_ISA is \"", name,
-          "\", but must be plain, neon_dot, avx2, avx_vnni or avx512_vnni.");
+          "\", but must be plain, neon_dot, avx2, avx_vnni, avx512_vnni or amx.");
   return found - kNames.begin();
 }
 
@@ -94,6 +114,9 @@ std::vector<Kernels> available_kernels() {
 #endif
 #if defined(__x86_64__) && !defined(JITQUANT_WITHOUT_AVX512_VNNI)
   offer(has_avx512_vnni(), avx512_vnni::make_kernels);
+#endif
+#if defined(__x86_64__) && !defined(JITQUANT_WITHOUT_AMX)
+  offer(may_use_amx(), amx::make_kernels);
 #endif
 #if defined(__aarch64__) && !defined(JITQUANT_WITHOUT_NEON_DOT)
   offer(has_neon_dot(), neon_dot::make_kernels);

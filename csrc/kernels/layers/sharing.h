@@ -21,8 +21,9 @@ struct Part {
 
   // How many rows meet all the weights before the next do. Blocks are of one size, so none is tiny.
   int64_t block_rows(int64_t bytes_per_row) const {
-    constexpr int64_t kCachedBytes = 192 * 1024;
-    const int64_t most = std::clamp<int64_t>(kCachedBytes / bytes_per_row, 64, 128);
+    // A matrix unit is soon done with the weights, and comes with a large cache.
+    const int64_t most = kernels().has_matrix_unit ? std::clamp<int64_t>(768 * 1024 / bytes_per_row, 64, 256)
+                                                   : std::clamp<int64_t>(192 * 1024 / bytes_per_row, 64, 128);
     return round_up(even_part(rows.size(), most), kernels().tile_rows);
   }
 };

@@ -3,7 +3,9 @@
 
 #include "simd/x86.h"
 
+#ifndef JITQUANT_SET
 #define JITQUANT_SET avx512_vnni
+#endif
 #define JITQUANT_HAS_MASKS
 
 namespace turbo::JITQUANT_SET {

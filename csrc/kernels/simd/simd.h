@@ -26,7 +26,9 @@
 #define JITQUANT_KERNEL inline __attribute__((noinline, flatten))
 #define JITQUANT_UNROLL _Pragma("GCC unroll 16")
 
-#if defined(JITQUANT_SET_AVX512_VNNI)
+#if defined(JITQUANT_SET_AMX)
+#include "simd/amx.h"
+#elif defined(JITQUANT_SET_AVX512_VNNI)
 #include "simd/avx512.h"
 #elif defined(JITQUANT_SET_AVX2) || defined(JITQUANT_SET_AVX_VNNI)
 #include "simd/avx2.h"

@@ -9,10 +9,11 @@ QUICK = -Dflatten=noinline -Dalways_inline=noinline
 SANITIZED = -Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all $(QUICK)
 EMULATED = -DJITQUANT_EMULATED -DSIMDE_NO_INLINE -Wno-psabi
 
-X86_SETS = PLAIN AVX2 AVX_VNNI AVX512_VNNI
+X86_SETS = PLAIN AVX2 AVX_VNNI AVX512_VNNI AMX
 AVX2 = -mavx2 -mfma
 AVX_VNNI = $(AVX2) -mavxvnni
 AVX512_VNNI = -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+AMX = $(AVX512_VNNI) -mamx-tile -mamx-int8
 NEON_DOT = -march=armv8.2-a+dotprod
 TEST = $(patsubst %.cpp,%.o,$(wildcard layers/*.cpp tests/*.cpp))
 
@@ -20,7 +21,7 @@ all: tidy clang $(OUT)/x86/test $(OUT)/arm/test
 
 # The x86 test is sanitized, and emulates all that lies beyond AVX2.
 $(OUT)/x86/%: COMPILE = $(CXX) $(FLAGS) $(SANITIZED) $(EMULATED)
-$(OUT)/x86/sets/AVX%.o: SET_FLAGS = $(AVX2)
+$(OUT)/x86/sets/A%.o: SET_FLAGS = $(AVX2)
 $(OUT)/x86/test: $(addprefix $(OUT)/x86/,$(TEST) $(X86_SETS:%=sets/%.o))
 
 # The Arm test runs under qemu, with NEON compiled as it ships.
@@ -48,7 +49,7 @@ $(foreach build,x86 arm clang,$(eval $(call rules,$(build))))
 -include $(wildcard $(OUT)/*/*/*.d)
 
 TIDIED_FILES = $(addprefix tidy/,$(wildcard layers/*.cpp ops/*.cpp))
-TIDIED_SETS = $(addprefix tidy/,PLAIN AVX2 AVX512_VNNI NEON_DOT)
+TIDIED_SETS = $(addprefix tidy/,PLAIN AVX2 AMX NEON_DOT)
 tidy: $(TIDIED_FILES) $(TIDIED_SETS)
 $(TIDIED_FILES): tidy/%:
 	$(TIDY) --quiet $* -- $(FLAGS) -isystem $(TORCH)/include

@@ -188,6 +188,16 @@ void pointwise(Trial& trial) {
   check_convolution(trial, shape, {height, height}, {width, width}, trial.one_in(3));
 }
 
+// A matrix unit takes these in several steps and blocks, with quads and rows left over.
+void long_rows(Trial& trial) {
+  const int64_t taps = trial.pick({1, 1, 3});
+  const int64_t inputs = trial.pick({64, 68, 100, 128, 132, 148, 200, 260}) / (taps == 1 ? 1 : 2);
+  const int64_t height = trial.between(1, 3);
+  const int64_t width = trial.pick({2, 5, 8, 11, 16, 17, 24, 33});
+  const WeightShape shape{8, trial.channels(), inputs, 1, 2, taps, taps};
+  check_convolution(trial, shape, {height, height, taps, 1, taps / 2}, {width, width, taps, 1, taps / 2});
+}
+
 void longest_filters(Trial& trial) {
   const WeightShape shape{8, 1, kMostFilterWeights};
   const int level = static_cast<int>(trial.pick({0, 255}));
@@ -301,6 +311,7 @@ const Test kTests[] = {
     {"depthwise", 500, depthwise},
     {"sliding_depthwise", 400, sliding_depthwise},
     {"pointwise", 750, pointwise},
+    {"long_rows", 60, long_rows},
     {"longest_filters", 120, longest_filters},
     {"dynamic_linear", 750, dynamic_linear},
     {"embedding", 240, embedding},

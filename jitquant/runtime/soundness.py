@@ -14,10 +14,10 @@ from .calls import Call
 from .closeness import Pair
 
 FLOOR_SQNR = 20.0
-# In nats. Over many classes SQNR says little, and the floor is 1% of perplexity. Over few it is that of
-# confident logits at about the floor for floats.
-_FLOOR_KL_OF_MANY, _FLOOR_KL_OF_FEW = 0.01, 0.1
-_MANY_CLASSES = 256
+# In nats, by the least number of classes. Over a vocabulary SQNR says little, and the floor is 1% of
+# perplexity. Among many labels, as an image model has, mostly the first counts, so the floor is laxer.
+# Over few classes it is that of confident logits at about the floor for floats.
+_FLOORS_KL = {2048: 0.01, 256: 0.03, 0: 0.1}
 # Labels flip in proportion to the noise's amplitude, and about this many do at the floor for floats.
 _FLOOR_FLIPS = 0.1
 
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def floor_kl(classes: int) -> float:
-    return _FLOOR_KL_OF_MANY if classes >= _MANY_CLASSES else _FLOOR_KL_OF_FEW
+    return next(floor for least, floor in _FLOORS_KL.items() if classes >= least)
 
 
 def verdicts(

@@ -152,9 +152,9 @@ def test_if_only_float_would_do_it_warns_and_stays_quantized():
     assert plan_of(result).quantized()
 
 
-def language_model():
+def language_model(classes):
     """Its logits share an offset, which makes their SQNR high whatever becomes of the distribution."""
-    first, head = twinned(nn.Linear(64, 64)), nn.Linear(64, 300)
+    first, head = twinned(nn.Linear(64, 64)), nn.Linear(64, classes)
     head.weight.data *= 8
     head.bias.data -= 200
     return script(nn.Sequential(first, frail(nn.Linear(64, 64)), head))
@@ -165,13 +165,14 @@ def divergence(model, result, x):
     return (wanted.exp() * (wanted - given)).sum(-1).mean()
 
 
-def test_logits_are_judged_by_their_distribution():
-    model, data, x = language_model(), samples(32, 64), noise(64, 64)
+@pytest.mark.parametrize(("classes", "floor"), [(2500, 0.01), (300, 0.03)])
+def test_logits_are_judged_by_their_distribution(classes, floor):
+    model, data, x = language_model(classes), samples(32, 64), noise(64, 64)
     with pytest.warns(JitquantWarning, match="forward has a KL divergence of"):
         plain = quantized(model, data, repair=False, skip_passes=["smooth_activations"])
     result = quantized(model, data, skip_passes=["smooth_activations"])
     assert sqnr(model(x), plain(x)) > 35 and divergence(model, plain, x) > 0.25
-    assert divergence(model, result, x) < 0.01 and "KL divergence" in plan_of(result).repair
+    assert divergence(model, result, x) < floor and "KL divergence" in plan_of(result).repair
 
 
 def test_amounts_from_a_last_layer_are_not_taken_for_logits():
@@ -225,3 +226,14 @@ def test_margins_put_each_kind_of_output_on_one_scale():
     assert margin([1e3 * ones, ones], [1e3 * ones, ones * 2]) == pytest.approx(-20)
     assert margin([labels], [torch.cat([labels[:21] + 7, labels[21:]])]) == pytest.approx(-6, abs=0.1)
     assert margin([ones], [ones[1:]]) is None
+
+
+@pytest.mark.parametrize(
+    ("classes", "floor"), [(2, 0.1), (254, 0.1), (256, 0.03), (1000, 0.03), (2048, 0.01)]
+)
+def test_the_floor_for_logits_falls_as_the_classes_grow(classes, floor):
+    """Moving half of the logits up by 0.2 and half down diverges by about 0.02 nats."""
+    wanted = torch.full((1, classes), 100.0)
+    given = wanted + torch.tensor([0.2, -0.2]).repeat(classes // 2)
+    [verdict] = verdicts([Call("forward", (), {})], [wanted], [given], logit_widths=[classes])
+    assert 10 ** (verdict.margin / 10) == pytest.approx(floor / 0.02, rel=0.02)

@@ -191,7 +191,7 @@ def test_other_engines_keep_conv_and_add_apart():
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()
-        self.a, self.b = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, 2, 2, 2)
+        self.a, self.b = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, (2, 1), 2, 2)
 
     def forward(self, x, y):
         return self.a(x) + self.b(y)
@@ -200,14 +200,14 @@ class TwoInputs(nn.Module):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ((1, 4, 3, 3), (3, 4, 6, 5)),
-        ((3, 4, 3, 3), (1, 4, 5, 6)),
-        ((4, 3, 3), (4, 6, 6)),
+        ((1, 4, 3, 3), (3, 4, 6, 3)),
+        ((3, 4, 3, 3), (1, 4, 5, 3)),
+        ((4, 3, 3), (4, 6, 3)),
         ((2, 4, 1, 1), (4, 8, 6)),
     ],
 )
 def test_a_fused_sum_broadcasts_shapes_that_calibration_did_not_see(onednn, first, second):
-    model, data = script(TwoInputs()), [(noise(4, 4, 3, 3), noise(4, 4, 6, 6)) for _ in range(8)]
+    model, data = script(TwoInputs()), [(noise(4, 4, 3, 3), noise(4, 4, 6, 3)) for _ in range(8)]
     result, x, y = drop_in(model, data), noise(*first), noise(*second)
     assert ops(result)["quantized::conv2d_add"] == 1
     assert result(x, y).shape == model(x, y).shape

@@ -86,6 +86,7 @@ SPATIAL = """
 _QNNPACK = [
     r"(max|avg)_pool.d: qnnpack (refuses a 1x1|always divides|has no max_pool3d)",
 ]
+_TALL_STRIDE = r"conv3d: with AMX, oneDNN overruns a buffer"
 EXCUSES = {
     "all": [
         r"(gelu|silu): .* no static kernel",
@@ -96,9 +97,10 @@ EXCUSES = {
         r"(add|clamp|avg_pool.d): its result does not fit the range",
         r".*: calibration never ran it",
     ],
-    "portable": _QNNPACK,
+    "portable": [*_QNNPACK, _TALL_STRIDE],
     "qnnpack": _QNNPACK,
     "server": [
+        _TALL_STRIDE,
         r"(add|mul|stack|max|min|sort|mean|(adaptive_)?avg_pool.d|(group|layer|instance)_norm): .* no static kernel",
         r"(elu|leaky_relu|hardswish|(hard)?sigmoid|tanh): .* no static kernel",
         r"upsample_(bilinear2d|nearest3d): only nearest 2-d",

@@ -47,10 +47,13 @@ forward(%0):
 
 
 def test_a_residual_is_overwritten_only_when_it_is_dead():
-    counts = [
-        ops(lowered(Residual(**options), samples(2, 3, 9, 9))) for options in ({"stride": 2}, {"later": True})
-    ]
-    assert [(c[SUM], c["aten::clone"]) for c in counts] == [(1, 0), (1, 1)]
+    def sums_into_a_copy(**options):
+        result = lowered(Residual(**options), samples(2, 3, 9, 9))
+        [total] = result.graph.findAllNodes(SUM)
+        return any(value.node().kind() == "aten::clone" for value in total.inputs())
+
+    assert not sums_into_a_copy(stride=2)
+    assert sums_into_a_copy(later=True)
 
 
 class Broadcast(nn.Module):

@@ -32,18 +32,24 @@ def build(destination: Path) -> None:
     print(f"jitquant: building the C++ rewrites for torch {torch.__version__}, once", file=sys.stderr)
     root = Path(torch.__file__).parent
     includes = [root / "include", root / "include/torch/csrc/api/include", sysconfig.get_path("include")]
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        # One translation unit, as parsing torch's headers is most of the work.
-        unit, output = Path(scratch, "all.cpp"), Path(scratch, destination.name)
-        unit.write_text("".join(f'#include "{path.name}"\n' for path in sorted(sources.glob("*.cpp"))))
-        command = [
-            *compiler, "-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w",
+    # One translation unit, as parsing torch's headers is most of the work.
+    *earlier, last = sorted(path.name for path in sources.glob("*.cpp"))
+    unit = [*(word for name in earlier for word in ("-include", name)), last]
+    with tempfile.TemporaryDirectory(dir=destination.parent.absolute()) as scratch:
+        compiled, output = Path(scratch, "all.o"), Path(scratch, destination.name)
+        compile_command = [
+            *compiler, "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-w",
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-            f"-I{sources}", *(f"-I{path}" for path in includes), str(unit), "-o", str(output),
+            *(f"-I{path}" for path in includes), "-c", *unit, "-o", str(compiled),
+        ]  # fmt: skip
+        link_command = [
+            *compiler, "-shared", str(compiled), "-o", str(output),
             f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python",
             *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
         ]  # fmt: skip
-        toolchain.run(command)
+        # Two steps and relative names let ccache serve the first.
+        toolchain.run(compile_command, sources)
+        toolchain.run(link_command)
         output.replace(destination)
 
 

@@ -15,11 +15,10 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from .. import api
-from ..config.forms import StockRule
 from ..data.overwriting import check_outputs
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
-from ..export.onnx import FLOAT_ONLY, libraries
+from ..export.onnx import settings_for_onnx
 from ..passes.errors import CalibrationError
 from ..reports import compare, explain, summary, text
 from ..runtime import models
@@ -86,12 +85,7 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
         settings.update({"target": "qnnpack"} if is_open else {})
         check_target(settings["target"])
     elif suffix == ".onnx":
-        libraries()
-        # Torch's costs say nothing about another runtime's.
-        rules = [*(StockRule(None, op=entry) for entry in FLOAT_ONLY), *settings.get("config", ())]
-        settings.update(
-            {"target": "reference"} if is_open else {}, config=rules, cost_model=False, debug=True
-        )
+        settings = settings_for_onnx(settings)
     return settings
 
 

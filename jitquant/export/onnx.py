@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.jit import ScriptModule
 
+from ..config.forms import StockRule
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
 from ..passes.bridge.onnx_log import without_onnx_log
@@ -80,6 +81,20 @@ def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Input
     write(Path(path), content)
     names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
     return OnnxExport(len(content), names[0], names[1], sqnr)
+
+
+def settings_for_onnx(settings: dict[str, Any]) -> dict[str, Any]:
+    """The user's arguments for ``quantize``, with those that make its result fit for ``export_onnx``."""
+    libraries()
+    target = settings.get("target", "auto")
+    return {
+        **settings,
+        "target": "reference" if target == "auto" else target,
+        "config": [*(StockRule(None, op=entry) for entry in FLOAT_ONLY), *settings.get("config", ())],
+        # Torch's costs say nothing about another runtime's.
+        "cost_model": False,
+        "debug": True,
+    }
 
 
 def libraries() -> tuple[Any, Any]:

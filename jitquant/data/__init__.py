@@ -1,7 +1,9 @@
 """Reads samples from files and folders, as they are needed and without running pickled code.
 
 ``arrays`` and ``images`` read the formats, ``arguments`` matches what they hold to a method's
-parameters, ``layouts`` finds the batch axis, and ``samples`` puts these together.
+parameters, ``readings`` finds the batch axis, and ``samples`` puts these together. ``folders`` finds
+the files. ``audio`` and ``texts`` (with ``tables`` and ``columns``) read what a model's own processor
+turns into tensors.
 """
 
 from .images import ImageFormat

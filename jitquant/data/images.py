@@ -67,7 +67,7 @@ class ImageFormat:
 
 def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
     """A batch of one image."""
-    image = _resized(_decode(path, "L" if form.channels == "gray" else "RGB"), form.resize)
+    image = _resized(decode_image(path, "L" if form.channels == "gray" else "RGB"), form.resize)
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
     if form.crop is not None:
         height, width = _sides(form.crop)
@@ -84,7 +84,8 @@ def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
     return ((pixels.contiguous() / 255 - mean) / std)[None]
 
 
-def _decode(path: Path, mode: str) -> Any:
+def decode_image(path: Path, mode: str = "RGB") -> Any:
+    """An upright Pillow image, with 8 bits to a channel."""
     pillow = require("PIL.Image", "data")
     try:
         # Decoding ignores a PNG's checksums, and verifying uses the image up.

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ from ..passes.errors import CalibrationError, ConfigError
 from ..runtime import models
 from ..runtime.calls import signature_of
 from ..runtime.formats import damage_in
-from . import readings
+from . import audio, readings
 from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays
+from .folders import HIDDEN, check_limit, files_at
 from .images import SUFFIXES, ImageFormat, read_image
-
-_HIDDEN = (".", "__MACOSX")
 
 
 def read_samples(
@@ -42,8 +41,7 @@ def read_samples(
     """
     if layout != "auto" and layout not in readings.LAYOUTS:
         raise ConfigError(f"There is no layout {layout!r}. Choose auto, {', '.join(readings.LAYOUTS)}.")
-    if limit is not None and limit < 1:
-        raise ConfigError(f"The limit on samples must be at least 1, not {limit}.")
+    check_limit(limit)
     path, model = Path(path), models.compiled(model)
     signature_of(model, method)
     files = _find_files(path)
@@ -72,24 +70,22 @@ def source_of(samples: object) -> Path | None:
 def is_among_samples(file: Path, folder: Path) -> bool:
     """Whether reading ``folder`` would read ``file``, now or once that is written."""
     if file.exists():
-        return any(file.samefile(found) for found in _visible_files(folder) if _is_sample(found))
+        return any(file.samefile(found) for found in files_at(folder) if _is_sample(found))
     file, folder = (Path(os.path.realpath(path)) for path in (file, folder))
     if not (_is_sample(file) and file.is_relative_to(folder)):
         return False
-    return not any(part.startswith(_HIDDEN) for part in file.relative_to(folder).parts)
+    return not any(part.startswith(HIDDEN) for part in file.relative_to(folder).parts)
 
 
 def _is_sample(file: Path) -> bool:
-    return file.suffix.lower() in (*SUFFIXES, *READERS)
+    return file.suffix.lower() in (*SUFFIXES, *audio.SUFFIXES, *READERS)
 
 
 def _find_files(path: Path) -> list[Path]:
     """Files of one kind. In a folder, hidden files and those of unknown kinds are passed over."""
+    found = files_at(path)
     if not path.is_dir():
-        if not path.is_file():
-            raise CalibrationError(f"There is no file or folder of samples at {path}. Check the path.")
-        return [path]
-    found = sorted(_visible_files(path))
+        return found
     pictures = [file for file in found if file.suffix.lower() in SUFFIXES]
     arrays = [file for file in found if file.suffix.lower() in READERS]
     if pictures and arrays:
@@ -100,16 +96,6 @@ def _find_files(path: Path) -> list[Path]:
     if not pictures and not arrays:
         raise CalibrationError(f"{path} holds no images and no {', '.join(READERS)} files.")
     return pictures or arrays
-
-
-def _visible_files(folder: Path) -> Iterator[Path]:
-    for entry in folder.iterdir():
-        if entry.name.startswith(_HIDDEN):
-            continue
-        if entry.is_file():
-            yield entry
-        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
-            yield from _visible_files(entry)
 
 
 class _Samples(Sequence[Any]):

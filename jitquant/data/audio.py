@@ -1,0 +1,61 @@
+"""Turns recordings into waveforms."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..passes.errors import CalibrationError
+from ..runtime.extras import require
+
+# Found like the others, so that they are refused by name and not left out in silence.
+_UNSUPPORTED = frozenset(".m4a .aac .wma .webm .amr".split())
+SUFFIXES = _UNSUPPORTED | set(".wav .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .caf .sph".split())
+
+_LONGEST_MINUTES = 120
+_BLOCK_FRAMES = 1 << 16
+
+
+def read_audio(path: Path, rate: int) -> np.ndarray:
+    """Mono float32 samples, ``rate`` to the second. Channels are averaged."""
+    if path.suffix.lower() in _UNSUPPORTED:
+        raise CalibrationError(
+            f"{path} is {path.suffix.lower()} audio, which libsndfile cannot decode. Convert it to WAV or "
+            "FLAC, as `ffmpeg -i INPUT OUTPUT.flac` does, and keep only that among the samples."
+        )
+    soundfile = require("soundfile", "hf")
+    try:
+        if not path.stat().st_size:
+            raise CalibrationError(f"{path} is empty. Remove it, or copy it again.")
+        with path.open("rb") as file, soundfile.SoundFile(file) as recording:
+            waveform = _waveform(path, recording, rate)
+    except OSError as error:
+        raise CalibrationError(
+            f"{path} cannot be opened ({error.strerror}). Check the path and its permissions."
+        ) from error
+    except soundfile.LibsndfileError as error:
+        raise CalibrationError(
+            f"{path} cannot be read as audio ({error.error_string.rstrip('.')}). It is damaged, or in "
+            "another format than its name says. Remove it, or convert it to WAV or FLAC."
+        ) from error
+    if not waveform.size:
+        raise CalibrationError(f"{path} holds no sound: its length is 0. Remove it.")
+    if not np.isfinite(waveform).all():
+        raise CalibrationError(f"{path} holds samples that are NaN or infinite. Remove it.")
+    return waveform
+
+
+def _waveform(path: Path, recording: Any, rate: int) -> np.ndarray:
+    """Read in blocks, as a header's length may be wrong, and the stored form is often many times larger."""
+    resampler = require("soxr", "hf").ResampleStream(recording.samplerate, rate, 1, dtype="float32")
+    parts, frames = [], 0
+    while True:
+        block = recording.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)
+        frames += len(block)
+        if frames > _LONGEST_MINUTES * 60 * recording.samplerate:
+            raise CalibrationError(
+                f"{path} is longer than {_LONGEST_MINUTES} minutes, the most that is read. Cut it into clips."
+            )
+        parts.append(resampler.resample_chunk(block.mean(axis=1), last=not len(block)))
+        if not len(block):
+            return np.concatenate(parts)

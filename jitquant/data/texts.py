@@ -1,0 +1,74 @@
+"""Reads samples of text: the lines of a file, or columns of a table."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..passes.errors import CalibrationError
+from ..runtime.extras import require
+from .columns import pick_columns
+from .folders import evenly_spaced
+from .tables import parse_delimited, parse_json_lines
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_JSON_LINES = (".jsonl", ".ndjson")
+# Most of these would fail as bytes that are not text, but a .json or an .rtf file would read as lines.
+_OTHER_FORMATS = ".json .parquet .arrow .xlsx .xls .ods .docx .rtf .pdf .zip .gz .npy .npz .pt".split()
+_LARGEST_MB = 256
+_REMEDY = "Give a .txt file with a sample on each line, or a .csv, .tsv or .jsonl file"
+
+
+def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None) -> list[tuple[str, ...]]:
+    """A tuple for each line or row that is not blank: at most ``limit``, evenly spaced.
+
+    It has a string for each of ``columns``. Without any, it has the line, or the only column of text.
+    """
+    try:
+        samples = _samples(_lines(path), path.suffix.lower(), columns)
+    except OSError as error:
+        raise CalibrationError(
+            f"{path} cannot be opened ({error.strerror}). Check the path and its permissions."
+        ) from error
+    except ValueError as error:
+        raise CalibrationError(f"{path} cannot be used: {error}.") from error
+    return evenly_spaced(samples, limit)
+
+
+def _lines(path: Path) -> list[str]:
+    if path.is_dir():
+        raise ValueError(f"it is a folder, but the model takes text. {_REMEDY}")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(f"text is not read from {path.suffix.lower()} files. {_REMEDY}")
+    if path.stat().st_size > _LARGEST_MB * 10**6:
+        raise ValueError(f"it is larger than {_LARGEST_MB} MB. Give a part of it; 1,000 samples are plenty")
+    decoded = require("charset_normalizer", "hf").from_bytes(path.read_bytes()).best()
+    if decoded is None or "\0" in str(decoded):
+        raise ValueError(f"it is not text in any known encoding. {_REMEDY}, saved as UTF-8")
+    # Unlike str.splitlines, this does not end a line at a form feed or at U+2028.
+    return io.StringIO(str(decoded), newline=None).readlines()
+
+
+def _samples(lines: list[str], suffix: str, columns: Sequence[str]) -> list[tuple[str, ...]]:
+    if not any(line.strip() for line in lines):
+        raise ValueError("it is empty. Give at least one sample; 100 is typical")
+    if suffix in _DELIMITERS:
+        table = parse_delimited(lines, _DELIMITERS[suffix])
+    elif suffix in _JSON_LINES:
+        table = parse_json_lines(lines)
+    elif columns:
+        raise ValueError(
+            "it is read as plain lines, which have no columns. Leave out --column, or end its name in "
+            ".csv, .tsv or .jsonl"
+        )
+    else:
+        return [(line.strip(),) for line in lines if line.strip()]
+    if not table.rows:
+        raise ValueError("it has no rows of samples. Give at least one below the header; 100 is typical")
+    if not table.names:
+        raise ValueError('no key holds a string, and lists are not read. Write lines like {"text": "..."}')
+    positions = pick_columns(table, columns)
+    picked = (tuple(row[position] for position in positions) for row in table.rows)
+    samples = [sample for sample in picked if all(sample)]
+    if not samples:
+        raise ValueError(f"no row has text in {' and '.join(map(repr, columns))}. Choose another --column")
+    return samples

@@ -51,8 +51,8 @@ def quantize(
     """An int8 form of ``model`` that loads in stock torch. The model itself is not changed.
 
     Args:
-        model: A ScriptModule, an nn.Module that can be scripted, the path of an archive, or a model
-            from ``prepare`` or ``prepare_qat_jit``.
+        model: A ScriptModule, an nn.Module, the path of an archive, or a model from ``prepare`` or
+            ``prepare_qat_jit``. A module that cannot be scripted is traced on the calibration data.
         calibration: Typical inputs: an iterable of samples (tensors, tuples of arguments or dicts of
             keyword arguments), a mapping from method name to such an iterable, or a function that
             is given the model and runs it. Without it, only what needs no data is quantized.
@@ -99,7 +99,7 @@ def quantize(
         progress=progress,
         dump=dump,
     )
-    original, swaps = drafting.compiled(model, settings, calibration is not None)
+    original, swaps, calibration = drafting.compiled(model, settings, calibration, calibration is not None)
     draft, samples = drafting.drafted(original, swaps, calibration, settings)
     program, net = draft.planned, drafting.net_for(original, draft, samples)
     result = stages.finish(program.copy(), debug, dump)
@@ -129,7 +129,7 @@ def prepare(
     Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target.
     """
     settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
-    original, swaps = drafting.compiled(model, settings, calibrated=True)
+    original, swaps, _ = drafting.compiled(model, settings, None, calibrated=True)
     program = drafting.requested(original, swaps, settings, calibrated=True, carry=True)
     run(program, pipelines.OBSERVE)
     return steps.remember(program.to_module(), swaps)
@@ -155,7 +155,7 @@ def planned(
 ) -> tuple[Program, list[Call]]:
     """The float program with its final plan, and a few of the calibration calls."""
     settings = Settings(**options)
-    original, swaps = drafting.compiled(model, settings, calibration is not None)
+    original, swaps, calibration = drafting.compiled(model, settings, calibration, calibration is not None)
     draft, samples = drafting.drafted(original, swaps, calibration, settings)
     mended = drafting.repair_for(draft, drafting.net_for(original, draft, samples), None, settings)
     return drafting.repaired(draft, mended, settings) if mended.eased else draft.planned, samples

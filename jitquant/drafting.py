@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.jit import ScriptModule
 
+from . import tracing
 from .config import Rule, as_rules, requests, save_recipe
 from .config.feasibility import check_requests
 from .custom import steps
@@ -29,17 +30,30 @@ from .runtime.feeding import Calibration, feed, spread
 from .runtime.shapes import DistinctShapes
 
 
-def compiled(model: models.Model, settings: Settings, calibrated: bool) -> tuple[ScriptModule, list[Swap]]:
-    """The model to work from, and its custom modules."""
+class Source(NamedTuple):
+    """The model to work from, its custom modules, and the calibration data, which tracing may have read."""
+
+    model: ScriptModule
+    swaps: list[Swap]
+    calibration: Calibration | None
+
+
+def compiled(
+    model: models.Model, settings: Settings, calibration: Calibration | None, calibrated: bool
+) -> Source:
     module = model if isinstance(model, nn.Module) else models.compiled(model)
     if isinstance(module, ScriptModule) and is_prepared(module):
-        return module, steps.recall(module, settings.custom_modules)
+        return Source(module, steps.recall(module, settings.custom_modules), calibration)
     if has_fake_quantizers(module):
-        return settled(models.compiled(module)), []
+        return Source(settled(models.compiled(module)), [], calibration)
     swaps = find_swaps(
         module, settings.custom_modules, [Rule("auto"), *as_rules(settings.config)], calibrated
     )
-    return models.compiled(with_observed(module, swaps)), swaps
+    if swaps:
+        # A trace would not hold their observers.
+        return Source(models.compiled(with_observed(module, swaps)), swaps, calibration)
+    script, calibration = tracing.compiled(module, calibration, settings.preserved_attrs)
+    return Source(script, [], calibration)
 
 
 def drafted(

@@ -3,6 +3,7 @@
 examples:
   jitquant compare model.pt model.int8.pt --inputs held_out.npy --report report.html
   jitquant compare model.pt model.int8.pt --inputs held_out.npy --min-sqnr 25 --no-layers
+  jitquant compare distilbert/distilgpt2 model.pt --hf --inputs held_out.txt
 """
 
 import argparse
@@ -12,13 +13,15 @@ from ..data.overwriting import check_outputs
 from ..passes.errors import CalibrationError, ConfigError
 from ..reports import Comparison, compare, text
 from ..runtime import models
-from . import sample_options
+from . import model_options, sample_options
 from .option_types import number
 from .outcome import Exit, Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("float_model", type=Path, help="the archive that was quantized")
+    parser.add_argument(
+        "float_model", type=Path, help="the archive, or with --hf the model, that was quantized"
+    )
     parser.add_argument("quantized", type=Path, help="the result")
     parser.add_argument("--report", type=Path, metavar="REPORT.html", help="also write a page with charts")
     parser.add_argument("--no-layers", action="store_true", help="measure only the outputs, which is faster")
@@ -29,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--min-agreement", type=share, metavar="SHARE",
         help="exit with 1 if an output's top choice is the same less often, as in 0.98",
     )  # fmt: skip
+    model_options.configure(parser)
     sample_options.configure(parser, "--inputs")
 
 
@@ -40,9 +44,11 @@ def share(argument: str) -> float:
 
 def run(options: argparse.Namespace) -> Outcome:
     check_outputs([options.report], [options.float_model, options.quantized, *sample_options.paths(options)])
-    original, result = models.load(options.float_model), models.load(options.quantized)
-    if (inputs := sample_options.read(options, original)) is None:
+    if not options.samples:
         raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
+    served = models.load(options.quantized)
+    subject = model_options.load(options, options.float_model)
+    original, result, inputs = subject.model, subject.core_of(served), subject.samples or {}
     comparison = compare(original, result, inputs, layers=not options.no_layers, progress=True)
     misses = _misses(comparison, options.min_sqnr, options.min_agreement)
     if options.report:

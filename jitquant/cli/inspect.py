@@ -13,13 +13,14 @@ from pathlib import Path
 
 from ..data.overwriting import check_outputs
 from ..reports import explain
-from ..runtime import models
-from . import plan_options, sample_options
+from . import model_options, plan_options, sample_options
 from .outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a TorchScript archive, float or quantized")
+    parser.add_argument("model", type=Path, help="a TorchScript archive, float or quantized; see --hf")
+    parser.add_argument("--all", action="store_true", help="list every op, with no block folded")
+    model_options.configure(parser)
     sample_options.configure(parser, "--calibration")
     plan_options.configure(parser)
 
@@ -29,6 +30,6 @@ def run(options: argparse.Namespace) -> Outcome:
         [vars(options).get("save_recipe")],
         [options.model, vars(options).get("config"), *sample_options.paths(options)],
     )
-    settings, model = plan_options.given(options), models.load(options.model)
-    explanation = explain(model, sample_options.read(options, model), progress=True, **settings)
-    return Outcome(str(explanation), explanation.to_json())
+    settings, subject = plan_options.given(options), model_options.load(options, options.model)
+    explanation = explain(subject.model, subject.samples, progress=True, **settings)
+    return Outcome(explanation.in_full() if options.all else str(explanation), explanation.to_json())

@@ -1,9 +1,10 @@
-"""Quantize a TorchScript archive.
+"""Quantize a TorchScript archive, or a Hugging Face model.
 
 Without --calibration, only what needs no data is quantized: linear and recurrent layers, embeddings
 and some convolutions. The output's suffix picks its format: .ptl for phones, .onnx, or else TorchScript.
 
 examples:
+  jitquant quantize distilbert/distilgpt2 --hf --calibration lines.txt -o model.pt
   jitquant quantize model.pt --calibration samples.npy -o model.int8.pt
   jitquant quantize model.pt --calibration photos/ --imagenet -o model.int8.pt --report report.html
 """
@@ -23,12 +24,12 @@ from ..passes.errors import CalibrationError
 from ..reports import compare, explain, summary, text
 from ..runtime import models
 from ..runtime.files import write
-from . import plan_options, sample_options
+from . import model_options, plan_options, sample_options
 from .outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a TorchScript archive")
+    parser.add_argument("model", type=Path, help="a TorchScript archive, or with --hf a name or a folder")
     parser.add_argument("-o", "--output", type=Path, required=True, help="where to write the result")
     parser.add_argument(
         "--report", type=Path, metavar="REPORT.html", help="also compare the models, and write that as a page"
@@ -38,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write the reference graph: float ops between quantize and dequantize",
     )
+    model_options.configure(parser)
     sample_options.configure(parser, "--calibration")
     plan_options.configure(parser)
 
@@ -52,12 +54,12 @@ def run(options: argparse.Namespace) -> Outcome:
             f"To write {options.report or options.output} the model has to be run, so give --calibration. "
             "Or quantize to a .pt, then use jitquant compare or jitquant export."
         )
-    model = models.load(options.model)
-    inputs = sample_options.read(options, model)
+    subject = model_options.load(options, options.model, may_generate=suffix != ".onnx")
+    model, inputs = subject.model, subject.samples
     result = api.quantize(model, inputs, progress=True, **settings)
-    _write(result, options, suffix, inputs)
+    _write(subject.served(result), options.output, suffix, subject)
 
-    before, after = options.model.stat().st_size, options.output.stat().st_size
+    before, after = subject.size_bytes, options.output.stat().st_size
     plan = summary.plan_of(result)
     lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {plan.target}"]
     if plan.quantized() and suffix != ".onnx":
@@ -89,13 +91,11 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
     return settings
 
 
-def _write(
-    result: ScriptModule, options: argparse.Namespace, suffix: str, inputs: sample_options.Samples | None
-) -> None:
-    extra = models.extra_files(options.model)
+def _write(result: ScriptModule, output: Path, suffix: str, subject: model_options.Subject) -> None:
+    inputs = subject.served_samples
     if suffix == ".ptl" and inputs:
-        export_mobile(result, options.output, inputs, extra_files=extra)
+        export_mobile(result, output, inputs, extra_files=subject.files)
     elif suffix == ".onnx" and inputs:
-        export_onnx(result, options.output, inputs)
+        export_onnx(result, output, inputs, extra_files=subject.files)
     else:
-        write(options.output, models.archive_of(result, extra | sample_options.note_shapes(result, inputs)))
+        write(output, models.archive_of(result, subject.files | sample_options.note_shapes(result, inputs)))

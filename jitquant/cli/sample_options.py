@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ import torch
 from torch.jit import ScriptModule
 
 from .. import data
-from ..passes.errors import CalibrationError
+from ..passes.errors import CalibrationError, ConfigError
 from ..runtime import models
 from ..runtime.calls import Call, calls, shown_calls
 from ..runtime.shapes import led_by, of_distinct_shapes
 from .option_types import numbers, positive, size
 
-Samples = dict[str, Sequence[Any]]
+Samples = Mapping[str, Sequence[Any]]
 
 # A result notes the shapes of its calibration samples in this extra file.
 _SHAPES_FILE = "jitquant_shapes.json"
@@ -59,8 +59,20 @@ def paths(options: argparse.Namespace) -> list[Path | None]:
     return [_split(entry)[1] for entry in options.samples]
 
 
+def path_for_processor(options: argparse.Namespace) -> Path | None:
+    """The one file or folder to give to a Hugging Face model's tokenizer or processor."""
+    if _images(options) or options.layout != "auto":
+        raise ConfigError("With --hf, the model's own processor prepares samples. Leave out those options.")
+    if len(options.samples) > 1:
+        raise ConfigError("With --hf, give one file or folder of samples.")
+    path = Path(options.samples[0]) if options.samples else None
+    if path is not None and not path.exists():
+        raise CalibrationError(f"There is no file or folder of samples at {path}. Check the path.")
+    return path
+
+
 def read(options: argparse.Namespace, model: ScriptModule) -> Samples | None:
-    found: Samples = {}
+    found = {}
     for method, path in map(_split, options.samples):
         if method in found:
             raise CalibrationError(f"There are two sets of samples for {method}. Put them in one folder.")

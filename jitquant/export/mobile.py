@@ -11,6 +11,7 @@ from typing import Any
 from torch.jit import ScriptModule, mobile
 from torch.utils import bundled_inputs
 
+from .. import tracing
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
 from ..passes.backend.packing import using_engine
@@ -71,7 +72,7 @@ def export_mobile(
     if format not in FORMATS:
         raise ConfigError(f"There is no mobile format {format!r}. Choose {' or '.join(FORMATS)}.")
     check_outputs([Path(path)], files_behind(model, inputs))
-    source = models.compiled(model)
+    source, inputs = tracing.compiled(model, inputs)
     check_target(models.target_of(source))
     trials = trial_calls(source, inputs)
     with quiet(), using_engine("qnnpack"):

@@ -1,12 +1,11 @@
 """What the exports share: the calls that a file is tried on."""
 
 import itertools
-from collections.abc import Mapping
 
 from torch.jit import ScriptModule
 
 from ..passes.errors import CalibrationError
-from ..runtime.calls import Call, Inputs, calls
+from ..runtime.calls import Call, Inputs, by_method, calls
 
 _TRIALS_PER_METHOD = 4
 
@@ -14,7 +13,7 @@ _TRIALS_PER_METHOD = 4
 def trial_calls(model: ScriptModule, inputs: Inputs) -> list[Call]:
     """The first few calls of each method, with positional arguments only."""
     trials = []
-    for method, samples in (inputs if isinstance(inputs, Mapping) else {"forward": inputs}).items():
+    for method, samples in by_method(model, inputs).items():
         first = list(itertools.islice(calls(model, {method: samples}), _TRIALS_PER_METHOD))
         if not first:
             raise CalibrationError(f"There are no inputs to try {method} on. Give at least one sample.")

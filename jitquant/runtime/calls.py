@@ -74,27 +74,41 @@ def inference(model: ScriptModule | None = None) -> Iterator[None]:
 
 def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
     """The samples' calls, with a progress bar if that is wanted and stderr is a terminal."""
-    groups = list(samples.values()) if isinstance(samples, Mapping) else [samples]
     total = None
     with contextlib.suppress(TypeError):
-        total = sum(map(len, groups))
+        total = sum(map(len, by_method(model, samples).values()))
     return tqdm(calls(model, samples), title, total, leave=False, disable=None if progress else True)
 
 
 def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
     """The calls that an iterable of samples, or a mapping from method to one, stands for."""
-    for method, items in (samples if isinstance(samples, Mapping) else {"forward": samples}).items():
+    for method, items in by_method(model, samples).items():
         signature = signature_of(model, method)
-        if isinstance(items, str | os.PathLike):
-            raise CalibrationError("To take samples from a file, pass jitquant.read_samples(path, model).")
-        if not isinstance(items, Iterable) or isinstance(items, bytes):
-            raise CalibrationError(
-                f"Calibration data must be an iterable of samples, not a {type(items).__name__}."
-            )
-        if isinstance(items, torch.Tensor):
-            items = items.split(1) if items.dim() else [items]
-        for index, sample in enumerate(items):
+        for index, sample in enumerate(each_sample(items)):
             yield _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
+
+
+def by_method(model: torch.nn.Module, samples: Any) -> Mapping[str, Any]:
+    """Each method's samples. Tensors by argument, as a tokenizer gives them, are a sample in each row."""
+    if not isinstance(samples, Mapping):
+        return {"forward": samples}
+    columns = [x for key, x in samples.items() if torch.is_tensor(x) and not hasattr(model, str(key))]
+    if len(columns) < len(samples) or len({x.shape[:1] for x in columns}) != 1 or not columns[0].dim():
+        return samples
+    rows = zip(*(x.split(1) for x in columns), strict=True)
+    return {"forward": [dict(zip(samples, row, strict=True)) for row in rows]}
+
+
+def each_sample(items: Any) -> Iterable[Any]:
+    if isinstance(items, str | os.PathLike):
+        raise CalibrationError("To take samples from a file, pass jitquant.read_samples(path, model).")
+    if not isinstance(items, Iterable) or isinstance(items, bytes):
+        raise CalibrationError(
+            f"Calibration data must be an iterable of samples, not a {type(items).__name__}."
+        )
+    if isinstance(items, torch.Tensor):
+        return items.split(1) if items.dim() else [items]
+    return items
 
 
 def signature_of(model: ScriptModule, method: str) -> Signature:
@@ -120,6 +134,7 @@ def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels
     names, required, sole = list(signature.positions), required_names(signature), sole_kind(signature)
     call = Call(method, (sample,), {})
     if isinstance(sample, Mapping):
+        call = Call(method, (dict(sample),), {})
         if sole != "DictType" or required[0] in sample:
             call = Call(method, (), {k: v for k, v in sample.items() if k in names or not has_labels})
     elif isinstance(sample, tuple) or (isinstance(sample, list) and sole != "ListType"):

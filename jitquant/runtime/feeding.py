@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.jit import ScriptModule
@@ -70,7 +70,7 @@ class _Spread:
         return [call for _, call in sorted(entry for held in self._held.values() for entry in held.values())]
 
 
-def spread(samples: Sequence[Call], most: int) -> list[Call]:
+def spread(samples: Iterable[Call], most: int) -> list[Call]:
     """``most`` calls of each method, from all over ``samples``."""
     chosen = _Spread(most)
     for call in samples:

@@ -23,6 +23,10 @@ from .formats import damage_in, is_archive, what_it_is_instead
 Model = torch.nn.Module | str | os.PathLike[str]
 
 
+class NotScriptable(ModelError):
+    """``torch.jit.script`` refuses the module, which may yet be traced."""
+
+
 def compiled(model: Model) -> ScriptModule:
     if isinstance(model, ScriptModule):
         return model
@@ -37,8 +41,9 @@ def compiled(model: Model) -> ScriptModule:
         with quiet():
             scripted: ScriptModule = torch.jit.script(model)
     except Exception as error:
-        raise ModelError(
-            f"torch.jit.script cannot compile this {type(model).__name__}. Trace it with "
+        raise NotScriptable(
+            f"torch.jit.script cannot compile this {type(model).__name__}, and there are no samples to trace "
+            "it on. Give some, or trace it with "
             f"torch.jit.trace(model, example) and pass the result. The compiler said: {error}"
         ) from error
     return scripted

@@ -61,6 +61,14 @@ def tuple_of(elements: list[Type]) -> Type:
     return _C.TupleType(elements)
 
 
+def dict_of(key: Type, item: Type) -> Type:
+    return _C.DictType(key, item)
+
+
+def of_named_tuple(cls: type) -> Type:
+    return torch.jit.annotations.ann_to_type(cls, torch._sources.fake_range())
+
+
 def of_data(data: Any, declared: Type = None) -> Type:
     """The narrowest type of a Python value. A container keeps its ``declared`` type."""
     if isinstance(data, torch.Tensor):

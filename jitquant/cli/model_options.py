@@ -1,0 +1,90 @@
+"""The options that say which model a command works on, and that model with its samples."""
+
+import argparse
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.jit import ScriptModule
+
+from .. import hf
+from ..hf import decoders, encoders, generation, inputs
+from ..passes.errors import ConfigError
+from ..runtime import models
+from . import sample_options
+
+Samples = Mapping[str, Any]
+
+
+def _as_it_is(model: ScriptModule) -> ScriptModule:
+    return model
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A float ``model`` and its ``samples``, with the ``files`` that go with its result.
+
+    A generator's model is only its core. ``served`` makes the module that users call from a quantized
+    one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module.
+    """
+
+    model: ScriptModule
+    samples: Samples | None
+    served_samples: Samples | None
+    files: dict[str, bytes]
+    size_bytes: int
+    served: Callable[[ScriptModule], ScriptModule] = _as_it_is
+    core_of: Callable[[ScriptModule], ScriptModule] = _as_it_is
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "Hugging Face",
+        f"Samples are then text, images or audio, of which {inputs.SAMPLES} are taken by default.",
+    )
+    group.add_argument("--hf", action="store_true", help="the model is a name on the hub, or its folder")
+    group.add_argument(
+        "--column", dest="columns", action="append", default=[], metavar="NAME",
+        help="the column of a CSV, TSV or JSONL file that holds the text; give two for pairs",
+    )  # fmt: skip
+
+
+def load(options: argparse.Namespace, model: Path, may_generate: bool = True) -> Subject:
+    if options.hf:
+        return _pretrained(options, model.as_posix(), may_generate)
+    if options.columns:
+        raise ConfigError("--column picks the text for a tokenizer, so it needs --hf.")
+    if not model.is_file() and ((model / "config.json").exists() or _is_like_a_hub_name(model)):
+        raise ConfigError(f"There is no model file at {model}. If that is a Hugging Face model, add --hf.")
+    archive = models.load(model)
+    samples = sample_options.read(options, archive)
+    return Subject(archive, samples, samples, models.extra_files(model), model.stat().st_size)
+
+
+def _is_like_a_hub_name(model: Path) -> bool:
+    return len(model.parts) == 2 and not model.parent.exists() and model.suffix not in (".pt", ".pth")
+
+
+def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> Subject:
+    path = sample_options.path_for_processor(options)
+    pretrained = hf.load(name)
+    batches = None if path is None else inputs.read(pretrained, path, options.columns, options.max_samples)
+    samples = batches and {
+        "forward": inputs.Batches(batches, functools.partial(encoders.in_order, pretrained))
+    }
+    subject = functools.partial(
+        Subject, served_samples=samples, files=pretrained.files, size_bytes=pretrained.weight_bytes
+    )
+    if pretrained.model.config.is_encoder_decoder and pretrained.generates and not may_generate:
+        raise ConfigError(f"An ONNX file holds one method, and {name} needs an encoder and a decoder.")
+    if not (pretrained.generates and may_generate):
+        return subject(encoders.trace_encoder(pretrained), samples)
+    core = decoders.trace_decoder(pretrained)
+    return subject(
+        core,
+        batches and generation.calls_for(pretrained, core, batches),
+        served=functools.partial(generation.generator_for, pretrained),
+        core_of=functools.partial(generation.core_of, pretrained),
+    )

@@ -1,0 +1,160 @@
+"""Traces a decoder, or an encoder and its decoder, as the two methods that a generator is built on.
+
+    begin(source, attention_mask) -> cache
+    forward(tokens, attention_mask, cache, first) -> logits from position ``first`` on, the cache's new start
+
+One graph serves prompts and single steps, so each weight is rounded and stored once. A cache is a list:
+the mask of the tokens so far, and each layer's keys and values. An encoder's part follows, and never
+changes: its mask, its states, and the keys and values that each layer reads them by.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit import ScriptModule
+
+from .. import tracing
+from ..passes.errors import ModelError
+from ..runtime.calls import last_line
+from ..runtime.extras import require
+from . import inputs
+from .encoders import parameters_of
+from .inputs import Batch
+from .pretrained import Pretrained
+
+Arguments = dict[str, Any]
+
+# The lengths of the examples, which differ so that tracing varies each alone.
+_PROMPT, _CONTINUATION = 7, 5
+
+
+def trace_decoder(pretrained: Pretrained) -> ScriptModule:
+    batch = inputs.made_up(pretrained)
+    start = opening_of(pretrained, batch)
+    try:
+        with torch.no_grad():
+            steps = _Steps(pretrained.model, start, has_mask="attention_mask" in batch)
+            examples = steps.examples(pretrained.model, start)
+    except Exception as error:
+        raise ModelError(
+            f"{pretrained.name} does not decode from a cache of keys and values alone, as a generator needs "
+            f"({last_line(error)})."
+        ) from error
+    entries = {
+        "forward": tracing.Entry(steps.forward, examples, may_guard=True),
+        "begin": tracing.Entry(steps.begin, [start], may_guard=True),
+    }
+    return tracing.trace(pretrained.model, entries)
+
+
+def opening_of(pretrained: Pretrained, batch: Batch) -> Batch:
+    """The arguments of ``begin``."""
+    source = batch[pretrained.model.main_input_name]
+    mask = batch.get("attention_mask", torch.ones(source.shape[:2]))
+    return {"source": source, "attention_mask": mask.long()}
+
+
+class _Steps:
+    def __init__(self, model: Any, start: Batch, has_mask: bool) -> None:
+        self.transformers = require("transformers", "hf")
+        self.has_encoder, self.has_mask = model.config.is_encoder_decoder, has_mask
+        self.cache_name = "cache" if "cache" in parameters_of(model) else "past_key_values"
+        own, _ = self._first_caches(model, self._encoded(model, start))
+        if not own:
+            raise ValueError("it stored none")
+        self.shapes = [(x.size(1), x.size(3)) for x in own]
+
+    def examples(self, model: Any, start: Batch) -> list[Arguments]:
+        """A padded prompt, its continuation and a single step."""
+        cache, examples = self.begin(model, start), []
+        for length, first in ((_PROMPT, 0), (_CONTINUATION, 0), (1, -1)):
+            tokens = torch.arange(3, 3 + 2 * length).view(2, length)
+            mask = torch.ones_like(tokens)
+            if length == _PROMPT and not self.has_encoder:
+                mask[1, :2] = 0
+            examples.append(call_of(tokens, mask, cache, first))
+            grown = self.forward(model, examples[-1])[1]
+            cache = grown + cache[len(grown) :]
+        return [*examples, examples[0] | {"first": torch.tensor(-1)}]
+
+    def begin(self, model: Any, start: Batch) -> list[Tensor]:
+        batch_size = start["source"].size(0)
+        cache = [torch.zeros(batch_size, 0, dtype=torch.long)]
+        cache += [torch.zeros(batch_size, heads, 0, width) for heads, width in self.shapes]
+        if not self.has_encoder:
+            return cache
+        encoded = self._encoded(model, start)
+        return [*cache, *encoded, *self._first_caches(model, encoded)[1]]
+
+    def forward(self, model: Any, given: Arguments) -> tuple[Tensor, list[Tensor]]:
+        tokens, cache, end = given["tokens"], given["cache"], 1 + len(self.shapes)
+        mask = torch.cat([cache[0], given["attention_mask"]], 1)
+        own = self._filled(cache[1:end])
+        with _logits_from(model, given["first"]):
+            logits = self._decode(
+                model, tokens, mask, own, cache[end : end + 2], self._filled(cache[end + 2 :])
+            )
+        return logits, [mask, *_tensors_in(own)]
+
+    def _encoded(self, model: Any, start: Batch) -> list[Tensor]:
+        """The source's mask and states. Without an encoder there are no states, but the mask has the batch."""
+        mask = start["attention_mask"]
+        if not self.has_encoder:
+            return [mask]
+        masks = {"attention_mask": mask} if self.has_mask else {}
+        return [mask, model.get_encoder()(start["source"], **masks)[0]]
+
+    def _first_caches(self, model: Any, encoded: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The keys and values after one token. Those of the encoder's states are the same for any token."""
+        token = torch.ones(encoded[0].size(0), 1, dtype=torch.long)
+        own, cross = self._filled([]), self._filled([])
+        self._decode(model, token, token, own, encoded, cross)
+        return _tensors_in(own), _tensors_in(cross)
+
+    def _decode(
+        self, model: Any, tokens: Tensor, mask: Tensor, own: Any, encoded: list[Tensor], cross: Any
+    ) -> Tensor:
+        given: Arguments
+        if self.has_encoder:
+            given = {
+                "decoder_input_ids": tokens,
+                "decoder_attention_mask": mask,
+                "attention_mask": encoded[0] if self.has_mask else None,
+                "encoder_outputs": self.transformers.modeling_outputs.BaseModelOutput(encoded[1]),
+                self.cache_name: self.transformers.EncoderDecoderCache(own, cross),
+            }
+        else:
+            given = {"input_ids": tokens, "attention_mask": mask, self.cache_name: own}
+            if "position_ids" in parameters_of(model):
+                # Padding takes up no position.
+                given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, mask.size(1) - tokens.size(1) :]
+        present = {name: value for name, value in given.items() if value is not None}
+        logits: Tensor = model(**present, use_cache=True, return_dict=True).logits
+        return logits
+
+    def _filled(self, tensors: list[Tensor]) -> Any:
+        cache = self.transformers.DynamicCache()
+        for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+            cache.update(keys, values, index)
+            # That made copies, which no step needs.
+            cache.layers[index].keys, cache.layers[index].values = keys, values
+        return cache
+
+
+def call_of(tokens: Tensor, mask: Tensor, cache: list[Tensor], first: int) -> Arguments:
+    """The arguments of ``forward``."""
+    return {"tokens": tokens, "attention_mask": mask, "cache": cache, "first": torch.tensor(first)}
+
+
+def _tensors_in(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+@contextlib.contextmanager
+def _logits_from(model: Any, first: Tensor) -> Iterator[None]:
+    """Spare the head the positions before ``first``. It is often the largest layer by far."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, first:]):
+        yield

@@ -1,0 +1,95 @@
+"""One method to trace, and the forms that its arguments and results may take."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..passes.errors import ModelError
+
+Arguments = dict[str, Any]
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """``function`` takes the module and arguments by name. The ``examples`` differ only in their tensors.
+
+    ``defaults`` go into the traced method's signature. A branch that no example or variation takes the
+    other way, and that matters, is refused. With ``may_guard`` it is checked at run time instead.
+    """
+
+    function: Callable[[Any, Arguments], Any]
+    examples: Sequence[Arguments]
+    defaults: Arguments = field(default_factory=dict)
+    may_guard: bool = False
+
+
+def twin_of(module: nn.Module) -> nn.Module:
+    """A copy in evaluation mode that shares the parameters, so that running it leaves the module as it is."""
+    derived = [x for part in module.modules() for x in vars(part).values() if _is_derived(x)]
+    shared = {id(x): x for x in module.parameters()} | {id(x): x.detach() for x in derived}
+    try:
+        return copy.deepcopy(module, shared).eval()
+    except Exception as error:
+        raise ModelError(
+            f"This {type(module).__name__} cannot be copied ({error}), so tracing might change it. Trace it "
+            "with torch.jit.trace(model, example) and pass the result."
+        ) from error
+
+
+def _is_derived(data: Any) -> bool:
+    """Whether this is a tensor that autograd made, as weight norm leaves one. Those cannot be copied."""
+    return isinstance(data, Tensor) and not data.is_leaf
+
+
+def is_named_tuple(data: Any) -> bool:
+    return isinstance(data, tuple) and hasattr(data, "_fields")
+
+
+def is_plain(data: Any) -> bool:
+    return type(data) in _PLAIN
+
+
+def as_result(data: Any, left_out: list[str], name: str = "the result") -> Any:
+    """A result as TorchScript can hold it: tensors, in tuples, lists and flat dicts.
+
+    ``left_out`` is given the names of the parts that are none of those.
+    """
+    if isinstance(data, Tensor) or data is None:
+        return data
+    if isinstance(data, bool | int | float):
+        return torch.tensor(data)
+    if _fields_of(data) is not None:
+        return dict(_named_tensors("", data, left_out))
+    if isinstance(data, tuple | list):
+        items = [as_result(item, left_out, f"item {index}") for index, item in enumerate(data)]
+        if is_named_tuple(data):
+            return type(data)(*items)
+        is_list = isinstance(data, list) and all(isinstance(item, Tensor) for item in items)
+        return items if is_list and items else tuple(items)
+    left_out.append(f"{name} (a {type(data).__name__})")
+    return None
+
+
+def _fields_of(data: Any) -> Mapping[Any, Any] | None:
+    if isinstance(data, Mapping):
+        return data
+    if dataclasses.is_dataclass(data):
+        return {each.name: getattr(data, each.name) for each in dataclasses.fields(data)}
+    return None
+
+
+def _named_tensors(name: str, data: Any, left_out: list[str]) -> Iterator[tuple[str, Tensor]]:
+    """A dict's values must have one type, so what is nested gets a name such as ``hidden_states.0``."""
+    parts = dict(enumerate(data)) if isinstance(data, tuple | list) else _fields_of(data)
+    if parts is not None:
+        for key, part in parts.items():
+            yield from _named_tensors(f"{name}.{key}" if name else str(key), part, left_out)
+    elif (tensor := as_result(data, left_out, name)) is not None:
+        yield name, tensor

@@ -1,0 +1,155 @@
+"""Binds the user's samples to the parameters of an eager method."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.data import DataLoader
+
+from ..passes.errors import CalibrationError
+from ..runtime.calls import Call, by_method, each_sample
+from ..runtime.feeding import spread
+from ..runtime.shapes import DistinctShapes
+from .entry import Arguments, Entry, is_named_tuple, is_plain, twin_of
+
+_SPREAD_EXAMPLES = 4
+_Parameter = inspect.Parameter
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+
+
+def entries_for(module: nn.Module, samples: Any) -> dict[str, Entry]:
+    """What to trace, from samples in any of the forms that ``quantize`` takes."""
+    if callable(samples) and not isinstance(samples, Iterable):
+        return {"forward": _entry(module, "forward", _overheard(module, samples))}
+    entries = {}
+    for method, items in by_method(module, samples).items():
+        if not (isinstance(method, str) and inspect.ismethod(getattr(module, method, None))):
+            raise CalibrationError(
+                f"The model has no method {method!r} to give samples to. Give a mapping from method name "
+                "to samples, or a list of samples for forward."
+            )
+        signature = inspect.signature(getattr(module, method))
+        has_labels = isinstance(items, DataLoader)
+        calls = (_call(method, signature, sample, has_labels) for sample in each_sample(items))
+        entries[method] = _entry(module, method, calls)
+    return entries
+
+
+def _overheard(module: nn.Module, calibrate: Callable[[Any], Any]) -> list[Call]:
+    twin, heard = twin_of(module), []
+    twin.register_forward_pre_hook(
+        lambda _, args, kwargs: heard.append(Call("forward", args, kwargs).copy()),
+        with_kwargs=True,
+        prepend=True,
+    )
+    with torch.no_grad():
+        calibrate(twin)
+    return heard
+
+
+def _call(method: str, signature: inspect.Signature, sample: Any, has_labels: bool) -> Call:
+    """A sample is unpacked, unless only the method's sole required parameter can take it."""
+    parameters = signature.parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
+    unpacked = Call(method, (sample,), {})
+    if isinstance(sample, Mapping):
+        named = {key: value for key, value in sample.items() if key in signature.parameters or not has_labels}
+        unpacked = Call(method, (), named)
+    elif isinstance(sample, tuple | list):
+        is_labelled = has_labels and len(sample) == len(required) + 1 > 1
+        unpacked = Call(method, tuple(sample[:-1] if is_labelled else sample), {})
+    try:
+        signature.bind(*unpacked.args, **unpacked.kwargs)
+    except TypeError:
+        if len(required) == 1 and not (isinstance(sample, Mapping) and required[0].name in sample):
+            return Call(method, (sample,), {})
+    return unpacked
+
+
+def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> Entry:
+    signature = inspect.signature(getattr(module, method))
+    shapes = DistinctShapes()
+
+    def bound() -> Iterator[Call]:
+        first = None
+        for index, call in enumerate(calls):
+            arguments = _by_name(signature, call, index)
+            outline = tree_map(lambda x: "a tensor" if isinstance(x, Tensor) else x, arguments)
+            first = outline if first is None else first
+            if outline != first:
+                raise CalibrationError(
+                    f"Sample {index} is {outline}, but sample 0 is {first}. A trace takes the same arguments "
+                    "each time, and only its tensors may vary."
+                )
+            shapes.add(Call(method, (), arguments))
+            yield Call(method, (), arguments).copy()
+
+    examples = [call.kwargs for call in (*spread(bound(), _SPREAD_EXAMPLES), *shapes.calls())]
+    if not examples:
+        raise CalibrationError(f"There are no samples to trace {method} on. Give at least one.")
+
+    def function(twin: nn.Module, arguments: Arguments) -> Any:
+        args, kwargs = _as_called(signature, arguments)
+        # Calling the module rather than its forward runs its hooks too.
+        return (twin if method == "forward" else getattr(twin, method))(*args, **kwargs)
+
+    return Entry(function, examples)
+
+
+def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
+    """The arguments in the order of the parameters. Those that ``*args`` takes are ``args_0`` and so on."""
+    try:
+        given = signature.bind(*call.args, **call.kwargs).arguments
+    except TypeError as error:
+        raise CalibrationError(
+            f"Sample {index} does not fit {call.method}({', '.join(signature.parameters)}): {error}. Give "
+            "each sample as a tensor, a tuple of arguments or a dict of keyword arguments, without labels."
+        ) from error
+    arguments: Arguments = {}
+    for name, value in given.items():
+        kind = signature.parameters[name].kind
+        if kind is _Parameter.VAR_POSITIONAL:
+            arguments |= {f"{name}_{place}": item for place, item in enumerate(value)}
+        else:
+            arguments |= value if kind is _Parameter.VAR_KEYWORD else {name: value}
+    arguments = tree_map_only(Mapping, dict, arguments)
+    for name, value in arguments.items():
+        if fault := _fault_in(name, value):
+            raise CalibrationError(
+                f"In sample {index}, {name} {fault}. A traced model takes tensors, alone or in tuples, "
+                'lists and dicts, and values that never change. A tokenizer needs return_tensors="pt".'
+            )
+    return arguments
+
+
+def _fault_in(name: str, value: Any) -> str | None:
+    if not (name.isidentifier() and name.isascii()):
+        return "is not a name that TorchScript can give an argument"
+    if is_named_tuple(value):
+        return "is a named tuple"
+    leaves = tree_leaves(value)
+    if strange := [leaf for leaf in leaves if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
+        return f"holds a {type(strange[0]).__name__}"
+    if isinstance(value, list | dict) and not (leaves and all(isinstance(x, Tensor) for x in leaves)):
+        return f"is a {type(value).__name__} that does not hold only tensors"
+    return None
+
+
+def _as_called(signature: inspect.Signature, arguments: Arguments) -> tuple[list[Any], Arguments]:
+    """The inverse of ``_by_name``."""
+    args: list[Any] = []
+    kwargs = dict(arguments)
+    star = next((p.name for p in signature.parameters.values() if p.kind is _Parameter.VAR_POSITIONAL), None)
+    uses_star = f"{star}_0" in kwargs
+    for name, parameter in signature.parameters.items():
+        must_be_placed = uses_star and parameter.kind is _Parameter.POSITIONAL_OR_KEYWORD
+        if name in kwargs and (must_be_placed or parameter.kind is _Parameter.POSITIONAL_ONLY):
+            args.append(kwargs.pop(name))
+    place = 0
+    while f"{star}_{place}" in kwargs:
+        args.append(kwargs.pop(f"{star}_{place}"))
+        place += 1
+    return args, kwargs

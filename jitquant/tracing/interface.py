@@ -1,0 +1,125 @@
+"""Gives a flat trace the arguments and the result of the method that it was made from.
+
+forward(%0, %1):                     forward(%ids, %mask, %scale):
+  ...                                  raise unless %scale == 2.0
+  return (%logits, %peek)              ...
+                                       raise unless %peek
+                                       return {"logits": %logits}
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ..passes import Program
+from ..passes.ir import Block, Builder, Constant, Value, types
+from ..passes.ir.data import Method
+from ..passes.ir.signatures import REQUIRED, Argument
+from .entry import Arguments, is_named_tuple
+from .recording import Recording, tensors_of
+
+_EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
+
+
+def flat_results(program: Program) -> Sequence[Value]:
+    (result,) = program.methods["forward"].body.results
+    return list(map(Constant, result.data)) if isinstance(result, Constant) else result.node.inputs
+
+
+def uncopied(seen: Value) -> Value:
+    copy = seen.made_by("aten::clone")
+    return copy.inputs[0] if copy else seen
+
+
+def tuple_of(build: Builder, items: Sequence[Value], type_: types.Type = None) -> Value:
+    type_ = type_ or types.tuple_of([item.type for item in items])
+    return build.node("prim::TupleConstruct", items, [type_]).output
+
+
+def set_result(program: Program, result: Value) -> None:
+    method = program.methods["forward"]
+    method.body.end.set_inputs([result])
+    method.signature = replace(method.signature, returns=(Argument("", result.type),))
+
+
+def method_of(program: Program, recording: Recording, guards: Sequence[int], defaults: Arguments) -> Method:
+    """The method that users call. ``program`` is the recording's, and is used up."""
+    flat, results = program.methods["forward"], flat_results(program)
+    seen = results[len(tensors_of(recording.result)) :]
+    for number in guards:
+        peek, copy = recording.peeks[number], seen[number].node
+        message = f"This model was traced on input for which {peek.site} went the other way."
+        Builder.after(copy).inline(_require_truth, uncopied(seen[number]), bool(peek.seen), message)
+    set_result(program, _packed(Builder(flat.body.end), recording.result, iter(results)))
+
+    arguments = tuple(
+        Argument(name, _type_of(value), defaults.get(name, REQUIRED))
+        for name, value in recording.example.items()
+    )
+    body = Block(argument.type for argument in arguments)
+    tensors = [
+        tensor
+        for (name, value), parameter in zip(recording.example.items(), body.parameters, strict=True)
+        for tensor in _unpacked(Builder(body.end), name, value, parameter)
+    ]
+    body.end.set_inputs(flat.body.copy_before(body.end, tensors))
+    return Method(replace(flat.signature, arguments=arguments), body)
+
+
+def _type_of(data: Any) -> types.Type:
+    if isinstance(data, tuple):
+        return types.tuple_of([_type_of(item) for item in data])
+    if isinstance(data, list):
+        return types.list_of(_type_of(data[0]))
+    if isinstance(data, dict):
+        key, item = next(iter(data.items()))
+        return types.dict_of(_type_of(key), _type_of(item))
+    return types.of_data(data)
+
+
+def _unpacked(build: Builder, name: str, data: Any, value: Value) -> Iterator[Value]:
+    """The tensors in a parameter. Whatever else it holds must be what the example held."""
+    if isinstance(data, Tensor):
+        yield value
+    elif isinstance(data, tuple | list):
+        kind = "prim::TupleUnpack" if isinstance(data, tuple) else "prim::ListUnpack"
+        for item, part in zip(data, build.node(kind, [value], map(_type_of, data)).outputs, strict=True):
+            yield from _unpacked(build, name, item, part)
+    elif isinstance(data, dict):
+        for key, item in data.items():
+            part = build.node("aten::__getitem__", [value, key], [_type_of(item)]).output
+            yield from _unpacked(build, name, item, part)
+    elif data is not None:
+        message = f"This model was traced with {data!r} in {name}, and takes no other value there."
+        build.inline(_require, build.op(_EQUALS[type(data)], value, data), message)
+
+
+def _packed(build: Builder, data: Any, tensors: Iterator[Value]) -> Value:
+    if isinstance(data, Tensor):
+        return next(tensors)
+    if data is None:
+        return Constant(None)
+    if isinstance(data, dict):
+        entries = [part for key in data for part in (key, next(tensors))]
+        return build.node("prim::DictConstruct", entries, [types.dict_of(types.STR, types.TENSOR)]).output
+    items = [_packed(build, item, tensors) for item in data]
+    if isinstance(data, list):
+        return build.value(items)
+    if is_named_tuple(data) and all(isinstance(item, Tensor) for item in data):
+        # Without annotations, each field is a tensor.
+        bare = collections.namedtuple(type(data).__name__, data._fields)  # type: ignore[misc]
+        return tuple_of(build, items, types.of_named_tuple(bare))
+    return tuple_of(build, items)
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _require_truth(condition: Tensor, truth: bool, message: str) -> None:
+    if bool(condition) != truth:
+        raise ValueError(message)

@@ -1,0 +1,77 @@
+"""Runs the tracer on one example, and reads what it gives as a program."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..passes.notices import quiet
+from .entry import Arguments, Entry, as_result, twin_of
+from .peeks import Peek, Peeks
+
+
+@dataclass(frozen=True)
+class Recording:
+    """``traced`` takes the example's tensors. It gives those of the ``result``, then what each peek saw."""
+
+    traced: torch.jit.ScriptModule
+    example: Arguments
+    result: Any
+    peeks: list[Peek]
+    left_out: list[str]
+
+
+def tensors_of(data: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(data: Any, tensors: Iterator[Tensor]) -> Any:
+    return tree_map_only(Tensor, lambda _: next(tensors), data)
+
+
+def copies_of(arguments: Arguments) -> list[Tensor]:
+    """A model may write to its arguments, and the tracer would take one that is given twice for one."""
+    return [tensor.detach().clone() for tensor in tensors_of(arguments)]
+
+
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Two runs in this setting draw the same random numbers, and leave the caller's alone."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), quiet():
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def run_eagerly(twin: nn.Module, entry: Entry, arguments: Arguments) -> Any:
+    # Any such mode keeps torch's attention layers off their fast paths, as the tracer does.
+    with repeatable(), Peeks():
+        return as_result(entry.function(twin, with_tensors(arguments, iter(copies_of(arguments)))), [])
+
+
+def record(module: nn.Module, entry: Entry, example: Arguments, flipped: int | None = None) -> Recording:
+    twin, peeks = twin_of(module), Peeks(flipped)
+    results: list[Any] = []
+    left_out: list[str] = []
+
+    def forward(_: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with peeks:
+            results.append(as_result(entry.function(twin, with_tensors(example, iter(tensors))), left_out))
+        return (*tensors_of(results[0]), *(peek.seen for peek in peeks.found))
+
+    # It has the module's name and parts, so that ops keep the paths and classes that rules name.
+    stand_in = type(
+        type(module).__name__, (nn.Module,), {"forward": forward, "__module__": module.__module__}
+    )()
+    for part in ("_modules", "_parameters", "_buffers"):
+        vars(stand_in)[part] = vars(twin)[part]
+    with repeatable():
+        # The checks go further than the tracer's warnings. And it reads every attribute, deprecated or not.
+        for category in (torch.jit.TracerWarning, FutureWarning, DeprecationWarning):
+            warnings.simplefilter("ignore", category)
+        traced = torch.jit.trace(stand_in.eval(), tuple(copies_of(example)), check_trace=False, strict=False)
+    return Recording(traced, example, results[0], peeks.found, left_out)

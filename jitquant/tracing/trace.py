@@ -1,0 +1,85 @@
+"""From an eager module and samples to a ScriptModule."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from ..passes import Program, flatten
+from ..passes.errors import ModelError
+from ..passes.notices import notify
+from ..passes.simplify.dead_code import remove_dead_code
+from ..passes.simplify.freeze import freeze
+from ..runtime import models
+from ..runtime.calls import last_line
+from . import checking, interface
+from .entry import Arguments, Entry, twin_of
+from .examples import entries_for
+from .recording import record, tensors_of
+
+
+def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -> tuple[ScriptModule, Any]:
+    """The model, scripted or else traced, and the samples in a form that can still be read."""
+    try:
+        return models.compiled(model), samples
+    except models.NotScriptable:
+        if samples is None:
+            raise
+    assert isinstance(model, nn.Module)
+    samples = _rereadable(samples)
+    return trace(model, entries_for(model, samples), preserved), samples
+
+
+def _rereadable(samples: Any) -> Any:
+    if isinstance(samples, Mapping):
+        return {method: _rereadable(items) for method, items in samples.items()}
+    return list(samples) if isinstance(samples, Iterator) else samples
+
+
+def trace(module: nn.Module, entries: Mapping[str, Entry], preserved: Iterable[str] = ()) -> ScriptModule:
+    """A frozen module with a method for each entry. It shares the weights of ``module``."""
+    programs = {name: _checked(module, entry, list(preserved)) for name, entry in entries.items()}
+    merged = next(iter(programs.values()))
+    merged.methods = {name: program.methods["forward"] for name, program in programs.items()}
+    merged.for_host.clear()
+    remove_dead_code(merged)
+    merged.name_nodes(afresh=True)
+    return merged.to_module(share_weights=True)
+
+
+def _checked(module: nn.Module, entry: Entry, preserved: list[str]) -> Program:
+    example = min(entry.examples, key=_unfitness)
+    if not tensors_of(checking.expect(twin_of(module), entry, example)):
+        raise ModelError(f"This {type(module).__name__} returns no tensor, so there is nothing to trace.")
+    try:
+        return _from_example(module, entry, example, preserved)
+    except checking.Mismatch as mismatch:
+        # The example may have taken a short cut, as for a mask that hides nothing, which this input does not.
+        with contextlib.suppress(ModelError):
+            return _from_example(module, entry, mismatch.arguments, preserved)
+        raise ModelError(str(mismatch)) from None
+
+
+def _unfitness(example: Arguments) -> tuple[int, int]:
+    """Code often treats an axis of length 0 or 1 apart. Otherwise the smallest example is the quickest."""
+    tensors = tensors_of(example)
+    return sum(size < 2 for x in tensors for size in x.shape), sum(x.numel() for x in tensors)
+
+
+def _from_example(module: nn.Module, entry: Entry, example: Arguments, preserved: list[str]) -> Program:
+    name = type(module).__name__
+    try:
+        recording = record(module, entry, example)
+    except Exception as error:
+        raise ModelError(f"This {name} can be neither scripted nor traced: {last_line(error)}") from error
+    program = flatten(recording.traced, preserved)
+    freeze(program)
+    if state := sorted(program.used_state() - program.preserved):
+        raise ModelError(f"This {name} changes {state[0]} as it runs, so it has to be scripted, not traced.")
+    guards = checking.check(module, entry, recording, program)
+    if recording.left_out:
+        notify(f"A trace gives only tensors, so the result leaves out {', '.join(recording.left_out)}.")
+    program.methods["forward"] = interface.method_of(program, recording, guards, entry.defaults)
+    return program

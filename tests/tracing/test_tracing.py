@@ -1,0 +1,222 @@
+"""Modules that do not script are traced, or refused with the cause."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from typing import NamedTuple
+
+import pytest
+import torch
+from support import noise, reload, sqnr
+from torch import nn
+from torch.jit import mobile
+from torch.utils.data import DataLoader, TensorDataset
+
+import jitquant
+from jitquant import CalibrationError, JitquantWarning, ModelError, Rule
+
+
+class Around(nn.Module):
+    """A linear layer and a function of its result, which TorchScript cannot compile."""
+
+    def __init__(self, then=lambda y: y):
+        super().__init__()
+        self.fc, self.then = nn.Linear(8, 8), then
+
+    def forward(self, x, **unused):
+        return self.then(self.fc(x))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.drop = nn.Embedding(50, 16), nn.Dropout(0.5)
+        self.body = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+
+    def forward(self, ids, mask=None, gain=1.0, **unused):
+        states = self.body(self.drop(self.table(ids))) * gain
+        if mask is not None and not mask.all():
+            states = states * mask[..., None]
+        return {"logits": states, "extra": {"pooled": states.sum(1)}, "loss": None}
+
+
+def tokens(batch, length):
+    mask = torch.ones(batch, length, dtype=torch.long)
+    return UserDict(mask=mask, ids=torch.randint(50, (batch, length)))
+
+
+def quantized(model, samples, **options):
+    return reload(jitquant.quantize(model, samples, cost_model=False, **options))
+
+
+def test_names_of_arguments_outputs_and_layers_are_kept():
+    model = Tagger()
+    result = quantized(model, [tokens(2, 6) for _ in range(8)], config=[Rule(None, path="body.2")])
+    assert model.training and [a.name for a in result.forward.schema.arguments] == ["self", "ids", "mask"]
+    schemes = {op.name: op.scheme for op in jitquant.explain(result).ops}
+    assert schemes["body.2:linear"] == "float" and schemes["body.0:linear"] != "float"
+
+    # No sample had padding, so the first trace took the short cut.
+    other = tokens(3, 11)
+    other["mask"][0, 4:] = 0
+    expected, actual = model.eval()(**other), result(**other)
+    assert list(actual) == ["logits", "extra.pooled"]
+    assert sqnr(expected["logits"], actual["logits"]) > 25 and not actual["logits"][0, 4:].any()
+    assert sqnr(expected["extra"]["pooled"], actual["extra.pooled"]) > 25
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: list(x.split(2)),
+        lambda x: x,
+        lambda x: ((row,) for row in x.split(2)),
+        lambda x: {"forward": iter([{"x": row} for row in x.split(2)])},
+        lambda x: UserDict(x=x),
+        lambda x: DataLoader(TensorDataset(x, torch.zeros(len(x))), batch_size=4),
+        lambda x: lambda model: [model(row) for row in x.split(2)],
+    ],
+    ids=["list", "tensor", "generator", "by method", "by argument", "labelled loader", "function"],
+)
+def test_each_form_of_samples(form):
+    model, x = Around(), noise(64, 8)
+    result = quantized(model, form(x))
+    assert jitquant.explain(result).mac_share == 1 and sqnr(model(x[:5]), result(x[:5])) > 25
+
+
+def test_nested_arguments_and_values_that_never_change():
+    class Nested(Around):
+        def forward(self, pair, parts, named, mode, nothing, *rest):
+            y = self.fc(pair[0] * pair[1] + parts[0] - parts[1] + named["a"] + rest[0])
+            return [y, -y] if mode == "both" and nothing is None else y
+
+    def sample(rows, mode="both"):
+        a, b, c, d, e = noise(5, rows, 8)
+        return (a, 0.5), [b, c], {"a": d}, mode, None, e
+
+    model = Nested()
+    result = quantized(model, [sample(4) for _ in range(8)])
+    other = sample(3)
+    assert sqnr(model(*other)[1], result(*other)[1]) > 25
+    with pytest.raises(torch.jit.Error, match="traced with 'both' in mode"):
+        result(*sample(3, "one"))
+    with pytest.raises(CalibrationError, match="Sample 1 is .*'one'.*only its tensors may vary"):
+        jitquant.quantize(model, [sample(4), sample(4, "one")])
+
+
+class Pair(NamedTuple):
+    scores: torch.Tensor
+    best: torch.Tensor
+
+
+@dataclasses.dataclass
+class Record:
+    scores: torch.Tensor
+    cache: object
+
+
+def test_named_tuples_and_dataclasses_keep_their_names():
+    x = noise(16, 8)
+    model = Around(lambda y: Pair(y, y.amax(1)))
+    assert sqnr(model(x).best, quantized(model, [x])(x).best) > 25
+    model = Around(lambda y: Record(y, object()))
+    with pytest.warns(JitquantWarning, match=r"leaves out cache \(a object\)"):
+        result = quantized(model, [x])
+    assert list(result(x)) == ["scores"] and sqnr(model(x).scores, result(x)["scores"]) > 25
+
+
+def test_other_methods_are_traced_and_share_their_weights():
+    class Two(Around):
+        def twice(self, rows):
+            return self.fc(self.fc(rows))
+
+    model, x = Two(), noise(32, 8)
+    result = quantized(model, {"forward": [x], "twice": [x]})
+    assert sqnr(model.twice(x[:3]), result.twice(rows=x[:3])) > 25 and sqnr(model(x), result(x)) > 25
+
+
+BAKED = {
+    "a size as a number": (lambda y: y.view(int(y.shape[0]), -1), r"a size or a number at .*int\(y.shape"),
+    "a length": (lambda y: y / len(y), r"other values.*a size or a number at test_tracing.py:\d+"),
+    "a loop over rows": (lambda y: torch.stack([row * 2 for row in y]), "a size or a number at"),
+    "a value": (lambda y: y / y.abs().max().item(), r"a size or a number at .*item\(\)"),
+    "a branch on a shape": (lambda y: y if y.size(1) > 5 else -y, r"a branch at .*size\(1\) > 5"),
+    "a branch on a far shape": (lambda y: y if y.size(1) < 5000 else -y, "baked in a branch: .*< 5000"),
+    "a branch on a value": (lambda y: y if y.abs().max() < 1e6 else -y, "baked in a branch: .*< 1e6"),
+    "a trip through NumPy": (lambda y: y + torch.from_numpy(y.numpy().copy()), r"a number at .*numpy\(\)"),
+}
+
+
+@pytest.mark.parametrize("then, cause", BAKED.values(), ids=BAKED)
+def test_a_trace_that_baked_something_in_is_refused(then, cause):
+    with pytest.raises(ModelError, match=cause):
+        jitquant.quantize(Around(then), [noise(2, 6, 8)])
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda y: y / float(y.size(-1)) ** 0.5,
+        lambda y: y[:, 0:1] if y.size(1) == 1 else y,
+        lambda y: y if y.size(-1) == 8 else -y,
+        lambda y: y.squeeze(3) if y.dim() > 3 else y,
+    ],
+    ids=["a fixed size", "a harmless branch", "a fixed branch", "a rank"],
+)
+def test_a_harmless_look_at_a_size_is_neither_refused_nor_guarded(then):
+    model = Around(then)
+    result = quantized(model, [noise(4, 6, 8)])
+    assert "traced" not in result.code
+    for x in (noise(1, 1, 8), noise(3, 40, 8)):
+        assert sqnr(model(x), result(x)) > 20
+
+
+def test_a_branch_that_only_far_input_shows_is_checked_at_run_time():
+    model = Around(lambda y: y[:, :100] if y.size(1) > 100 else y)
+    result, x = quantized(model, [noise(4, 6, 8)]), noise(1, 100, 8)
+    assert sqnr(model(x), result(x)) > 20
+    with pytest.raises(torch.jit.Error, match=r"traced on input for which test_tracing.py:\d+ .*> 100"):
+        result(noise(1, 101, 8))
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_state_is_refused_and_the_module_is_untouched(in_place):
+    class Counting(Around):
+        def forward(self, x, **unused):
+            self.count = self.count.add_(1) if in_place else self.count + 1
+            return self.fc(x) * self.count
+
+    model = Counting()
+    model.register_buffer("count", torch.zeros(()))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ModelError, match="changes count|keep state"):
+        jitquant.quantize(model, [noise(2, 8)])
+    assert all(torch.equal(before[name], x) for name, x in model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    "samples, error, message",
+    [
+        (None, ModelError, "no samples to trace it on"),
+        ([], CalibrationError, "no samples to trace forward on"),
+        ([torch.zeros(2, 7)], CalibrationError, r"raised on a sample \(float32\[2, 7\]\)"),
+        ([{"x": [[1.0] * 8]}], CalibrationError, 'return_tensors="pt"'),
+        ([{"x": torch.zeros(2, 8), "a b": torch.zeros(1)}], CalibrationError, "a b is not a name"),
+        ({"backward": [torch.zeros(2, 8)]}, CalibrationError, "no method 'backward'"),
+    ],
+)
+def test_bad_samples(samples, error, message):
+    with pytest.raises(error, match=message):
+        jitquant.quantize(Around(), samples)
+
+
+def test_compare_explain_and_export_take_such_a_module(tmp_path):
+    model, samples = Tagger().eval(), [tokens(2, 6) for _ in range(4)]
+    assert jitquant.explain(model, iter(samples), cost_model=False).mac_share == 1
+    comparison = jitquant.compare(model, quantized(model, samples), iter(samples))
+    assert comparison.outputs[0].name == "forward['logits']" and 25 < comparison.sqnr < 80
+    assert "body.0:linear" in [layer.name for layer in comparison.layers]
+    jitquant.export_mobile(model, tmp_path / "m.ptl", samples)
+    other = tokens(1, 9)
+    lite = mobile._load_for_lite_interpreter(tmp_path / "m.ptl")
+    assert sqnr(model(**other)["logits"], lite(other["ids"], other["mask"])["logits"]) > 80

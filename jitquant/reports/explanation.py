@@ -10,8 +10,11 @@ from ..passes.program import manifest
 from ..passes.quant.plan import Decision, Plan
 from ..runtime import models
 from ..runtime.feeding import Calibration
-from . import text
-from .summary import plan_of, summarize
+from . import folding, text
+from .summary import float_lines, plan_of, summarize_in_full
+
+# A listing with no more lines than this is not folded.
+_SCREEN_LINES = 50
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class ExplainedOp:
 class Explanation:
     """The shares are those of multiply-adds and of float weight bytes that are quantized, if known.
 
-    ``repair`` says what was eased to make the outputs sound, if anything.
+    ``repair`` says what was eased to make the outputs sound, if anything. As text, an explanation that
+    would not fit a screen has its repeated blocks folded and its plumbing left out.
     """
 
     target: str
@@ -59,12 +63,13 @@ class Explanation:
             for d in plan.decisions.values()
         )  # fmt: skip
         shares = plan.quantized_share("macs"), plan.quantized_share("weight_bytes")
-        return cls(plan.target, dry_run, *shares, tuple(summarize(plan)), ops, plan.repair)
+        return cls(plan.target, dry_run, *shares, tuple(summarize_in_full(plan)), ops, plan.repair)
 
     def to_json(self) -> dict[str, Any]:
         return text.as_json(asdict(self))
 
-    def __repr__(self) -> str:
+    def in_full(self) -> str:
+        """The text with a line for every op."""
         rows = [
             (
                 " + ".join([op.name, *(name.rpartition(":")[2].partition("#")[0] for name in op.fused)]),
@@ -73,9 +78,21 @@ class Explanation:
             )
             for op in self.ops
         ]
-        heading = f"{'Dry run for' if self.dry_run else 'Quantized for'} {self.target}: "
         listing = text.table(("op", "scheme", "kernel, or why not"), rows)
-        return f"{listing}\n\n{heading}" + "\n".join(map(text.printable, self.summary))
+        return f"{listing}\n\n{self._heading}" + "\n".join(map(text.printable, self.summary))
+
+    def __repr__(self) -> str:
+        in_full = self.in_full()
+        if len(in_full.splitlines()) <= _SCREEN_LINES:
+            return in_full
+        # The folded listing counts the layers that stay in float, by reason.
+        listed = float_lines([op.reason for op in self.ops if op.scheme == "float" and op.weight_bytes])
+        totals = "\n".join(text.printable(line) for line in self.summary if line not in listed)
+        return folding.folded(self.ops, (self._heading + totals).splitlines())
+
+    @property
+    def _heading(self) -> str:
+        return f"{'Dry run for' if self.dry_run else 'Quantized for'} {self.target}: "
 
 
 def _rounding(decision: Decision) -> str:

@@ -1,6 +1,7 @@
 """What a quantized model says about itself."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from torch.jit import ScriptModule
 
@@ -9,6 +10,9 @@ from ..passes.program import manifest
 from ..passes.quant import stored
 from ..passes.quant.plan import Plan
 from ..passes.quant.request import Scheme
+from .reasons import gist, merged
+
+_MOST_REASONS = 4
 
 
 def plan_of(model: ScriptModule) -> Plan:
@@ -21,7 +25,39 @@ def plan_of(model: ScriptModule) -> Plan:
 
 
 def summarize(plan: Plan) -> list[str]:
-    """A few lines: what was quantized, and why layers with weights were not."""
+    """A few lines: what was quantized, and the most common reasons why layers with weights were not."""
+    reasons = _float_reasons(plan)
+    if len(set(reasons)) <= _MOST_REASONS:
+        return _totals(plan) + float_lines(reasons)
+    alike = defaultdict(list)
+    for reason in reasons:
+        alike[gist(reason, plan.decisions)].append(reason)
+    groups = sorted(alike.values(), key=len, reverse=True)
+    lines = [_float_line(len(group), merged(group)) for group in groups[:_MOST_REASONS]]
+    if others := sum(map(len, groups[_MOST_REASONS:])):
+        lines.append(f"{others} layer(s) stay in float for other reasons, which `jitquant inspect` gives")
+    return _totals(plan) + lines
+
+
+def summarize_in_full(plan: Plan) -> list[str]:
+    """As ``summarize``, with a line for every reason."""
+    return _totals(plan) + float_lines(_float_reasons(plan))
+
+
+def float_lines(reasons: Sequence[str]) -> list[str]:
+    """A line for each distinct reason, given that of every layer that stays in float."""
+    return [_float_line(count, reason) for reason, count in Counter(reasons).most_common()]
+
+
+def _float_line(count: int, reason: str) -> str:
+    return f"{count} layer(s) stay in float: {reason}"
+
+
+def _float_reasons(plan: Plan) -> list[str]:
+    return [d.reason for d in plan.decisions.values() if d.scheme is Scheme.FLOAT and d.weight_bytes]
+
+
+def _totals(plan: Plan) -> list[str]:
     counts = Counter(decision.scheme for decision in plan.quantized())
     lines = [
         ", ".join(f"{count} {scheme}" for scheme, count in counts.items()) + " ops"
@@ -35,5 +71,4 @@ def summarize(plan: Plan) -> list[str]:
         lines.append(f"{narrow} layer(s) have 4-bit weights")
     if plan.repair:
         lines.append(plan.repair)
-    left = Counter(d.reason for d in plan.decisions.values() if d.scheme is Scheme.FLOAT and d.weight_bytes)
-    return lines + [f"{count} layer(s) stay in float: {reason}" for reason, count in left.most_common()]
+    return lines

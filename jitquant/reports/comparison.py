@@ -15,9 +15,10 @@ from ..runtime import models
 from ..runtime.calls import Call, Inputs, shown_calls
 from ..runtime.files import write
 from ..runtime.shapes import DistinctShapes, Shapes, led_by, shapes_of
-from . import page, text, timing
+from . import output_table, page, text, timing
 from .explanation import Explanation, explain
 from .layers import Layer, measure_layers, replanned
+from .meanings import Meanings
 from .outputs import Output, OutputMeter
 from .summary import plan_of
 
@@ -77,15 +78,8 @@ class Comparison:
         write(Path(path), page.render(self, title, min_sqnr).encode(errors="replace"))
 
     def __repr__(self) -> str:
-        outputs = [
-            (
-                o.name,
-                text.decibels(o.sqnr),
-                "-" if o.sqnr is None else f"{o.largest_error:.3g}",
-                text.percent(o.agreement),
-            )
-            for o in self.outputs
-        ]
+        outputs = output_table.columns(self.outputs)
+        headings = [f"output, {self.samples} samples", *list(outputs)[1:]]
         layers = [
             (
                 x.name,
@@ -103,7 +97,7 @@ class Comparison:
         if len(self.latency_by_shape) > 1:
             costs += [(f"  {x.label}", *map(text.milliseconds, x.latency_ms)) for x in self.latency_by_shape]
         sections = [
-            text.table((f"output, {self.samples} samples", "SQNR", "largest error", "agreement"), outputs),
+            text.table(headings, zip(*outputs.values(), strict=True)),
             text.table(("", "float", "quantized"), costs),
             text.table(("worst layers", "scheme", "own", "accumulated", "clipped"), layers) if layers else "",
             *self.notes,
@@ -133,7 +127,7 @@ def compare(
     if stages[0] is manifest.Stage.QUANTIZED and stages[1] is not manifest.Stage.QUANTIZED:
         raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
     sizes = len(models.archive_of(original)), len(models.archive_of(result))
-    meter, first_meter, count = OutputMeter(), OutputMeter(), 0
+    meter, first_meter, count = OutputMeter(Meanings(original)), OutputMeter(), 0
     first: list[Call] = []
     first_expected = []
     distinct = DistinctShapes()
@@ -150,7 +144,8 @@ def compare(
     if not count:
         raise CalibrationError("There are no inputs to compare the models on. Give at least one sample.")
 
-    notes = [f"{o.name} changed its shape on {o.reshaped} sample(s)." for o in meter.outputs() if o.reshaped]
+    reshaped = output_table.folded([output for output in meter.outputs() if output.reshaped])
+    notes = [f"{output.name} changed its shape on {output.reshaped} sample(s)." for output in reshaped]
     measured: list[Layer] = []
     if layers and stages[1] is not manifest.Stage.QUANTIZED:
         notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")

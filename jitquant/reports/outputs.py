@@ -8,6 +8,8 @@ import torch
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
 from ..runtime.closeness import leaves
+from .meanings import EMBEDDINGS, LOGITS, Meanings, may_be_projection
+from .row_meters import CosineMeter, LogitMeter
 from .text import bounded, decibels, percent
 
 
@@ -17,6 +19,10 @@ class Output:
     sequence of vectors it is the share of rows whose greatest value is in the same place.
 
     ``reshaped`` counts the samples on which the shape changed, which are scored as wholly wrong.
+
+    ``kind`` is "embeddings", "logits" or empty. Embeddings have the mean and the worst cosine similarity of
+    their rows. Logits have the mean KL divergence of their rows from the float model's, in nats, and the
+    share of rows with the same top choice.
     """
 
     name: str
@@ -24,10 +30,18 @@ class Output:
     largest_error: float | None
     agreement: float | None
     reshaped: int
+    kind: str = ""
+    cosine: float | None = None
+    worst_cosine: float | None = None
+    kl: float | None = None
+    top_agreement: float | None = None
 
 
 class OutputMeter:
-    def __init__(self) -> None:
+    """With ``meanings``, logits and embeddings get their own figures too."""
+
+    def __init__(self, meanings: Meanings | None = None) -> None:
+        self._meanings = meanings
         self._tallies: dict[str, _Tally] = {}
 
     def add(self, method: str, expected: Any, actual: Any) -> None:
@@ -38,10 +52,10 @@ class OutputMeter:
                 "Compare a result with the model that it was made from."
             )
         for name, tensor in wanted.items():
-            self._tallies.setdefault(name, _Tally()).add(tensor, given.get(name))
+            self._tallies.setdefault(name, _Tally(name, self._meanings)).add(tensor, given.get(name))
 
     def outputs(self) -> tuple[Output, ...]:
-        return tuple(tally.output(name) for name, tally in self._tallies.items())
+        return tuple(tally.output() for tally in self._tallies.values())
 
     def describe(self) -> str:
         return ", ".join(
@@ -62,7 +76,10 @@ class OutputMeter:
 
 
 class _Tally:
-    def __init__(self) -> None:
+    def __init__(self, name: str, meanings: Meanings | None) -> None:
+        self.name, self.meanings = name, meanings
+        self.kind: str | None = None
+        self.cosines, self.logits = CosineMeter(), LogitMeter()
         self.is_float = False
         self.noise = Noise()
         self.agreed = self.votes = self.reshaped = 0
@@ -78,13 +95,26 @@ class _Tally:
         if expected.dim() in (2, 3) and expected.shape[-1] > 1:
             self._vote(expected.argmax(-1), None if actual is None else actual.argmax(-1))
         self.noise += Noise.between(expected, actual)
+        if self.meanings and expected.dim() and expected.numel():
+            if self.kind is None:
+                self.kind = self.meanings.kind(self.name, expected)
+            self._add_rows(expected, actual)
+
+    def _add_rows(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
+        if self.kind == LOGITS:
+            self.logits.add(expected, actual)
+        if self.kind == EMBEDDINGS or (self.kind == LOGITS and may_be_projection(self.name, expected)):
+            self.cosines.add(expected, actual)
 
     def _vote(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
         self.votes += expected.numel()
         self.agreed += 0 if actual is None else int((expected == actual).sum())
 
-    def output(self, name: str) -> Output:
+    def output(self) -> Output:
         agreement = self.agreed / self.votes if self.votes else None
         if not self.is_float:
-            return Output(name, None, None, agreement, self.reshaped)
-        return Output(name, bounded(self.noise.sqnr), self.noise.largest, agreement, self.reshaped)
+            return Output(self.name, None, None, agreement, self.reshaped)
+        return Output(
+            self.name, bounded(self.noise.sqnr), self.noise.largest, agreement, self.reshaped,
+            self.kind or "", self.cosines.mean, self.cosines.worst, self.logits.kl, self.logits.top_agreement,
+        )  # fmt: skip

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from ..runtime.closeness import POOR_SQNR
-from . import text
+from . import output_table, text
 from .layers import Range
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def render(comparison: Comparison, title: str, min_sqnr: float | None) -> str:
         title=title,
         report=comparison,
         verdict=_verdict(comparison, min_sqnr),
+        outputs=output_table.columns(comparison.outputs),
         charted=worst,
         detailed=worst[:_DETAILED],
         axis=10 * math.ceil(min(max([10, *(layer.own_sqnr for layer in worst)]), 80) / 10),

@@ -34,9 +34,10 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
             f"{path} cannot be opened ({error.strerror}). Check the path and its permissions."
         ) from error
     except soundfile.LibsndfileError as error:
+        # Its own words mislead: it says of an MP3 that is cut short that the file does not exist.
         raise CalibrationError(
-            f"{path} cannot be read as audio ({error.error_string.rstrip('.')}). It is damaged, or in "
-            "another format than its name says. Remove it, or convert it to WAV or FLAC."
+            f"{path} cannot be read as audio. It is damaged or cut short, or in a format that libsndfile "
+            "lacks. Remove it, or convert it to WAV or FLAC."
         ) from error
     if not waveform.size:
         raise CalibrationError(f"{path} holds no sound: its length is 0. Remove it.")

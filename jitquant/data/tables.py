@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from typing import Any, NamedTuple
 _DELIMITERS = "\t,;|"
 # How many rows decide the delimiter, and may come before the header.
 _HEAD = 200
+_MOST_CELLS = 100_000_000
+_WORDS_IN_NAME = 4
+_NUMERIC = re.compile(r"[-+]?\d[-\d.,:/ ]*")
 
 
 @dataclass(frozen=True)
@@ -27,26 +31,31 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-def parse_delimited(lines: list[str], delimiter: str) -> Table:
-    """The table below any titles. ``delimiter`` holds unless another one fits the lines better."""
+def parse_delimited(lines: list[str], delimiter: str, wanted: Sequence[str]) -> Table:
+    """The table below any titles.
+
+    ``delimiter`` holds unless another one fits better. A row with a ``wanted`` name is the header.
+    """
     # The default refuses a cell of 128 kB, and a cell may hold a document.
     csv.field_size_limit(2**31 - 1)
-    delimiter = max(delimiter + _DELIMITERS, key=lambda each: _fit(lines, each))
+    if declared := re.fullmatch(r"sep=([\t,;|])\s*", lines[0]):
+        # Excel's way to name the delimiter. A blank in its place keeps the numbers of the lines.
+        delimiter, lines = declared[1], ["", *lines[1:]]
+    else:
+        delimiter = _find_delimiter(lines, delimiter)
     rows = _tab_separated(lines) if delimiter == "\t" else list(_rows(lines, delimiter))
     if not rows:
         return Table([], [])
-    rows = rows[_count_titles(rows) :]
-    names = rows[0].cells
-    for row in rows:
-        if any(row.cells[len(names) :]):
+    start, has_header = _find_start([row.cells for row in rows[:_HEAD]], wanted)
+    first, width = rows[start], len(rows[start].cells)
+    for row in rows[start:]:
+        if any(row.cells[width:]):
             raise ValueError(
-                f"line {row.line} has {len(row.cells)} cells, but line {rows[0].line} has {len(names)}. "
+                f"line {row.line} has {len(row.cells)} cells, but line {first.line} has {width}. "
                 f"Put quotes around text that holds {delimiter!r}, or give plain lines in a .txt file"
             )
-    cells = [(row.cells + [""] * len(names))[: len(names)] for row in rows]
-    if _is_header(names):
-        return Table(names, cells[1:])
-    return Table([""] * len(names), cells)
+    cells = [(row.cells + [""] * width)[:width] for row in rows[start:]]
+    return Table(cells[0], cells[1:]) if has_header else Table([""] * width, cells)
 
 
 def _rows(lines: list[str], delimiter: str, quotes: bool = True, strict: bool = True) -> Iterator[_Row]:
@@ -67,9 +76,19 @@ def _rows(lines: list[str], delimiter: str, quotes: bool = True, strict: bool = 
         ) from error
 
 
-def _fit(lines: list[str], delimiter: str) -> int:
-    """How well a delimiter fits. Prose is full of commas, but not of equally many on each line."""
-    return max(0, _regularity(list(itertools.islice(_rows(lines, delimiter, strict=False), _HEAD))))
+def _find_delimiter(lines: list[str], usual: str) -> str:
+    """The one that fits best. Prose is full of commas, but not of equally many on each line."""
+    heads = {
+        each: list(itertools.islice(_rows(lines, each, strict=False), _HEAD)) for each in usual + _DELIMITERS
+    }
+    best = max(heads, key=lambda each: _regularity(heads[each]))
+    if _regularity(heads[best]) > 0:
+        return best
+    if any(len(rows[0].cells) > 1 for rows in heads.values() if rows):
+        return usual
+    # A single column was saved with a delimiter that splits none of its rows.
+    whole = (each for each, rows in heads.items() if all(len(row.cells) == 1 for row in rows))
+    return next(whole, usual)
 
 
 def _regularity(rows: Sequence[_Row]) -> int:
@@ -79,28 +98,44 @@ def _regularity(rows: Sequence[_Row]) -> int:
 
 
 def _tab_separated(lines: list[str]) -> list[_Row]:
-    """Spreadsheets quote cells, while in data sets such as GLUE a quote is a character like any other."""
+    """Spreadsheets quote cells and double the quotes in them. In GLUE, a quote is a plain character."""
     literal = list(_rows(lines, "\t", quotes=False))
     try:
         quoted = list(_rows(lines, "\t"))
     except ValueError:
         return literal
+    if any('""' in line for line in lines):
+        return quoted
     # Two stray quotes may pair up, but then they swallow the cells and rows between them.
     return max(quoted, literal, key=_regularity)
 
 
-def _count_titles(rows: list[_Row]) -> int:
-    """A title is narrower than the table, or fills only its first cell."""
-    width = Counter(len(row.cells) for row in rows[:_HEAD]).most_common(1)[0][0]
-    for index, row in enumerate(rows[:_HEAD]):
-        if len(row.cells) >= width and any(row.cells[1:] or row.cells):
-            return index
-    return 0
+def _find_start(rows: list[list[str]], wanted: Sequence[str]) -> tuple[int, bool]:
+    """The row where the table starts, and whether that is a header."""
+    names = {name.casefold() for name in wanted if not name.isdecimal()}
+    width = statistics.mode(map(_filled_width, rows))
+    # A title is narrower than the table.
+    wide = [index for index, row in enumerate(rows) if _filled_width(row) >= width]
+    for index in wide[:2]:
+        if names.intersection(cell.casefold() for cell in rows[index]):
+            return index, True
+    first, second, third = [*rows[wide[0] :], [], []][:3]
+    # A row that names groups of columns has gaps, which the header below it fills.
+    if any(name and not group for group, name in zip(first[1:], second[1:], strict=False)):
+        if all(second) and _is_header(second, third):
+            return wide[0] + 1, True
+    return wide[0], _is_header(first, second)
 
 
-def _is_header(cells: list[str]) -> bool:
-    """Names are not numbers, and not sentences."""
-    return not any(re.fullmatch(r"[-+]?\d+([.,]\d+)?", cell) or len(cell.split()) > 4 for cell in cells)
+def _filled_width(cells: list[str]) -> int:
+    return max(index for index, cell in enumerate(cells, 1) if cell)
+
+
+def _is_header(cells: list[str], below: list[str]) -> bool:
+    """Names are not numbers or dates. Unless they stand above such, they are not sentences either."""
+    if any(map(_NUMERIC.fullmatch, cells)):
+        return False
+    return any(map(_NUMERIC.fullmatch, below)) or all(len(cell.split()) <= _WORDS_IN_NAME for cell in cells)
 
 
 def parse_json_lines(lines: list[str]) -> Table:
@@ -118,6 +153,11 @@ def parse_json_lines(lines: list[str]) -> Table:
                 f"line {number} is not JSON ({cause}). Write one whole object on each line"
             ) from error
     names = list(dict.fromkeys(name for record in records for name in record))
+    if len(names) * len(records) > _MOST_CELLS:
+        raise ValueError(
+            f"its {len(records):,} lines and {len(names):,} keys make more than {_MOST_CELLS:,} cells. "
+            "Give a part; 1,000 samples are plenty"
+        )
     return Table(names, [[record.get(name, "") for name in names] for record in records])
 
 
@@ -126,4 +166,5 @@ def _strings(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, st
         if isinstance(value, dict):
             yield from _strings(value, f"{prefix}{key}.")
         elif isinstance(value, str):
-            yield prefix + key, value.strip()
+            # Text that was cut short may end in half an emoji, which tokenizers refuse.
+            yield prefix + key, value.strip().encode(errors="replace").decode()

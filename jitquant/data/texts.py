@@ -14,7 +14,7 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _JSON_LINES = (".jsonl", ".ndjson")
 # Most of these would fail as bytes that are not text, but a .json or an .rtf file would read as lines.
 _OTHER_FORMATS = ".json .parquet .arrow .xlsx .xls .ods .docx .rtf .pdf .zip .gz .npy .npz .pt".split()
-_LARGEST_MB = 256
+_LARGEST_BYTES = 256_000_000
 _REMEDY = "Give a .txt file with a sample on each line, or a .csv, .tsv or .jsonl file"
 
 
@@ -29,6 +29,11 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
         raise CalibrationError(
             f"{path} cannot be opened ({error.strerror}). Check the path and its permissions."
         ) from error
+    except UnicodeDecodeError as error:
+        raise CalibrationError(
+            f"{path} is cut short or damaged: it is {error.encoding} text only up to byte {error.start}. "
+            "Copy it again, or save it as UTF-8."
+        ) from error
     except ValueError as error:
         raise CalibrationError(f"{path} cannot be used: {error}.") from error
     return evenly_spaced(samples, limit)
@@ -39,20 +44,28 @@ def _lines(path: Path) -> list[str]:
         raise ValueError(f"it is a folder, but the model takes text. {_REMEDY}")
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"text is not read from {path.suffix.lower()} files. {_REMEDY}")
-    if path.stat().st_size > _LARGEST_MB * 10**6:
-        raise ValueError(f"it is larger than {_LARGEST_MB} MB. Give a part of it; 1,000 samples are plenty")
-    decoded = require("charset_normalizer", "hf").from_bytes(path.read_bytes()).best()
-    if decoded is None or "\0" in str(decoded):
-        raise ValueError(f"it is not text in any known encoding. {_REMEDY}, saved as UTF-8")
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise ValueError(
+            f"it is larger than {_LARGEST_BYTES // 10**6} MB. Give a part; 1,000 samples are plenty"
+        )
+    data = path.read_bytes()
+    encoding = require("chardet", "hf").detect(data, max_bytes=_LARGEST_BYTES, prefer_superset=True)[
+        "encoding"
+    ]
+    if encoding is None:
+        raise ValueError(f"it holds binary data, not text. {_REMEDY}")
     # Unlike str.splitlines, this does not end a line at a form feed or at U+2028.
-    return io.StringIO(str(decoded), newline=None).readlines()
+    return io.StringIO(data.decode(encoding), newline=None).readlines()
 
 
 def _samples(lines: list[str], suffix: str, columns: Sequence[str]) -> list[tuple[str, ...]]:
     if not any(line.strip() for line in lines):
         raise ValueError("it is empty. Give at least one sample; 100 is typical")
+    for number, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise ValueError(f"line {number} holds a NUL character, so it may be damaged. Remove that line")
     if suffix in _DELIMITERS:
-        table = parse_delimited(lines, _DELIMITERS[suffix])
+        table = parse_delimited(lines, _DELIMITERS[suffix], columns)
     elif suffix in _JSON_LINES:
         table = parse_json_lines(lines)
     elif columns:

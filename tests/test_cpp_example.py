@@ -1,5 +1,6 @@
-"""tools/check-deployment builds the example and names it in RUN_MODEL."""
+"""tools/check-deployment builds the examples and names them in RUN_MODEL and GENERATE."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,14 +9,16 @@ import pytest
 import torch
 from networks import cnn
 from support import samples, sqnr
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from turbo_ops.versions import save_for_version
 
 import jitquant
 from jitquant.passes.backend import turbo_library
 
 RUN_MODEL = os.environ.get("RUN_MODEL")
+GENERATE = os.environ.get("GENERATE")
 
-pytestmark = pytest.mark.skipif(not RUN_MODEL, reason="the C++ example is not built")
+pytestmark = pytest.mark.skipif(not (RUN_MODEL and GENERATE), reason="the C++ examples are not built")
 
 
 def serve(model, x, folder, *options):
@@ -53,9 +56,109 @@ def test_a_turbo_result_says_which_library_it_lacks(tmp_path):
     assert done.returncode == 1 and "needs version 99 of" in done.stderr
 
 
-def test_neither_it_nor_the_kernel_library_links_python():
-    for binary in (RUN_MODEL, turbo_library.path()):
+def test_neither_the_examples_nor_the_kernel_library_links_python():
+    for binary in (RUN_MODEL, GENERATE, turbo_library.path()):
         libraries = subprocess.run(["ldd", binary], capture_output=True, text=True, check=True).stdout
         names = [line.split()[0] for line in libraries.splitlines()]
         assert "libtorch_cpu.so" in names
         assert not [name for name in names if "python" in name]
+
+
+PROMPT = (
+    "<|im_start|>user\nIt's 2024, and we'll pay ½ of 1234.50 €!  \n\n\tNaïve\u00a0café, 日本語 ٣٤ 👩\u200d🔬 "
+    "aaaaa  \u180e <tool><tool>s <|im_end|> <|im_ "
+)
+
+
+class Parrot(torch.nn.Module):
+    """Prints what it is given, and continues a prompt with its first tokens."""
+
+    @torch.jit.export
+    def generate(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        end_tokens: list[int] | None = None,
+    ) -> torch.Tensor:
+        ids: list[list[int]] = input_ids.tolist()
+        print(ids)
+        print(max_new_tokens, temperature, top_k)
+        return torch.cat([input_ids, input_ids[:, :max_new_tokens]], 1)
+
+
+def trained_tokenizer(*first_steps):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.decoder = decoders.ByteLevel()
+    # Trained on text that is not split, it has merges that show any wrong split.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pieces = [PROMPT[start : start + 3] for start in range(len(PROMPT))]
+    trainer = trainers.BpeTrainer(special_tokens=["<|im_start|>", "<|im_end|>"], show_progress=False)
+    tokenizer.train_from_iterator(pieces, trainer)
+    tokenizer.add_tokens(["<tool>", "<tool>s", AddedToken("s <|im", normalized=True)])
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*first_steps, words]) if first_steps else words
+    return tokenizer
+
+
+def generate(description, folder, *arguments):
+    torch.jit.save(torch.jit.script(Parrot()), folder / "m.pt", {"tokenizer.json": description})
+    command = [GENERATE, folder / "m.pt", *arguments]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+
+
+@pytest.mark.parametrize("steps", [[], [pre_tokenizers.Digits(True)], [pre_tokenizers.Digits(False)]])
+def test_generate_encodes_and_decodes_as_the_tokenizers_library_does(steps, tmp_path):
+    tokenizer = trained_tokenizer(*steps)
+    # The vocabulary has no Z.
+    ids = tokenizer.encode(PROMPT + "Z").ids
+    done = generate(tokenizer.to_str(), tmp_path, PROMPT + "Z", "1000")
+    assert done.stdout == f"{[ids]}\n1000 0. 0\n{tokenizer.decode(ids)}\n", done.stderr
+
+
+def test_generate_reads_merges_as_older_files_write_them(tmp_path):
+    tokenizer = trained_tokenizer()
+    description = json.loads(tokenizer.to_str())
+    description["model"]["merges"] = [" ".join(pair) for pair in description["model"]["merges"]]
+    done = generate(json.dumps(description), tmp_path, PROMPT)
+    assert done.stdout.startswith(f"{[tokenizer.encode(PROMPT).ids]}\n"), done.stderr
+
+
+def test_generate_passes_its_options_on(tmp_path):
+    arguments = ["<tool>user", "1", "--temperature", "0.5", "--top-k", "7"]
+    done = generate(trained_tokenizer().to_str(), tmp_path, *arguments)
+    assert done.stdout.splitlines()[1:] == ["1 0.5 7", "<tool>"], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "lack"),
+    [
+        ({"model": {"type": "WordPiece"}}, "the model WordPiece"),
+        ({"model": {"merges": [], "byte_fallback": True}}, "the option byte_fallback"),
+        ({"normalizer": {"type": "NFC"}}, "the normalizer NFC"),
+        ({"pre_tokenizer": {"type": "Metaspace"}}, "the pre-tokenizer Metaspace"),
+        ({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}, "the option add_prefix_space"),
+        ({"post_processor": {"type": "RobertaProcessing"}}, "the post-processor RobertaProcessing"),
+        ({"decoder": None}, "the decoder none"),
+        ({"added_tokens": [{"lstrip": True}]}, "the option lstrip"),
+    ],
+)
+def test_generate_names_what_its_tokenizer_lacks(change, lack, tmp_path):
+    done = generate(json.dumps(json.loads(trained_tokenizer().to_str()) | change), tmp_path, "a")
+    assert done.returncode == 1 and f"does not implement {lack}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([""], "prompt is empty"), ([b"caf\xe9"], "not UTF-8"), (["a", "many"], "MAX_NEW_TOKENS must be")],
+)
+def test_generate_refuses_bad_arguments(arguments, message, tmp_path):
+    done = generate(trained_tokenizer().to_str(), tmp_path, *arguments)
+    assert done.returncode == 1 and message in done.stderr
+
+
+def test_generate_refuses_an_archive_without_a_tokenizer(tmp_path):
+    done = generate("", tmp_path, "a")
+    assert done.returncode == 1 and "must hold a tokenizer.json" in done.stderr

@@ -2,7 +2,6 @@
 // to jitquant: a result loads as any TorchScript archive does. One for the turbo target needs its
 // kernel library first, as a model that uses torchvision's ops needs theirs.
 
-#include <dlfcn.h>
 #include <torch/script.h>
 
 #include <algorithm>
@@ -12,28 +11,27 @@
 #include <string>
 #include <vector>
 
+#include "command_line.h"
+
 static torch::Tensor read_input(const std::string& path, const std::vector<int64_t>& shape) {
   torch::Tensor input = torch::empty(shape, torch::kFloat32);
   std::ifstream file(path, std::ios::binary);
   if (!file.read(static_cast<char*>(input.data_ptr()), input.nbytes()) || file.peek() != EOF) {
-    throw std::runtime_error(path + " must hold exactly " + std::to_string(input.numel()) + " float32 values");
+    throw std::runtime_error(path + " must hold exactly " + std::to_string(input.numel()) +
+                             " float32 values");
   }
   return input;
 }
 
 int main(int argc, char** argv) try {
   std::vector<std::string> arguments(argv + 1, argv + argc);
-  if (arguments.size() >= 2 && arguments[0] == "--library") {
-    // Loading it registers its ops.
-    if (dlopen(arguments[1].c_str(), RTLD_NOW) == nullptr) throw std::runtime_error(dlerror());
-    arguments.erase(arguments.begin(), arguments.begin() + 2);
-  }
+  if (auto library = take_option(arguments, "--library")) load_library(*library);
   if (arguments.size() < 3) {
     std::cerr << "usage: run_model [--library KERNELS.so] MODEL.pt INPUT.f32 SIZE...\n";
     return 2;
   }
   std::vector<int64_t> shape;
-  for (size_t i = 2; i < arguments.size(); ++i) shape.push_back(std::stoll(arguments[i]));
+  for (size_t i = 2; i < arguments.size(); ++i) shape.push_back(parse_number<int64_t>(arguments[i], "SIZE"));
   torch::Tensor input = read_input(arguments[1], shape);
 
   torch::jit::Module model = torch::jit::load(arguments[0]);

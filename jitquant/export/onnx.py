@@ -1,45 +1,43 @@
 """ONNX files in the QDQ form: float ops between QuantizeLinear and DequantizeLinear."""
 
-import io
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch.jit import ScriptModule
 
 from ..config.forms import StockRule
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
-from ..passes.bridge.onnx_log import without_onnx_log
-from ..passes.errors import ConfigError, ModelError, VerificationError
+from ..passes.errors import ConfigError, ModelError
+from ..passes.export.attention import write_out_attention
+from ..passes.export.dynamic_layers import use_integer_products
 from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
+from ..passes.export.guards import keep_guards
+from ..passes.export.masks import respell_mask_ops
+from ..passes.export.tables import rounded_tables, use_integer_tables
 from ..passes.ir import namespaces
-from ..passes.ir.data import tensors_in
 from ..passes.notices import notify, quiet
 from ..passes.program import manifest
 from ..passes.quant import stored
-from ..reports.outputs import OutputMeter
 from ..runtime import models
-from ..runtime.calls import Call, Inputs, last_line, signature_of
+from ..runtime.calls import Call, Inputs, last_line
 from ..runtime.extras import require
 from ..runtime.files import write
+from .onnx_axes import Freedom, find_freedom
+from .onnx_check import CannotRun, Case, Reference, Session, check
+from .onnx_conversion import Axis, converted
+from .onnx_interface import check_ranks, keyed_outputs, numbered_outputs, store_files
+from .onnx_speed import warn_if_slower
 from .onnx_weights import store_as_integers
 from .trials import trial_calls
 
 # The entries whose weights the file can hold only as floats.
-FLOAT_ONLY = ("embedding", "embedding_bag", "recurrent", "recurrent_cell")
+FLOAT_ONLY = ("recurrent", "recurrent_cell")
 
-_OPSET = 17
-_CLOSE_SQNR = 40.0
-# A runtime rounds biases too, and some values the other way. In a deep model that grows to a few times
-# the noise that rounding the activations makes.
-_MARGIN_DECIBELS = 10.0
-_LEAST_EXACT_SHARE = 0.75
 _REMEDY = (
     "Make it from the float model: jitquant quantize FLOAT.pt --calibration DATA -o OUT.onnx, or in "
     'Python export_onnx(quantize(model, data, target="reference"), ...).'
@@ -56,31 +54,51 @@ class OnnxExport:
     sqnr: float | None
 
 
-def export_onnx(model: models.Model, path: str | os.PathLike[str], inputs: Inputs) -> OnnxExport:
+def export_onnx(
+    model: models.Model,
+    path: str | os.PathLike[str],
+    inputs: Inputs,
+    *,
+    named_outputs: bool = False,
+    extra_files: dict[str, bytes] | None = None,
+) -> OnnxExport:
     """Write ``forward`` as an ``.onnx`` file, once ONNX Runtime has run it with the right results.
 
     Args:
         model: A reference graph, from ``quantize(..., target="reference")``.
-        inputs: Samples, of which the first four are tried. The first axis of each input, and any that
-            differs among those samples, may have any size in the file.
+        inputs: Samples, of which the first four are tried. Other shapes are made from them, to find
+            the axes that may have any size in the file.
+        named_outputs: Name the outputs after the keys of a dict or the fields of a NamedTuple, rather
+            than ``output`` or ``output_0``, ``output_1`` and so on.
+        extra_files: Files to store in the model's ``metadata_props``, by name. One that is not UTF-8 text
+            is stored in Base64, under ``NAME;base64``.
     """
-    onnx, runtime = libraries()
+    libraries()
     check_outputs([Path(path)], files_behind(model, inputs))
     source = models.compiled(model)
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")
     program = _reference_program(source, trials)
-    rounded, unrounded = (_fake_quantized(program, activations) for activations in (True, False))
-    outputs = len(list(tensors_in(models.run(rounded, trials[0], "The model raised on sample 0"))))
-    proto = onnx.load_from_string(_converted(rounded, trials, outputs))
-    _separate_results(onnx, proto.graph)
-    store_as_integers(onnx, proto.graph, quantized_weights(program))
-    content = proto.SerializeToString()
-    sqnr = _check(runtime, content, rounded, unrounded, trials)
-    write(Path(path), content)
-    names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
-    return OnnxExport(len(content), names[0], names[1], sqnr)
+    reference = Reference(_fake_quantized(program, True), _fake_quantized(program, False))
+    cases = [reference.case(call) for call in trials]
+    check_ranks([case.feed for case in cases])
+    if named_outputs:
+        outputs = keyed_outputs(models.run(source, trials[0], "The model raised on sample 0"), cases[0].feed)
+    else:
+        outputs = numbered_outputs(len(cases[0].rounded))
+
+    respell_mask_ops(program)
+    write_out_attention(program)
+    freedom = find_freedom(reference, trials, partial(_float_graph, program, trials[0], outputs))
+    with quiet():
+        use_integer_products(program)
+    use_integer_tables(program)
+    file = _with_guards(program, _Writer(trials[0], outputs, extra_files or {}, cases, freedom))
+    if freedom.float_graph is not None:
+        warn_if_slower(file.session, freedom.float_graph, cases[0].feed)
+    write(Path(path), file.content)
+    return file.report
 
 
 def settings_for_onnx(settings: dict[str, Any]) -> dict[str, Any]:
@@ -111,10 +129,11 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     if not quantized_weights(program):
         if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
-        notify(
-            "Quantizing left every layer in float, so the ONNX file is all float too. explain says why; "
-            "cost_model=False quantizes layers that are too small to gain in torch."
-        )
+        if not rounded_tables(program):
+            notify(
+                "Quantizing left every layer in float, so the ONNX file is all float too. explain says why; "
+                "cost_model=False quantizes layers that are too small to gain in torch."
+            )
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
     specialize(
@@ -140,90 +159,48 @@ def _fake_quantized(program: Program, activations: bool) -> ScriptModule:
     return program.to_module(share_weights=True)
 
 
-def _named_tensors(model: ScriptModule, call: Call) -> dict[str, torch.Tensor]:
-    named = {}
-    for name, value in zip(signature_of(model, "forward").positions, call.args, strict=True):
-        if isinstance(value, torch.Tensor):
-            named[name] = value
-        elif isinstance(value, int | float):
-            named[name] = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        elif value is None:
-            raise ModelError(f"An ONNX export needs a value for every input, and {name} is None.")
-        else:
-            named.update((f"{name}_{index}", tensor) for index, tensor in enumerate(tensors_in(value)))
-    return named
+def _float_graph(program: Program, example: Call, outputs: Sequence[str], free: Collection[Axis]) -> Session:
+    return Session(converted(_fake_quantized(program, False), example, outputs, free).SerializeToString())
 
 
-def _converted(model: ScriptModule, trials: Sequence[Call], outputs: int) -> bytes:
-    feeds = [_named_tensors(model, call) for call in trials]
-    free_axes = {
-        name: {
-            axis: f"{name}_{axis}"
-            for axis in range(tensor.dim())
-            if axis == 0 or any(feed[name].shape[axis] != tensor.shape[axis] for feed in feeds)
-        }
-        for name, tensor in feeds[0].items()
-    }
-    buffer: Any = io.BytesIO()
+@dataclass(frozen=True)
+class _File:
+    content: bytes
+    session: Session
+    report: OnnxExport
+
+
+@dataclass(frozen=True)
+class _Writer:
+    example: Call
+    outputs: Sequence[str]
+    extra_files: dict[str, bytes]
+    cases: Sequence[Case]
+    freedom: Freedom
+
+    def checked_file(self, program: Program) -> _File:
+        proto = converted(_fake_quantized(program, True), self.example, self.outputs, self.freedom.axes)
+        store_as_integers(libraries()[0], proto.graph, quantized_weights(program))
+        store_files(proto, self.extra_files)
+        content = proto.SerializeToString()
+        session = Session(content)
+        sqnr = check(session, self.cases)
+        if self.freedom.cases:
+            # With the samples, as a few small results alone cannot tell what rounding explains.
+            check(session, [*self.cases, *self.freedom.cases])
+        names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
+        return _File(content, session, OnnxExport(len(content), names[0], names[1], sqnr))
+
+
+def _with_guards(program: Program, writer: _Writer) -> _File:
+    """The file with the model's guards or, if only they stand in the way, without them."""
+    guarded = program.copy()
+    if not keep_guards(guarded):
+        return writer.checked_file(program)
     try:
-        # The exporter's warnings are about its own age and about shapes. The check that follows decides.
-        with warnings.catch_warnings(), without_onnx_log():
-            warnings.simplefilter("ignore")
-            torch.onnx.export(
-                model,
-                trials[0].args,
-                buffer,
-                dynamo=False,
-                opset_version=_OPSET,
-                input_names=list(feeds[0]),
-                output_names=["output"] if outputs == 1 else [f"output_{i}" for i in range(outputs)],
-                dynamic_axes=free_axes,
-            )
-    except Exception as error:
-        raise ModelError(f"Torch's ONNX exporter cannot convert this model: {last_line(error)}") from error
-    return bytes(buffer.getvalue())
-
-
-def _separate_results(onnx: Any, graph: Any) -> None:
-    """Copy a value that a branch yields twice, as ONNX Runtime fills in only one of the two."""
-    branches = [part.g for node in graph.node for part in node.attribute if part.HasField("g")]
-    for branch in branches:
-        _separate_results(onnx, branch)
-        for index, result in enumerate(branch.output):
-            if any(earlier.name == result.name for earlier in branch.output[:index]):
-                copy = f"{result.name}/copy_{index}"
-                branch.node.append(onnx.helper.make_node("Identity", [result.name], [copy]))
-                result.name = copy
-
-
-def _check(
-    runtime: Any, content: bytes, rounded: ScriptModule, unrounded: ScriptModule, trials: Sequence[Call]
-) -> float | None:
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    try:
-        session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        wanted = [value.name for value in session.get_inputs()]
-        feeds = [_named_tensors(rounded, call) for call in trials]
-        results = [session.run(None, {name: feed[name].numpy() for name in wanted}) for feed in feeds]
-    except Exception as error:
-        raise VerificationError(
-            f"ONNX Runtime cannot run the export, so nothing was written: {last_line(error)}"
-        ) from error
-    meter, rounding = OutputMeter(), OutputMeter()
-    for call, result in zip(trials, results, strict=True):
-        expected, exact = (
-            list(tensors_in(models.run(model, call, "The model raised on a sample")))
-            for model in (rounded, unrounded)
-        )
-        meter.add("output", expected, [torch.from_numpy(np.asarray(array)) for array in result])
-        rounding.add("output", expected, exact)
-    least = min(_CLOSE_SQNR, (rounding.sqnr or _CLOSE_SQNR) - _MARGIN_DECIBELS)
-    if (
-        meter.sqnr is not None and meter.sqnr < least
-    ) or meter.exact_share < _LEAST_EXACT_SHARE * rounding.exact_share:
-        raise VerificationError(
-            f"ONNX Runtime gives other results than torch, so nothing was written: {meter.describe()}."
-        )
-    return meter.sqnr
+        return writer.checked_file(guarded)
+    except (ModelError, CannotRun) as error:
+        cause = last_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+    file = writer.checked_file(program)
+    notify(f"The ONNX file lacks the checks that this model makes of its inputs: {cause}")
+    return file

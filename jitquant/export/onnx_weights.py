@@ -32,7 +32,7 @@ def _forms(weight: torch.Tensor) -> Iterator[tuple[Hashable, _Stored]]:
     else:
         scale, zero_point = weight.q_per_channel_scales().numpy(), weight.q_per_channel_zero_points().numpy()
         axis = weight.q_per_channel_axis()
-    qparams = scale.astype(np.float32), zero_point.astype(np.int8)
+    qparams = scale.astype(np.float32), zero_point.astype(levels.dtype)
     yield _key(values), _Stored(levels, *qparams, axis)
     if values.ndim == 2:
         yield _key(values.T), _Stored(levels.T, *qparams, 1 - axis)
@@ -50,9 +50,14 @@ def _store(onnx: Any, graph: Any, known: dict[Hashable, _Stored]) -> None:
                 _store(onnx, attribute.g, known)
             elif node.op_type == "Constant" and attribute.HasField("t"):
                 constants.append((node.output[0], attribute.t, graph.node, node))
+    # Layers that share a weight share its integers.
+    parts: dict[Hashable, list[str]] = {}
     for name, tensor, home, holder in constants:
-        if stored := known.get(_key(onnx.numpy_helper.to_array(tensor))):
-            home.remove(holder)
-            parts = [f"{name}_{part}" for part in ("levels", "scale", "zero_point")]
-            graph.initializer.extend(map(onnx.numpy_helper.from_array, stored[:3], parts))
-            graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", parts, [name], axis=stored.axis))
+        key = _key(onnx.numpy_helper.to_array(tensor))
+        if (stored := known.get(key)) is None:
+            continue
+        home.remove(holder)
+        if key not in parts:
+            parts[key] = [f"{name}_{part}" for part in ("levels", "scale", "zero_point")]
+            graph.initializer.extend(map(onnx.numpy_helper.from_array, stored[:3], parts[key]))
+        graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", parts[key], [name], axis=stored.axis))

@@ -3,7 +3,8 @@
     dequantize(quantize_per_tensor(%x, s, z))      fake_quantize_per_tensor_affine(%x, s, z, 0, 255)
     dequantize(W8)                                 the same values, as a float constant
 
-Rounding whose scale is found at run time is dropped, which leaves those ops with 8-bit weights only.
+Linear layers keep a rounding whose scale is found at run time: see ``dynamic_layers``. Other ops lose it,
+which leaves them with 8-bit weights only.
 """
 
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from ..program import Program
 from ..quant.qparams import LEVELS
 from ..simplify.dead_code import remove_dead_code
 from ..simplify.freeze import fold_constants
+from .dynamic_layers import dynamic_layers, remove_dynamic_rounding
 
 _ALWAYS = {
     "prim::is_nested": False,
@@ -167,9 +169,13 @@ def _as_reshape(node: Node, rank: int) -> Value:
 
 def use_fake_quantization(program: Program, activations: bool = True) -> bool:
     """Replace quantized tensors by rounded floats. Without ``activations``, only weights are rounded."""
-    changed = False
+    if not activations:
+        remove_dynamic_rounding(program)
+    changed, kept = False, {layer.node.inputs[0].node for layer in dynamic_layers(program)}
     for node in program.walk():
-        if node.kind == "aten::dequantize" and (rounded := _rounded(node, activations)) is not None:
+        if node.kind != "aten::dequantize" or node in kept:
+            continue
+        if (rounded := _rounded(node, activations)) is not None:
             node.replace_with(rounded)
             changed = True
     return remove_dead_code(program) or changed
@@ -177,7 +183,8 @@ def use_fake_quantization(program: Program, activations: bool = True) -> bool:
 
 def quantized_weights(program: Program) -> list[torch.Tensor]:
     stored = (node.inputs[0] for node in program.walk() if node.kind == "aten::dequantize")
-    return [value.data for value in stored if isinstance(value, Constant) and value.data.dtype == torch.qint8]
+    weights = [value.data for value in stored if isinstance(value, Constant)]
+    return [weight for weight in weights if weight.dtype in (torch.qint8, torch.quint8)]
 
 
 def _rounded(dequantize: Node, activations: bool) -> Value | None:

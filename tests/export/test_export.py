@@ -2,9 +2,9 @@ from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
+from export.onnx_files import in_onnx_runtime
 from networks import cnn, mlp, sentences, tagger
 from support import needs_engine, noise, samples, script, sqnr
 from torch import nn
@@ -94,11 +94,6 @@ def test_a_phone_file_that_differs_is_not_kept(tmp_path):
 
 def reference(model, inputs, **options):
     return jitquant.quantize(model, inputs, target="reference", cost_model=False, **options)
-
-
-def in_onnx_runtime(path, **feed):
-    results = onnxruntime.InferenceSession(path).run(None, {name: x.numpy() for name, x in feed.items()})
-    return [torch.from_numpy(result) for result in results]
 
 
 def integer_weights(path):

@@ -1,0 +1,58 @@
+"""Takes a module through torch's ONNX exporter."""
+
+import io
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from ..passes.bridge.onnx_log import without_onnx_log
+from ..passes.errors import ModelError
+from ..runtime.calls import Call, last_line
+from ..runtime.extras import require
+from .onnx_interface import feed_of
+
+# An input's name, and the number of one of its axes.
+Axis = tuple[str, int]
+
+_OPSET = 17
+
+
+def converted(model: ScriptModule, example: Call, outputs: Sequence[str], free: Collection[Axis]) -> Any:
+    """The module as an ``onnx.ModelProto``. Axes that are not ``free`` have the example's sizes."""
+    onnx, inputs = require("onnx", "onnx"), list(feed_of(model, example))
+    axes = {name: {axis: f"{name}_{axis}" for owner, axis in free if owner == name} for name in inputs}
+    buffer: Any = io.BytesIO()
+    try:
+        # The exporter's warnings are about its own age and about shapes. The check that follows decides.
+        with warnings.catch_warnings(), without_onnx_log():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                model,
+                example.copy().args,
+                buffer,
+                dynamo=False,
+                opset_version=_OPSET,
+                input_names=inputs,
+                output_names=list(outputs),
+                dynamic_axes=axes,
+            )
+    except Exception as error:
+        raise ModelError(f"Torch's ONNX exporter cannot convert this model: {last_line(error)}") from error
+    proto = onnx.load_from_string(buffer.getvalue())
+    _separate_results(onnx, proto.graph)
+    return proto
+
+
+def _separate_results(onnx: Any, graph: Any) -> None:
+    """Copy a value that a branch yields twice, as ONNX Runtime fills in only one of the two."""
+    branches = [part.g for node in graph.node for part in node.attribute if part.HasField("g")]
+    for branch in branches:
+        _separate_results(onnx, branch)
+        for index, result in enumerate(branch.output):
+            if any(earlier.name == result.name for earlier in branch.output[:index]):
+                copy = f"{result.name}/copy_{index}"
+                branch.node.append(onnx.helper.make_node("Identity", [result.name], [copy]))
+                result.name = copy

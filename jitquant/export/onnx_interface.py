@@ -1,0 +1,81 @@
+"""What a program sees of an ONNX file: the names of its inputs and outputs, and its metadata."""
+
+import base64
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from ..passes.errors import CalibrationError, ModelError
+from ..passes.ir.data import tensors_in
+from ..runtime.calls import Call, signature_of
+
+Feed = dict[str, torch.Tensor]
+
+
+def feed_of(model: ScriptModule, call: Call) -> Feed:
+    """The file's inputs for a call with positional arguments."""
+    named = {}
+    for name, value in zip(signature_of(model, "forward").positions, call.args, strict=True):
+        if isinstance(value, torch.Tensor):
+            named[name] = value
+        elif isinstance(value, int | float):
+            named[name] = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        elif value is None:
+            raise ModelError(f"An ONNX export needs a value for every input, and {name} is None.")
+        else:
+            named.update((f"{name}_{index}", tensor) for index, tensor in enumerate(tensors_in(value)))
+    return named
+
+
+def check_ranks(feeds: Sequence[Feed]) -> None:
+    for name, first in feeds[0].items():
+        if any(name not in feed or feed[name].dim() != first.dim() for feed in feeds):
+            raise CalibrationError(
+                f"An ONNX input has one rank, and that of {name} differs among the samples. If it has a "
+                "default, give it in every sample or in none."
+            )
+
+
+def numbered_outputs(count: int) -> list[str]:
+    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+
+
+def keyed_outputs(result: Any, inputs: Collection[str]) -> list[str]:
+    """A name for each tensor in a result, from the keys and fields that lead to it. Others keep a number."""
+    paths = list(_paths(result))
+    names: list[str] = []
+    for path, numbered in zip(paths, numbered_outputs(len(paths)), strict=True):
+        name = ".".join(map(str, path)) if any(isinstance(key, str) and key for key in path) else numbered
+        # ONNX has one namespace for all values, in which torch's exporter numbers its own.
+        while name in inputs or name in names or not name[0].isalpha():
+            name = f"output_{name}"
+        names.append(name)
+    return names
+
+
+def _paths(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    if isinstance(data, torch.Tensor):
+        yield path
+    elif isinstance(data, dict | list | tuple):
+        keys = data.keys() if isinstance(data, dict) else getattr(data, "_fields", range(len(data)))
+        for key, item in zip(keys, data.values() if isinstance(data, dict) else data, strict=True):
+            yield from _paths(item, (*path, key))
+
+
+def store_files(proto: Any, files: Mapping[str, bytes]) -> None:
+    """Put files among the metadata, which holds only text. Any other goes under ``NAME;base64``."""
+    for name, content in files.items():
+        if (text := _as_text(content)) is not None:
+            proto.metadata_props.add(key=name, value=text)
+        else:
+            proto.metadata_props.add(key=f"{name};base64", value=base64.b64encode(content).decode())
+
+
+def _as_text(content: bytes) -> str | None:
+    try:
+        # ONNX Runtime's C interface would end the text at a zero byte.
+        return None if b"\0" in content else content.decode()
+    except UnicodeDecodeError:
+        return None

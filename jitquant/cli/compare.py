@@ -43,7 +43,7 @@ def share(argument: str) -> float:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_outputs([options.report], [options.float_model, options.quantized, *sample_options.paths(options)])
+    check_outputs([options.report], [*model_options.paths(options, options.float_model), options.quantized])
     if not options.samples:
         raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
     served = models.load(options.quantized)

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     check_outputs(
         [vars(options).get("save_recipe")],
-        [options.model, vars(options).get("config"), *sample_options.paths(options)],
+        [*model_options.paths(options, options.model), vars(options).get("config")],
     )
     settings, subject = plan_options.given(options), model_options.load(options, options.model)
     explanation = explain(subject.model, subject.samples, progress=True, **settings)

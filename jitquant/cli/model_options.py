@@ -17,6 +17,8 @@ from . import sample_options
 
 Samples = Mapping[str, Any]
 
+_PRETRAINED_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja")
+
 
 def _as_it_is(model: ScriptModule) -> ScriptModule:
     return model
@@ -42,13 +44,22 @@ class Subject:
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "Hugging Face",
-        f"Samples are then text, images or audio, of which {inputs.SAMPLES} are taken by default.",
+        f"Samples are then text, images or audio, of which {inputs.SAMPLES} are taken by default, or "
+        f"{inputs.SAMPLES_OF_A_GENERATOR} for a generator.",
     )
     group.add_argument("--hf", action="store_true", help="the model is a name on the hub, or its folder")
     group.add_argument(
         "--column", dest="columns", action="append", default=[], metavar="NAME",
         help="the column of a CSV, TSV or JSONL file that holds the text; give two for pairs",
     )  # fmt: skip
+
+
+def paths(options: argparse.Namespace, model: Path) -> list[Path | None]:
+    """The files that a command reads its model and samples from. A result may go in a model's folder."""
+    own = [model]
+    if options.hf and model.is_dir():
+        own = [file for file in model.rglob("*") if file.suffix in _PRETRAINED_SUFFIXES]
+    return [*own, *sample_options.paths(options)]
 
 
 def load(options: argparse.Namespace, model: Path, may_generate: bool = True) -> Subject:
@@ -70,21 +81,16 @@ def _is_like_a_hub_name(model: Path) -> bool:
 def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> Subject:
     path = sample_options.path_for_processor(options)
     pretrained = hf.load(name)
-    batches = None if path is None else inputs.read(pretrained, path, options.columns, options.max_samples)
-    samples = batches and {
-        "forward": inputs.Batches(batches, functools.partial(encoders.in_order, pretrained))
-    }
-    subject = functools.partial(
-        Subject, served_samples=samples, files=pretrained.files, size_bytes=pretrained.weight_bytes
-    )
-    if pretrained.model.config.is_encoder_decoder and pretrained.generates and not may_generate:
+    if pretrained.generates and pretrained.model.config.is_encoder_decoder and not may_generate:
         raise ConfigError(f"An ONNX file holds one method, and {name} needs an encoder and a decoder.")
+    batches = None if path is None else inputs.read(pretrained, path, options.columns, options.max_samples)
+    samples = None if batches is None else {"forward": batches}
+    files, size = pretrained.files, pretrained.weight_bytes
     if not (pretrained.generates and may_generate):
-        return subject(encoders.trace_encoder(pretrained), samples)
+        return Subject(encoders.trace_encoder(pretrained), samples, samples, files, size)
     core = decoders.trace_decoder(pretrained)
-    return subject(
-        core,
-        batches and generation.calls_for(pretrained, core, batches),
-        served=functools.partial(generation.generator_for, pretrained),
-        core_of=functools.partial(generation.core_of, pretrained),
+    calls = None if batches is None else generation.calls_for(pretrained, core, batches)
+    served = functools.partial(generation.generator_for, pretrained)
+    return Subject(
+        core, calls, samples, files, size, served, functools.partial(generation.core_of, pretrained)
     )

@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Outcome:
     outputs = [options.output, options.report, vars(options).get("save_recipe")]
-    check_outputs(outputs, [options.model, vars(options).get("config"), *sample_options.paths(options)])
+    check_outputs(outputs, [*model_options.paths(options, options.model), vars(options).get("config")])
     suffix = options.output.suffix.lower()
     settings = _settings(options, suffix)
     if not options.samples and (options.report or suffix in (".ptl", ".onnx")):
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> Outcome:
     subject = model_options.load(options, options.model, may_generate=suffix != ".onnx")
     model, inputs = subject.model, subject.samples
     result = api.quantize(model, inputs, progress=True, **settings)
-    _write(subject.served(result), options.output, suffix, subject)
+    _write(subject.served(result), options, suffix, subject)
 
     before, after = subject.size_bytes, options.output.stat().st_size
     plan = summary.plan_of(result)
@@ -91,11 +91,13 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
     return settings
 
 
-def _write(result: ScriptModule, output: Path, suffix: str, subject: model_options.Subject) -> None:
-    inputs = subject.served_samples
+def _write(
+    result: ScriptModule, options: argparse.Namespace, suffix: str, subject: model_options.Subject
+) -> None:
+    output, inputs = options.output, subject.served_samples
     if suffix == ".ptl" and inputs:
         export_mobile(result, output, inputs, extra_files=subject.files)
     elif suffix == ".onnx" and inputs:
-        export_onnx(result, output, inputs, extra_files=subject.files)
+        export_onnx(result, output, inputs, named_outputs=options.hf, extra_files=subject.files)
     else:
         write(output, models.archive_of(result, subject.files | sample_options.note_shapes(result, inputs)))

@@ -100,7 +100,7 @@ class _Steps:
         return logits, [mask, *_tensors_in(own)]
 
     def _encoded(self, model: Any, start: Batch) -> list[Tensor]:
-        """The source's mask and states. Without an encoder there are no states, but the mask has the batch."""
+        """The source's mask, and its states if there is an encoder."""
         mask = start["attention_mask"]
         if not self.has_encoder:
             return [mask]

@@ -16,7 +16,7 @@ from .pretrained import Medium, Pretrained
 
 # What these are if the caller leaves them out. A tensor, unlike None, is a default that Triton can load.
 _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
-_LEAN = {"use_cache": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True}
+_LEAN = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
 
 
 def trace_encoder(pretrained: Pretrained) -> ScriptModule:
@@ -34,8 +34,8 @@ def trace_encoder(pretrained: Pretrained) -> ScriptModule:
 
 
 def in_order(pretrained: Pretrained, batch: Batch) -> Batch:
-    """The inputs in the order of the model's parameters, which may not be the tokenizer's."""
-    return {name: batch[name] for name in parameters_of(pretrained.model) if name in batch}
+    """The inputs in the order of the model's parameters, and then those that it has no use for."""
+    return {name: batch[name] for name in parameters_of(pretrained.model) if name in batch} | batch
 
 
 def parameters_of(model: Any) -> list[str]:
@@ -44,7 +44,7 @@ def parameters_of(model: Any) -> list[str]:
 
 def _trace(pretrained: Pretrained, example: Batch, image_size: list[int] | None) -> ScriptModule:
     optional = [name for name in _DEFAULTS if name in example and pretrained.medium is Medium.TEXT]
-    lean = {name: value for name, value in _LEAN.items() if name in parameters_of(pretrained.model)}
+    parameters = parameters_of(pretrained.model)
     with quiet():
         require_size = torch.jit.script(_require_size)
 
@@ -52,7 +52,8 @@ def _trace(pretrained: Pretrained, example: Batch, image_size: list[int] | None)
         given = given | {name: given[name].expand_as(given["input_ids"]) for name in optional}
         if image_size:
             given["pixel_values"] = require_size(given["pixel_values"], image_size)
-        outputs = model(**given, **lean)
+        wanted = {name: x for name, x in (given | _LEAN).items() if name in parameters}
+        outputs = model(**wanted, return_dict=True)
         if pretrained.pooling:
             return {"sentence_embedding": pretrained.pooling(outputs[0], given["attention_mask"])}
         # A head's model may also give what the head was computed from.
@@ -65,6 +66,6 @@ def _trace(pretrained: Pretrained, example: Batch, image_size: list[int] | None)
 
 
 def _require_size(images: Tensor, size: list[int]) -> Tensor:
-    if images.size()[1:] != size:
+    if list(images.shape[1:]) != size:
         raise ValueError(f"This model was traced for images of the shape {size}, and takes no others.")
     return images

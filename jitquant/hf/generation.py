@@ -17,12 +17,12 @@ from ..passes.notices import notify, quiet
 from ..passes.program import manifest
 from ..runtime.calls import inference
 from .decoders import Arguments, call_of, opening_of
-from .generator import Decoder, EncoderDecoder, Rules, padded_on_the_left
+from .generator import Decoder, EncoderDecoder, Rules
 from .inputs import Batch, Batches
 from .pretrained import Pretrained
 
 # Settings that change which tokens transformers picks, each with the values at which it does nothing.
-_NOT_FOLLOWED = {
+_NOT_FOLLOWED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
     "no_repeat_ngram_size": (0,),
     "encoder_no_repeat_ngram_size": (0,),
@@ -37,7 +37,7 @@ _CALIBRATED_TOKENS = 24
 
 
 def generator_for(pretrained: Pretrained, core: ScriptModule) -> ScriptModule:
-    """A module with ``forward``, ``prompt``, ``step`` and ``generate``, which says what ``core`` says of itself."""
+    """A module with ``forward``, ``prompt``, ``step`` and ``generate``, and the manifest of ``core``."""
     config = pretrained.model.generation_config
     if ignored := [n for n, idle in _NOT_FOLLOWED.items() if getattr(config, n, None) not in (None, *idle)]:
         notify(
@@ -137,18 +137,18 @@ class _Decoding:
 
     def _calls(self, start: Batch) -> tuple[Arguments, Arguments]:
         cache = self._core.begin(**start)
-        tokens, mask = self._tokens(start, cache)
+        tokens = self._tokens(start, cache)
+        mask = torch.ones_like(tokens)
         prompt = call_of(tokens, mask, cache, 0)
         logits, grown = self._core(**call_of(tokens, mask, cache, -1))
         token = logits[:, -1:].argmax(2)
         return prompt, call_of(token, torch.ones_like(token), grown + cache[len(grown) :], -1)
 
-    def _tokens(self, start: Batch, cache: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _tokens(self, start: Batch, cache: list[Tensor]) -> Tensor:
         """The user's text, or what the float model answers to the user's input."""
         if not self._pretrained.model.config.is_encoder_decoder:
-            return padded_on_the_left(start["source"], start["attention_mask"])
+            return start["source"]
         opened = self._generator._opened(cache)
-        # The last token is left for the step, and may be one past the model's positions.
-        tokens = self._generator._continue(opened, _CALIBRATED_TOKENS, 0.0, 0, None)
-        tokens = tokens[:, :-1]
-        return tokens, torch.ones_like(tokens)
+        # The last token is left for the step.
+        tokens: Tensor = self._generator._continue(opened, _CALIBRATED_TOKENS, 0.0, 0, None)
+        return tokens[:, :-1]

@@ -95,7 +95,7 @@ class _Generator(nn.Module):
 class Decoder(_Generator):
     def forward(self, source: Tensor, attention_mask: Tensor | None = None) -> dict[str, Tensor]:
         mask = _mask_for(source, attention_mask)
-        logits, _ = self.core(source, mask, self.core.begin(source, mask), torch.tensor(0))  # type: ignore[operator]
+        logits, _ = self.core(source, mask, self.core.begin(source, mask), torch.tensor(0))
         return {"logits": logits}
 
     @torch.jit.export
@@ -103,8 +103,8 @@ class Decoder(_Generator):
         """The logits of the token that follows each prompt, and the cache for ``step``."""
         if source.dim() != 2 or source.size(1) == 0:
             raise ValueError("A prompt is a batch of sequences, each of at least one token.")
-        tokens, mask = padded_on_the_left(source, _mask_for(source, attention_mask))
-        return self._next(tokens, mask, self.core.begin(tokens, mask))  # type: ignore[operator]
+        tokens, mask = _padded_on_the_left(source, _mask_for(source, attention_mask))
+        return self._next(tokens, mask, self.core.begin(tokens, mask))
 
     @torch.jit.export
     def generate(
@@ -118,14 +118,18 @@ class Decoder(_Generator):
     ) -> Tensor:
         """Each prompt as it was given, followed by its new tokens."""
         logits, cache = self.prompt(source, attention_mask)
-        return self._continue((source, logits, cache), max_new_tokens, temperature, top_k, end_tokens)
+        # A repetition penalty must not count padding, so a real token stands in for that.
+        tokens, mask = _padded_on_the_left(source, _mask_for(source, attention_mask))
+        start = torch.where(mask != 0, tokens, tokens[:, -1:]), logits, cache
+        tokens = self._continue(start, max_new_tokens, temperature, top_k, end_tokens)
+        return torch.cat([source, tokens[:, source.size(1) :]], 1)
 
 
 class EncoderDecoder(_Generator):
     def forward(
         self, source: Tensor, attention_mask: Tensor | None = None, decoder_input_ids: Tensor | None = None
     ) -> dict[str, Tensor]:
-        cache = self.core.begin(source, _mask_for(source, attention_mask))  # type: ignore[operator]
+        cache = self.core.begin(source, _mask_for(source, attention_mask))
         tokens = self._opened(cache)[0] if decoder_input_ids is None else decoder_input_ids
         logits, _ = self.core(tokens, torch.ones_like(tokens), cache, torch.tensor(0))
         return {"logits": logits}
@@ -156,7 +160,7 @@ class EncoderDecoder(_Generator):
     def _start(
         self, source: Tensor, attention_mask: Tensor | None, tokens: Tensor | None
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        cache = self.core.begin(source, _mask_for(source, attention_mask))  # type: ignore[operator]
+        cache = self.core.begin(source, _mask_for(source, attention_mask))
         if tokens is None:
             return self._opened(cache)
         logits, cache = self.step(tokens, cache)
@@ -176,7 +180,7 @@ def _mask_for(source: Tensor, mask: Tensor | None) -> Tensor:
     return torch.ones(source.shape[:2], dtype=torch.long) if mask is None else mask.long()
 
 
-def padded_on_the_left(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _padded_on_the_left(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """New tokens must follow the last real one, on whichever side the tokenizer has padded."""
     mask, order = torch.sort(mask, dim=1, stable=True)
     return tokens.gather(1, order), mask

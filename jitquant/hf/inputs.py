@@ -19,14 +19,16 @@ from .pretrained import Medium, Pretrained
 
 Batch = dict[str, Tensor]
 
-SAMPLES = 128
+# Each of a generator's samples teaches about many positions, and costs as much.
+SAMPLES, SAMPLES_OF_A_GENERATOR = 100, 32
 _MOST_TOKENS = 512
 # Each of a generator's tokens has a row of logits as long as the vocabulary.
 _MOST_PROMPT_TOKENS = 256
 _MOST_SECONDS = 30
-# Texts come alone and in padded batches, as they will when the model is served.
-_BATCH_SIZES = (1, 3)
-_MADE_UP_TEXTS = [("The quick brown fox jumps over the lazy dog by the river.",), ("It is short.",)]
+_MADE_UP_TEXTS: list[tuple[str, ...]] = [
+    ("The quick brown fox jumps over the lazy dog by the river.",),
+    ("It is short.",),
+]
 
 
 class Batches(Sequence[Batch]):
@@ -43,12 +45,15 @@ class Batches(Sequence[Batch]):
 
 
 def read(pretrained: Pretrained, path: Path, columns: Sequence[str], limit: int | None) -> Batches:
-    limit = limit or SAMPLES
+    limit = limit or (SAMPLES_OF_A_GENERATOR if pretrained.generates else SAMPLES)
     if pretrained.medium is Medium.TEXT:
         if len(columns) > 2:
             raise CalibrationError("A tokenizer takes one text or a pair, so give --column at most twice.")
         texts = read_texts(path, columns, limit)
-        return Batches(list(_grouped(texts)), _tokenizing(pretrained))
+        # Texts come alone and in padded batches, as they will when the model is served. But what a decoder
+        # computes at its padding is noise, which repair would try to preserve.
+        groups = _grouped(texts, (1,) if pretrained.generates else (1, 3))
+        return Batches(list(groups), _tokenizing(pretrained))
     if columns:
         raise CalibrationError(f"{pretrained.name} takes {pretrained.medium.value}, which have no --column.")
     suffixes = images.SUFFIXES if pretrained.medium is Medium.IMAGES else audio.SUFFIXES
@@ -68,9 +73,9 @@ def made_up(pretrained: Pretrained) -> Batch:
     return _processed(pretrained, list(waves))
 
 
-def _grouped(texts: list[tuple[str, ...]]) -> Iterator[list[tuple[str, ...]]]:
+def _grouped(texts: list[tuple[str, ...]], sizes: Sequence[int]) -> Iterator[list[tuple[str, ...]]]:
     rest = iter(texts)
-    for size in itertools.cycle(_BATCH_SIZES):
+    for size in itertools.cycle(sizes):
         if not (group := list(itertools.islice(rest, size))):
             return
         yield group
@@ -86,7 +91,7 @@ def _tokenizing(pretrained: Pretrained) -> Callable[[list[tuple[str, ...]]], Bat
         tokenizer.model_max_length,
         # Some models count their positions from 2.
         pretrained.most_positions and pretrained.most_positions - 2,
-        pretrained.pooling and pretrained.pooling.most_tokens,
+        pretrained.pooling.most_tokens if pretrained.pooling else None,
     ]
     options = {"padding": True, "truncation": True, "max_length": min(filter(None, limits))}
 

@@ -120,18 +120,23 @@ def _config(transformers: Any, name: str) -> Any:
 def _unknown(name: str, what: str) -> ModelError:
     return ModelError(
         f"{name} needs {what}, which this version of transformers does not have, and jitquant never runs a "
-        "model's own code. Upgrade transformers, or load the model in Python and give it to jitquant.quantize."
+        "model's own code. Upgrade transformers, or load it in Python and give it to jitquant.quantize."
     )
 
 
+def _class_of(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
+    if not config.architectures:
+        return transformers.MODEL_MAPPING[type(config)]
+    architecture = _RENAMED.get(config.architectures[0], config.architectures[0])
+    cls = getattr(transformers, architecture, None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise _unknown(name, f"the class {architecture!r}")
+    # Pooling takes the place of any head.
+    return transformers.MODEL_MAPPING[type(config)] if is_pooled and "Encoder" not in architecture else cls
+
+
 def _model(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
-    if config.architectures:
-        architecture = _RENAMED.get(config.architectures[0], config.architectures[0])
-        cls = getattr(transformers, architecture, None)
-        if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-            raise _unknown(name, f"the class {architecture!r}")
-    if not config.architectures or (is_pooled and "Encoder" not in architecture):
-        cls = transformers.MODEL_MAPPING[type(config)]
+    cls = _class_of(transformers, name, config, is_pooled)
     model, report = cls.from_pretrained(
         name,
         config=config,

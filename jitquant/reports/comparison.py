@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
+from .. import tracing
 from ..passes.errors import CalibrationError, ConfigError
 from ..passes.program import manifest
 from ..runtime import models
@@ -121,7 +122,9 @@ def compare(
             and on up to three of other shapes for each method.
         layers: Measure each layer, which takes longer.
     """
-    pair = [models.private_copy(models.compiled(model)) for model in (float_model, quantized)]
+    source, inputs = tracing.compiled(float_model, inputs)
+    other, inputs = tracing.compiled(quantized, inputs)
+    pair = [models.private_copy(source), models.private_copy(other)]
     original, result = pair
     stages = [manifest.stage_of(model) for model in pair]
     if stages[0] is manifest.Stage.QUANTIZED and stages[1] is not manifest.Stage.QUANTIZED:
@@ -150,7 +153,6 @@ def compare(
     if layers and stages[1] is not manifest.Stage.QUANTIZED:
         notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")
     elif layers:
-        source = models.compiled(float_model)
         measured, doubts = _layers(source, result, first, first_expected, first_meter.sqnr)
         notes += doubts
     timed = _timed(pair, led_by(first[0], distinct.calls()))

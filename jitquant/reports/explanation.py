@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .. import api
+from .. import api, tracing
 from ..passes import pipelines, run
 from ..passes.errors import ConfigError
 from ..passes.program import manifest
@@ -108,7 +108,7 @@ def explain(model: models.Model, calibration: Calibration | None = None, **optio
     A result of jitquant says what was done to it. For any other model this is a dry run of
     ``quantize``, which takes the same calibration data and options.
     """
-    module = models.compiled(model)
+    module, calibration = tracing.compiled(model, calibration, options.get("preserved_attrs", ()))
     if manifest.stage_of(module) is manifest.Stage.QUANTIZED:
         if calibration is not None or options.keys() - {"progress"}:
             raise ConfigError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
 from ..passes.errors import CalibrationError
@@ -115,7 +115,7 @@ def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
             arguments |= {f"{name}_{place}": item for place, item in enumerate(value)}
         else:
             arguments |= value if kind is _Parameter.VAR_KEYWORD else {name: value}
-    arguments = tree_map_only(Mapping, dict, arguments)
+    arguments = {name: dict(x) if isinstance(x, Mapping) else x for name, x in arguments.items()}
     for name, value in arguments.items():
         if fault := _fault_in(name, value):
             raise CalibrationError(

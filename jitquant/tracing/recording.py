@@ -1,18 +1,23 @@
 """Runs the tracer on one example, and reads what it gives as a program."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import Function, FunctionCtx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..passes.notices import quiet
 from .entry import Arguments, Entry, as_result, twin_of
 from .peeks import Peek, Peeks
+
+_Data = TypeVar("_Data")
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,9 @@ def tensors_of(data: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]
 
 
-def with_tensors(data: Any, tensors: Iterator[Tensor]) -> Any:
-    return tree_map_only(Tensor, lambda _: next(tensors), data)
+def with_tensors(data: _Data, tensors: Iterator[Tensor]) -> _Data:
+    replaced: _Data = tree_map_only(Tensor, lambda _: next(tensors), data)
+    return replaced
 
 
 def copies_of(arguments: Arguments) -> list[Tensor]:
@@ -53,13 +59,32 @@ def run_eagerly(twin: nn.Module, entry: Entry, arguments: Arguments) -> Any:
         return as_result(entry.function(twin, with_tensors(arguments, iter(copies_of(arguments)))), [])
 
 
+@contextlib.contextmanager
+def _custom_functions_inlined() -> Iterator[None]:
+    """Trace the forward of an ``autograd.Function``, which would else stay a call into Python."""
+    stock: Any = vars(Function)["apply"]
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return stock.__func__(cls, *args, **kwargs)
+        if cls.setup_context is not Function.setup_context:
+            return cls.forward(*args, **kwargs)
+        context: Any = FunctionCtx()
+        context.needs_input_grad = (False,) * len(args)
+        return cls.forward(context, *args, **kwargs)
+
+    with mock.patch.object(Function, "apply", classmethod(apply)):
+        yield
+
+
 def record(module: nn.Module, entry: Entry, example: Arguments, flipped: int | None = None) -> Recording:
     twin, peeks = twin_of(module), Peeks(flipped)
     results: list[Any] = []
     left_out: list[str] = []
 
     def forward(_: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with peeks:
+        with peeks, _custom_functions_inlined():
             results.append(as_result(entry.function(twin, with_tensors(example, iter(tensors))), left_out))
         return (*tensors_of(results[0]), *(peek.seen for peek in peeks.found))
 

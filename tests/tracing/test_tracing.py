@@ -100,7 +100,7 @@ def test_nested_arguments_and_values_that_never_change():
     assert sqnr(model(*other)[1], result(*other)[1]) > 25
     with pytest.raises(torch.jit.Error, match="traced with 'both' in mode"):
         result(*sample(3, "one"))
-    with pytest.raises(CalibrationError, match="Sample 1 is .*'one'.*only its tensors may vary"):
+    with pytest.raises(CalibrationError, match=r"Sample 1 is .*'one'.*only its tensors may vary"):
         jitquant.quantize(model, [sample(4), sample(4, "one")])
 
 
@@ -133,6 +133,18 @@ def test_other_methods_are_traced_and_share_their_weights():
     model, x = Two(), noise(32, 8)
     result = quantized(model, {"forward": [x], "twice": [x]})
     assert sqnr(model.twice(x[:3]), result.twice(rows=x[:3])) > 25 and sqnr(model(x), result(x)) > 25
+
+
+def test_a_function_with_its_own_gradient_is_traced_through():
+    class Swish(torch.autograd.Function):
+        @staticmethod
+        def forward(context, y):
+            context.save_for_backward(y)
+            return y * y.sigmoid()
+
+    model, x = Around(lambda y: Swish.apply(y)), noise(32, 8)
+    assert sqnr(model(x[:3]), quantized(model, [x])(x[:3])) > 25
+    assert "Swish" in type(model(x).grad_fn).__name__
 
 
 BAKED = {
@@ -189,7 +201,7 @@ def test_state_is_refused_and_the_module_is_untouched(in_place):
     model = Counting()
     model.register_buffer("count", torch.zeros(()))
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ModelError, match="changes count|keep state"):
+    with pytest.raises(ModelError, match=r"changes count|keep state"):
         jitquant.quantize(model, [noise(2, 8)])
     assert all(torch.equal(before[name], x) for name, x in model.state_dict().items())
 

@@ -1,0 +1,176 @@
+"""Each family of Hugging Face model, tiny and random, from the command line to stock torch."""
+
+import json
+import zipfile
+
+import onnxruntime
+import pytest
+import tiny_pretrained as tiny
+import tokenizers
+import torch
+import transformers
+from support import sqnr
+from torch.jit import mobile
+
+import jitquant
+from jitquant import cli
+from jitquant.runtime.models import extra_files
+
+pytestmark = pytest.mark.usefixtures("kernel_library")
+
+
+def quantize(family, folder, *options, output="m.pt"):
+    model, processor = tiny.save(family, folder / "model")
+    data = tiny.save_data(folder)[model.main_input_name]
+    command = ["quantize", folder / "model", "--hf", "--calibration", data, "-o", folder / output, *options]
+    assert cli.main([*map(str, command), "--no-cost-model"]) == 0
+    return model, processor, folder / output
+
+
+def other_inputs(model, processor):
+    """Batches of other sizes and lengths than calibration had."""
+    for count in (1, 5):
+        if model.main_input_name == "input_ids":
+            texts = tiny.sentences(count, seed=count, longest=30)
+            yield processor(texts, padding=True, return_tensors="pt")
+        elif model.main_input_name == "pixel_values":
+            yield processor(tiny.pictures(count, seed=1), return_tensors="pt")
+        else:
+            yield processor(
+                tiny.waves(count, 1, 3000 * count + 4000), sampling_rate=16000, return_tensors="pt"
+            )
+
+
+@pytest.mark.parametrize(
+    "family, target",
+    [(tiny.classifier, "auto"), (tiny.classifier, "turbo"), (tiny.vit, "auto"), (tiny.wav2vec2, "turbo")],
+)
+def test_encoders_with_their_heads(family, target, tmp_path):
+    model, processor, path = quantize(family, tmp_path, "--target", target)
+    result = torch.jit.load(path)
+    assert jitquant.explain(result).weight_share > 0.5
+    for batch in other_inputs(model, processor):
+        assert sqnr({"logits": model(**batch).logits}, result(**batch)) > 18
+
+
+def test_embeddings_are_pooled_and_padding_is_masked(tmp_path):
+    model, processor, path = quantize(tiny.embedder, tmp_path, "--target", "turbo")
+    result, texts = (
+        torch.jit.load(path),
+        ["the cat sat", "a bird flew over the tree and a dog ran home slowly"],
+    )
+    together = result(**processor(texts, padding=True, return_tensors="pt"))["sentence_embedding"]
+    for text, embedding in zip(texts, together, strict=True):
+        ids = processor(text, return_tensors="pt").input_ids
+        expected = torch.nn.functional.normalize(model(ids).last_hidden_state.mean(1))[0]
+        assert sqnr(expected, embedding) > 22
+        # The mask and the token types may be left out.
+        assert sqnr(embedding, result(ids)["sentence_embedding"][0]) > 35
+
+
+def test_the_file_is_all_that_a_server_needs(tmp_path):
+    _, processor, path = quantize(tiny.classifier, tmp_path)
+    files = {"tokenizer.json": "", "config.json": ""}
+    torch.jit.load(path, _extra_files=files)
+    stored = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+    assert stored.encode("the cat sat").ids == processor("the cat sat").input_ids
+    assert stored.padding is None and len(json.loads(files["config.json"])["id2label"]) == 3
+    with zipfile.ZipFile(path) as archive:
+        assert not [
+            name
+            for name in archive.namelist()
+            if "/extra/" in name and str(tmp_path).encode() in archive.read(name)
+        ]
+
+
+def test_onnx_and_mobile_files_have_the_names_and_the_tokenizer(tmp_path):
+    for name in ("onnx", "mobile"):
+        (tmp_path / name).mkdir()
+    model, processor, path = quantize(tiny.classifier, tmp_path / "onnx", output="m.onnx")
+    *_, batch = other_inputs(model, processor)
+    expected = model(**batch).logits
+    session = onnxruntime.InferenceSession(path)
+    (logits,) = session.run(["logits"], {name: x.numpy() for name, x in batch.items()})
+    assert sqnr(expected, torch.from_numpy(logits)) > 18
+    assert "tokenizer.json" in session.get_modelmeta().custom_metadata_map
+
+    *_, path = quantize(tiny.classifier, tmp_path / "mobile", "--target", "portable", output="m.ptl")
+    lite = mobile._load_for_lite_interpreter(path)
+    assert sqnr(expected, lite(batch.input_ids, batch.attention_mask)["logits"]) > 18
+    assert "tokenizer.json" in extra_files(path)
+
+
+@pytest.mark.parametrize("family", [tiny.llama, tiny.gpt2, tiny.t5, tiny.bart, tiny.whisper])
+def test_in_float_a_generator_gives_the_tokens_of_transformers(family, tmp_path):
+    jitquant.save_recipe([jitquant.Rule(None)], tmp_path / "float.json")
+    model, processor, path = quantize(
+        family, tmp_path, "--config", tmp_path / "float.json", "--max-samples", 1
+    )
+    result = torch.jit.load(path)
+    if family is tiny.gpt2:
+        processor.pad_token = "<pad>"
+    if family in (tiny.llama, tiny.gpt2):
+        processor.padding_side = "left"
+    for batch in other_inputs(model, processor):
+        actual = result.generate(**batch, max_new_tokens=12)
+        expected = model.generate(**batch, max_new_tokens=12, return_dict_in_generate=True).sequences
+        assert actual.tolist() == expected.tolist()
+    assert len(expected[:, -8:].unique()) > 3
+
+
+@pytest.mark.parametrize(
+    "family, target", [(tiny.llama, "turbo"), (tiny.t5, "turbo"), (tiny.whisper, "auto")]
+)
+def test_a_quantized_generator_keeps_its_logits(family, target, tmp_path):
+    model, processor, path = quantize(family, tmp_path, "--target", target)
+    result = torch.jit.load(path)
+    assert jitquant.explain(result).weight_share > 0.5
+    *_, batch = other_inputs(model, processor)
+    if family is tiny.llama:
+        keep = batch.attention_mask.bool()
+    else:
+        batch["decoder_input_ids"] = result.generate(**batch, max_new_tokens=20, end_tokens=[])
+        keep = ...
+    assert sqnr(model(**batch).logits[keep], result(**batch)["logits"][keep]) > 18
+
+
+@pytest.mark.parametrize("family, figure", [(tiny.embedder, "cosine"), (tiny.gpt2, "kl")])
+def test_compare_inspect_and_bench_take_such_a_model(family, figure, tmp_path, capsys, monkeypatch):
+    quantize(family, tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        capsys.readouterr()
+        assert cli.main(command.split()) == 0
+        return capsys.readouterr().out
+
+    report = json.loads(run("compare model m.pt --hf --inputs lines.txt --json"))
+    assert report["layers"] and 18 < report["outputs"][0]["sqnr"] < 80
+    assert abs(report["outputs"][0][figure] - (figure == "cosine")) < 0.05
+    dry_run = json.loads(run("inspect model --hf --calibration lines.txt --no-cost-model --json"))
+    done = json.loads(run("inspect m.pt --json"))
+    assert dry_run["dry_run"] and dry_run["summary"] == done["summary"]
+    assert (
+        len(run("inspect m.pt --all").splitlines()) > len(done["ops"]) > len(run("inspect m.pt").splitlines())
+    )
+    assert "1.00x" in run("bench m.pt --seconds 0.01")
+
+
+def test_a_real_model(tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        model, tokenizer = (
+            transformers.AutoModel.from_pretrained(name),
+            transformers.AutoTokenizer.from_pretrained(name),
+        )
+    except OSError as error:
+        pytest.skip(f"the hub does not serve {name}: {error}")
+    (tmp_path / "lines.txt").write_text("\n".join(tiny.sentences(16)))
+    command = ["quantize", name, "--hf", "--calibration", tmp_path / "lines.txt", "-o", tmp_path / "m.pt"]
+    assert cli.main(list(map(str, command))) == 0
+    assert (tmp_path / "m.pt").stat().st_size < 26e6
+    texts = ["A compiler turns programs into faster ones. " * 8, "Quantization trades precision for speed."]
+    actual = torch.jit.load(tmp_path / "m.pt")(**tokenizer(texts, padding=True, return_tensors="pt"))
+    for text, embedding in zip(texts, actual["sentence_embedding"], strict=True):
+        expected = model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1)[0]
+        assert torch.cosine_similarity(expected, embedding, 0) > 0.99

@@ -1,0 +1,84 @@
+"""The methods of a generator, around a float core."""
+
+import pytest
+import tiny_pretrained as tiny
+import torch
+from support import reload, sqnr
+
+from jitquant import JitquantWarning, hf
+from jitquant.hf import decoders, generation, inputs
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    tiny.save(tiny.gpt2, folder)
+    pretrained = hf.load(str(folder))
+    core = decoders.trace_decoder(pretrained)
+    return pretrained, core, reload(generation.generator_for(pretrained, core))
+
+
+@pytest.fixture
+def generator(parts):
+    return parts[2]
+
+
+IDS = torch.tensor([[8, 10, 13, 16, 9, 19], [20, 11, 25, 14, 22, 12]])
+
+
+def test_a_prompt_and_its_steps_give_the_logits_of_one_pass(parts, generator):
+    expected = parts[0].model(IDS).logits
+    logits, cache = generator.prompt(IDS[:, :1])
+    for position in range(1, 6):
+        assert sqnr(expected[:, position - 1], logits) > 80
+        logits, cache = generator.step(IDS[:, position], cache)
+    assert sqnr(expected[:, -1], logits) > 80
+
+
+@pytest.mark.parametrize("mask", [[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]], ids=["right", "left"])
+def test_padding_on_either_side_changes_no_token(generator, mask):
+    masks = torch.tensor([[1] * 6, mask])
+    together = generator.generate(IDS, masks, 10, end_tokens=[])
+    alone = generator.generate(IDS[1, masks[1].bool()][None], max_new_tokens=10, end_tokens=[])
+    assert torch.equal(together[:, :6], IDS) and torch.equal(together[1, 6:], alone[0, 3:])
+
+
+def test_a_sequence_stops_at_its_end_token_or_at_the_last_position(generator):
+    free = generator.generate(IDS, max_new_tokens=100, end_tokens=[])
+    assert free.shape == (2, 48) and free[0, 6] != free[1, 6]
+    assert generator.generate(IDS, end_tokens=free[:, 6].tolist()).shape == (2, 7)
+    one_ends = generator.generate(IDS, max_new_tokens=2, end_tokens=[int(free[0, 6])])
+    assert one_ends[:, 6:].tolist() == [[int(free[0, 6]), 0], free[1, 6:8].tolist()]
+    assert torch.equal(generator.generate(IDS, max_new_tokens=0), IDS)
+
+
+@pytest.mark.parametrize("temperature, top_k", [(2.0, 0), (0.7, 3), (1.0, 1), (1e-30, 999)])
+def test_sampling_follows_the_models_chances(parts, generator, temperature, top_k):
+    scores = parts[0].model(IDS[:1]).logits[0, -1].double() / temperature
+    scores[scores.argsort(descending=True)[top_k or len(scores) :]] = -torch.inf
+    drawn = generator.generate(IDS[:1].expand(2000, -1), None, 1, temperature, top_k)[:, -1]
+    shares, chances = drawn.bincount(minlength=len(scores)) / len(drawn), scores.softmax(0)
+    assert (shares - chances).abs().max() < 0.04 and not shares[chances == 0].any()
+
+
+def test_bad_arguments(generator):
+    with pytest.raises(torch.jit.Error, match="cannot be negative"):
+        generator.generate(IDS, temperature=-1.0)
+    with pytest.raises(torch.jit.Error, match="at least one token"):
+        generator.generate(IDS[:, :0])
+
+
+def test_calibration_has_prompts_and_single_steps(parts, tmp_path):
+    pretrained, core, _ = parts
+    batches = inputs.read(pretrained, tiny.save_data(tmp_path)["input_ids"], [], 2)
+    calls = list(generation.calls_for(pretrained, core, batches)["forward"])
+    lengths = [(call["tokens"].size(1), call["cache"][1].size(2)) for call in calls]
+    first, second = (batch["input_ids"].size(1) for batch in batches)
+    assert lengths == [(first, 0), (1, first), (second, 0), (1, second)]
+
+
+def test_a_setting_that_generate_does_not_follow_is_named(parts, monkeypatch):
+    pretrained, core, _ = parts
+    monkeypatch.setattr(pretrained.model.generation_config, "num_beams", 4)
+    with pytest.warns(JitquantWarning, match="asks for num_beams"):
+        generation.generator_for(pretrained, core)

@@ -33,11 +33,15 @@ class _Group:
 
 @dataclass(frozen=True)
 class Freedom:
-    """The free ``axes``, the ``cases`` that were made to try them, and the float graph that has passed."""
+    """The free ``axes``, the made-up ``cases`` that have passed, and the float graph that ran them.
+
+    ``doubts`` are the groups of axes on which it was right at some sizes and wrong at others.
+    """
 
     axes: frozenset[Axis]
     cases: list[Case]
     float_graph: Session | None
+    doubts: Sequence[frozenset[Axis]] = ()
 
 
 def find_freedom(
@@ -47,31 +51,33 @@ def find_freedom(
     feeds = [feed_of(reference.rounded, call) for call in trials]
     sizes = {(name, axis): size for name, x in feeds[0].items() for axis, size in enumerate(x.shape)}
     varying = {axis for axis, size in sizes.items() if any(_size(feed, axis) != size for feed in feeds)}
-    usual = varying | {axis for axis in sizes if axis[1] == 0}
+    # Callers count on these, so they are fixed only where the graph is plainly wrong.
+    expected = varying | {axis for axis in sizes if axis[1] == 0}
     groups = _Resizer(reference, trials[0], feeds).groups(sizes)
-    # The model takes no other size on these, so nothing can show the file to be wrong there.
-    untried = usual.difference(*(group.axes for group in groups if group.axes <= usual))
+    untried = expected.difference(*(group.axes for group in groups if group.axes <= expected))
 
     def attempt(wanted: list[_Group]) -> Freedom | None:
         axes = frozenset(untried.union(varying, *(group.axes for group in wanted)))
         try:
             session = float_graph(axes)
-            cases = [case for group in wanted for case in _passed(session, group, group.axes <= usual)]
-        except (ModelError, VerificationError):
+        except (ModelError, CannotRun):
             return None
-        return Freedom(axes, cases, session)
+        return _tried(session, axes, wanted, expected)
 
-    if (freedom := attempt(groups)) is not None:
-        return freedom
-    if (freedom := attempt([])) is None:
-        # The fault is not the axes', and the file's own check will name it.
-        return Freedom(frozenset(usual), [], None)
-    kept: list[_Group] = []
-    for group in groups:
-        if (wider := attempt([*kept, group])) is not None:
-            freedom, kept = wider, [*kept, group]
-        elif group.axes <= usual:
-            _report_baked_size(group.axes, varying)
+    freedom = attempt(groups)
+    if freedom is None:
+        freedom = attempt([])
+        if freedom is None:
+            # The fault is not the axes', and the file's own check will name it.
+            return Freedom(frozenset(expected), [], None)
+        kept: list[_Group] = []
+        for group in groups:
+            if (wider := attempt([*kept, group])) is not None:
+                freedom, kept = wider, [*kept, group]
+            elif group.axes <= expected:
+                _report_baked_size(group.axes, varying)
+    for axes in freedom.doubts:
+        notify(f"{_fault(axes)}, at least on some inputs that were made from the samples. Try it on yours.")
     return freedom
 
 
@@ -80,25 +86,45 @@ def _size(feed: Feed, axis: Axis) -> int:
     return feed[name].size(number)
 
 
-def _passed(session: Session, group: _Group, may_refuse_all: bool) -> list[Case]:
-    """The cases that the graph runs. It may refuse some sizes, but must never be wrong at one."""
-    passed = []
-    for case in group.cases:
-        try:
-            check_unrounded(session, case)
-            passed.append(case)
-        except CannotRun:
-            if case is group.cases[0] and not may_refuse_all:
-                raise
-    return passed
+def _tried(
+    session: Session, axes: frozenset[Axis], groups: Sequence[_Group], expected: set[Axis]
+) -> Freedom | None:
+    """The graph's record on the groups' cases, or None if one of the groups cannot be free."""
+    cases: list[Case] = []
+    doubts = []
+    for group in groups:
+        verdicts = [_is_right(session, case) for case in group.cases]
+        if group.axes <= expected:
+            if False in verdicts and True not in verdicts:
+                return None
+        elif False in verdicts or verdicts[0] is None:
+            return None
+        if False in verdicts:
+            doubts.append(group.axes)
+        cases += itertools.compress(group.cases, verdicts)
+    return Freedom(axes, cases, session, doubts)
+
+
+def _is_right(session: Session, case: Case) -> bool | None:
+    """None if the graph refuses the case, which misleads nobody."""
+    try:
+        check_unrounded(session, case)
+    except CannotRun:
+        return None
+    except VerificationError:
+        return False
+    return True
+
+
+def _fault(axes: Collection[Axis]) -> str:
+    name, number = min(axes)
+    return f"Torch's ONNX exporter gets this model wrong at other sizes of axis {number} of {name}"
 
 
 def _report_baked_size(axes: Collection[Axis], varying: Collection[Axis]) -> None:
-    name, number = min(axes)
-    fault = f"Torch's ONNX exporter gets this model wrong at other sizes of axis {number} of {name}"
     if any(axis in varying for axis in axes):
-        raise VerificationError(f"{fault}, so nothing was written. Give samples that have one size there.")
-    notify(f"{fault}, so the file takes only the samples' size there.")
+        raise VerificationError(f"{_fault(axes)}, so nothing was written. Give samples of one size there.")
+    notify(f"{_fault(axes)}, so the file takes only the samples' size there.")
 
 
 class _Resizer:

@@ -133,11 +133,13 @@ def use_integer_products(program: Program) -> None:
 
 def _levels(build: Builder, layer: DynamicLayer) -> Value:
     """A tuple of the input's levels as floats, their step and, unless it is 0, their zero point."""
+    # The exporter has to be told the dtype again after a loop. The runtime drops the cast.
+    x = build.op("aten::to.dtype", layer.x, torch.float32)
     if layer.range is _Range.CENTRED_ROWS:
-        return build.inline(_levels_of_centred_rows, layer.x, _LEAST_SPAN)
+        return build.inline(_levels_of_centred_rows, x, _LEAST_SPAN)
     if layer.range is _Range.ROWS:
-        return build.inline(_levels_of_rows, layer.x, _LEAST_SPAN)
-    return build.inline(_levels_of_tensor, layer.x, _LEAST_SPAN, float(layer.top))
+        return build.inline(_levels_of_rows, x, _LEAST_SPAN)
+    return build.inline(_levels_of_tensor, x, _LEAST_SPAN, float(layer.top))
 
 
 def _levels_of_centred_rows(x: Tensor, least: float) -> tuple[Tensor, Tensor]:

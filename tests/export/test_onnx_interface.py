@@ -133,6 +133,24 @@ def test_a_size_that_is_baked_in_is_not_left_free(tmp_path, monkeypatch):
         export_onnx(result, path, [noise(2, 16), noise(3, 16)])
 
 
+class Bags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags, self.head = nn.EmbeddingBag(50, 16, mode="max"), nn.Linear(16, 8)
+
+    def forward(self, indices, offsets):
+        return self.head(self.bags(indices, offsets))
+
+
+def test_a_first_axis_that_is_wrong_on_some_inputs_stays_free_with_a_warning(tmp_path):
+    """The exporter is wrong only for an empty bag."""
+    result, path = reference(script(Bags())), tmp_path / "m.onnx"
+    indices, offsets = torch.randint(50, (12,)), torch.tensor([0, 2, 3, 4])
+    with pytest.warns(JitquantWarning, match="axis 0 of offsets, at least on some inputs"):
+        export_onnx(result, path, [(indices, offsets[:3])])
+    assert sqnr([result(indices, offsets)], in_onnx_runtime(path, indices=indices, offsets=offsets)) > 45
+
+
 def inject_timings(monkeypatch, quantized, in_float):
     """Each is in milliseconds, for one round after another."""
     times = itertools.chain.from_iterable(zip(itertools.cycle(quantized), itertools.cycle(in_float)))

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+import tiny_pretrained as tiny
 import torch
 from networks import Residual
 from PIL import Image
@@ -15,17 +16,42 @@ from jitquant import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_COMMANDS = ("quickstart", "command-line", "reports", "deployment")
+WITH_PRETRAINED = {"hugging-face": tiny.classifier, "generators": tiny.llama}
 
 
 def blocks(page, language):
     return list(re.finditer(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE))
 
 
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block[1].splitlines()]
+    return [shlex.split(line)[1:] for line in lines if line.startswith("jitquant ")]
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page.stem not in WITH_PRETRAINED],
+    ids=lambda page: page.name,
 )
 @pytest.mark.parametrize("seed", [1, 2])
 def test_python_examples(page, seed, tmp_path, monkeypatch):
+    run_python(page, seed, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name, family", WITH_PRETRAINED.items())
+def test_pages_about_pretrained_models(name, family, tmp_path, monkeypatch):
+    page = ROOT / "docs" / f"{name}.md"
+    monkeypatch.chdir(tmp_path)
+    # A folder with a model's name takes the place of the hub.
+    tiny.save(family, tmp_path / commands(page)[0][1])
+    for file in ("reviews.csv", "other_reviews.txt", "prompts.txt"):
+        (tmp_path / file).write_text("\n".join(tiny.sentences(4)))
+    for command in commands(page):
+        assert cli.main(command) == 0, command
+    run_python(page, 1, tmp_path, monkeypatch)
+
+
+def run_python(page, seed, tmp_path, monkeypatch):
     # A reader sets no seed, so an example must not rest on a lucky one.
     torch.manual_seed(seed)
     # TorchScript reads source from a file. Each line keeps its number, so a failure points into the page.
@@ -55,16 +81,10 @@ def test_commands(tmp_path, monkeypatch):
     for folder in ("photos", "other_photos"):
         (tmp_path / folder).mkdir()
         Image.effect_noise((40, 30), 60).save(f"{folder}/a.jpg")
-    lines = [
-        line
-        for name in WITH_COMMANDS
-        for block in blocks(ROOT / "docs" / f"{name}.md", "sh")
-        for line in block[1].splitlines()
-        if line.startswith("jitquant ")
-    ]
+    lines = [command for name in WITH_COMMANDS for command in commands(ROOT / "docs" / f"{name}.md")]
     assert len(lines) >= 8
     for line in lines:
-        assert cli.main(shlex.split(line)[1:]) == 0, line
+        assert cli.main(line) == 0, line
 
 
 def leads_somewhere(page, link):

@@ -87,7 +87,8 @@ class _Steps:
         if not self.has_encoder:
             return cache
         encoded = self._encoded(model, start)
-        return [*cache, *encoded, *self._first_caches(model, encoded)[1]]
+        with _blank_queries(model.get_decoder(), batch_size):
+            return [*cache, *encoded, *self._first_caches(model, encoded)[1]]
 
     def forward(self, model: Any, given: Arguments) -> tuple[Tensor, list[Tensor]]:
         tokens, cache, end = given["tokens"], given["cache"], 1 + len(self.shapes)
@@ -151,6 +152,25 @@ def call_of(tokens: Tensor, mask: Tensor, cache: list[Tensor], first: int) -> Ar
 
 def _tensors_in(cache: Any) -> list[Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+@contextlib.contextmanager
+def _blank_queries(decoder: Any, batch_size: Any) -> Iterator[None]:
+    """Give each attention zeros. It shapes its keys by its queries, which would keep the decoder in a trace."""
+
+    def blank(hidden: Tensor) -> Tensor:
+        return torch.zeros(batch_size, 1, int(hidden.size(-1)))
+
+    def hook(_: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[tuple[Any, ...], Arguments]:
+        if args:
+            return (blank(args[0]), *args[1:]), kwargs
+        return args, {name: blank(x) if name == "hidden_states" else x for name, x in kwargs.items()}
+
+    with contextlib.ExitStack() as hooks:
+        for module in decoder.modules():
+            if type(module).__name__.endswith("Attention"):
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
 
 
 @contextlib.contextmanager

@@ -141,8 +141,8 @@ def _model(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
         name,
         config=config,
         dtype=torch.float32,
-        # Left open, the model's config could name a kernel to download.
-        attn_implementation="sdpa" if cls._supports_sdpa else "eager",
+        # Left open, the config could name a kernel to download. A part of a model may lack the fast one.
+        attn_implementation="sdpa" if cls._supports_sdpa and not config.sub_configs else "eager",
         trust_remote_code=False,
         output_loading_info=True,
     )

@@ -5,7 +5,7 @@ import tiny_pretrained as tiny
 import torch
 from support import reload, sqnr
 
-from jitquant import JitquantWarning, hf
+from jitquant import JitquantWarning, explain, hf
 from jitquant.hf import decoders, generation, inputs
 
 
@@ -75,6 +75,14 @@ def test_calibration_has_prompts_and_single_steps(parts, tmp_path):
     lengths = [(call["tokens"].size(1), call["cache"][1].size(2)) for call in calls]
     first, second = (batch["input_ids"].size(1) for batch in batches)
     assert lengths == [(first, 0), (1, first), (second, 0), (1, second)]
+
+
+@pytest.mark.parametrize("family", [tiny.t5, tiny.whisper])
+def test_the_encoders_method_holds_only_the_decoders_keys_and_values(family, tmp_path):
+    tiny.save(family, tmp_path)
+    core = decoders.trace_decoder(hf.load(str(tmp_path)))
+    layers = [op.path for op in explain(core).ops if op.method == "begin" and op.kind == "aten::linear"]
+    assert {path.rpartition(".")[2][0] for path in layers if "decoder" in path} == {"k", "v"}
 
 
 def test_a_setting_that_generate_does_not_follow_is_named(parts, monkeypatch):

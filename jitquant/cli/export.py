@@ -37,6 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--operators", type=Path, metavar="OPS.yaml", help="list the ops for a selective build"
     )
+    group = parser.add_argument_group("ONNX")
+    group.add_argument("--named-outputs", action="store_true", help="name outputs after their keys or fields")
     sample_options.configure(parser, "--inputs", may_be_random=True)
 
 
@@ -53,6 +55,8 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _for_phones(options: argparse.Namespace) -> MobileExport:
+    if options.named_outputs:
+        raise ConfigError("--named-outputs applies only to an .onnx file.")
     model = models.load(options.model)
     check_target(models.target_of(model))
     inputs = sample_options.read_or_invent(options, model, [options.model])
@@ -76,4 +80,6 @@ def _as_onnx(options: argparse.Namespace) -> OnnxExport:
     if options.format or options.methods or options.bundle_inputs or options.operators:
         raise ConfigError("--format, --methods, --bundle-inputs and --operators apply only to a .ptl file.")
     model = models.load(options.model)
-    return export_onnx(model, options.output, sample_options.read_or_invent(options, model, [options.model]))
+    inputs = sample_options.read_or_invent(options, model, [options.model])
+    files = models.extra_files(options.model)
+    return export_onnx(model, options.output, inputs, named_outputs=options.named_outputs, extra_files=files)

@@ -61,7 +61,8 @@ def run(options: argparse.Namespace) -> Outcome:
 
     before, after = subject.size_bytes, options.output.stat().st_size
     plan = summary.plan_of(result)
-    lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {plan.target}"]
+    runtime = "ONNX Runtime" if suffix == ".onnx" else plan.target
+    lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {runtime}"]
     if plan.quantized() and suffix != ".onnx":
         lines[0] += f"; its kernels need torch {plan.oldest_torch} or later"
     lines += summary.summarize(plan)

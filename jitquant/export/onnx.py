@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.jit import ScriptModule
 
+from .. import tracing
 from ..config.forms import StockRule
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
@@ -75,7 +76,7 @@ def export_onnx(
     """
     libraries()
     check_outputs([Path(path)], files_behind(model, inputs))
-    source = models.compiled(model)
+    source, inputs = tracing.compiled(model, inputs)
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")

@@ -22,6 +22,8 @@ from .onnx_check import CannotRun, Case, Reference, Session, check_unrounded
 from .onnx_conversion import Axis
 from .onnx_interface import Feed, feed_of
 
+_IMAGE_RANK = 4
+
 
 @dataclass(frozen=True)
 class _Group:
@@ -53,7 +55,9 @@ def find_freedom(
     varying = {axis for axis, size in sizes.items() if any(_size(feed, axis) != size for feed in feeds)}
     # Callers count on these, so they are fixed only where the graph is plainly wrong.
     expected = varying | {axis for axis in sizes if axis[1] == 0}
-    groups = _Resizer(reference, trials[0], feeds).groups(sizes)
+    # Servers read from the file what size to make an image.
+    candidates = {a: size for a, size in sizes.items() if a in expected or feeds[0][a[0]].dim() < _IMAGE_RANK}
+    groups = _Resizer(reference, trials[0], feeds).groups(candidates)
     untried = expected.difference(*(group.axes for group in groups if group.axes <= expected))
 
     def attempt(wanted: list[_Group]) -> Freedom | None:

@@ -12,6 +12,7 @@ from export.onnx_files import in_onnx_runtime, input_shapes, reference
 from support import noise, script, sqnr
 from torch import Tensor, nn
 
+import jitquant
 from jitquant import CalibrationError, JitquantWarning, VerificationError, export_onnx
 from jitquant.export import onnx as onnx_export
 from jitquant.export import onnx_speed
@@ -110,6 +111,16 @@ def test_an_axis_that_the_exporter_needs_to_know_stays_fixed(tmp_path):
     assert input_shapes(path) == {"x": [None, None, 12]}
     x = noise(2, 7, 12)
     assert sqnr([model(x)], in_onnx_runtime(path, x=x)) > 35
+
+
+def test_an_image_keeps_its_size_unless_the_samples_differ(tmp_path):
+    model, path = script(nn.Conv2d(3, 8, 3)), tmp_path / "m.onnx"
+    images = [noise(1, 3, 8, 8), noise(1, 3, 8, 12)]
+    result = jitquant.quantize(model, images, target="reference", cost_model=False)
+    export_onnx(result, path, images[:1])
+    assert input_shapes(path) == {"input": [None, 3, 8, 8]}
+    export_onnx(result, path, images)
+    assert input_shapes(path) == {"input": [None, 3, 8, None]}
 
 
 class Averaged(nn.Linear):

@@ -126,6 +126,9 @@ def _unknown(name: str, what: str) -> ModelError:
 
 def _class_of(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
     if not config.architectures:
+        # timm's checkpoints name no class, though they have a head.
+        if config.model_type == "timm_wrapper" and config.num_labels:
+            return transformers.TimmWrapperForImageClassification
         return transformers.MODEL_MAPPING[type(config)]
     architecture = _RENAMED.get(config.architectures[0], config.architectures[0])
     cls = getattr(transformers, architecture, None)

@@ -77,6 +77,11 @@ def export_onnx(
     libraries()
     check_outputs([Path(path)], files_behind(model, inputs))
     source, inputs = tracing.compiled(model, inputs)
+    if manifest.stage_of(getattr(source, "core", None)) and hasattr(source, "generate"):
+        raise ModelError(
+            "An ONNX file cannot hold a generator. For a decoder's forward alone, run jitquant quantize "
+            "NAME --hf --calibration DATA -o OUT.onnx."
+        )
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")

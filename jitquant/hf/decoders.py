@@ -20,12 +20,11 @@ from .. import tracing
 from ..passes.errors import ModelError
 from ..runtime.calls import last_line
 from ..runtime.extras import require
+from ..tracing import Arguments
 from . import inputs
 from .encoders import parameters_of
 from .inputs import Batch
 from .pretrained import Pretrained
-
-Arguments = dict[str, Any]
 
 # The lengths of the examples, which differ so that tracing varies each alone.
 _PROMPT, _CONTINUATION = 7, 5
@@ -44,8 +43,8 @@ def trace_decoder(pretrained: Pretrained) -> ScriptModule:
             f"({last_line(error)})."
         ) from error
     entries = {
-        "forward": tracing.Entry(steps.forward, examples, may_guard=True),
-        "begin": tracing.Entry(steps.begin, [start], may_guard=True),
+        "forward": tracing.Entry(steps.forward, examples, is_lenient=True),
+        "begin": tracing.Entry(steps.begin, [start], is_lenient=True),
     }
     return tracing.trace(pretrained.model, entries)
 
@@ -156,7 +155,7 @@ def _tensors_in(cache: Any) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _blank_queries(decoder: Any, batch_size: Any) -> Iterator[None]:
-    """Give each attention zeros. It shapes its keys by its queries, which would keep the decoder in a trace."""
+    """Give each attention zeros, as shaping its keys by its queries would keep the decoder in a trace."""
 
     def blank(hidden: Tensor) -> Tensor:
         return torch.zeros(batch_size, 1, int(hidden.size(-1)))

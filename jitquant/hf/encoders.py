@@ -20,7 +20,7 @@ _LEAN = {"use_cache": False, "output_attentions": False, "output_hidden_states":
 
 
 def trace_encoder(pretrained: Pretrained) -> ScriptModule:
-    example = in_order(pretrained, inputs.made_up(pretrained))
+    example = _in_order(pretrained, inputs.made_up(pretrained))
     try:
         return _trace(pretrained, example, None)
     except ModelError:
@@ -33,7 +33,7 @@ def trace_encoder(pretrained: Pretrained) -> ScriptModule:
     return traced
 
 
-def in_order(pretrained: Pretrained, batch: Batch) -> Batch:
+def _in_order(pretrained: Pretrained, batch: Batch) -> Batch:
     """The inputs in the order of the model's parameters, and then those that it has no use for."""
     return {name: batch[name] for name in parameters_of(pretrained.model) if name in batch} | batch
 
@@ -61,7 +61,7 @@ def _trace(pretrained: Pretrained, example: Batch, image_size: list[int] | None)
         return answers or {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
 
     defaults = {name: torch.tensor(_DEFAULTS[name]) for name in optional}
-    entry = tracing.Entry(forward, [example], defaults, may_guard=True)
+    entry = tracing.Entry(forward, [example], defaults, is_lenient=True)
     return tracing.trace(pretrained.model, {"forward": entry})
 
 

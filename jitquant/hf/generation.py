@@ -16,7 +16,8 @@ from ..passes.ir import types
 from ..passes.notices import notify, quiet
 from ..passes.program import manifest
 from ..runtime.calls import inference
-from .decoders import Arguments, call_of, opening_of
+from ..tracing import Arguments
+from .decoders import call_of, opening_of
 from .generator import Decoder, EncoderDecoder, Rules
 from .inputs import Batch, Batches
 from .pretrained import Pretrained

@@ -94,16 +94,14 @@ class _Generator(nn.Module):
 
 class Decoder(_Generator):
     def forward(self, source: Tensor, attention_mask: Tensor | None = None) -> dict[str, Tensor]:
-        mask = _mask_for(source, attention_mask)
+        mask = _mask_of_prompt(source, attention_mask)
         logits, _ = self.core(source, mask, self.core.begin(source, mask), torch.tensor(0))
         return {"logits": logits}
 
     @torch.jit.export
     def prompt(self, source: Tensor, attention_mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """The logits of the token that follows each prompt, and the cache for ``step``."""
-        if source.dim() != 2 or source.size(1) == 0:
-            raise ValueError("A prompt is a batch of sequences, each of at least one token.")
-        tokens, mask = _padded_on_the_left(source, _mask_for(source, attention_mask))
+        tokens, mask = _padded_on_the_left(source, _mask_of_prompt(source, attention_mask))
         return self._next(tokens, mask, self.core.begin(tokens, mask))
 
     @torch.jit.export
@@ -117,9 +115,9 @@ class Decoder(_Generator):
         end_tokens: list[int] | None = None,
     ) -> Tensor:
         """Each prompt as it was given, followed by its new tokens."""
-        logits, cache = self.prompt(source, attention_mask)
+        tokens, mask = _padded_on_the_left(source, _mask_of_prompt(source, attention_mask))
+        logits, cache = self._next(tokens, mask, self.core.begin(tokens, mask))
         # A repetition penalty must not count padding, so a real token stands in for that.
-        tokens, mask = _padded_on_the_left(source, _mask_for(source, attention_mask))
         start = torch.where(mask != 0, tokens, tokens[:, -1:]), logits, cache
         tokens = self._continue(start, max_new_tokens, temperature, top_k, end_tokens)
         return torch.cat([source, tokens[:, source.size(1) :]], 1)
@@ -178,6 +176,14 @@ class EncoderDecoder(_Generator):
 
 def _mask_for(source: Tensor, mask: Tensor | None) -> Tensor:
     return torch.ones(source.shape[:2], dtype=torch.long) if mask is None else mask.long()
+
+
+def _mask_of_prompt(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    if tokens.dim() != 2 or tokens.size(1) == 0:
+        raise ValueError("A prompt is a batch of sequences, each of at least one token.")
+    if mask is not None and mask.shape != tokens.shape:
+        raise ValueError("The attention mask must have the shape of the prompt.")
+    return _mask_for(tokens, mask)
 
 
 def _padded_on_the_left(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

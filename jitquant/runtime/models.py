@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def compiled(model: Model) -> ScriptModule:
         )
     try:
         with quiet():
+            # The compiler reads every attribute, deprecated or not.
+            warnings.simplefilter("ignore", FutureWarning)
             scripted: ScriptModule = torch.jit.script(model)
     except Exception as error:
         raise NotScriptable(

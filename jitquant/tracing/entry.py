@@ -20,20 +20,22 @@ _PLAIN = (bool, int, float, str, type(None))
 class Entry:
     """``function`` takes the module and arguments by name. The ``examples`` differ only in their tensors.
 
-    ``defaults`` go into the traced method's signature. A branch that no example or variation takes the
-    other way, and that matters, is refused. With ``may_guard`` it is checked at run time instead.
+    ``defaults`` go into the traced method's signature. One that ``is_lenient`` is for a model whose user
+    cannot edit it: a branch that would be refused is tested at run time, and the arguments' ranks are not.
     """
 
     function: Callable[[Any, Arguments], Any]
     examples: Sequence[Arguments]
     defaults: Arguments = field(default_factory=dict)
-    may_guard: bool = False
+    is_lenient: bool = False
 
 
-def twin_of(module: nn.Module) -> nn.Module:
-    """A copy in evaluation mode that shares the parameters, so that running it leaves the module as it is."""
+def twin_of(module: nn.Module, shares_parameters: bool = True) -> nn.Module:
+    """A copy in evaluation mode, so that each run starts from the same state."""
     derived = [x for part in module.modules() for x in vars(part).values() if _is_derived(x)]
-    shared = {id(x): x for x in module.parameters()} | {id(x): x.detach() for x in derived}
+    shared = {id(x): x for x in module.parameters() if shares_parameters} | {
+        id(x): x.detach() for x in derived
+    }
     try:
         return copy.deepcopy(module, shared).eval()
     except Exception as error:
@@ -73,7 +75,7 @@ def as_result(data: Any, left_out: list[str], name: str = "the result") -> Any:
             return type(data)(*items)
         is_list = isinstance(data, list) and all(isinstance(item, Tensor) for item in items)
         return items if is_list and items else tuple(items)
-    left_out.append(f"{name} (a {type(data).__name__})")
+    left_out.append(f"{name} ({type(data).__name__})")
     return None
 
 

@@ -10,10 +10,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
 from ..passes.errors import CalibrationError
+from ..passes.notices import notify
 from ..runtime.calls import Call, by_method, each_sample
 from ..runtime.feeding import spread
 from ..runtime.shapes import DistinctShapes
 from .entry import Arguments, Entry, is_named_tuple, is_plain, twin_of
+from .recording import tensors_of
 
 _SPREAD_EXAMPLES = 4
 _Parameter = inspect.Parameter
@@ -56,7 +58,8 @@ def _call(method: str, signature: inspect.Signature, sample: Any, has_labels: bo
     required = [p for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
     unpacked = Call(method, (sample,), {})
     if isinstance(sample, Mapping):
-        named = {key: value for key, value in sample.items() if key in signature.parameters or not has_labels}
+        inputs = signature.parameters.keys() - ({"labels"} - {p.name for p in required})
+        named = {key: value for key, value in sample.items() if key in inputs or not has_labels}
         unpacked = Call(method, (), named)
     elif isinstance(sample, tuple | list):
         is_labelled = has_labels and len(sample) == len(required) + 1 > 1
@@ -96,7 +99,19 @@ def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> Entry:
         # Calling the module rather than its forward runs its hooks too.
         return (twin if method == "forward" else getattr(twin, method))(*args, **kwargs)
 
+    _warn_of_gaps(method, signature, examples[0])
     return Entry(function, examples)
+
+
+def _warn_of_gaps(method: str, signature: inspect.Signature, given: Arguments) -> None:
+    placed = [p.name for p in signature.parameters.values() if p.kind is _Parameter.POSITIONAL_OR_KEYWORD]
+    for own, traced in zip(placed, given, strict=False):
+        if own != traced and traced in placed and tensors_of(given[traced]):
+            notify(
+                f"The samples leave out {own}, so {traced} takes its place in the result's "
+                f"{method}({', '.join(given)}). Pass arguments by name, or in that order."
+            )
+            return
 
 
 def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
@@ -122,6 +137,8 @@ def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
                 f"In sample {index}, {name} {fault}. A traced model takes tensors, alone or in tuples, "
                 'lists and dicts, and values that never change. A tokenizer needs return_tensors="pt".'
             )
+    if not tensors_of(arguments):
+        raise CalibrationError(f"Sample {index} holds no tensor. If it is text, give its tokenizer's output.")
     return arguments
 
 

@@ -18,7 +18,7 @@ from ..passes import Program
 from ..passes.ir import Block, Builder, Constant, Value, types
 from ..passes.ir.data import Method
 from ..passes.ir.signatures import REQUIRED, Argument
-from .entry import Arguments, is_named_tuple
+from .entry import Entry, is_named_tuple
 from .recording import Recording, tensors_of
 
 _EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
@@ -27,11 +27,6 @@ _EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", 
 def flat_results(program: Program) -> Sequence[Value]:
     (result,) = program.methods["forward"].body.results
     return list(map(Constant, result.data)) if isinstance(result, Constant) else result.node.inputs
-
-
-def uncopied(seen: Value) -> Value:
-    copy = seen.made_by("aten::clone")
-    return copy.inputs[0] if copy else seen
 
 
 def tuple_of(build: Builder, items: Sequence[Value], type_: types.Type = None) -> Value:
@@ -45,25 +40,25 @@ def set_result(program: Program, result: Value) -> None:
     method.signature = replace(method.signature, returns=(Argument("", result.type),))
 
 
-def method_of(program: Program, recording: Recording, guards: Sequence[int], defaults: Arguments) -> Method:
+def method_of(program: Program, recording: Recording, guards: Sequence[int], entry: Entry) -> Method:
     """The method that users call. ``program`` is the recording's, and is used up."""
     flat, results = program.methods["forward"], flat_results(program)
     seen = results[len(tensors_of(recording.result)) :]
     for number in guards:
         peek, copy = recording.peeks[number], seen[number].node
         message = f"This model was traced on input for which {peek.site} went the other way."
-        Builder.after(copy).inline(_require_truth, uncopied(seen[number]), bool(peek.seen), message)
+        Builder.after(copy).inline(_require_truth, copy.inputs[0], peek.answer, message)
     set_result(program, _packed(Builder(flat.body.end), recording.result, iter(results)))
 
     arguments = tuple(
-        Argument(name, _type_of(value), defaults.get(name, REQUIRED))
+        Argument(name, _type_of(value), entry.defaults.get(name, REQUIRED))
         for name, value in recording.example.items()
     )
     body = Block(argument.type for argument in arguments)
     tensors = [
         tensor
         for (name, value), parameter in zip(recording.example.items(), body.parameters, strict=True)
-        for tensor in _unpacked(Builder(body.end), name, value, parameter)
+        for tensor in _unpacked(Builder(body.end), name, value, parameter, not entry.is_lenient)
     ]
     body.end.set_inputs(flat.body.copy_before(body.end, tensors))
     return Method(replace(flat.signature, arguments=arguments), body)
@@ -80,18 +75,29 @@ def _type_of(data: Any) -> types.Type:
     return types.of_data(data)
 
 
-def _unpacked(build: Builder, name: str, data: Any, value: Value) -> Iterator[Value]:
+def _unpacked(build: Builder, name: str, data: Any, value: Value, is_strict: bool) -> Iterator[Value]:
     """The tensors in a parameter. Whatever else it holds must be what the example held."""
     if isinstance(data, Tensor):
+        if is_strict:
+            kind = "floats" if data.is_floating_point() else "integers"
+            message = f"This model was traced with {data.dim()}-d {kind} in {name}, and takes only those."
+            build.inline(
+                _require, build.op("aten::eq.int", build.op("aten::dim", value), data.dim()), message
+            )
+            is_float = build.op("aten::is_floating_point", value)
+            build.inline(_require, build.op("aten::eq.bool", is_float, data.is_floating_point()), message)
         yield value
     elif isinstance(data, tuple | list):
         kind = "prim::TupleUnpack" if isinstance(data, tuple) else "prim::ListUnpack"
         for item, part in zip(data, build.node(kind, [value], map(_type_of, data)).outputs, strict=True):
-            yield from _unpacked(build, name, item, part)
+            yield from _unpacked(build, name, item, part, is_strict)
     elif isinstance(data, dict):
+        message = f"This model was traced with the keys {list(data)} in {name}, and takes no others."
+        length = build.node("aten::len", [value], [types.INT]).output
+        build.inline(_require, build.op("aten::eq.int", length, len(data)), message)
         for key, item in data.items():
             part = build.node("aten::__getitem__", [value, key], [_type_of(item)]).output
-            yield from _unpacked(build, name, item, part)
+            yield from _unpacked(build, name, item, part, is_strict)
     elif data is not None:
         message = f"This model was traced with {data!r} in {name}, and takes no other value there."
         build.inline(_require, build.op(_EQUALS[type(data)], value, data), message)

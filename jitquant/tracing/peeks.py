@@ -1,62 +1,108 @@
 """Watches for Python looking at a traced tensor, as in ``if x.size(1) > 8`` or ``int(x.max())``.
 
-What Python then does with the value is not in the trace, so each peek may bake something in.
+What Python then does with the answer is not in the trace, so each peek may bake something in.
 """
 
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_OF_TRUTH = frozenset({"__bool__", "is_nonzero"})
-_OF_VALUES = frozenset("__int__ __index__ __float__ item tolist numpy __array__ equal allclose".split())
-# A loop over a tensor unbinds it.
+_READERS = "__bool__ is_nonzero __int__ __index__ __float__ item tolist numpy __array__".split()
+# For each function that gives Python an answer, the same answer as a tensor that the tracer follows.
+_AS_TENSOR: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_READERS, lambda x, *_, **__: x),
+    "__len__": lambda x: x.size(0),
+    "__contains__": lambda x, item: (x == item).any(),
+    "equal": lambda x, other: x.shape == other.shape and (x == other).all(),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+}
+# Their answer is a number of parts, which the trace checks by itself. A loop over a tensor unbinds it.
 _INTO_PARTS = frozenset({"unbind", "split", "chunk"})
 
 
 @dataclass(frozen=True)
 class Peek:
-    """``site`` names a line of source. ``seen`` is a traced copy of what that line looked at."""
+    """``site`` names a line of ``code``. ``seen`` is a traced copy of the ``answer`` that it got."""
 
     site: str
-    is_branch: bool
+    code: CodeType
+    answer: Any
     seen: Tensor
+
+    @property
+    def is_branch(self) -> bool:
+        return isinstance(self.answer, bool)
+
+
+@dataclass(frozen=True)
+class Lie:
+    """Another ``answer`` for the peek with this ``number``. With ``steps``, the run must still take those."""
+
+    number: int
+    answer: Any
+    steps: Sequence[Hashable] | None = None
+
+
+class Diverged(BaseException):
+    """A lie changed what the model does. It is no Exception, which the model might catch."""
 
 
 class Peeks(TorchFunctionMode):
-    """Collects the peeks of a run. The branch with the number ``flipped`` is sent the other way."""
+    """Collects the peeks of a run, and its ``steps``: each op, with the arguments that are no tensors."""
 
-    def __init__(self, flipped: int | None = None) -> None:
+    def __init__(self, lie: Lie | None = None) -> None:
         super().__init__()
-        self.flipped = flipped
+        self.lie = lie
         self.found: list[Peek] = []
+        self.steps: list[Hashable] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(function, "__name__", "")
-        result = function(*args, **(kwargs or {}))
-        if name == "__len__" or name in _INTO_PARTS:
-            length = result if name == "__len__" else len(result)
-            self.found.append(Peek(_site(), False, torch.tensor(int(length))))
-        elif name in _OF_TRUTH or name in _OF_VALUES:
-            self.found.append(Peek(_site(), name in _OF_TRUTH, args[0].clone()))
-            if len(self.found) - 1 == self.flipped:
-                return not result
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name not in _AS_TENSOR and name not in ("__get__", "size", "dim", "__format__", "__repr__"):
+            self._take_step((name, _outline(args), _outline(list(kwargs.values()))))
+        result = function(*args, **kwargs)
+        if name in _INTO_PARTS:
+            self.found.append(Peek(*_caller(), None, torch.tensor(len(result))))
+        elif name in _AS_TENSOR:
+            seen = _AS_TENSOR[name](*args, **kwargs)
+            # The tracer makes a tensor of a length.
+            answer = int(result) if name == "__len__" else result
+            self.found.append(
+                Peek(*_caller(), answer, seen.clone() if torch.is_tensor(seen) else torch.tensor(seen))
+            )
+            if self.lie and self.lie.number == len(self.found) - 1:
+                return self.lie.answer
         return result
 
+    def _take_step(self, step: Hashable) -> None:
+        index = len(self.steps)
+        if self.lie and self.lie.steps is not None and list(self.lie.steps[index : index + 1]) != [step]:
+            raise Diverged
+        self.steps.append(step)
 
-def _site() -> str:
+
+def _outline(data: Any) -> Hashable:
+    if isinstance(data, slice):
+        data = data.start, data.stop, data.step
+    if isinstance(data, tuple | list):
+        return tuple(map(_outline, data))
+    return repr(data) if isinstance(data, int | float | str) else None
+
+
+def _caller() -> tuple[str, CodeType]:
     frame: FrameType = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     source = linecache.getline(file, line).strip()
-    return f"{Path(file).name}:{line}" + (f" (`{source}`)" if source else "")
+    return f"{Path(file).name}:{line}" + (f" (`{source}`)" if source else ""), frame.f_code

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from unittest import mock
@@ -28,6 +28,7 @@ class Recording:
     example: Arguments
     result: Any
     peeks: list[Peek]
+    steps: list[Hashable]
     left_out: list[str]
 
 
@@ -78,8 +79,8 @@ def _custom_functions_inlined() -> Iterator[None]:
         yield
 
 
-def record(module: nn.Module, entry: Entry, example: Arguments, flipped: int | None = None) -> Recording:
-    twin, peeks = twin_of(module), Peeks(flipped)
+def record(module: nn.Module, entry: Entry, example: Arguments, peeks: Peeks | None = None) -> Recording:
+    twin, peeks = twin_of(module), peeks or Peeks()
     results: list[Any] = []
     left_out: list[str] = []
 
@@ -99,4 +100,4 @@ def record(module: nn.Module, entry: Entry, example: Arguments, flipped: int | N
         for category in (torch.jit.TracerWarning, FutureWarning, DeprecationWarning):
             warnings.simplefilter("ignore", category)
         traced = torch.jit.trace(stand_in.eval(), tuple(copies_of(example)), check_trace=False, strict=False)
-    return Recording(traced, example, results[0], peeks.found, left_out)
+    return Recording(traced, example, results[0], peeks.found, peeks.steps, left_out)

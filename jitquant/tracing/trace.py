@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -15,6 +16,7 @@ from ..passes.simplify.freeze import freeze
 from ..runtime import models
 from ..runtime.calls import last_line
 from . import checking, interface
+from .doubts import guards_for
 from .entry import Arguments, Entry, twin_of
 from .examples import entries_for
 from .recording import record, tensors_of
@@ -29,7 +31,22 @@ def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -
             raise
     assert isinstance(model, nn.Module)
     samples = _rereadable(samples)
-    return trace(model, entries_for(model, samples), preserved), samples
+    private = twin_of(model, shares_parameters=False)
+    try:
+        return trace(private, entries_for(private, samples), preserved), samples
+    finally:
+        # This is the cause of whatever else has failed.
+        _check_parameters(model, private)
+
+
+def _check_parameters(model: nn.Module, private: nn.Module) -> None:
+    for (name, before), after in zip(model.named_parameters(), private.parameters(), strict=True):
+        if before.shape != after.shape or not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True):
+            raise _changes(model, name)
+
+
+def _changes(module: nn.Module, name: str) -> ModelError:
+    return ModelError(f"This {type(module).__name__} changes {name} as it runs, which a trace cannot follow.")
 
 
 def _rereadable(samples: Any) -> Any:
@@ -69,17 +86,18 @@ def _unfitness(example: Arguments) -> tuple[int, int]:
 
 
 def _from_example(module: nn.Module, entry: Entry, example: Arguments, preserved: list[str]) -> Program:
-    name = type(module).__name__
     try:
         recording = record(module, entry, example)
     except Exception as error:
-        raise ModelError(f"This {name} can be neither scripted nor traced: {last_line(error)}") from error
+        raise ModelError(
+            f"This {type(module).__name__} can be neither scripted nor traced: {last_line(error)}"
+        ) from error
     program = flatten(recording.traced, preserved)
     freeze(program)
     if state := sorted(program.used_state() - program.preserved):
-        raise ModelError(f"This {name} changes {state[0]} as it runs, so it has to be scripted, not traced.")
-    guards = checking.check(module, entry, recording, program)
+        raise _changes(module, state[0])
+    guards = guards_for(module, entry, recording, checking.check(module, entry, recording, program))
     if recording.left_out:
         notify(f"A trace gives only tensors, so the result leaves out {', '.join(recording.left_out)}.")
-    program.methods["forward"] = interface.method_of(program, recording, guards, entry.defaults)
+    program.methods["forward"] = interface.method_of(program, recording, guards, entry)
     return program

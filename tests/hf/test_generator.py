@@ -66,6 +66,8 @@ def test_bad_arguments(generator):
         generator.generate(IDS, temperature=-1.0)
     with pytest.raises(torch.jit.Error, match="at least one token"):
         generator.generate(IDS[:, :0])
+    with pytest.raises(torch.jit.Error, match="shape of the prompt"):
+        generator.generate(IDS, torch.ones(2, 3))
 
 
 def test_calibration_has_prompts_and_single_steps(parts, tmp_path):

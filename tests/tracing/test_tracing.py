@@ -120,7 +120,7 @@ def test_named_tuples_and_dataclasses_keep_their_names():
     model = Around(lambda y: Pair(y, y.amax(1)))
     assert sqnr(model(x).best, quantized(model, [x])(x).best) > 25
     model = Around(lambda y: Record(y, object()))
-    with pytest.warns(JitquantWarning, match=r"leaves out cache \(a object\)"):
+    with pytest.warns(JitquantWarning, match=r"leaves out cache \(object\)"):
         result = quantized(model, [x])
     assert list(result(x)) == ["scores"] and sqnr(model(x).scores, result(x)["scores"]) > 25
 
@@ -155,6 +155,17 @@ BAKED = {
     "a branch on a shape": (lambda y: y if y.size(1) > 5 else -y, r"a branch at .*size\(1\) > 5"),
     "a branch on a far shape": (lambda y: y if y.size(1) < 5000 else -y, "baked in a branch: .*< 5000"),
     "a branch on a value": (lambda y: y if y.abs().max() < 1e6 else -y, "baked in a branch: .*< 1e6"),
+    "a loop over far rows": (
+        lambda y: torch.cat([y[:, at : at + 512] for at in range(0, y.size(1), 512)], 1),
+        r"a size or a number: .*range\(0",
+    ),
+    "a far limit on a size": (lambda y: y[:, : min(int(y.size(1)), 900)] * 1, "a size or a number"),
+    "a far limit on a value": (lambda y: y / 255 if y.max().item() > 1e4 else y, "a size or a number: .*1e4"),
+    "a count that was always 0": (lambda y: -y if (y == 99).sum() > 0 else y, "baked in a branch"),
+    "a quotient that was always 0": (lambda y: -y if y.size(1) // 640 > 0 else y, "baked in a branch"),
+    "a truth as an item": (lambda y: -y if (y == 99).any().item() else y, "baked in a branch"),
+    "a member": (lambda y: -y if 99 in y else y, "baked in a branch"),
+    "an equality": (lambda y: -y if torch.equal(y, y * 2) else y, "baked in a branch"),
     "a trip through NumPy": (lambda y: y + torch.from_numpy(y.numpy().copy()), r"a number at .*numpy\(\)"),
 }
 
@@ -165,30 +176,75 @@ def test_a_trace_that_baked_something_in_is_refused(then, cause):
         jitquant.quantize(Around(then), [noise(2, 6, 8)])
 
 
+def validated(y):
+    assert y.isfinite().all()
+    if len(y) > 1000:
+        raise RuntimeError(f"{y.shape} has too many rows")
+    return y
+
+
 @pytest.mark.parametrize(
     "then",
     [
         lambda y: y / float(y.size(-1)) ** 0.5,
         lambda y: y[:, 0:1] if y.size(1) == 1 else y,
         lambda y: y if y.size(-1) == 8 else -y,
-        lambda y: y.squeeze(3) if y.dim() > 3 else y,
+        lambda y: (f"{y.max().item()} in {len(y)} rows", y)[1],
+        validated,
     ],
-    ids=["a fixed size", "a harmless branch", "a fixed branch", "a rank"],
+    ids=["a fixed size", "a harmless branch", "a fixed branch", "a log", "validation"],
 )
 def test_a_harmless_look_at_a_size_is_neither_refused_nor_guarded(then):
     model = Around(then)
     result = quantized(model, [noise(4, 6, 8)])
-    assert "traced" not in result.code
+    assert "other way" not in result.code
     for x in (noise(1, 1, 8), noise(3, 40, 8)):
         assert sqnr(model(x), result(x)) > 20
 
 
-def test_a_branch_that_only_far_input_shows_is_checked_at_run_time():
-    model = Around(lambda y: y[:, :100] if y.size(1) > 100 else y)
-    result, x = quantized(model, [noise(4, 6, 8)]), noise(1, 100, 8)
+def pooled_if_long(y):
+    if y.size(1) > 100:
+        assert y.size(1) % 50 == 0
+        return y.unflatten(1, (-1, 50)).mean(2)
+    return y
+
+
+@pytest.mark.parametrize("then", [lambda y: y[:, :100] if y.size(1) > 100 else y, pooled_if_long])
+def test_a_branch_that_only_far_input_shows_is_checked_at_run_time(then):
+    model, x = Around(then), noise(1, 100, 8)
+    with pytest.warns(JitquantWarning, match="raises on input for which .*> 100"):
+        result = quantized(model, [noise(4, 6, 8)])
     assert sqnr(model(x), result(x)) > 20
     with pytest.raises(torch.jit.Error, match=r"traced on input for which test_tracing.py:\d+ .*> 100"):
         result(noise(1, 101, 8))
+
+
+def test_other_ranks_and_kinds_of_input_are_refused():
+    result = quantized(Around(lambda y: y.mean(1) if y.dim() == 3 else y), [noise(4, 6, 8)])
+    for x in (noise(4, 8), torch.ones(4, 6, 8, dtype=torch.uint8)):
+        with pytest.raises(torch.jit.Error, match="traced with 3-d floats in x"):
+            result(x)
+
+
+def test_an_argument_that_the_samples_skip_gets_a_warning(tmp_path):
+    class Shifted(Around):
+        def forward(self, x, scale=None, shift=None, **unused):
+            return self.fc(x if scale is None else x * scale) + shift
+
+    model, (x, shift) = Shifted(), noise(2, 16, 8)
+    samples = [{"x": x, "shift": shift}]
+    with pytest.warns(JitquantWarning, match=r"leave out scale, so shift takes its place.*\(x, shift\)"):
+        result = quantized(model, samples, target="reference")
+    assert sqnr(model(x, shift=shift), result(x, shift=shift)) > 25
+    assert jitquant.export_onnx(result, tmp_path / "m.onnx", samples).inputs == ("x", "shift")
+
+
+def test_a_module_that_changes_its_weights_is_refused_and_untouched():
+    model = Tagger()
+    model.table.max_norm, before = 1.0, model.table.weight.clone()
+    with pytest.raises(ModelError, match=r"changes table\.weight as it runs"):
+        jitquant.quantize(model, [tokens(2, 6)])
+    assert torch.equal(before, model.table.weight)
 
 
 @pytest.mark.parametrize("in_place", [True, False])
@@ -214,6 +270,7 @@ def test_state_is_refused_and_the_module_is_untouched(in_place):
         ([torch.zeros(2, 7)], CalibrationError, r"raised on a sample \(float32\[2, 7\]\)"),
         ([{"x": [[1.0] * 8]}], CalibrationError, 'return_tensors="pt"'),
         ([{"x": torch.zeros(2, 8), "a b": torch.zeros(1)}], CalibrationError, "a b is not a name"),
+        (["some text"], CalibrationError, "give its tokenizer's output"),
         ({"backward": [torch.zeros(2, 8)]}, CalibrationError, "no method 'backward'"),
     ],
 )

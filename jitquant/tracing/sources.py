@@ -1,0 +1,50 @@
+"""Finds what a value of a trace is computed from: the input's values, or only sizes and constants."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ..passes.ir import Constant, Value
+
+_SIZES = ("aten::size", "aten::numel")
+
+
+@dataclass
+class Sources:
+    """``has_limit`` tells of a constant over 1 among them, such as a longest length."""
+
+    has_data: bool = False
+    has_limit: bool = False
+    sizes: list[Value] = field(default_factory=list)
+
+
+def sources_of(value: Value) -> Sources:
+    found, pending, seen = Sources(), [value], set[Value]()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, Constant):
+            continue
+        if value.made_by(*_SIZES):
+            found.sizes.append(value)
+        elif value.made_by("prim::Param") or value.node.blocks or _is_written(value):
+            return Sources(has_data=True)
+        else:
+            pending += value.node.inputs
+            found.has_limit |= any(map(_is_limit, value.node.inputs[:2]))
+    return found
+
+
+def _is_written(value: Value) -> bool:
+    """Whether this may be a tensor that is filled in through a view, whatever it was made from."""
+    return value.node.kind.startswith(
+        ("aten::new_", "aten::zeros", "aten::ones", "aten::empty", "aten::full")
+    )
+
+
+def _is_limit(value: Value) -> bool:
+    data = value.data if isinstance(value, Constant) else None
+    if isinstance(data, torch.Tensor) and data.dim() == 0:
+        data = data.item()
+    return isinstance(data, int | float) and data > 1

@@ -7,6 +7,7 @@ examples:
 """
 
 import argparse
+import json
 from pathlib import Path
 
 from ..data.overwriting import check_outputs
@@ -48,6 +49,8 @@ def run(options: argparse.Namespace) -> Outcome:
         raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
     served = models.load(options.quantized)
     subject = model_options.load(options, options.float_model)
+    if options.hf:
+        _check_origin(options, subject.files, models.extra_files(options.quantized))
     original, result, inputs = subject.model, subject.core_of(served), subject.samples or {}
     comparison = compare(original, result, inputs, layers=not options.no_layers, progress=True)
     misses = _misses(comparison, options.min_sqnr, options.min_agreement)
@@ -56,6 +59,14 @@ def run(options: argparse.Namespace) -> Outcome:
         comparison.save_report(options.report, title=title, min_sqnr=options.min_sqnr)
     code = Exit.MISSED_THRESHOLD if misses else Exit.DONE
     return Outcome(str(comparison), comparison.to_json(), code, "; ".join(misses))
+
+
+def _check_origin(options: argparse.Namespace, own: dict[str, bytes], stored: dict[str, bytes]) -> None:
+    wanted, found = (json.loads(files.get("config.json", "{}")).get("model_type") for files in (own, stored))
+    if found not in (None, wanted):
+        raise ConfigError(
+            f"{options.quantized} was made from a {found} model, and {options.float_model} is a {wanted} one."
+        )
 
 
 def _misses(comparison: Comparison, min_sqnr: float | None, min_agreement: float | None) -> list[str]:

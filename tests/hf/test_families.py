@@ -153,6 +153,9 @@ def test_compare_inspect_and_bench_take_such_a_model(family, figure, tmp_path, c
     assert (
         len(run("inspect m.pt --all").splitlines()) > len(done["ops"]) > len(run("inspect m.pt").splitlines())
     )
+    tiny.save(tiny.llama, tmp_path / "other")
+    assert cli.main("compare other m.pt --hf --inputs lines.txt".split()) == 2
+    assert "other is a llama one" in capsys.readouterr().err
     assert "1.00x" in run("bench m.pt --seconds 0.01")
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 from .entry import Arguments
 from .recording import tensors_of, with_tensors
 
+# A longer axis is halved instead, as doubling an image's sides takes four times as long.
+_LONGEST_DOUBLED = 256
+
 
 class Variation(NamedTuple):
     """The ``fallbacks`` are for a module that refuses the ``arguments``."""
@@ -30,7 +33,8 @@ def _of_shapes(example: Arguments) -> Iterator[Variation]:
         for axis, size in enumerate(tensor.shape):
             axes[size].add(axis)
     for size in sorted(axes.keys() - {0}):
-        for new in [2, 3] if size == 1 else sorted({1, size - 1, 2 * size}):
+        far = 2 * size if size <= _LONGEST_DOUBLED else size // 2
+        for new in [2, 3] if size == 1 else sorted({1, size - 1, far}):
             apart = [_resized(example, size, new, axis) for axis in axes[size] if len(axes[size]) > 1]
             yield Variation(_resized(example, size, new), apart)
 

@@ -18,6 +18,7 @@ from torch.jit import ScriptModule
 
 from .. import tracing
 from ..passes.errors import ModelError
+from ..passes.measure.noise import Noise
 from ..runtime.calls import last_line
 from ..runtime.extras import require
 from ..tracing import Arguments
@@ -28,6 +29,7 @@ from .pretrained import Pretrained
 
 # The lengths of the examples, which differ so that tracing varies each alone.
 _PROMPT, _CONTINUATION = 7, 5
+_SAME_SQNR = 50.0
 
 
 def trace_decoder(pretrained: Pretrained) -> ScriptModule:
@@ -75,9 +77,18 @@ class _Steps:
             if length == _PROMPT and not self.has_encoder:
                 mask[1, :2] = 0
             examples.append(call_of(tokens, mask, cache, first))
-            grown = self.forward(model, examples[-1])[1]
+            logits, grown = self.forward(model, examples[-1])
             cache = grown + cache[len(grown) :]
+        self._check(model, torch.cat([example["tokens"] for example in examples], 1), cache, logits)
         return [*examples, examples[0] | {"first": torch.tensor(-1)}]
+
+    def _check(self, model: Any, tokens: Tensor, cache: list[Tensor], logits: Tensor) -> None:
+        """Hold the padded row's last logits against those of one pass, with no cache and no padding."""
+        real = tokens[1:, cache[0][1].bool()]
+        encoded = [x[1:] for x in cache[1 + len(self.shapes) :][:2]]
+        whole = self._decode(model, real, torch.ones_like(real), self._filled([]), encoded, self._filled([]))
+        if Noise.between(whole[0, -1], logits[1, -1]).sqnr < _SAME_SQNR:
+            raise ValueError("its logits after steps and padding differ from those of one pass")
 
     def begin(self, model: Any, start: Batch) -> list[Tensor]:
         batch_size = start["source"].size(0)

@@ -149,8 +149,8 @@ def _model(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
         trust_remote_code=False,
         output_loading_info=True,
     )
-    # Pooling reads no pooler, and only training reads the vector that masks speech.
-    unread = ("masked_spec_embed", *(["pooler."] if is_pooled else []))
+    # Neither pooling nor a decoder reads a pooler, and only training reads the vector that masks speech.
+    unread = ("masked_spec_embed", *(["pooler."] if is_pooled or model.can_generate() else []))
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unread)):
         raise ModelError(
             f"{name} has no weights for {missing[0]}, so a {cls.__name__} would compute with random ones."

@@ -5,7 +5,7 @@ import tiny_pretrained as tiny
 import torch
 from support import reload, sqnr
 
-from jitquant import JitquantWarning, explain, hf
+from jitquant import JitquantWarning, ModelError, explain, hf
 from jitquant.hf import decoders, generation, inputs
 
 
@@ -85,6 +85,12 @@ def test_the_encoders_method_holds_only_the_decoders_keys_and_values(family, tmp
     core = decoders.trace_decoder(hf.load(str(tmp_path)))
     layers = [op.path for op in explain(core).ops if op.method == "begin" and op.kind == "aten::linear"]
     assert {path.rpartition(".")[2][0] for path in layers if "decoder" in path} == {"k", "v"}
+
+
+def test_a_decoder_that_counts_padding_as_positions_is_refused(parts, monkeypatch):
+    monkeypatch.setattr(decoders, "parameters_of", lambda model: ["input_ids"])
+    with pytest.raises(ModelError, match="differ from those of one pass"):
+        decoders.trace_decoder(parts[0])
 
 
 def test_a_setting_that_generate_does_not_follow_is_named(parts, monkeypatch):

@@ -1,6 +1,7 @@
 """Numbers and tables, for people and for JSON."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ JSON_FORMAT = 1
 
 # JSON has no infinity, which is the SQNR of an exact result.
 _MOST_DECIBELS = 200.0
+_MOST_LIKE_SHAPES = 4
 
 
 def as_json(content: dict[str, Any]) -> dict[str, Any]:
@@ -45,8 +47,15 @@ def milliseconds(value: float) -> str:
 
 
 def call(method: str, shapes: Iterable[Sequence[int]]) -> str:
-    """A call's method and shapes, as in ``forward(1x64, 1x64)``."""
-    arguments = ("x".join(map(str, shape)) or "scalar" for shape in shapes)
+    """A call's method and shapes, as in ``forward(1x64, 1x64)``. A cache's many like shapes are counted."""
+    names = ["x".join(map(str, shape)) or "scalar" for shape in shapes]
+    counts = Counter(names)
+    arguments = []
+    for name in names:
+        if counts[name] <= _MOST_LIKE_SHAPES:
+            arguments.append(name)
+        elif (counted := f"{counts[name]} of {name}") not in arguments:
+            arguments.append(counted)
     return f"{method}({', '.join(arguments)})"
 
 

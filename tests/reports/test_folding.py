@@ -14,6 +14,7 @@ from jitquant.passes.quant.plan import Decision, Plan
 from jitquant.reports.braces import patterns
 from jitquant.reports.explanation import ExplainedOp
 from jitquant.reports.summary import summarize
+from jitquant.reports.text import call
 
 PLAIN = {"target": "portable", "cost_model": False}
 EASED = "repair eased it from static, where it made {} of the outputs' noise, for {} more time"
@@ -174,3 +175,9 @@ def test_the_summary_stays_short():
     assert lines[1] == "20 layer(s) stay in float: " + EASED.format("10% to 29%", "1.0%")
     assert [int(line.split()[0]) for line in lines[1:]] == [20, 2, 1, 1, 2]
     assert len(Explanation._of(plan, dry_run=False).to_json()["summary"]) == 1 + len(set(reasons))
+
+
+def test_a_call_with_a_cache_counts_its_like_shapes():
+    cache = [(1, 3, 6, 64), (1, 3, 6, 32)] * 30
+    shown = call("forward", [(1, 1), (1, 1), *cache, ()])
+    assert shown == "forward(1x1, 1x1, 30 of 1x3x6x64, 30 of 1x3x6x32, scalar)"

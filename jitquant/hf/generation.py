@@ -25,12 +25,8 @@ from .pretrained import Pretrained
 # Settings that change which tokens transformers picks, each with the values at which it does nothing.
 _NOT_FOLLOWED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
-    "no_repeat_ngram_size": (0,),
     "encoder_no_repeat_ngram_size": (0,),
     "encoder_repetition_penalty": (1,),
-    "min_length": (0, 1),
-    "min_new_tokens": (0,),
-    "bad_words_ids": ([],),
     "sequence_bias": ([],),
     "exponential_decay_length_penalty": (),
 }
@@ -39,8 +35,7 @@ _CALIBRATED_TOKENS = 24
 
 def generator_for(pretrained: Pretrained, core: ScriptModule) -> ScriptModule:
     """A module with ``forward``, ``prompt``, ``step`` and ``generate``, and the manifest of ``core``."""
-    config = pretrained.model.generation_config
-    if ignored := [n for n, idle in _NOT_FOLLOWED.items() if getattr(config, n, None) not in (None, *idle)]:
+    if ignored := _not_followed(pretrained.model.generation_config):
         notify(
             f"{pretrained.name} asks for {', '.join(ignored)}, which the result's generate does not follow."
         )
@@ -66,6 +61,13 @@ def core_of(pretrained: Pretrained, result: ScriptModule) -> ScriptModule:
     return core
 
 
+def _not_followed(config: Any) -> list[str]:
+    names = [name for name, idle in _NOT_FOLLOWED.items() if getattr(config, name, None) not in (None, *idle)]
+    if any(len(word) > 1 for word in config.bad_words_ids or []):
+        names.append("bad_words_ids of several tokens")
+    return names
+
+
 def _scripted(pretrained: Pretrained, core: ScriptModule) -> Any:
     cls = EncoderDecoder if pretrained.model.config.is_encoder_decoder else Decoder
     with quiet():
@@ -86,15 +88,19 @@ def _rules(pretrained: Pretrained) -> Rules:
         if not (start := tokens("decoder_start_token_id") or tokens("bos_token_id")):
             raise ModelError(f"{pretrained.name} has no decoder_start_token_id to generate from.")
         opening = [start, *_speech_opening(config)]
+    bad_words = [word[0] for word in config.bad_words_ids or [] if len(word) == 1]
     return Rules(
         opening=opening,
         end_tokens=tokens("eos_token_id"),
         pad_token=[*tokens("pad_token_id"), *tokens("eos_token_id"), 0][0],
-        banned=tokens("suppress_tokens"),
+        banned=tokens("suppress_tokens") + [word for word in bad_words if word not in tokens("eos_token_id")],
         banned_at_first=tokens("begin_suppress_tokens"),
         forced_at_first=tokens("forced_bos_token_id"),
         forced_at_last=tokens("forced_eos_token_id"),
         repetition_penalty=float(config.repetition_penalty or 1),
+        unrepeated_run=config.no_repeat_ngram_size or 0,
+        least_length=config.min_length or 0,
+        least_new_tokens=config.min_new_tokens or 0,
         most_positions=pretrained.most_positions or sys.maxsize,
     )
 

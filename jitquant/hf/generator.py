@@ -12,9 +12,10 @@ from torch.jit import ScriptModule
 
 @dataclass(frozen=True)
 class Rules:
-    """How a model wants its tokens chosen. Each list of tokens is empty where there is no such rule.
+    """How a model wants its tokens chosen. Each list is empty, and each count 0, where there is no such rule.
 
-    ``opening`` has the candidates for each token that an encoder's decoder starts with.
+    ``opening`` has the candidates for each token that an encoder's decoder starts with. No run of
+    ``unrepeated_run`` tokens comes twice.
     """
 
     opening: list[list[int]]
@@ -25,6 +26,9 @@ class Rules:
     forced_at_first: list[int]
     forced_at_last: list[int]
     repetition_penalty: float
+    unrepeated_run: int
+    least_length: int
+    least_new_tokens: int
     most_positions: int
 
 
@@ -37,6 +41,9 @@ class _Generator(nn.Module):
     forced_at_first: list[int]
     forced_at_last: list[int]
     repetition_penalty: float
+    unrepeated_run: int
+    least_length: int
+    least_new_tokens: int
     most_positions: int
 
     def __init__(self, core: ScriptModule, rules: Rules) -> None:
@@ -68,8 +75,12 @@ class _Generator(nn.Module):
         ends = torch.tensor(self.end_tokens if end_tokens is None else end_tokens, dtype=torch.long)
         has_ended = torch.zeros(tokens.size(0), dtype=torch.bool)
         count = min(max_new_tokens, max(1, self.most_positions - tokens.size(1)))
+        fewest = self.least_new_tokens if self.least_new_tokens > 0 else self.least_length - tokens.size(1)
         for index in range(count):
-            scores = self._ruled(logits, tokens, index == 0, index == count - 1)
+            scores = self._forced(logits, tokens.size(1), index == count - 1)
+            if scores is None:
+                scores = self._ruled(logits, tokens, index == 0)
+                scores = _without(scores, ends) if index < fewest else scores
             token = _chosen(scores, temperature, top_k).masked_fill(has_ended, self.pad_token)
             tokens = torch.cat([tokens, token.unsqueeze(1)], 1)
             has_ended = has_ended | torch.isin(token, ends)
@@ -78,18 +89,23 @@ class _Generator(nn.Module):
             logits, cache = self.step(token, cache)
         return tokens
 
-    def _ruled(self, logits: Tensor, tokens: Tensor, is_first: bool, is_last: bool) -> Tensor:
-        if self.repetition_penalty != 1.0:
-            used, penalty = logits.gather(1, tokens), self.repetition_penalty
-            logits = logits.scatter(1, tokens, torch.where(used < 0, used * penalty, used / penalty))
+    def _forced(self, logits: Tensor, length: int, is_last: bool) -> Tensor | None:
         if is_last and len(self.forced_at_last) > 0:
             return _only(logits, self.forced_at_last)
-        if is_first and len(self.forced_at_first) > 0:
+        if length == 1 and len(self.forced_at_first) > 0:
             return _only(logits, self.forced_at_first)
+        return None
+
+    def _ruled(self, logits: Tensor, tokens: Tensor, is_first: bool) -> Tensor:
+        """``tokens`` are negative where a prompt is padded."""
+        if self.repetition_penalty != 1.0:
+            seen = torch.where(tokens < 0, tokens[:, -1:], tokens)
+            used, penalty = logits.gather(1, seen), self.repetition_penalty
+            logits = logits.scatter(1, seen, torch.where(used < 0, used * penalty, used / penalty))
+        if 0 < self.unrepeated_run <= tokens.size(1):
+            logits = _without_repeats(logits, tokens, self.unrepeated_run)
         banned = self.banned + self.banned_at_first if is_first else self.banned
-        if len(banned) > 0:
-            logits = logits.index_fill(1, torch.tensor(banned), float("-inf"))
-        return logits
+        return _without(logits, torch.tensor(banned)) if len(banned) > 0 else logits
 
 
 class Decoder(_Generator):
@@ -117,8 +133,7 @@ class Decoder(_Generator):
         """Each prompt as it was given, followed by its new tokens."""
         tokens, mask = _padded_on_the_left(source, _mask_of_prompt(source, attention_mask))
         logits, cache = self._next(tokens, mask, self.core.begin(tokens, mask))
-        # A repetition penalty must not count padding, so a real token stands in for that.
-        start = torch.where(mask != 0, tokens, tokens[:, -1:]), logits, cache
+        start = tokens.masked_fill(mask == 0, -1), logits, cache
         tokens = self._continue(start, max_new_tokens, temperature, top_k, end_tokens)
         return torch.cat([source, tokens[:, source.size(1) :]], 1)
 
@@ -195,6 +210,19 @@ def _padded_on_the_left(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 def _only(logits: Tensor, tokens: list[int]) -> Tensor:
     allowed = torch.tensor(tokens)
     return torch.full_like(logits, float("-inf")).index_copy(1, allowed, logits.index_select(1, allowed))
+
+
+def _without(logits: Tensor, tokens: Tensor) -> Tensor:
+    return logits.index_fill(1, tokens, float("-inf"))
+
+
+def _without_repeats(logits: Tensor, tokens: Tensor, length: int) -> Tensor:
+    """Bans each token that would complete a run of this length for the second time."""
+    runs = tokens.unfold(1, length, 1)
+    begun = runs[:, -1:, 1:]
+    is_repeat = (runs[:, :, :-1] == begun).all(2) & (runs[:, :, 0] >= 0)
+    bans = torch.where(is_repeat, float("-inf"), 0.0)
+    return logits.scatter_add(1, runs[:, :, -1].clamp(min=0), bans)
 
 
 def _chosen(scores: Tensor, temperature: float, top_k: int) -> Tensor:

@@ -93,8 +93,35 @@ def test_a_decoder_that_counts_padding_as_positions_is_refused(parts, monkeypatc
         decoders.trace_decoder(parts[0])
 
 
-def test_a_setting_that_generate_does_not_follow_is_named(parts, monkeypatch):
+@pytest.mark.parametrize("setting, value", [("num_beams", 4), ("bad_words_ids", [[8], [9, 10]])])
+def test_a_setting_that_generate_does_not_follow_is_named(parts, monkeypatch, setting, value):
     pretrained, core, _ = parts
-    monkeypatch.setattr(pretrained.model.generation_config, "num_beams", 4)
-    with pytest.warns(JitquantWarning, match="asks for num_beams"):
+    monkeypatch.setattr(pretrained.model.generation_config, setting, value)
+    with pytest.warns(JitquantWarning, match=f"asks for {setting}"):
         generation.generator_for(pretrained, core)
+
+
+@pytest.mark.parametrize(
+    "setting, value",
+    [
+        *(("no_repeat_ngram_size", size) for size in (1, 2, 3)),
+        ("min_length", 12),
+        ("min_new_tokens", 6),
+        ("bad_words_ids", None),
+    ],
+)
+def test_bans_in_the_generation_config_give_the_tokens_of_transformers(parts, monkeypatch, setting, value):
+    pretrained, core, plain = parts
+    free = plain.generate(IDS, max_new_tokens=20, end_tokens=[])
+    config = pretrained.model.generation_config
+    monkeypatch.setattr(config, setting, value or [[int(free[0, 6])], [int(free[1, 7])]])
+    ends = free[:, 7].tolist() if setting.startswith("min") else [2]
+    ruled = generation.generator_for(pretrained, core)
+
+    actual = ruled.generate(IDS, max_new_tokens=20, end_tokens=ends)
+    expected = pretrained.model.generate(IDS, max_new_tokens=20, eos_token_id=ends)
+    assert actual.tolist() == expected.tolist() != plain.generate(IDS, None, 20, end_tokens=ends).tolist()
+
+    masks = torch.tensor([[1] * 6, [0, 0, 0, 0, 0, 1]])
+    padded = ruled.generate(IDS, masks, 20, end_tokens=[])
+    assert torch.equal(padded[1, 5:], ruled.generate(IDS[1:, 5:], None, 20, end_tokens=[])[0])

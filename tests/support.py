@@ -1,5 +1,6 @@
 """Helpers that many tests share."""
 
+import functools
 import io
 import os
 import subprocess
@@ -24,6 +25,12 @@ def needs_engine(name):
     return pytest.mark.skipif(
         name not in torch.backends.quantized.supported_engines, reason=f"no {name} engine"
     )
+
+
+@functools.cache
+def op_library(namespace):
+    """Kept alive: TorchScript knows an op by its id, and takes whatever later gets that id for the op."""
+    return torch.library.Library(namespace, "FRAGMENT")
 
 
 def noise(*shape):

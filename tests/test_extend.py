@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EVERY_LAYER, needs_engine, ops, reload, samples, sqnr
+from support import EVERY_LAYER, needs_engine, op_library, ops, reload, samples, sqnr
 from torch import nn
 
 import jitquant
@@ -57,7 +57,7 @@ class Cubes(nn.Module):
 
 
 def test_an_op_of_the_users_own_library():
-    library = torch.library.Library("control_test", "FRAGMENT")
+    library = op_library("control_test")
     library.define("cube(Tensor x) -> Tensor")
     library.impl("cube", lambda x: x**3, "CompositeExplicitAutograd")
     extend.register_op(extend.Op("cube", frozenset({"control_test::cube"})))
@@ -100,7 +100,7 @@ class Gated(nn.Module):
 
 
 def test_a_composite_op_and_its_kernel():
-    library = torch.library.Library("composite_test", "FRAGMENT")
+    library = op_library("composite_test")
     library.define("swiglu(Tensor gate, Tensor up) -> Tensor")
     library.impl("swiglu", lambda gate, up: gate * gate.sigmoid() * up, "CompositeExplicitAutograd")
     gate, up = map(extend.patterns.operand, ("gate", "up"))
@@ -211,7 +211,7 @@ def test_an_op_a_composite_and_a_target_together():
         return build.op("together::look_up", match.x, table)
 
     extend.register_target(toy_target("together", []))
-    library = torch.library.Library("together", "FRAGMENT")
+    library = op_library("together")
     library.define("look_up(Tensor levels, Tensor table) -> Tensor")
     library.define("swiglu(Tensor gate, Tensor up) -> Tensor")
     library.impl("look_up", lambda levels, table: table[levels.long()], "CompositeExplicitAutograd")

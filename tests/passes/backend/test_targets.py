@@ -7,7 +7,7 @@ import grouped_target
 import pytest
 import torch
 from grouped_target import FOUR_BITS
-from support import EVERY_LAYER, ROOT, needs_engine, ops, python, reload, samples, sqnr
+from support import EVERY_LAYER, ROOT, needs_engine, op_library, ops, python, reload, samples, sqnr
 from torch import nn
 
 import jitquant
@@ -215,7 +215,7 @@ def test_a_result_checks_its_librarys_version_without_jitquant():
         assert needed <= installed[0], f"it needs version {needed}"
         return needed
 
-    versioned = torch.library.Library("versioned", "FRAGMENT")
+    versioned = op_library("versioned")
     versioned.define("require(int needed) -> int")
     versioned.impl("require", require, "CompositeExplicitAutograd")
     library = extend.Library("grouped kernels", grouped_target.register_ops, 2, "versioned::require")

@@ -1,7 +1,7 @@
 """Turns a TorchScript model into a smaller, faster int8 TorchScript model."""
 
 from . import extend
-from .api import calibrate, load, prepare, quantize
+from .api import calibrate, prepare, quantize
 from .config import Rule, load_recipe, save_recipe
 from .custom import register_observed_custom_module_mapping, register_quantized_custom_module_mapping
 from .data import ImageFormat, read_samples
@@ -18,6 +18,7 @@ from .drop_in import (
     script_qconfig_dict,
 )
 from .export import export_mobile, export_onnx
+from .jit import load, script, trace
 from .observers import (
     FixedQParamsObserver,
     HistogramObserver,
@@ -141,8 +142,10 @@ __all__ = [
     "register_observed_custom_module_mapping",
     "register_quantized_custom_module_mapping",
     "save_recipe",
+    "script",
     "script_qconfig",
     "script_qconfig_dict",
     "sync_calibration",
+    "trace",
     "update_bn_stats",
 ]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from torch.jit import ScriptModule
@@ -140,14 +139,6 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: boo
     if not (isinstance(prepared, ScriptModule) and drafting.is_prepared(prepared)):
         raise ModelError("This model has no observers. Pass it through jitquant.prepare first.")
     feed(prepared, calibration, progress)
-
-
-def load(path: str | os.PathLike[str]) -> ScriptModule:
-    """A saved model, on the CPU, with the kernel library that it needs and packed for its own engine.
-
-    The library is built first if need be. A file that is damaged or no archive gets a ``ModelError``.
-    """
-    return models.load(Path(path))
 
 
 def planned(

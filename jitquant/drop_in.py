@@ -1,7 +1,7 @@
 """The functions of ``torch.ao.quantization.quantize_jit``, with the same signatures.
 
 They take their scales from the given observers, add no accuracy tricks, and emit ``quantized::``
-ops for the active engine. ``custom_modules`` is an addition; see docs/custom-modules.md.
+ops for the active engine. They also take a plain module, and ``custom_modules``; see docs/custom-modules.md.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.jit import ScriptModule
 
+from . import tracing
 from .config import Config, as_rules, requests
 from .config.feasibility import check_requests
 from .config.qconfigs import scripted_observer
@@ -38,31 +40,33 @@ def script_qconfig_dict(qconfig_dict: Mapping[str, Any]) -> dict[str, QConfig | 
     return {path: script_qconfig(qconfig) if qconfig else None for path, qconfig in qconfig_dict.items()}
 
 
-def fuse_conv_bn_jit(model: ScriptModule, inplace: bool = False) -> ScriptModule:
+def fuse_conv_bn_jit(model: nn.Module, inplace: bool = False) -> ScriptModule:
     """A frozen float model in which batch norms are folded, wherever that is exact."""
-    stages.check_is_compiled(model)
+    model = stages.compiled(model, inplace)
     return stages.deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
 
 
 def prepare_jit(
-    model: ScriptModule,
+    model: nn.Module,
     qconfig_dict: Config,
     inplace: bool = False,
     *,
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
+    model = stages.compiled(model, inplace)
     return stages.deliver(_prepare(model, qconfig_dict, custom_modules, dynamic=False), model, inplace)
 
 
 def prepare_dynamic_jit(
-    model: ScriptModule,
+    model: nn.Module,
     qconfig_dict: Config,
     inplace: bool = False,
     *,
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
+    model = stages.compiled(model, inplace)
     return stages.deliver(_prepare(model, qconfig_dict, custom_modules, dynamic=True), model, inplace)
 
 
@@ -75,7 +79,7 @@ def convert_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """The quantized form of a prepared or trained model. ``debug`` gives the reference graph instead."""
-    stages.check_is_compiled(model)
+    model = stages.compiled(model, inplace)
     preserved = list(preserved_attrs or ())
     if has_fake_quantizers(model):
         program = planned_as_trained(settled(model), _active_target(), preserved)
@@ -97,7 +101,7 @@ def convert_dynamic_jit(
 
 
 def quantize_jit(
-    model: ScriptModule,
+    model: nn.Module,
     qconfig_dict: Config,
     run_fn: Callable[..., Any] | None,
     run_args: Sequence[Any],
@@ -106,11 +110,16 @@ def quantize_jit(
     *,
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
-    """Prepare, calibrate with ``run_fn(prepared, *run_args)``, and convert."""
+    """Prepare, calibrate with ``run_fn(prepared, *run_args)``, and convert.
+
+    A module that does not script is traced on the calls that ``run_fn`` makes, so that runs twice.
+    """
     if not run_fn:
         raise AssertionError("Static quantization needs run_fn, a function that runs the model on samples.")
     if not run_args:
         raise AssertionError("Static quantization needs run_args, a non-empty list of arguments for run_fn.")
+    stages.check_inplace(model, inplace)
+    model, _ = tracing.compiled(model, lambda module: run_fn(module, *run_args))
     prepared = _prepare(model, qconfig_dict, custom_modules, dynamic=False, lasting=False)
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
     with torch.jit.optimized_execution(False):
@@ -119,7 +128,7 @@ def quantize_jit(
 
 
 def quantize_dynamic_jit(
-    model: ScriptModule,
+    model: nn.Module,
     qconfig_dict: Config,
     inplace: bool = False,
     debug: bool = False,
@@ -127,6 +136,7 @@ def quantize_dynamic_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
+    model = stages.compiled(model, inplace)
     program, swaps = _configured(model, qconfig_dict, custom_modules, dynamic=True)
     return stages.deliver(_convert(program, swaps, None, debug), model, inplace)
 
@@ -138,7 +148,6 @@ def _configured(
     dynamic: bool,
     carry: bool = False,
 ) -> tuple[Program, list[Swap]]:
-    stages.check_is_compiled(model)
     if "forward" not in introspection.method_names(model):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
     if qconfig_dict is None:

@@ -1,6 +1,7 @@
 """Dynamic quantization that a model carries out itself, for weights that change after shipping."""
 
 import torch
+from torch import nn
 from torch.jit import ScriptModule
 
 from .config import Config, as_rules, requests
@@ -15,7 +16,7 @@ from .passes.quant.request import Request, Scheme
 
 
 def quantize_ondevice_dynamic_jit(
-    model: ScriptModule, qconfig_dict: Config, method_name: str = "forward", inplace: bool = False
+    model: nn.Module, qconfig_dict: Config, method_name: str = "forward", inplace: bool = False
 ) -> ScriptModule:
     """A model whose method ``m`` has four companions, which quantize its linear layers.
 
@@ -23,7 +24,7 @@ def quantize_ondevice_dynamic_jit(
     and again whenever the weights have changed. ``quantized_m(*inputs)`` is then the int8 form of ``m``.
     The parameters stay in the model, in float and under their own names.
     """
-    stages.check_is_compiled(model)
+    model = stages.compiled(model, inplace)
     program = flatten(model)
     if method_name not in program.methods:
         raise ModelError(f"The model has no method {method_name!r}; it has {', '.join(program.methods)}.")

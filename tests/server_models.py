@@ -8,6 +8,7 @@ from torch import nn
 import jitquant
 from jitquant import Rule, api
 from jitquant.driver import safety_net
+from jitquant.passes import torchscript
 
 CONV, SUM = "onednn::qconv_pointwise", "onednn::qconv2d_pointwise"
 STATIC = [Rule("static", op="linear")]
@@ -15,7 +16,7 @@ STATIC = [Rule("static", op="linear")]
 
 def lowered(model, data, least=25, **options):
     """The result, once each kernel has been held against the reference graph."""
-    model = model if isinstance(model, torch.jit.ScriptModule) else torch.jit.trace(model.eval(), data[0])
+    model = model if isinstance(model, torch.jit.ScriptModule) else torchscript.trace(model.eval(), data[0])
     options = {"target": "server", "cost_model": False, **options}
     assert safety_net.kernel_faults(*api.planned(model, data, **options)) == []
     result = jitquant.quantize(model, data, **options)

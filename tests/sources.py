@@ -10,6 +10,7 @@ from rounding import SOURCE_FILE
 from torch import nn
 
 from jitquant.driver import safety_net
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
@@ -29,9 +30,9 @@ def define(source, **members):
     model = type("Defined", (nn.Module,), {})()
     for name, member in members.items():
         setattr(model, name, member)
-    scripted = torch.jit.script(model.eval())
+    scripted = torchscript.script(model.eval())
     scripted.define(textwrap.dedent(source).strip() + "\n")
-    return torch.jit._recursive.wrap_cpp_module(scripted._c)
+    return torchscript.wrap_cpp_module(scripted._c)
 
 
 def eager(source, **members):

@@ -14,6 +14,7 @@ from torch import nn
 
 import jitquant
 from jitquant import passes
+from jitquant.passes import torchscript
 from jitquant.runtime.closeness import output_error
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,17 +44,15 @@ def samples(*shape, count=8):
 
 
 def script(model):
-    return torch.jit.script(model.eval())
+    return torchscript.script(model.eval())
 
 
 def saved(model):
-    buffer = io.BytesIO()
-    torch.jit.save(model, buffer)
-    return buffer.getvalue()
+    return model.save_to_buffer()
 
 
 def reload(model):
-    return torch.jit.load(io.BytesIO(saved(model)))
+    return torchscript.load(io.BytesIO(saved(model)))
 
 
 def sqnr(expected, actual):

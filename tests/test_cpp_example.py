@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from turbo_ops.versions import save_for_version
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.passes.backend import turbo_library
 
 RUN_MODEL = os.environ.get("RUN_MODEL")
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.skipif(not (RUN_MODEL and GENERATE), reason="the C++ ex
 
 
 def serve(model, x, folder, *options):
-    torch.jit.save(model, folder / "m.pt")
+    model.save(folder / "m.pt")
     x.numpy().tofile(folder / "x.f32")
     command = [RUN_MODEL, *options, "m.pt", "x.f32", *map(str, x.shape)]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -104,7 +105,7 @@ def trained_tokenizer(*first_steps):
 
 
 def generate(description, folder, *arguments):
-    torch.jit.save(torch.jit.script(Parrot()), folder / "m.pt", {"tokenizer.json": description})
+    torchscript.script(Parrot()).save(folder / "m.pt", {"tokenizer.json": description})
     command = [GENERATE, folder / "m.pt", *arguments]
     return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
 

@@ -13,6 +13,7 @@ from support import ROOT, noise
 
 import jitquant
 from jitquant import cli
+from jitquant.passes import torchscript
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_COMMANDS = ("quickstart", "command-line", "reports", "deployment")
@@ -77,7 +78,7 @@ def test_the_architecture_page_shows_the_real_graphs():
 
 def test_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.jit.save(torch.jit.trace(Residual().eval(), noise(1, 3, 8, 8)), "model.pt")
+    torchscript.trace(Residual().eval(), noise(1, 3, 8, 8)).save("model.pt")
     for folder in ("photos", "other_photos"):
         (tmp_path / folder).mkdir()
         Image.effect_noise((40, 30), 60).save(f"{folder}/a.jpg")

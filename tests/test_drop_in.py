@@ -9,6 +9,7 @@ from support import batch_norm, drop_in, feed, noise, ops, python, reload, sampl
 from torch import nn
 
 import jitquant
+from jitquant.passes import torchscript
 
 QCONFIGS = {"": jitquant.default_qconfig}
 
@@ -53,7 +54,7 @@ def test_static_quantization_end_to_end(engine, source):
 
 
 def test_the_callers_model_is_untouched():
-    model = torch.jit.script(Network())
+    model = torchscript.script(Network())
     graph, state = str(model.inlined_graph), {key: value.clone() for key, value in model.state_dict().items()}
     result, x = drop_in(model, images()), noise(2, 3, 6, 6)
     assert model.training and str(model.inlined_graph) == graph
@@ -67,7 +68,7 @@ def test_the_callers_model_is_untouched():
 @pytest.mark.parametrize("trace", [False, True])
 def test_inplace_rebinds_the_callers_object(trace):
     data = images()
-    model = torch.jit.trace(Network().eval(), data[0]) if trace else script(Network())
+    model = torchscript.trace(Network().eval(), data[0]) if trace else script(Network())
     expected, _ = drop_in(model, data)(data[0]), model(data[0])
     qconfigs = {"": jitquant.get_default_qconfig(torch.backends.quantized.engine)}
     assert jitquant.prepare_jit(model, qconfigs, inplace=True) is model
@@ -79,7 +80,8 @@ def test_inplace_rebinds_the_callers_object(trace):
 
 CALIBRATE_AND_CONVERT = """
 import sys, torch
-prepared = torch.jit.load(sys.argv[1] + "/prepared.pt")
+from torch.jit._serialization import load
+prepared = load(sys.argv[1] + "/prepared.pt")
 for x in torch.load(sys.argv[1] + "/data.pt"):
     prepared(x)
 import jitquant
@@ -93,7 +95,7 @@ def test_a_prepared_model_is_calibrated_and_converted_in_another_process(tmp_pat
     torch.save(data, tmp_path / "data.pt")
     done = python("-c", CALIBRATE_AND_CONVERT, tmp_path)
     assert done.returncode == 0, done.stderr
-    result = torch.jit.load(tmp_path / "result.pt")
+    result = torchscript.load(tmp_path / "result.pt")
     here = jitquant.quantize_jit(model, {"": jitquant.default_qconfig, "head": None}, feed, [data])
     assert (ops(result)["quantized::conv2d_relu"], ops(result)["aten::linear"]) == (1, 1)
     assert torch.equal(result(data[0]), here(data[0]))
@@ -127,7 +129,7 @@ class NoForward(nn.Module):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda m: jitquant.prepare_jit(Network(), QCONFIGS), ValueError, "torch.jit.script"),
+        (lambda m: jitquant.prepare_jit(Network(), QCONFIGS, inplace=True), ValueError, "jitquant.script"),
         (lambda m: jitquant.convert_jit("model.pt"), ValueError, "must be a ScriptModule"),
         (lambda m: jitquant.prepare_jit(script(NoForward()), QCONFIGS), ValueError, "no forward"),
         (lambda m: jitquant.prepare_jit(m, {0: jitquant.default_qconfig}), ValueError, "string"),
@@ -162,10 +164,8 @@ def test_a_newer_format_is_refused():
 
 EVERY_ENTRY_POINT = """
 import sys, warnings, torch, jitquant
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    model = torch.jit.load(sys.argv[1])
 warnings.simplefilter("error")
+model = jitquant.load(sys.argv[1])
 x = torch.randn(2, 3, 6, 6)
 for target in ("auto", "portable", "reference"):
     jitquant.quantize(sys.argv[1], [x], target=target, cost_model=False)

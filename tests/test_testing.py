@@ -9,6 +9,7 @@ from torch import nn
 
 import jitquant
 from jitquant import passes, testing
+from jitquant.passes import torchscript
 
 
 def portable(model, inputs):
@@ -69,7 +70,7 @@ class Paired(nn.Module):
 def test_text_is_ascii_without_mangled_names():
     named = nn.Sequential()
     named.add_module("größe", nn.ReLU())
-    assert testing.graph_text(torch.jit.trace(named, torch.ones(1))).isascii()
+    assert testing.graph_text(torchscript.trace(named, torch.ones(1))).isascii()
     assert "__torch__" not in testing.graph_text(script(Paired()))
 
 

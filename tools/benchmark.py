@@ -24,6 +24,8 @@ from pathlib import Path
 import torch
 from contenders import CONTENDERS, Batch, Job, Runner, Shapes
 
+from jitquant.passes import torchscript
+
 THREADS = (1, 2)
 BATCH_SIZES = (1, 16)
 
@@ -162,7 +164,7 @@ def read(path: Path, model: Path) -> list[Batch]:
 
 def measure(options: argparse.Namespace, scratch: Path) -> dict[str, dict[str, str]]:
     calibration, test = read(options.calibration, options.model), read(options.test, options.model)
-    others = other_shapes(torch.jit.load(options.model).eval(), test, options.scales)
+    others = other_shapes(torchscript.load(options.model).eval(), test, options.scales)
     batches = [*calibration, *test, *others, batch_of(max(BATCH_SIZES), test)]
     job = Job(options.model, calibration, options.dynamic, list(map(shapes_of, batches)))
     rows: dict[str, dict[str, str]] = {name: {} for name in options.only}

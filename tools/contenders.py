@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from jitquant.passes import torchscript
+
 Batch = tuple[torch.Tensor, ...]
 Shapes = tuple[tuple[int, ...], ...]
 Runner = Callable[..., torch.Tensor]
@@ -30,7 +32,7 @@ class Job:
     shapes: Sequence[Shapes]
 
     def model(self) -> torch.jit.ScriptModule:
-        return torch.jit.load(self.archive).eval()
+        return torchscript.load(self.archive).eval()
 
     def feeds(self) -> list[dict[str, Any]]:
         return [_feed(batch) for batch in self.calibration]
@@ -48,13 +50,13 @@ def _feed(batch: Batch) -> dict[str, Any]:
 
 
 def _freeze(job: Job, folder: Path) -> None:
-    torch.jit.freeze(job.model()).save(folder / "model.pt")
+    torchscript.freeze(job.model()).save(folder / "model.pt")
 
 
 def _load_torch(folder: Path, threads: int, engine: str | None = None) -> Runner:
     previous = torch.backends.quantized.engine
     torch.backends.quantized.engine = engine or previous
-    model = torch.jit.load(folder / "model.pt")
+    model = torchscript.load(folder / "model.pt")
     torch.backends.quantized.engine = previous
     if engine is None:
         return model
@@ -70,7 +72,7 @@ def _load_torch(folder: Path, threads: int, engine: str | None = None) -> Runner
 
 def _load_optimized(folder: Path, threads: int) -> Runner:
     """What optimize_for_inference makes cannot be saved, so it is part of loading."""
-    return torch.jit.optimize_for_inference(torch.jit.load(folder / "model.pt"))
+    return torch.jit._freeze.optimize_for_inference(torchscript.load(folder / "model.pt"))  # noqa: TID251
 
 
 def _with_qconfig(package: str, job: Job, folder: Path) -> None:

@@ -19,13 +19,14 @@ from torch import nn
 from zoo_models import MODELS
 
 import jitquant
+from jitquant.passes import torchscript
 
 
 def conv_net(blocks: int) -> torch.jit.ScriptModule:
     layers = [
         nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(blocks)
     ]
-    return torch.jit.script(nn.Sequential(*layers).eval())
+    return torchscript.script(nn.Sequential(*layers).eval())
 
 
 def seconds(blocks: int, drop_in: bool) -> float:

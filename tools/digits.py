@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import jitquant
+from jitquant.passes import torchscript
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -69,7 +70,7 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 def megabytes(model: torch.jit.ScriptModule) -> float:
     archive = io.BytesIO()
-    torch.jit.save(model, archive)
+    model.save(archive)
     return archive.tell() / 1e6
 
 
@@ -95,8 +96,8 @@ def main() -> None:
     print(f"Training on {len(images)} digits...", flush=True)
     model = network()
     train(model, images, labels, epochs)
-    scripted = torch.jit.script(model)
-    models = [torch.jit.freeze(scripted), jitquant.quantize(scripted, images[:256].split(32))]
+    scripted = torchscript.script(model)
+    models = [torchscript.freeze(scripted), jitquant.quantize(scripted, images[:256].split(32))]
 
     torch.set_num_threads(1)
     print(f"{'':8}{'size':>10}{'batch of 32':>14}{f'accuracy on {len(test_images)}':>18}")

@@ -70,7 +70,7 @@ def main() -> int:
     torch.manual_seed(0)
     cases = [("LSTM", Tagger().eval(), [torch.randint(1000, (1, 12)) for _ in range(2)])]
     cases += [
-        (path.stem, torch.jit.load(path), [torch.randn(1, 3, 224, 224) for _ in range(2)])
+        (path.stem, jitquant.load(path), [torch.randn(1, 3, 224, 224) for _ in range(2)])
         for path in options.archives
     ]
     with tempfile.TemporaryDirectory() as folder:

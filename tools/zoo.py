@@ -20,10 +20,11 @@ from torch.jit import ScriptModule
 from zoo_models import MODELS, QUICK
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.passes.targets.registry import active_engine
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.closeness import POOR_SQNR
-from jitquant.runtime.models import engine_of
+from jitquant.runtime.engines import engine_of
 
 COLUMNS = (
     "Model", "Multiply-adds quantized", "Weight bytes quantized", "SQNR, dB", "File, MB", "Speed-up",
@@ -33,12 +34,13 @@ COLUMNS = (
 # A detector's archive needs torchvision's own ops, as its float form did.
 STOCK_TORCH = """
 import sys, torch
+from torch.jit._serialization import load
 torch.set_num_threads(1)
 archive, record, engine, *imports = sys.argv[1:]
 for name in imports:
     __import__(name)
 torch.backends.quantized.engine = engine
-model = torch.jit.load(archive)
+model = load(archive)
 with torch.no_grad():
     for arguments, expected in torch.load(record):
         torch.testing.assert_close(model(*arguments), expected, rtol=1e-3, atol=1e-3)
@@ -48,7 +50,7 @@ assert "jitquant" not in sys.modules
 
 def speed_up(model: ScriptModule, quantized: ScriptModule, arguments: tuple[Any, ...]) -> float:
     """Over the frozen float model, by the best of a few calls in turn."""
-    best = {torch.jit.freeze(model.eval()): math.inf, quantized: math.inf}
+    best = {torchscript.freeze(model.eval()): math.inf, quantized: math.inf}
     for _, candidate in itertools.product(range(8), best):
         start = time.process_time()
         candidate(*arguments)

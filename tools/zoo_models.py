@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from jitquant.passes import torchscript
+
 Entry = tuple[ScriptModule, list[tuple[Any, ...]]]
 
 SAMPLES = 4
@@ -28,7 +30,7 @@ SENTENCES = (
 
 
 def scripted(model: nn.Module, sample: Callable[[], tuple[Any, ...]]) -> Entry:
-    return torch.jit.script(model.eval()), [sample() for _ in range(SAMPLES)]
+    return torchscript.script(model.eval()), [sample() for _ in range(SAMPLES)]
 
 
 def settled(model: nn.Module, images: Tensor) -> nn.Module:
@@ -169,7 +171,7 @@ def language_model(kind: str, checkpoint: str, **options: Any) -> Entry:
     net = getattr(transformers, kind).from_pretrained(checkpoint, attn_implementation="eager")
     tokens = tokenizer(list(SENTENCES), return_tensors="pt", padding="max_length", max_length=32)
     samples = list(zip(tokens["input_ids"].split(1), tokens["attention_mask"].split(1), strict=True))
-    return torch.jit.trace(FirstOutput(net, **options).eval(), samples[0], check_trace=False), samples
+    return torchscript.trace(FirstOutput(net, **options).eval(), samples[0], check_trace=False), samples
 
 
 def silero() -> Entry:
@@ -180,7 +182,7 @@ def silero() -> Entry:
     time = torch.arange(512 * 32) / 16000
     buzz = sum(torch.sin(2 * math.pi * 140 * overtone * time) / overtone for overtone in range(1, 20))
     audio = 0.2 * buzz * torch.sin(2 * math.pi * 2 * time) ** 2 + 0.01 * torch.randn_like(time)
-    model = torch.jit.load(Path(package.origin).parent / "data" / "silero_vad.jit")
+    model = torchscript.load(Path(package.origin).parent / "data" / "silero_vad.jit")
     return model, [(chunk[None], 16000) for chunk in audio.split(512)]
 
 

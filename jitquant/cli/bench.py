@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from ..reports import text, timing
-from ..runtime import models
+from ..runtime import archives, models
 from ..runtime.calls import Call
 from ..runtime.shapes import shapes_of
 from . import sample_options
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     # Torch's profiler would log each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    loaded = [models.load(path).eval() for path in options.models]
+    loaded = [archives.load(path).eval() for path in options.models]
     method, inputs = next(iter(sample_options.read_or_invent(options, loaded[0], options.models).items()))
     calls = sample_options.one_of_each_shape(loaded[0], method, inputs)
     for call in calls:

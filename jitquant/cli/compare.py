@@ -13,7 +13,7 @@ from pathlib import Path
 from ..data.overwriting import check_outputs
 from ..passes.errors import CalibrationError, ConfigError
 from ..reports import Comparison, compare, text
-from ..runtime import models
+from ..runtime import archives
 from . import model_options, sample_options
 from .option_types import number
 from .outcome import Exit, Outcome
@@ -47,10 +47,10 @@ def run(options: argparse.Namespace) -> Outcome:
     check_outputs([options.report], [*model_options.paths(options, options.float_model), options.quantized])
     if not options.samples:
         raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
-    served = models.load(options.quantized)
+    served = archives.load(options.quantized)
     subject = model_options.load(options, options.float_model)
     if options.hf:
-        _check_origin(options, subject.files, models.extra_files(options.quantized))
+        _check_origin(options, subject.files, archives.extra_files(options.quantized))
     original, result, inputs = subject.model, subject.core_of(served), subject.samples or {}
     comparison = compare(original, result, inputs, layers=not options.no_layers, progress=True)
     misses = _misses(comparison, options.min_sqnr, options.min_agreement)

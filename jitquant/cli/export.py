@@ -20,7 +20,7 @@ from ..export import MobileExport, OnnxExport, export_mobile, export_onnx
 from ..export.mobile import FORMATS, check_target
 from ..passes.errors import ConfigError
 from ..reports import text
-from ..runtime import models
+from ..runtime import archives, engines
 from ..runtime.files import write
 from . import sample_options
 from .option_types import names
@@ -57,8 +57,8 @@ def run(options: argparse.Namespace) -> Outcome:
 def _for_phones(options: argparse.Namespace) -> MobileExport:
     if options.named_outputs:
         raise ConfigError("--named-outputs applies only to an .onnx file.")
-    model = models.load(options.model)
-    check_target(models.target_of(model))
+    model = archives.load(options.model)
+    check_target(engines.target_of(model))
     inputs = sample_options.read_or_invent(options, model, [options.model])
     if options.methods and not options.samples:
         inputs = {method: items for method, items in inputs.items() if method in options.methods}
@@ -69,7 +69,7 @@ def _for_phones(options: argparse.Namespace) -> MobileExport:
         methods=options.methods,
         format=options.format or "zip",
         bundle_inputs=options.bundle_inputs,
-        extra_files=models.extra_files(options.model),
+        extra_files=archives.extra_files(options.model),
     )
     if options.operators:
         write(options.operators, "".join(f"- {name}\n" for name in report.operators).encode())
@@ -79,7 +79,7 @@ def _for_phones(options: argparse.Namespace) -> MobileExport:
 def _as_onnx(options: argparse.Namespace) -> OnnxExport:
     if options.format or options.methods or options.bundle_inputs or options.operators:
         raise ConfigError("--format, --methods, --bundle-inputs and --operators apply only to a .ptl file.")
-    model = models.load(options.model)
+    model = archives.load(options.model)
     inputs = sample_options.read_or_invent(options, model, [options.model])
-    files = models.extra_files(options.model)
+    files = archives.extra_files(options.model)
     return export_onnx(model, options.output, inputs, named_outputs=options.named_outputs, extra_files=files)

@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 from .. import hf
 from ..hf import decoders, encoders, generation, inputs
 from ..passes.errors import ConfigError
-from ..runtime import models
+from ..runtime import archives
 from . import sample_options
 
 Samples = Mapping[str, Any]
@@ -69,9 +69,9 @@ def load(options: argparse.Namespace, model: Path, may_generate: bool = True) ->
         raise ConfigError("--column picks the text for a tokenizer, so it needs --hf.")
     if not model.is_file() and ((model / "config.json").exists() or _is_like_a_hub_name(model)):
         raise ConfigError(f"There is no model file at {model}. If that is a Hugging Face model, add --hf.")
-    archive = models.load(model)
+    archive = archives.load(model)
     samples = sample_options.read(options, archive)
-    return Subject(archive, samples, samples, models.extra_files(model), model.stat().st_size)
+    return Subject(archive, samples, samples, archives.extra_files(model), model.stat().st_size)
 
 
 def _is_like_a_hub_name(model: Path) -> bool:

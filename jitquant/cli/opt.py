@@ -19,7 +19,7 @@ from ..passes.errors import ConfigError
 from ..passes.program.runner import find_pass
 from ..passes.targets import registry
 from ..reports import text
-from ..runtime import models
+from ..runtime import archives
 from ..runtime.files import write
 from . import plan_options, sample_options
 from .option_types import names
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> Outcome:
 
     result = run_on_module(program, steps, record)
     if options.output:
-        write(options.output, models.archive_of(result, models.extra_files(options.model)))
+        write(options.output, archives.archive_of(result, archives.extra_files(options.model)))
     sections, entries = [], []
     for (earlier, before), (name, after) in itertools.pairwise(stages):
         diff = "\n".join(
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _start(options: argparse.Namespace) -> Program:
-    settings, model = plan_options.given(options), models.load(options.model)
+    settings, model = plan_options.given(options), archives.load(options.model)
     if options.planned:
         return api.planned(model, sample_options.read(options, model), progress=True, **settings)[0]
     if options.samples or settings.keys() - {"target", "preserved_attrs"}:

@@ -22,7 +22,7 @@ from ..export.mobile import check_target
 from ..export.onnx import settings_for_onnx
 from ..passes.errors import CalibrationError
 from ..reports import compare, explain, summary, text
-from ..runtime import models
+from ..runtime import archives
 from ..runtime.files import write
 from . import model_options, plan_options, sample_options
 from .outcome import Outcome
@@ -101,4 +101,4 @@ def _write(
     elif suffix == ".onnx" and inputs:
         export_onnx(result, output, inputs, named_outputs=options.hf, extra_files=subject.files)
     else:
-        write(output, models.archive_of(result, subject.files | sample_options.note_shapes(result, inputs)))
+        write(output, archives.archive_of(result, subject.files | sample_options.note_shapes(result, inputs)))

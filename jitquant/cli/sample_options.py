@@ -14,7 +14,7 @@ from torch.jit import ScriptModule
 
 from .. import data
 from ..passes.errors import CalibrationError, ConfigError
-from ..runtime import models
+from ..runtime import archives
 from ..runtime.calls import Call, calls, shown_calls
 from ..runtime.shapes import led_by, of_distinct_shapes
 from .option_types import numbers, positive, size
@@ -139,7 +139,7 @@ def shape(text: str) -> tuple[list[int], str]:
 
 
 def _noted_shapes(archive: Path) -> dict[str, Any]:
-    note = json.loads(models.extra_files(archive).get(_SHAPES_FILE, "{}"))
+    note = json.loads(archives.extra_files(archive).get(_SHAPES_FILE, "{}"))
     if note.get("format") != _SHAPES_FORMAT:
         return {}
     others = note.get("other_shapes", {})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from torch import nn
 from torch.jit import ScriptModule
 
 from ..custom import steps
@@ -12,6 +13,7 @@ from ..passes.errors import CalibrationError, ModelError
 from ..passes.program import manifest
 from ..passes.program.attributes import carry_attributes
 from ..passes.program.runner import Dump
+from ..runtime import models
 
 
 def simplify(
@@ -56,11 +58,17 @@ def finish(
     return run_on_module(program, pipelines.native_passes(program, always_native), dump)
 
 
-def check_is_compiled(model: object) -> None:
-    if not isinstance(model, ScriptModule):
+def compiled(model: nn.Module, inplace: bool) -> ScriptModule:
+    """The model of a drop-in function, scripted if it is a plain module."""
+    check_inplace(model, inplace)
+    return models.compiled(model)
+
+
+def check_inplace(model: object, inplace: bool) -> None:
+    if inplace and not isinstance(model, ScriptModule):
         raise ModelError(
-            f"The model must be a ScriptModule, not a {type(model).__name__}. "
-            "Compile it with torch.jit.script or torch.jit.trace first."
+            f"inplace=True needs a ScriptModule, not a {type(model).__name__}. Use the function's result, "
+            "or compile the model with jitquant.script or jitquant.trace first."
         )
 
 

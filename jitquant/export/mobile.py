@@ -21,7 +21,7 @@ from ..passes.ir import namespaces
 from ..passes.notices import quiet
 from ..passes.program import manifest
 from ..reports.outputs import OutputMeter
-from ..runtime import models
+from ..runtime import engines, models
 from ..runtime.calls import Call, Inputs, inference, last_line, signature_of
 from ..runtime.files import write
 from .trials import trial_calls
@@ -73,7 +73,7 @@ def export_mobile(
         raise ConfigError(f"There is no mobile format {format!r}. Choose {' or '.join(FORMATS)}.")
     check_outputs([Path(path)], files_behind(model, inputs))
     source, inputs = tracing.compiled(model, inputs)
-    check_target(models.target_of(source))
+    check_target(engines.target_of(source))
     trials = trial_calls(source, inputs)
     with quiet(), using_engine("qnnpack"):
         program = _cleaned(source, methods, trials)

@@ -24,7 +24,7 @@ from ..passes.ir import namespaces
 from ..passes.notices import notify, quiet
 from ..passes.program import manifest
 from ..passes.quant import stored
-from ..runtime import models
+from ..runtime import engines, models
 from ..runtime.calls import Call, Inputs, last_line
 from ..runtime.extras import require
 from ..runtime.files import write
@@ -130,7 +130,7 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
     _refuse_kernels(model, program)
-    if models.target_of(model) == "turbo":
+    if engines.target_of(model) == "turbo":
         raise ModelError(f"ONNX cannot carry a model that is quantized for turbo. {_REMEDY}")
     if not quantized_weights(program):
         if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:

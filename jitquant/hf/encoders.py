@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.jit import ScriptModule
 
 from .. import tracing
+from ..passes import torchscript
 from ..passes.errors import ModelError
-from ..passes.notices import notify, quiet
+from ..passes.notices import notify
 from . import inputs
 from .inputs import Batch
 from .pretrained import Medium, Pretrained
@@ -45,8 +46,7 @@ def parameters_of(model: Any) -> list[str]:
 def _trace(pretrained: Pretrained, example: Batch, image_size: list[int] | None) -> ScriptModule:
     optional = [name for name in _DEFAULTS if name in example and pretrained.medium is Medium.TEXT]
     parameters = parameters_of(pretrained.model)
-    with quiet():
-        require_size = torch.jit.script(_require_size)
+    require_size = torchscript.script(_require_size)
 
     def forward(model: Any, given: Batch) -> Batch:
         given = given | {name: given[name].expand_as(given["input_ids"]) for name in optional}

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
-from ..passes import flatten
+from ..passes import flatten, torchscript
 from ..passes.bridge.assembler import Slot, SlotRole
 from ..passes.errors import ModelError
 from ..passes.ir import types
-from ..passes.notices import notify, quiet
+from ..passes.notices import notify
 from ..passes.program import manifest
 from ..runtime.calls import inference
 from ..tracing import Arguments
@@ -70,8 +70,7 @@ def _not_followed(config: Any) -> list[str]:
 
 def _scripted(pretrained: Pretrained, core: ScriptModule) -> Any:
     cls = EncoderDecoder if pretrained.model.config.is_encoder_decoder else Decoder
-    with quiet():
-        return torch.jit.script(cls(core, _rules(pretrained)).eval())
+    return torchscript.script(cls(core, _rules(pretrained)).eval())
 
 
 def _rules(pretrained: Pretrained) -> Rules:

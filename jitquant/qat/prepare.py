@@ -1,5 +1,6 @@
 """``prepare_qat_jit``: a compiled model that trains with its rounding simulated."""
 
+from torch import nn
 from torch.jit import ScriptModule
 
 from ..config import Config, as_rules, requests
@@ -17,12 +18,12 @@ from ..passes.training.trainable import trainable
 from .fake_quantize import FakeQuantize
 
 
-def prepare_qat_jit(model: ScriptModule, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
+def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = False) -> ScriptModule:
     """A model in training mode with fake-quantizers. Train it, then pass it to ``convert_jit``.
 
     It has its own copy of the parameters, under the same names, so make the optimizer afterwards.
     """
-    stages.check_is_compiled(model)
+    model = stages.compiled(model, inplace)
     rules = as_rules(qconfig_dict)
     if has_fake_quantizers(model) or manifest.stage_of(model) in (
         manifest.Stage.PREPARED,

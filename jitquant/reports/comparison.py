@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 from .. import tracing
 from ..passes.errors import CalibrationError, ConfigError
 from ..passes.program import manifest
-from ..runtime import models
+from ..runtime import archives, models
 from ..runtime.calls import Call, Inputs, shown_calls
 from ..runtime.files import write
 from ..runtime.shapes import DistinctShapes, Shapes, led_by, shapes_of
@@ -129,7 +129,7 @@ def compare(
     stages = [manifest.stage_of(model) for model in pair]
     if stages[0] is manifest.Stage.QUANTIZED and stages[1] is not manifest.Stage.QUANTIZED:
         raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
-    sizes = len(models.archive_of(original)), len(models.archive_of(result))
+    sizes = len(archives.archive_of(original)), len(archives.archive_of(result))
     meter, first_meter, count = OutputMeter(Meanings(original)), OutputMeter(), 0
     first: list[Call] = []
     first_expected = []

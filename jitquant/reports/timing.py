@@ -13,7 +13,7 @@ from torch.jit import ScriptModule
 
 from ..passes.backend.packing import using_engine
 from ..passes.notices import quiet
-from ..runtime import models
+from ..runtime import engines
 from ..runtime.calls import Call, needs
 
 # The executor profiles a graph on its first call and specializes it on its second.
@@ -88,7 +88,7 @@ def _serving() -> Iterator[None]:
 
 def _timer(model: ScriptModule, call: Call) -> Callable[[], float]:
     """A function that makes one call to a warm model, and returns the milliseconds that it took."""
-    engine, method = models.engine_of(model), getattr(model, call.method)
+    engine, method = engines.engine_of(model), getattr(model, call.method)
 
     def timed() -> float:
         private = call.copy(model)

@@ -1,11 +1,15 @@
 """Tells sound TorchScript archives from the other files that people call a model, without running any."""
 
+import io
 import pickle
 import re
 import zipfile
 from pathlib import Path
+from typing import BinaryIO
 
-_HOW_TO_SAVE = "torch.jit.save(torch.jit.trace(model.eval(), example), path)"
+File = Path | io.BytesIO
+
+_HOW_TO_SAVE = "jitquant.trace(model.eval(), example).save(path)"
 _STATE_DICT = (
     "holds only tensors, as a state dict does, and no code. Build the model in Python, load the weights "
     f"into it, and save it with {_HOW_TO_SAVE}."
@@ -36,18 +40,18 @@ _BY_FIRST_BYTES = {
 }
 
 
-def is_archive(path: Path) -> bool:
+def is_archive(file: File) -> bool:
     # The very first versions of torch described the model in JSON.
-    return bool(_members(path).keys() & {"constants.pkl", "model.json"})
+    return bool(_members(file).keys() & {"constants.pkl", "model.json"})
 
 
-def damage_in(path: Path) -> str | None:
+def damage_in(file: File) -> str | None:
     """What is wrong with a zip file, as the rest of a sentence. Torch's reader ignores checksums."""
-    with path.open("rb") as file:
-        if file.read(len(_ZIP_START)) != _ZIP_START:
+    with _opened(file) as stream:
+        if stream.read(len(_ZIP_START)) != _ZIP_START:
             return None
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(stream) as archive:
                 for member in archive.infolist():
                     _read_through(archive, member)
         except Exception as error:
@@ -63,16 +67,16 @@ def _read_through(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
             pass
 
 
-def what_it_is_instead(path: Path) -> str:
+def what_it_is_instead(file: File) -> str:
     """The rest of a sentence that starts with the file's name, and a remedy."""
-    members = _members(path)
+    members = _members(file)
     if members.keys() & {"archive_format", "serialized_exported_program.json"}:
         return _EXPORTED
     if "data.pkl" in members:
-        with zipfile.ZipFile(path) as archive, archive.open(members["data.pkl"]) as file:
-            return _describe_pickles(file.read(1 << 20))
-    with path.open("rb") as file:
-        head = file.read(1 << 20)
+        with zipfile.ZipFile(file) as archive, archive.open(members["data.pkl"]) as stream:
+            return _describe_pickles(stream.read(1 << 20))
+    with _opened(file) as stream:
+        head = stream.read(1 << 20)
     if not members:
         for pattern, description in _BY_FIRST_BYTES.items():
             if re.match(pattern, head, re.DOTALL):
@@ -80,13 +84,17 @@ def what_it_is_instead(path: Path) -> str:
     return _describe_pickles(head) if head.startswith(pickle.PROTO) else _UNKNOWN
 
 
-def pickled_attributes(path: Path) -> bytes:
+def pickled_attributes(file: File) -> bytes:
     """The pickle of an archive's attributes, which holds no tensor's elements, or nothing if it has none."""
-    member = _members(path).get("data.pkl")
+    member = _members(file).get("data.pkl")
     if member is None:
         return b""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         return archive.read(member)
+
+
+def _opened(file: File) -> BinaryIO:
+    return file.open("rb") if isinstance(file, Path) else io.BytesIO(file.getvalue())
 
 
 def _describe_pickles(head: bytes) -> str:
@@ -95,10 +103,10 @@ def _describe_pickles(head: bytes) -> str:
     return _STATE_DICT if b"_rebuild_tensor" in head else _UNKNOWN
 
 
-def _members(path: Path) -> dict[str, str]:
+def _members(file: File) -> dict[str, str]:
     """A zip file's names, by what follows the folder that torch puts them in."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             return {name.split("/", 1)[-1]: name for name in archive.namelist()}
     except zipfile.BadZipFile:
         return {}

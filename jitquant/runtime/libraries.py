@@ -1,12 +1,11 @@
 """Loads the kernel libraries that a saved result names, which torch needs before it can read the file."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from ..passes.errors import ModelError
 from ..passes.program import manifest
 from ..passes.targets import registry
-from .formats import pickled_attributes
+from .formats import File, pickled_attributes
 
 
 class Need(NamedTuple):
@@ -15,19 +14,19 @@ class Need(NamedTuple):
     version: int
 
 
-def load_for(path: Path) -> list[Need]:
+def load_for(file: File, name: str) -> list[Need]:
     """Load what an archive needs, and give the needs that no registered target meets.
 
     Those are no error yet, as the caller may have given torch the ops in another way.
     """
     unknown = []
-    for need in _needs(path):
+    for need in _needs(file):
         library = registry.library_of(need.target)
         if library is None or library.name != need.library:
             unknown.append(need)
         elif library.version < need.version:
             raise ModelError(
-                f"{path} needs version {need.version} of the kernel library {need.library}, and this is "
+                f"{name} needs version {need.version} of the kernel library {need.library}, and this is "
                 f"version {library.version}. Upgrade it, or quantize the float model again."
             )
         else:
@@ -43,6 +42,6 @@ def remedy(need: Need) -> str:
     )
 
 
-def _needs(path: Path) -> list[Need]:
-    plans = [content.get("plan", {}) for content in manifest.in_pickle(pickled_attributes(path))]
+def _needs(file: File) -> list[Need]:
+    plans = [content.get("plan", {}) for content in manifest.in_pickle(pickled_attributes(file))]
     return [Need(plan["target"], *item) for plan in plans for item in plan.get("libraries", {}).items()]

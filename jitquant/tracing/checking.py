@@ -25,7 +25,7 @@ _SAME_SQNR = 60.0
 _SAME_SQNR_IN_16_BITS = 25.0
 REMEDY = (
     "Write that part so that it traces or scripts. If your inputs never differ in this way, trace the "
-    "model with torch.jit.trace(model, example) and pass the result."
+    "model with jitquant.trace(model, example) and pass the result."
 )
 
 

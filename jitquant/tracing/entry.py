@@ -41,7 +41,7 @@ def twin_of(module: nn.Module, shares_parameters: bool = True) -> nn.Module:
     except Exception as error:
         raise ModelError(
             f"This {type(module).__name__} cannot be copied ({error}), so tracing might change it. Trace it "
-            "with torch.jit.trace(model, example) and pass the result."
+            "with jitquant.trace(model, example) and pass the result."
         ) from error
 
 

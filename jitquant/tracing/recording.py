@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import Function, FunctionCtx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..passes import torchscript
 from ..passes.notices import quiet
 from .entry import Arguments, Entry, as_result, twin_of
 from .peeks import Peek, Peeks
@@ -99,5 +100,7 @@ def record(module: nn.Module, entry: Entry, example: Arguments, peeks: Peeks | N
         # The checks go further than the tracer's warnings. And it reads every attribute, deprecated or not.
         for category in (torch.jit.TracerWarning, FutureWarning, DeprecationWarning):
             warnings.simplefilter("ignore", category)
-        traced = torch.jit.trace(stand_in.eval(), tuple(copies_of(example)), check_trace=False, strict=False)
+        traced = torchscript.trace(
+            stand_in.eval(), tuple(copies_of(example)), check_trace=False, strict=False
+        )
     return Recording(traced, example, results[0], peeks.found, peeks.steps, left_out)

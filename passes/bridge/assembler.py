@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.jit import _recursive, _state
 
+from .. import torchscript
 from ..ir import reader, types
 from ..ir.data import Method, identity, tensors_in
 from ..ir.graph import Constant
@@ -58,7 +58,7 @@ class Slot:
 
 def wrap(module: Any) -> torch.jit.ScriptModule:
     """The Python face of a raw C++ module."""
-    wrapped: torch.jit.ScriptModule = _recursive.wrap_cpp_module(module)
+    wrapped: torch.jit.ScriptModule = torchscript.wrap_cpp_module(module)
     return wrapped
 
 
@@ -78,9 +78,7 @@ def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
     else:
         model.__dict__.clear()
         model.__dict__.update(new.__dict__)
-        model.__dict__["_modules"] = _recursive.torch.jit._script.OrderedModuleDict(
-            new._c, dict(new._modules.items())
-        )
+        model.__dict__["_modules"] = torchscript.OrderedModuleDict(new._c, dict(new._modules.items()))
 
 
 def reload(model: torch.jit.ScriptModule, most_bytes: int | None = None) -> torch.jit.ScriptModule:
@@ -89,15 +87,12 @@ def reload(model: torch.jit.ScriptModule, most_bytes: int | None = None) -> torc
     In memory, torch holds three copies of the archive at once. A file spares those, but torch aborts
     the process if it cannot finish one, so that is used only if it surely fits.
     """
-    loaded: torch.jit.ScriptModule
     if most_bytes is None or not _has_scratch_room(most_bytes):
-        loaded = torch.jit.load(io.BytesIO(model.save_to_buffer()))
-        return loaded
+        return torchscript.load(io.BytesIO(model.save_to_buffer()))
     with tempfile.TemporaryDirectory(prefix="jitquant-") as folder:
         archive = Path(folder, "model.pt")
-        torch.jit.save(model, archive)
-        loaded = torch.jit.load(archive)
-    return loaded
+        model.save(archive)
+        return torchscript.load(archive)
 
 
 def _has_scratch_room(size: int) -> bool:
@@ -272,7 +267,7 @@ def _declare(module: Any, name: str, signature: Signature) -> Any:
         parameters.insert([argument.keyword_only for argument in arguments].index(True), "*")
     text = f"def {name}({', '.join(['self', *parameters])}) -> T{len(arguments)}:\n  raise Error()\n"
     defaults = {a.name: a.default for a in arguments if a.default is not REQUIRED}
-    registry: dict[type, Any] = _state._script_classes
+    registry = torchscript.script_classes
     registry.update(zip(stand_ins.values(), wanted, strict=True))
     try:
         _C.ConcreteModuleType.from_jit_type(module._type())._create_methods_and_properties(

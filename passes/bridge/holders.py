@@ -1,6 +1,6 @@
 """Objects that save a prepack op's arguments, and run it when they are loaded or copied.
 
-They are instances of a TorchScript class, as ``torch.jit.freeze`` strips a submodule of the methods
+They are instances of a TorchScript class, as freezing strips a submodule of the methods
 that save it. It makes an object a constant, and leaves its class whole.
 """
 
@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch._jit_internal import createResolutionCallbackFromEnv
-from torch.jit.frontend import get_jit_def
 
 from ..ir import signatures
+from ..torchscript import get_jit_def
 from .assembler import Slot, SlotRole
 
 _C: Any = torch._C

@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 
+from .. import torchscript
 from ..ir import Builder
-from ..notices import quiet
 from ..program import Program
 
 SCOPE = "_jitquant"
 
 
 def script(module: torch.nn.Module) -> torch.jit.ScriptModule:
-    with quiet():
-        scripted: torch.jit.ScriptModule = torch.jit.script(module)
+    scripted: torch.jit.ScriptModule = torchscript.script(module)
     return scripted
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..notices import quiet
+from .. import torchscript
 from . import namespaces, signatures, types
 from .graph import Block, Constant, Node, Value, constant
 
@@ -43,8 +43,7 @@ def _calls(graph: Any) -> list[int]:
 
 @functools.cache
 def read_function(function: Callable[..., Any]) -> Block:
-    with quiet():
-        return read_method(torch.jit.script(function).graph, ())
+    return read_method(torchscript.script(function).graph, ())
 
 
 def _read_graph(graph: Any) -> Block:

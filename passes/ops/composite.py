@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.jit.frontend import FrontendError
-
 from ..ir import namespaces, reader, types
 from ..ir.patterns import Pattern
 from ..ir.signatures import REQUIRED, Argument, Signature
+from ..torchscript import FrontendError
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from support import needs_engine, noise, python, sqnr
 
 import jitquant
 from jitquant import cli
-from jitquant.runtime import models
+from jitquant.passes import torchscript
+from jitquant.runtime import archives
 
 QUANTIZE = "quantize m.pt --calibration x.npy --no-cost-model"
 
@@ -21,7 +22,7 @@ QUANTIZE = "quantize m.pt --calibration x.npy --no-cost-model"
 @pytest.fixture(autouse=True)
 def folder(seeded, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.jit.save(cnn(), "m.pt", _extra_files={"classes.txt": "cat"})
+    cnn().save("m.pt", _extra_files={"classes.txt": "cat"})
     np.save("x.npy", noise(6, 3, 8, 8).numpy())
 
 
@@ -43,8 +44,8 @@ def run(capsys):
 def test_quantize_inspect_and_report(run):
     content = run(f"{QUANTIZE} -o q.pt --report r.html")
     x = noise(2, 3, 8, 8)
-    assert sqnr(torch.jit.load("m.pt")(x), torch.jit.load("q.pt")(x)) > 30
-    assert models.extra_files(Path("q.pt"))["classes.txt"] == b"cat"
+    assert sqnr(torchscript.load("m.pt")(x), torchscript.load("q.pt")(x)) > 30
+    assert archives.extra_files(Path("q.pt"))["classes.txt"] == b"cat"
     assert content["size_bytes"] == [Path(name).stat().st_size for name in ("m.pt", "q.pt")]
     assert f"{content['comparison']['sqnr']:.1f} dB" in Path("r.html").read_text("utf-8")
     dry = run("inspect m.pt --calibration x.npy --no-cost-model")
@@ -64,7 +65,7 @@ def test_images_and_a_recipe(run):
 
 
 def test_samples_for_another_method(run):
-    torch.jit.save(tagger(), "t.pt")
+    tagger().save("t.pt")
     np.save("tokens.npy", np.ones((3, 6), np.int32))
     run("quantize t.pt -o q.pt --no-cost-model")
     content = run("compare t.pt q.pt --inputs encode=tokens.npy --no-layers")
@@ -141,7 +142,7 @@ def test_opt_runs_python_and_cpp_passes(run):
     assert any(line.startswith("-") and "aten::batch_norm" in line for line in fold["diff"].splitlines())
     assert "aten::batch_norm" not in fold["ir"] + native["ir"]
     x = noise(1, 3, 8, 8)
-    assert sqnr(torch.jit.load("m.pt")(x), torch.jit.load("f.pt")(x)) > 80
+    assert sqnr(torchscript.load("m.pt")(x), torchscript.load("f.pt")(x)) > 80
     content = run(
         "opt m.pt --planned --calibration x.npy --no-cost-model --passes quantize_weights,insert_quantization"
     )

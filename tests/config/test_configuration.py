@@ -11,6 +11,7 @@ from torch import nn
 import jitquant
 from jitquant import ConfigError, JitquantWarning, QConfig, Rule
 from jitquant.cli import main
+from jitquant.passes import torchscript
 
 pytestmark = needs_engine("x86")
 
@@ -217,7 +218,7 @@ def test_a_key_that_matches_nothing_warns_in_the_drop_in_functions(net):
 
 def test_a_frozen_model_has_no_paths(net):
     with pytest.raises(ConfigError, match="no submodules"):
-        quantize(torch.jit.freeze(net), {"head": None})
+        quantize(torchscript.freeze(net), {"head": None})
 
 
 @pytest.mark.parametrize(
@@ -275,13 +276,13 @@ def test_a_qconfig_that_can_saturate_is_reported_before_calibration(net):
 
 
 def test_the_command_line_takes_a_recipe(net, tmp_path):
-    torch.jit.save(net, tmp_path / "in.pt")
+    net.save(tmp_path / "in.pt")
     jitquant.save_recipe([Rule("dynamic"), Rule(None, path="blocks")], tmp_path / "r.json")
     paths = {name: str(tmp_path / name) for name in ("in.pt", "r.json", "out.pt")}
     assert not main(
         ["quantize", paths["in.pt"], "--target", "x86", "--config", paths["r.json"], "-o", paths["out.pt"]]
     )
-    assert layers(torch.jit.load(paths["out.pt"])) == [DYNAMIC, *[FLOAT] * 4, DYNAMIC]
+    assert layers(torchscript.load(paths["out.pt"])) == [DYNAMIC, *[FLOAT] * 4, DYNAMIC]
 
 
 @pytest.mark.parametrize("target", ["auto", "x86"])

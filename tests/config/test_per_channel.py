@@ -12,6 +12,7 @@ from torch import nn
 
 import jitquant
 from jitquant import PerChannelMinMaxObserver, QConfig
+from jitquant.passes import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far from the float model")
 
@@ -64,7 +65,7 @@ def reference(model, x, qconfig):
 @given(observers(axes), layouts, copies)
 def test_an_observer_keeps_its_axis(factory, layout, duplicate):
     x, eager = uneven(2, 3, 4, 5), factory()
-    observer = duplicate(torch.jit.script(factory()))
+    observer = duplicate(torchscript.script(factory()))
     observer(x.contiguous(memory_format=layout))
     scale, zero_point = duplicate(observer).calculate_qparams()
     rows = x.movedim(eager.ch_axis, 0).flatten(1)

@@ -10,6 +10,7 @@ from torch import nn
 
 import jitquant
 from jitquant import ConfigError, ModelError, Rule
+from jitquant.passes import torchscript
 
 pytestmark = needs_engine("x86")
 
@@ -104,7 +105,7 @@ def test_classes_given_per_call_leave_no_trace(config):
 @pytest.mark.parametrize("form", ["eager", "scripted", "archive", "archive by name"])
 def test_every_form_of_model(form, tmp_path):
     (model, plain), data = pair(), samples(*SHAPE)
-    torch.jit.save(script(model), tmp_path / "model.pt")
+    script(model).save(tmp_path / "model.pt")
     given = {"eager": model, "scripted": script(model)}.get(form, tmp_path / "model.pt")
     classes = {f"{__name__}.Custom": CLASSES[Custom]} if "name" in form else CLASSES
     assert_equals_plain(
@@ -243,7 +244,7 @@ def test_leaves_are_rebuilt_from_an_archive():
 
 def test_a_traced_leaf_is_refused():
     with pytest.raises(ModelError, match=r"1\.inner cannot be rebuilt.*no stride.*script the model"):
-        jitquant.prepare_jit(torch.jit.trace(pair()[0], noise(*SHAPE)), CONFIG, custom_modules=CLASSES)
+        jitquant.prepare_jit(torchscript.trace(pair()[0], noise(*SHAPE)), CONFIG, custom_modules=CLASSES)
 
 
 def test_a_class_without_its_method_is_refused():

@@ -7,6 +7,7 @@ from support import noise, python, reload, samples, script
 from torch import nn
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 
@@ -97,8 +98,8 @@ def test_two_gloo_processes_give_the_qparams_of_one_and_one_repair(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     for rank in range(2):
-        assert_same(torch.jit.load(tmp_path / f"rank{rank}.pt"), finished(network(), growing()))
-    first, second = (plan_of(torch.jit.load(tmp_path / f"repaired{rank}.pt")) for rank in range(2))
+        assert_same(torchscript.load(tmp_path / f"rank{rank}.pt"), finished(network(), growing()))
+    first, second = (plan_of(torchscript.load(tmp_path / f"repaired{rank}.pt")) for rank in range(2))
     assert first == second and "repair" in first.decisions["b:conv1d"].reason
 
 

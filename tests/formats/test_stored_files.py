@@ -10,6 +10,7 @@ from formats.custom_layers import CLASSES
 from support import feed, needs_engine
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 from jitquant.testing import assert_sqnr
 
@@ -19,19 +20,19 @@ SAMPLES = [torch.linspace(-1, 1, 64).roll(7 * index).view(2, 2, 4, 4) for index 
 
 def assert_is_quantized(result):
     assert {"0:conv2d", "3:linear"} <= {decision.name for decision in plan_of(result).quantized()}
-    assert_sqnr(torch.jit.load(HERE / "float.pt")(SAMPLES[0]), result(SAMPLES[0]), 25)
+    assert_sqnr(torchscript.load(HERE / "float.pt")(SAMPLES[0]), result(SAMPLES[0]), 25)
 
 
 def test_a_prepared_model_of_format_1_converts_resumes_and_merges():
-    prepared = torch.jit.load(HERE / "prepared.1.pt")
+    prepared = torchscript.load(HERE / "prepared.1.pt")
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
     jitquant.calibrate(prepared, SAMPLES)
-    jitquant.merge_calibration(prepared, torch.jit.load(HERE / "prepared.1.pt"))
+    jitquant.merge_calibration(prepared, torchscript.load(HERE / "prepared.1.pt"))
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
 
 
 def test_a_result_of_format_1_explains_itself():
-    result = torch.jit.load(HERE / "quantized.1.pt")
+    result = torchscript.load(HERE / "quantized.1.pt")
     assert_is_quantized(result)
     assert "quantized::conv2d_relu" in str(jitquant.explain(result))
 
@@ -56,7 +57,7 @@ def test_a_recipe_of_format_1_replays():
 
 def test_a_shard_of_format_1_merges_with_a_new_one():
     for order in (1, -1):
-        shards = [torch.jit.load(HERE / "prepared.1.pt"), jitquant.prepare(HERE / "float.pt")]
+        shards = [torchscript.load(HERE / "prepared.1.pt"), jitquant.prepare(HERE / "float.pt")]
         jitquant.calibrate(shards[1], SAMPLES)
         jitquant.merge_calibration(*shards[::order])
         assert_is_quantized(jitquant.quantize(shards[::order][0], cost_model=False))
@@ -64,7 +65,7 @@ def test_a_shard_of_format_1_merges_with_a_new_one():
 
 @needs_engine("x86")
 def test_a_prepared_model_of_format_1_with_a_custom_module_converts():
-    prepared = torch.jit.load(HERE / "prepared-custom.1.pt")
+    prepared = torchscript.load(HERE / "prepared-custom.1.pt")
     result = jitquant.convert_jit(prepared, custom_modules=CLASSES)
     assert "Quantized" in [module.original_name for module in result.modules()]
     assert_sqnr(prepared(SAMPLES[0]), result(SAMPLES[0]), 25)
@@ -74,12 +75,12 @@ def test_a_pickled_qconfig_of_the_first_release_loads():
     qconfig = pickle.loads((HERE / "qconfig.1.pickle").read_bytes())
     assert qconfig.activation().reduce_range
     assert_is_quantized(
-        jitquant.quantize_jit(torch.jit.load(HERE / "float.pt"), {"": qconfig}, feed, [SAMPLES])
+        jitquant.quantize_jit(torchscript.load(HERE / "float.pt"), {"": qconfig}, feed, [SAMPLES])
     )
 
 
 def edited(name, edit):
-    model = torch.jit.load(HERE / name)
+    model = torchscript.load(HERE / name)
     content = json.loads(model._jitquant_manifest)
     edit(content)
     model._jitquant_manifest = json.dumps(content)
@@ -94,7 +95,7 @@ def test_shards_are_compared_by_what_their_manifests_mean():
             del request["per_row"], request["reason"]
 
     prepared = edited("prepared.1.pt", respell)
-    jitquant.merge_calibration(prepared, torch.jit.load(HERE / "prepared.1.pt"))
+    jitquant.merge_calibration(prepared, torchscript.load(HERE / "prepared.1.pt"))
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
     other = edited("prepared.1.pt", lambda content: content["requests"][0].update(per_row=True))
     with pytest.raises(jitquant.CalibrationError, match="different settings"):
@@ -106,4 +107,4 @@ def test_a_plan_may_have_unknown_columns_and_lack_optional_ones():
         columns = content["plan"]["columns"]
         columns[columns.index("rescaled")] = "later"
 
-    assert plan_of(edited("quantized.1.pt", respell)) == plan_of(torch.jit.load(HERE / "quantized.1.pt"))
+    assert plan_of(edited("quantized.1.pt", respell)) == plan_of(torchscript.load(HERE / "quantized.1.pt"))

@@ -14,7 +14,8 @@ from torch.jit import mobile
 
 import jitquant
 from jitquant import cli
-from jitquant.runtime.models import extra_files
+from jitquant.passes import torchscript
+from jitquant.runtime.archives import extra_files
 
 pytestmark = pytest.mark.usefixtures("kernel_library")
 
@@ -47,7 +48,7 @@ def other_inputs(model, processor):
 )
 def test_encoders_with_their_heads(family, target, tmp_path):
     model, processor, path = quantize(family, tmp_path, "--target", target)
-    result = torch.jit.load(path)
+    result = torchscript.load(path)
     assert jitquant.explain(result).weight_share > 0.5
     for batch in other_inputs(model, processor):
         assert sqnr({"logits": model(**batch).logits}, result(**batch)) > 18
@@ -56,7 +57,7 @@ def test_encoders_with_their_heads(family, target, tmp_path):
 def test_embeddings_are_pooled_and_padding_is_masked(tmp_path):
     model, processor, path = quantize(tiny.embedder, tmp_path, "--target", "turbo")
     result, texts = (
-        torch.jit.load(path),
+        torchscript.load(path),
         ["the cat sat", "a bird flew over the tree and a dog ran home slowly"],
     )
     together = result(**processor(texts, padding=True, return_tensors="pt"))["sentence_embedding"]
@@ -71,7 +72,7 @@ def test_embeddings_are_pooled_and_padding_is_masked(tmp_path):
 def test_the_file_is_all_that_a_server_needs(tmp_path):
     _, processor, path = quantize(tiny.classifier, tmp_path)
     files = {"tokenizer.json": "", "config.json": ""}
-    torch.jit.load(path, _extra_files=files)
+    jitquant.load(path, extra_files=files)
     stored = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
     assert stored.encode("the cat sat").ids == processor("the cat sat").input_ids
     assert stored.padding is None and len(json.loads(files["config.json"])["id2label"]) == 3
@@ -106,7 +107,7 @@ def test_in_float_a_generator_gives_the_tokens_of_transformers(family, tmp_path)
     model, processor, path = quantize(
         family, tmp_path, "--config", tmp_path / "float.json", "--max-samples", 1
     )
-    result = torch.jit.load(path)
+    result = torchscript.load(path)
     if family is tiny.gpt2:
         processor.pad_token = "<pad>"
     if family in (tiny.llama, tiny.gpt2):
@@ -123,7 +124,7 @@ def test_in_float_a_generator_gives_the_tokens_of_transformers(family, tmp_path)
 )
 def test_a_quantized_generator_keeps_its_logits(family, target, tmp_path):
     model, processor, path = quantize(family, tmp_path, "--target", target)
-    result = torch.jit.load(path)
+    result = torchscript.load(path)
     assert jitquant.explain(result).weight_share > 0.5
     *_, batch = other_inputs(model, processor)
     if family is tiny.llama:
@@ -173,7 +174,7 @@ def test_a_real_model(tmp_path):
     assert cli.main(list(map(str, command))) == 0
     assert (tmp_path / "m.pt").stat().st_size < 26e6
     texts = ["A compiler turns programs into faster ones. " * 8, "Quantization trades precision for speed."]
-    actual = torch.jit.load(tmp_path / "m.pt")(**tokenizer(texts, padding=True, return_tensors="pt"))
+    actual = torchscript.load(tmp_path / "m.pt")(**tokenizer(texts, padding=True, return_tensors="pt"))
     for text, embedding in zip(texts, actual["sentence_embedding"], strict=True):
         expected = model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1)[0]
         assert torch.cosine_similarity(expected, embedding, 0) > 0.99

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from support import needs_engine
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 
 # qnnpack ignores reduce_range, so it cannot be the oracle.
@@ -20,7 +21,7 @@ tensors = st.builds(
 
 def chosen(x, scripted, **options):
     observer = jitquant.MinMaxDynamicQuantObserver(**options)
-    observer = torch.jit.script(observer) if scripted else observer
+    observer = torchscript.script(observer) if scripted else observer
     observer(x)
     scale, zero_point = observer.calculate_qparams()
     return float(scale), int(zero_point)

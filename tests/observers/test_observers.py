@@ -6,6 +6,7 @@ import torch.ao.quantization as legacy
 from support import reload
 
 import jitquant as jq
+from jitquant.passes import torchscript
 
 RANGE_OBSERVERS = [
     jq.MinMaxObserver,
@@ -16,7 +17,7 @@ RANGE_OBSERVERS = [
     jq.PercentileObserver,
     jq.MinMaxDynamicQuantObserver,
 ]
-FORMS = {"eager": lambda observer: observer, "scripted": torch.jit.script}
+FORMS = {"eager": lambda observer: observer, "scripted": torchscript.script}
 
 every_observer = pytest.mark.parametrize("cls", RANGE_OBSERVERS)
 both_forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -69,7 +70,7 @@ def test_state_dict_round_trips(cls, form):
 @every_observer
 def test_scripted_and_reloaded_agree_with_eager(cls):
     data = [torch.randn(3, 500), torch.randn(3, 500) * 3 + 1]
-    assert qparams(seen(reload(seen(torch.jit.script(cls()), data[0])), data[1])) == qparams(
+    assert qparams(seen(reload(seen(torchscript.script(cls()), data[0])), data[1])) == qparams(
         seen(cls(), *data)
     )
 

@@ -34,7 +34,7 @@ EXPRESSIONS = """
     torch.cat([{a}, {b}], 1)[:, ::2] | torch.cat([{a}[:, :2], {b}[:, 2:]], 1) | torch.stack([{a}, {b}])[1]
     torch.cat([{a}, {b}]).chunk(2)[1] | ({a}, {b})[1] | [{a}, {b}][0] | {{"key": {a}}}["key"]
     kept[-1] | kept[0] | torch.stack(kept).mean(0) | torch.ones_like({a}) | {a} + self.memory.mean([0] + {space}, True)
-    torch.jit.wait(torch.jit.fork(self.conv, {a}))
+    torch.jit._wait(torch.jit._fork(self.conv, {a}))
 """
 EFFECTS = """
     {a}.relu_() | {a}.mul_(-0.5) | {a}.add_(self.conv({b})) | {a} += F.conv{n}d({b}, {same_conv}) | F.hardtanh_({a})

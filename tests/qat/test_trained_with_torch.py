@@ -9,6 +9,7 @@ from torch import nn
 from training import IMAGES, Net, assert_as_simulated, train
 
 from jitquant import convert_jit
+from jitquant.passes import torchscript
 
 pytestmark = needs_engine("x86")
 
@@ -51,7 +52,7 @@ def through_eager_mode(version):
 @pytest.mark.filterwarnings("ignore:.*instance-level annotations")
 def test_a_model_trained_with_torchs_modules_keeps_its_scales(make, layers, version):
     trained = train(make(version))
-    scripted = reload(torch.jit.script(trained))
+    scripted = reload(torchscript.script(trained))
     converted = convert_jit(scripted)
     counts = ops(converted)
     assert (
@@ -63,7 +64,7 @@ def test_a_model_trained_with_torchs_modules_keeps_its_scales(make, layers, vers
 
 def test_a_model_from_torchs_eager_mode_converts_after_tracing():
     trained, x = train(through_eager_mode(0)).eval().apply(tq.disable_observer), noise(*IMAGES) * 0.8
-    converted = convert_jit(torch.jit.trace(trained, x))
+    converted = convert_jit(torchscript.trace(trained, x))
     assert ops(converted)["quantized::conv2d_relu"] == ops(converted)["quantized::linear"] == 1
     assert sqnr(trained(x), converted(x)) > 30
     steps = converted(x) / trained.module[5].activation_post_process.scale

@@ -11,6 +11,7 @@ from training import IMAGES, Net, assert_as_simulated, train
 
 import jitquant
 from jitquant import FakeQuantize, JitquantWarning, QConfig, convert_jit, prepare_qat_jit
+from jitquant.passes import torchscript
 
 pytestmark = needs_engine("x86")
 
@@ -31,7 +32,7 @@ def quantizers(model):
 
 
 def test_the_module_tree_is_kept_and_every_parameter_trains():
-    model = torch.jit.script(Net())
+    model = torchscript.script(Net())
     before = copy.deepcopy(model.state_dict())
     prepared = prepare_qat_jit(reload(model), DEFAULT)
     assert set(dict(model.named_modules())) <= set(dict(prepared.named_modules()))
@@ -52,7 +53,9 @@ def test_the_module_tree_is_kept_and_every_parameter_trains():
 
 
 def test_convert_lowers_to_what_training_simulated(engine):
-    trained = train(prepare_qat_jit(torch.jit.script(Net()), {"": jitquant.get_default_qat_qconfig(engine)}))
+    trained = train(
+        prepare_qat_jit(torchscript.script(Net()), {"": jitquant.get_default_qat_qconfig(engine)})
+    )
     state = copy.deepcopy(trained.state_dict())
     converted = convert_jit(trained)
     counts = ops(converted)
@@ -116,7 +119,7 @@ def with_awkward_gammas():
     ],
 )
 def test_other_programs_convert_as_simulated(make, layers):
-    model = torch.jit.script(make())
+    model = torchscript.script(make())
     prepared = prepare_qat_jit(model, DEFAULT)
     x = noise(*IMAGES)
     assert sqnr(model(x), prepared(x)) > 25
@@ -134,7 +137,7 @@ def test_other_programs_convert_as_simulated(make, layers):
 
 @pytest.mark.parametrize("target", ["auto", "portable", "reference"])
 def test_quantize_takes_a_trained_model_to_any_target(target):
-    trained = train(prepare_qat_jit(torch.jit.script(Net()), DEFAULT))
+    trained = train(prepare_qat_jit(torchscript.script(Net()), DEFAULT))
     converted = jitquant.quantize(trained, [noise(*IMAGES)], target=target)
     assert jitquant.explain(converted).weight_share == 1
     assert_as_simulated(trained, converted)
@@ -147,7 +150,7 @@ def test_quantize_takes_a_trained_model_to_any_target(target):
 def test_attentions_fast_path_does_not_bypass_the_simulation(traced):
     layer, shape = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True).eval(), (4, 6, 8)
     with torch.no_grad():
-        model = torch.jit.trace(layer, noise(*shape)) if traced else torch.jit.script(layer)
+        model = torchscript.trace(layer, noise(*shape)) if traced else torchscript.script(layer)
     trained = train(prepare_qat_jit(model, DEFAULT), shape)
     converted = convert_jit(trained)
     assert ops(converted)["quantized::linear"] + ops(converted)["quantized::linear_relu"] == 4
@@ -159,7 +162,7 @@ def test_a_branch_that_training_never_took_stays_float():
         def forward(self, x):
             return self.l1(x) if x.size(0) > 4 else self.l2(x)
 
-    trained = train(prepare_qat_jit(torch.jit.script(Either()), DEFAULT), (16, 8))
+    trained = train(prepare_qat_jit(torchscript.script(Either()), DEFAULT), (16, 8))
     with pytest.warns(JitquantWarning, match="l2.*never ran"):
         converted = convert_jit(trained)
     assert ops(converted)["quantized::linear"] == ops(converted)["aten::linear"] == 1
@@ -167,7 +170,7 @@ def test_a_branch_that_training_never_took_stays_float():
 
 
 def test_a_layer_configured_as_float_stays_float():
-    trained = train(prepare_qat_jit(torch.jit.script(Net()), {**DEFAULT, "block": None}))
+    trained = train(prepare_qat_jit(torchscript.script(Net()), {**DEFAULT, "block": None}))
     converted = convert_jit(trained)
     assert not any(path.startswith("block") for path in quantizers(trained))
     assert (ops(converted)["aten::conv2d"], ops(converted)["quantized::linear"]) == (1, 1)
@@ -187,7 +190,7 @@ def test_a_layer_configured_as_float_stays_float():
     ids=["quint8 weights", "4 bits", "torch's", "torch's fused"],
 )
 def test_other_qconfigs_train_and_convert(qconfig):
-    trained = train(prepare_qat_jit(torch.jit.script(Net()), {"": qconfig}))
+    trained = train(prepare_qat_jit(torchscript.script(Net()), {"": qconfig}))
     converted = convert_jit(trained)
     assert (
         ops(converted)["quantized::conv2d_relu"]
@@ -199,7 +202,7 @@ def test_other_qconfigs_train_and_convert(qconfig):
 
 
 def test_without_rounding_it_trains_like_the_float_model():
-    model = torch.jit.script(Net())
+    model = torchscript.script(Net())
     prepared = prepare_qat_jit(model, DEFAULT).apply(jitquant.disable_fake_quant)
     for each in (model, prepared):
         torch.manual_seed(1)
@@ -210,7 +213,7 @@ def test_without_rounding_it_trains_like_the_float_model():
 
 def test_the_weight_is_rounded_as_it_will_be_folded():
     model = Net()
-    prepared = prepare_qat_jit(torch.jit.script(model), DEFAULT)
+    prepared = prepare_qat_jit(torchscript.script(model), DEFAULT)
     prepared(noise(*IMAGES))
     gain = model.bn.weight / (model.bn.running_var + model.bn.eps).sqrt()
     folded = (model.conv.weight * gain.view(-1, 1, 1, 1)).abs().amax((1, 2, 3))
@@ -218,7 +221,7 @@ def test_the_weight_is_rounded_as_it_will_be_folded():
 
 
 def test_train_eval_and_frozen_statistics():
-    model, x = train(prepare_qat_jit(torch.jit.script(Net()), DEFAULT)), noise(*IMAGES)
+    model, x = train(prepare_qat_jit(torchscript.script(Net()), DEFAULT)), noise(*IMAGES)
 
     def moved():
         before = copy.deepcopy(model.state_dict())
@@ -237,7 +240,7 @@ def test_train_eval_and_frozen_statistics():
 
 @pytest.mark.parametrize("whole", [False, True], ids=["state dict", "archive"])
 def test_it_checkpoints_and_resumes(whole):
-    model = torch.jit.script(Net())
+    model = torchscript.script(Net())
     first = train(prepare_qat_jit(model, DEFAULT)).apply(jitquant.freeze_bn_stats)
     if whole:
         resumed = reload(first)
@@ -253,7 +256,7 @@ def test_it_checkpoints_and_resumes(whole):
 
 
 def test_a_frozen_archive_gets_parameters():
-    frozen = reload(torch.jit.freeze(torch.jit.script(Net().eval())))
+    frozen = reload(torchscript.freeze(torchscript.script(Net().eval())))
     with pytest.warns(JitquantWarning, match="frozen, so 6 constant.*dropout"):
         prepared = prepare_qat_jit(frozen, DEFAULT)
     before = prepared.linear.weight.clone()
@@ -265,7 +268,7 @@ def test_a_frozen_archive_gets_parameters():
 
 
 def test_a_trace_trains_and_says_what_is_baked_in():
-    traced = reload(torch.jit.trace(Net().eval(), noise(*IMAGES)))
+    traced = reload(torchscript.trace(Net().eval(), noise(*IMAGES)))
     with pytest.warns(JitquantWarning, match="no effect on 3 op.*bn:batch_norm"):
         prepared = train(prepare_qat_jit(traced, DEFAULT))
     assert ops(convert_jit(prepared))["aten::dequantize"] == 1
@@ -293,7 +296,7 @@ STRETCHED = QConfig(
 )
 @pytest.mark.parametrize("load", [lambda model: model, reload], ids=["live", "loaded"])
 def test_switches_work_on_the_whole_and_on_a_part(qconfig, load):
-    original, x = torch.jit.script(TwoLayers()), noise(16, 8)
+    original, x = torchscript.script(TwoLayers()), noise(16, 8)
     model = load(prepare_qat_jit(original, {"": qconfig}))
 
     def flags(name):
@@ -317,7 +320,7 @@ def test_switches_work_on_the_whole_and_on_a_part(qconfig, load):
     assert_as_simulated(model, convert_jit(model), (16, 8))
 
 
-@pytest.mark.parametrize("form", [lambda m: m, torch.jit.script, lambda m: reload(torch.jit.script(m))])
+@pytest.mark.parametrize("form", [lambda m: m, torchscript.script, lambda m: reload(torchscript.script(m))])
 def test_switches_reach_a_subclass_placed_by_hand(form):
     model, x = form(nn.Sequential(Stretched(4.0))), noise(100)
     assert model(x).unique().numel() <= 65
@@ -325,7 +328,7 @@ def test_switches_reach_a_subclass_placed_by_hand(form):
 
 
 def test_a_disabled_part_converts_as_float_with_a_notice():
-    model = train(prepare_qat_jit(torch.jit.script(TwoLayers()), DEFAULT), (16, 8))
+    model = train(prepare_qat_jit(torchscript.script(TwoLayers()), DEFAULT), (16, 8))
     model.l2.apply(jitquant.disable_fake_quant)
     with pytest.warns(JitquantWarning, match="l2.*disabled"):
         converted = convert_jit(model)
@@ -334,7 +337,7 @@ def test_a_disabled_part_converts_as_float_with_a_notice():
 
 
 def test_mistakes_get_clear_errors():
-    model = torch.jit.script(TwoLayers())
+    model = torchscript.script(TwoLayers())
     with pytest.raises(jitquant.ConfigError, match="does not simulate rounding"):
         prepare_qat_jit(model, {"": jitquant.default_qconfig})
     with pytest.raises(jitquant.ConfigError, match="static quantization only"):
@@ -342,7 +345,7 @@ def test_mistakes_get_clear_errors():
     with pytest.raises(jitquant.ModelError, match="must be a ScriptModule"):
         prepare_qat_jit(TwoLayers(), DEFAULT)
     with pytest.raises(jitquant.ModelError, match="float32"):
-        prepare_qat_jit(torch.jit.script(TwoLayers().double()), DEFAULT)
+        prepare_qat_jit(torchscript.script(TwoLayers().double()), DEFAULT)
     with pytest.raises(jitquant.ModelError, match="already"):
         prepare_qat_jit(prepare_qat_jit(model, DEFAULT), DEFAULT)
     with pytest.raises(jitquant.CalibrationError, match="never run"):

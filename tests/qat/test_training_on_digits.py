@@ -7,6 +7,7 @@ from torch import nn
 
 import jitquant
 from jitquant import FakeQuantize, QConfig
+from jitquant.passes import torchscript
 
 # 8 bits lose nothing on a task this easy, so use 2 for weights and 4 for activations.
 ACTIVATION = jitquant.MovingAverageMinMaxObserver.with_args(quant_max=15)
@@ -34,7 +35,7 @@ def test_training_wins_back_what_calibration_lost():
 
     blocks = [(nn.Conv2d(a, b, 3, bias=False), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((1, 8), (8, 8))]
     network = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(128, 10))
-    model = torch.jit.script(fit(network, *training, epochs=8))
+    model = torchscript.script(fit(network, *training, epochs=8))
 
     calibrated = jitquant.quantize_jit(
         model, {"": QConfig(ACTIVATION, WEIGHT)}, feed, [training[0].split(50)]

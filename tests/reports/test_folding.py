@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 from networks import cnn
 from support import script
 from torch import nn
 
 from jitquant import Explanation, Rule, explain
+from jitquant.passes import torchscript
 from jitquant.passes.quant.plan import Decision, Plan
 from jitquant.reports.braces import patterns
 from jitquant.reports.explanation import ExplainedOp
@@ -67,7 +67,7 @@ def deep():
 def test_a_deep_model_fits_a_screen_and_shows_its_odd_layer(deep, is_frozen):
     odd = "linear#15" if is_frozen else "7.down:linear"
     explanation = explain(
-        torch.jit.freeze(deep) if is_frozen else deep, config=[Rule(None, name=odd)], **PLAIN
+        torchscript.freeze(deep) if is_frozen else deep, config=[Rule(None, name=odd)], **PLAIN
     )
     lines, shown = str(explanation).splitlines(), headings(explanation)
     assert len(lines) <= 12 and max(map(len, lines)) <= 100

@@ -7,12 +7,12 @@ import subprocess
 from collections import OrderedDict
 
 import pytest
-import torch
 from support import EVERY_LAYER, samples
 from torch import nn
 
 import jitquant
 from jitquant import compare, explain
+from jitquant.passes import torchscript
 
 ODD_NAME = "<img src=x onerror='document,title=1'>\"</script>é"
 
@@ -34,7 +34,7 @@ document.body.textContent = JSON.stringify({
 def case(tmp_path_factory):
     layers = OrderedDict({"a": nn.Linear(16, 16), ODD_NAME: nn.Linear(16, 16), "b": nn.Linear(16, 4)})
     inputs = samples(4, 16)
-    model = torch.jit.script(nn.Sequential(OrderedDict(**layers, scores=nn.Softmax(1))).eval())
+    model = torchscript.script(nn.Sequential(OrderedDict(**layers, scores=nn.Softmax(1))).eval())
     comparison = compare(model, jitquant.quantize(model, inputs, target="portable", **EVERY_LAYER), inputs)
     path = tmp_path_factory.mktemp("page") / "report.html"
     comparison.save_report(path, title="<b>&")

@@ -11,7 +11,8 @@ from torch import nn
 
 import jitquant
 from jitquant import ModelError
-from jitquant.runtime import models
+from jitquant.passes import torchscript
+from jitquant.runtime import archives
 
 
 def as_onnx(model, path):
@@ -37,12 +38,12 @@ OLD = {"_use_new_zipfile_serialization": False}
         (lambda m, p: torch.save(m.state_dict(), p), "state dict.*load the weights"),
         (lambda m, p: torch.save({"epoch": 1, "model": m.state_dict()}, p, **OLD), "state dict"),
         (lambda m, p: safetensors.torch.save_file(m.state_dict(), p), "state dict"),
-        (lambda m, p: torch.save(m, p), "pickled Python model.*torch.jit.trace"),
+        (lambda m, p: torch.save(m, p), "pickled Python model.*jitquant.trace"),
         (lambda m, p: torch.save(m, p, **OLD), "pickled Python model"),
         (as_onnx, "ONNX model"),
         (as_pt2, "torch.export program"),
         (as_array, "NumPy array"),
-        (lambda m, p: p.write_bytes(saved(torch.jit.script(m))[:900]), "cut short"),
+        (lambda m, p: p.write_bytes(saved(torchscript.script(m))[:900]), "cut short"),
         (lambda m, p: p.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda m, p: p.write_text("hello"), "not a TorchScript archive"),
         (lambda m, p: p.touch(), "is empty"),
@@ -64,7 +65,7 @@ def test_weights_that_fail_their_checksum_are_refused(tmp_path):
 
 
 def rewritten(model, path, edit):
-    torch.jit.save(model, path.with_suffix(".source"))
+    model.save(path.with_suffix(".source"))
     with zipfile.ZipFile(path.with_suffix(".source")) as old, zipfile.ZipFile(path, "w") as new:
         for name in old.namelist():
             if (content := edit(name, old.read(name))) is not None:
@@ -88,10 +89,10 @@ def test_an_archive_traced_on_a_gpu_runs(tmp_path):
         return content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0") if name.endswith(".pkl") else content
 
     x = noise(2, 16)
-    model = torch.jit.trace(Offset().eval(), x)
+    model = torchscript.trace(Offset().eval(), x)
     path = rewritten(model, tmp_path / "gpu.pt", on_gpu)
-    assert "cuda:0" in torch.jit.load(path, map_location="cpu").code
-    assert torch.equal(models.load(path)(x), model(x))
+    assert "cuda:0" in torchscript.load(path, "cpu").code
+    assert torch.equal(archives.load(path)(x), model(x))
     assert sqnr(model(x), jitquant.quantize(path, samples(2, 16), cost_model=False)(x)) > 25
 
 
@@ -110,7 +111,5 @@ def test_an_archive_in_an_old_format_runs(tmp_path):
 def test_a_result_is_loaded_under_its_own_engine(tmp_path):
     model, inputs = mlp(), samples(8, 16)
     qconfig = jitquant.get_default_qconfig("qnnpack")
-    torch.jit.save(
-        jitquant.quantize(model, inputs, target="qnnpack", config={"": qconfig}), tmp_path / "q.pt"
-    )
-    assert sqnr(model(inputs[0]), models.load(tmp_path / "q.pt")(inputs[0])) > 25
+    jitquant.quantize(model, inputs, target="qnnpack", config={"": qconfig}).save(tmp_path / "q.pt")
+    assert sqnr(model(inputs[0]), archives.load(tmp_path / "q.pt")(inputs[0])) > 25

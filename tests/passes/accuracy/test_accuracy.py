@@ -7,6 +7,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, api
+from jitquant.passes import torchscript
 from jitquant.passes.quant.limits import pair_bound
 from jitquant.reports.summary import plan_of
 from jitquant.testing import assert_graph
@@ -222,7 +223,7 @@ def schemes(result):
 
 def test_schemes_follow_the_statistics():
     data = [torch.randint(50, (16, 4)) for _ in range(4)]
-    model = torch.jit.trace(Block().eval(), data[0])
+    model = torchscript.trace(Block().eval(), data[0])
     expected = {
         "table:embedding": "weight-only",
         "tame:linear": "static",

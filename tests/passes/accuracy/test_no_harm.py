@@ -7,6 +7,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, api
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 
@@ -75,5 +76,5 @@ def test_a_prepared_model_observes_a_layer_that_is_tied_to_a_table():
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50))
     model[1].weight = model[0].weight
     data = [torch.randint(50, (4, 8)) for _ in range(4)]
-    program, _ = api.planned(jitquant.prepare(torch.jit.trace(model.eval(), data[0])), data)
+    program, _ = api.planned(jitquant.prepare(torchscript.trace(model.eval(), data[0])), data)
     assert "1:linear" in program.evidence.rows

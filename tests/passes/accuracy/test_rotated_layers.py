@@ -161,6 +161,6 @@ def test_other_widths_are_refused(value):
 
 def test_the_command_takes_weight_bits(tmp_path):
     source, result = tmp_path / "float.pt", tmp_path / "narrow.pt"
-    torch.jit.save(stack(2), source)
+    stack(2).save(source)
     assert not main(["quantize", str(source), "--target", "turbo", "--weight-bits", "4", "-o", str(result)])
     assert bits(jitquant.load(result)) == [4, 8]

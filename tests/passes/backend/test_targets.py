@@ -12,6 +12,7 @@ from torch import nn
 
 import jitquant
 from jitquant import ConfigError, ModelError, extend, passes
+from jitquant.passes import torchscript
 from jitquant.passes.analysis import effects
 from jitquant.passes.bridge import holders
 from jitquant.passes.choosing import settled
@@ -106,7 +107,7 @@ def test_only_layers_of_one_format_are_merged():
 
 
 def test_a_budget_first_raises_a_narrow_layer_to_eight_bits():
-    program = passes.flatten(torch.jit.script(mlp()))
+    program = passes.flatten(torchscript.script(mlp()))
     layer = next(node for node in program.walk() if node.kind == "aten::linear")
     program.target = extend.find_target("reference")
     ladder = settled.ladder(layer, Request(Scheme.DYNAMIC, per_row=True, weight_format=FOUR_BITS), program)
@@ -172,7 +173,7 @@ def test_a_pack_that_can_be_unpacked_is_held_once():
 
 def test_exports_refuse_a_targets_own_ops(tmp_path):
     result, data = in_four_bits(mlp()), samples(2, 32)
-    for model in (result, torch.jit.freeze(result.eval())):
+    for model in (result, torchscript.freeze(result.eval())):
         with pytest.raises(ModelError, match=r'A phone cannot run .*grouped.* target="qnnpack"'):
             jitquant.export_mobile(model, tmp_path / "m.ptl", data)
     pytest.importorskip("onnxruntime")
@@ -230,8 +231,9 @@ def test_a_result_checks_its_librarys_version_without_jitquant():
 
 READS = """
 import sys, torch
+from torch.jit._serialization import load
 from jitquant.testing import graph_text
-assert graph_text(torch.jit.load(sys.argv[1])) == sys.argv[2]
+assert graph_text(load(sys.argv[1])) == sys.argv[2]
 """
 
 

@@ -12,6 +12,7 @@ from turbo_ops.versions import save_for_version
 
 import jitquant
 from jitquant import cli
+from jitquant.passes import torchscript
 from jitquant.passes.backend import turbo_library
 from jitquant.passes.bridge import kernel_build, toolchain
 
@@ -38,8 +39,9 @@ def test_the_command_prints_only_the_path(capsys):
 
 
 RUNS = """
+from torch.jit._serialization import load
 x, y = torch.load("io.pt")
-assert torch.equal(torch.jit.load("m.pt")(x), y)
+assert torch.equal(load("m.pt")(x), y)
 """
 
 
@@ -75,7 +77,7 @@ def test_a_result_for_a_later_version_is_refused_by_torch_itself(result, tmp_pat
     save_for_version(result, tmp_path / "m.pt", 99)
     complaint = f"needs version 99 of the kernel library, but version {turbo_library.VERSION} is loaded"
     with pytest.raises(RuntimeError, match=complaint):
-        torch.jit.load(tmp_path / "m.pt")
+        torchscript.load(tmp_path / "m.pt")
     with pytest.raises(jitquant.ModelError, match=complaint):
         jitquant.load(tmp_path / "m.pt")
 

@@ -1,10 +1,10 @@
 import pytest
-import torch
 import torch.nn.functional as F
 from support import needs_engine, samples, sqnr
 from torch import nn
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.passes.targets import server
 from jitquant.reports.summary import plan_of
 
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.skipif(not server.is_available(), reason="needs x86-64
 
 
 def decisions(model, data, target):
-    result = jitquant.quantize(torch.jit.trace(model.eval(), data[0]), data, target=target)
+    result = jitquant.quantize(torchscript.trace(model.eval(), data[0]), data, target=target)
     assert sqnr(model(data[0]), result(data[0])) > 20
     return plan_of(result).decisions
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 TARGETS = ["auto", "portable"]
@@ -29,7 +30,7 @@ class Net(nn.Module):
 
 
 def quantized(model, data, route, **options):
-    traced = torch.jit.trace(model.eval(), data[0], check_trace=False)
+    traced = torchscript.trace(model.eval(), data[0], check_trace=False)
     if route == "drop-in":
         return reload(drop_in(traced, data))
     return reload(jitquant.quantize(traced, data, target=route, cost_model=False, **options))
@@ -292,5 +293,5 @@ def test_uneven_channels_reach_a_dynamic_layer_unrounded(target):
     model[1].weight.data = torch.logspace(-1.25, 1.25, 512)
     model[3].weight.data /= model[1].weight.data
     data = samples(32, 512)
-    result = jitquant.quantize(torch.jit.trace(model, data[0]), data, target=target)
+    result = jitquant.quantize(torchscript.trace(model, data[0]), data, target=target)
     assert len(plan_of(result).quantized()) == 2 and sqnr(model(data[0]), result(data[0])) > 28

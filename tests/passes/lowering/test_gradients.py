@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.jit.mobile import _load_for_lite_interpreter
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 
@@ -167,7 +168,7 @@ def test_under_a_qconfig_a_model_with_no_way_round_its_layers_has_no_guard(route
 
 def test_the_guard_survives_freezing_and_the_lite_interpreter():
     result, x = ROUTES["portable"](script(Residual()), samples(4, 16)), noise(4, 16)
-    assert_backward_raises(reload(torch.jit.freeze(result.eval())))
+    assert_backward_raises(reload(torchscript.freeze(result.eval())))
     lite = _load_for_lite_interpreter(io.BytesIO(result._save_to_buffer_for_lite_interpreter()))
     assert torch.equal(lite(x), result(x))
 

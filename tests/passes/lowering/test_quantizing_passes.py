@@ -9,6 +9,7 @@ from torch import nn
 import jitquant
 from jitquant import passes
 from jitquant.config import as_rules, requests
+from jitquant.passes import torchscript
 from jitquant.passes.calibration.observe import read_observers
 from jitquant.passes.measure.shadow import read_meter
 from jitquant.passes.pipelines import REFERENCE, SIMPLIFY
@@ -36,7 +37,7 @@ class Network(nn.Module):
 
 @pytest.fixture
 def model():
-    return torch.jit.trace(Network().eval(), noise(2, 2, 4, 4))
+    return torchscript.trace(Network().eval(), noise(2, 2, 4, 4))
 
 
 def requested(model, qconfig=FIXED, dynamic=False):
@@ -165,7 +166,7 @@ forward(%0):
 
 
 def test_preserve_layout():
-    model = torch.jit.trace(nn.Conv2d(2, 3, 1), noise(2, 2, 4, 4))
+    model = torchscript.trace(nn.Conv2d(2, 3, 1), noise(2, 2, 4, 4))
     program = planned(model, "preserve_layout")
     assert_expected_inline(
         str(program),
@@ -209,7 +210,7 @@ forward(%0):
 
 
 def test_legalize_rewrites_a_transposed_convolution():
-    model, x = torch.jit.trace(nn.ConvTranspose2d(2, 3, 2, 2), noise(2, 2, 4, 4)), noise(2, 2, 4, 4)
+    model, x = torchscript.trace(nn.ConvTranspose2d(2, 3, 2, 2), noise(2, 2, 4, 4)), noise(2, 2, 4, 4)
     program = planned(model)
     assert_expected_inline(
         str(program),

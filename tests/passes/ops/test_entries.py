@@ -11,6 +11,7 @@ from torch import nn
 import jitquant
 from jitquant import ConfigError, extend
 from jitquant.extend import Op, Trait
+from jitquant.passes import torchscript
 from jitquant.passes.ops import float_ops, quantized_ops
 
 LIBRARY = torch.library.Library("twins", "FRAGMENT")
@@ -43,7 +44,7 @@ def outcome(model, **options):
     """The plan, without the ops' names, and the quantized model's result."""
     torch.manual_seed(1)
     data = samples(32, 64)
-    result = jitquant.quantize(torch.jit.trace(model.eval(), data[0]), data, target="reference", **options)
+    result = jitquant.quantize(torchscript.trace(model.eval(), data[0]), data, target="reference", **options)
     plan = [(op.scheme, op.reason, op.macs) for op in jitquant.explain(result).ops]
     return plan, result(data[0]).tolist()
 
@@ -96,7 +97,7 @@ class AsksForARank(nn.Module):
 
 def test_an_entrys_rule_proves_a_rank():
     def asks():
-        program = jitquant.passes.flatten(torch.jit.script(AsksForARank()))
+        program = jitquant.passes.flatten(torchscript.script(AsksForARank()))
         jitquant.passes.run(program, ["freeze"])
         assert program.to_module()(torch.ones(4)) == 2
         return "aten::dim" in str(program)

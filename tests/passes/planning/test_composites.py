@@ -10,7 +10,7 @@ from torch import nn
 import jitquant
 from jitquant import Rule, extend, passes
 from jitquant.driver import safety_net
-from jitquant.passes import pipelines
+from jitquant.passes import pipelines, torchscript
 from jitquant.passes.ops import composite_table
 
 WIDTH, HEADS = 16, 2
@@ -108,7 +108,7 @@ def torchs_gelu():
 def compiled(model, how):
     if how == "script":
         return script(model)
-    return torch.jit.trace(model.eval(), torch.randn(2, 5, WIDTH), check_trace=False)
+    return torchscript.trace(model.eval(), torch.randn(2, 5, WIDTH), check_trace=False)
 
 
 def composites(program):

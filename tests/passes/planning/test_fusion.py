@@ -6,6 +6,7 @@ from torch import nn
 
 import jitquant
 from jitquant import FixedQParamsObserver, QConfig, Rule
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 
 WEIGHT = jitquant.default_weight_observer
@@ -231,7 +232,7 @@ class AsksForShapes(nn.Module):
 @pytest.mark.parametrize("traced", [False, True])
 def test_asking_for_a_shape_never_breaks_a_region(engine, traced):
     data = samples(4, 3, 4, 4)
-    model = torch.jit.trace(AsksForShapes().eval(), data[0]) if traced else script(AsksForShapes())
+    model = torchscript.trace(AsksForShapes().eval(), data[0]) if traced else script(AsksForShapes())
     result = drop_in(model, data)
     for kind in (
         "quantized::conv2d_relu",

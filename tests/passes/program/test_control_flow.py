@@ -91,20 +91,20 @@ PROGRAMS = {
     """,
     "fork": """
         def forward(self, x):
-            pending = torch.jit.fork(self.a, x)
-            return self.b(x) + torch.jit.wait(pending)
+            pending = torch.jit._fork(self.a, x)
+            return self.b(x) + torch.jit._wait(pending)
     """,
     "list of futures": """
         def forward(self, x):
-            pending = [torch.jit.fork(self.a, part) for part in x.chunk(2)]
-            return self.b(torch.cat([torch.jit.wait(future) for future in pending]))
+            pending = [torch.jit._fork(self.a, part) for part in x.chunk(2)]
+            return self.b(torch.cat([torch.jit._wait(future) for future in pending]))
     """,
     "fork of a method that forks": """
         def _inner(self, x):
-            return torch.jit.wait(torch.jit.fork(self.a, x)), self.b(x)
+            return torch.jit._wait(torch.jit._fork(self.a, x)), self.b(x)
 
         def forward(self, x):
-            first, second = torch.jit.wait(torch.jit.fork(self._inner, x))
+            first, second = torch.jit._wait(torch.jit._fork(self._inner, x))
             return first + second
     """,
     "context manager": """
@@ -139,7 +139,7 @@ def test_a_convolution_that_calibration_never_ran_stays_float_and_the_plan_says_
     assert (decision.scheme, decision.reason) == (Scheme.FLOAT, "calibration never ran it")
 
 
-@torch.jit.interface
+@torch.jit._script.interface  # noqa: TID251
 class Stage(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         pass

@@ -6,6 +6,8 @@ from sources import convs, define, linears
 from support import noise, samples
 from torch import nn
 
+from jitquant.passes import torchscript
+
 ALIASES = {
     "second name": "y = self.a(x); z = y; z.add_(self.b(x)); return y",
     "view written": "y = self.a(x); y[:, :2].mul_(-3.0); return self.b(y)",
@@ -129,7 +131,7 @@ class WritesItsLiteral(nn.Module):
 
 
 def test_a_trace_with_slice_assignment_and_numbers(quantize):
-    model, inputs = torch.jit.trace(WritesItsLiteral(), noise(16, 8)), samples(16, 8)
+    model, inputs = torchscript.trace(WritesItsLiteral(), noise(16, 8)), samples(16, 8)
     quantized = quantize(model, inputs)
     for x in inputs[:2]:
         torch.testing.assert_close(quantized(x), model(x), atol=0.05, rtol=0)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.jit import mobile
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.targets import registry
 
@@ -30,7 +31,7 @@ def test_a_result_can_be_frozen_and_then_saved(target):
     with using_engine(registry.find(target).engine):
         result = jitquant.quantize(model, inputs, target=target, cost_model=False)
         for source in (result, reload(result)):
-            frozen = torch.jit.freeze(source.eval())
+            frozen = torchscript.freeze(source.eval())
             assert "prepack" not in str(frozen.graph)
             assert len(saved(frozen)) < len(saved(result)) + 2048, "a weight is stored twice"
             for twin in (frozen, reload(frozen), reload(reload(frozen)), copy.deepcopy(frozen)):
@@ -44,12 +45,12 @@ def test_weights_that_are_packed_on_load_work_in_the_lite_interpreter():
     assert torch.equal(lite(x), result(x))
 
 
-@pytest.mark.parametrize("compile_", [lambda model, x: torch.jit.script(model), torch.jit.trace])
+@pytest.mark.parametrize("compile_", [lambda model, x: torchscript.script(model), torchscript.trace])
 def test_a_result_can_be_frozen_inside_another_model(compile_):
     x = noise(*IMAGES)
     result = reload(jitquant.quantize(with_a_shared_weight(), [x], cost_model=False))
     outer = compile_(nn.Sequential(result, nn.Tanh()).eval(), x)
-    assert torch.equal(reload(torch.jit.freeze(outer))(x), result(x).tanh())
+    assert torch.equal(reload(torchscript.freeze(outer))(x), result(x).tanh())
 
 
 class Described(nn.Module):
@@ -99,7 +100,7 @@ def test_what_only_the_host_reads_is_kept_and_no_float_weight(route):
 def test_a_trace_keeps_its_buffers_but_no_statistics():
     model, x = Described().eval(), noise(*IMAGES)
     del model.filter_again
-    result = jitquant.quantize(torch.jit.trace(model, x), [x], cost_model=False)
+    result = jitquant.quantize(torchscript.trace(model, x), [x], cost_model=False)
     assert set(result.state_dict()) == {"cutoff", "body._species"}
 
 

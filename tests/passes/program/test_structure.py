@@ -10,6 +10,7 @@ from support import EVERY_LAYER, batch_norm, noise, ops, python, reload, samples
 from torch import Tensor, nn
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 WIDE = 256
@@ -81,7 +82,7 @@ def test_a_weight_computed_from_the_input_stays_float(check):
 )
 def test_parametrized_weights(check, normalize):
     model = nn.Sequential(normalize(nn.Conv1d(4, 4, 3)), nn.ReLU(), nn.Conv1d(4, 4, 1)).eval()
-    check(torch.jit.trace(model, noise(2, 4, 16)), samples(2, 4, 16))
+    check(torchscript.trace(model, noise(2, 4, 16)), samples(2, 4, 16))
 
 
 NORMS = {
@@ -214,7 +215,7 @@ class Mode(enum.Enum):
     NEGATED = 2
 
 
-@torch.jit.script
+@torchscript.script
 class Average:
     def __init__(self, total: Tensor):
         self.total = total
@@ -255,7 +256,7 @@ jitquant.quantize(f"{folder}/float.pt", [torch.load(f"{folder}/x.pt")] * 2, cost
 """
     finished = python("-c", code, tmp_path)
     assert finished.returncode == 0, finished.stderr
-    quantized = torch.jit.load(tmp_path / "int8.pt")
+    quantized = torchscript.load(tmp_path / "int8.pt")
     assert plan_of(quantized).quantized_share("weight_bytes") == 1
     assert all(sqnr(model(x), quantized(x)) > 25 for _ in range(2))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import jitquant
 from jitquant import passes
 from jitquant.driver import stages
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 WIDTH = 16
@@ -71,7 +72,7 @@ def batch(lengths=(6, 4, 2), size=6):
 def compiled(name, how):
     model = MODELS[name]().eval()
     with torch.no_grad():
-        return script(model) if how == "scripted" else torch.jit.trace(model, batch(), check_trace=False)
+        return script(model) if how == "scripted" else torchscript.trace(model, batch(), check_trace=False)
 
 
 def float_matrices(model):
@@ -146,7 +147,7 @@ def test_the_drop_in_functions_quantize_a_scripted_encoder(engine):
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @torch.no_grad()
 def test_a_nested_argument_is_refused(how):
-    model = script(layer()) if how == "scripted" else torch.jit.trace(layer().eval(), batch()[0])
+    model = script(layer()) if how == "scripted" else torchscript.trace(layer().eval(), batch()[0])
     program = passes.flatten(model)
     passes.run(program, passes.pipelines.SIMPLIFY)
     with pytest.raises((torch.jit.Error, RuntimeError), match=r"(?i)nested ?tensor"):

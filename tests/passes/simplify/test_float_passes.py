@@ -9,6 +9,7 @@ from torch import nn
 
 import jitquant
 from jitquant import passes
+from jitquant.passes import torchscript
 from jitquant.passes.pipelines import SIMPLIFY
 
 
@@ -49,8 +50,8 @@ forward(%0, %1: float):
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "loaded", "frozen", "frozen and loaded"])
 def test_every_form_of_input_gives_stable_names(form):
-    model = torch.jit.trace(Blocks().eval(), noise(2, 4)) if form == "traced" else script(Blocks())
-    model = torch.jit.freeze(model) if "frozen" in form else model
+    model = torchscript.trace(Blocks().eval(), noise(2, 4)) if form == "traced" else script(Blocks())
+    model = torchscript.freeze(model) if "frozen" in form else model
     model = reload(model) if "loaded" in form else model
     before = str(model.inlined_graph)
     program = after(model, *SIMPLIFY)
@@ -81,7 +82,7 @@ class Counting(nn.Module):
 
 
 def test_freeze_keeps_only_what_changes():
-    program = after(torch.jit.script(Counting()), "freeze")
+    program = after(torchscript.script(Counting()), "freeze")
     assert_expected_inline(
         str(program),
         """\
@@ -190,7 +191,7 @@ class Spellings(nn.Module):
 def test_canonicalize_leaves_one_spelling():
     x, model = noise(1, 2, 4), Spellings().eval()
     scripted, traced = (
-        after(m, "freeze", "canonicalize") for m in (script(model), torch.jit.trace(model, x))
+        after(m, "freeze", "canonicalize") for m in (script(model), torchscript.trace(model, x))
     )
     assert_expected_inline(
         str(traced),
@@ -213,7 +214,7 @@ forward(%0):
 def test_fold_batch_norm_graph():
     model = nn.Sequential(nn.Conv2d(2, 3, 1, bias=False), batch_norm(nn.BatchNorm2d, 3)).eval()
     assert_expected_inline(
-        str(after(torch.jit.trace(model, noise(1, 2, 3, 3)), *SIMPLIFY)),
+        str(after(torchscript.trace(model, noise(1, 2, 3, 3)), *SIMPLIFY)),
         """\
 forward(%0):
   %1 = aten::conv2d(%0, float32[3, 2, 1, 1], float32[3], [1, 1], [0, 0], [1, 1], 1)  # 0
@@ -236,7 +237,7 @@ forward(%0):
 )
 def test_batch_norm_folds(layer, norm, shape, affine, trace):
     model, x = nn.Sequential(layer(), batch_norm(norm, 6, affine=affine)).eval(), noise(*shape)
-    program = after(torch.jit.trace(model, x) if trace else script(model), *SIMPLIFY)
+    program = after(torchscript.trace(model, x) if trace else script(model), *SIMPLIFY)
     assert not ops(program)["aten::batch_norm"]
     assert_same(program, model, x)
 

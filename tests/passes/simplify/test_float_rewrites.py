@@ -9,6 +9,7 @@ from torch import nn
 import jitquant
 from jitquant import api
 from jitquant.driver import stages
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 MEMBERS = {
@@ -65,7 +66,7 @@ class Masked(nn.Linear):
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_a_number_in_a_loaded_trace_promotes_as_a_number(calibrated):
     model, x = Masked(16, 16).eval(), noise(1, 2, 4, 16)
-    loaded = reload(torch.jit.trace(model, x))
+    loaded = reload(torchscript.trace(model, x))
     result = jitquant.quantize(loaded, [x] if calibrated else None, cost_model=False)
     with torch.jit.optimized_execution(False):
         torch.testing.assert_close(result(x), model(x), atol=0.05, rtol=0)
@@ -93,7 +94,7 @@ class ManyViews(nn.Module):
 @pytest.mark.parametrize("calibrated", [True, False])
 def test_a_chain_of_views_that_is_longer_than_the_stack_is_deep(calibrated):
     model, x = ManyViews().eval(), noise(4, 6)
-    result = jitquant.quantize(torch.jit.trace(model, x), [x] if calibrated else None, cost_model=False)
+    result = jitquant.quantize(torchscript.trace(model, x), [x] if calibrated else None, cost_model=False)
     with torch.jit.optimized_execution(False):
         assert plan_of(result).quantized() and sqnr(model(x), result(x)) > 20
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import jitquant
 from jitquant import Rule, api
 from jitquant.driver import safety_net
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.bridge import holders
 from jitquant.passes.quant.limits import pair_bound
@@ -160,7 +161,7 @@ def test_one_row_takes_the_fused_kernel(target):
     model = nn.Sequential(nn.Linear(256, 512, bias=False), nn.ReLU(), nn.Linear(512, 256)).eval()
     result = jitquant.quantize(model, target=target, cost_model=False)
     assert len(saved(result)) < 1.25 * 2 * 256 * 512
-    for loaded in (reload(result), copy.deepcopy(result), reload(torch.jit.freeze(result.eval()))):
+    for loaded in (reload(result), copy.deepcopy(result), reload(torchscript.freeze(result.eval()))):
         assert "aten::amax" not in kinds_run(loaded, noise(1, 1, 256))
         assert "aten::amax" in kinds_run(loaded, noise(2, 1, 256))
         for x in (noise(1, 1, 256), noise(256), noise(1, 256) * 1e4, noise(3, 256)):

@@ -10,6 +10,7 @@ from support import batch_norm, drop_in, feed, needs_engine, noise, ops, reload,
 from torch import nn
 
 import jitquant
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.reports.summary import plan_of
 
@@ -213,7 +214,7 @@ def test_a_skipped_submodule_stays_exact():
 
 
 def test_a_model_in_training_mode_gives_its_evaluation_results():
-    model = torch.jit.script(nn.Sequential(nn.Conv2d(4, 4, 3), batch_norm(nn.BatchNorm2d, 4), nn.Dropout()))
+    model = torchscript.script(nn.Sequential(nn.Conv2d(4, 4, 3), batch_norm(nn.BatchNorm2d, 4), nn.Dropout()))
     inputs = samples(*IMAGES)
     quantized = drop_in(model, inputs)
     assert model.training
@@ -228,7 +229,7 @@ def test_a_model_that_is_quantized_already_keeps_its_results():
 
 def test_a_traced_or_frozen_convolution(engine):
     layer = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU()).eval()
-    for model in (torch.jit.trace(layer, noise(*IMAGES)), torch.jit.freeze(script(layer))):
+    for model in (torchscript.trace(layer, noise(*IMAGES)), torchscript.freeze(script(layer))):
         assert lowered(model)["quantized::conv2d_relu"] == 1
 
 

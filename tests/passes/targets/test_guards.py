@@ -8,6 +8,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.quant.request import Scheme
 from jitquant.reports.summary import plan_of
@@ -190,7 +191,7 @@ def test_rows_that_float_refuses(target, scheme, dtype):
 @pytest.mark.parametrize("layer", [nn.GRU(16, 8), nn.LSTMCell(16, 8), nn.GRUCell(16, 8)])
 def test_a_recurrent_layer_refuses_another_width(layer):
     x = noise(4, 16)
-    model = torch.jit.trace(layer.eval(), x)
+    model = torchscript.trace(layer.eval(), x)
     assert_refuses(model, quantized(model, None, "portable", "dynamic"), x, x[:, :8], torch.cat([x, x], 1))
 
 

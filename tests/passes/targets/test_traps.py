@@ -11,6 +11,7 @@ from torch import nn
 import jitquant
 from jitquant import api
 from jitquant.observers import MinMaxObserver
+from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.errors import JitquantWarning
 from jitquant.reports.summary import plan_of
@@ -185,5 +186,5 @@ def test_a_portable_file_is_right_under_every_other_engine(engine):
     archive = saved(quantized)
     for other in engines_for("portable"):
         with using_engine(other):
-            results = torch.jit.load(io.BytesIO(archive))(inputs[0])
+            results = torchscript.load(io.BytesIO(archive))(inputs[0])
         assert min(map(sqnr, model(inputs[0]), results)) > 25, other

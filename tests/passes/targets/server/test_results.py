@@ -65,7 +65,11 @@ def test_the_result_copies_and_runs_from_threads_at_any_size():
     assert result(noise(0, 3, 8, 8)).shape == (0, 8)
 
 
-RUN = "import sys, torch; torch.save(torch.jit.load(sys.argv[1])(torch.load(sys.argv[2])), sys.argv[2])"
+RUN = """
+import sys, torch
+from torch.jit._serialization import load
+torch.save(load(sys.argv[1])(torch.load(sys.argv[2])), sys.argv[2])
+"""
 
 
 def test_a_file_stays_right_on_another_cpu(tmp_path):

@@ -10,6 +10,7 @@ from transformers_by_hand import HEAD, T5, WIDTH, Bert, Gpt2, Llama, Torchs, Whi
 
 import jitquant
 from jitquant import Rule
+from jitquant.passes import torchscript
 
 # What runs only if a kernel declines a call, or if its block was not fused.
 UNFUSED = {"softmax", "scaled_dot_product_attention", "matmul", "layer_norm", "rsqrt", "neg", "gelu", "tanh"}
@@ -26,7 +27,7 @@ def executed(model, *args):
 
 
 def compiled(model, how, example):
-    return script(model) if how == "script" else torch.jit.trace(model.eval(), example, check_trace=False)
+    return script(model) if how == "script" else torchscript.trace(model.eval(), example, check_trace=False)
 
 
 SPELLINGS = [

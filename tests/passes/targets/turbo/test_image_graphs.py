@@ -9,6 +9,7 @@ from torch import nn
 import jitquant
 from jitquant import Rule, api, passes
 from jitquant.driver import safety_net, stages
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 from jitquant.testing import graph_text
 
@@ -27,7 +28,7 @@ def members():
 
 def traced(body, **layers):
     source = "def forward(self, x):\n" + "".join(f"  {line}\n" for line in body.split("; "))
-    return torch.jit.trace(eager(source, **members() | layers), noise(*IMAGES))
+    return torchscript.trace(eager(source, **members() | layers), noise(*IMAGES))
 
 
 def lowered(model, shape=IMAGES, other=OTHER_IMAGES, least=25, **options):
@@ -146,7 +147,7 @@ def test_a_leaky_relu_gets_a_range_of_its_own():
 def test_a_transposed_convolution_has_a_scale_for_each_output():
     layer = nn.ConvTranspose2d(8, 4, 3, 2, bias=False)
     layer.weight.data[:, 0] /= 1000
-    result, x = lowered(torch.jit.script(nn.Sequential(layer))), noise(*IMAGES)
+    result, x = lowered(torchscript.script(nn.Sequential(layer))), noise(*IMAGES)
     assert sqnr(layer(x)[:, 0], result(x)[:, 0]) > 35
 
 
@@ -155,7 +156,7 @@ def test_a_model_of_sequences():
     model = nn.Sequential(
         first, nn.GELU(), nn.MaxPool1d(2), second, nn.ReLU(), nn.ConvTranspose1d(16, 2, 4, 2)
     )
-    result = lowered(torch.jit.script(model), (2, 4, 40), (1, 4, 71))
+    result = lowered(torchscript.script(model), (2, 4, 40), (1, 4, 71))
     assert calls(result) == f"{ONE} max_pool convolution convolution"
 
 
@@ -183,7 +184,7 @@ def test_a_shuffled_image_that_the_caller_gets_is_contiguous():
 
 def test_a_sequence_is_padded_with_its_channels_innermost():
     model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(8, 8, 3))
-    result = lowered(torch.jit.script(model), (2, 4, 9), (4, 5))
+    result = lowered(torchscript.script(model), (2, 4, 9), (4, 5))
     assert ops(result)["aten::transpose"] == 2 and ops(result)["aten::constant_pad_nd"] == 1
 
 
@@ -197,7 +198,7 @@ def test_a_sequence_is_padded_with_its_channels_innermost():
 )
 def test_a_layer_without_a_kernel_stays_float_and_says_why(layer, shape, reason):
     x = noise(*shape)
-    (op,) = jitquant.explain(torch.jit.trace(layer(), x), [x], target="turbo", cost_model=False).ops
+    (op,) = jitquant.explain(torchscript.trace(layer(), x), [x], target="turbo", cost_model=False).ops
     assert op.scheme == "float" and reason in op.reason
 
 

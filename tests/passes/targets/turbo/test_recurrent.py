@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jitquant
+from jitquant.passes import torchscript
 
 
 def quantized(model):
@@ -33,7 +34,7 @@ def test_a_stack_runs_on_the_kernel_at_any_shape(kind, options):
         x = torch.randn(batch, steps, 21) if model.batch_first else torch.randn(steps, batch, 21)
         return x, states(kind, count, batch, 37)
 
-    result = quantized(torch.jit.trace(model, arguments(4, 2)))
+    result = quantized(torchscript.trace(model, arguments(4, 2)))
     assert ops(result)["jitquant_turbo::recurrent"] == count
     for args in (arguments(1, 1), arguments(30, 1), arguments(5, 70)):
         expected, actual = model(*args), result(*args)
@@ -59,7 +60,7 @@ def test_a_cell_runs_on_the_kernel_and_leaves_its_states_alone(model):
 @torch.no_grad()
 def test_a_loud_sample_spares_the_others():
     model, x = nn.GRU(16, 16).eval(), torch.randn(6, 2, 16)
-    result, quiet = quantized(torch.jit.trace(model, x)), x[:, :1].clone()
+    result, quiet = quantized(torchscript.trace(model, x)), x[:, :1].clone()
     x[:, 1] *= 1e4
     assert torch.equal(result(x)[0][:, :1], result(quiet)[0])
 
@@ -67,7 +68,7 @@ def test_a_loud_sample_spares_the_others():
 @pytest.mark.parametrize("shape", [(1, 3, 8), (1, 2, 9), (2, 2, 8)])
 def test_a_state_of_the_wrong_shape_is_an_error(shape):
     x = torch.randn(5, 2, 4)
-    result = quantized(torch.jit.trace(nn.GRU(4, 8).eval(), (x, torch.zeros(1, 2, 8))))
+    result = quantized(torchscript.trace(nn.GRU(4, 8).eval(), (x, torch.zeros(1, 2, 8))))
     with pytest.raises(RuntimeError, match=r"state|elements in a list"):
         result(x, torch.zeros(shape))
 

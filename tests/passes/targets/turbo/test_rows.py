@@ -10,6 +10,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, passes
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 LINEAR = "jitquant_turbo::dynamic_linear"
@@ -69,7 +70,7 @@ def executed(model, *arguments):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("name", ONE_CALL)
 def test_a_layer_and_its_tail_are_one_call_that_matches_the_reference_graph(name, bits):
-    model = torch.jit.trace(Layers(ONE_CALL[name]), noise(2, 3, 100))
+    model = torchscript.trace(Layers(ONE_CALL[name]), noise(2, 3, 100))
     config = [Rule("dynamic", op="linear", bits=bits)]
     result, reference = reload(turbo(model, config=config)), turbo(model, config=config, debug=True)
     ran = executed(result, noise(2, 3, 100))
@@ -94,7 +95,7 @@ def test_a_layer_and_its_tail_are_one_call_that_matches_the_reference_graph(name
     ],
 )
 def test_what_is_near_a_tail_stays_right(body):
-    model, x = torch.jit.trace(Layers(body), noise(2, 3, 100)), noise(2, 3, 100)
+    model, x = torchscript.trace(Layers(body), noise(2, 3, 100)), noise(2, 3, 100)
     assert sqnr(model(x), turbo(model)(x)) > 35
 
 
@@ -112,13 +113,13 @@ def test_a_sum_keeps_the_dtype_and_strides_that_its_other_operand_gives_it(other
 
 
 def test_a_sum_before_a_norm_goes_to_the_layer_unless_a_rule_leaves_it():
-    model = torch.jit.trace(Layers(lambda m, x: m.norm(x + m.a(x))), noise(3, 100))
+    model = torchscript.trace(Layers(lambda m, x: m.norm(x + m.a(x))), noise(3, 100))
     assert plan_of(turbo(model)).decisions["a:linear"].fused == ["add"]
     assert plan_of(turbo(model, config=[Rule(None, op="add")])).decisions["a:linear"].fused == []
 
 
 def test_layers_that_share_an_input_are_one_call_and_dynamic_even_with_data():
-    model = torch.jit.trace(Layers(lambda m, x: m.a(x) @ m.b(x).t()), noise(3, 100))
+    model = torchscript.trace(Layers(lambda m, x: m.a(x) @ m.b(x).t()), noise(3, 100))
     result = turbo(model, [noise(3, 100)])
     assert ops(result)[LINEAR] == 1 and sqnr(model(x := noise(5, 100)), result(x)) > 33
 
@@ -135,7 +136,7 @@ def test_a_dynamic_qconfig_gets_row_ranges_and_no_rotation():
 
 
 def test_a_half_model_keeps_its_dtype():
-    model = torch.jit.trace(Layers(ONE_CALL["gated and residual"]).bfloat16(), noise(2, 100).bfloat16())
+    model = torchscript.trace(Layers(ONE_CALL["gated and residual"]).bfloat16(), noise(2, 100).bfloat16())
     actual = turbo(model)(x := noise(3, 100).bfloat16())
     assert actual.dtype == torch.bfloat16 and sqnr(model(x), actual) > 35
 

@@ -11,6 +11,7 @@ from torch.profiler import profile
 
 import jitquant
 from jitquant import Rule, cli
+from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 TURBO = {"target": "turbo", "cost_model": False}
@@ -23,7 +24,7 @@ class Shifted(Residual):
 
 
 def test_no_step_creates_a_quantized_tensor(tmp_path):
-    model, data = torch.jit.script(Shifted().eval()), samples(*IMAGES, count=2)
+    model, data = torchscript.script(Shifted().eval()), samples(*IMAGES, count=2)
     with profile() as profiler:
         result = jitquant.quantize(model, data, **TURBO)
         jitquant.quantize(model, data, min_sqnr=60, **TURBO)
@@ -47,7 +48,7 @@ def test_a_recipe_replays_what_a_budget_chose(tmp_path):
 
 def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    torch.jit.script(Residual().eval()).save("float.pt")
+    torchscript.script(Residual().eval()).save("float.pt")
     torch.save(noise(8, *IMAGES[1:]), "data.pt")
 
     def run(line):
@@ -74,7 +75,7 @@ def test_exports_name_the_target_to_use_instead(tmp_path, debug):
 def test_a_trained_model_computes_what_it_learned():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.ConvTranspose2d(8, 8, 2, 2), nn.Conv2d(8, 4, 1))
     qconfig = jitquant.get_default_qat_qconfig()
-    prepared, data = jitquant.prepare_qat_jit(torch.jit.script(model), {"": qconfig}), samples(*IMAGES)
+    prepared, data = jitquant.prepare_qat_jit(torchscript.script(model), {"": qconfig}), samples(*IMAGES)
     for x in data:
         prepared(x)
     result = reload(jitquant.quantize(prepared.eval(), target="turbo"))

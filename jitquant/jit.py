@@ -1,0 +1,50 @@
+"""``script``, ``trace`` and ``load``, which ``torch.jit`` no longer has from torch 2.16 on."""
+
+import os
+from typing import Any, BinaryIO
+
+from torch.jit import ScriptModule
+
+from .passes import torchscript
+from .passes.errors import ModelError
+from .runtime import archives
+
+
+def script(model: Any) -> Any:
+    """Compile a module, a function or a class from its source. A ScriptModule is returned as it is."""
+    try:
+        return torchscript.script(model, frames_up=1)
+    except Exception as error:
+        raise ModelError(
+            f"TorchScript cannot compile {getattr(model, '__name__', f'this {type(model).__name__}')}. "
+            "Trace it with jitquant.trace(model, example), or give the module and some samples to "
+            f"jitquant.quantize, which traces it and checks the trace. The compiler said: {error}"
+        ) from error
+
+
+def trace(model: Any, example_inputs: Any = None, **options: Any) -> Any:
+    """Record the ops that a module or a function runs on one example, with torch's tracer and its options.
+
+    The trace keeps the branches that the example took. ``quantize``, when it is given a module that does not
+    script, also checks its trace on other inputs.
+    """
+    return torchscript.trace(model, example_inputs, **options)
+
+
+def load(
+    path: str | os.PathLike[str] | BinaryIO, *, extra_files: dict[str, bytes] | None = None
+) -> ScriptModule:
+    """Any TorchScript archive, float or quantized, on the CPU.
+
+    A result gets the kernel library that it needs, which is built first if need be, and is packed for its
+    own engine. A file that is damaged or is no archive gets a ``ModelError``.
+
+    Args:
+        path: The archive's path, or a binary file that holds it.
+        extra_files: A dict to fill with the files that were stored beside the model, such as a tokenizer.
+    """
+    file = archives.as_file(path)
+    model = archives.load(file)
+    if extra_files is not None:
+        extra_files.update(archives.extra_files(file))
+    return model

@@ -1,0 +1,79 @@
+"""Reads and writes TorchScript archives, with the extra files that they carry."""
+
+import io
+import os
+import zipfile
+from pathlib import Path
+from typing import BinaryIO
+
+from torch.jit import ScriptModule
+
+from ..passes import torchscript
+from ..passes.backend.packing import using_engine
+from ..passes.bridge import devices
+from ..passes.errors import ModelError
+from ..passes.notices import acknowledge_quantized_dtypes, quiet
+from ..passes.targets import registry
+from . import libraries
+from .engines import engine_of
+from .formats import File, damage_in, is_archive, what_it_is_instead
+
+
+def as_file(source: str | os.PathLike[str] | BinaryIO) -> File:
+    """A path, or the rest of a stream in a form that can be read many times."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source)
+    content = source.read() if hasattr(source, "read") else None
+    if not isinstance(content, bytes):
+        raise ModelError(
+            f"An archive is given by its path or as a binary file, not as a {type(source).__name__}."
+        )
+    return io.BytesIO(content)
+
+
+def load(file: File) -> ScriptModule:
+    """An archive, on the CPU. A result of ours gets the kernel library and the engine that it needs."""
+    if isinstance(file, Path) and not file.is_file():
+        raise ModelError(f"There is no model file at {file}. Check the path.")
+    name = str(file) if isinstance(file, Path) else "The file"
+    if damage := damage_in(file):
+        raise ModelError(f"{name} {damage}")
+    if not is_archive(file):
+        raise ModelError(f"{name} {what_it_is_instead(file)}")
+    unknown = libraries.load_for(file, name)
+    try:
+        model = _load(file, name, None)
+    except ModelError as error:
+        if unknown:
+            raise ModelError(f"{name} {libraries.remedy(unknown[0])}") from error
+        raise
+    if engine_of(model) not in (None, registry.active_engine()):
+        model = _load(file, name, engine_of(model))
+    devices.name_only_the_cpu(model)
+    return model
+
+
+def _load(file: File, name: str, engine: str | None) -> ScriptModule:
+    acknowledge_quantized_dtypes()
+    with using_engine(engine):
+        try:
+            return torchscript.load(file if isinstance(file, Path) else io.BytesIO(file.getvalue()), "cpu")
+        except (RuntimeError, ValueError, OSError, MemoryError, IndexError) as error:
+            raise ModelError(f"{name} cannot be loaded: {str(error).strip()}") from error
+
+
+def archive_of(model: ScriptModule, extra: dict[str, bytes] | None = None) -> bytes:
+    with quiet():
+        archive: bytes = model.save_to_buffer(_extra_files=extra or {})
+    return archive
+
+
+def extra_files(file: File) -> dict[str, bytes]:
+    """What was saved beside the model with ``_extra_files``."""
+    if not zipfile.is_zipfile(file):
+        return {}
+    with zipfile.ZipFile(file) as archive:
+        parts = {name: name.split("/", 2) for name in archive.namelist()}
+        return {
+            p[2]: archive.read(name) for name, p in parts.items() if len(p) == 3 and p[1] == "extra" and p[2]
+        }

@@ -1,9 +1,10 @@
 #include "ops/pack_memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include <cstdlib>
-#include <memory>
+#include <algorithm>
+#include <cstdint>
 #include <mutex>
 
 namespace turbo {
@@ -15,33 +16,47 @@ constexpr int64_t kSlab = 16 * kHugePage;
 // Smaller packs stay in the cache, and a small model should not pay for a whole huge page.
 constexpr int64_t kLeastInSlab = int64_t{128} << 10;
 
-std::shared_ptr<char> new_slab(int64_t bytes) {
-  void* memory = std::aligned_alloc(kHugePage, round_up(bytes, kHugePage));
-  require(memory != nullptr, "there is no memory for ", bytes, " bytes of weights.");
-#ifdef MADV_HUGEPAGE
-  madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  return {static_cast<char*>(memory), std::free};
-}
+// Whole pages that are mapped, and that no pack has taken.
+class Slab {
+ public:
+  // The caller owns the pages, and unmaps them.
+  char* take(int64_t bytes) {
+    if (bytes > size_) {
+      renew(std::max(kSlab, round_up(bytes, kHugePage)));
+    }
+    char* taken = start_;
+    start_ += bytes;
+    size_ -= bytes;
+    return taken;
+  }
 
-// The pointer keeps its whole slab alive.
-std::shared_ptr<char> place_for(int64_t bytes) {
-  if (bytes > kSlab / 4) {
-    return new_slab(bytes);
+ private:
+  void renew(int64_t bytes) {
+    // The extra huge page lets the slab start on one.
+    void* mapped =
+        mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(mapped != MAP_FAILED, "there is no memory for ", bytes, " bytes of weights.");
+    if (size_ > 0) {
+      munmap(start_, size_);
+    }
+    const int64_t lead = kHugePage - static_cast<int64_t>(reinterpret_cast<uintptr_t>(mapped) % kHugePage);
+    munmap(mapped, lead);
+    start_ = static_cast<char*>(mapped) + lead;
+    size_ = bytes + kHugePage - lead;
+#ifdef MADV_HUGEPAGE
+    madvise(start_, size_, MADV_HUGEPAGE);
+#endif
   }
+
+  char* start_ = nullptr;
+  int64_t size_ = 0;
+};
+
+char* take_pages(int64_t bytes) {
   static std::mutex mutex;
-  static std::weak_ptr<char> current;
-  static int64_t used = 0;
+  static Slab slab;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<char> slab = current.lock();
-  if (slab == nullptr || used + bytes > kSlab) {
-    slab = new_slab(kSlab);
-    current = slab;
-    used = 0;
-  }
-  char* start = slab.get() + used;
-  used += round_up(bytes, kWidestVector);
-  return {slab, start};
+  return slab.take(bytes);
 }
 
 }  // namespace
@@ -50,9 +65,10 @@ Array empty_pack(int64_t bytes) {
   if (bytes < kLeastInSlab) {
     return Array::empty({bytes}, kLevels);
   }
-  const std::shared_ptr<char> place = place_for(bytes);
+  const int64_t mapped = round_up(bytes, sysconf(_SC_PAGESIZE));
+  const auto unmap = [mapped](void* start) { munmap(start, mapped); };
   const torch::stable::Device cpu(torch::headeronly::DeviceType::CPU);
-  return Array(torch::stable::from_blob(place.get(), {bytes}, {1}, cpu, kLevels, [place](void*) {}));
+  return Array(torch::stable::from_blob(take_pages(mapped), {bytes}, {1}, cpu, kLevels, unmap));
 }
 
 }  // namespace turbo

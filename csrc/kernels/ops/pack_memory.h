@@ -5,8 +5,8 @@
 
 namespace turbo {
 
-// A new vector of bytes. Most packs are smaller than a huge page, so they share slabs, each of which is
-// freed with its last pack.
+// A new vector of bytes. Most packs are smaller than a huge page, so they are cut from shared slabs. Each
+// gives its own pages back to the system when it is freed, whatever becomes of its neighbours.
 Array empty_pack(int64_t bytes);
 
 }  // namespace turbo

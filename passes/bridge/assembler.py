@@ -21,6 +21,7 @@ from .. import torchscript
 from ..ir import reader, types
 from ..ir.data import Method, identity, tensors_in
 from ..ir.graph import Constant
+from ..ir.outline import outline_branches
 from ..ir.signatures import REQUIRED, Signature
 from ..ir.writer import GraphWriter
 
@@ -148,7 +149,7 @@ def assemble(
     stored = _store_constants(methods, slots, share_weights)
     attribute_types: dict[str, types.Type] = {}
     module = _instantiate(name, slots, attribute_types, "")
-    for method_name, method in methods.items():
+    for method_name, method in outline_branches(methods).items():
         graph = _declare(module, method_name, method.signature)
         writer = GraphWriter(graph, lambda c: stored.get(_key(c)), attribute_types.__getitem__)
         writer.write(method.body)

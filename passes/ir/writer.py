@@ -41,9 +41,9 @@ class GraphWriter:
 
     def _write_block(self, block: Block, target: Any, end: Any) -> None:
         for node in block:
-            if node.kind in _JOINS and _is_join_operand(node.inputs[0].node):
+            if node.kind in _JOINS and is_join_operand(node.inputs[0].node):
                 self._write_node(node.inputs[0].node, end)
-            if not _is_join_operand(node):
+            if not is_join_operand(node):
                 self._write_node(node, end)
         for result in block.results:
             target.registerOutput(self._value(result, end))
@@ -94,7 +94,7 @@ class GraphWriter:
         return literal
 
 
-def _is_join_operand(node: Node) -> bool:
+def is_join_operand(node: Node) -> bool:
     """Whether this builds a list for one join alone, and so must be written right before it.
 
     Torch takes such a list to be read when it is built, and drops writes to its items in between.

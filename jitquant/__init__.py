@@ -33,6 +33,7 @@ from .observers import (
 )
 from .on_device import quantize_ondevice_dynamic_jit
 from .passes.backend import turbo_library as _turbo_library
+from .passes.bridge import process as _process
 from .passes.errors import (
     BudgetError,
     CalibrationError,
@@ -74,6 +75,7 @@ from .reports import Comparison, Explanation, compare, explain
 __version__ = "0.1.0"
 
 _turbo_library.load_if_built()
+_process.release_threads_before_forks()
 
 __all__ = [
     "BudgetError",

@@ -10,13 +10,15 @@ from torch.jit import ScriptModule
 
 from ..passes import torchscript
 from ..passes.backend.packing import using_engine
-from ..passes.bridge import devices
+from ..passes.bridge import devices, process
 from ..passes.errors import ModelError
 from ..passes.notices import acknowledge_quantized_dtypes, quiet
+from ..passes.program import manifest
 from ..passes.targets import registry
 from . import libraries
 from .engines import engine_of
 from .formats import File, damage_in, is_archive, what_it_is_instead
+from .optimizer import bypass_optimizer
 
 
 def as_file(source: str | os.PathLike[str] | BinaryIO) -> File:
@@ -26,7 +28,7 @@ def as_file(source: str | os.PathLike[str] | BinaryIO) -> File:
     content = source.read() if hasattr(source, "read") else None
     if not isinstance(content, bytes):
         raise ModelError(
-            f"An archive is given by its path or as a binary file, not as a {type(source).__name__}."
+            f"An archive is given by its path or as a binary file, not as {type(source).__name__}."
         )
     return io.BytesIO(content)
 
@@ -50,6 +52,11 @@ def load(file: File) -> ScriptModule:
     if engine_of(model) not in (None, registry.active_engine()):
         model = _load(file, name, engine_of(model))
     devices.name_only_the_cpu(model)
+    if manifest.stage_of(model) is manifest.Stage.QUANTIZED:
+        bypass_optimizer(model)
+    # A server that forks its workers from C runs none of Python's handlers.
+    process.release_threads()
+    process.release_heap()
     return model
 
 

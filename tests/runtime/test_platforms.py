@@ -99,7 +99,9 @@ def test_a_file_is_synced_while_writable_and_renamed_once_closed(tmp_path, monke
 def test_a_full_scratch_folder_does_not_stop_quantizing(monkeypatch):
     full = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
-    monkeypatch.setattr(torch.jit, "save", lambda *_: pytest.fail("torch would abort on this disk"))
+    monkeypatch.setattr(
+        torch.jit.RecursiveScriptModule, "save", lambda *_: pytest.fail("torch would abort on this disk")
+    )
     model, inputs = mlp(), samples(8, 16)
     assert sqnr(model(inputs[0]), jitquant.quantize(model, inputs, cost_model=False)(inputs[0])) > 20
 

@@ -47,7 +47,7 @@ def quantize(
     progress: bool = False,
     dump: Dump | None = None,
 ) -> ScriptModule:
-    """An int8 form of ``model`` that loads in stock torch. The model itself is not changed.
+    """An int8 form of ``model``, as a ScriptModule. The model itself is not changed.
 
     Args:
         model: A ScriptModule, an nn.Module, the path of an archive, or a model from ``prepare`` or

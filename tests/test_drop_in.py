@@ -29,6 +29,7 @@ def images():
     return samples(2, 3, 6, 6)
 
 
+@pytest.mark.skipif(not hasattr(legacy, "prepare_jit"), reason="torch has removed its own quantize_jit")
 @pytest.mark.parametrize(
     "name",
     "quantize_jit quantize_dynamic_jit prepare_jit prepare_dynamic_jit convert_jit convert_dynamic_jit fuse_conv_bn_jit script_qconfig script_qconfig_dict".split(),
@@ -51,6 +52,35 @@ def test_static_quantization_end_to_end(engine, source):
     assert counts["aten::quantize_per_tensor"] == counts["aten::dequantize"] == 1
     assert sqnr(model(x), reload(result)(x)) > 20
     assert not list(result.parameters()) and not list(result.children())
+
+
+class Starred(Network):
+    def forward(self, *inputs):
+        return super().forward(inputs[0])
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (jitquant.quantize_jit, lambda: (QCONFIGS, feed, [images()])),
+        (jitquant.quantize_dynamic_jit, lambda: ({"": jitquant.default_dynamic_qconfig},)),
+        (jitquant.quantize_ondevice_dynamic_jit, lambda: ({"": jitquant.default_dynamic_qconfig},)),
+        (jitquant.prepare_jit, lambda: (QCONFIGS,)),
+        (jitquant.prepare_dynamic_jit, lambda: ({"": jitquant.default_dynamic_qconfig},)),
+        (jitquant.prepare_qat_jit, lambda: ({"": jitquant.get_default_qat_qconfig("x86")},)),
+        (jitquant.fuse_conv_bn_jit, lambda: ()),
+    ],
+)
+def test_a_plain_module_gives_what_its_script_does(function, arguments):
+    model, given, x = Network(), arguments(), noise(2, 3, 6, 6)
+    assert torch.equal(function(model, *given)(x), function(torchscript.script(model), *given)(x))
+    assert model.training
+
+
+def test_quantize_jit_traces_a_module_that_does_not_script():
+    model, x = Starred().eval(), noise(4, 3, 6, 6)
+    result = drop_in(model, images())
+    assert ops(result)["quantized::conv2d_relu"] == 1 and sqnr(model(x), result(x)) > 20
 
 
 def test_the_callers_model_is_untouched():
@@ -130,7 +160,7 @@ class NoForward(nn.Module):
     ("call", "error", "message"),
     [
         (lambda m: jitquant.prepare_jit(Network(), QCONFIGS, inplace=True), ValueError, "jitquant.script"),
-        (lambda m: jitquant.convert_jit("model.pt"), ValueError, "must be a ScriptModule"),
+        (lambda m: jitquant.convert_jit({"weight": 1}), ValueError, "must be a ScriptModule"),
         (lambda m: jitquant.prepare_jit(script(NoForward()), QCONFIGS), ValueError, "no forward"),
         (lambda m: jitquant.prepare_jit(m, {0: jitquant.default_qconfig}), ValueError, "string"),
         (lambda m: jitquant.quantize_jit(None, QCONFIGS, None, [1]), AssertionError, "run_fn"),

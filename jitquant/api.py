@@ -14,10 +14,11 @@ from .driver.budget import Metric
 from .driver.constant_samples import constant_calibration
 from .driver.settings import Settings
 from .passes import Program, pipelines, run
+from .passes.calibration.observe import movable_module
 from .passes.errors import ModelError
 from .passes.notices import notify
 from .passes.program.runner import Dump
-from .runtime import models
+from .runtime import devices, models
 from .runtime.calls import Call
 from .runtime.feeding import Calibration, feed
 
@@ -131,14 +132,14 @@ def prepare(
     original, swaps, _ = drafting.compiled(model, settings, None, calibrated=True)
     program = drafting.requested(original, swaps, settings, calibrated=True, carry=True)
     run(program, pipelines.OBSERVE)
-    return steps.remember(program.to_module(), swaps)
+    return steps.remember(devices.placed_like(movable_module(program), model), swaps)
 
 
 def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: bool = False) -> None:
     """Run a prepared model on samples, one at a time and in constant memory."""
     if not (isinstance(prepared, ScriptModule) and drafting.is_prepared(prepared)):
         raise ModelError("This model has no observers. Pass it through jitquant.prepare first.")
-    feed(prepared, calibration, progress)
+    feed(devices.gathered(prepared), calibration, progress)
 
 
 def planned(

@@ -26,6 +26,7 @@ from .passes.training.simulate import has_fake_quantizers
 from .qat.convert import planned_as_trained, settled
 from .runtime import models
 from .runtime.calls import Call
+from .runtime.devices import on_cpu
 from .runtime.feeding import Calibration, feed, spread
 from .runtime.shapes import DistinctShapes
 
@@ -41,7 +42,7 @@ class Source(NamedTuple):
 def compiled(
     model: models.Model, settings: Settings, calibration: Calibration | None, calibrated: bool
 ) -> Source:
-    module = model if isinstance(model, nn.Module) else models.compiled(model)
+    module = on_cpu(model) if isinstance(model, nn.Module) else models.compiled(model)
     if isinstance(module, ScriptModule) and is_prepared(module):
         return Source(module, steps.recall(module, settings.custom_modules), calibration)
     if has_fake_quantizers(module):

@@ -23,12 +23,13 @@ from .passes import Program, pipelines, run
 from .passes.backend.target import Target
 from .passes.bridge import introspection
 from .passes.bridge.assembler import SlotRole
-from .passes.calibration.observe import read_observers
+from .passes.calibration.observe import movable_module, read_observers
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
 from .passes.training.simulate import has_fake_quantizers
 from .qat.convert import planned_as_trained, settled
 from .qconfig import QConfig
+from .runtime import devices
 
 
 def script_qconfig(qconfig: Any) -> QConfig:
@@ -42,8 +43,8 @@ def script_qconfig_dict(qconfig_dict: Mapping[str, Any]) -> dict[str, QConfig | 
 
 def fuse_conv_bn_jit(model: nn.Module, inplace: bool = False) -> ScriptModule:
     """A frozen float model in which batch norms are folded, wherever that is exact."""
-    model = stages.compiled(model, inplace)
-    return stages.deliver(stages.simplify(model, carry=True).to_module(), model, inplace)
+    source = stages.compiled(model, inplace)
+    return stages.deliver(stages.simplify(source, carry=True).to_module(), model, inplace)
 
 
 def prepare_jit(
@@ -54,8 +55,8 @@ def prepare_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
-    model = stages.compiled(model, inplace)
-    return stages.deliver(_prepare(model, qconfig_dict, custom_modules, dynamic=False), model, inplace)
+    prepared = _prepare(stages.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=False)
+    return stages.deliver(devices.placed_like(prepared, model), model, inplace)
 
 
 def prepare_dynamic_jit(
@@ -66,8 +67,8 @@ def prepare_dynamic_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
-    model = stages.compiled(model, inplace)
-    return stages.deliver(_prepare(model, qconfig_dict, custom_modules, dynamic=True), model, inplace)
+    prepared = _prepare(stages.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=True)
+    return stages.deliver(devices.placed_like(prepared, model), model, inplace)
 
 
 def convert_jit(
@@ -79,13 +80,13 @@ def convert_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """The quantized form of a prepared or trained model. ``debug`` gives the reference graph instead."""
-    model = stages.compiled(model, inplace)
+    source = stages.compiled(model, inplace)
     preserved = list(preserved_attrs or ())
-    if has_fake_quantizers(model):
-        program = planned_as_trained(settled(model), _active_target(), preserved)
+    if has_fake_quantizers(source):
+        program = planned_as_trained(settled(source), _active_target(), preserved)
         return stages.deliver(stages.finish(program, debug, always_native=True), model, inplace)
-    program, swaps = read_observers(model, preserved), steps.recall(model, custom_modules)
-    return stages.deliver(_convert(program, swaps, model, debug), model, inplace)
+    program, swaps = read_observers(source, preserved), steps.recall(source, custom_modules)
+    return stages.deliver(_convert(program, swaps, source, debug), model, inplace)
 
 
 def convert_dynamic_jit(
@@ -119,8 +120,9 @@ def quantize_jit(
     if not run_args:
         raise AssertionError("Static quantization needs run_args, a non-empty list of arguments for run_fn.")
     stages.check_inplace(model, inplace)
-    model, _ = tracing.compiled(model, lambda module: run_fn(module, *run_args))
-    prepared = _prepare(model, qconfig_dict, custom_modules, dynamic=False, lasting=False)
+    source, _ = tracing.compiled(model, lambda module: run_fn(module, *run_args))
+    prepared = _prepare(source, qconfig_dict, custom_modules, dynamic=False, lasting=False)
+    devices.taking_any_device(devices.placed_like(prepared, model), introspection.method_names(prepared))
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
     with torch.jit.optimized_execution(False):
         run_fn(prepared, *run_args)
@@ -136,8 +138,8 @@ def quantize_dynamic_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
-    model = stages.compiled(model, inplace)
-    program, swaps = _configured(model, qconfig_dict, custom_modules, dynamic=True)
+    source = stages.compiled(model, inplace)
+    program, swaps = _configured(source, qconfig_dict, custom_modules, dynamic=True)
     return stages.deliver(_convert(program, swaps, None, debug), model, inplace)
 
 
@@ -170,7 +172,7 @@ def _prepare(
 ) -> ScriptModule:
     program, swaps = _configured(model, qconfig_dict, custom, dynamic, carry=lasting)
     run(program, pipelines.OBSERVE)
-    return steps.remember(program.to_module(share_weights=not lasting), swaps)
+    return steps.remember(movable_module(program, share_weights=not lasting), swaps)
 
 
 def _convert(

@@ -24,8 +24,7 @@ def quantize_ondevice_dynamic_jit(
     and again whenever the weights have changed. ``quantized_m(*inputs)`` is then the int8 form of ``m``.
     The parameters stay in the model, in float and under their own names.
     """
-    model = stages.compiled(model, inplace)
-    program = flatten(model)
+    program = flatten(stages.compiled(model, inplace))
     if method_name not in program.methods:
         raise ModelError(f"The model has no method {method_name!r}; it has {', '.join(program.methods)}.")
     if taken := [name for name in companions(method_name) if name in program.methods]:

@@ -48,7 +48,7 @@ def _record(model: ScriptModule) -> _Record:
         raise ModelError("Only prepared models can be merged. Make one with jitquant.prepare.")
     state = model.state_dict()
     return setup_of(model), {
-        k: v for k, v in state.items() if k.startswith(f"{SCOPE}.") and ".initial." not in k
+        k: v.cpu() for k, v in state.items() if k.startswith(f"{SCOPE}.") and ".initial." not in k
     }
 
 

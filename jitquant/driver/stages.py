@@ -59,7 +59,7 @@ def finish(
 
 
 def compiled(model: nn.Module, inplace: bool) -> ScriptModule:
-    """The model of a drop-in function, scripted if it is a plain module."""
+    """The model of a drop-in function, in TorchScript and on the CPU."""
     check_inplace(model, inplace)
     return models.compiled(model)
 
@@ -72,8 +72,8 @@ def check_inplace(model: object, inplace: bool) -> None:
         )
 
 
-def deliver(result: ScriptModule, model: ScriptModule, inplace: bool) -> ScriptModule:
-    if not inplace:
+def deliver(result: ScriptModule, model: nn.Module, inplace: bool) -> ScriptModule:
+    if not (inplace and isinstance(model, ScriptModule)):
         return result
     assembler.rebind(model, result)
     return model

@@ -124,9 +124,9 @@ def level_range(
     return low, high
 
 
-def finite_values(x: Tensor) -> Tensor:
-    """The finite elements, as flat float32."""
-    values = x.detach().float()
+def finite_values(x: Tensor, device: torch.device) -> Tensor:
+    """The finite elements, as flat float32 on the observer's device."""
+    values = x.detach().to(device, torch.float32)
     if values.is_contiguous(memory_format=torch.channels_last):
         values = values.permute(0, 2, 3, 1)
     values = values.reshape(-1)

@@ -38,7 +38,8 @@ class MinMaxDynamicQuantObserver(MinMaxObserver):
         anchor_low = abs(self.quant_min) + low / scale < abs(self.quant_max) - high / scale
         exact = self.quant_min - low / scale if anchor_low else self.quant_max - high / scale
         zero_point = torch.full([1], exact, dtype=torch.float64).clamp(self.quant_min, self.quant_max)
-        return torch.tensor([scale], dtype=torch.float32), zero_point.round().long()
+        device = self.min_val.device
+        return torch.tensor([scale], dtype=torch.float32, device=device), zero_point.round().long().to(device)
 
 
 def _float32(value: float) -> float:

@@ -31,7 +31,7 @@ class _Histogram(MinMaxObserver):
         self.register_buffer("exponent", torch.tensor(self.least_exponent))
 
     def forward(self, x: Tensor) -> Tensor:
-        values = finite_values(x)
+        values = finite_values(x, self.counts.device)
         if values.numel() > 0:
             low, high = torch.aminmax(values)
             self._update(low, high)
@@ -56,7 +56,9 @@ class _Histogram(MinMaxObserver):
 
     def _edges(self) -> Tensor:
         """Each bin's lower edge, then the last one's upper edge."""
-        positions = torch.arange(self.bins + 1, dtype=torch.float64) - self.bins // 2
+        positions = (
+            torch.arange(self.bins + 1, dtype=torch.float64, device=self.counts.device) - self.bins // 2
+        )
         return positions * 2.0 ** int(self.exponent)
 
 
@@ -71,7 +73,7 @@ class HistogramObserver(_Histogram):
             return self.min_val, self.max_val
         edges, counts, half = self._edges(), self.counts.double(), self.bins // 2
         centers = ((edges[:-1] + edges[1:]) / 2).clamp(self.min_val, self.max_val)
-        fractions = torch.logspace(0, -6, 192, 2.0, dtype=torch.float64)
+        fractions = torch.logspace(0, -6, 192, 2.0, dtype=torch.float64, device=counts.device)
         lows, highs = self.min_val.clamp(max=0.0) * fractions, self.max_val.clamp(min=0.0) * fractions
         if self.symmetric:
             highs = torch.maximum(-lows, highs)

@@ -23,7 +23,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def coarsened(counts: Tensor, doublings: int) -> Tensor:
     """A histogram's counts once its bins are wider by this power of two."""
     half = counts.numel() // 2
-    positions = (torch.arange(counts.numel()) - half) >> min(doublings, 32)
+    positions = (torch.arange(counts.numel(), device=counts.device) - half) >> min(doublings, 32)
     return torch.zeros_like(counts).index_add_(0, positions + half, counts)
 
 
@@ -33,7 +33,7 @@ def merged_state(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> di
         raise CalibrationError("Only the states of like observers, or of one prepared model, can be merged.")
     merged = {}
     for key in ours:
-        name, pair = key.rpartition(".")[2], [ours[key], theirs[key]]
+        name, pair = key.rpartition(".")[2], [ours[key].cpu(), theirs[key].cpu()]
         if name == "counts":
             exponents = [int(state[key.removesuffix(name) + "exponent"]) for state in (ours, theirs)]
             pair = [
@@ -58,4 +58,4 @@ def load_merged(module: torch.nn.Module, state: Mapping[str, Tensor]) -> None:
             target = module
             for step in filter(None, owner.split(".")):
                 target = getattr(target, step)
-            setattr(target, name, state[key].to(buffer.dtype))
+            setattr(target, name, state[key].to(buffer))

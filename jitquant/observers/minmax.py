@@ -26,7 +26,7 @@ class MinMaxObserver(RangeObserver):
         super().__init__(dtype, qscheme, reduce_range, quant_min, quant_max, eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        values = finite_values(x)
+        values = finite_values(x, self.min_val.device)
         if values.numel() > 0:
             low, high = torch.aminmax(values)
             self._update(low, high)
@@ -55,7 +55,8 @@ class PerChannelMinMaxObserver(RangeObserver):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.numel() > 0:
-            rows = x.detach().float().movedim(self.ch_axis, 0).reshape(x.size(self.ch_axis), -1)
+            values = x.detach().to(self.min_val.device, torch.float32)
+            rows = values.movedim(self.ch_axis, 0).reshape(x.size(self.ch_axis), -1)
             low, high = rows.amin(1), rows.amax(1)
             if not bool((low + high).isfinite().all()):
                 low = rows.nan_to_num(math.inf, math.inf, math.inf).amin(1)

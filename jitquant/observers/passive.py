@@ -74,8 +74,9 @@ class RecordingObserver(Observer):
         self.register_buffer("shapes", torch.empty(0, dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        self.values = torch.cat([self.values, x.detach().float().reshape(-1)])
-        self.shapes = torch.cat([self.shapes, torch.tensor([x.dim()] + list(x.size()))])
+        self.values = torch.cat([self.values, x.detach().to(self.values.device, torch.float32).reshape(-1)])
+        shape = torch.tensor([x.dim()] + list(x.size()), device=self.shapes.device)
+        self.shapes = torch.cat([self.shapes, shape])
         return x
 
     @torch.jit.export

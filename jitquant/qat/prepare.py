@@ -15,6 +15,7 @@ from ..passes.quant.qparams import QParams
 from ..passes.targets import registry
 from ..passes.training.simulate import has_fake_quantizers, simulate
 from ..passes.training.trainable import trainable
+from ..runtime.devices import placed_like
 from .fake_quantize import FakeQuantize
 
 
@@ -23,20 +24,20 @@ def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = Fals
 
     It has its own copy of the parameters, under the same names, so make the optimizer afterwards.
     """
-    model = stages.compiled(model, inplace)
+    source = stages.compiled(model, inplace)
     rules = as_rules(qconfig_dict)
-    if has_fake_quantizers(model) or manifest.stage_of(model) in (
+    if has_fake_quantizers(source) or manifest.stage_of(source) in (
         manifest.Stage.PREPARED,
         manifest.Stage.QUANTIZED,
     ):
         raise ModelError("This model is prepared or quantized already. Start from the float model.")
-    program = trainable(model)
+    program = trainable(source)
     deployed = program.copy()
     run(deployed, pipelines.SIMPLIFY)
     requests.request_by_rules(deployed, rules, dynamic=False)
     check_requests(deployed, registry.find(registry.active_engine()))
     simulate(program, deployed, _fixed)
-    return stages.deliver(program.to_module().train(), model, inplace)
+    return stages.deliver(placed_like(program.to_module().train(), model), model, inplace)
 
 
 def _fixed(qparams: QParams) -> ScriptModule:

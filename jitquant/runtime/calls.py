@@ -20,6 +20,7 @@ from ..passes.ir.printer import show_data
 from ..passes.ir.signatures import REQUIRED, Signature
 from ..passes.notices import quiet
 from ..passes.program import manifest
+from .devices import for_model
 
 Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
 _NEEDS: "weakref.WeakKeyDictionary[ScriptModule, introspection.Needs]" = weakref.WeakKeyDictionary()
@@ -32,13 +33,13 @@ class Call:
     kwargs: dict[str, Any]
 
     def copy(self, model: ScriptModule | None = None) -> "Call":
-        """The copies require gradients where the arguments do, if ``model`` takes gradients."""
+        """Copies for ``model``: on its device, and requiring gradients as before if it takes gradients."""
         gradients = needs(model).gradients
 
         def twin(x: torch.Tensor) -> torch.Tensor:
             return x.detach().clone().requires_grad_(gradients and x.requires_grad)
 
-        args, kwargs = tree_map_only(torch.Tensor, twin, (self.args, self.kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, twin, for_model((self.args, self.kwargs), model))
         return Call(self.method, args, kwargs)
 
     def positional(self, model: ScriptModule) -> "Call":
@@ -85,7 +86,8 @@ def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
     for method, items in by_method(model, samples).items():
         signature = signature_of(model, method)
         for index, sample in enumerate(each_sample(items)):
-            yield _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
+            call = _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
+            yield Call(method, *for_model((call.args, call.kwargs), model))
 
 
 def by_method(model: torch.nn.Module, samples: Any) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from ..passes.bridge import introspection
 from ..passes.errors import CalibrationError
 from ..passes.ir.data import tensors_in
 from .calls import Call, Inputs, describe, inference, last_line, shown_calls
+from .devices import across_devices
 
 Calibration = Inputs | Callable[[Any], Any]
 
@@ -92,6 +93,9 @@ class _Recorder:
     def __getattr__(self, name: str) -> Any:
         if name in introspection.method_names(self._model):
             return lambda *args, **kwargs: self.run(Call(name, args, kwargs))
+        if name in ("to", "cpu", "cuda"):
+            # The model stays where it is, as samples are brought to it.
+            return lambda *args, **kwargs: self
         return getattr(self._model, name)
 
     def run(self, call: Call) -> Any:
@@ -99,7 +103,7 @@ class _Recorder:
         self._watch(call)
         self.spread.add(call, lambda kept: kept.copy(self._model))
         try:
-            result = getattr(self._model, call.method)(*call.args, **call.kwargs)
+            result = across_devices(getattr(self._model, call.method), self._model)(*call.args, **call.kwargs)
         except Exception as error:
             raise CalibrationError(
                 f"The model raised on calibration sample {index} ({describe([call.args, call.kwargs])}): "

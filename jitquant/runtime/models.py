@@ -16,6 +16,7 @@ from ..passes.errors import CalibrationError, ModelError
 from ..passes.notices import quiet
 from . import archives
 from .calls import Call, describe, last_line
+from .devices import on_cpu
 from .engines import engine_of
 
 Model = torch.nn.Module | str | os.PathLike[str]
@@ -26,8 +27,9 @@ class NotScriptable(ModelError):
 
 
 def compiled(model: Model) -> ScriptModule:
+    """The model in TorchScript and on the CPU. That is a copy if the model is on another device."""
     if isinstance(model, ScriptModule):
-        return model
+        return on_cpu(model)
     if isinstance(model, str | os.PathLike):
         return archives.load(Path(model))
     if not isinstance(model, torch.nn.Module):
@@ -46,7 +48,7 @@ def compiled(model: Model) -> ScriptModule:
             "it on. Give some, or trace it with jitquant.trace(model, example) and pass the result. "
             f"The compiler said: {error}"
         ) from error
-    return scripted
+    return on_cpu(scripted)
 
 
 def private_copy(model: ScriptModule) -> ScriptModule:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from ..passes.errors import CalibrationError
 from ..passes.notices import notify
 from ..runtime.calls import Call, by_method, each_sample
+from ..runtime.devices import taking_any_device
 from ..runtime.feeding import spread
 from ..runtime.shapes import DistinctShapes
 from .entry import Arguments, Entry, is_named_tuple, is_plain, twin_of
@@ -41,7 +42,9 @@ def entries_for(module: nn.Module, samples: Any) -> dict[str, Entry]:
 
 
 def _overheard(module: nn.Module, calibrate: Callable[[Any], Any]) -> list[Call]:
-    twin, heard = twin_of(module), []
+    twin, heard = taking_any_device(twin_of(module), ["forward"]), []
+    # The twin shares its parameters, so a function that moves its model must not move those.
+    vars(twin).update(dict.fromkeys(("to", "cpu", "cuda"), lambda *args, **kwargs: twin))
     twin.register_forward_pre_hook(
         lambda _, args, kwargs: heard.append(Call("forward", args, kwargs).copy()),
         with_kwargs=True,

@@ -15,6 +15,7 @@ from ..passes.simplify.dead_code import remove_dead_code
 from ..passes.simplify.freeze import freeze
 from ..runtime import models
 from ..runtime.calls import last_line
+from ..runtime.devices import on_cpu
 from . import checking, interface
 from .doubts import guards_for
 from .entry import Arguments, Entry, twin_of
@@ -30,7 +31,7 @@ def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -
         if samples is None:
             raise
     assert isinstance(model, nn.Module)
-    samples = _rereadable(samples)
+    model, samples = on_cpu(model), _rereadable(samples)
     private = twin_of(model, shares_parameters=False)
     try:
         return trace(private, entries_for(private, samples), preserved), samples

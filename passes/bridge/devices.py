@@ -1,14 +1,91 @@
-"""Brings an archive that was made on a GPU to the CPU."""
+"""Finds and changes the devices that a compiled module's tensors lie on, and that its code names."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..ir import types
+from .assembler import SlotRole
 from .source import Source
 
+CPU = torch.device("cpu")
 
-def name_only_the_cpu(model: torch.jit.ScriptModule) -> None:
-    """Edit a model that has not run yet. Loading moves tensors, but not the devices in a trace's code."""
-    for member in Source(model).modules():
-        for method in member.module._method_names():
-            for node in member.module._get_method(method).graph.findAllNodes("prim::Constant"):
-                if node.output().type().kind() == "DeviceObjType" and node.s("value") != "meta":
-                    node.s_("value", "cpu")
+
+def accelerators_in(data: Any) -> list[torch.device]:
+    """The devices that tensors in ``data`` lie on, or that it names, but for the CPU and ``meta``."""
+    found = [leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(data)]
+    return [each for each in found if isinstance(each, torch.device) and each.type not in ("cpu", "meta")]
+
+
+def moved(data: Any, device: torch.device) -> Any:
+    """``data`` with its tensors on ``device``. Those on ``meta`` have no values to move."""
+    return tree_map_only(torch.Tensor, lambda x: x if x.is_meta else x.to(device), data)
+
+
+def accelerators_of(model: ScriptModule) -> list[torch.device]:
+    """The accelerators that the model's attributes and constants lie on, or name."""
+    source = Source(model)
+    constants = [node.output() for graph in _graphs(source) for node in graph.findAllNodes("prim::Constant")]
+    placed = [value.toIValue() for value in constants if _may_have_a_device(value.type())]
+    return accelerators_in([[value for *_, value in _attributes(source)], placed])
+
+
+def is_on_cpu(model: ScriptModule) -> bool:
+    picks = (node for graph in _graphs(Source(model)) for node in _picks_of_devices(graph))
+    return not (accelerators_of(model) or any(True for _ in picks))
+
+
+def name_only_the_cpu(model: ScriptModule) -> None:
+    """Edit a model that has not run yet. Loading moves tensors, but not the devices that code names."""
+    source = Source(model)
+    for graph in _graphs(source):
+        for node in graph.findAllNodes("prim::Constant"):
+            if node.output().type() == types.DEVICE and node.s("value") != "meta":
+                node.s_("value", "cpu")
+        for node in _picks_of_devices(graph):
+            with graph.insert_point_guard(node):
+                cpu = graph.insertConstant(CPU)
+                new = graph.insert("aten::to", [node.input(), cpu]) if node.kind() == "aten::cuda" else cpu
+            node.output().replaceAllUsesWith(new)
+            node.destroy()
+    for module, name, _, value in _attributes(source):
+        if isinstance(value, torch.device) and accelerators_in(value):
+            module.setattr(name, CPU)
+
+
+def move(model: ScriptModule, device: torch.device) -> ScriptModule:
+    """Like ``model.to``, but tensors that are plain attributes go too."""
+    for module, name, role, value in _attributes(Source(model)):
+        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+        if role is SlotRole.ATTRIBUTE and any(tensor.device != device for tensor in tensors):
+            module.setattr(name, moved(value, device))
+    return model.to(device)
+
+
+def _may_have_a_device(type_: types.Type) -> bool:
+    is_placed = type_ == types.DEVICE or types.is_tensor(type_)
+    return types.is_data(type_) and (is_placed or any(map(_may_have_a_device, type_.containedTypes())))
+
+
+def _attributes(source: Source) -> Iterator[tuple[Any, str, SlotRole, Any]]:
+    for member in source.modules():
+        for name, type_ in source.attribute_types(member).items():
+            if _may_have_a_device(type_):
+                slot = source.slot(member, name, type_)
+                yield member.module, name, slot.role, slot.value
+
+
+def _graphs(source: Source) -> list[Any]:
+    modules = {member.type.annotation_str: member.module for member in source.modules()}.values()
+    return [module._get_method(name).graph for module in modules for name in module._method_names()]
+
+
+def _picks_of_devices(graph: Any) -> list[Any]:
+    """The nodes for ``x.cuda()``, and for a device that is made from a string other than the CPU's."""
+    made = graph.findAllNodes("aten::device")
+    return graph.findAllNodes("aten::cuda") + [
+        node for node in made if node.inputsAt(0).toIValue() not in ("cpu", "meta")
+    ]

@@ -23,7 +23,7 @@ class Gauge(nn.Module):
 
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not (x.is_nested or x.is_sparse) and x.numel() > 0:
-            values = x.detach().float()
+            values = x.detach().to(self.sums.device, torch.float32)
             self.min_val.clamp_(max=values.min())
             self.max_val.clamp_(min=values.max())
             self.sums[0].add_(torch.count_nonzero(values))

@@ -28,7 +28,7 @@ from ..notices import notify
 from ..ops import table
 from ..ops.entry import results
 from ..planning.planner import make_plan
-from ..program import Program, custom_calls, manifest
+from ..program import Program, custom_calls, manifest, placement
 from ..program.flatten import flatten
 from ..quant import stored
 from ..quant.evidence import Evidence, Observation, op_of, operand_key, result_key
@@ -70,6 +70,16 @@ def insert_observers(program: Program) -> bool:
     program.state[manifest.ATTRIBUTE] = Slot(manifest.encode(manifest.Stage.PREPARED, **content), types.STR)
     program.carried |= {path for path in program.state if path.startswith(SCOPE)}
     return True
+
+
+def movable_module(observed: Program, share_weights: bool = False) -> torch.jit.ScriptModule:
+    """The prepared model of a program with observers, which runs on any device that it is moved to."""
+
+    def ledger_rows(build: Builder) -> Value:
+        return build.attribute(build.state(_LEDGER, observed.state[_LEDGER].type), "rows", types.TENSOR)
+
+    placement.follow_device(observed, ledger_rows)
+    return observed.to_module(share_weights)
 
 
 def _remember_state(program: Program) -> list[str]:
@@ -207,6 +217,10 @@ def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, A
                     program.requests[name] = requests[request]
         if receiver.startswith(SCOPE):
             call.erase()
+    for node in list(program.walk()):
+        read = node.inputs[0].made_by("prim::GetAttr") if node.kind == "prim::device" else None
+        if read is not None and read.inputs[0].node.attrs.get("path") == _LEDGER:
+            placement.stay_on_cpu(node.output)
     program.name_nodes()
 
 

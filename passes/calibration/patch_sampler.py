@@ -30,7 +30,7 @@ class PatchSampler(nn.Module):
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested and x.numel() > 0 and x.dim() > len(self.windows):
             images = x.detach() if x.dim() > len(self.windows) + 1 else x.detach().unsqueeze(0)
-            start = (images[0, 0].amax().double() * 1e3).nan_to_num(0.0, 0.0, 0.0).remainder(1.0)
+            start = (images[0, 0].amax().double() * 1e3).nan_to_num(0.0, 0.0, 0.0).remainder(1.0).cpu()
             # Each fraction picks an image by its first digits, and a place on each axis by its next.
             fractions = (start + torch.arange(self.count).double() * self.golden_ratio).remainder(1.0)
             fractions = fractions * images.size(0)
@@ -44,5 +44,5 @@ class PatchSampler(nn.Module):
                 nearest = taps.clamp(0, size - 1)
                 places = (places.unsqueeze(2) * size + nearest).flatten(1)
                 inside = (inside.unsqueeze(2) & (taps == nearest)).flatten(1)
-            patches = images.flatten(2).transpose(1, 2)[chosen, places] * inside.unsqueeze(2)
+            patches = images.flatten(2).transpose(1, 2)[chosen, places] * inside.unsqueeze(2).to(x.device)
             self.sampler(patches.transpose(1, 2).flatten(1))

@@ -39,7 +39,7 @@ class Ledger(nn.Module):
                 if tensor.dim() > highest:
                     row[len(facts) : len(facts) + self.max_rank].zero_()
                 facts += self._columns(list(tensor.size()) if tensor.dim() >= highest else [0])
-            row.clamp_(min=torch.tensor(facts))
+            row.clamp_(min=torch.tensor(facts, device=row.device))
 
     def _columns(self, sizes: list[int]) -> list[int]:
         while len(sizes) > self.max_rank:
@@ -75,12 +75,12 @@ class Probe(nn.Module):
 
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested and x.numel() > 0:
-            values = x.detach().float()
+            values = x.detach().to(self.seen.device, torch.float32)
             finite = bool(values.sum().isfinite())
             if finite:
                 self.observer(values)
             dtype: int = x.dtype  # type: ignore[assignment]
-            self.seen.clamp_(min=torch.tensor([dtype, int(not finite)]))
+            self.seen.clamp_(min=torch.tensor([dtype, int(not finite)], device=values.device))
 
 
 def read_probe(probe: torch.jit.ScriptModule) -> Observation:

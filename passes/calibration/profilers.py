@@ -32,7 +32,7 @@ class Profiler(nn.Module):
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested and x.numel() > 0 and x.dim() >= -self.axis:
             channels = x.size(self.axis)
-            values = x.detach().float().unsqueeze(0)
+            values = x.detach().to(self.sums.device, torch.float32).unsqueeze(0)
             axes = list(range(values.dim()))
             axes.pop(self.axis)
             if self.sums.numel() == 0:
@@ -67,7 +67,7 @@ class GramProfiler(nn.Module):
 
     def forward(self, x: Tensor) -> None:
         if x.numel() > 0 and not x.is_nested:
-            rows = x.detach().float()
+            rows = x.detach().to(self.sums.device, torch.float32)
             if self.is_convolution:
                 rows = F.unfold(rows, self.window, self.dilation, self.padding, self.stride).transpose(-1, -2)
             rows = rows.reshape(-1, self.sums.size(0))

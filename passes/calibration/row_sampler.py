@@ -23,8 +23,8 @@ class RowSampler(nn.Module):
 
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested and x.numel() > 0 and x.size(-1) == self.width:
-            rows = x.detach().float().reshape(-1, self.width)
-            mix = torch.arange(1, self.width + 1, dtype=torch.float32).sin()
+            rows = x.detach().to(self.hashed_rows.device, torch.float32).reshape(-1, self.width)
+            mix = torch.arange(1, self.width + 1, dtype=torch.float32, device=rows.device).sin()
             sums = (rows * mix).sum(1, keepdim=True, dtype=torch.float64)
             # A sum's later digits. A row of zeros, or with inf or NaN, gets NaN and is not kept.
             hashes = (sums.abs().log2() * 101.0).remainder(1.0).float()
@@ -38,7 +38,7 @@ def least_hashed(kept: Tensor, new: Tensor) -> Tensor:
     """As many rows as are ``kept``: those of both with the least hashes, each hash once and in order."""
     both = torch.cat([kept, new])
     both = both[both[:, 0].argsort()]
-    is_repeat = torch.cat([torch.zeros(1, dtype=torch.bool), both[1:, 0] == both[:-1, 0]])
+    is_repeat = torch.cat([both.new_zeros([1], dtype=torch.bool), both[1:, 0] == both[:-1, 0]])
     both.masked_fill_(is_repeat.unsqueeze(1), math.inf)
     return both[both[:, 0].argsort()[: kept.size(0)]]
 

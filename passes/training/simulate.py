@@ -28,7 +28,7 @@ from ..ops.derivations import chosen_by_kernel
 from ..ops.entry import Op, shared
 from ..ops.traits import Trait
 from ..planning.planner import make_plan
-from ..program import Program, manifest
+from ..program import Program, manifest, placement
 from ..quant.plan import Decision
 from ..quant.request import Scheme
 from .twins import Twins
@@ -73,6 +73,8 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
     for node in program.walk():
         if node.kind == "aten::batch_norm":
             _let_statistics_freeze(program, node)
+    if anchor := next((path for path, slot in program.state.items() if slot.role is SlotRole.PARAMETER), ""):
+        placement.follow_device(program, lambda build: build.state(anchor, types.TENSOR))
     program.verify()
 
 

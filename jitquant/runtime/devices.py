@@ -1,0 +1,107 @@
+"""Brings a user's model to the CPU, where passes work, and a user's samples to the model that is run."""
+
+import copy
+import io
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_leaves
+
+from ..passes.bridge import devices
+from ..passes.bridge.devices import CPU, accelerators_in, moved
+from ..passes.calibration.recorders import SCOPE
+from ..passes.errors import ModelError
+from ..passes.ir.data import tensors_in
+from . import archives
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def on_cpu(model: _Module) -> _Module:
+    """The model if it is all on the CPU, and otherwise a copy that is. No copy is made on its device."""
+    try:
+        return cast(
+            _Module, _compiled_on_cpu(model) if isinstance(model, ScriptModule) else _eager_on_cpu(model)
+        )
+    except (RuntimeError, TypeError) as error:
+        raise ModelError(
+            f"The model is not on the CPU, and cannot be copied there ({error}). Move it with model.cpu()."
+        ) from error
+
+
+def _compiled_on_cpu(model: ScriptModule) -> ScriptModule:
+    if devices.is_on_cpu(model):
+        return model
+    # A deep copy would share its code with the model, and that code may name a device.
+    twin = archives.load(io.BytesIO(archives.archive_of(model)))
+    vars(twin).update({name: note for name, note in vars(model).items() if name.startswith(SCOPE)})
+    return twin
+
+
+def _eager_on_cpu(model: nn.Module) -> nn.Module:
+    copies: dict[int, Any] = {}
+    for part in model.modules():
+        if isinstance(part, ScriptModule):
+            if (twin := _compiled_on_cpu(part)) is not part:
+                copies[id(part)] = twin
+        else:
+            copies |= {id(x): _copy_on_cpu(x) for x in tree_leaves(vars(part)) if accelerators_in(x)}
+    return copy.deepcopy(model, copies) if copies else model
+
+
+def _copy_on_cpu(data: Tensor | torch.device) -> Tensor | torch.device:
+    if isinstance(data, nn.Parameter):
+        return nn.Parameter(data.detach().cpu(), data.requires_grad)
+    return data.detach().cpu() if isinstance(data, Tensor) else CPU
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The device of a model's first parameter or buffer, or of a frozen model's constants."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        return next(iter(accelerators_in(tensor)), CPU)
+    return next(iter(devices.accelerators_of(model)), CPU) if isinstance(model, ScriptModule) else CPU
+
+
+def placed_like(prepared: ScriptModule, model: object) -> ScriptModule:
+    """``prepared``, moved to the device of the model that it was made from."""
+    device = device_of(model) if isinstance(model, nn.Module) else CPU
+    return prepared if device == CPU else devices.move(prepared, device)
+
+
+def gathered(prepared: ScriptModule) -> ScriptModule:
+    """``prepared``, with its weights on its device too. After ``to`` alone, each call copies them."""
+    return devices.move(prepared, running_device(prepared))
+
+
+def running_device(model: object) -> torch.device:
+    """Where jitquant runs a model: a prepared one on its own device, and any other on the CPU."""
+    ledger = getattr(getattr(model, SCOPE, None), "ledger", None)
+    return CPU if ledger is None else cast(torch.device, ledger.rows.device)
+
+
+def for_model(data: Any, model: object) -> Any:
+    """Arguments that the model can take. A sample for a GPU may keep some on the CPU, such as lengths."""
+    device, found = running_device(model), {tensor.device for tensor in tensors_in(data)}
+    return data if device in found and found <= {device, CPU} else moved(data, device)
+
+
+def across_devices(method: Callable[..., Any], model: object) -> Callable[..., Any]:
+    """A model's method that takes tensors on any device, and gives its results on that device."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = (args, kwargs)
+        if (taken := for_model(given, model)) is given or not any(True for _ in tensors_in(given)):
+            return method(*args, **kwargs)
+        return moved(method(*taken[0], **taken[1]), next(iter(accelerators_in(given)), CPU))
+
+    return run
+
+
+def taking_any_device(private: _Module, methods: Iterable[str]) -> _Module:
+    """Let a user's function run these methods of a model of our own, wherever its tensors are."""
+    vars(private).update({name: across_devices(getattr(private, name), private) for name in methods})
+    return private

@@ -1,0 +1,209 @@
+"""Models and samples on a second device. ``test_devices.py`` runs these in a process of their own."""
+
+import copy
+
+import pytest
+import torch
+from devices.second_device import CPU, DEVICE
+from support import batch_norm, feed, noise, samples, sqnr
+from torch import nn
+from training import assert_as_simulated
+
+import jitquant
+from jitquant import convert_jit, prepare_jit, prepare_qat_jit, quantize_jit
+from jitquant.passes import torchscript
+from jitquant.passes.bridge.devices import accelerators_of, moved
+
+ENGINE = torch.backends.quantized.engine
+STATIC, TRAINED = {"": jitquant.get_default_qconfig(ENGINE)}, {"": jitquant.get_default_qat_qconfig(ENGINE)}
+DATA = samples(2, 3, 8, 8, count=4)
+THERE = moved(DATA, DEVICE)
+
+
+class Small(nn.Module):
+    """It makes a tensor on its input's device, and its last bias has one element."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.conv, self.norm = nn.Conv2d(3, 8, 3), batch_norm(nn.BatchNorm2d, 8)
+        self.hidden, self.last = nn.Linear(288, 16), nn.Linear(16, 1)
+        self.register_buffer("offset", noise(16))
+
+    def forward(self, x):
+        y = self.hidden(self.norm(self.conv(x)).relu().flatten(1)) + self.offset
+        return self.last(y * torch.ones(y.size(1), dtype=x.dtype, device=x.device)) + y
+
+
+class Unscriptable(Small):
+    def forward(self, *args):
+        return super().forward(*args)
+
+
+FORMS = {
+    "eager": lambda device: Small().eval().to(device),
+    "unscriptable": lambda device: Unscriptable().eval().to(device),
+    "script": lambda device: torchscript.script(Small().eval().to(device)),
+    "trace": lambda device: torchscript.trace(Small().eval().to(device), DATA[0].to(device)),
+    "frozen": lambda device: torchscript.freeze(FORMS["trace"](device)),
+}
+
+
+def quantize(model, data=None, **options):
+    return jitquant.quantize(model, data, target="portable", cost_model=False, repair=False, **options)
+
+
+def assert_same(result, expected):
+    assert not accelerators_of(result)
+    assert jitquant.explain(result).weight_share > 0.9
+    assert torch.equal(result(DATA[0]), expected(DATA[0]))
+
+
+def with_a_loss(model, data):
+    """As a training script has it: the model is moved, and its results meet labels on the device."""
+    model.to(data[0].device)
+    for x in data:
+        (model(x) - torch.zeros(16, device=x.device)).sum()
+
+
+def test_the_device_refuses_to_mix():
+    for mixed in (lambda: THERE[0] + DATA[0], lambda: torch.cat([THERE[0], DATA[0]])):
+        with pytest.raises(RuntimeError, match="same device"):
+            mixed()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_quantize_takes_a_model_on_the_device_and_leaves_it_there(form):
+    model = FORMS[form](DEVICE)
+    before = model(THERE[0]).cpu()
+    assert_same(quantize(model, THERE), quantize(FORMS[form](CPU), DATA))
+    assert torch.equal(model(THERE[0]).cpu(), before) and THERE[0].device == DEVICE
+
+
+@pytest.mark.parametrize("form", ["eager", "unscriptable"])
+@pytest.mark.parametrize(("device", "data"), [(CPU, THERE), (DEVICE, DATA), (DEVICE, THERE)])
+def test_samples_may_be_anywhere(form, device, data):
+    model, plain = FORMS[form](device), FORMS[form](CPU)
+    assert_same(quantize(model, lambda m: with_a_loss(m, data)), expected := quantize(plain, DATA))
+    assert_same(quantize(model, data), expected)
+    assert_same(quantize_jit(model, STATIC, with_a_loss, [data]), quantize_jit(plain, STATIC, feed, [DATA]))
+    assert all(parameter.device == device for parameter in model.parameters())
+
+
+def test_a_half_precision_model():
+    data = [x.half() for x in DATA]
+    result = quantize(Small().eval().to(DEVICE).half(), moved(data, DEVICE))
+    assert jitquant.explain(result).weight_share > 0.9
+    assert sqnr(Small().eval()(DATA[0]), result(data[0]).float()) > 25
+
+
+class NamesItsDevice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.device, self.name, self.gain = nn.Linear(8, 8), DEVICE, "second", noise(8).to(DEVICE)
+
+    def forward(self, x):
+        y = self.layer(x.cuda()) * self.gain
+        return y + torch.ones(8, device=self.device) + torch.ones(8, device=self.name)
+
+
+@pytest.mark.parametrize("form", [lambda model: model, torchscript.script])
+def test_code_that_names_a_device_gives_a_result_for_the_cpu(form):
+    model, x = NamesItsDevice().to(DEVICE), noise(16, 8)
+    expected = (model.layer(x.to(DEVICE)) * model.gain + 2).cpu()
+    assert sqnr(expected, quantize(form(model), [x])(x)) > 30
+    assert sqnr(expected, prepare_jit(form(model), STATIC)(x.to(DEVICE)).cpu()) > 100
+
+
+def test_reports_and_exports(tmp_path):
+    model, plain = FORMS["trace"](DEVICE), FORMS["trace"](CPU)
+    result = quantize(plain, DATA)
+    there, here = (jitquant.compare(m, result, data) for m, data in ((model, THERE), (plain, DATA)))
+    assert there.outputs == here.outputs
+    assert str(jitquant.explain(model, THERE)) == str(jitquant.explain(plain, DATA))
+    assert jitquant.export_mobile(model, tmp_path / "model.ptl", THERE).sqnr > 60
+
+
+@pytest.mark.parametrize("form", ["eager", "trace", "frozen"])
+@pytest.mark.parametrize("first", [CPU, DEVICE], ids=["moved after", "there before"])
+@pytest.mark.parametrize("drop_in", [False, True])
+def test_a_prepared_model_calibrates_on_its_device(form, first, drop_in):
+    def prepare(model):
+        return prepare_jit(model, STATIC) if drop_in else jitquant.prepare(model, effort="high")
+
+    convert, plain = convert_jit if drop_in else quantize, prepare(FORMS[form](CPU))
+    prepared = prepare(FORMS[form](first))
+    prepared = prepared.to(DEVICE) if first == CPU else prepared
+    assert prepared(THERE[0]).device == DEVICE
+    jitquant.calibrate(prepared, [THERE[1], *DATA[2:]])
+    jitquant.calibrate(plain, DATA)
+    assert_same(convert(prepared), expected := convert(plain))
+    assert prepared(THERE[0]).device == DEVICE
+    assert sqnr(expected(DATA[0]), convert(prepared.cpu())(DATA[0])) > 30
+
+
+def test_shards_on_two_devices_merge():
+    whole, *shards = (jitquant.prepare(FORMS["eager"](device)) for device in (CPU, DEVICE, CPU))
+    for prepared, data in zip((whole, *shards), (DATA, DATA[:2], DATA[2:]), strict=True):
+        jitquant.calibrate(prepared, data)
+    jitquant.merge_calibration(*shards)
+    assert_same(quantize(shards[0]), quantize(whole))
+    assert shards[0](THERE[0]).device == DEVICE
+
+
+def test_in_place_the_callers_model_becomes_the_result():
+    model = FORMS["script"](DEVICE)
+    assert prepare_jit(model, STATIC, inplace=True) is model
+    feed(model, THERE)
+    assert convert_jit(model, inplace=True) is model
+    assert_same(model, quantize_jit(FORMS["script"](CPU), STATIC, feed, [DATA]))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(8, 8)
+
+    def forward(self, x):
+        return self.layer(x)[0].tanh()
+
+
+def test_a_recurrent_layer_follows_its_model():
+    model, x = Recurrent().eval(), noise(5, 2, 8)
+    prepared = jitquant.prepare_dynamic_jit(model, {"": jitquant.default_dynamic_qconfig}).to(DEVICE)
+    assert prepared(x.to(DEVICE)).device == DEVICE
+    assert 25 < sqnr(model(x), convert_jit(prepared)(x)) < 80
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        jitquant.HistogramObserver,
+        jitquant.PercentileObserver,
+        jitquant.MinMaxDynamicQuantObserver,
+        jitquant.MovingAveragePerChannelMinMaxObserver,
+    ],
+)
+def test_an_observer_gives_qparams_on_its_device(make):
+    here, there = make(), make().to(DEVICE)
+    for gain, (x, y) in enumerate(zip(DATA, THERE, strict=True), 1):
+        here(gain * y), there(gain * x)
+    assert {part.device for part in there.calculate_qparams()} == {DEVICE}
+    torch.testing.assert_close(moved(there.calculate_qparams(), CPU), here.calculate_qparams())
+
+
+@pytest.mark.parametrize("form", ["eager", "trace"])
+@pytest.mark.parametrize("first", [CPU, DEVICE], ids=["moved after", "there before"])
+@pytest.mark.filterwarnings("ignore:.*no effect")
+def test_a_model_trains_on_its_device_and_converts_from_there(form, first):
+    prepared = prepare_qat_jit(FORMS[form](first), TRAINED)
+    prepared = prepared.to(DEVICE) if first == CPU else prepared
+    optimizer, before = torch.optim.SGD(prepared.parameters(), lr=0.02), prepared.conv.weight.cpu()
+    for x in THERE:
+        optimizer.zero_grad()
+        prepared(x).square().mean().backward()
+        optimizer.step()
+    converted = convert_jit(prepared)
+    assert prepared.conv.weight.device == DEVICE and not torch.equal(prepared.conv.weight.cpu(), before)
+    assert jitquant.explain(converted).weight_share > 0.9
+    assert_as_simulated(copy.deepcopy(prepared).cpu(), converted)

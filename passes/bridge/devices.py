@@ -8,7 +8,7 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ir import types
-from .assembler import SlotRole
+from ..ir.data import tensors_in
 from .source import Source
 
 CPU = torch.device("cpu")
@@ -51,18 +51,20 @@ def name_only_the_cpu(model: ScriptModule) -> None:
                 new = graph.insert("aten::to", [node.input(), cpu]) if node.kind() == "aten::cuda" else cpu
             node.output().replaceAllUsesWith(new)
             node.destroy()
-    for module, name, _, value in _attributes(source):
+    for module, name, value in _attributes(source):
         if isinstance(value, torch.device) and accelerators_in(value):
             module.setattr(name, CPU)
 
 
 def move(model: ScriptModule, device: torch.device) -> ScriptModule:
-    """Like ``model.to``, but tensors that are plain attributes go too."""
-    for module, name, role, value in _attributes(Source(model)):
-        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-        if role is SlotRole.ATTRIBUTE and any(tensor.device != device for tensor in tensors):
-            module.setattr(name, moved(value, device))
-    return model.to(device)
+    """Like ``model.to``, but plain attributes go too. A tensor with several names stays one tensor."""
+    held = list(_attributes(Source(model)))
+    strays = {id(x): x for x in tensors_in([value for *_, value in held]) if x.device != device}
+    twins = {key: moved(x.detach(), device).requires_grad_(x.requires_grad) for key, x in strays.items()}
+    for module, name, value in held:
+        if any(id(x) in twins for x in tensors_in(value)):
+            module.setattr(name, tree_map_only(torch.Tensor, lambda x: twins.get(id(x), x), value))
+    return model
 
 
 def _may_have_a_device(type_: types.Type) -> bool:
@@ -70,12 +72,11 @@ def _may_have_a_device(type_: types.Type) -> bool:
     return types.is_data(type_) and (is_placed or any(map(_may_have_a_device, type_.containedTypes())))
 
 
-def _attributes(source: Source) -> Iterator[tuple[Any, str, SlotRole, Any]]:
+def _attributes(source: Source) -> Iterator[tuple[Any, str, Any]]:
     for member in source.modules():
         for name, type_ in source.attribute_types(member).items():
             if _may_have_a_device(type_):
-                slot = source.slot(member, name, type_)
-                yield member.module, name, slot.role, slot.value
+                yield member.module, name, source.slot(member, name, type_).value
 
 
 def _graphs(source: Source) -> list[Any]:

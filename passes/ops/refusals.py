@@ -60,6 +60,8 @@ def pad(node: Node) -> str | None:
 def recurrent(node: Node) -> str | None:
     if any(node.const(name) is ... for name in ("has_biases", "num_layers", "bidirectional", "train")):
         return "its settings are computed at run time"
+    if node.const("params") is ...:
+        return "its weights change at run time"
     if node.const("train") and node.const("dropout") != 0:
         return "it applies dropout"
     layers = node.const("num_layers") * (2 if node.const("bidirectional") else 1)

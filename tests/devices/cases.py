@@ -170,9 +170,13 @@ class Recurrent(nn.Module):
 
 def test_a_recurrent_layer_follows_its_model():
     model, x = Recurrent().eval(), noise(5, 2, 8)
-    prepared = jitquant.prepare_dynamic_jit(model, {"": jitquant.default_dynamic_qconfig}).to(DEVICE)
-    assert prepared(x.to(DEVICE)).device == DEVICE
-    assert 25 < sqnr(model(x), convert_jit(prepared)(x)) < 80
+    there, dynamic = copy.deepcopy(model).to(DEVICE), {"": jitquant.default_dynamic_qconfig}
+    for prepared in (jitquant.prepare_dynamic_jit(there, dynamic), jitquant.prepare(model).to(DEVICE)):
+        assert prepared(x.to(DEVICE)).device == DEVICE
+        assert 25 < sqnr(model(x), quantize(prepared)(x)) < 80
+    trained = prepare_qat_jit(there, TRAINED)
+    trained(x.to(DEVICE)).sum().backward()
+    assert trained.layer.weight_ih_l0.grad.any()
 
 
 @pytest.mark.parametrize(

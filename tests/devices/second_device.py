@@ -8,6 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from jitquant.passes.bridge import introspection
+from jitquant.passes.bridge.assembler import SlotRole
+from jitquant.passes.ir.data import tensors_in
+
 _setup_privateuseone_for_python_backend("second")
 DEVICE, CPU = torch.device("second", 0), torch.device("cpu")
 
@@ -81,6 +85,13 @@ def _resize(x, size, memory_format=None):
     return _on_device(_on_host(x).clone().resize_(size, memory_format=memory_format), x)
 
 
+def _gru_cell(from_input, from_state, state, input_bias, state_bias):
+    """Only GPUs have this op."""
+    inputs, states = (from_input + input_bias).chunk(3, 1), (from_state + state_bias).chunk(3, 1)
+    reset, update = ((inputs[gate] + states[gate]).sigmoid() for gate in range(2))
+    return (inputs[2] + reset * states[2]).tanh().lerp(state, update), state.detach()
+
+
 _fallback, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _fallback.fallback(_run, "PrivateUse1")
 for _name, _kernel in {
@@ -93,6 +104,7 @@ for _name, _kernel in {
     ),
 }.items():
     _kernels.impl(_name, _kernel, "PrivateUse1")
+_kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
 for _view in (aten.view.default, aten.as_strided.default, aten._reshape_alias.default, aten.unfold.default):
     _kernels.impl(_view, lambda *args, op=_view: op.redispatch(_CPU_KERNEL, *args), "PrivateUse1")
 
@@ -107,9 +119,13 @@ def _clone_storage(storage, clone=torch.UntypedStorage.clone):
 
 def _apply(model, convert, recurse=True):
     """Torch moves a compiled module's parameters in place, which it can do only for its own devices."""
+    twins = {x: convert(x.detach()).requires_grad_(x.requires_grad) for x in model.parameters()}
     for module in model.modules():
-        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            module._c.setattr(name, convert(tensor.detach()).requires_grad_(tensor.requires_grad))
+        for name, slot in introspection.attributes(module).items():
+            if slot.role is SlotRole.BUFFER and slot.value is not None:
+                module._c.setattr(name, convert(slot.value))
+            elif any(x in twins for x in tensors_in(slot.value)):
+                module._c.setattr(name, tree_map_only(torch.Tensor, lambda x: twins.get(x, x), slot.value))
     return model
 
 

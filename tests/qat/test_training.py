@@ -343,7 +343,7 @@ def test_mistakes_get_clear_errors():
     with pytest.raises(jitquant.ConfigError, match="static quantization only"):
         prepare_qat_jit(model, {"": jitquant.default_dynamic_qconfig})
     with pytest.raises(jitquant.ModelError, match="must be a ScriptModule"):
-        prepare_qat_jit(TwoLayers(), DEFAULT)
+        prepare_qat_jit(TwoLayers, DEFAULT)
     with pytest.raises(jitquant.ModelError, match="float32"):
         prepare_qat_jit(torchscript.script(TwoLayers().double()), DEFAULT)
     with pytest.raises(jitquant.ModelError, match="already"):

@@ -20,6 +20,10 @@ def path() -> Path:
     build = functools.partial(kernel_build.build, torch_home=Path(torch.__file__).parent)
     try:
         return binaries.obtain(kernel_build.file_name(), build)
+    except binaries.UnsafeCache as error:
+        raise ConfigError(
+            f"The turbo target's kernel library was neither loaded nor built, because {error}. {error.remedy}"
+        ) from error
     except BuildError as error:
         raise ConfigError(
             f"The turbo target's kernel library cannot be built, because {error}. "
@@ -33,7 +37,7 @@ def path() -> Path:
 
 
 def load_if_built() -> None:
-    """Make turbo results loadable, if that takes no compiler. A fault shows on first real use."""
+    """Make turbo results loadable, if the library is built and safe. A fault shows on first real use."""
     with contextlib.suppress(ConfigError, RuntimeError, OSError):
         if binaries.place_of(kernel_build.file_name()).exists():
             LIBRARY.load()

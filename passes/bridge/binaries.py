@@ -6,7 +6,14 @@ from pathlib import Path
 
 import filelock
 
+from . import permissions
 from .toolchain import PACKAGE
+
+
+class UnsafeCache(RuntimeError):
+    """Another user could put code of their own where a binary is cached."""
+
+    remedy = "Make that path yours alone, as with chmod go-w, or set JITQUANT_CACHE to a private folder."
 
 
 def place_of(name: str) -> Path:
@@ -21,11 +28,26 @@ def place_of(name: str) -> Path:
 
 
 def obtain(name: str, build: Callable[[Path], None]) -> Path:
-    """The path of a binary, which one process builds if it is missing while any others wait."""
+    """A binary that is safe to load. If it is missing, one process builds it while any others wait."""
     path = place_of(name)
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{path}.lock"):
+    # Whoever can write to the package can change its Python too.
+    if path.parent == PACKAGE:
+        return path
+    # Asked before the check, so that a file that appears after it is not taken for a checked one.
+    is_built = path.exists()
+    _require_private(path)
+    if not is_built:
+        for folder in reversed(path.parents):
+            if not folder.exists():
+                folder.mkdir(mode=0o755, exist_ok=True)
+        # Another user may have been quicker to make one, in a folder such as /tmp.
+        _require_private(path)
+        with filelock.FileLock(f"{path}.lock", mode=0o644):
             if not path.exists():
                 build(path)
     return path
+
+
+def _require_private(path: Path) -> None:
+    if exposure := permissions.exposure(path):
+        raise UnsafeCache(f"the cache folder {path.parent} is not safe to load code from: {exposure}")

@@ -50,7 +50,7 @@ def build(destination: Path) -> None:
         # Two steps and relative names let ccache serve the first.
         toolchain.run(compile_command, sources)
         toolchain.run(link_command)
-        output.replace(destination)
+        toolchain.install(output, destination)
 
 
 @functools.cache
@@ -58,13 +58,14 @@ def load() -> ModuleType | None:
     """The extension, or None after one warning if it cannot be had."""
     try:
         return _import(binaries.obtain(file_name(), build))
-    except (toolchain.BuildError, OSError, ImportError) as error:
+    except (toolchain.BuildError, binaries.UnsafeCache, OSError, ImportError) as error:
         # setup.py loads this folder alone, outside the package.
         from ..notices import notify
 
+        remedy = getattr(error, "remedy", "Install a C++20 compiler to get them.")
         notify(
             f"The C++ rewrites were skipped, because {error}. The result is correct, but may keep "
-            "needless requantizations, ReLUs and copies. Install a C++20 compiler to get them."
+            f"needless requantizations, ReLUs and copies. {remedy}"
         )
         return None
 

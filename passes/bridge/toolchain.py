@@ -47,3 +47,9 @@ def run(command: Iterable[str | Path], folder: Path | None = None) -> None:
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         raise BuildError(f"the compiler failed: {next(iter(errors), done.stderr[-200:])}")
+
+
+def install(binary: Path, destination: Path) -> None:
+    """Move a new binary into place, where only its owner may write to it, whatever the umask."""
+    binary.chmod(0o755)
+    binary.replace(destination)

@@ -35,12 +35,18 @@ def file_name() -> str:
     return f"libjitquant_turbo_{digest}.{'dylib' if sys.platform == 'darwin' else 'so'}"
 
 
-def build(destination: Path, torch_home: Path) -> None:
-    """Compile to ``destination``, which appears whole or not at all, against the torch in that folder."""
+def build(destination: Path, torch_home: Path, every_set: bool = False) -> None:
+    """Compile to ``destination``, which appears whole or not at all, against the torch in that folder.
+
+    With ``every_set`` it is an error to leave an instruction set out.
+    """
     compiler, root = toolchain.compiler(), toolchain.sources("kernels")
     print("jitquant: building the kernel library, once", file=sys.stderr)
     sets = {name: flags for name, flags in _wanted_sets().items() if _can_compile(compiler, name, flags)}
-    absent = [f"-DJITQUANT_WITHOUT_{name.upper()}" for name in _sets_of_machine() if name not in sets]
+    missing = [name for name in _sets_of_machine() if name not in sets]
+    if every_set and missing:
+        raise toolchain.BuildError(f"the library would have no kernels for {', '.join(missing)}")
+    absent = [f"-DJITQUANT_WITHOUT_{name.upper()}" for name in missing]
     units = [[*absent, f"layers/{path.name}"] for path in sorted(root.glob("layers/*.cpp"))]
     for path in sorted(root.glob("ops/*.cpp")):
         units.append(["-isystem", str(torch_home / "include"), f"ops/{path.name}"])
@@ -58,10 +64,9 @@ def build(destination: Path, torch_home: Path) -> None:
             list(pool.map(compile_unit, units, objects))
         # There is no run path: whoever loads the library has loaded torch, from wherever theirs is.
         library = Path(scratch, destination.name)
-        toolchain.run(
-            [*compiler, "-shared", *objects, "-o", library, f"-L{torch_home / 'lib'}", "-ltorch_cpu"]
-        )
-        library.replace(destination)
+        libraries = [f"-L{torch_home / 'lib'}", "-ltorch_cpu", "-pthread"]
+        toolchain.run([*compiler, "-shared", *objects, "-o", library, *libraries])
+        toolchain.install(library, destination)
 
 
 def _sets_of_machine() -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Turns a compiled module back into an eager one, for code that expects Python classes."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -72,7 +73,7 @@ def _find_class(name: str, known: list[type]) -> type | None:
 
 
 def _constants(cls: type) -> list[str]:
-    hints = [item for base in cls.__mro__ for item in vars(base).get("__annotations__", {}).items()]
+    hints = [item for base in cls.__mro__ for item in inspect.get_annotations(base).items()]
     return [*getattr(cls, "__constants__", ()), *(name for name, hint in hints if "Final" in str(hint))]
 
 

@@ -1,4 +1,5 @@
 import copy
+from typing import Final
 
 import pytest
 import torch
@@ -216,12 +217,14 @@ def test_leaves_are_rebuilt_from_an_archive():
             return cls(module.inner)
 
     class Last(nn.Module):
+        part: Final[int]
+
         def __init__(self):
             super().__init__()
-            self.lstm = nn.LSTM(4, 3, batch_first=True)
+            self.lstm, self.part = nn.LSTM(4, 3, batch_first=True), 1
 
         def forward(self, x):
-            return self.lstm(x)[0]
+            return self.lstm(x)[0][:, self.part]
 
     layers = [
         nn.Conv1d(2, 2, 3, 2, 1, bias=False, padding_mode="reflect"),

@@ -3,17 +3,19 @@
 import os
 from typing import Any, BinaryIO
 
+from torch import nn
 from torch.jit import ScriptModule
 
 from .passes import torchscript
 from .passes.errors import ModelError
 from .runtime import archives
+from .runtime.dynamo import eagerly, uncompiled
 
 
 def script(model: Any) -> Any:
     """Compile a module, a function or a class from its source. A ScriptModule is returned as it is."""
     try:
-        return torchscript.script(model, frames_up=1)
+        return torchscript.script(_plain(model), frames_up=1)
     except Exception as error:
         raise ModelError(
             f"TorchScript cannot compile {getattr(model, '__name__', f'this {type(model).__name__}')}. "
@@ -28,7 +30,12 @@ def trace(model: Any, example_inputs: Any = None, **options: Any) -> Any:
     The trace keeps the branches that the example took. ``quantize``, when it is given a module that does not
     script, also checks its trace on other inputs.
     """
-    return torchscript.trace(model, example_inputs, **options)
+    with eagerly():
+        return torchscript.trace(_plain(model), example_inputs, **options)
+
+
+def _plain(model: Any) -> Any:
+    return uncompiled(model) if isinstance(model, nn.Module) else model
 
 
 def load(

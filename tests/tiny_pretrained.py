@@ -42,6 +42,32 @@ def tokenizer(*inputs, pad_token="<pad>"):
     )
 
 
+def word_pieces(**options):
+    """BERT's tokenizer, which transformers builds from its options and not from its file."""
+    special = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "query", ":", "passage"]
+    vocabulary = {word: index for index, word in enumerate(special + WORDS)}
+    return hf.BertTokenizer(vocab=vocabulary, do_lower_case=False, **options)
+
+
+def byte_pairs(**options):
+    """As GPT-2's, it joins a space to the word after it. It ends each text with the token that it pads with."""
+    pairs = tokenizers.ByteLevelBPETokenizer()
+    pairs.train_from_iterator(
+        [*sentences(50), "query: "] * 2, 330, show_progress=False, special_tokens=SPECIAL
+    )
+    pairs.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    backend = tokenizers.Tokenizer.from_str(pairs.to_str())
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="</s>", eos_token="</s>", **options)
+
+
+def stored_tokenizers(files, folder):
+    """A result's tokenizer as ``tokenizers`` loads it, and as transformers does."""
+    folder.mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]), hf.AutoProcessor.from_pretrained(folder)
+
+
 def classifier():
     config = hf.BertConfig(**TOKENS, **LAYERS, **LIVELY, num_labels=3)
     return hf.BertForSequenceClassification(config), tokenizer("token_type_ids")
@@ -118,7 +144,10 @@ def save(family, folder):
 
 def save_pooling(folder, config, *later):
     kinds = ["Transformer", "Pooling", *later]
-    steps = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in kinds]
+    paths = ["", *kinds[1:]]
+    steps = [
+        {"type": f"sentence_transformers.models.{k}", "path": p} for k, p in zip(kinds, paths, strict=True)
+    ]
     (folder / "modules.json").write_text(json.dumps(steps))
     (folder / "Pooling").mkdir(exist_ok=True)
     (folder / "Pooling" / "config.json").write_text(json.dumps(config))

@@ -87,7 +87,7 @@ def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> S
     samples = None if batches is None else {"forward": batches}
     files, size = pretrained.files, pretrained.weight_bytes
     if not (pretrained.generates and may_generate):
-        return Subject(encoders.trace_encoder(pretrained), samples, samples, files, size)
+        return Subject(encoders.trace_encoder(pretrained, batches), samples, samples, files, size)
     core = decoders.trace_decoder(pretrained)
     calls = None if batches is None else generation.calls_for(pretrained, core, batches)
     served = functools.partial(generation.generator_for, pretrained)

@@ -2,8 +2,8 @@
 
 ``arrays`` and ``images`` read the formats, ``arguments`` matches what they hold to a method's
 parameters, ``readings`` finds the batch axis, and ``samples`` puts these together. ``folders`` finds
-the files. ``audio`` and ``texts`` (with ``tables`` and ``columns``) read what a model's own processor
-turns into tensors.
+the files. ``audio`` and ``texts`` (with ``tables``, ``records``, ``chats`` and ``columns``) read what a
+model's own processor turns into tensors.
 """
 
 from .images import ImageFormat

@@ -1,41 +1,49 @@
 """Picks the columns of a table that hold the samples. A ``ValueError`` says why it cannot."""
 
-import re
 import statistics
 from collections.abc import Sequence
 
+from .chats import Chat
 from .folders import evenly_spaced
-from .tables import Table
+from .tables import WORDS_IN_TEXT, Table, count_words
 
-# Thai, Lao, Khmer, Japanese and Chinese have no spaces, so two characters count as a word.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
-_WORDS_IN_TEXT = 3
 _WORDS_IN_LABEL = 5
+# So many rows for each distinct value make labels even of whole sentences.
+_REPEATS_OF_LONG_LABEL = 4
 _ROWS_JUDGED = 1000
 _NAMES_LISTED = 20
 
 
 def pick_columns(table: Table, wanted: Sequence[str]) -> list[int]:
-    """The positions of the wanted columns, or else that of the only one with text."""
+    """The positions of the wanted columns, or else that of the only one with conversations or text."""
     if wanted:
         return [_position(table, name) for name in wanted]
     rows = evenly_spaced(table.rows, _ROWS_JUDGED)
     columns = {index: [row[index] for row in rows if row[index]] for index in range(len(table.names))}
     filled = [index for index, cells in columns.items() if cells]
-    texts = [index for index in filled if _is_text(columns[index])]
-    if len(texts) == 1:
-        return texts
-    if texts:
+    chats = [index for index in filled if sum(map(_has_roles, columns[index])) > len(rows) / 2]
+    texts = chats or [index for index in filled if _is_text(columns[index])]
+    if len(texts) > 1:
         raise ValueError(
             f"several columns hold text: {_listed(table, texts)}. Choose one with --column NAME, or give "
             "it twice for pairs"
         )
-    if len(table.names) == 1 and any(map(_count_words, columns[0])):
+    if len(table.names) == 1 and filled and any(map(count_words, columns[0])) and not are_labels(columns[0]):
         return [0]
+    if len(table.names) == 1 and texts:
+        return texts
+    if chats or (texts and _is_main_text(columns[texts[0]], len(rows))):
+        return texts
     raise ValueError(
         f"no column looks like text, only like ids, numbers or labels: {_listed(table, list(columns))}. "
         "Choose one with --column NAME"
     )
+
+
+def are_labels(cells: Sequence[str]) -> bool:
+    """Whether these are a few short values, over and over."""
+    cells = evenly_spaced(list(cells), _ROWS_JUDGED)
+    return len(set(cells)) <= len(cells) / 2 and statistics.fmean(map(_words, cells)) <= _WORDS_IN_LABEL
 
 
 def _position(table: Table, name: str) -> int:
@@ -55,15 +63,24 @@ def _position(table: Table, name: str) -> int:
     )
 
 
+def _has_roles(cell: str) -> bool:
+    return isinstance(cell, Chat) and cell.has_roles
+
+
 def _is_text(cells: list[str]) -> bool:
-    words = statistics.fmean(map(_count_words, cells))
-    is_label = words <= _WORDS_IN_LABEL and len(set(cells)) <= len(cells) / 2
-    return words >= _WORDS_IN_TEXT and not is_label
+    return statistics.fmean(map(_words, cells)) >= WORDS_IN_TEXT and not are_labels(cells)
 
 
-def _count_words(cell: str) -> int:
-    rest, unspaced = _UNSPACED.subn(" ", cell)
-    return unspaced + sum(any(map(str.isalpha, word)) for word in rest.split())
+def _is_main_text(cells: list[str], rows: int) -> bool:
+    """Whether this is more than a note on a few rows, or the names of a few classes."""
+    return len(set(cells)) * _REPEATS_OF_LONG_LABEL > rows
+
+
+def _words(cell: str) -> float:
+    """A list of tags has many words in all, but few in each turn."""
+    if isinstance(cell, Chat) and not cell.has_roles:
+        return statistics.fmean(count_words(message["content"]) for message in cell.messages)
+    return count_words(cell)
 
 
 def _listed(table: Table, positions: Sequence[int]) -> str:

@@ -1,21 +1,31 @@
-"""Parses CSV, TSV and JSON Lines into rows. A ``ValueError`` says what is wrong, and on which line."""
+"""Parses CSV and TSV into rows. A ``ValueError`` says what is wrong, and on which line."""
 
 import csv
 import itertools
-import json
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _DELIMITERS = "\t,;|"
+# The delimiter of a single column. A file that holds it has been refused.
+_NO_DELIMITER = "\0"
 # How many rows decide the delimiter, and may come before the header.
 _HEAD = 200
-_MOST_CELLS = 100_000_000
+_MOST_TITLES = 4
 _WORDS_IN_NAME = 4
+WORDS_IN_TEXT = 3
+_CHARACTERS_JUDGED = 2000
 _NUMERIC = re.compile(r"[-+]?\d[-\d.,:/ ]*")
+# Thai, Lao, Khmer, Japanese and Chinese have no spaces, so two characters count as a word.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
+_NAME_OF_TEXT = re.compile(
+    r"(\w+[_ ])?(text|sentence|review|prompt|question|query|passage|comment|content|message|input)s?\d?", re.I
+)
+# The bars of a chat template's markers, as in <|user|>, part no cells.
+_MARKER = re.compile(r"<\|[\w ]+\|>")
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,12 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
+def count_words(cell: str) -> int:
+    """How many words the start of a cell has."""
+    rest, unspaced = _UNSPACED.subn(" ", cell[:_CHARACTERS_JUDGED])
+    return unspaced + sum(any(map(str.isalpha, word)) for word in rest.split())
+
+
 def parse_delimited(lines: list[str], delimiter: str, wanted: Sequence[str]) -> Table:
     """The table below any titles.
 
@@ -42,10 +58,13 @@ def parse_delimited(lines: list[str], delimiter: str, wanted: Sequence[str]) -> 
         # Excel's way to name the delimiter. A blank in its place keeps the numbers of the lines.
         delimiter, lines = declared[1], ["", *lines[1:]]
     else:
-        delimiter = _find_delimiter(lines, delimiter)
+        delimiter = _find_delimiter(lines, delimiter, wanted)
     rows = _tab_separated(lines) if delimiter == "\t" else list(_rows(lines, delimiter))
     if not rows:
         return Table([], [])
+    if statistics.mode(_filled_width(row.cells) for row in rows[:_HEAD]) == 1:
+        if (header := _lone_header(rows[:_HEAD], lines, wanted)) is not None:
+            rows, wanted = rows[header:], rows[header].cells[:1]
     start, has_header = _find_start([row.cells for row in rows[:_HEAD]], wanted)
     first, width = rows[start], len(rows[start].cells)
     for row in rows[start:]:
@@ -58,7 +77,7 @@ def parse_delimited(lines: list[str], delimiter: str, wanted: Sequence[str]) -> 
     return Table(cells[0], cells[1:]) if has_header else Table([""] * width, cells)
 
 
-def _rows(lines: list[str], delimiter: str, quotes: bool = True, strict: bool = True) -> Iterator[_Row]:
+def _rows(lines: Iterable[str], delimiter: str, quotes: bool = True, strict: bool = True) -> Iterator[_Row]:
     """The rows that are not blank."""
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True)
@@ -76,19 +95,72 @@ def _rows(lines: list[str], delimiter: str, quotes: bool = True, strict: bool = 
         ) from error
 
 
-def _find_delimiter(lines: list[str], usual: str) -> str:
-    """The one that fits best. Prose is full of commas, but not of equally many on each line."""
+def _find_delimiter(lines: list[str], usual: str, wanted: Sequence[str]) -> str:
+    """The one that fits best. Prose is full of commas, but seldom of equally many on each line."""
     heads = {
-        each: list(itertools.islice(_rows(lines, each, strict=False), _HEAD)) for each in usual + _DELIMITERS
+        each: list(itertools.islice(_rows(map(_unmarked, lines), each, strict=False), _HEAD))
+        for each in usual + _DELIMITERS
     }
     best = max(heads, key=lambda each: _regularity(heads[each]))
     if _regularity(heads[best]) > 0:
-        return best
-    if any(len(rows[0].cells) > 1 for rows in heads.values() if rows):
-        return usual
-    # A single column was saved with a delimiter that splits none of its rows.
-    whole = (each for each, rows in heads.items() if all(len(row.cells) == 1 for row in rows))
-    return next(whole, usual)
+        is_table = _is_table(heads[best], lines, best, best == usual, wanted)
+        return best if is_table else _NO_DELIMITER
+    # A header with several names makes a table of it, whose other rows are at fault.
+    if heads[usual] and len(first := heads[usual][0].cells) > 1:
+        if _is_header(first, []) and not _is_prose(heads[usual][:1], lines, usual):
+            return usual
+    # A single column may have been saved with empty cells after it.
+    padded = (
+        each
+        for each, rows in heads.items()
+        if all(row.cells[1:] and _filled_width(row.cells) == 1 for row in rows)
+    )
+    return next(padded, _NO_DELIMITER)
+
+
+def _unmarked(line: str) -> str:
+    return _MARKER.sub("<>", line)
+
+
+def _is_table(
+    rows: list[_Row], lines: list[str], delimiter: str, is_usual: bool, wanted: Sequence[str]
+) -> bool:
+    """Whether a delimiter that most rows hold equally often parts cells. It may be their punctuation."""
+    width = statistics.mode(len(row.cells) for row in rows if len(row.cells) > 1)
+    wide = [row for row in rows if len(row.cells) == width]
+    above = [row.cells[0] for row in rows if row.line < wide[0].line]
+    names = {name.casefold() for name in wanted}
+    if above and above[-1].casefold() in names:
+        return False
+    if delimiter == "\t" or names - {"1"} or _has_structure(wide, lines, delimiter):
+        return True
+    if names or (above and _is_header(above[-1:], [])):
+        # Above prose, a short line names the column. Above cells, it is a title.
+        if _is_prose(wide, lines, delimiter) or (above and _NAME_OF_TEXT.fullmatch(above[-1])):
+            return False
+    if is_usual or not _is_prose(wide, lines, delimiter):
+        return True
+    raise ValueError(
+        f"it has no header, so the {delimiter!r} on line {wide[0].line} may part cells or be part of the "
+        "text. Add a header, or give plain lines in a .txt file"
+    )
+
+
+def _has_structure(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
+    """Whether the rows have quoted cells, a header that names text, or a column of numbers or of nothing."""
+    columns = list(zip(*(row.cells for row in rows), strict=True))
+    return (
+        any(map(_NAME_OF_TEXT.fullmatch, rows[0].cells))
+        or any(all(_NUMERIC.fullmatch(cell) or not cell for cell in cells[1:] or cells) for cells in columns)
+        or all(
+            re.search(f'[{delimiter}] *"|^".*"[{delimiter}]', lines[row.line - 1]) for row in rows[1:] or rows
+        )
+    )
+
+
+def _is_prose(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
+    """People write a space after a comma or a semicolon, and programs that write tables do not."""
+    return all(f"{delimiter} " in lines[row.line - 1] for row in rows)
 
 
 def _regularity(rows: Sequence[_Row]) -> int:
@@ -108,6 +180,30 @@ def _tab_separated(lines: list[str]) -> list[_Row]:
         return quoted
     # Two stray quotes may pair up, but then they swallow the cells and rows between them.
     return max(quoted, literal, key=_regularity)
+
+
+def _lone_header(rows: list[_Row], lines: list[str], wanted: Sequence[str]) -> int | None:
+    """Which row names a single column, if titles are above it. They are no narrower than its other rows."""
+    top = [row.cells[0] for row in rows[: min(_MOST_TITLES + 1, len(rows) - 1)]]
+    names = {name.casefold() for name in wanted}
+    for index, cell in enumerate(top):
+        if cell.casefold() in names or _NAME_OF_TEXT.fullmatch(cell):
+            return index
+    # Where blank lines come all through the file, they set nothing apart.
+    gaps = [at for at in range(1, len(rows)) if not lines[rows[at].line - 2].strip(_DELIMITERS + " \n")]
+    is_set_apart = len(gaps) == 1 and gaps[0] < len(top)
+    words = [count_words(row.cells[0]) for row in rows]
+    if is_set_apart and _is_header(top[gaps[0] :][:1], []) and words[gaps[0]] < min(words[gaps[0] + 1 :]):
+        return gaps[0]
+    if names or not top or words[0] <= 1:
+        return None
+    lone = [at for at in range(1, len(top)) if top[at].isidentifier() and words[at] == 1]
+    if lone and min(words[lone[0] + 1 :]) >= WORDS_IN_TEXT:
+        raise ValueError(
+            f"{top[lone[0]]!r} on line {rows[lone[0]].line} may be a sample, or a header below a title. Name "
+            "the column with --column, or give --column 1 if it has no header"
+        )
+    return None
 
 
 def _find_start(rows: list[list[str]], wanted: Sequence[str]) -> tuple[int, bool]:
@@ -136,35 +232,3 @@ def _is_header(cells: list[str], below: list[str]) -> bool:
     if any(map(_NUMERIC.fullmatch, cells)):
         return False
     return any(map(_NUMERIC.fullmatch, below)) or all(len(cell.split()) <= _WORDS_IN_NAME for cell in cells)
-
-
-def parse_json_lines(lines: list[str]) -> Table:
-    """A column for each key that ever holds a string. Nested keys are joined, as in ``translation.en``."""
-    records = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-            records.append(dict(_strings(record if isinstance(record, dict) else {"text": record})))
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise ValueError(
-                f"line {number} is not JSON ({cause}). Write one whole object on each line"
-            ) from error
-    names = list(dict.fromkeys(name for record in records for name in record))
-    if len(names) * len(records) > _MOST_CELLS:
-        raise ValueError(
-            f"its {len(records):,} lines and {len(names):,} keys make more than {_MOST_CELLS:,} cells. "
-            "Give a part; 1,000 samples are plenty"
-        )
-    return Table(names, [[record.get(name, "") for name in names] for record in records])
-
-
-def _strings(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in record.items():
-        if isinstance(value, dict):
-            yield from _strings(value, f"{prefix}{key}.")
-        elif isinstance(value, str):
-            # Text that was cut short may end in half an emoji, which tokenizers refuse.
-            yield prefix + key, value.strip().encode(errors="replace").decode()

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..passes.errors import CalibrationError
+from ..passes.notices import notify
 from ..runtime.extras import require
-from .columns import pick_columns
+from .columns import are_labels, pick_columns
 from .folders import evenly_spaced
-from .tables import parse_delimited, parse_json_lines
+from .records import parse_json, parse_json_lines
+from .tables import parse_delimited
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_JSON_LINES = (".jsonl", ".ndjson")
-# Most of these would fail as bytes that are not text, but a .json or an .rtf file would read as lines.
-_OTHER_FORMATS = ".json .parquet .arrow .xlsx .xls .ods .docx .rtf .pdf .zip .gz .npy .npz .pt".split()
+_JSON = {".jsonl": parse_json_lines, ".ndjson": parse_json_lines, ".json": parse_json}
+# Most of these would fail as bytes that are not text, but an .rtf file would read as lines.
+_OTHER_FORMATS = ".parquet .arrow .xlsx .xls .ods .docx .rtf .pdf .zip .gz .npy .npz .pt".split()
 _LARGEST_BYTES = 256_000_000
+_FEWEST_LABELS = 4
 _REMEDY = "Give a .txt file with a sample on each line, or a .csv, .tsv or .jsonl file"
 
 
@@ -22,6 +25,7 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
     """A tuple for each line or row that is not blank: at most ``limit``, evenly spaced.
 
     It has a string for each of ``columns``. Without any, it has the line, or the only column of text.
+    A conversation is a ``Chat``.
     """
     try:
         samples = _samples(_lines(path), path.suffix.lower(), columns)
@@ -36,6 +40,11 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
         ) from error
     except ValueError as error:
         raise CalibrationError(f"{path} cannot be used: {error}.") from error
+    # They were asked for, as lines or by name. In a pair, one of the two may well be a label.
+    if all(map(are_labels, zip(*samples, strict=True))) and len(samples) >= _FEWEST_LABELS:
+        notify(
+            f"The samples in {path} look like labels, such as {samples[0][0]!r}. Give the model's real input."
+        )
     return evenly_spaced(samples, limit)
 
 
@@ -66,8 +75,8 @@ def _samples(lines: list[str], suffix: str, columns: Sequence[str]) -> list[tupl
             raise ValueError(f"line {number} holds a NUL character, so it may be damaged. Remove that line")
     if suffix in _DELIMITERS:
         table = parse_delimited(lines, _DELIMITERS[suffix], columns)
-    elif suffix in _JSON_LINES:
-        table = parse_json_lines(lines)
+    elif suffix in _JSON:
+        table = _JSON[suffix](lines)
     elif columns:
         raise ValueError(
             "it is read as plain lines, which have no columns. Leave out --column, or end its name in "
@@ -78,7 +87,7 @@ def _samples(lines: list[str], suffix: str, columns: Sequence[str]) -> list[tupl
     if not table.rows:
         raise ValueError("it has no rows of samples. Give at least one below the header; 100 is typical")
     if not table.names:
-        raise ValueError('no key holds a string, and lists are not read. Write lines like {"text": "..."}')
+        raise ValueError('no key holds text. Write lines like {"text": "..."}')
     positions = pick_columns(table, columns)
     picked = (tuple(row[position] for position in positions) for row in table.rows)
     samples = [sample for sample in picked if all(sample)]

@@ -1,6 +1,8 @@
 """Takes a Hugging Face model from its name to something that ``quantize`` can work on.
 
-``pretrained`` loads it, ``inputs`` feeds it files, ``encoders`` and ``decoders`` trace it, and
+``pretrained`` loads it, with ``sentence_models`` for those of sentence-transformers and ``tokenization`` for
+the tokenizer that is stored. ``inputs`` feeds it files. ``encoders`` and ``decoders`` trace it, ``omitted``
+fills in the inputs that a caller may leave out, and
 ``generator`` is the TorchScript that generates text around a traced decoder.
 """
 

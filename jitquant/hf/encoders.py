@@ -1,7 +1,10 @@
 """Traces a model that answers in one call: an encoder, with its head or its pooling."""
 
+import contextlib
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,58 +14,83 @@ from .. import tracing
 from ..passes import torchscript
 from ..passes.errors import ModelError
 from ..passes.notices import notify
-from . import inputs
+from . import inputs, omitted
 from .inputs import Batch
 from .pretrained import Medium, Pretrained
 
-# What these are if the caller leaves them out. A tensor, unlike None, is a default that Triton can load.
-_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
-_LEAN = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+_NO_TOKEN = -1
 
 
-def trace_encoder(pretrained: Pretrained) -> ScriptModule:
-    example = _in_order(pretrained, inputs.made_up(pretrained))
-    try:
-        return _trace(pretrained, example, None)
-    except ModelError:
-        if pretrained.medium is not Medium.IMAGES:
-            raise
-    # Its processor mostly gives one size, so a model that traces at only that size is still of use.
-    size = list(example["pixel_values"].shape[1:])
-    traced = _trace(pretrained, example, size)
-    notify(f"{pretrained.name} traces at only one size, so the result takes only images of the shape {size}.")
+def trace_encoder(pretrained: Pretrained, batches: Iterable[Batch] | None = None) -> ScriptModule:
+    """``batches`` are calibration's, which show whether an input may be left out."""
+    example, pipeline = inputs.made_up(pretrained), pretrained.pipeline
+    if pretrained.medium is Medium.IMAGES:
+        return _trace_for_images(pretrained, example)
+    if pretrained.medium is Medium.AUDIO:
+        return _trace(pretrained, example, {})
+    takes_pairs = pipeline is None or pipeline.takes_pairs
+    traced = _trace(pretrained, example, omitted.rules_for(pretrained.processor, takes_pairs, batches or ()))
+    if pipeline:
+        pipeline.check(traced, pretrained.processor)
     return traced
 
 
-def _in_order(pretrained: Pretrained, batch: Batch) -> Batch:
-    """The inputs in the order of the model's parameters, and then those that it has no use for."""
-    return {name: batch[name] for name in parameters_of(pretrained.model) if name in batch} | batch
+def _trace_for_images(pretrained: Pretrained, square: Batch) -> ScriptModule:
+    # If the processor keeps an image's proportions, the trace must not take the sides for equal.
+    with contextlib.suppress(ModelError):
+        return _trace(pretrained, inputs.made_up(pretrained, is_square=False), {})
+    # Its processor mostly gives one size, so a model that traces at only that size is still of use.
+    size = list(square["pixel_values"].shape[1:])
+    traced = _trace(pretrained, square, {}, size)
+    notify(f"{pretrained.name} traces at only one size, so the result takes only images of the shape {size}.")
+    return traced
 
 
 def parameters_of(model: Any) -> list[str]:
     return list(inspect.signature(model.forward).parameters)
 
 
-def _trace(pretrained: Pretrained, example: Batch, image_size: list[int] | None) -> ScriptModule:
-    optional = [name for name in _DEFAULTS if name in example and pretrained.medium is Medium.TEXT]
-    parameters = parameters_of(pretrained.model)
+def _trace(
+    pretrained: Pretrained, batch: Batch, rules: dict[str, omitted.Rule], image_size: list[int] | None = None
+) -> ScriptModule:
+    parameters, pipeline = parameters_of(pretrained.model), pretrained.pipeline
     require_size = torchscript.script(_require_size)
 
-    def forward(model: Any, given: Batch) -> Batch:
-        given = given | {name: given[name].expand_as(given["input_ids"]) for name in optional}
+    def forward(model: Any, given: Batch) -> Any:
+        given = given | {name: omitted.filled(given[name], given["input_ids"], rules[name]) for name in rules}
         if image_size:
             given["pixel_values"] = require_size(given["pixel_values"], image_size)
-        wanted = {name: x for name, x in (given | _LEAN).items() if name in parameters}
-        outputs = model(**wanted, return_dict=True)
-        if pretrained.pooling:
-            return {"sentence_embedding": pretrained.pooling(outputs[0], given["attention_mask"])}
-        # A head's model may also give what the head was computed from.
-        answers = {name: x for name, x in outputs.items() if name.endswith(("logits", "boxes", "masks"))}
-        return answers or {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
+        if pipeline:
+            return pipeline(model, given)
+        with _padding_marked(model, given, pretrained.processor) as given:
+            wanted = {name: x for name, x in (given | {"use_cache": False}).items() if name in parameters}
+            outputs = model(**wanted, return_dict=True)
+        return {name: x for name, x in outputs.items() if name != "past_key_values"}
 
-    defaults = {name: torch.tensor(_DEFAULTS[name]) for name in optional}
+    # The inputs come in the order of the model's parameters, and then those that it has no use for.
+    example = {name: batch[name] for name in ("input_ids", *parameters) if name in batch} | batch
+    defaults = {name: torch.tensor(omitted.OMITTED) for name in rules}
+    if pipeline and pipeline.skips_prompts:
+        example["prompt_length"] = defaults["prompt_length"] = torch.tensor(omitted.OMITTED)
     entry = tracing.Entry(forward, [example], defaults, is_lenient=True)
     return tracing.trace(pretrained.model, {"forward": entry})
+
+
+@contextlib.contextmanager
+def _padding_marked(model: Any, given: Batch, tokenizer: Any) -> Iterator[Batch]:
+    """A decoder's classifier finds a text's end by its pad token, which it or its tokenizer may lack."""
+    config = model.config.get_text_config()
+    own = getattr(config, "pad_token_id", None)
+    is_classifier = type(model).__name__.endswith("ForSequenceClassification") and "input_ids" in given
+    if not is_classifier or config.is_encoder_decoder or own == tokenizer.pad_token_id:
+        yield given
+        return
+    ids, pad = given["input_ids"], _NO_TOKEN if own is None else own
+    with (
+        mock.patch.dict(vars(config), pad_token_id=pad),
+        model.get_input_embeddings().register_forward_pre_hook(lambda *_: ids),
+    ):
+        yield given | {"input_ids": ids.masked_fill(given["attention_mask"] == 0, pad)}
 
 
 def _require_size(images: Tensor, size: list[int]) -> Tensor:

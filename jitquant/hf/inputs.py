@@ -1,6 +1,5 @@
 """Feeds text, images or audio through a model's own tokenizer or processor."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..data import audio, images
+from ..data.chats import Chat
 from ..data.folders import find_files
 from ..data.texts import read_texts
 from ..passes.errors import CalibrationError, JitquantError
@@ -24,6 +24,8 @@ SAMPLES, SAMPLES_OF_A_GENERATOR = 100, 32
 _MOST_TOKENS = 512
 # Each of a generator's tokens has a row of logits as long as the vocabulary.
 _MOST_PROMPT_TOKENS = 256
+# Tokenizers read all of a text before they cut it, so it is first cut where no token could still be used.
+_MOST_CHARACTERS_IN_TOKEN = 32
 _MOST_SECONDS = 30
 _MADE_UP_TEXTS: list[tuple[str, ...]] = [
     ("The quick brown fox jumps over the lazy dog by the river.",),
@@ -61,13 +63,13 @@ def read(pretrained: Pretrained, path: Path, columns: Sequence[str], limit: int 
     return Batches(files, lambda file: _from_file(pretrained, file))
 
 
-def made_up(pretrained: Pretrained) -> Batch:
+def made_up(pretrained: Pretrained, is_square: bool = True) -> Batch:
     """A batch of two to trace on. With it a model's graph is the same whatever its calibration data."""
     if pretrained.medium is Medium.TEXT:
         return _tokenizing(pretrained)(_MADE_UP_TEXTS)
     random = np.random.default_rng(0)
     if pretrained.medium is Medium.IMAGES:
-        pixels = random.integers(256, size=(2, 256, 256, 3), dtype=np.uint8)
+        pixels = random.integers(256, size=(2, 256, 256 if is_square else 320, 3), dtype=np.uint8)
         return _processed(pretrained, list(map(require("PIL.Image", "hf").fromarray, pixels)))
     waves = random.normal(0, 0.1, (2, pretrained.processor.sampling_rate)).astype(np.float32)
     return _processed(pretrained, list(waves))
@@ -82,24 +84,38 @@ def _grouped(texts: list[tuple[str, ...]], sizes: Sequence[int]) -> Iterator[lis
 
 
 def _tokenizing(pretrained: Pretrained) -> Callable[[list[tuple[str, ...]]], Batch]:
-    tokenizer = copy.deepcopy(pretrained.processor)
-    if tokenizer.pad_token is None:
-        # The mask hides it, so any token will do.
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
-    limits = [
-        _MOST_PROMPT_TOKENS if pretrained.generates else _MOST_TOKENS,
-        tokenizer.model_max_length,
-        # Some models count their positions from 2.
-        pretrained.most_positions and pretrained.most_positions - 2,
-        pretrained.pooling.most_tokens if pretrained.pooling else None,
-    ]
-    options = {"padding": True, "truncation": True, "max_length": min(filter(None, limits))}
+    tokenizer = pretrained.processor
+    most = _MOST_PROMPT_TOKENS if pretrained.generates else _MOST_TOKENS
+    limit = min(most, tokenizer.model_max_length, pretrained.most_positions or most)
+    span = limit * _MOST_CHARACTERS_IN_TOKEN
+    used = slice(span) if tokenizer.truncation_side == "right" else slice(-span, None)
+    # The stored tokenizer of a sentence-transformers model frames each text by itself.
+    has_template = bool(tokenizer.chat_template) and pretrained.pipeline is None
 
-    def tokenize(texts: list[tuple[str, ...]]) -> Batch:
-        columns = map(list, zip(*texts, strict=True))
-        return dict(tokenizer(*columns, **options, return_attention_mask=True, return_tensors="pt"))
+    def encode(sample: tuple[str, ...]) -> dict[str, list[int]]:
+        chat = sample[0] if has_template and len(sample) == 1 and isinstance(sample[0], Chat) else None
+        texts = [text[used] for text in ([_templated(pretrained, chat)] if chat else sample)]
+        options = {"truncation": True, "max_length": limit, "return_attention_mask": True}
+        encoded = dict(tokenizer(*texts, add_special_tokens=chat is None, **options))
+        # A text that was put through a chat template already may start with the token that is added.
+        is_doubled = encoded["input_ids"][:2] == [tokenizer.bos_token_id] * 2
+        return {name: row[1:] for name, row in encoded.items()} if is_doubled else encoded
 
-    return tokenize
+    return lambda samples: dict(tokenizer.pad(list(map(encode, samples)), return_tensors="pt"))
+
+
+def _templated(pretrained: Pretrained, chat: Chat) -> str:
+    awaits_reply = pretrained.model.can_generate() and chat.messages[-1]["role"] != "assistant"
+    try:
+        text: str = pretrained.processor.apply_chat_template(
+            chat.messages, tokenize=False, add_generation_prompt=awaits_reply
+        )
+    except Exception as error:
+        raise CalibrationError(
+            f"The chat template of {pretrained.name} refuses the conversation that starts {chat[:60]!r}: "
+            f"{last_line(error)}"
+        ) from error
+    return text
 
 
 def _from_file(pretrained: Pretrained, file: Path) -> Batch:

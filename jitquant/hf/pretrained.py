@@ -1,8 +1,8 @@
 """Loads a model with its head, and its tokenizer or processor. No code from its repository ever runs."""
 
+import functools
 import json
 import sys
-import tempfile
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -13,7 +13,8 @@ import torch
 from ..passes.errors import JitquantError, ModelError
 from ..runtime.calls import last_line
 from ..runtime.extras import require
-from .pooling import Pooling, read_pooling
+from . import sentence_models, tokenization
+from .sentence_models import Pipeline
 
 # Older checkpoints name classes that have since been renamed.
 _RENAMED = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
@@ -35,18 +36,21 @@ _MEDIA = {
 
 @dataclass(frozen=True)
 class Pretrained:
-    """``processor`` makes the model's inputs. ``files`` are what a server needs to load it, by name."""
+    """``processor`` makes the model's inputs. ``files`` are what a server needs to load it, by name.
+
+    A sentence-transformers model has a ``pipeline``, which runs ``model`` and the modules after it.
+    """
 
     name: str
     model: Any
     medium: Medium
     processor: Any
-    pooling: Pooling | None
+    pipeline: Pipeline | None
     files: dict[str, bytes]
 
     @property
     def generates(self) -> bool:
-        return self.pooling is None and bool(self.model.can_generate())
+        return self.pipeline is None and bool(self.model.can_generate())
 
     @property
     def weight_bytes(self) -> int:
@@ -55,9 +59,21 @@ class Pretrained:
     @property
     def most_positions(self) -> int | None:
         """How many tokens the model, or its decoder, was made for."""
-        config = self.model.config.get_text_config(decoder=True)
-        limits = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
-        return next((limit for limit in limits if limit and limit > 0), None)
+        return _most_positions(self.model, of_decoder=True)
+
+
+def _most_positions(model: Any, of_decoder: bool) -> int | None:
+    if model.config is None:
+        return None
+    config = model.config.get_text_config(decoder=True)
+    first = "max_target_positions" if of_decoder else "max_encoder_position_embeddings"
+    limits = (getattr(config, name, None) for name in (first, "max_position_embeddings"))
+    limit: int | None = next((limit for limit in limits if limit and limit > 0), None)
+    for path, table in model.named_modules():
+        # Some models count their positions from the one after that of the padding.
+        if path.endswith("position_embeddings") and getattr(table, "num_embeddings", 0) == limit:
+            return int(table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1))
+    return limit
 
 
 def load(name: str) -> Pretrained:
@@ -72,13 +88,17 @@ def load(name: str) -> Pretrained:
         raise
     except Exception as error:
         # The hub, the parsers and each model fail with types of their own.
-        raise ModelError(f"transformers cannot load {name}: {last_line(error)}") from error
+        raise ModelError(f"Hugging Face's libraries cannot load {name}: {last_line(error)}") from error
 
 
 def _load(transformers: Any, name: str) -> Pretrained:
-    config = _config(transformers, name)
-    pooling = read_pooling(lambda file: _fetch(transformers, name, file))
-    model = _model(transformers, name, config, is_pooled=pooling is not None)
+    if Path(name).is_file():
+        raise ModelError(f"{name} is a file. With --hf, give a model's name, or the folder that holds it.")
+    read = functools.partial(_read, transformers, name)
+    if sentence_models.steps_of(read):
+        return _load_pipeline(transformers, name, read)
+    model = _model(transformers, name, _config(transformers, name))
+    config = model.config
     medium = _MEDIA.get(model.main_input_name)
     if medium is None or (hasattr(config, "text_config") and hasattr(config, "vision_config")):
         raise ModelError(
@@ -92,29 +112,75 @@ def _load(transformers: Any, name: str) -> Pretrained:
         )
         parts.append(auto.from_pretrained(name, trust_remote_code=False))
     if medium is Medium.TEXT or model.can_generate() or type(model).__name__.endswith("ForCTC"):
-        parts.append(_tokenizer(transformers, name))
-    settings = [model.config, *([model.generation_config] if model.can_generate() else [])]
-    return Pretrained(name, model, medium, parts[0], pooling, _files_of(parts, settings))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenization.check_has_words(name, tokenizer)
+        tokenization.ensure_padding(tokenizer, config)
+        parts.append(tokenization.configured(tokenizer, _most_tokens(model, tokenizer)))
+    configs = {"config.json": config}
+    if model.can_generate():
+        configs["generation_config.json"] = model.generation_config
+    return Pretrained(name, model, medium, parts[0], None, tokenization.files_of(parts, configs))
 
 
-def _config(transformers: Any, name: str) -> Any:
-    if Path(name).is_file():
-        raise ModelError(f"{name} is a file. With --hf, give a model's name, or the folder that holds it.")
+def _most_tokens(model: Any, tokenizer: Any) -> int | None:
+    """Where the stored tokenizer cuts a text. A prompt is never cut, nor a source that the encoder takes."""
+    positions = _most_positions(model, of_decoder=False)
+    if model.main_input_name != "input_ids":
+        return None
+    if model.can_generate():
+        return positions if model.config.is_encoder_decoder else None
+    return tokenization.limit_of(tokenizer, positions)
+
+
+def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read) -> Pretrained:
+    first = sentence_models.steps_of(read)[0]
+    if sentence_models.is_encoder(first):
+        _config(transformers, name, first["path"])
+    pipeline = sentence_models.load(name, read)
+    model = pipeline.root
+    if pipeline.has_encoder:
+        # sentence-transformers does not say which weights it missed. Pooling reads no pooler.
+        options = {"config": model.config, "subfolder": first["path"], "dtype": "auto"}
+        _with_weights(type(model), name, ["pooler."], **options)
+    configs = {} if model.config is None else {"config.json": model.config}
+    limit = tokenization.limit_of(pipeline.tokenizer, _most_positions(model, of_decoder=False))
+
+    def tokenizer_with(prompt: str) -> Any:
+        original = functools.partial(pipeline.token_ids, prompt=prompt)
+        return tokenization.imitating(
+            name, pipeline.tokenizer, limit, configs, original, prompt, pipeline.takes_pairs
+        )
+
+    tokenizer = tokenizer_with(pipeline.prompt)
+    files = tokenization.files_of([tokenizer], configs)
+    if settings := read(sentence_models.SETTINGS_FILE):
+        files[sentence_models.SETTINGS_FILE] = json.dumps(settings).encode()
+    if pipeline.prompt:
+        files["tokenizer_without_prompt.json"] = tokenizer_with("").backend_tokenizer.to_str().encode()
+    return Pretrained(name, model, Medium.TEXT, tokenizer, pipeline, files)
+
+
+def _read(transformers: Any, name: str, file: str) -> Any:
+    """The content of a JSON file of the model, or None if it has no such file."""
     try:
-        file = transformers.utils.cached_file(name, "config.json")
+        found = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
         raise ModelError(
             f"{name} is neither a folder with a config.json nor a model that the hub will serve. Check the "
             f"name, the network, and for a gated model your login. transformers said: {last_line(error)}"
         ) from error
-    if file is None:
+    return None if found is None else json.loads(Path(found).read_bytes())
+
+
+def _config(transformers: Any, name: str, subfolder: str = "") -> Any:
+    fields = _read(transformers, name, Path(subfolder, "config.json").as_posix())
+    if fields is None:
         raise ModelError(f"{name} has no config.json. Give a folder that save_pretrained wrote.")
-    fields = json.loads(Path(file).read_bytes())
     if fields.get("quantization_config"):
         raise ModelError(f"{name} is quantized already. Give the float model that it was made from.")
     if fields.get("model_type") not in transformers.CONFIG_MAPPING and "model_type" in fields:
         raise _unknown(name, f"the model type {fields['model_type']!r}")
-    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return transformers.AutoConfig.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
 
 
 def _unknown(name: str, what: str) -> ModelError:
@@ -124,7 +190,7 @@ def _unknown(name: str, what: str) -> ModelError:
     )
 
 
-def _class_of(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
+def _class_of(transformers: Any, name: str, config: Any) -> Any:
     if not config.architectures:
         # timm's checkpoints name no class, though they have a head.
         if config.model_type == "timm_wrapper" and config.num_labels:
@@ -134,49 +200,28 @@ def _class_of(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any
     cls = getattr(transformers, architecture, None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
         raise _unknown(name, f"the class {architecture!r}")
-    # Pooling takes the place of any head.
-    return transformers.MODEL_MAPPING[type(config)] if is_pooled and "Encoder" not in architecture else cls
+    return cls
 
 
-def _model(transformers: Any, name: str, config: Any, is_pooled: bool) -> Any:
-    cls = _class_of(transformers, name, config, is_pooled)
-    model, report = cls.from_pretrained(
-        name,
-        config=config,
-        dtype=torch.float32,
-        # Left open, the config could name a kernel to download. A part of a model may lack the fast one.
-        attn_implementation="sdpa" if cls._supports_sdpa and not config.sub_configs else "eager",
-        trust_remote_code=False,
-        output_loading_info=True,
+def _model(transformers: Any, name: str, config: Any) -> Any:
+    cls = _class_of(transformers, name, config)
+    # Left open, the config could name a kernel to download. A part of a model may lack the fast one.
+    is_fused = cls._supports_sdpa and not config.sub_configs
+    if config.output_attentions and cls.can_generate():
+        config.output_attentions = False
+    attention = "sdpa" if is_fused and not config.output_attentions else "eager"
+    # A decoder reads no pooler, and only training reads the vector that masks speech.
+    unread = ["masked_spec_embed", *(["pooler."] if cls.can_generate() else [])]
+    model = _with_weights(
+        cls, name, unread, config=config, dtype=torch.float32, attn_implementation=attention
     )
-    # Neither pooling nor a decoder reads a pooler, and only training reads the vector that masks speech.
-    unread = ("masked_spec_embed", *(["pooler."] if is_pooled or model.can_generate() else []))
+    return model.eval().requires_grad_(False)
+
+
+def _with_weights(cls: Any, name: str, unread: list[str], **options: Any) -> Any:
+    model, report = cls.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unread)):
         raise ModelError(
             f"{name} has no weights for {missing[0]}, so a {cls.__name__} would compute with random ones."
         )
-    return model.eval().requires_grad_(False)
-
-
-def _tokenizer(transformers: Any, name: str) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # Where it finds no files, transformers makes one up that knows no words.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise ModelError(f"{name} has no tokenizer. Save one beside the model with its save_pretrained.")
-    return tokenizer
-
-
-def _fetch(transformers: Any, name: str, file: str) -> Path | None:
-    found = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return None if found is None else Path(found)
-
-
-def _files_of(processors: list[Any], configs: list[Any]) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory(prefix="jitquant-") as name:
-        folder = Path(name)
-        for processor in processors:
-            processor.save_pretrained(folder)
-        for config, file in zip(configs, ("config.json", "generation_config.json"), strict=False):
-            config.to_json_file(folder / file)
-        files = sorted(file for file in folder.rglob("*") if file.is_file())
-        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    return model

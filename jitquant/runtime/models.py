@@ -17,6 +17,7 @@ from ..passes.notices import quiet
 from . import archives
 from .calls import Call, describe, last_line
 from .devices import on_cpu
+from .dynamo import uncompiled
 from .engines import engine_of
 
 Model = torch.nn.Module | str | os.PathLike[str]
@@ -41,7 +42,7 @@ def compiled(model: Model) -> ScriptModule:
         with quiet():
             # The compiler reads every attribute, deprecated or not.
             warnings.simplefilter("ignore", FutureWarning)
-            scripted: ScriptModule = torchscript.script(model)
+            scripted: ScriptModule = torchscript.script(uncompiled(model))
     except Exception as error:
         raise NotScriptable(
             f"TorchScript cannot compile this {type(model).__name__}, and there are no samples to trace "

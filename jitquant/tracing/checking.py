@@ -1,8 +1,8 @@
 """Holds a trace against its module, on the examples and on variations of one."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from ..runtime.calls import describe, inference, last_line
 from ..runtime.closeness import leaves
 from . import interface
 from .entry import Arguments, Entry, twin_of
+from .peeks import raiser_of
 from .recording import Recording, copies_of, record, repeatable, run_eagerly, tensors_of, with_tensors
-from .sources import Sources, sources_of
+from .sources import Sources, follows_weights, sources_of
 from .variations import variations
 
 # A module may take other steps while it is traced, which round otherwise.
@@ -39,11 +40,16 @@ class Mismatch(ModelError):
 
 @dataclass
 class History:
-    """What the checks showed of one peek. ``sizes`` has, for each check, those among its ``sources``."""
+    """What the checks showed of one peek. ``sizes`` has, for each check, those among its ``sources``.
+
+    ``may_validate`` says that the function which peeks raised on some variation of the input.
+    """
 
     sources: Sources
+    follows_weights: bool
     sizes: list[tuple[int, ...]] = field(default_factory=list)
     went_both_ways: bool = False
+    may_validate: bool = False
 
     @property
     def may_vary(self) -> bool:
@@ -54,7 +60,8 @@ def check(module: nn.Module, entry: Entry, recording: Recording, program: Progra
     """Raise unless the recording's ``program`` does as the module does. Give each peek's history."""
     count = len(tensors_of(recording.result))
     traced, histories = _showing_sizes(program, count)
-    for arguments, expected in _accepted(twin_of(module), entry, recording.example):
+    refusers: set[CodeType | None] = set()
+    for arguments, expected in _accepted(twin_of(module), entry, recording.example, refusers):
         try:
             with repeatable(), inference():
                 results, sizes = traced(*copies_of(arguments))
@@ -71,6 +78,8 @@ def check(module: nn.Module, entry: Entry, recording: Recording, program: Progra
         for peek, history, seen, own in zip(recording.peeks, histories, results[count:], sizes, strict=True):
             history.went_both_ways |= peek.is_branch and bool(seen) != peek.answer
             history.sizes.append(own)
+    for peek, history in zip(recording.peeks, histories, strict=True):
+        history.may_validate = peek.code in refusers
     return histories
 
 
@@ -79,29 +88,35 @@ def _showing_sizes(program: Program, count: int) -> tuple[torch.jit.ScriptModule
     program = program.copy()
     body = program.methods["forward"].body
     build = Builder(body.end)
-    histories = [History(sources_of(seen)) for seen in interface.flat_results(program)[count:]]
+    histories = [
+        History(sources_of(seen), follows_weights(seen)) for seen in interface.flat_results(program)[count:]
+    ]
     sizes = interface.tuple_of(build, [interface.tuple_of(build, h.sources.sizes) for h in histories])
     interface.set_result(program, interface.tuple_of(build, [body.results[0], sizes]))
     return program.to_module(share_weights=True), histories
 
 
-def _accepted(twin: nn.Module, entry: Entry, example: Arguments) -> Iterator[tuple[Arguments, Any]]:
-    """The examples, then the variations that the module takes, each with the module's result."""
+def _accepted(
+    twin: nn.Module, entry: Entry, example: Arguments, refusers: set[CodeType | None]
+) -> Iterator[tuple[Arguments, Any]]:
+    """The examples, then the variations that the module takes, each with the module's result.
+
+    ``refusers`` is given the functions that raise on the other variations.
+    """
+
+    def taken(candidates: Iterable[Arguments]) -> list[tuple[Arguments, Any]]:
+        results = []
+        for arguments in candidates:
+            try:
+                results.append((arguments, run_eagerly(twin, entry, arguments)))
+            except Exception as error:
+                refusers.add(raiser_of(error))
+        return results
+
     for arguments in entry.examples:
         yield arguments, expect(twin, entry, arguments)
     for variation in variations(example):
-        if taken := _taken(twin, entry, [variation.arguments]):
-            yield from taken
-        else:
-            yield from _taken(twin, entry, variation.fallbacks)
-
-
-def _taken(twin: nn.Module, entry: Entry, candidates: Iterable[Arguments]) -> list[tuple[Arguments, Any]]:
-    taken = []
-    for arguments in candidates:
-        with contextlib.suppress(Exception):
-            taken.append((arguments, run_eagerly(twin, entry, arguments)))
-    return taken
+        yield from taken([variation.arguments]) or taken(variation.fallbacks)
 
 
 def expect(twin: nn.Module, entry: Entry, arguments: Arguments) -> Any:

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import ismemberdescriptor
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -22,12 +24,14 @@ class Entry:
 
     ``defaults`` go into the traced method's signature. One that ``is_lenient`` is for a model whose user
     cannot edit it: a branch that would be refused is tested at run time, and the arguments' ranks are not.
+    With ``traces_ints``, the module's ``int(size)`` stays a traced value.
     """
 
     function: Callable[[Any, Arguments], Any]
     examples: Sequence[Arguments]
     defaults: Arguments = field(default_factory=dict)
     is_lenient: bool = False
+    traces_ints: bool = False
 
 
 def twin_of(module: nn.Module, shares_parameters: bool = True) -> nn.Module:
@@ -79,19 +83,50 @@ def as_result(data: Any, left_out: list[str], name: str = "the result") -> Any:
     return None
 
 
-def _fields_of(data: Any) -> Mapping[Any, Any] | None:
+def _fields_of(data: Any, holders: tuple[int, ...] = ()) -> Mapping[Any, Any] | None:
+    """The named parts of a mapping, of a dataclass, or of any other object that holds a tensor."""
     if isinstance(data, Mapping):
         return data
-    if dataclasses.is_dataclass(data):
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
         return {each.name: getattr(data, each.name) for each in dataclasses.fields(data)}
-    return None
+    return _attributes_of(data) if _holds_tensor(_attributes_of(data), set(holders)) else None
 
 
-def _named_tensors(name: str, data: Any, left_out: list[str]) -> Iterator[tuple[str, Tensor]]:
+def _attributes_of(data: Any) -> dict[str, Any]:
+    if isinstance(data, Tensor | nn.Module | type | ModuleType | FunctionType):
+        return {}
+    slots = [name for cls in type(data).__mro__ for name, x in vars(cls).items() if ismemberdescriptor(x)]
+    own = {name: getattr(data, name) for name in slots if not name.startswith("__") and hasattr(data, name)}
+    return own | getattr(data, "__dict__", {})
+
+
+def _holds_tensor(data: Any, seen: set[int]) -> bool:
+    if isinstance(data, Tensor):
+        return True
+    if id(data) in seen or is_plain(data):
+        return False
+    seen.add(id(data))
+    if isinstance(data, tuple | list):
+        return any(_holds_tensor(part, seen) for part in data)
+    parts = data if isinstance(data, Mapping) else _attributes_of(data)
+    return any(_holds_tensor(part, seen) for part in parts.values())
+
+
+def _named_tensors(
+    name: str, data: Any, left_out: list[str], holders: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tensor]]:
     """A dict's values must have one type, so what is nested gets a name such as ``hidden_states.0``."""
-    parts = dict(enumerate(data)) if isinstance(data, tuple | list) else _fields_of(data)
-    if parts is not None:
-        for key, part in parts.items():
-            yield from _named_tensors(f"{name}.{key}" if name else str(key), part, left_out)
-    elif (tensor := as_result(data, left_out, name)) is not None:
-        yield name, tensor
+    parts = dict(enumerate(data)) if isinstance(data, tuple | list) else _fields_of(data, holders)
+    if parts is None:
+        if isinstance(data, Tensor | bool | int | float):
+            yield name, as_result(data, left_out)
+        elif data is not None:
+            left_out.append(f"{name} ({type(data).__name__})")
+        return
+    # What an object holds besides tensors and numbers, such as a cache's dtype, is its own affair.
+    is_record = isinstance(data, tuple | list | Mapping) or dataclasses.is_dataclass(data)
+    holders = (*holders, id(data))
+    for key, part in parts.items():
+        if id(part) not in holders:
+            path = f"{name}.{key}" if name else str(key)
+            yield from _named_tensors(path, part, left_out if is_record else [], holders)

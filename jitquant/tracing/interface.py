@@ -8,7 +8,7 @@ forward(%0, %1):                     forward(%ids, %mask, %scale):
 """
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,13 +40,12 @@ def set_result(program: Program, result: Value) -> None:
     method.signature = replace(method.signature, returns=(Argument("", result.type),))
 
 
-def method_of(program: Program, recording: Recording, guards: Sequence[int], entry: Entry) -> Method:
+def method_of(program: Program, recording: Recording, guards: Mapping[int, str], entry: Entry) -> Method:
     """The method that users call. ``program`` is the recording's, and is used up."""
     flat, results = program.methods["forward"], flat_results(program)
     seen = results[len(tensors_of(recording.result)) :]
-    for number in guards:
+    for number, message in guards.items():
         peek, copy = recording.peeks[number], seen[number].node
-        message = f"This model was traced on input for which {peek.site} went the other way."
         Builder.after(copy).inline(_require_truth, copy.inputs[0], peek.answer, message)
     set_result(program, _packed(Builder(flat.body.end), recording.result, iter(results)))
 

@@ -99,10 +99,21 @@ def _outline(data: Any) -> Hashable:
     return repr(data) if isinstance(data, int | float | str) else None
 
 
+def raiser_of(error: BaseException) -> CodeType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_next:
+        frames = frames.tb_next
+    return frames.tb_frame.f_code if frames else None
+
+
 def _caller() -> tuple[str, CodeType]:
     frame: FrameType = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
         frame = frame.f_back
+    code = frame.f_code
+    # Helpers such as torch._assert serve many lines.
+    while frame.f_back and frame.f_globals.get("__name__") == "torch":
+        frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     source = linecache.getline(file, line).strip()
-    return f"{Path(file).name}:{line}" + (f" (`{source}`)" if source else ""), frame.f_code
+    return f"{Path(file).name}:{line}" + (f" (`{source}`)" if source else ""), code

@@ -1,6 +1,7 @@
 """Runs the tracer on one example, and reads what it gives as a program."""
 
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Hashable, Iterator
@@ -80,13 +81,35 @@ def _custom_functions_inlined() -> Iterator[None]:
         yield
 
 
+class _LikeInt(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, int)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_traced = torch.jit.is_tracing() and len(args) == 1 and isinstance(args[0], Tensor)
+        return args[0].long().reshape(()) if is_traced else int(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _ints_traced(module: nn.Module) -> Iterator[None]:
+    """Shadow ``int`` in the module's source files. Python lets ``__int__`` give only a plain number."""
+    names = {type(part).__module__ for part in module.modules()}
+    with contextlib.ExitStack() as patches:
+        for name in names & sys.modules.keys():
+            if name.partition(".")[0] != "torch" and vars(sys.modules[name]).get("int", int) is int:
+                shadow = _LikeInt("int", (int,), {})
+                patches.enter_context(mock.patch.object(sys.modules[name], "int", shadow, create=True))
+        yield
+
+
 def record(module: nn.Module, entry: Entry, example: Arguments, peeks: Peeks | None = None) -> Recording:
     twin, peeks = twin_of(module), peeks or Peeks()
     results: list[Any] = []
     left_out: list[str] = []
 
     def forward(_: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with peeks, _custom_functions_inlined():
+        ints = _ints_traced(twin) if entry.traces_ints else contextlib.nullcontext()
+        with peeks, _custom_functions_inlined(), ints:
             results.append(as_result(entry.function(twin, with_tensors(example, iter(tensors))), left_out))
         return (*tensors_of(results[0]), *(peek.seen for peek in peeks.found))
 

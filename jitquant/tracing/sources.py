@@ -36,6 +36,21 @@ def sources_of(value: Value) -> Sources:
     return found
 
 
+def follows_weights(value: Value) -> bool:
+    """Whether a layer's result, or its size, goes into this value."""
+    pending, seen = [value], set[Value]()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if not isinstance(value, Constant):
+            pending += value.node.inputs
+        elif isinstance(value.data, torch.Tensor) and value.data.is_floating_point():
+            if sum(size > 1 for size in value.data.shape) > 1:
+                return True
+    return False
+
+
 def _is_written(value: Value) -> bool:
     """Whether this may be a tensor that is filled in through a view, whatever it was made from."""
     return value.node.kind.startswith(

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..passes.simplify.freeze import freeze
 from ..runtime import models
 from ..runtime.calls import last_line
 from ..runtime.devices import on_cpu
+from ..runtime.dynamo import eagerly, uncompiled
 from . import checking, interface
 from .doubts import guards_for
 from .entry import Arguments, Entry, twin_of
@@ -31,10 +33,11 @@ def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -
         if samples is None:
             raise
     assert isinstance(model, nn.Module)
-    model, samples = on_cpu(model), _rereadable(samples)
+    model, samples = on_cpu(uncompiled(model)), _rereadable(samples)
     private = twin_of(model, shares_parameters=False)
     try:
-        return trace(private, entries_for(private, samples), preserved), samples
+        with eagerly():
+            return trace(private, entries_for(private, samples), preserved), samples
     finally:
         # This is the cause of whatever else has failed.
         _check_parameters(model, private)
@@ -73,11 +76,18 @@ def _checked(module: nn.Module, entry: Entry, preserved: list[str]) -> Program:
         raise ModelError(f"This {type(module).__name__} returns no tensor, so there is nothing to trace.")
     try:
         return _from_example(module, entry, example, preserved)
-    except checking.Mismatch as mismatch:
-        # The example may have taken a short cut, as for a mask that hides nothing, which this input does not.
-        with contextlib.suppress(ModelError):
-            return _from_example(module, entry, mismatch.arguments, preserved)
-        raise ModelError(str(mismatch)) from None
+    except ModelError as error:
+        retries = []
+        if isinstance(error, checking.Mismatch):
+            # The example may have taken a short cut, as for a mask that hides nothing, and this input not.
+            retries.append((entry, error.arguments))
+        if entry.is_lenient:
+            # Its user cannot take the int out of a line such as `int(height * 2)`.
+            retries.append((replace(entry, traces_ints=True), example))
+        for retry in retries:
+            with contextlib.suppress(ModelError):
+                return _from_example(module, *retry, preserved)
+        raise ModelError(str(error)) from error.__cause__
 
 
 def _unfitness(example: Arguments) -> tuple[int, int]:

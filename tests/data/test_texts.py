@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jitquant import CalibrationError, ConfigError
+from jitquant import CalibrationError, ConfigError, JitquantWarning
 from jitquant.data.texts import read_texts
 
 TEXTS = [
@@ -123,6 +123,88 @@ def test_json_lines_may_hold_objects_nested_objects_or_strings(read):
     assert read("a.jsonl", "\n".join(map(json.dumps, TEXTS))) == SAMPLES
 
 
+def test_json_strings_are_kept_whole(read):
+    texts = [" indented\n", "<|im_start|>assistant\n"]
+    records = [{"text": text} for text in [*texts, " \n"]]
+    expected = [(text,) for text in texts]
+    assert (
+        read("a.jsonl", "\n".join(map(json.dumps, records)))
+        == read("a.json", json.dumps(records))
+        == expected
+    )
+
+
+MESSAGES = [{"role": "user", "content": TEXTS[0]}, {"role": "assistant", "content": TEXTS[1]}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"source": "the crawl of last week", "messages": MESSAGES},
+        MESSAGES,
+        {"conversations": [{"from": "human", "value": TEXTS[0]}, {"from": "gpt", "value": TEXTS[1]}]},
+        {"dialog": [{"speaker": "Ann", "text": TEXTS[0]}, {"speaker": "Bob", "text": TEXTS[1]}]},
+        {
+            "messages": [
+                each | {"content": [{"type": "image"}, {"text": each["content"]}]} for each in MESSAGES
+            ]
+        },
+        {"topic": "films", "tags": ["old", "new", "long", "short"], "turns": TEXTS[:2]},
+        {"history": [TEXTS[:2]]},
+    ],
+    ids=["messages", "bare", "ShareGPT", "speakers", "parts", "turns", "pairs"],
+)
+def test_a_conversation_is_one_sample(read, record):
+    for name, content in (("a.jsonl", record), ("a.json", [record])):
+        ((chat,),) = read(name, json.dumps(content))
+        assert chat.messages == MESSAGES and chat == "\n".join(TEXTS[:2])
+
+
+@pytest.mark.parametrize("header", [[], ["text"], ["opinion"]])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [f"<|user|> what is the capital of country {index} <|end|>" for index in range(4)],
+        ["It was good; I liked it", "No mark is in this one", "Left | right, and so on", "Yes, yes; no | no"],
+    ],
+)
+def test_a_single_column_keeps_its_bars_and_semicolons(read, header, texts):
+    assert read("a.csv", "\n".join(header + texts)) == [(text,) for text in texts]
+
+
+@pytest.mark.parametrize("mark", ["; ", " | ", ", "])
+def test_a_name_above_prose_makes_it_one_column(read, mark):
+    texts = [f"Good film{mark}bad end", f"It was slow at first{mark}then it got better"]
+    assert read("a.csv", "\n".join(["opinion", *texts])) == [(text,) for text in texts]
+
+
+def test_a_title_above_cells_does_not_make_them_one_column(read):
+    rows = "".join(f"{text};joy\n" for text in ("i feel very good today", "i am so glad"))
+    assert (
+        read("a.csv", rows)
+        == read("a.csv", f"Export\n{rows}")
+        == [("i feel very good today",), ("i am so glad",)]
+    )
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Reviews exported on 1 March 2026\n\nopinion",
+        "Export\nreview",
+        "Films, 2026\nBy the shop\n,\nReview text",
+    ],
+)
+def test_titles_above_a_single_column_are_passed_over(read, above):
+    assert read("a.csv", f"{above}\n{table(SAMPLES)}") == SAMPLES
+
+
+def test_labels_that_were_asked_for_get_a_warning(read):
+    for name, content, columns in (("a.csv", table([HEADER, *ROWS]), ["label"]), ("a.txt", "a\nb\n" * 2, [])):
+        with pytest.warns(JitquantWarning, match="look like labels"):
+            assert len(read(name, content, *columns)) == 4
+
+
 @pytest.mark.parametrize(
     ("name", "content", "columns", "message"),
     [
@@ -140,9 +222,16 @@ def test_json_lines_may_hold_objects_nested_objects_or_strings(read):
         ("a.txt", "some text\n" * 50 + "a\0b", [], "line 51 holds a NUL"),
         ("a.txt", "crème brûlée, café".encode()[:-1], [], "cut short"),
         ("a.bin", bytes(range(256)), [], "binary data"),
-        ("a.json", '["a"]', [], "not read from .json files"),
+        ("a.json", '{"a": "b"}', [], "no list of samples"),
+        ("a.json", '{"a": "b"}\n{"a": "c"}', [], "end its name in .jsonl"),
+        ("a.parquet", "a", [], "not read from .parquet files"),
+        ("a.csv", "label\n" + "good\nbad\n" * 4, [], "no column looks like text"),
+        ("a.csv", "id,topic\n" + "1,a question about the history of the old world\n" * 8, [], "like ids"),
+        ("a.csv", "It was good; I liked it a lot\nIt was bad; we left early\n", [], "';' on line 1 may part"),
+        ("a.csv", "Our export\nopinion\nIt was very good\nIt was not good\n", [], "'opinion' on line 2"),
         ("a.jsonl", '{"a": "b"}\n{"a": ', [], "line 2 is not JSON"),
-        ("a.jsonl", '{"messages": [{"content": "a"}]}', [], "lists are not read"),
+        ("a.jsonl", '{"ids": [1, 2]}', [], "no key holds text"),
+        ("a.jsonl", '{"title": "the first film", "parts": [{"body": "it was good"}]}', [], "'parts.body'"),
     ],
 )
 def test_a_refusal_names_the_file_and_the_cause(read, name, content, columns, message):

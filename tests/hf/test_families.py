@@ -9,6 +9,7 @@ import tiny_pretrained as tiny
 import tokenizers
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 from support import sqnr
 from torch.jit import mobile
 
@@ -75,7 +76,7 @@ def test_the_file_is_all_that_a_server_needs(tmp_path):
     jitquant.load(path, extra_files=files)
     stored = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
     assert stored.encode("the cat sat").ids == processor("the cat sat").input_ids
-    assert stored.padding is None and len(json.loads(files["config.json"])["id2label"]) == 3
+    assert len(json.loads(files["config.json"])["id2label"]) == 3
     with zipfile.ZipFile(path) as archive:
         assert not [
             name
@@ -163,18 +164,20 @@ def test_compare_inspect_and_bench_take_such_a_model(family, figure, tmp_path, c
 def test_a_real_model(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:
-        model, tokenizer = (
-            transformers.AutoModel.from_pretrained(name),
-            transformers.AutoTokenizer.from_pretrained(name),
-        )
+        transformers.AutoConfig.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"the hub does not serve {name}: {error}")
     (tmp_path / "lines.txt").write_text("\n".join(tiny.sentences(16)))
     command = ["quantize", name, "--hf", "--calibration", tmp_path / "lines.txt", "-o", tmp_path / "m.pt"]
     assert cli.main(list(map(str, command))) == 0
     assert (tmp_path / "m.pt").stat().st_size < 26e6
-    texts = ["A compiler turns programs into faster ones. " * 8, "Quantization trades precision for speed."]
-    actual = torchscript.load(tmp_path / "m.pt")(**tokenizer(texts, padding=True, return_tensors="pt"))
-    for text, embedding in zip(texts, actual["sentence_embedding"], strict=True):
-        expected = model(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1)[0]
-        assert torch.cosine_similarity(expected, embedding, 0) > 0.99
+    # The model reads 256 tokens, so it sees the second topic and not the third.
+    topics = ["A compiler turns programs into faster ones. ", "Bake the bread for an hour. ", "It may snow. "]
+    texts = ["Quantization trades precision for speed.", "".join(topic * 18 for topic in topics) * 2]
+    expected = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
+    result = torchscript.load(tmp_path / "m.pt")
+    backend, processor = tiny.stored_tokenizers(extra_files(tmp_path / "m.pt"), tmp_path / "unpacked")
+    together = result(**processor(texts, padding=True, truncation=True, return_tensors="pt"))
+    alone = [result(torch.tensor([backend.encode(text).ids]))["sentence_embedding"] for text in texts]
+    for actual in (together["sentence_embedding"], torch.cat(alone)):
+        assert torch.cosine_similarity(expected, actual).min() > 0.995

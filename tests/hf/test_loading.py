@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import safetensors.torch
 import tiny_pretrained as tiny
 import torch
 import transformers
@@ -26,6 +25,18 @@ def with_remote_code(**fields):
     return change
 
 
+def with_step(cls, **config):
+    def change(folder):
+        with_remote_code()(folder)
+        tiny.save_pooling(folder, {"pooling_mode": "mean"})
+        steps = json.loads((folder / "modules.json").read_text())
+        (folder / "modules.json").write_text(json.dumps([*steps, {"type": cls, "path": "last"}]))
+        (folder / "last").mkdir()
+        (folder / "last" / "config.json").write_text(json.dumps(config))
+
+    return change
+
+
 def remove(*patterns):
     return lambda folder: [file.unlink() for pattern in patterns for file in folder.glob(pattern)]
 
@@ -43,8 +54,19 @@ FAULTS = {
     "no weights": (remove("*.safetensors"), "cannot load .*model.safetensors"),
     "no tokenizer": (remove("tokenizer*"), "has no tokenizer"),
     "cut short": (lambda f: (f / "model.safetensors").write_bytes(b"\x10"), "cannot load"),
-    "unknown steps": (lambda f: tiny.save_pooling(f, {}, "Router"), "Pooling, Router"),
-    "unknown pooling": (lambda f: tiny.save_pooling(f, {"pooling_mode": "median"}), "names no pooling"),
+    "unknown pooling": (lambda f: tiny.save_pooling(f, {"pooling_mode": "median"}), "pooling mode: 'median'"),
+    "a module of its own": (with_step("custom.Custom"), "class 'custom.Custom'.*never runs"),
+    "an activation of its own": (
+        with_step("sentence_transformers.models.Dense", activation_function="custom.Custom"),
+        "class 'custom.Custom'.*never runs",
+    ),
+    "pooling of missing layers": (
+        lambda f: (
+            tiny.save_pooling(f, {"pooling_mode": "cls"}),
+            edit(f / "config.json", num_hidden_layers=2),
+        ),
+        "no weights for encoder.layer.1",
+    ),
 }
 
 
@@ -57,8 +79,9 @@ def test_a_folder_that_cannot_be_used(fault, message, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_config_cannot_name_a_kernel_to_download(tmp_path):
-    tiny.save(tiny.classifier, tmp_path)
+@pytest.mark.parametrize("family", [tiny.classifier, tiny.embedder])
+def test_a_config_cannot_name_a_kernel_to_download(family, tmp_path):
+    tiny.save(family, tmp_path)
     with_remote_code(attn_implementation="someone/kernel", _attn_implementation="someone/kernel")(tmp_path)
     assert hf.load(str(tmp_path)).model.config._attn_implementation == "sdpa"
     assert not (tmp_path / "ran").exists()
@@ -94,33 +117,6 @@ def test_two_columns_are_a_pair(tmp_path):
     (batch,) = inputs.read(hf.load(str(tmp_path)), tmp_path / "two.csv", ["answer", "question"], None)
     assert batch["input_ids"].tolist() == [tiny.tokenizer()("on a mat the cat sat").input_ids]
     assert batch["token_type_ids"].tolist() == [[0, 0, 0, 1, 1, 1]]
-
-
-POOLINGS = {
-    "pooling_mode_cls_token": lambda x: x[0],
-    "pooling_mode_max_tokens": lambda x: x.amax(0),
-    "pooling_mode_mean_tokens": lambda x: x.mean(0),
-    "pooling_mode_mean_sqrt_len_tokens": lambda x: x.sum(0) / 3**0.5,
-    "pooling_mode_weightedmean_tokens": lambda x: (x[0] + 2 * x[1] + 3 * x[2]) / 6,
-    "pooling_mode_lasttoken": lambda x: x[2],
-}
-
-
-def test_each_pooling_and_a_dense_layer(tmp_path):
-    tiny.save(tiny.embedder, tmp_path)
-    tiny.save_pooling(tmp_path, dict.fromkeys(POOLINGS, True), "Dense")
-    weight, states = torch.randn(5, 6 * 4) / 5, torch.randn(1, 7, 4)
-    (tmp_path / "Dense").mkdir()
-    safetensors.torch.save_file({"linear.weight": weight}, tmp_path / "Dense" / "model.safetensors")
-    config = {"in_features": 24, "out_features": 5, "bias": False, "activation_function": "torch.nn.Tanh"}
-    (tmp_path / "Dense" / "config.json").write_text(json.dumps(config))
-    expected = torch.tanh(weight @ torch.cat([pool(states[0, :3]) for pool in POOLINGS.values()]))
-    actual = hf.load(str(tmp_path)).pooling(states, torch.tensor([[1, 1, 1, 0, 0, 0, 0]]))
-    torch.testing.assert_close(actual[0], expected)
-
-    edit(tmp_path / "Dense" / "config.json", activation_function="os.Tanh")
-    with pytest.raises(ModelError, match="none of torch's activations"):
-        hf.load(str(tmp_path))
 
 
 def test_an_image_model_that_traces_at_one_size_takes_only_that(tmp_path):

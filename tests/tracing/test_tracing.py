@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -125,6 +126,39 @@ def test_named_tuples_and_dataclasses_keep_their_names():
     assert list(result(x)) == ["scores"] and sqnr(model(x).scores, result(x)["scores"]) > 25
 
 
+class Holder:
+    __slots__ = ("__dict__", "scores")
+
+    def __init__(self, y):
+        self.scores, self.parts, self.itself, self.dtype = y, [SimpleNamespace(best=y.amax(1))], self, y.dtype
+
+
+def test_the_tensors_of_any_object_are_kept():
+    model, x = Around(lambda y: (y, Holder(-y))), noise(16, 8)
+    expected, actual = model(x[:3])[1], quantized(model, [x])(x[:3])[1]
+    assert list(actual) == ["scores", "parts.0.best"]
+    assert sqnr(expected.scores, actual["scores"]) > 25
+    assert sqnr(expected.parts[0].best, actual["parts.0.best"]) > 25
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(8, 8), Around], ids=["scripts", "traces"])
+@pytest.mark.parametrize("where", ["around", "inside", "in place"])
+def test_a_compiled_module_is_quantized_like_the_module_itself(make, where):
+    model, x = nn.Sequential(make()).eval(), noise(16, 8)
+    expected = quantized(model, [x])
+    if where == "around":
+        model = torch.compile(model, backend="eager")
+    elif where == "inside":
+        model[0] = torch.compile(model[0], backend="eager")
+    else:
+        model[0].compile(backend="eager")
+    before, result = repr(model), quantized(model, [x])
+    assert torch.equal(expected(x), result(x)) and repr(model) == before
+    assert [op.name for op in jitquant.explain(result).ops] == [
+        op.name for op in jitquant.explain(expected).ops
+    ]
+
+
 def test_other_methods_are_traced_and_share_their_weights():
     class Two(Around):
         def twice(self, rows):
@@ -200,6 +234,26 @@ def test_a_harmless_look_at_a_size_is_neither_refused_nor_guarded(then):
     assert "other way" not in result.code
     for x in (noise(1, 1, 8), noise(3, 40, 8)):
         assert sqnr(model(x), result(x)) > 20
+
+
+class Checking(Around):
+    def forward(self, x, **unused):
+        if x.min() < -50:
+            raise ValueError("too low")
+        torch._assert(x.size(1) == 6, "it takes 6 steps")
+        torch._assert(x.size(2) == 8, "it takes 8 channels")
+        y = self.fc(x)
+        torch._assert(y.size(0) <= 100, "it takes 100 rows")
+        return y
+
+
+def test_a_module_s_checks_of_its_input_are_kept():
+    model, x = Checking(), noise(100, 6, 8)
+    result = quantized(model, [noise(4, 6, 8)])
+    assert sqnr(model(x), result(x)) > 20
+    for bad, line in ((x - 99, "x.min"), (x[:, :5], "6 steps"), (noise(101, 6, 8), "<= 100")):
+        with pytest.raises(torch.jit.Error, match=f"does not take this input.*{line}"):
+            result(bad)
 
 
 def pooled_if_long(y):

@@ -1,0 +1,31 @@
+"""Undoes ``torch.compile``, whose wrappers can be neither scripted nor traced."""
+
+import contextlib
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module without any wrapper, at any depth. It shares its weights, and ``module`` is not changed."""
+    if isinstance(inner := dict(module.named_children()).get("_orig_mod"), nn.Module):
+        return uncompiled(inner)
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    parts = {name: part if part is None else uncompiled(part) for name, part in module._modules.items()}
+    if all(part is module._modules[name] for name, part in parts.items()) and not module._compiled_call_impl:
+        return module
+    # A copy leaves out what Module.compile has set.
+    plain = copy.copy(module)
+    plain._modules = parts
+    return plain
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """A setting in which compiled functions run as they were written."""
+    # Nothing is compiled unless the compiler was imported, which takes seconds.
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()

@@ -22,7 +22,7 @@ from ..passes.measure.noise import Noise
 from ..runtime.calls import last_line
 from ..runtime.extras import require
 from ..tracing import Arguments
-from . import inputs
+from . import generation_config, inputs, rotary
 from .encoders import parameters_of
 from .inputs import Batch
 from .pretrained import Pretrained
@@ -33,6 +33,8 @@ _SAME_SQNR = 50.0
 
 
 def trace_decoder(pretrained: Pretrained) -> ScriptModule:
+    # This is the first of the work on a generator, so the user hears of its settings in time.
+    generation_config.check(pretrained)
     batch = inputs.made_up(pretrained)
     start = opening_of(pretrained, batch)
     try:
@@ -93,7 +95,9 @@ class _Steps:
     def begin(self, model: Any, start: Batch) -> list[Tensor]:
         batch_size = start["source"].size(0)
         cache = [torch.zeros(batch_size, 0, dtype=torch.long)]
-        cache += [torch.zeros(batch_size, heads, 0, width) for heads, width in self.shapes]
+        cache += [
+            torch.zeros(batch_size, heads, 0, width, dtype=torch.float32) for heads, width in self.shapes
+        ]
         if not self.has_encoder:
             return cache
         encoded = self._encoded(model, start)
@@ -116,7 +120,8 @@ class _Steps:
         if not self.has_encoder:
             return [mask]
         masks = {"attention_mask": mask} if self.has_mask else {}
-        return [mask, model.get_encoder()(start["source"], **masks)[0]]
+        with _no_blind_queries(self.transformers), rotary.without_state(model):
+            return [mask, model.get_encoder()(start["source"], **masks)[0]]
 
     def _first_caches(self, model: Any, encoded: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The keys and values after one token. Those of the encoder's states are the same for any token."""
@@ -143,7 +148,8 @@ class _Steps:
                 # Padding takes up no position.
                 given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, mask.size(1) - tokens.size(1) :]
         present = {name: value for name, value in given.items() if value is not None}
-        logits: Tensor = model(**present, use_cache=True, return_dict=True).logits
+        with _no_blind_queries(self.transformers), rotary.without_state(model):
+            logits: Tensor = model(**present, use_cache=True, return_dict=True).logits
         return logits
 
     def _filled(self, tensors: list[Tensor]) -> Any:
@@ -165,11 +171,31 @@ def _tensors_in(cache: Any) -> list[Tensor]:
 
 
 @contextlib.contextmanager
+def _no_blind_queries(transformers: Any) -> Iterator[None]:
+    """Let a query that would see no key see all, as torch before 2.5 gives NaN for it.
+
+    Such a query is padding, so nothing reads its result.
+    """
+    makers = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    stock = makers["sdpa"]
+
+    def make(*args: Any, **kwargs: Any) -> Tensor | None:
+        mask = stock(*args, **kwargs)
+        return None if mask is None else mask | ~mask.any(-1, keepdim=True)
+
+    makers["sdpa"] = make
+    try:
+        yield
+    finally:
+        del makers["sdpa"]
+
+
+@contextlib.contextmanager
 def _blank_queries(decoder: Any, batch_size: Any) -> Iterator[None]:
     """Give each attention zeros, as shaping its keys by its queries would keep the decoder in a trace."""
 
     def blank(hidden: Tensor) -> Tensor:
-        return torch.zeros(batch_size, 1, int(hidden.size(-1)))
+        return torch.zeros(batch_size, 1, int(hidden.size(-1)), dtype=hidden.dtype)
 
     def hook(_: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[tuple[Any, ...], Arguments]:
         if args:

@@ -9,47 +9,60 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
-from ..passes import flatten, torchscript
+from ..passes import Program, flatten, torchscript
 from ..passes.bridge.assembler import Slot, SlotRole
 from ..passes.errors import ModelError
 from ..passes.ir import types
-from ..passes.notices import notify
+from ..passes.ir.graph import GET_STATE
+from ..passes.ir.signatures import Argument
 from ..passes.program import manifest
+from ..passes.simplify.freeze import freeze
 from ..runtime.calls import inference
 from ..tracing import Arguments
+from . import generation_config, rotary
 from .decoders import call_of, opening_of
-from .generator import Decoder, EncoderDecoder, Rules
+from .generation_config import ARGUMENTS, Settings
+from .generator import Decoder, EncoderDecoder, Length, Parts
 from .inputs import Batch, Batches
 from .pretrained import Pretrained
+from .sampling import Sampling
+from .search import BeamSearch, GreedySearch
+from .stepper import Stepper
 
-# Settings that change which tokens transformers picks, each with the values at which it does nothing.
-_NOT_FOLLOWED: dict[str, tuple[Any, ...]] = {
-    "num_beams": (1,),
-    "encoder_no_repeat_ngram_size": (0,),
-    "encoder_repetition_penalty": (1,),
-    "sequence_bias": ([],),
-    "exponential_decay_length_penalty": (),
-}
 _CALIBRATED_TOKENS = 24
+_DEFAULT_NEW_TOKENS = 32
 
 
 def generator_for(pretrained: Pretrained, core: ScriptModule) -> ScriptModule:
     """A module with ``forward``, ``prompt``, ``step`` and ``generate``, and the manifest of ``core``."""
-    if ignored := _not_followed(pretrained.model.generation_config):
-        notify(
-            f"{pretrained.name} asks for {', '.join(ignored)}, which the result's generate does not follow."
-        )
-    program = flatten(_scripted(pretrained, core), opaque=["core"])
-    # The input has the name that the tokenizer or processor gives it.
+    program = flatten(torchscript.script(_generator(pretrained, core).eval()), opaque=["core"])
+    _hold_core_once(program)
+    # With the settings as constants, only the code that this model needs is left.
+    freeze(program)
+    settings = Settings(pretrained)
+
+    def adapted(argument: Argument) -> Argument:
+        if argument.name == "source":
+            # The input has the name that the tokenizer or processor gives it.
+            return replace(argument, name=pretrained.model.main_input_name)
+        if argument.name in ARGUMENTS and argument.name in settings:
+            return replace(argument, default=ARGUMENTS[argument.name](settings[argument.name]))
+        return argument
+
     for method in program.methods.values():
-        first, *rest = method.signature.arguments
-        if first.name == "source":
-            renamed = replace(first, name=pretrained.model.main_input_name)
-            method.signature = replace(method.signature, arguments=(renamed, *rest))
-    program.state["core"] = replace(program.state["core"], role=SlotRole.PACKED)
+        arguments = tuple(map(adapted, method.signature.arguments))
+        method.signature = replace(method.signature, arguments=arguments)
     program.state[manifest.ATTRIBUTE] = Slot(getattr(core, manifest.ATTRIBUTE), types.STR)
     program.carried.add(manifest.ATTRIBUTE)
     return program.to_module()
+
+
+def _hold_core_once(program: Program) -> None:
+    """Several parts of a generator hold the core. Make each read the one attribute ``core``."""
+    for node in program.walk():
+        if node.kind == GET_STATE and node.attrs["path"].endswith(".core"):
+            program.state["core"] = replace(program.state[node.attrs["path"]], role=SlotRole.PACKED)
+            node.attrs = {"path": "core"}
 
 
 def core_of(pretrained: Pretrained, result: ScriptModule) -> ScriptModule:
@@ -61,60 +74,63 @@ def core_of(pretrained: Pretrained, result: ScriptModule) -> ScriptModule:
     return core
 
 
-def _not_followed(config: Any) -> list[str]:
-    names = [name for name, idle in _NOT_FOLLOWED.items() if getattr(config, name, None) not in (None, *idle)]
-    if any(len(word) > 1 for word in config.bad_words_ids or []):
-        names.append("bad_words_ids of several tokens")
-    return names
+def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
+    settings, model = Settings(pretrained), pretrained.model
+    ends, pad = settings.tokens("eos_token_id"), settings.tokens("pad_token_id")
+    positions = _max_positions(pretrained)
+    stepper = Stepper(core, positions, rotary.short_positions(model))
+    shared = stepper, generation_config.processors(pretrained), generation_config.sampler(settings), pad
+    beam = None
+    if settings["num_beams"]:
+        beam = BeamSearch(
+            *shared,
+            length_penalty=settings.get("length_penalty", 1.0),
+            early_stopping=settings.get("early_stopping", False),
+            renormalizes=bool(settings["renormalize_logits"]),
+            samples=model.config.model_type != "whisper",
+        )
+    opening = generation_config.opening(pretrained) if model.config.is_encoder_decoder else None
+
+    max_length = 0 if settings["max_new_tokens"] else settings["max_length"] or 0
+    if opening and max_length and model.config.model_type == "whisper":
+        max_length += opening.length
+    length = Length(
+        settings["max_new_tokens"] or _DEFAULT_NEW_TOKENS, min(max_length, positions or sys.maxsize)
+    )
+    parts = Parts(GreedySearch(*shared), beam, length, ends)
+    if opening:
+        return EncoderDecoder(parts, opening, *_source_sizes(pretrained))
+    # An end token in a prompt may be a part of its text.
+    return Decoder(parts, masked_token=pad[0] if pad and pad[0] not in ends else -1)
 
 
-def _scripted(pretrained: Pretrained, core: ScriptModule) -> Any:
-    cls = EncoderDecoder if pretrained.model.config.is_encoder_decoder else Decoder
-    return torchscript.script(cls(core, _rules(pretrained)).eval())
-
-
-def _rules(pretrained: Pretrained) -> Rules:
-    config = pretrained.model.generation_config
-    vocabulary = pretrained.model.get_output_embeddings().weight.size(0)
-
-    def tokens(name: str) -> list[int]:
-        value = getattr(config, name, None)
-        listed = [value] if isinstance(value, int) else value or []
-        return [token for token in listed if 0 <= token < vocabulary]
-
-    opening = []
-    if pretrained.model.config.is_encoder_decoder:
-        if not (start := tokens("decoder_start_token_id") or tokens("bos_token_id")):
-            raise ModelError(f"{pretrained.name} has no decoder_start_token_id to generate from.")
-        opening = [start, *_speech_opening(config)]
-    bad_words = [word[0] for word in config.bad_words_ids or [] if len(word) == 1]
-    return Rules(
-        opening=opening,
-        end_tokens=tokens("eos_token_id"),
-        pad_token=[*tokens("pad_token_id"), *tokens("eos_token_id"), 0][0],
-        banned=tokens("suppress_tokens") + [word for word in bad_words if word not in tokens("eos_token_id")],
-        banned_at_first=tokens("begin_suppress_tokens"),
-        forced_at_first=tokens("forced_bos_token_id"),
-        forced_at_last=tokens("forced_eos_token_id"),
-        repetition_penalty=float(config.repetition_penalty or 1),
-        unrepeated_run=config.no_repeat_ngram_size or 0,
-        least_length=config.min_length or 0,
-        least_new_tokens=config.min_new_tokens or 0,
-        most_positions=pretrained.most_positions or sys.maxsize,
+def _max_positions(pretrained: Pretrained) -> int:
+    """The size of the decoder's table of positions, or 0 if it needs none."""
+    return (
+        0
+        if _is_rotary(pretrained.model.config.get_text_config(decoder=True))
+        else pretrained.most_positions or 0
     )
 
 
-def _speech_opening(config: Any) -> list[list[int]]:
-    """Whisper goes on with the language that it hears, its task, and a token that asks for no timestamps."""
-    opening = []
-    if getattr(config, "is_multilingual", False):
-        languages, named = config.lang_to_id, getattr(config, "language", None)
-        codes = {language.strip("<|>"): token for language, token in languages.items()} | languages
-        opening.append([codes[named]] if named in codes else sorted(languages.values()))
-        opening.append([config.task_to_id[getattr(config, "task", None) or "transcribe"]])
-    if (token := getattr(config, "no_timestamps_token_id", None)) is not None:
-        opening.append([token])
-    return opening
+def _is_rotary(config: Any) -> bool:
+    return bool(getattr(config, "rope_parameters", None))
+
+
+def _source_sizes(pretrained: Pretrained) -> tuple[range, str]:
+    """The sizes that the last axis of the encoder's input may have, and the error for any other."""
+    model = pretrained.model
+    config = model.get_encoder().config
+    if config.model_type == "whisper":
+        frames, seconds = pretrained.processor.nb_max_frames, pretrained.processor.chunk_length
+        return range(frames, frames + 1), (
+            f"This model hears {frames} frames, which are {seconds} seconds, and it was given {{}}. Pad a "
+            "shorter recording, and split a longer one."
+        )
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit and model.main_input_name == "input_ids" and not _is_rotary(config):
+        return range(limit + 1), f"This model's encoder has {limit} positions, and it was given {{}} tokens."
+    return range(sys.maxsize), ""
 
 
 def calls_for(pretrained: Pretrained, core: ScriptModule, batches: Batches) -> dict[str, Iterable[Arguments]]:
@@ -130,7 +146,7 @@ class _Decoding:
 
     def __init__(self, pretrained: Pretrained, core: Any, batches: Batches) -> None:
         self._pretrained, self._core, self._batches = pretrained, core, batches
-        self._generator = _scripted(pretrained, core)
+        self._generator = _generator(pretrained, core)
 
     def __len__(self) -> int:
         return 2 * len(self._batches)
@@ -154,7 +170,9 @@ class _Decoding:
         """The user's text, or what the float model answers to the user's input."""
         if not self._pretrained.model.config.is_encoder_decoder:
             return start["source"]
-        opened = self._generator._opened(cache)
+        opened = self._generator._start(cache, None)
+        room = (_max_positions(self._pretrained) or sys.maxsize) - opened.tokens.size(1)
+        count, greedy = min(_CALIBRATED_TOKENS, room), Sampling(0.0, 0, 1.0, 0.0)
+        tokens: Tensor = self._generator._search(start["source"], opened, count, None, greedy, 1)
         # The last token is left for the step.
-        tokens: Tensor = self._generator._continue(opened, _CALIBRATED_TOKENS, 0.0, 0, None)
         return tokens[:, :-1]

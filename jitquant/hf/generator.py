@@ -1,55 +1,65 @@
-"""TorchScript that generates tokens around a traced decoder; ``decoders`` describes that ``core``.
+"""The methods that users call on a generator. Torch compiles these classes, and a result holds their code."""
 
-Torch compiles these classes, and a result holds their code.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.jit import ScriptModule
+
+from .logits_processors import Context
+from .sampling import Sampling
+from .search import BeamSearch, GreedySearch, Start
 
 
-@dataclass(frozen=True)
-class Rules:
-    """How a model wants its tokens chosen. Each list is empty, and each count 0, where there is no such rule.
+class Length(nn.Module):
+    """Gives the length at which ``generate`` stops. A ``max_length`` of 0 leaves that to the new tokens."""
 
-    ``opening`` has the candidates for each token that an encoder's decoder starts with. No run of
-    ``unrepeated_run`` tokens comes twice.
+    def __init__(self, max_new_tokens: int, max_length: int) -> None:
+        super().__init__()
+        self.max_new_tokens, self.max_length = max_new_tokens, max_length
+
+    def forward(self, prompt_length: int, max_new_tokens: int | None) -> int:
+        if max_new_tokens is not None:
+            if max_new_tokens < 0:
+                raise ValueError("max_new_tokens cannot be negative.")
+            return prompt_length + max_new_tokens
+        if self.max_length == 0:
+            return prompt_length + self.max_new_tokens
+        if prompt_length >= self.max_length:
+            raise ValueError(f"The prompt fills the max_length of {self.max_length}. Give max_new_tokens.")
+        return self.max_length
+
+
+class Opening(nn.Module):
+    """The tokens that an encoder's decoder starts with. Any ``languages`` compete for the second place.
+
+    Where ``completes`` is set, the first of the tokens is put before an opening of the user's that lacks it.
     """
 
-    opening: list[list[int]]
+    def __init__(self, tokens: Sequence[int], languages: Sequence[int] = (), completes: bool = False) -> None:
+        super().__init__()
+        self.tokens, self.languages = torch.tensor([tokens]), torch.tensor(languages, dtype=torch.long)
+        self.completes, self.length = completes, len(tokens) + bool(languages)
+
+    def forward(self, given: Tensor) -> Tensor:
+        if self.completes and bool((given[:, :1] != self.tokens).all()):
+            return torch.cat([self.tokens.expand(given.size(0), 1), given], 1)
+        return given
+
+
+class Parts(NamedTuple):
+    greedy: GreedySearch
+    beam: BeamSearch | None
+    length: Length
     end_tokens: list[int]
-    pad_token: int
-    banned: list[int]
-    banned_at_first: list[int]
-    forced_at_first: list[int]
-    forced_at_last: list[int]
-    repetition_penalty: float
-    unrepeated_run: int
-    least_length: int
-    least_new_tokens: int
-    most_positions: int
 
 
 class _Generator(nn.Module):
-    opening: list[list[int]]
-    end_tokens: list[int]
-    pad_token: int
-    banned: list[int]
-    banned_at_first: list[int]
-    forced_at_first: list[int]
-    forced_at_last: list[int]
-    repetition_penalty: float
-    unrepeated_run: int
-    least_length: int
-    least_new_tokens: int
-    most_positions: int
-
-    def __init__(self, core: ScriptModule, rules: Rules) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.core = core
-        vars(self).update(vars(rules))
+        self.core, self.stepper = parts.greedy.stepper.core, parts.greedy.stepper
+        self.greedy, self.beam, self.length, end_tokens = parts
+        self.end_tokens = torch.tensor(end_tokens, dtype=torch.long)
 
     @torch.jit.export
     def step(self, tokens: Tensor, cache: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -58,178 +68,152 @@ class _Generator(nn.Module):
         return self._next(tokens, torch.ones_like(tokens), cache)
 
     def _next(self, tokens: Tensor, mask: Tensor, cache: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        logits, grown = self.core(tokens, mask, cache, torch.tensor(-1))
+        logits, grown = self.stepper(tokens, mask, cache, -1)
         return logits[:, -1], grown + cache[len(grown) :]
 
-    def _continue(
+    def _search(
         self,
-        start: tuple[Tensor, Tensor, list[Tensor]],
-        max_new_tokens: int,
-        temperature: float,
-        top_k: int,
+        source: Tensor,
+        start: Start,
+        max_new_tokens: int | None,
         end_tokens: list[int] | None,
+        sampling: Sampling,
+        beams: int,
     ) -> Tensor:
-        if max_new_tokens < 0 or top_k < 0 or not temperature >= 0:
-            raise ValueError("max_new_tokens, temperature and top_k cannot be negative.")
-        tokens, logits, cache = start
-        ends = torch.tensor(self.end_tokens if end_tokens is None else end_tokens, dtype=torch.long)
-        has_ended = torch.zeros(tokens.size(0), dtype=torch.bool)
-        count = min(max_new_tokens, max(1, self.most_positions - tokens.size(1)))
-        fewest = self.least_new_tokens if self.least_new_tokens > 0 else self.least_length - tokens.size(1)
-        for index in range(count):
-            scores = self._forced(logits, tokens.size(1), index == count - 1)
-            if scores is None:
-                scores = self._ruled(logits, tokens, index == 0)
-                scores = _without(scores, ends) if index < fewest else scores
-            token = _chosen(scores, temperature, top_k).masked_fill(has_ended, self.pad_token)
-            tokens = torch.cat([tokens, token.unsqueeze(1)], 1)
-            has_ended = has_ended | torch.isin(token, ends)
-            if index == count - 1 or bool(has_ended.all()):
-                break
-            logits, cache = self.step(token, cache)
+        temperature, top_k, top_p, min_p = sampling
+        if not (temperature >= 0) & (top_k >= 0):
+            raise ValueError("temperature and top_k cannot be negative.")
+        if not (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1):
+            raise ValueError("top_p and min_p must be between 0 and 1.")
+        if beams < 1:
+            raise ValueError("num_beams must be at least 1.")
+        ends = self.end_tokens if end_tokens is None else torch.tensor(end_tokens, dtype=torch.long)
+        length = start.tokens.size(1)
+        context = Context(source, ends, length, self.length(length, max_new_tokens))
+        if self.beam is not None:
+            if (beams > 1) & ((temperature == 0) | self.beam.samples):
+                found: Tensor = self.beam(start, context, sampling, beams)
+                return found
+        elif beams > 1:
+            raise ValueError(
+                "This result has no beam search, as its model asks for none. Set num_beams in the model's "
+                "generation_config.json, and quantize it again."
+            )
+        tokens: Tensor = self.greedy(start, context, sampling)
         return tokens
-
-    def _forced(self, logits: Tensor, length: int, is_last: bool) -> Tensor | None:
-        if is_last and len(self.forced_at_last) > 0:
-            return _only(logits, self.forced_at_last)
-        if length == 1 and len(self.forced_at_first) > 0:
-            return _only(logits, self.forced_at_first)
-        return None
-
-    def _ruled(self, logits: Tensor, tokens: Tensor, is_first: bool) -> Tensor:
-        """``tokens`` are negative where a prompt is padded."""
-        if self.repetition_penalty != 1.0:
-            seen = torch.where(tokens < 0, tokens[:, -1:], tokens)
-            used, penalty = logits.gather(1, seen), self.repetition_penalty
-            logits = logits.scatter(1, seen, torch.where(used < 0, used * penalty, used / penalty))
-        if 0 < self.unrepeated_run <= tokens.size(1):
-            logits = _without_repeats(logits, tokens, self.unrepeated_run)
-        banned = self.banned + self.banned_at_first if is_first else self.banned
-        return _without(logits, torch.tensor(banned)) if len(banned) > 0 else logits
 
 
 class Decoder(_Generator):
+    """A prompt that comes with no mask is padded wherever it holds ``masked_token``."""
+
+    def __init__(self, parts: Parts, masked_token: int) -> None:
+        super().__init__(parts)
+        self.masked_token = masked_token
+
     def forward(self, source: Tensor, attention_mask: Tensor | None = None) -> dict[str, Tensor]:
-        mask = _mask_of_prompt(source, attention_mask)
-        logits, _ = self.core(source, mask, self.core.begin(source, mask), torch.tensor(0))
-        return {"logits": logits}
+        mask = _mask_of_prompt(source, attention_mask, -1)
+        return {"logits": self.stepper(source, mask, self.stepper.begin(source, mask), 0)[0]}
 
     @torch.jit.export
     def prompt(self, source: Tensor, attention_mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """The logits of the token that follows each prompt, and the cache for ``step``."""
-        tokens, mask = _padded_on_the_left(source, _mask_of_prompt(source, attention_mask))
-        return self._next(tokens, mask, self.core.begin(tokens, mask))
+        _, tokens, mask, cache = self._start(source, attention_mask)
+        return self._next(tokens, mask, cache)
 
     @torch.jit.export
     def generate(
         self,
         source: Tensor,
         attention_mask: Tensor | None = None,
-        max_new_tokens: int = 32,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_k: int = 0,
         end_tokens: list[int] | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        num_beams: int = 1,
     ) -> Tensor:
         """Each prompt as it was given, followed by its new tokens."""
-        tokens, mask = _padded_on_the_left(source, _mask_of_prompt(source, attention_mask))
-        logits, cache = self._next(tokens, mask, self.core.begin(tokens, mask))
-        start = tokens.masked_fill(mask == 0, -1), logits, cache
-        tokens = self._continue(start, max_new_tokens, temperature, top_k, end_tokens)
+        start, sampling = self._start(source, attention_mask), Sampling(temperature, top_k, top_p, min_p)
+        tokens = self._search(source.long(), start, max_new_tokens, end_tokens, sampling, num_beams)
         return torch.cat([source, tokens[:, source.size(1) :]], 1)
+
+    def _start(self, source: Tensor, attention_mask: Tensor | None) -> Start:
+        # New tokens must follow the last real one, on whichever side the tokenizer has padded.
+        mask = _mask_of_prompt(source, attention_mask, self.masked_token)
+        mask, order = torch.sort(mask, dim=1, stable=True)
+        tokens, first = source.long().gather(1, order), -max(int(mask.sum(1).max()), 1)
+        unread, unread_mask = tokens[:, first:], mask[:, first:]
+        cache = self.stepper.begin(unread, unread_mask)
+        return Start(tokens.masked_fill(mask == 0, -1), unread, unread_mask, cache)
 
 
 class EncoderDecoder(_Generator):
+    """The last axis of the encoder's input has a size in ``sizes``. ``size_error`` has a {} for any other."""
+
+    def __init__(self, parts: Parts, opening: Opening, sizes: range, size_error: str) -> None:
+        super().__init__(parts)
+        self.opening, self.size_error = opening, size_error
+        self.min_size, self.max_size = sizes[0], sizes[-1]
+
     def forward(
         self, source: Tensor, attention_mask: Tensor | None = None, decoder_input_ids: Tensor | None = None
     ) -> dict[str, Tensor]:
-        cache = self.core.begin(source, _mask_for(source, attention_mask))
-        tokens = self._opened(cache)[0] if decoder_input_ids is None else decoder_input_ids
-        logits, _ = self.core(tokens, torch.ones_like(tokens), cache, torch.tensor(0))
-        return {"logits": logits}
+        cache = self._encoded(source, attention_mask)
+        tokens = self._opened(cache) if decoder_input_ids is None else decoder_input_ids
+        return {"logits": self.stepper(tokens, torch.ones_like(tokens), cache, 0)[0]}
 
     @torch.jit.export
     def prompt(
         self, source: Tensor, attention_mask: Tensor | None = None, decoder_input_ids: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits of the token that follows the decoder's opening, and the cache for ``step``."""
-        _, logits, cache = self._start(source, attention_mask, decoder_input_ids)
-        return logits, cache
+        _, tokens, mask, cache = self._start(self._encoded(source, attention_mask), decoder_input_ids)
+        return self._next(tokens, mask, cache)
 
     @torch.jit.export
     def generate(
         self,
         source: Tensor,
         attention_mask: Tensor | None = None,
-        max_new_tokens: int = 32,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_k: int = 0,
         end_tokens: list[int] | None = None,
         decoder_input_ids: Tensor | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        num_beams: int = 1,
     ) -> Tensor:
         """The decoder's opening, followed by its new tokens."""
-        start = self._start(source, attention_mask, decoder_input_ids)
-        return self._continue(start, max_new_tokens, temperature, top_k, end_tokens)
+        start = self._start(self._encoded(source, attention_mask), decoder_input_ids)
+        sampling = Sampling(temperature, top_k, top_p, min_p)
+        return self._search(source, start, max_new_tokens, end_tokens, sampling, num_beams)
 
-    def _start(
-        self, source: Tensor, attention_mask: Tensor | None, tokens: Tensor | None
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        cache = self.core.begin(source, _mask_for(source, attention_mask))
-        if tokens is None:
-            return self._opened(cache)
-        logits, cache = self.step(tokens, cache)
-        return tokens, logits, cache
+    def _start(self, cache: list[Tensor], given: Tensor | None) -> Start:
+        tokens = self._opened(cache) if given is None else self.opening(given.long())
+        return Start(tokens, tokens, torch.ones_like(tokens), cache)
 
-    def _opened(self, cache: list[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The opening's tokens, with the logits and the cache after them. Whisper picks a language here."""
-        tokens: list[Tensor] = []
-        logits = torch.zeros(cache[0].size(0), self.opening[0][0] + 1)
-        for candidates in self.opening:
-            tokens.append(_only(logits, candidates).argmax(1))
-            logits, cache = self.step(tokens[-1], cache)
-        return torch.stack(tokens, 1), logits, cache
+    def _encoded(self, source: Tensor, mask: Tensor | None) -> list[Tensor]:
+        if (source.dim() < 2) | (source.numel() == 0):
+            raise ValueError("The encoder's input is a batch of at least one item, none of them empty.")
+        if (source.size(-1) < self.min_size) | (source.size(-1) > self.max_size):
+            raise ValueError(self.size_error.format(source.size(-1)))
+        mask = torch.ones(source.shape[:2], dtype=torch.long) if mask is None else mask.long()
+        return self.stepper.begin(source, mask)
 
-
-def _mask_for(source: Tensor, mask: Tensor | None) -> Tensor:
-    return torch.ones(source.shape[:2], dtype=torch.long) if mask is None else mask.long()
+    def _opened(self, cache: list[Tensor]) -> Tensor:
+        tokens, languages = self.opening.tokens.repeat(cache[0].size(0), 1), self.opening.languages
+        if languages.size(0) > 0:
+            logits = self.step(tokens[:, :1], cache)[0].index_select(1, languages)
+            return torch.cat([tokens[:, :1], languages[logits.argmax(1, keepdim=True)], tokens[:, 1:]], 1)
+        return tokens
 
 
-def _mask_of_prompt(tokens: Tensor, mask: Tensor | None) -> Tensor:
-    if tokens.dim() != 2 or tokens.size(1) == 0:
-        raise ValueError("A prompt is a batch of sequences, each of at least one token.")
-    if mask is not None and mask.shape != tokens.shape:
+def _mask_of_prompt(tokens: Tensor, mask: Tensor | None, masked_token: int) -> Tensor:
+    if (tokens.dim() != 2) | (tokens.numel() == 0):
+        raise ValueError("A prompt is a batch of one or more sequences, each of at least one token.")
+    mask = tokens != masked_token if mask is None else mask
+    if mask.shape != tokens.shape:
         raise ValueError("The attention mask must have the shape of the prompt.")
-    return _mask_for(tokens, mask)
-
-
-def _padded_on_the_left(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """New tokens must follow the last real one, on whichever side the tokenizer has padded."""
-    mask, order = torch.sort(mask, dim=1, stable=True)
-    return tokens.gather(1, order), mask
-
-
-def _only(logits: Tensor, tokens: list[int]) -> Tensor:
-    allowed = torch.tensor(tokens)
-    return torch.full_like(logits, float("-inf")).index_copy(1, allowed, logits.index_select(1, allowed))
-
-
-def _without(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.index_fill(1, tokens, float("-inf"))
-
-
-def _without_repeats(logits: Tensor, tokens: Tensor, length: int) -> Tensor:
-    """Bans each token that would complete a run of this length for the second time."""
-    runs = tokens.unfold(1, length, 1)
-    begun = runs[:, -1:, 1:]
-    is_repeat = (runs[:, :, :-1] == begun).all(2) & (runs[:, :, 0] >= 0)
-    bans = torch.where(is_repeat, float("-inf"), 0.0)
-    return logits.scatter_add(1, runs[:, :, -1].clamp(min=0), bans)
-
-
-def _chosen(scores: Tensor, temperature: float, top_k: int) -> Tensor:
-    if temperature == 0:
-        return scores.argmax(1)
-    if 0 < top_k < scores.size(1):
-        scores = scores.masked_fill(scores < scores.topk(top_k, 1)[0][:, -1:], float("-inf"))
-    # Less their greatest, the scores cannot overflow at a low temperature.
-    chances = ((scores - scores.amax(1, keepdim=True)) / temperature).softmax(1)
-    return torch.multinomial(chances, 1).squeeze(1)
+    return mask.long()

@@ -1,0 +1,174 @@
+"""The loops that extend sequences until they end.
+
+Each loop calls the decoder in one place, as TorchScript inlines a copy of it at each call.
+"""
+
+import math
+from typing import Final, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .logits_processors import Chain, Context
+from .sampling import Sampler, Sampling
+from .stepper import Stepper
+
+
+class Start(NamedTuple):
+    """``tokens`` are negative where padded. The decoder has yet to read ``unread``, under its ``mask``."""
+
+    tokens: Tensor
+    unread: Tensor
+    mask: Tensor
+    cache: list[Tensor]
+
+
+class _Search(nn.Module):
+    """``pad_token`` holds one token or none. Without one, padding is the first end token."""
+
+    def __init__(self, stepper: Stepper, processors: Chain, sampler: Sampler, pad_token: list[int]) -> None:
+        super().__init__()
+        self.stepper, self.processors, self.sampler = stepper, processors, sampler
+        self.pad_token = torch.tensor(pad_token, dtype=torch.long)
+
+    def _scores(self, logits: Tensor, tokens: Tensor, context: Context) -> Tensor:
+        scores: Tensor = self.processors(logits, tokens, context)
+        if bool(scores.max().isnan()):
+            raise ValueError("The scores of the next token hold NaN. Check the input for NaN.")
+        return scores
+
+    def _padding(self, context: Context) -> Tensor:
+        return torch.cat([self.pad_token, context.end_tokens, self.pad_token.new_zeros(1)])[0]
+
+
+class GreedySearch(_Search):
+    """Takes the likeliest token at each step, or draws one."""
+
+    def forward(self, start: Start, context: Context, sampling: Sampling) -> Tensor:
+        tokens, unread, mask, cache = start
+        has_ended, padding = torch.zeros(tokens.size(0), dtype=torch.bool), self._padding(context)
+        while tokens.size(1) < context.max_length and not bool(has_ended.all()):
+            logits, grown = self.stepper(unread, mask, cache, -1)
+            scores = self._scores(logits[:, -1], tokens, context)
+            if sampling.temperature > 0:
+                # Less their greatest, the scores cannot overflow at a low temperature.
+                scores = self.sampler(scores - scores.amax(1, keepdim=True), sampling, 1)
+                token = torch.multinomial(scores.softmax(1), 1).squeeze(1)
+            else:
+                token = scores.argmax(1)
+            token = torch.where(has_ended, padding, token)
+            has_ended = has_ended | torch.isin(token, context.end_tokens)
+            unread, mask = token.unsqueeze(1), self.stepper.mask_after(has_ended)
+            tokens, cache = torch.cat([tokens, unread], 1), grown + cache[len(grown) :]
+        return tokens
+
+
+class _Finished(NamedTuple):
+    """For each prompt, the falling scores of its best finished sequences, and the very best of them."""
+
+    scores: Tensor
+    tokens: Tensor
+    length: Tensor
+
+
+class BeamSearch(_Search):
+    """Extends the likeliest ``beams`` sequences of each prompt, and gives the best one that finished.
+
+    Unless it ``samples``, a call with a temperature is left to the other search, as Whisper does.
+    """
+
+    # The score of an empty place. It is finite, so that such a place ranks above a banned token.
+    EMPTY: Final[float] = -1e9
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        processors: Chain,
+        sampler: Sampler,
+        pad_token: list[int],
+        length_penalty: float,
+        early_stopping: bool | str,
+        renormalizes: bool,
+        samples: bool,
+    ) -> None:
+        # Here transformers takes a pad token of 0 for none.
+        super().__init__(stepper, processors, sampler, [token for token in pad_token if token])
+        self.length_penalty, self.renormalizes, self.samples = float(length_penalty), renormalizes, samples
+        self.stops_when_full = early_stopping is True
+        self.hopes_for_length = early_stopping == "never" and length_penalty > 0
+
+    def forward(self, start: Start, context: Context, sampling: Sampling, beams: int) -> Tensor:
+        batch, padding = start.tokens.size(0), self._padding(context)
+        empty = torch.full([batch, beams], self.EMPTY, dtype=torch.float32)
+        finished = _Finished(
+            empty, start.tokens, torch.full([batch], context.prompt_length, dtype=torch.long)
+        )
+        # At first a prompt's beams are all the same, so only one counts.
+        running = empty.masked_fill(torch.arange(beams) == 0, 0.0)
+        is_open = torch.ones(batch, dtype=torch.bool)
+
+        rows = torch.arange(batch).repeat_interleave(beams)
+        tokens, unread, mask = start.tokens[rows], start.unread[rows], start.mask[rows]
+        cache = [x.index_select(0, rows) for x in start.cache]
+        context = Context(context.source[rows], context.end_tokens, context.prompt_length, context.max_length)
+        while tokens.size(1) < context.max_length and bool(is_open.any()):
+            logits, grown = self.stepper(unread, mask, cache, -1)
+            scores = self._scores(logits[:, -1].log_softmax(1), tokens, context)
+            scores, places = self._candidates(scores, running, context, sampling)
+            rows = torch.div(places, logits.size(2), rounding_mode="floor")
+            rows = rows + torch.arange(batch).unsqueeze(1) * beams
+            candidates = torch.cat([tokens[rows], (places % logits.size(2)).unsqueeze(2)], 2)
+            ends = torch.isin(candidates[:, :, -1], context.end_tokens)
+            ends = torch.ones_like(ends) if candidates.size(2) == context.max_length else ends
+
+            count = candidates.size(2) - context.prompt_length
+            is_entered = ends[:, :beams] & is_open.unsqueeze(1)
+            final = (scores[:, :beams] / count**self.length_penalty).masked_fill(~is_entered, -math.inf)
+            finished = _entered(finished, final, candidates, padding)
+
+            running, kept = torch.where(ends, scores + self.EMPTY, scores).topk(beams, 1)
+            is_open = is_open & self._may_improve(finished.scores[:, -1], running[:, 0], count, context)
+            tokens, rows = _picked(candidates, kept).flatten(0, 1), rows.gather(1, kept).flatten()
+            unread, mask = tokens[:, -1:], self.stepper.mask_after(~is_open.repeat_interleave(beams))
+            # An encoder's part of the cache is the same for all beams of a prompt.
+            cache = [x.index_select(0, rows) for x in grown] + cache[len(grown) :]
+        return finished.tokens[:, : int(finished.length.max())]
+
+    def _candidates(
+        self, scores: Tensor, running: Tensor, context: Context, sampling: Sampling
+    ) -> tuple[Tensor, Tensor]:
+        """The falling scores of enough continuations that all beams can go on, and their places."""
+        per_beam = max(2, 1 + context.end_tokens.size(0))
+        if sampling.temperature > 0:
+            scores = self.sampler(scores, sampling, per_beam)
+        if self.renormalizes:
+            scores = scores.log_softmax(1)
+        scores = (scores + running.view(-1, 1)).view(running.size(0), -1)
+        count = min(per_beam * running.size(1), scores.size(1))
+        if sampling.temperature > 0:
+            drawn = torch.multinomial(scores.softmax(1), count)
+            scores, order = scores.gather(1, drawn).sort(1, descending=True)
+            return scores, drawn.gather(1, order)
+        scores, places = scores.topk(count, 1)
+        return scores, places
+
+    def _may_improve(self, worst: Tensor, best_running: Tensor, count: int, context: Context) -> Tensor:
+        count = context.max_length - context.prompt_length if self.hopes_for_length else count
+        is_better: Tensor = best_running / count**self.length_penalty > worst
+        return is_better & (worst == self.EMPTY) if self.stops_when_full else is_better
+
+
+def _entered(finished: _Finished, scores: Tensor, candidates: Tensor, padding: Tensor) -> _Finished:
+    """``finished``, with the first candidates entered at these scores."""
+    best, place = scores.max(1, keepdim=True)
+    is_best = best > finished.scores[:, :1]
+    padded = torch.cat([finished.tokens, padding.expand(scores.size(0), 1)], 1)
+    return _Finished(
+        torch.cat([finished.scores, scores], 1).topk(scores.size(1), 1)[0],
+        torch.where(is_best, _picked(candidates, place)[:, 0], padded),
+        finished.length.masked_fill(is_best[:, 0], candidates.size(2)),
+    )
+
+
+def _picked(candidates: Tensor, places: Tensor) -> Tensor:
+    return candidates.gather(1, places.unsqueeze(2).expand(-1, -1, candidates.size(2)))

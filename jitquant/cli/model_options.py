@@ -10,7 +10,7 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from .. import hf
-from ..hf import decoders, encoders, generation, inputs
+from ..hf import decoders, encoders, generation, inputs, single_pass
 from ..passes.errors import ConfigError
 from ..runtime import archives
 from . import sample_options
@@ -86,8 +86,10 @@ def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> S
     batches = None if path is None else inputs.read(pretrained, path, options.columns, options.max_samples)
     samples = None if batches is None else {"forward": batches}
     files, size = pretrained.files, pretrained.weight_bytes
-    if not (pretrained.generates and may_generate):
+    if not pretrained.generates:
         return Subject(encoders.trace_encoder(pretrained, batches), samples, samples, files, size)
+    if not may_generate:
+        return Subject(single_pass.trace_single_pass(pretrained), samples, samples, files, size)
     core = decoders.trace_decoder(pretrained)
     calls = None if batches is None else generation.calls_for(pretrained, core, batches)
     served = functools.partial(generation.generator_for, pretrained)

@@ -1,6 +1,7 @@
 """ONNX files in the QDQ form: float ops between QuantizeLinear and DequantizeLinear."""
 
 import os
+import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,23 +16,28 @@ from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
 from ..passes.errors import ConfigError, ModelError
 from ..passes.export.attention import write_out_attention
+from ..passes.export.bags import respell_bags
+from ..passes.export.conditions import respell_conditions
 from ..passes.export.dynamic_layers import use_integer_products
 from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
 from ..passes.export.guards import keep_guards
 from ..passes.export.masks import respell_mask_ops
+from ..passes.export.saturation import avoid_saturation
 from ..passes.export.tables import rounded_tables, use_integer_tables
+from ..passes.export.view_writes import write_whole_tensors
 from ..passes.ir import namespaces
 from ..passes.notices import notify, quiet
 from ..passes.program import manifest
 from ..passes.quant import stored
 from ..runtime import engines, models
-from ..runtime.calls import Call, Inputs, last_line
+from ..runtime.calls import Call, Inputs
 from ..runtime.extras import require
 from ..runtime.files import write
-from .onnx_axes import Freedom, find_freedom
-from .onnx_check import CannotRun, Case, Reference, Session, check
+from .onnx_axes import find_freedom
+from .onnx_check import Case, Reference, Session, check
 from .onnx_conversion import Axis, converted
 from .onnx_interface import check_ranks, keyed_outputs, numbered_outputs, store_files
+from .onnx_saturation import check_saturation, keep_float_layers
 from .onnx_speed import warn_if_slower
 from .onnx_weights import store_as_integers
 from .trials import trial_calls
@@ -74,7 +80,7 @@ def export_onnx(
         extra_files: Files to store in the model's ``metadata_props``, by name. One that is not UTF-8 text
             is stored in Base64, under ``NAME;base64``.
     """
-    libraries()
+    onnx, _ = libraries()
     check_outputs([Path(path)], files_behind(model, inputs))
     source, inputs = tracing.compiled(model, inputs)
     if manifest.stage_of(getattr(source, "core", None)) and hasattr(source, "generate"):
@@ -85,7 +91,7 @@ def export_onnx(
     trials = trial_calls(source, inputs)
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")
-    program = _reference_program(source, trials)
+    program = _reference_program(source)
     reference = Reference(_fake_quantized(program, True), _fake_quantized(program, False))
     cases = [reference.case(call) for call in trials]
     check_ranks([case.feed for case in cases])
@@ -94,17 +100,30 @@ def export_onnx(
     else:
         outputs = numbered_outputs(len(cases[0].rounded))
 
-    respell_mask_ops(program)
-    write_out_attention(program)
+    _respell(program, trials, cases[0])
     freedom = find_freedom(reference, trials, partial(_float_graph, program, trials[0], outputs))
     with quiet():
+        avoid_saturation(program)
         use_integer_products(program)
     use_integer_tables(program)
-    file = _with_guards(program, _Writer(trials[0], outputs, extra_files or {}, cases, freedom))
+    proto = converted(_fake_quantized(program, True), trials[0], outputs, freedom.axes)
+    store_as_integers(onnx, proto.graph, quantized_weights(program))
+    keep_float_layers(onnx, proto.graph)
+    store_files(proto, extra_files or {})
+    content = proto.SerializeToString()
+
+    with tempfile.TemporaryDirectory() as folder:
+        session = Session(content, optimized := Path(folder, "optimized.onnx"))
+        check_saturation(onnx, onnx.load(optimized).graph)
+    sqnr = check(session, cases)
+    if freedom.cases:
+        # With the samples, as a few small results alone cannot tell what rounding explains.
+        check(session, [*cases, *freedom.cases])
     if freedom.float_graph is not None:
-        warn_if_slower(file.session, freedom.float_graph, cases[0].feed)
-    write(Path(path), file.content)
-    return file.report
+        warn_if_slower(session, freedom.float_graph, cases[0].feed)
+    write(Path(path), content)
+    names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
+    return OnnxExport(len(content), names[0], names[1], sqnr)
 
 
 def settings_for_onnx(settings: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +144,7 @@ def libraries() -> tuple[Any, Any]:
     return require("onnx", "onnx"), require("onnxruntime", "onnx")
 
 
-def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
+def _reference_program(model: ScriptModule) -> Program:
     program = flatten(model)
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
@@ -142,10 +161,22 @@ def _reference_program(model: ScriptModule, trials: Sequence[Call]) -> Program:
             )
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
+    # In the reference too, as torch's result is undefined on a made-up input whose last offset is wrong.
+    respell_bags(program)
+    return program
+
+
+def _respell(program: Program, trials: Sequence[Call], case: Case) -> None:
+    """Leave only ops that torch's exporter converts, and converts rightly."""
+    write_whole_tensors(program)
     specialize(
         program, lambda module: [models.run(module, call, "The model raised on a sample") for call in trials]
     )
-    return program
+    if case.rounded:
+        keep_guards(program, case.rounded[0].dtype)
+    respell_conditions(program)
+    respell_mask_ops(program)
+    write_out_attention(program)
 
 
 def _refuse_kernels(model: ScriptModule, program: Program) -> None:
@@ -167,46 +198,3 @@ def _fake_quantized(program: Program, activations: bool) -> ScriptModule:
 
 def _float_graph(program: Program, example: Call, outputs: Sequence[str], free: Collection[Axis]) -> Session:
     return Session(converted(_fake_quantized(program, False), example, outputs, free).SerializeToString())
-
-
-@dataclass(frozen=True)
-class _File:
-    content: bytes
-    session: Session
-    report: OnnxExport
-
-
-@dataclass(frozen=True)
-class _Writer:
-    example: Call
-    outputs: Sequence[str]
-    extra_files: dict[str, bytes]
-    cases: Sequence[Case]
-    freedom: Freedom
-
-    def checked_file(self, program: Program) -> _File:
-        proto = converted(_fake_quantized(program, True), self.example, self.outputs, self.freedom.axes)
-        store_as_integers(libraries()[0], proto.graph, quantized_weights(program))
-        store_files(proto, self.extra_files)
-        content = proto.SerializeToString()
-        session = Session(content)
-        sqnr = check(session, self.cases)
-        if self.freedom.cases:
-            # With the samples, as a few small results alone cannot tell what rounding explains.
-            check(session, [*self.cases, *self.freedom.cases])
-        names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
-        return _File(content, session, OnnxExport(len(content), names[0], names[1], sqnr))
-
-
-def _with_guards(program: Program, writer: _Writer) -> _File:
-    """The file with the model's guards or, if only they stand in the way, without them."""
-    guarded = program.copy()
-    if not keep_guards(guarded):
-        return writer.checked_file(program)
-    try:
-        return writer.checked_file(guarded)
-    except (ModelError, CannotRun) as error:
-        cause = last_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
-    file = writer.checked_file(program)
-    notify(f"The ONNX file lacks the checks that this model makes of its inputs: {cause}")
-    return file

@@ -1,8 +1,10 @@
 """Runs an ONNX file in ONNX Runtime, and holds its results against torch's."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +15,9 @@ from ..passes.errors import VerificationError
 from ..passes.ir.data import tensors_in
 from ..reports.outputs import OutputMeter
 from ..runtime import models
-from ..runtime.calls import Call, last_line
+from ..runtime.calls import Call
 from ..runtime.extras import require
+from .isolation import Worker, WorkerError
 from .onnx_interface import Feed, feed_of
 
 _CLOSE_SQNR = 40.0
@@ -29,30 +32,52 @@ class CannotRun(VerificationError):
 
 
 class Session:
-    """A file in ONNX Runtime. It has one thread, so that its timings do not depend on idle cores."""
+    """A file in ONNX Runtime, in a process of its own. The graph that it runs is saved at ``optimized``."""
 
-    def __init__(self, content: bytes) -> None:
-        runtime = require("onnxruntime", "onnx")
-        options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        with _reporting_refusals():
-            self._session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        self._inputs = [value.name for value in self._session.get_inputs()]
+    def __init__(self, content: bytes, optimized: Path | None = None) -> None:
+        runner = _Runner(require("onnxruntime", "onnx"), content)
+        self._worker = Worker(lambda method, *args: method(runner, *args))
+        self._ask(_Runner.load, str(optimized or ""))
 
     def run(self, feed: Feed) -> list[Tensor]:
-        with _reporting_refusals():
-            arrays = self._session.run(None, {name: feed[name].numpy() for name in self._inputs})
-        return [torch.from_numpy(np.asarray(array)) for array in arrays]
+        return list(map(torch.from_numpy, self._ask(_Runner.run, _arrays(feed))))
+
+    def seconds(self, feed: Feed) -> float:
+        """The time of one run, without that of passing its inputs and results between processes."""
+        return float(self._ask(_Runner.seconds, _arrays(feed)))
+
+    def _ask(self, method: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self._worker(method, *args)
+        except WorkerError as error:
+            raise CannotRun(f"ONNX Runtime cannot run the export, so nothing was written: {error}") from None
 
 
-@contextlib.contextmanager
-def _reporting_refusals() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise CannotRun(
-            f"ONNX Runtime cannot run the export, so nothing was written: {last_line(error)}"
-        ) from error
+def _arrays(feed: Feed) -> dict[str, np.ndarray]:
+    return {name: x.numpy(force=True) for name, x in feed.items()}
+
+
+class _Runner:
+    """The side of a ``Session`` that calls ONNX Runtime."""
+
+    def __init__(self, runtime: Any, content: bytes) -> None:
+        self._runtime, self._content = runtime, content
+
+    def load(self, optimized: str) -> None:
+        options = self._runtime.SessionOptions()
+        # With one thread, timings do not depend on idle cores.
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        options.optimized_model_filepath = optimized
+        self._session = self._runtime.InferenceSession(self._content, options, ["CPUExecutionProvider"])
+
+    def run(self, arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+        used = {value.name: arrays[value.name] for value in self._session.get_inputs()}
+        return list(map(np.asarray, self._session.run(None, used)))
+
+    def seconds(self, arrays: dict[str, np.ndarray]) -> float:
+        start = time.perf_counter()
+        self.run(arrays)
+        return time.perf_counter() - start
 
 
 @dataclass(frozen=True)

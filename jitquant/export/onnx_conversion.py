@@ -1,17 +1,18 @@
 """Takes a module through torch's ONNX exporter."""
 
+import contextlib
 import io
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
+import torch.onnx
 from torch.jit import ScriptModule
 
-from ..passes.bridge.onnx_log import without_onnx_log
 from ..passes.errors import ModelError
-from ..runtime.calls import Call, last_line
+from ..runtime.calls import Call
 from ..runtime.extras import require
+from .isolation import Worker, WorkerError
 from .onnx_interface import feed_of
 
 # An input's name, and the number of one of its axes.
@@ -24,10 +25,11 @@ def converted(model: ScriptModule, example: Call, outputs: Sequence[str], free: 
     """The module as an ``onnx.ModelProto``. Axes that are not ``free`` have the example's sizes."""
     onnx, inputs = require("onnx", "onnx"), list(feed_of(model, example))
     axes = {name: {axis: f"{name}_{axis}" for owner, axis in free if owner == name} for name in inputs}
-    buffer: Any = io.BytesIO()
-    try:
+
+    def export() -> bytes:
+        buffer: Any = io.BytesIO()
         # The exporter's warnings are about its own age and about shapes. The check that follows decides.
-        with warnings.catch_warnings(), without_onnx_log():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(
                 model,
@@ -39,9 +41,13 @@ def converted(model: ScriptModule, example: Call, outputs: Sequence[str], free: 
                 output_names=list(outputs),
                 dynamic_axes=axes,
             )
-    except Exception as error:
-        raise ModelError(f"Torch's ONNX exporter cannot convert this model: {last_line(error)}") from error
-    proto = onnx.load_from_string(buffer.getvalue())
+        return bytes(buffer.getvalue())
+
+    try:
+        with contextlib.closing(Worker(export)) as exporter:
+            proto = onnx.load_from_string(exporter())
+    except WorkerError as error:
+        raise ModelError(f"Torch's ONNX exporter cannot convert this model: {error}") from None
     _separate_results(onnx, proto.graph)
     return proto
 

@@ -1,7 +1,6 @@
 """Warns of an ONNX file that is slower than the float model."""
 
 import math
-import time
 
 from ..passes.notices import notify
 from .onnx_check import Session
@@ -19,7 +18,7 @@ def warn_if_slower(quantized: Session, float_graph: Session, feed: Feed) -> None
     ours = theirs = math.inf
     spent = 0.0
     for done in range(1, _MOST_ROUNDS + 1):
-        times = _seconds(quantized, feed), _seconds(float_graph, feed)
+        times = quantized.seconds(feed), float_graph.seconds(feed)
         ours, theirs, spent = min(ours, times[0]), min(theirs, times[1]), spent + sum(times)
         is_slower = ours > max(_MARGIN * theirs, theirs + _LEAST_LOSS)
         if done >= _FEWEST_ROUNDS and not is_slower:
@@ -31,9 +30,3 @@ def warn_if_slower(quantized: Session, float_graph: Session, feed: Feed) -> None
         f"{1e3 * ours:.1f} ms against {1e3 * theirs:.1f} ms. Leave its smallest layers in float with a "
         "Rule, or export the float model with torch.onnx.export if size does not matter."
     )
-
-
-def _seconds(session: Session, feed: Feed) -> float:
-    start = time.perf_counter()
-    session.run(feed)
-    return time.perf_counter() - start

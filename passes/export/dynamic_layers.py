@@ -16,11 +16,10 @@ from torch import Tensor
 
 from ..analysis.aliasing import Aliases
 from ..backend import rows
-from ..ir import Builder, Constant, Node, Value, constant
+from ..ir import Builder, Node, Value, constant
 from ..ir.patterns import Pattern, known, op, operand
 from ..ops.composite_table import unpacked
 from ..program import Program
-from ..quant.limits import PAIR_LIMIT, pair_bound
 from ..quant.qparams import LEVELS
 from ..simplify.dead_code import remove_dead_code
 
@@ -80,7 +79,7 @@ def dynamic_layers(program: Program) -> Iterator[DynamicLayer]:
     for node in program.walk():
         stored = node.arg("weight").made_by("aten::dequantize") if node.kind == "aten::linear" else None
         weight = constant(stored.inputs[0]) if stored else None
-        if isinstance(weight, Tensor) and weight.dtype == torch.qint8:
+        if isinstance(weight, Tensor) and weight.dtype in (torch.qint8, torch.quint8):
             if (rounding := _rounding(node.inputs[0])) is not None:
                 yield DynamicLayer(node, weight, *rounding)
 
@@ -121,7 +120,7 @@ def use_integer_products(program: Program) -> None:
         if key not in shared:
             shared[key] = unpacked(build, _levels(build, layer))
         levels, step, *zero_points = shared[key]
-        y = build.op("aten::linear", levels, build.op("aten::dequantize.self", _safe_weight(layer)))
+        y = build.op("aten::linear", levels, node.arg("weight"))
         for zero_point in zero_points:
             sums = layer.weight.dequantize().sum(1)
             y = build.op("aten::sub.Tensor", y, build.op("aten::mul.Tensor", zero_point, sums))
@@ -139,7 +138,7 @@ def _levels(build: Builder, layer: DynamicLayer) -> Value:
         return build.inline(_levels_of_centred_rows, x, _LEAST_SPAN)
     if layer.range is _Range.ROWS:
         return build.inline(_levels_of_rows, x, _LEAST_SPAN)
-    return build.inline(_levels_of_tensor, x, _LEAST_SPAN, float(layer.top))
+    return build.inline(_levels_of_tensor, x, _LEAST_SPAN, layer.top)
 
 
 def _levels_of_centred_rows(x: Tensor, least: float) -> tuple[Tensor, Tensor]:
@@ -157,26 +156,9 @@ def _levels_of_rows(x: Tensor, least: float) -> tuple[Tensor, Tensor, Tensor]:
     return levels, step, zero_point
 
 
-def _levels_of_tensor(x: Tensor, least: float, top: float) -> tuple[Tensor, Tensor, Tensor]:
+def _levels_of_tensor(x: Tensor, least: float, top: int) -> tuple[Tensor, Tensor, Tensor]:
     below = -x.min().clamp_max(0.0)
     step = (x.max().clamp_min(least) + below) / top
     zero_point = (below / step).round()
-    levels = torch.fake_quantize_per_tensor_affine(x * step.reciprocal() + zero_point, 1.0, 0, 0, 255)
+    levels = torch.fake_quantize_per_tensor_affine(x * step.reciprocal() + zero_point, 1.0, 0, 0, top)
     return levels, step, zero_point
-
-
-def _safe_weight(layer: DynamicLayer) -> Constant:
-    """The weight, in unsigned levels if signed ones could saturate on a CPU without VNNI.
-
-    The kernel for those is slower and exact. Only a qconfig's observer leaves a weight so wide.
-    """
-    weight, ops = layer.weight, torch.ops.aten
-    levels = weight.int_repr()
-    if layer.top < LEVELS or float(pair_bound(levels.float()).max()) <= PAIR_LIMIT:
-        return Constant(weight)
-    unsigned = (levels.int() + 128).to(torch.uint8)
-    if weight.qscheme() == torch.per_tensor_affine:
-        zero_point = weight.q_zero_point() + 128
-        return Constant(ops._make_per_tensor_quantized_tensor(unsigned, weight.q_scale(), zero_point))
-    qparams = weight.q_per_channel_scales(), weight.q_per_channel_zero_points() + 128
-    return Constant(ops._make_per_channel_quantized_tensor(unsigned, *qparams, weight.q_per_channel_axis()))

@@ -13,6 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, signatures, types
 from ..measure.tensor_types import ASK_FOR_A_DTYPE, NEED_A_RANK, Trial, steady_answers, unsteady_values
 from ..program import Program
@@ -50,7 +51,6 @@ def specialize(program: Program, trial: Trial) -> None:
 
 def _fold_special_cases(program: Program, answers: Mapping[Node, int]) -> bool:
     changed = False
-    # A list, so that each round visits every node.
     # Counting visits every node, where any() would stop at the first that changes.
     while sum(map(_specialize, program.walk())) or _settle_queries(program, answers):
         fold_constants(program)
@@ -72,7 +72,7 @@ def _specialize(node: Node) -> bool:
     """Whether the node was rewritten."""
     if node.kind in _ALWAYS:
         node.replace_with(Constant(_ALWAYS[node.kind]))
-    elif node.kind == "aten::contiguous":
+    elif node.kind == "aten::contiguous" and not _is_written(node.output):
         node.replace_with(node.inputs[0])
     elif node.kind == "aten::view" and not node.overload:
         node.kind, node.signature = "aten::reshape", signatures.find("aten::reshape")
@@ -85,6 +85,10 @@ def _specialize(node: Node) -> bool:
     else:
         return node.kind == "prim::If" and _narrow_optionals(node)
     return True
+
+
+def _is_written(value: Value) -> bool:
+    return any(value in effects.written_inputs(user) for user in value.users)
 
 
 def _undoes_unsqueeze(squeeze: Node) -> bool:

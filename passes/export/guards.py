@@ -1,51 +1,88 @@
-"""Keeps the checks that a model makes of its inputs' values, which torch's exporter would drop.
+"""Keeps the checks that a model makes of its inputs' sizes and values, which torch's exporter would drop.
 
-    If(Bool(%wrong)): raise ...         %one = index_select(tensor([1]), 0, long(%wrong))
-    return (%y,)                        return (%y * %one,)
+    If(%wrong): raise ...         %one = index_select(tensor([1]), 0, long(%wrong))
+    return (%y,)                  return (%y * %one,)
 
-ONNX cannot raise, but a lookup past the end of a tensor fails. A traced model needs that: its guards
-stand for the branches that the trace does not hold.
+ONNX cannot raise, but a lookup past the end of a tensor fails. Each lookup reads the result of the one
+before, through branches and loops, so that none is dead code.
 """
 
 import torch
 from torch import Tensor
 
-from ..ir import Builder, Constant, Node, Value, constant
+from ..ir import Block, Builder, Constant, Node, Value, constant, types
 from ..program import Program
+from ..simplify.dead_code import remove_dead_code
+from ..simplify.freeze import fold_constants
+
+_RAISE = "prim::RaiseException"
 
 
-def keep_guards(program: Program) -> bool:
-    """Make the first result depend on a lookup that fails where a guard would raise. Results must be flat."""
+def keep_guards(program: Program, first_dtype: torch.dtype) -> None:
+    """Make the first tensor among the results, which must be flat, depend on every guard."""
     body = program.methods["forward"].body
-    results = body.results[0].made_by("prim::TupleConstruct")
-    first = next((x for x in results.inputs if x.is_tensor), None) if results else None
-    if results is None or first is None:
-        return False
-    faults = [fault for node in body if (fault := _fault(node)) is not None]
-    if not faults:
-        return False
-    build, count = Builder(results), faults[0]
-    for fault in faults[1:]:
-        count = build.op("aten::add.Tensor", count, fault)
-    results.set_input(results.inputs.index(first), build.inline(_unless, first, count, torch.ones(1)))
-    return True
+    if not _may_raise(body):
+        return
+    one, results = _chain(body, Constant(torch.ones(1))), body.results[0].node
+    for index, result in enumerate(results.inputs):
+        if result.is_tensor:
+            depend = _and_one if first_dtype == torch.bool else _times_one
+            results.set_input(index, Builder(results).inline(depend, result, one))
+            break
+    fold_constants(program)
+    remove_dead_code(program)
 
 
-def _fault(branch: Node) -> Value | None:
-    """A tensor that is 1 if the node raises and else 0, for a guard on a tensor or on a plain argument."""
-    if branch.kind != "prim::If":
-        return None
-    raises = [any(node.kind == "prim::RaiseException" for node in block) for block in branch.blocks]
-    if sum(raises) != 1:
-        return None
-    condition, raises_if = _unwrapped(branch.inputs[0], raises[0])
-    test = condition.node
-    if test.kind == "aten::Bool" and test.inputs[0].is_tensor:
-        return Builder(test).inline(_has_truth, test.inputs[0], raises_if)
-    if all(isinstance(x, Constant) or _is_plain_argument(x) for x in test.inputs or [condition]):
-        build = Builder(branch)
-        return build.inline(_has_truth, build.op("aten::tensor.bool", condition), raises_if)
-    return None
+def _may_raise(block: Block) -> bool:
+    return any(node.kind == _RAISE for node in block.walk())
+
+
+def _always_raises(block: Block) -> bool:
+    return any(
+        node.kind == _RAISE or (node.kind == "prim::If" and all(map(_always_raises, node.blocks)))
+        for node in block
+    )
+
+
+def _chain(block: Block, one: Value) -> Value:
+    """Replace the block's guards by lookups that start from ``one``, and give the last."""
+    for node in block:
+        if node.kind == _RAISE:
+            one = Builder(node).inline(_fail, one)
+            node.erase()
+        elif any(map(_may_raise, node.blocks)):
+            one = _chain_loop(node, one) if node.kind == "prim::Loop" else _chain_branch(node, one)
+    return one
+
+
+def _chain_branch(branch: Node, one: Value) -> Value:
+    raises = list(map(_always_raises, branch.blocks))
+    if not any(raises):
+        for block in branch.blocks:
+            last = _chain(block, one)
+            block.end.set_inputs([*block.results, last])
+        return _new_tensor(branch)
+    build, (condition, raises_if) = Builder(branch), _unwrapped(branch.inputs[0], raises[0])
+    one = build.inline(_look_up, one, _as_tensor(build, condition), raises_if)
+    passing = branch.blocks[raises.index(False)]
+    one = _chain(passing, one)
+    for node in passing:
+        node.move_before(branch)
+    branch.replace_with(*passing.results)
+    return one
+
+
+def _chain_loop(loop: Node, one: Value) -> Value:
+    (body,) = loop.blocks
+    loop.set_inputs([*loop.inputs, one])
+    last = _chain(body, _new_tensor(body.start))
+    body.end.set_inputs([*body.results, last])
+    return _new_tensor(loop)
+
+
+def _new_tensor(node: Node) -> Value:
+    node.outputs.append(Value(types.TENSOR, node))
+    return node.outputs[-1]
 
 
 def _unwrapped(condition: Value, truth: bool) -> tuple[Value, bool]:
@@ -59,13 +96,22 @@ def _unwrapped(condition: Value, truth: bool) -> tuple[Value, bool]:
     return condition, truth
 
 
-def _is_plain_argument(value: Value) -> bool:
-    return value.node.kind == "prim::Param" and value.type.kind() in ("BoolType", "IntType", "FloatType")
+def _as_tensor(build: Builder, condition: Value) -> Value:
+    test = condition.made_by("aten::Bool")
+    return test.inputs[0] if test and test.inputs[0].is_tensor else build.op("aten::tensor.bool", condition)
 
 
-def _has_truth(condition: Tensor, truth: bool) -> Tensor:
-    return (condition.to(torch.bool).long() == int(truth)).long().reshape([1])
+def _look_up(one: Tensor, condition: Tensor, raises_if: bool) -> Tensor:
+    return one.index_select(0, (condition.to(torch.bool).long() == int(raises_if)).long().reshape([1]))
 
 
-def _unless(result: Tensor, faults: Tensor, one: Tensor) -> Tensor:
-    return result * one.index_select(0, faults)[0].type_as(result)
+def _fail(one: Tensor) -> Tensor:
+    return one.index_select(0, one.long())
+
+
+def _times_one(result: Tensor, one: Tensor) -> Tensor:
+    return result * one[0].type_as(result)
+
+
+def _and_one(result: Tensor, one: Tensor) -> Tensor:
+    return torch.logical_and(result, one[0] > 0)

@@ -257,9 +257,12 @@ class Squeezing(nn.Linear):
 
 def test_onnx_does_not_fix_a_rank_that_depends_on_the_batch(tmp_path):
     """With the branch that these samples take, the file would pass its check and be wrong at batch 1."""
-    inputs = samples(2, 16)
-    with pytest.raises(VerificationError, match="cannot run"):
-        export_onnx(reference(Squeezing(16, 16), inputs), tmp_path / "m.onnx", inputs)
+    model, inputs, path = Squeezing(16, 16), samples(2, 16), tmp_path / "m.onnx"
+    with pytest.warns(jitquant.JitquantWarning, match="takes only the samples' size"):
+        export_onnx(reference(model, inputs), path, inputs)
+    assert sqnr([model(inputs[0])], in_onnx_runtime(path, x=inputs[0])) > 30
+    with pytest.raises(Exception, match="invalid dimensions"):
+        in_onnx_runtime(path, x=noise(1, 16))
 
 
 def test_onnx_of_a_result_that_stayed_float(tmp_path):

@@ -4,6 +4,7 @@ import base64
 import itertools
 from typing import NamedTuple
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -16,6 +17,7 @@ import jitquant
 from jitquant import CalibrationError, JitquantWarning, VerificationError, export_onnx
 from jitquant.export import onnx as onnx_export
 from jitquant.export import onnx_speed
+from jitquant.export.onnx_check import Session
 from jitquant.export.onnx_interface import keyed_outputs
 
 ONE, ZERO = torch.tensor(1), torch.tensor(0)
@@ -86,20 +88,6 @@ def test_outputs_without_a_usable_key_are_numbered():
     assert keyed_outputs(result, []) == ["output_0", "output_1.a.0", "output_1.a.1", "output_3"]
 
 
-class Picky(nn.Linear):
-    def forward(self, x):
-        if bool(torch.special.i0e(x).min() < 0):
-            raise ValueError("That cannot be.")
-        return F.linear(x, self.weight)
-
-
-def test_a_guard_that_onnx_lacks_is_dropped_with_a_warning(tmp_path):
-    model, path, x = script(Picky(16, 8)), tmp_path / "m.onnx", noise(2, 16)
-    with pytest.warns(JitquantWarning, match="lacks the checks"):
-        export_onnx(reference(model), path, [x])
-    assert sqnr([model(x)], in_onnx_runtime(path, x=x)) > 35
-
-
 class Pooled(nn.Linear):
     def forward(self, x):
         return F.linear(F.adaptive_avg_pool1d(x, 4), self.weight)
@@ -144,28 +132,70 @@ def test_a_size_that_is_baked_in_is_not_left_free(tmp_path, monkeypatch):
         export_onnx(result, path, [noise(2, 16), noise(3, 16)])
 
 
+def test_an_axis_that_is_wrong_at_one_size_is_fixed(tmp_path, monkeypatch):
+    def clamp(*arguments):
+        """Divides by 2 or more, which is wrong only for a batch of 1."""
+        proto = converted(*arguments)
+        *_, divide = proto.graph.node
+        clamped = onnx.helper.make_node("Max", [divide.input[1], "two"], ["clamped"])
+        divide.input[1] = "clamped"
+        proto.graph.node.insert(len(proto.graph.node) - 1, clamped)
+        proto.graph.initializer.add(name="two", data_type=1, float_data=[2.0])
+        return proto
+
+    converted, path, result = onnx_export.converted, tmp_path / "m.onnx", reference(script(Averaged(16, 8)))
+    monkeypatch.setattr(onnx_export, "converted", clamp)
+    with pytest.warns(JitquantWarning, match="takes only the samples' size"):
+        export_onnx(result, path, [noise(4, 16)])
+    with pytest.raises(Exception, match="invalid dimensions"):
+        in_onnx_runtime(path, x=noise(1, 16))
+
+
+class Stateful(nn.Linear):
+    def forward(self, x, h, c):
+        return F.linear(x, self.weight) + torch.cat([h, c], 0).mean(0).view_as(x)
+
+
+class Flattened(nn.Linear):
+    def forward(self, x, rows):
+        return F.linear(x, self.weight) + rows.view(x.size(0), 3, 16).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "feed"),
+    [
+        (Stateful, lambda n: {"x": noise(n, 16), "h": noise(1, n, 16), "c": noise(1, n, 16)}),
+        (Flattened, lambda n: {"x": noise(n, 16), "rows": noise(3 * n, 16)}),
+    ],
+)
+def test_axes_that_change_only_together_are_free(kind, feed, tmp_path):
+    model, path, other = script(kind(16, 16)), tmp_path / "m.onnx", feed(5)
+    export_onnx(reference(model), path, [feed(1)])
+    assert sqnr([model(**other)], in_onnx_runtime(path, **other)) > 35
+
+
 class Bags(nn.Module):
-    def __init__(self):
+    def __init__(self, **options):
         super().__init__()
-        self.bags, self.head = nn.EmbeddingBag(50, 16, mode="max"), nn.Linear(16, 8)
+        self.bags, self.head = nn.EmbeddingBag(50, 16, **options), nn.Linear(16, 8)
 
     def forward(self, indices, offsets):
         return self.head(self.bags(indices, offsets))
 
 
-def test_a_first_axis_that_is_wrong_on_some_inputs_stays_free_with_a_warning(tmp_path):
-    """The exporter is wrong only for an empty bag."""
-    result, path = reference(script(Bags())), tmp_path / "m.onnx"
-    indices, offsets = torch.randint(50, (12,)), torch.tensor([0, 2, 3, 4])
-    with pytest.warns(JitquantWarning, match="axis 0 of offsets, at least on some inputs"):
-        export_onnx(result, path, [(indices, offsets[:3])])
+@pytest.mark.parametrize("mode", ["max", "mean", "sum"])
+@pytest.mark.parametrize("has_last", [False, True])
+def test_an_empty_bag_gives_zeros(mode, has_last, tmp_path):
+    result, path = reference(script(Bags(mode=mode, include_last_offset=has_last))), tmp_path / "m.onnx"
+    indices, offsets = torch.randint(50, (12,)), torch.tensor([0, 2, 2, 4, 12, 12])
+    export_onnx(result, path, [(indices, torch.tensor([0, 2, 12]))])
     assert sqnr([result(indices, offsets)], in_onnx_runtime(path, indices=indices, offsets=offsets)) > 45
 
 
 def inject_timings(monkeypatch, quantized, in_float):
     """Each is in milliseconds, for one round after another."""
     times = itertools.chain.from_iterable(zip(itertools.cycle(quantized), itertools.cycle(in_float)))
-    monkeypatch.setattr(onnx_speed, "_seconds", lambda session, feed: next(times) / 1e3)
+    monkeypatch.setattr(Session, "seconds", lambda session, feed: next(times) / 1e3)
 
 
 def test_a_slow_file_is_written_with_a_warning(tmp_path, monkeypatch):
@@ -182,5 +212,5 @@ def test_a_slow_file_is_written_with_a_warning(tmp_path, monkeypatch):
 )
 def test_noise_gives_no_warning(quantized, in_float, monkeypatch, recwarn):
     inject_timings(monkeypatch, quantized, in_float)
-    onnx_speed.warn_if_slower(None, None, {})
+    onnx_speed.warn_if_slower(*[object.__new__(Session)] * 2, {})
     assert not recwarn

@@ -1,0 +1,90 @@
+"""Keeps ONNX Runtime from running a product that saturates on a CPU without VNNI.
+
+A run shows that only on such a CPU. So the check reads the graph that the runtime has optimized instead.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..passes.errors import VerificationError
+from ..passes.export.saturation import can_saturate
+
+# Which input of each integer kernel is its weight.
+_WEIGHT_INPUT = {
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], 3),
+    **dict.fromkeys(["ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"], 1),
+}
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# The runtime may remove these, or move a DequantizeLinear past them.
+_TRANSPARENT = (
+    "Cast Clip Expand Flatten Identity MaxPool Pad Relu Reshape Slice Squeeze Transpose Unsqueeze".split()
+)
+
+
+def keep_float_layers(onnx: Any, graph: Any) -> None:
+    """Put a copy between a DequantizeLinear and a float layer.
+
+    ONNX Runtime would take the layer for a quantized one, and round its weights itself, to the full range.
+    """
+    makers, stored = _makers(graph), _initializers(graph)
+    for scope in _scopes(graph):
+        for index, node in reversed(list(enumerate(scope.node))):
+            if node.op_type not in _LAYERS:
+                continue
+            x, weight = (_source(name, makers) for name in node.input[:2])
+            has_float_weight = weight in stored or _kind(weight, makers) == "Constant"
+            if has_float_weight and _kind(x, makers) == "DequantizeLinear":
+                copy = onnx.helper.make_node("Sum", node.input[:1], [f"{node.output[0]}/float_input"])
+                node.input[0] = copy.output[0]
+                scope.node.insert(index, copy)
+
+
+def check_saturation(onnx: Any, optimized: Any) -> None:
+    makers, stored = _makers(optimized), _initializers(optimized)
+    for node in (node for scope in _scopes(optimized) for node in scope.node):
+        weight = (
+            stored.get(node.input[_WEIGHT_INPUT[node.op_type]]) if node.op_type in _WEIGHT_INPUT else None
+        )
+        # A Clip leaves 7 bits, with which no weight saturates.
+        if (
+            weight is None
+            or weight.data_type != onnx.TensorProto.INT8
+            or _kind(node.input[0], makers) == "Clip"
+        ):
+            continue
+        levels = torch.tensor(onnx.numpy_helper.to_array(weight))
+        has_outputs_first = "Conv" in node.op_type or any(a.name == "transB" and a.i for a in node.attribute)
+        if can_saturate(levels if has_outputs_first else levels.movedim(-1, 0)):
+            raise VerificationError(
+                f"ONNX Runtime would run {node.name} as a {node.op_type} that saturates on a CPU without "
+                "VNNI, so nothing was written."
+            )
+
+
+def _scopes(graph: Any) -> Iterator[Any]:
+    """The graph, and those of its branches and loops."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _scopes(attribute.g)
+
+
+def _makers(graph: Any) -> dict[str, Any]:
+    return {name: node for scope in _scopes(graph) for node in scope.node for name in node.output}
+
+
+def _initializers(graph: Any) -> dict[str, Any]:
+    return {tensor.name: tensor for scope in _scopes(graph) for tensor in scope.initializer}
+
+
+def _kind(name: str, makers: dict[str, Any]) -> str | None:
+    return makers[name].op_type if name in makers else None
+
+
+def _source(name: str, makers: dict[str, Any]) -> str:
+    while _kind(name, makers) in _TRANSPARENT:
+        name = makers[name].input[0]
+    return name

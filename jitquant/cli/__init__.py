@@ -18,6 +18,7 @@ import torch
 from .. import __version__
 from ..passes.errors import BudgetError, JitquantError, PassError, VerificationError
 from ..reports.text import as_json
+from ..runtime import libraries
 from . import bench, compare, export, inspect, library, opt, quantize
 from .option_types import positive
 from .outcome import EXIT_CODES, Exit, Outcome
@@ -59,6 +60,10 @@ def _parser() -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=description.partition("\n")[0], description=description, **style)
         command.configure(own)
         own.add_argument("--threads", type=positive(int), metavar="N", help="how many threads torch may use")
+        own.add_argument(
+            "--op-library", dest="op_libraries", action="append", default=[], metavar="PATH|MODULE",
+            help="first load the custom ops of a shared library, a .py file or a module; may be repeated",
+        )  # fmt: skip
         own.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         own.set_defaults(run=command.run)
     return parser
@@ -68,6 +73,8 @@ def _outcome(options: argparse.Namespace) -> Outcome:
     if options.threads:
         torch.set_num_threads(min(options.threads, os.cpu_count() or 1))
     try:
+        for source in options.op_libraries:
+            libraries.load_op_library(source)
         outcome: Outcome = options.run(options)
     except BudgetError as error:
         return Outcome.failure(Exit.MISSED_THRESHOLD, str(error))

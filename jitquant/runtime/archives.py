@@ -66,7 +66,9 @@ def _load(file: File, name: str, engine: str | None) -> ScriptModule:
         try:
             return torchscript.load(file if isinstance(file, Path) else io.BytesIO(file.getvalue()), "cpu")
         except (RuntimeError, ValueError, OSError, MemoryError, IndexError) as error:
-            raise ModelError(f"{name} cannot be loaded: {str(error).strip()}") from error
+            if not libraries.import_for(error, name):
+                raise ModelError(f"{name} cannot be loaded: {str(error).strip()}") from error
+    return _load(file, name, engine)
 
 
 def archive_of(model: ScriptModule, extra: dict[str, bytes] | None = None) -> bytes:

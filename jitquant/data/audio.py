@@ -1,5 +1,6 @@
 """Turns recordings into waveforms."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ SUFFIXES = _UNSUPPORTED | set(".wav .flac .mp3 .ogg .oga .opus .aif .aiff .aifc 
 
 _LONGEST_MINUTES = 120
 _BLOCK_FRAMES = 1 << 16
+# Libsndfile reads what is left of a WAV, AIFF or AU file, and only notes the loss in its log.
+_WRONG_LENGTH = re.compile(r"(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
+# A program that writes to a pipe cannot go back to the header, and leaves a length of about 2 or 4 GB there.
+_UNKNOWN_LENGTH = 0x7F000000
 
 
 def read_audio(path: Path, rate: int) -> np.ndarray:
@@ -28,6 +33,7 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
         if not path.stat().st_size:
             raise CalibrationError(f"{path} is empty. Remove it, or copy it again.")
         with path.open("rb") as file, soundfile.SoundFile(file) as recording:
+            _check_is_whole(path, recording.extra_info)
             waveform = _waveform(path, recording, rate)
     except OSError as error:
         raise CalibrationError(
@@ -46,9 +52,20 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     return waveform
 
 
+def _check_is_whole(path: Path, log: str) -> None:
+    for declared, present in _WRONG_LENGTH.findall(log):
+        # The last byte may be padding.
+        if int(present) + 1 < int(declared) < _UNKNOWN_LENGTH:
+            raise CalibrationError(
+                f"{path} is cut short: it has {present} of its {declared} bytes. Remove it, or copy it again."
+            )
+
+
 def _waveform(path: Path, recording: Any, rate: int) -> np.ndarray:
     """Read in blocks, as a header's length may be wrong, and the stored form is often many times larger."""
     resampler = require("soxr", "hf").ResampleStream(recording.samplerate, rate, 1, dtype="float32")
+    # Soundfile would seek after each block, and an MP3 decoder then loses the bits that it carries over.
+    recording.seekable = lambda: False
     parts, frames = [], 0
     while True:
         block = recording.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)

@@ -1,12 +1,20 @@
 """Finds the files that a folder of samples holds."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from ..passes.errors import CalibrationError, ConfigError
+from ..passes.notices import notify
+from .images import missing_plugin
 
 HIDDEN = (".", "__MACOSX")
+# Labels, notes, scripts and models, which often lie beside samples and which nobody takes for one.
+_COMPANIONS = frozenset(
+    ".txt .md .rst .html .csv .tsv .json .jsonl .xml .yaml .yml .toml .ini .db .log .cache .xmp .aae .lab "
+    ".textgrid .py .sh .ipynb .pt .ptl .pt2 .onnx".split()
+)
 
 Item = TypeVar("Item")
 
@@ -14,8 +22,7 @@ Item = TypeVar("Item")
 def find_files(path: Path, suffixes: Collection[str], kind: str, limit: int | None = None) -> list[Path]:
     """The files with these suffixes, in order, and at most ``limit``. ``kind`` names them in messages."""
     files = files_at(path)
-    wanted = [file for file in files if file.suffix.lower() in suffixes]
-    if wanted:
+    if wanted := readable(path, files, suffixes):
         return evenly_spaced(wanted, limit)
     remedy = f"The model takes {kind}: give a {', '.join(sorted(suffixes))} file, or a folder of those."
     if not path.is_dir():
@@ -25,6 +32,28 @@ def find_files(path: Path, suffixes: Collection[str], kind: str, limit: int | No
     raise CalibrationError(
         f"{path} holds no {kind} that can be read, only files such as {files[0].name}. {remedy}"
     )
+
+
+def readable(path: Path, files: Sequence[Path], suffixes: Collection[str]) -> list[Path]:
+    """The files that have these suffixes. A warning counts the others at ``path`` that may be samples."""
+    present = sorted({file.suffix.lower() for file in files}.intersection(suffixes))
+    remedies = {suffix: remedy for suffix in present if (remedy := missing_plugin(suffix))}
+    kept = set(present).difference(remedies)
+    if remedies and not kept:
+        raise CalibrationError(f"{path} has no image that can be read. {' '.join(remedies.values())}")
+    others = [file for file in files if file.suffix.lower() not in kept and not _is_companion(file)]
+    if kept and others:
+        counts = Counter(file.suffix.lower() or "with no suffix" for file in others).most_common(4)
+        kinds = ", ".join(f"{count} {suffix}" for suffix, count in counts)
+        remedy = " ".join(remedies.values()) or "If they are samples, convert them to a format that is read."
+        notify(
+            f"{len(others)} file(s) in {path} are passed over ({kinds}), such as {others[0].name}. {remedy}"
+        )
+    return [file for file in files if file.suffix.lower() in kept]
+
+
+def _is_companion(file: Path) -> bool:
+    return file.suffix.lower() in _COMPANIONS or file.name.upper() in ("README", "LICENSE")
 
 
 def files_at(path: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """Turns photographs into tensors."""
 
+import contextlib
+import importlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +14,22 @@ import torch
 from ..passes.errors import CalibrationError, ConfigError
 from ..runtime.extras import require
 
-SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .bmp .webp .avif .tif .tiff .ppm .pgm .pbm .pnm .gif".split()
+# The package to install for each format that Pillow leaves to a plugin.
+_PLUGINS = {
+    ".heic": "pillow-heif",
+    ".heif": "pillow-heif",
+    ".hif": "pillow-heif",
+    ".jxl": "pillow-jxl-plugin",
+}
+SUFFIXES = frozenset(_PLUGINS).union(
+    ".jpg .jpeg .jpe .jfif .mpo .jp2 .j2k .png .apng .bmp .webp .avif .tif .tiff .tga .qoi .gif".split(),
+    ".ppm .pgm .pbm .pnm".split(),
 )
 
 _LARGEST_SIDE = 16384
+_MOST_PIXELS = 1 << 26
+# Up to this many times a crop's pixels, the whole image is resized, which rounds exactly as torchvision does.
+_MOST_WASTE = 16
 _EXIF_ORIENTATION = 0x0112
 # What sets an image upright, for each orientation that it may be stored in.
 _TURNS = {
@@ -67,17 +80,8 @@ class ImageFormat:
 
 def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
     """A batch of one image."""
-    image = _resized(decode_image(path, "L" if form.channels == "gray" else "RGB"), form.resize)
+    image = _resized_and_cropped(path, decode_image(path, "L" if form.channels == "gray" else "RGB"), form)
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
-    if form.crop is not None:
-        height, width = _sides(form.crop)
-        if height > image.height or width > image.width:
-            raise CalibrationError(
-                f"{path} is {image.height}x{image.width}, too small to crop to {height}x{width}. "
-                "Resize it to at least that."
-            )
-        top, left = round((image.height - height) / 2), round((image.width - width) / 2)
-        pixels = pixels[:, top : top + height, left : left + width]
     if form.channels == "bgr":
         pixels = pixels.flip(0)
     mean, std = (torch.tensor(list(v), dtype=torch.float32).view(-1, 1, 1) for v in (form.mean, form.std))
@@ -87,6 +91,8 @@ def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
 def decode_image(path: Path, mode: str = "RGB") -> Any:
     """An upright Pillow image, with 8 bits to a channel."""
     pillow = require("PIL.Image", "data")
+    if remedy := missing_plugin(path.suffix.lower()):
+        raise CalibrationError(f"{path} cannot be read as an image. {remedy}")
     try:
         # Decoding ignores a PNG's checksums, and verifying uses the image up.
         with pillow.open(path) as stored:
@@ -100,6 +106,24 @@ def decode_image(path: Path, mode: str = "RGB") -> Any:
         # Each of Pillow's decoders fails with types of its own.
         raise CalibrationError(f"{path} cannot be read as an image ({error}). Remove it.") from error
     return image.transpose(pillow.Transpose[turn]) if turn else image
+
+
+def missing_plugin(suffix: str) -> str | None:
+    """Load the plugin that Pillow needs for such files. If that is not installed, say how to get it."""
+    if suffix not in _PLUGINS:
+        return None
+    known = require("PIL.Image", "data").registered_extensions
+    if suffix not in known():
+        _load_plugins()
+    return None if suffix in known() else f"To read {suffix} files, run `pip install {_PLUGINS[suffix]}`."
+
+
+def _load_plugins() -> None:
+    for name in ("pi_heif", "pillow_heif"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name).register_heif_opener()
+    with contextlib.suppress(ImportError):
+        importlib.import_module("pillow_jxl")
 
 
 def _orientation(image: Any) -> Any:
@@ -119,13 +143,34 @@ def _in_8_bits(pillow: Any, image: Any) -> Any:
     return image.convert("RGBA") if image.mode == "P" else image
 
 
-def _resized(image: Any, size: Size | None) -> Any:
-    if size is None:
-        return image
-    if isinstance(size, int):
-        shorter = min(image.size)
-        size = (image.height * size // shorter, image.width * size // shorter)
-    return image.resize(size[::-1], require("PIL.Image", "data").Resampling.BILINEAR)
+def _resized_and_cropped(path: Path, image: Any, form: ImageFormat) -> Any:
+    height, width = _resized_sides(image, form.resize)
+    rows, columns = (height, width) if form.crop is None else _sides(form.crop)
+    if rows > height or columns > width:
+        raise CalibrationError(
+            f"{path} is {height}x{width}, too small to crop to {rows}x{columns}. Resize it to at least that."
+        )
+    if form.resize and max(rows, columns) > _LARGEST_SIDE and rows * columns > _MOST_PIXELS:
+        raise CalibrationError(
+            f"{path} is {image.height}x{image.width}, so thin that resizing makes it {height}x{width}. "
+            "Remove it, or crop the images too."
+        )
+    top, left = round((height - rows) / 2), round((width - columns) / 2)
+    box = left, top, left + columns, top + rows
+    bilinear = require("PIL.Image", "data").Resampling.BILINEAR
+    if height * width <= _MOST_WASTE * rows * columns:
+        return image.resize((width, height), bilinear).crop(box)
+    sides = zip(box, image.size * 2, (width, height) * 2, strict=True)
+    return image.resize(
+        (columns, rows), bilinear, [edge * stored / resized for edge, stored, resized in sides]
+    )
+
+
+def _resized_sides(image: Any, size: Size | None) -> tuple[int, int]:
+    if not isinstance(size, int):
+        return size or (image.height, image.width)
+    shorter = min(image.size)
+    return image.height * size // shorter, image.width * size // shorter
 
 
 def _sides(size: Size) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Finds how a file lays out its samples, by trying the likely readings on the model."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..passes.errors import CalibrationError
 from ..passes.ir.data import tensors_in
+from ..passes.notices import notify
+from ..runtime import models
 from ..runtime.calls import Call, describe, last_line, signature_of
 from ..runtime.closeness import output_error
-from .arguments import matches
+from .arguments import matches, warn_if_label_is_in_doubt
 from .arrays import ARRAYS, Array, to_tensor
 
 # For each layout: whether the first axis counts samples, and whether a sample lacks the batch axis.
@@ -26,6 +29,8 @@ LAYOUTS = {
 
 # Two results that agree this well came from the same computation, even in a quantized model.
 _SAME_SQNR = 20.0
+# The most of an array that is read to try a second layout.
+_MOST_TRIED_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def _arrays(arguments: Any) -> list[Any]:
 
 
 class Prober:
-    """``model`` is run, so it must be a private copy."""
+    """Each trial runs on a copy of ``model``, so that state carries nothing from one to the next."""
 
     def __init__(self, model: ScriptModule, method: str, layout: str) -> None:
         self.model, self.method, self.layout = model, method, layout
@@ -99,11 +104,12 @@ class Prober:
             arguments = self.arguments(record, reading)
             first = sample(arguments, reading, 0)
             try:
-                result = Call(self.method, (), first).on(self.model)
+                result = self._run(first)
             except Exception as error:
                 failures.append(f"as {describe(first)}, it raised: {last_line(error).rstrip('.')}")
                 continue
-            if self.layout == "auto" and reading.layout == "samples":
+            warn_if_label_is_in_doubt(record, arguments, self.signature)
+            if self.layout == "auto":
                 self._check_is_unambiguous(arguments, reading, result)
             return reading
         if not failures:
@@ -127,34 +133,73 @@ class Prober:
 
     def _check_is_unambiguous(self, arguments: dict[str, Any], reading: Reading, result: Any) -> None:
         """A model may run on a wrong reading, as an LSTM does on one step without its batch axis."""
-        # A model with state or randomness never agrees with itself, so it can tell nothing.
-        if _differ([result], self._try(sample(arguments, reading, 0))):
-            return
-        if all(array.shape[1:2] == (1,) for array in _arrays(arguments)):
-            if _differ([result], self._try(sample(arguments, replace(reading, layout="batches"), 0))):
+        first = sample(arguments, reading, 0)
+        # A model that draws random numbers never agrees with itself, so its results tell nothing.
+        is_steady = _agree(result, self._try(first)) is not False
+        is_stacked = reading.layout == "samples"
+        if is_steady and is_stacked and all(array.shape[1:2] == (1,) for array in _arrays(arguments)):
+            if _agree(result, self._try(sample(arguments, replace(reading, layout="batches"), 0))) is False:
                 raise CalibrationError(
                     "its second axis, of length 1, may or may not be the batch axis, and the model gives "
                     "different results. Set the layout to batches if it is, or else to samples"
                 )
-        if count(arguments, reading) > 1:
-            apart = [result, self._try(sample(arguments, reading, 1))]
-            if _differ(apart, self._try(sample(arguments, reading, 0, rows=2))):
-                raise CalibrationError(
-                    "the model does not treat its first axis as a batch axis. Set the layout to "
-                    f"one of {', '.join(LAYOUTS)}"
-                )
+        batch = sample(arguments, reading, 0, rows=2) if is_stacked else first
+        if min(_lengths(batch), default=0) < 2 or all(array.ndim < 2 for array in _arrays(arguments)):
+            return
+        has_batch_axis = self._keeps_rows_apart(batch) if is_steady else None
+        if is_stacked and has_batch_axis is False:
+            raise CalibrationError(
+                "the model does not treat its first axis as a batch axis. Set the layout to "
+                f"one of {', '.join(LAYOUTS)}"
+            )
+        if not has_batch_axis and (rival := self._rival(arguments, reading, result)):
+            notify(
+                f"The samples are read in the layout {reading.layout}, as {describe(first)}. The model also "
+                f"accepts the layout {rival}, with other results. Set the layout to leave no doubt."
+            )
+
+    def _keeps_rows_apart(self, batch: dict[str, Any]) -> bool | None:
+        apart = [self._try(_rows(batch, slice(row, row + 1))) for row in range(2)]
+        return _agree(apart, self._try(_rows(batch, slice(2))))
+
+    def _rival(self, arguments: dict[str, Any], reading: Reading, result: Any) -> str | None:
+        """A later layout in which the model runs too, and computes something else."""
+        row = max(math.prod(array.shape[1:]) for array in _arrays(arguments))
+        head = _rows(arguments, slice(max(2, _MOST_TRIED_ELEMENTS // max(row, 1))))
+        for layout in list(LAYOUTS)[list(LAYOUTS).index(reading.layout) + 1 :]:
+            other = self._try(sample(head, replace(reading, layout=layout), 0))
+            if other is not None and not _agree(result, other):
+                return layout
+        return None
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        return Call(self.method, (), arguments).on(models.private_copy(self.model))
 
     def _try(self, arguments: dict[str, Any]) -> Any:
         with contextlib.suppress(Exception):
-            return Call(self.method, (), arguments).on(self.model)
+            return self._run(arguments)
 
 
-def _differ(first: Any, second: Any) -> bool:
-    """Whether two results hold equally many values, but other ones."""
-    expected, actual = _sorted_values(first), _sorted_values(second)
-    return expected.shape == actual.shape and output_error(expected, actual).sqnr < _SAME_SQNR
+def _rows(arguments: dict[str, Any], rows: slice) -> dict[str, Any]:
+    taken: dict[str, Any] = tree_map_only(ARRAYS, lambda array: to_tensor(array, rows), arguments)
+    return taken
 
 
-def _sorted_values(result: Any) -> torch.Tensor:
-    floats = [t.flatten().float() for t in tensors_in(result) if t.is_floating_point() and not t.is_nested]
-    return torch.cat([torch.empty(0), *floats]).sort().values
+def _agree(first: Any, second: Any) -> bool | None:
+    """Whether two results hold the same values, in any order. None if their numbers of values differ.
+
+    Rounding may change an integer, so integers are compared only where there are no floats, and prove no
+    difference.
+    """
+    expected, actual = _sorted_values(first, floats=True), _sorted_values(second, floats=True)
+    if expected.shape != actual.shape:
+        return None
+    if expected.numel():
+        return not output_error(expected, actual).sqnr < _SAME_SQNR
+    return torch.equal(_sorted_values(first, floats=False), _sorted_values(second, floats=False)) or None
+
+
+def _sorted_values(result: Any, floats: bool) -> torch.Tensor:
+    tensors = [t for t in tensors_in(result) if t.is_floating_point() == floats and not t.is_nested]
+    plain = [t.flatten().float() for t in tensors if not (t.is_complex() or t.is_quantized)]
+    return torch.cat([torch.empty(0), *plain]).sort().values

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ..passes.errors import CalibrationError, ConfigError
+from ..passes.ir.signatures import Signature
 from ..runtime import models
 from ..runtime.calls import signature_of
 from ..runtime.formats import damage_in
 from . import audio, readings
-from .arguments import is_list_of_samples
+from .arguments import is_list_of_samples, takes_a_list_of_tensors
 from .arrays import ARRAYS, READERS, read_arrays
-from .folders import HIDDEN, check_limit, files_at
+from .folders import HIDDEN, check_limit, files_at, readable
 from .images import SUFFIXES, ImageFormat, read_image
 
 
@@ -36,30 +37,39 @@ def read_samples(
         model: A copy of it is run on a few samples, to find their batch axis and dtype.
         layout: What an array holds: ``samples`` or ``batches`` along its first axis, ``one-sample``
             or ``one-batch``. With ``auto``, the first that the model accepts.
-        images: How to prepare images.
+        images: How to prepare images. A method that takes a list of tensors, as a detector does, gets lists
+            of one unbatched image, by default at its own size and with values from 0 to 1.
         limit: Take at most this many samples, evenly spaced.
     """
     if layout != "auto" and layout not in readings.LAYOUTS:
         raise ConfigError(f"There is no layout {layout!r}. Choose auto, {', '.join(readings.LAYOUTS)}.")
     check_limit(limit)
     path, model = Path(path), models.compiled(model)
-    signature_of(model, method)
+    signature = signature_of(model, method)
     files = _find_files(path)
     if files[0].suffix.lower() in SUFFIXES:
-        if images is None:
-            raise CalibrationError(
-                f"{path} holds images, so say how the model expects them: --imagenet, or --resize, "
-                "--crop, --mean and --std (in Python, images=ImageFormat(...))."
-            )
-        return _Samples(path, len(files), lambda index: read_image(files[index], images), limit)
+        return _Samples(path, len(files), _image_reader(path, files, images, signature), limit)
     if images is not None:
         raise CalibrationError(f"{path} holds arrays, which image options do not apply to.")
-    arrays = _ArrayFiles(files, readings.Prober(models.private_copy(model), method, layout))
+    arrays = _ArrayFiles(files, readings.Prober(model, method, layout))
     if not arrays.ends[-1]:
         raise CalibrationError(f"{path} holds no samples. Give at least one; 100 is typical.")
     # A list that does not fit should fail now too, and not at its first use.
     arrays.sample(0)
     return _Samples(path, arrays.ends[-1], arrays.sample, limit)
+
+
+def _image_reader(
+    path: Path, files: Sequence[Path], form: ImageFormat | None, signature: Signature
+) -> Callable[[int], Any]:
+    if takes_a_list_of_tensors(signature):
+        return lambda index: list(read_image(files[index], form or ImageFormat()))
+    if form is None:
+        raise CalibrationError(
+            f"{path} holds images, so say how the model expects them: --imagenet, or --resize, "
+            "--crop, --mean and --std (in Python, images=ImageFormat(...))."
+        )
+    return lambda index: read_image(files[index], form)
 
 
 def source_of(samples: object) -> Path | None:
@@ -95,7 +105,7 @@ def _find_files(path: Path) -> list[Path]:
         )
     if not pictures and not arrays:
         raise CalibrationError(f"{path} holds no images and no {', '.join(READERS)} files.")
-    return pictures or arrays
+    return readable(path, found, SUFFIXES if pictures else READERS)
 
 
 class _Samples(Sequence[Any]):

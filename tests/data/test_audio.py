@@ -44,3 +44,26 @@ def test_a_recording_that_cannot_be_a_sample_is_refused(values, message, tmp_pat
     soundfile.write(tmp_path / "a.wav", np.array(values, np.float32), 1, "FLOAT")
     with pytest.raises(CalibrationError, match=message):
         read_audio(tmp_path / "a.wav", 1)
+
+
+def test_an_mp3_of_many_blocks_is_decoded_as_one_stream(tmp_path):
+    soundfile.write(tmp_path / "a.mp3", tone(44100, seconds=5) / 2, 44100)
+    whole, _ = soundfile.read(tmp_path / "a.mp3", dtype="float32")
+    assert np.abs(read_audio(tmp_path / "a.mp3", 44100) - whole).max() < 1e-5
+
+
+@pytest.mark.parametrize("format", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "FLAC"])
+def test_a_recording_that_is_cut_short_is_refused(format, tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000, format=format)
+    path.write_bytes(path.read_bytes()[:-5000])
+    with pytest.raises(CalibrationError, match=r"a\.wav .*cut short"):
+        read_audio(path, 16000)
+
+
+@pytest.mark.parametrize("length", [0xFFFFFFFF, 0x7FFFF000])
+def test_a_wav_that_was_written_to_a_pipe_is_whole(length, tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000)
+    content = bytearray(path.read_bytes())
+    content[4:8] = content[40:44] = length.to_bytes(4, "little")
+    path.write_bytes(content)
+    assert np.abs(read_audio(path, 16000) - tone(16000)).max() < 1e-3

@@ -5,7 +5,8 @@
 
 One graph serves prompts and single steps, so each weight is rounded and stored once. A cache is a list:
 the mask of the tokens so far, and each layer's keys and values. An encoder's part follows, and never
-changes: its mask, its states, and the keys and values that each layer reads them by.
+changes: its mask, its states, and the keys and values that each layer reads them by. A layer with a sliding
+window keeps only the keys and values that a later token can see.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from ..passes.measure.noise import Noise
 from ..runtime.calls import last_line
 from ..runtime.extras import require
 from ..tracing import Arguments
-from . import generation_config, inputs, rotary
+from . import generation_config, inputs, rotary, sliding_windows
 from .encoders import parameters_of
 from .inputs import Batch
 from .pretrained import Pretrained
@@ -69,6 +70,7 @@ class _Steps:
         if not own:
             raise ValueError("it stored none")
         self.shapes = [(x.size(1), x.size(3)) for x in own]
+        self.windows = sliding_windows.sizes_of(model)
 
     def examples(self, model: Any, start: Batch) -> list[Arguments]:
         """A padded prompt, its continuation and a single step."""
@@ -108,10 +110,12 @@ class _Steps:
         tokens, cache, end = given["tokens"], given["cache"], 1 + len(self.shapes)
         mask = torch.cat([cache[0], given["attention_mask"]], 1)
         own = self._filled(cache[1:end])
+        sliding_windows.resume(own, self.windows, cache[0])
         with _logits_from(model, given["first"]):
             logits = self._decode(
                 model, tokens, mask, own, cache[end : end + 2], self._filled(cache[end + 2 :])
             )
+        sliding_windows.trim(own, self.windows)
         return logits, [mask, *_tensors_in(own)]
 
     def _encoded(self, model: Any, start: Batch) -> list[Tensor]:

@@ -189,6 +189,13 @@ def test_long_sequences_have_the_tokens_of_transformers(kind):
             logits, cache = generator.step(token, cache)
 
 
+@pytest.mark.parametrize("kind, lengths", [("window", [8] * 4), ("window in some layers", [3, 3, 21, 21])])
+def test_the_cache_keeps_only_what_a_window_shows(kind, lengths):
+    generator = generator_with(FAR_REACHING[kind])[1]
+    _, cache = generator.step(IDS[:, 0], generator.prompt(words(2, 20))[1])
+    assert [x.size(2) for x in cache[1:]] == lengths
+
+
 class Masks(torch.utils._python_dispatch.TorchDispatchMode):
     """Notes whether each query of an attention sees a key."""
 

@@ -83,10 +83,12 @@ class Parrot(torch.nn.Module):
         temperature: float = 0.0,
         top_k: int = 0,
         end_tokens: list[int] | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
     ) -> torch.Tensor:
         ids: list[list[int]] = input_ids.tolist()
         print(ids)
-        print(max_new_tokens, temperature, top_k)
+        print(max_new_tokens, temperature, top_k, top_p, min_p)
         return torch.cat([input_ids, input_ids[:, :max_new_tokens]], 1)
 
 
@@ -116,7 +118,7 @@ def test_generate_encodes_and_decodes_as_the_tokenizers_library_does(steps, tmp_
     # The vocabulary has no Z.
     ids = tokenizer.encode(PROMPT + "Z").ids
     done = generate(tokenizer.to_str(), tmp_path, PROMPT + "Z", "1000")
-    assert done.stdout == f"{[ids]}\n1000 0. 0\n{tokenizer.decode(ids)}\n", done.stderr
+    assert done.stdout == f"{[ids]}\n1000 0. 0 1. 0.\n{tokenizer.decode(ids)}\n", done.stderr
 
 
 def test_generate_reads_merges_as_older_files_write_them(tmp_path):
@@ -128,9 +130,9 @@ def test_generate_reads_merges_as_older_files_write_them(tmp_path):
 
 
 def test_generate_passes_its_options_on(tmp_path):
-    arguments = ["<tool>user", "1", "--temperature", "0.5", "--top-k", "7"]
+    arguments = ["<tool>user", "1", "--temperature", "0.5", "--top-k", "7", "--top-p", "0.75", "--min-p", "0.25"]
     done = generate(trained_tokenizer().to_str(), tmp_path, *arguments)
-    assert done.stdout.splitlines()[1:] == ["1 0.5 7", "<tool>"], done.stderr
+    assert done.stdout.splitlines()[1:] == ["1 0.5 7 0.75 0.25", "<tool>"], done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 // Continues a prompt with a quantized language model, without Python. The archive brings all that
 // this takes: its tokenizer as an extra file, and the decoding loop as its `generate` method.
 
+#include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/script.h>
 
 #include <iostream>
@@ -21,9 +22,13 @@ int main(int argc, char** argv) try {
   }
   if (auto top_k = take_option(arguments, "--top-k"))
     options["top_k"] = parse_number<int64_t>(*top_k, "--top-k");
+  if (auto top_p = take_option(arguments, "--top-p"))
+    options["top_p"] = parse_number<double>(*top_p, "--top-p");
+  if (auto min_p = take_option(arguments, "--min-p"))
+    options["min_p"] = parse_number<double>(*min_p, "--min-p");
   if (arguments.size() != 2 && arguments.size() != 3) {
-    std::cerr << "usage: generate [--library KERNELS.so] [--temperature T] [--top-k K] MODEL.pt PROMPT "
-                 "[MAX_NEW_TOKENS]\n";
+    std::cerr << "usage: generate [--library KERNELS.so] [--temperature T] [--top-k K] [--top-p P] "
+                 "[--min-p P] MODEL.pt PROMPT [MAX_NEW_TOKENS]\n";
     return 2;
   }
   if (arguments.size() == 3)
@@ -44,6 +49,8 @@ int main(int argc, char** argv) try {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   generator.seed();
   c10::InferenceMode inference;
+  // The optimizer gains nothing on a quantized graph, and would stall the first tokens for seconds.
+  torch::jit::GraphOptimizerEnabledGuard optimizer(false);
   torch::Tensor ids =
       model.get_method("generate")({torch::tensor(prompt).unsqueeze(0)}, options).toTensor()[0];
   for (int64_t i = prompt.size(); i < ids.numel(); ++i) std::cout << tokenizer.decode(ids[i].item<int64_t>());

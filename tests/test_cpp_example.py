@@ -130,7 +130,7 @@ def test_generate_reads_merges_as_older_files_write_them(tmp_path):
 
 
 def test_generate_passes_its_options_on(tmp_path):
-    arguments = ["<tool>user", "1", "--temperature", "0.5", "--top-k", "7", "--top-p", "0.75", "--min-p", "0.25"]
+    arguments = "<tool>user 1 --temperature 0.5 --top-k 7 --top-p 0.75 --min-p 0.25".split()
     done = generate(trained_tokenizer().to_str(), tmp_path, *arguments)
     assert done.stdout.splitlines()[1:] == ["1 0.5 7 0.75 0.25", "<tool>"], done.stderr
 

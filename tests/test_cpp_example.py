@@ -79,7 +79,7 @@ class Parrot(torch.nn.Module):
         self,
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor | None = None,
-        max_new_tokens: int = 32,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_k: int = 0,
         end_tokens: list[int] | None = None,
@@ -107,7 +107,7 @@ def trained_tokenizer(*first_steps):
 
 
 def generate(description, folder, *arguments):
-    torchscript.script(Parrot()).save(folder / "m.pt", {"tokenizer.json": description})
+    torchscript.script(Parrot()).save(folder / "m.pt", _extra_files={"tokenizer.json": description})
     command = [GENERATE, folder / "m.pt", *arguments]
     return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
 

@@ -95,11 +95,13 @@ class RangeObserver(Observer):
 
     def _qparams(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         unseen = (low > high).reshape(-1)
-        # Zero must be exact, since it is what padding and ReLU produce.
-        low, high = low.clamp(max=0.0).reshape(-1), high.clamp(min=0.0).reshape(-1)
+        low, high = low.reshape(-1), high.reshape(-1)
+        if not self.symmetric:
+            # Zero must be exact, since it is what padding and ReLU produce.
+            low, high = low.clamp(max=0.0), high.clamp(min=0.0)
         steps = self.quant_max - self.quant_min
         half_span = torch.maximum(-low, high) if self.symmetric else high / 2 - low / 2
-        scale = (half_span / (steps / 2)).clamp(min=self.eps).masked_fill(unseen, 1.0)
+        scale = (half_span / (steps / 2)).clamp_(min=self.eps).masked_fill_(unseen, 1.0)
         if self.symmetric:
             middle = 0 if self.quant_min < 0 else (self.quant_min + self.quant_max + 1) // 2
             return scale, torch.full_like(scale, middle, dtype=torch.int64)
@@ -124,10 +126,12 @@ def level_range(
     return low, high
 
 
+def flat(x: Tensor) -> Tensor:
+    """The elements in any order, with no copy if the channels are last."""
+    return (x.permute(0, 2, 3, 1) if x.is_contiguous(memory_format=torch.channels_last) else x).reshape(-1)
+
+
 def finite_values(x: Tensor, device: torch.device) -> Tensor:
     """The finite elements, as flat float32 on the observer's device."""
-    values = x.detach().to(device, torch.float32)
-    if values.is_contiguous(memory_format=torch.channels_last):
-        values = values.permute(0, 2, 3, 1)
-    values = values.reshape(-1)
+    values = flat(x.detach().to(device, torch.float32))
     return values if bool(values.sum().isfinite()) else values[values.isfinite()]

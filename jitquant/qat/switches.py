@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from ..passes.training.simulate import FROZEN_STATISTICS, is_fake_quantizer
+from ..passes.training.simulate import is_fake_quantizer
+from ..passes.training.switches import FROZEN_STATISTICS
 
 
 def enable_fake_quant(module: nn.Module) -> None:

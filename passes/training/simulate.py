@@ -31,9 +31,8 @@ from ..planning.planner import make_plan
 from ..program import Program, manifest, placement
 from ..quant.plan import Decision
 from ..quant.request import Scheme
+from .switches import let_statistics_freeze, round_if
 from .twins import Twins
-
-FROZEN_STATISTICS = "statistics_frozen"
 
 
 def is_fake_quantizer(module: object) -> bool:
@@ -70,9 +69,7 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
     for decision in deployed.plan.quantized():
         if decision.scheme is Scheme.STATIC:
             simulator.write(decision)
-    for node in program.walk():
-        if node.kind == "aten::batch_norm":
-            _let_statistics_freeze(program, node)
+    let_statistics_freeze(program)
     if anchor := next((path for path, slot in program.state.items() if slot.role is SlotRole.PARAMETER), ""):
         placement.follow_device(program, lambda build: build.state(anchor, types.TENSOR))
     program.verify()
@@ -201,10 +198,11 @@ class _Simulator:
         slot = self.program.state[path]
         quantizer, module = build.state(path, slot.type), slot.as_module()
         buffers = [
-            build.node("prim::GetAttr", [quantizer], [types.TENSOR], name=name).output
+            build.attribute(quantizer, name, types.TENSOR)
             for name in ("fake_quant_enabled", "scale", "zero_point")
         ]
-        return build.inline(_round_if, value, *buffers, module.quant_min, module.quant_max)
+        training = build.attribute(quantizer, "training", types.BOOL)
+        return build.inline(_round_like, value, training, *buffers, module.quant_min, module.quant_max)
 
 
 def _read_again(build: Builder, value: Value) -> Value | None:
@@ -212,20 +210,6 @@ def _read_again(build: Builder, value: Value) -> Value | None:
     if value.node.kind == GET_STATE:
         return build.state(value.node.attrs["path"], value.type)
     return value if isinstance(value, Constant) else None
-
-
-def _let_statistics_freeze(program: Program, norm: Node) -> None:
-    mean = norm.arg("running_mean")
-    if mean.node.kind != GET_STATE or not mean.is_tensor or norm.const("training") is False:
-        return
-    path = join(mean.node.attrs["path"].rpartition(".")[0], FROZEN_STATISTICS)
-    program.state[path] = Slot(torch.tensor(False), types.TENSOR, SlotRole.BUFFER)
-    build = Builder(norm)
-    norm.set_arg("training", build.inline(_unless, norm.arg("training"), build.state(path, types.TENSOR)))
-
-
-def _unless(training: bool, frozen: Tensor) -> bool:
-    return training and not bool(frozen)
 
 
 def _gain(gamma: Tensor, variance: Tensor, eps: float) -> Tensor:
@@ -241,5 +225,9 @@ def _spread(gain: Tensor, weight: Tensor, transposed_groups: int) -> Tensor:
     return gain.view(list(gain.size()) + [1] * (weight.dim() - gain.dim()))
 
 
-def _round_if(x: Tensor, enabled: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
+def _round_like(
+    x: Tensor, training: bool, enabled: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int
+) -> Tensor:
+    if training and not x.is_cpu:
+        return round_if(x, enabled, scale, zero_point, low, high)
     return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, low, high) if bool(enabled) else x

@@ -1,18 +1,22 @@
 """Models and samples on a second device. ``test_devices.py`` runs these in a process of their own."""
 
 import copy
+import math
+from collections import Counter
 
 import pytest
 import torch
 from devices.second_device import CPU, DEVICE
 from support import batch_norm, feed, noise, samples, sqnr
 from torch import nn
-from training import assert_as_simulated
+from torch.utils._python_dispatch import TorchDispatchMode
+from training import IMAGES, Net, assert_as_simulated
 
 import jitquant
-from jitquant import convert_jit, prepare_jit, prepare_qat_jit, quantize_jit
+from jitquant import FakeQuantize, convert_jit, prepare_jit, prepare_qat_jit, quantize_jit
 from jitquant.passes import torchscript
 from jitquant.passes.bridge.devices import accelerators_of, moved
+from jitquant.passes.ir.data import tensors_in
 
 ENGINE = torch.backends.quantized.engine
 STATIC, TRAINED = {"": jitquant.get_default_qconfig(ENGINE)}, {"": jitquant.get_default_qat_qconfig(ENGINE)}
@@ -211,3 +215,85 @@ def test_a_model_trains_on_its_device_and_converts_from_there(form, first):
     assert prepared.conv.weight.device == DEVICE and not torch.equal(prepared.conv.weight.cpu(), before)
     assert jitquant.explain(converted).weight_share > 0.9
     assert_as_simulated(copy.deepcopy(prepared).cpu(), converted)
+
+
+class Stretched(FakeQuantize):
+    @torch.jit.export
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scale, zero_point = self.activation_post_process.calculate_qparams()
+        return 2 * scale, zero_point
+
+
+BY_CHANNEL = FakeQuantize.with_args(observer=jitquant.MovingAveragePerChannelMinMaxObserver, ch_axis=1)
+QUANTIZERS = {
+    "activation": TRAINED[""].activation,
+    "weight": TRAINED[""].weight,
+    "symmetric": FakeQuantize.with_args(dtype=torch.qint8, qscheme=torch.per_tensor_symmetric),
+    "affine channels": BY_CHANNEL,
+    "fixed": FakeQuantize.with_args(observer=jitquant.FixedQParamsObserver, scale=0.02, zero_point=100),
+    "histogram": FakeQuantize.with_args(observer=jitquant.HistogramObserver),
+    "subclass": Stretched,
+}
+
+
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_a_fake_quantizer_does_on_the_device_what_it_does_on_the_cpu(kind):
+    here, there = (torchscript.script(QUANTIZERS[kind]()).to(device) for device in (CPU, DEVICE))
+    switches = [(0, 1), (1, 0), (1, 1), (1, 1), (0, 1), (0, 0), (1, 0), (1, 1)]
+    for gain, (observes, rounds) in enumerate(switches, 1):
+        x, results = gain * noise(4, 3, 50) + 1, []
+        x[0, 0, 0] = -math.inf if gain == 4 else 0
+        for quantizer, device in ((here, CPU), (there, DEVICE)):
+            quantizer.enable_observer(bool(observes)), quantizer.enable_fake_quant(bool(rounds))
+            y = quantizer(own := x.to(device).detach().requires_grad_())
+            results.append(moved([y, *torch.autograd.grad(y.sum(), own), quantizer.state_dict()], CPU))
+        torch.testing.assert_close(*results)
+
+
+class Launches(TorchDispatchMode):
+    """Counts the ops that run on the device, and those of them that the host must wait for."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.waits = Counter(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        operands, results = ({x.device for x in tensors_in(data)} for data in (args, result))
+        if DEVICE in operands | results and not op.is_view:
+            self.ops[op.overloadpacket.__name__] += 1
+            self.waits += results != {DEVICE} or CPU in operands
+            # These two read a switch, or integer zero points, in torch's own code.
+            if op is torch.ops.aten._fused_moving_avg_obs_fq_helper.default and args[11:12] == (True,):
+                self.waits += 3
+            if op is torch.ops.aten.fake_quantize_per_channel_affine_cachemask.default:
+                self.waits += 2 * (not args[2].is_floating_point())
+        return result
+
+
+def launches_of_a_step(model):
+    x = noise(*IMAGES)
+    model(x)
+    model, x = model.to(DEVICE), x.to(DEVICE)
+    with torch.jit.optimized_execution(False), Launches() as launches:
+        model(x).square().mean().backward()
+    return launches
+
+
+def test_a_training_step_waits_for_the_device_only_to_read_the_switches_of_its_norms():
+    ours, plain = launches_of_a_step(prepare_qat_jit(Net(), TRAINED)), launches_of_a_step(Net())
+    assert (plain.waits, ours.waits) == (0, 1)
+    assert ours.ops.total() - plain.ops.total() <= 136
+    without_norms = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Sigmoid(), nn.AvgPool2d(2))
+    assert launches_of_a_step(prepare_qat_jit(without_norms, TRAINED)).waits == 0
+
+
+def test_a_training_step_against_one_from_torchs_fx_quantizer():
+    fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
+    mapping = torch.ao.quantization.get_default_qat_qconfig_mapping("x86")
+    theirs = launches_of_a_step(fx.prepare_qat_fx(Net(), mapping, (noise(*IMAGES),)))
+    ours = launches_of_a_step(prepare_qat_jit(Net(), TRAINED))
+    assert ours.waits < theirs.waits
+    # On a GPU, each of its fused ops is four kernels or more.
+    kernels = [each.ops.total() + 3 * each.ops["_fused_moving_avg_obs_fq_helper"] for each in (ours, theirs)]
+    assert kernels[0] < 1.5 * kernels[1]

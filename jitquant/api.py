@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch.jit import ScriptModule
@@ -14,7 +15,7 @@ from .driver.budget import Metric
 from .driver.constant_samples import constant_calibration
 from .driver.settings import Settings
 from .passes import Program, pipelines, run
-from .passes.calibration.observe import movable_module
+from .passes.calibration.observe import movable_module, state_kept
 from .passes.errors import ModelError
 from .passes.notices import notify
 from .passes.program.runner import Dump
@@ -131,6 +132,8 @@ def prepare(
     settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
     original, swaps, _ = drafting.compiled(model, settings, None, calibrated=True)
     program = drafting.requested(original, swaps, settings, calibrated=True, carry=True)
+    # The model may be saved and passed on, and sampled rows would be the user's data.
+    program.options = replace(program.options, sample_rows=False)
     run(program, pipelines.OBSERVE)
     return steps.remember(devices.placed_like(movable_module(program), model), swaps)
 
@@ -139,7 +142,8 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: boo
     """Run a prepared model on samples, one at a time and in constant memory."""
     if not (isinstance(prepared, ScriptModule) and drafting.is_prepared(prepared)):
         raise ModelError("This model has no observers. Pass it through jitquant.prepare first.")
-    feed(devices.gathered(prepared), calibration, progress)
+    with state_kept(devices.gathered(prepared)):
+        feed(prepared, calibration, progress)
 
 
 def planned(

@@ -1,34 +1,31 @@
 """Combines calibrations that ran apart: in other processes, on other machines or on other days."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch.jit import ScriptModule
 
-from ..observers.merging import load_merged, merged_state
-from ..passes.calibration.attach import LATER_RECORDERS
+from ..observers.merging import Records, load_records, merged_records, records_of
 from ..passes.calibration.observe import setup_of
-from ..passes.calibration.recorders import SCOPE
 from ..passes.errors import CalibrationError, ModelError
 from ..passes.program import manifest
 
 _Item = TypeVar("_Item")
-_Record = tuple[dict[str, Any], Mapping[str, torch.Tensor]]
+_Shard = tuple[dict[str, Any], Records]
 
 
 def merge_calibration(prepared: ScriptModule, *others: ScriptModule) -> None:
     """Add to ``prepared`` what other copies of the same prepared model have observed."""
-    _merge(prepared, [_record(model) for model in (prepared, *others)])
+    _merge(prepared, [_shard(model) for model in (prepared, *others)])
 
 
 def sync_calibration(prepared: ScriptModule, group: "dist.ProcessGroup | None" = None) -> None:
     """Give every rank's ``prepared`` what all ranks have observed. Every rank must call this, once."""
     check_distributed()
-    records: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(records, _record(prepared), group)
-    _merge(prepared, records)
+    shards: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(shards, _shard(prepared), group)
+    _merge(prepared, shards)
 
 
 def from_all_ranks(own: _Item) -> list[_Item]:
@@ -43,22 +40,16 @@ def check_distributed() -> None:
         raise CalibrationError("There is no process group. Call torch.distributed.init_process_group first.")
 
 
-def _record(model: ScriptModule) -> _Record:
+def _shard(model: ScriptModule) -> _Shard:
     if manifest.stage_of(model) is not manifest.Stage.PREPARED:
         raise ModelError("Only prepared models can be merged. Make one with jitquant.prepare.")
-    state = model.state_dict()
-    return setup_of(model), {
-        k: v.cpu() for k, v in state.items() if k.startswith(f"{SCOPE}.") and ".initial." not in k
-    }
+    return setup_of(model), records_of(model)
 
 
-def _merge(prepared: ScriptModule, records: Iterable[_Record]) -> None:
-    (setup, state), *others = records
-    for other_setup, other_state in others:
+def _merge(prepared: ScriptModule, shards: Iterable[_Shard]) -> None:
+    (setup, records), *others = shards
+    for other_setup, other_records in others:
         if other_setup != setup:
             raise CalibrationError("These models differ, or were prepared with different settings.")
-        lacking = {key for key in state.keys() ^ other_state.keys() if key.startswith(LATER_RECORDERS)}
-        ours = {key: value for key, value in state.items() if key not in lacking}
-        theirs = {key: value for key, value in other_state.items() if key not in lacking}
-        state = {**state, **merged_state(ours, theirs)}
-    load_merged(prepared, state)
+        records = merged_records(records, other_records)
+    load_records(prepared, records)

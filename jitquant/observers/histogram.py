@@ -109,7 +109,7 @@ class PercentileObserver(_Histogram):
         self.percentile = float(percentile)
 
     def _range(self) -> tuple[Tensor, Tensor]:
-        if bool(self.min_val >= self.max_val):
+        if bool(self.min_val >= self.max_val) or not bool(self.counts.any()):
             return self.min_val, self.max_val
         edges, cumulative = self._edges(), self.counts.cumsum(0)
         clipped = int(int(cumulative[-1]) * (100 - self.percentile) / 100)

@@ -4,10 +4,16 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.jit import ScriptModule
 
+from ..passes.calibration import aggregates
 from ..passes.calibration.row_sampler import least_hashed
 from ..passes.errors import CalibrationError
 
+# Each recorder's tensors, by its path and their names.
+Records = dict[str, dict[str, Tensor]]
+
+_PROFILED = ("min_val", "max_val", "sums", "shares")
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "min_val": torch.minimum,
     "max_val": torch.maximum,
@@ -16,6 +22,9 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "seen": torch.maximum,
     "sums": torch.add,
     "counts": torch.add,
+    "shares": torch.add,
+    "row_count": torch.add,
+    "left_out": torch.add,
     "hashed_rows": least_hashed,
 }
 
@@ -40,7 +49,9 @@ def merged_state(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> di
                 coarsened(counts, max(exponents) - own) for counts, own in zip(pair, exponents, strict=True)
             ]
         filled = [tensor for tensor in pair if tensor.numel()]
-        if len(filled) < 2 or (name not in _COMBINE and torch.equal(*pair)):
+        if name == "row_hashes":
+            merged[key] = torch.cat(pair).unique()
+        elif len(filled) < 2 or (name not in _COMBINE and torch.equal(*pair)):
             merged[key] = (filled or pair)[0].clone()
         elif name in _COMBINE and (pair[0].shape == pair[1].shape or 0 in (pair[0].dim(), pair[1].dim())):
             merged[key] = _COMBINE[name](*pair)
@@ -59,3 +70,27 @@ def load_merged(module: torch.nn.Module, state: Mapping[str, Tensor]) -> None:
             for step in filter(None, owner.split(".")):
                 target = getattr(target, step)
             setattr(target, name, state[key].to(buffer))
+
+
+def records_of(prepared: ScriptModule) -> Records:
+    """All that a prepared model has recorded, with what its file would leave out."""
+    return {path: aggregates.recorded(recorder) for path, recorder in aggregates.recorders_of(prepared)}
+
+
+def merged_records(ours: Records, theirs: Records) -> Records:
+    """Of two models with one setup. Either may lack a recorder, or a statistic that is not an observer's."""
+    merged = dict(ours)
+    for path in ours.keys() & theirs.keys():
+        optional = (ours[path].keys() ^ theirs[path].keys()) & {*aggregates.BOOKKEEPING, *_PROFILED}
+        first, second = (
+            {k: x for k, x in side[path].items() if k not in optional} for side in (ours, theirs)
+        )
+        merged[path] = ours[path] | theirs[path] | merged_state(first, second)
+    return merged
+
+
+def load_records(prepared: ScriptModule, records: Records) -> None:
+    for path, recorder in aggregates.recorders_of(prepared):
+        if path in records:
+            load_merged(recorder, records[path])
+            aggregates.load_aggregates(recorder, records[path])

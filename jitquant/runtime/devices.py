@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
 
+from ..observers.merging import load_records, records_of
 from ..passes.bridge import devices
 from ..passes.bridge.devices import CPU, accelerators_in, moved
 from ..passes.calibration.recorders import SCOPE
@@ -38,6 +39,8 @@ def _compiled_on_cpu(model: ScriptModule) -> ScriptModule:
         return model
     # A deep copy would share its code with the model, and that code may name a device.
     twin = archives.load(io.BytesIO(archives.archive_of(model)))
+    # An archive leaves out the statistics of a few rows.
+    load_records(twin, records_of(model))
     vars(twin).update({name: note for name, note in vars(model).items() if name.startswith(SCOPE)})
     return twin
 

@@ -86,7 +86,5 @@ def _graphs(source: Source) -> list[Any]:
 
 def _picks_of_devices(graph: Any) -> list[Any]:
     """The nodes for ``x.cuda()``, and for a device that is made from a string other than the CPU's."""
-    made = graph.findAllNodes("aten::device")
-    return graph.findAllNodes("aten::cuda") + [
-        node for node in made if node.inputsAt(0).toIValue() not in ("cpu", "meta")
-    ]
+    made = [n for n in graph.findAllNodes("aten::device") if n.inputsAt(0).toIValue() not in ("cpu", "meta")]
+    return [*graph.findAllNodes("aten::cuda"), *made]

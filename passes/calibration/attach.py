@@ -3,23 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from ..analysis.flow import Flow
 from ..bridge.assembler import Slot
 from ..hazards import parts, poles
 from ..ir import Block, Builder, Constant, Node, Value
+from ..notices import notify
 from ..ops import table
 from ..ops.channel_axes import channel_axis, is_dynamic_linear, is_linear, is_plain_layer, layer_axis
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.evidence import Evidence, operand_key, result_key
+from ..quant.evidence import operand_key, result_key
 from ..quant.plan import Plan
 from ..quant.request import Scheme
-from . import gauges, patch_sampler, profilers, row_sampler
+from . import aggregates, gauges, patch_sampler, profilers, row_sampler, synthetic_rows
 from .recorders import SCOPE, call_module, script
 
 _GAUGES, _SAMPLERS, _PATCHES = (f"{SCOPE}.{name}" for name in ("gauges", "samplers", "patches"))
-# Models that earlier releases prepared lack these.
-LATER_RECORDERS = (_GAUGES, _SAMPLERS, _PATCHES)
 
 
 def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
@@ -64,12 +65,16 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
     return content
 
 
+def _has_patches(node: Node) -> bool:
+    is_convolution = is_plain_layer(node) and not is_linear(node)
+    return is_convolution and patch_sampler.patch_width(node) <= patch_sampler.WIDEST_PATCH
+
+
 def _attach_patch_samplers(program: Program, profiled: list[Node]) -> dict[str, str]:
     """The sampler of each convolution's patches."""
     paths: dict[str, str] = {}
     for node in profiled:
-        is_convolution = is_plain_layer(node) and not is_linear(node)
-        if is_convolution and patch_sampler.patch_width(node) <= patch_sampler.WIDEST_PATCH:
+        if _has_patches(node):
             path = f"{_PATCHES}.{len(paths)}"
             program.state[path] = Slot.of_module(script(patch_sampler.PatchSampler(node)))
             call_module(program, Builder(node), path, node.inputs[0])
@@ -126,12 +131,43 @@ def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> d
     return {key: paths[value, reader.block] for key, value, reader in gauged}
 
 
-def read_profilers(evidence: Evidence, content: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
-    read = {path: profilers.read_profiler(modules[path]) for path in set(content["profilers"].values())}
+def read_profilers(program: Program, content: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
+    """Add what they hold to the evidence of a frozen program."""
+    evidence, paths = program.evidence, {*content["profilers"].values(), *content["grams"].values()}
+    states = {path: aggregates.recorded(modules[path]) for path in paths}
+    if thin := sum("left_out" in state for state in states.values()):
+        notify(
+            f"A saved prepared model left out {thin} of its {len(states)} statistics, as they came from so "
+            "few rows that they would show the samples. The result may be less accurate than that of one "
+            "run. Give each shard more samples, or merge the shards before saving."
+        )
+    read = {path: profilers.read_profile(states[path]) for path in set(content["profilers"].values())}
     evidence.profiles = {
         key: profile for key, path in content["profilers"].items() if (profile := read[path])
     }
-    evidence.grams = {name: modules[path].sums for name, path in content["grams"].items()}
-    evidence.rows = {name: row_sampler.read_rows(modules[p]) for name, p in content.get("rows", {}).items()}
+    grams = {name: states[path] for name, path in content["grams"].items()}
+    evidence.grams = {
+        name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)
+    }
+    if "rows" in content:
+        evidence.rows = {name: row_sampler.read_rows(modules[path]) for name, path in content["rows"].items()}
+    else:
+        evidence.rows = dict(
+            _synthetic_rows(program, {k: states[p] for k, p in content["profilers"].items()})
+        )
     extents = {key: gauges.read_gauge(modules[path]) for key, path in content.get("gauges", {}).items()}
     evidence.extents = {key: extent for key, extent in extents.items() if extent is not None}
+
+
+def _synthetic_rows(
+    program: Program, states: Mapping[str, Mapping[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    for name, node in program.named_nodes().items():
+        key, run = operand_key(name, 0), program.evidence.runs.get(name)
+        if (profile := program.evidence.profiles.get(key)) is None or run is None:
+            continue
+        if is_dynamic_linear(node):
+            count = int(states[key]["sums"][0, 0])
+            yield name, synthetic_rows.rows_like(profile, states[key].get("shares"), count)
+        elif _has_patches(node):
+            yield name, synthetic_rows.patches_like(profile, node, run.input_shape)

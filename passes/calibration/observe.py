@@ -11,9 +11,10 @@ The ledger's calls also anchor the manifest to the graph: row n describes the op
 passed with index n. That survives saving and loading, which names and node attributes do not.
 """
 
+import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ import torch
 
 from ..backend.reference_target import REFERENCE
 from ..bridge.assembler import Slot, private_state
+from ..bridge.source import Source
 from ..errors import ModelError
 from ..ir import Builder, Constant, Node, Value, constant, origins, types
 from ..ir.data import memory_of
@@ -36,12 +38,13 @@ from ..quant.plan import Plan
 from ..quant.request import Request, Scheme
 from ..simplify.freeze import freeze
 from . import probes
+from .aggregates import recorders_of
 from .attach import attach_profilers, read_profilers
 from .recorders import SCOPE, call_module, script
 
 _LEDGER = f"{SCOPE}.ledger"
-# The parts of a manifest on which two shards must agree. Gauges and rows are not: the first release
-# had none.
+# The parts of a manifest on which two shards must agree. Gauges and rows are not, as a shard
+# may have none.
 _SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
 
 
@@ -93,6 +96,24 @@ def _remember_state(program: Program) -> list[str]:
     return list(initial)
 
 
+@contextlib.contextmanager
+def state_kept(prepared: torch.jit.ScriptModule) -> Iterator[None]:
+    """Put the model's own state back afterwards, as it may hold a part of the last sample."""
+    source, slots = Source(prepared), {}
+    for path in manifest.read(prepared)["initial"]:
+        home, _, name = path.rpartition(".")
+        owner = source.members[home]
+        if (type_ := source.attribute_types(owner).get(name)) is not None and types.is_data(type_):
+            slots[path] = source.slot(owner, name, type_)
+    before = private_state(slots)
+    try:
+        yield
+    finally:
+        for path, slot in before.items():
+            home, _, name = path.rpartition(".")
+            source.members[home].module.setattr(name, slot.value)
+
+
 def _store_requests(program: Program, nodes: list[Node]) -> dict[str, Any]:
     observers: dict[int, str] = {}
     requests: dict[str, int] = {}
@@ -131,7 +152,7 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
         requests = filter(None, map(program.requests.get, candidates))
         observer = next(request.activation for request in requests if request.activation)
         if id(observer) not in blanks:
-            blanks[id(observer)] = Slot.of_module(script(probes.Probe(observer)))
+            blanks[id(observer)] = Slot.of_module(script(probes.probe_for(observer)))
         path = by_site[site] = f"{SCOPE}.probes.{len(by_site)}"
         program.state[path] = blanks[id(observer)]
         call_module(program, build, path, value)
@@ -176,10 +197,9 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
             "changing it will have no effect. jitquant.quantize(preserved_attrs=...) keeps it live."
         )
     modules = dict(prepared.named_modules(remove_duplicate=False))
-    recorders = [path for path in modules if path.startswith(SCOPE) and path.count(".") == 2]
-    recorders = [path for path in recorders if ".initial." not in path]
+    recorders = dict(recorders_of(prepared))
     initial = {f"{SCOPE}.initial.{index}": path for index, path in enumerate(content["initial"])}
-    program = flatten(prepared, [*initial, *preserved], [_LEDGER, *recorders, *content.get("custom", ())])
+    program = flatten(prepared, [*initial, *preserved], [*recorders, *content.get("custom", ())])
     for copy_path, path in initial.items():
         program.state[path] = program.state.pop(copy_path)
         program.preserved.remove(copy_path)
@@ -192,9 +212,9 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
         {name: run for name, run in runs.items() if run},
         {key: seen[path] for key, path in content["probes"].items()},
     )
-    read_profilers(program.evidence, content, modules)
     start_from_extremes(program)
     freeze(program)
+    read_profilers(program, content, modules)
     _lend_to_helper_methods(program)
     return program
 

@@ -3,11 +3,15 @@
 Their buffers only ever grow, elementwise, so the order of samples does not matter.
 """
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..ir import types
 from ..quant.evidence import Observation, Run
+from .aggregates import Aggregates, recorded
 
 MAX_RANK = 6
 
@@ -70,7 +74,7 @@ class Probe(nn.Module):
 
     def __init__(self, observer: nn.Module) -> None:
         super().__init__()
-        self.observer = observer
+        self.observer: Any = observer
         self.register_buffer("seen", torch.zeros(2, dtype=torch.int64))
 
     def forward(self, x: Tensor) -> None:
@@ -78,11 +82,44 @@ class Probe(nn.Module):
             values = x.detach().to(self.seen.device, torch.float32)
             finite = bool(values.sum().isfinite())
             if finite:
-                self.observer(values)
+                self._observe(values)
             dtype: int = x.dtype  # type: ignore[assignment]
             self.seen.clamp_(min=torch.tensor([dtype, int(not finite)], device=values.device))
+
+    def _observe(self, values: Tensor) -> None:
+        self.observer(values)
+
+
+class HistogramProbe(Probe):
+    """Keeps the counts of a few rows out of its observer's buffer, as they list those rows' values."""
+
+    def __init__(self, observer: nn.Module) -> None:
+        super().__init__(observer)
+        self.aggregates = Aggregates()
+
+    def _observe(self, values: Tensor) -> None:
+        if "observer.counts" in self.aggregates.tensors:
+            self.observer.counts.add_(self.aggregates.tensors.pop("observer.counts").to(values.device))
+        self.observer(values)
+        self.aggregates.count(torch.atleast_1d(values), -1)
+        self.hold_back()
+
+    @torch.jit.export
+    def hold_back(self) -> None:
+        if not self.aggregates.is_pooled():
+            self.aggregates.add("observer.counts", self.observer.counts.clone())
+            self.observer.counts.zero_()
+
+
+def probe_for(observer: nn.Module) -> Probe:
+    is_histogram = {"counts", "exponent"} <= observer.state_dict().keys()
+    return HistogramProbe(observer) if is_histogram else Probe(observer)
 
 
 def read_probe(probe: torch.jit.ScriptModule) -> Observation:
     code, non_finite = probe.seen.tolist()
-    return Observation(probe.observer, types.dtype_of_code(code) if code else None, not non_finite)
+    observer = probe.observer
+    if hasattr(probe, "aggregates") and not probe.aggregates.is_pooled():
+        observer = copy.deepcopy(observer)
+        observer.counts = recorded(probe)["observer.counts"]
+    return Observation(observer, types.dtype_of_code(code) if code else None, not non_finite)

@@ -1,6 +1,6 @@
 """Per-channel statistics of activations, which the accuracy passes work from."""
 
-import math
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..ir import Node
 from ..ops import channel_axes, geometry
 from ..quant.statistics import Profile
+from .aggregates import Aggregates, is_representative
 
 # A Gram matrix of this many rows takes 256 MiB.
 MAX_GRAM_SIZE = 8192
@@ -16,42 +17,37 @@ _GRAM_PATCHES = 512
 
 
 class Profiler(nn.Module):
-    """Keeps each channel's extremes, and in ``sums`` its count, sum and sum of squares."""
+    """Keeps each channel's extremes, and in ``sums`` its count, sum and sum of squares.
 
-    min_val: Tensor
-    max_val: Tensor
-    sums: Tensor
+    On the last axis, ``shares`` sums each channel's part in the power of its row.
+    """
 
     def __init__(self, axis: int) -> None:
         super().__init__()
         self.axis = axis
-        self.register_buffer("min_val", torch.empty(0))
-        self.register_buffer("max_val", torch.empty(0))
-        self.register_buffer("sums", torch.empty(0, dtype=torch.float64))
+        self.aggregates = Aggregates()
 
     def forward(self, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested and x.numel() > 0 and x.dim() >= -self.axis:
-            channels = x.size(self.axis)
-            values = x.detach().to(self.sums.device, torch.float32).unsqueeze(0)
-            axes = list(range(values.dim()))
-            axes.pop(self.axis)
-            if self.sums.numel() == 0:
-                # The buffers of a loaded module cannot be resized.
-                self.min_val = self.min_val.new_full([channels], math.inf)
-                self.max_val = self.max_val.new_full([channels], -math.inf)
-                self.sums = self.sums.new_zeros([3, channels])
-            if channels == self.min_val.numel():
-                self.min_val.clamp_(max=values.amin(axes))
-                self.max_val.clamp_(min=values.amax(axes))
-                self.sums[0].add_(x.numel() // channels)
-                self.sums[1].add_(values.sum(axes))
-                self.sums[2].add_(values.square().sum(axes))
+            held, channels = self.aggregates.tensors, x.size(self.axis)
+            if "min_val" not in held or channels == held["min_val"].numel():
+                values = x.detach().float().unsqueeze(0)
+                axes = list(range(values.dim()))
+                axes.pop(self.axis)
+                low, high, squares = values.amin(axes), values.amax(axes), values.square()
+                held["min_val"] = held.get("min_val", low).to(x.device).clamp(max=low)
+                held["max_val"] = held.get("max_val", high).to(x.device).clamp(min=high)
+                count = torch.full_like(low, x.numel() // channels, dtype=torch.float64)
+                sums = [count, values.sum(axes).double(), squares.sum(axes).double()]
+                self.aggregates.add("sums", torch.stack(sums))
+                if self.axis == -1:
+                    shares = squares.div_(squares.sum(-1, keepdim=True).clamp(min=1e-30))
+                    self.aggregates.add("shares", shares.sum(axes).double())
+                self.aggregates.count(values, self.axis)
 
 
 class GramProfiler(nn.Module):
     """Sums the outer products of the rows, or image patches, that a layer's weight multiplies."""
-
-    sums: Tensor
 
     def __init__(self, layer: Node) -> None:
         super().__init__()
@@ -63,17 +59,21 @@ class GramProfiler(nn.Module):
             tuple(geometry.for_each_axis(layer.const(name), 2)) if self.is_convolution else (1, 1)
             for name in ("dilation", "padding", "stride")
         )
-        self.register_buffer("sums", torch.zeros(weight[0].numel(), weight[0].numel()))
+        self.width = weight[0].numel()
+        self.aggregates = Aggregates(fewest=self.width)
 
     def forward(self, x: Tensor) -> None:
         if x.numel() > 0 and not x.is_nested:
-            rows = x.detach().to(self.sums.device, torch.float32)
+            rows = x.detach().float()
             if self.is_convolution:
                 rows = F.unfold(rows, self.window, self.dilation, self.padding, self.stride).transpose(-1, -2)
-            rows = rows.reshape(-1, self.sums.size(0))
+            rows = rows.reshape(-1, self.width)
             # An odd step does not keep hitting the same columns of an image.
             rows = rows[:: rows.size(0) // self.patches // 2 * 2 + 1]
-            self.sums.addmm_(rows.t(), rows)
+            held = self.aggregates.tensors
+            sums = held["sums"].to(x.device) if "sums" in held else rows.new_zeros([self.width, self.width])
+            held["sums"] = sums.addmm_(rows.t(), rows)
+            self.aggregates.count(rows, -1)
 
 
 def has_gram(layer: Node) -> bool:
@@ -81,10 +81,10 @@ def has_gram(layer: Node) -> bool:
     return is_dense and layer.const("weight")[0].numel() <= MAX_GRAM_SIZE
 
 
-def read_profiler(profiler: torch.jit.ScriptModule) -> Profile | None:
-    if not profiler.sums.numel() or not profiler.sums.isfinite().all():
+def read_profile(state: Mapping[str, Tensor]) -> Profile | None:
+    """The profile in what a ``Profiler`` has recorded."""
+    if not is_representative(state) or not state["sums"].isfinite().all():
         return None
-    count, total, squares = profiler.sums
-    return Profile(
-        profiler.min_val.clone(), profiler.max_val.clone(), (total / count).float(), (squares / count).float()
-    )
+    count, total, squares = state["sums"]
+    low, high = state["min_val"].clone(), state["max_val"].clone()
+    return Profile(low, high, (total / count).float(), (squares / count).float())

@@ -7,8 +7,8 @@ class Options:
 
     A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
     the cost model off. The runner passes over the passes in ``skipped``. With ``grams``, calibration
-    also gathers what ``compensate_rounding`` needs, and with ``sample_rows`` the rows on which
-    passes measure a layer's error. ``weight_bits`` is for ``narrow_weights``.
+    also gathers what ``compensate_rounding`` needs, and with ``sample_rows`` real rows for passes to
+    measure a layer's error on, rather than synthetic ones. ``weight_bits`` is for ``narrow_weights``.
     """
 
     cost_margin: float = 0.0

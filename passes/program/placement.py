@@ -18,7 +18,7 @@ from ..ir import Builder, Constant, Node, Value, reader, types
 from ..ir.graph import GET_STATE
 from .program import Program
 
-_SEQUENCES = {list: "prim::ListConstruct", tuple: "prim::TupleConstruct"}
+_SEQUENCES: dict[type, str] = {list: "prim::ListConstruct", tuple: "prim::TupleConstruct"}
 
 
 def follow_device(program: Program, anchor: Callable[[Builder], Value]) -> None:

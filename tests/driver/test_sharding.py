@@ -27,6 +27,12 @@ def finished(model, data=None):
     return jitquant.quantize(model, data, cost_model=False)
 
 
+def calibrated(data):
+    prepared = jitquant.prepare(network())
+    jitquant.calibrate(prepared, data)
+    return prepared
+
+
 def assert_same(first, second):
     x = noise(2, 3, 8, 8)
     assert plan_of(first).sites and plan_of(first).sites == plan_of(second).sites
@@ -34,25 +40,29 @@ def assert_same(first, second):
 
 
 def test_calibration_can_be_saved_and_resumed():
-    prepared, data = jitquant.prepare(network()), growing()
-    jitquant.calibrate(prepared, data[:3])
+    data = growing()
+    prepared = calibrated(data[:3])
     resumed = reload(prepared)
     jitquant.calibrate(resumed, data[3:])
-    assert_same(finished(resumed), finished(network(), data))
-    assert_same(finished(prepared, data[3:]), finished(network(), data))
-    assert_same(finished(prepared), finished(network(), data[:3]))
+    assert_same(finished(resumed), finished(calibrated(data)))
+    assert_same(finished(prepared, data[3:]), finished(calibrated(data)))
+    assert_same(finished(prepared), finished(calibrated(data[:3])))
 
 
 def test_the_order_of_samples_does_not_matter():
     assert_same(finished(network(), growing()), finished(network(), growing()[::-1]))
 
 
-def test_merged_shards_equal_one_calibration():
-    shards, data = [jitquant.prepare(network()) for _ in range(3)], growing()
-    jitquant.calibrate(shards[1], data[:5])
-    jitquant.calibrate(shards[2], data[5:])
+@pytest.mark.parametrize("saved", [False, True])
+def test_merged_shards_equal_one_calibration(saved):
+    """A shard that is not saved may be of any size."""
+    data = growing()
+    parts = [data[:5], data[5:]] if saved else [[x] for x in data]
+    shards = [jitquant.prepare(network()), *map(calibrated, parts)]
+    shards = list(map(reload, shards)) if saved else shards
     jitquant.merge_calibration(*shards)
-    assert_same(finished(shards[0]), finished(network(), data))
+    assert_same(finished(shards[0]), finished(calibrated(data)))
+    assert_same(finished(reload(shards[0])), finished(calibrated(data)))
 
 
 def test_unlike_models_do_not_merge():

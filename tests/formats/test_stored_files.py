@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from formats.custom_layers import CLASSES
-from support import feed, needs_engine
+from support import feed, needs_engine, reload, saved
 
 import jitquant
 from jitquant.passes import torchscript
+from jitquant.passes.calibration.observe import read_observers
 from jitquant.reports.summary import plan_of
 from jitquant.testing import assert_sqnr
 
@@ -77,6 +78,34 @@ def test_a_pickled_qconfig_of_the_first_release_loads():
     assert_is_quantized(
         jitquant.quantize_jit(torchscript.load(HERE / "float.pt"), {"": qconfig}, feed, [SAMPLES])
     )
+
+
+def test_a_prepared_model_with_sampled_rows_converts_and_merges_into_one_without():
+    stored = torchscript.load(HERE / "prepared-rows.1.pt")
+    assert_is_quantized(jitquant.quantize(stored, cost_model=False, effort="high"))
+    fresh = jitquant.prepare(HERE / "float.pt", effort="high")
+    jitquant.merge_calibration(fresh, stored)
+    old, new = (read_observers(model).evidence for model in (stored, reload(fresh)))
+    torch.testing.assert_close(new.grams, old.grams)
+    torch.testing.assert_close(*([vars(p) for _, p in sorted(e.profiles.items())] for e in (new, old)))
+    patch = old.rows["0:conv2d"][0].numpy().tobytes()
+    assert patch in saved(stored) and patch not in saved(fresh)
+    jitquant.calibrate(fresh, SAMPLES)
+    jitquant.merge_calibration(stored, fresh)
+    assert_is_quantized(jitquant.quantize(stored, cost_model=False, effort="high"))
+
+
+@needs_engine("x86")
+@pytest.mark.filterwarnings("ignore:.*traced")
+def test_a_training_checkpoint_of_format_1_converts_and_loads_into_a_new_model():
+    stored = torchscript.load(HERE / "trained.1.pt")
+    fresh = jitquant.prepare_qat_jit(
+        torchscript.load(HERE / "float.pt"), {"": jitquant.get_default_qat_qconfig()}
+    )
+    fresh.load_state_dict(stored.state_dict())
+    assert torch.equal(fresh(SAMPLES[1]), stored(SAMPLES[1]))
+    assert_is_quantized(result := jitquant.convert_jit(stored))
+    assert torch.equal(jitquant.convert_jit(fresh)(SAMPLES[0]), result(SAMPLES[0]))
 
 
 def edited(name, edit):

@@ -11,36 +11,48 @@ from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 
-def with_and_without(name, model, data, **options):
+@pytest.fixture(params=["sampled rows", "synthetic rows"])
+def quantize(request):
+    """A prepared model keeps no rows, so its layers are measured on synthetic ones."""
+
+    def run(model, data, config=(), **options):
+        if request.param == "synthetic rows":
+            model, config = jitquant.prepare(model, config=config), ()
+        return jitquant.quantize(model, data, config=config, **options)
+
+    return run
+
+
+def with_and_without(quantize, name, model, data, **options):
     skips = ([*EVERY_LAYER["skip_passes"], *more] for more in ([], [name]))
-    return [
-        jitquant.quantize(model, data, **EVERY_LAYER | {"skip_passes": skip}, **options) for skip in skips
-    ]
+    return [quantize(model, data, **EVERY_LAYER | {"skip_passes": skip}, **options) for skip in skips]
 
 
-def test_one_rare_loud_row_is_no_reason_to_smooth():
+def test_one_rare_loud_row_is_no_reason_to_smooth(quantize):
     layer, x = script(nn.Linear(128, 64)), noise(2000, 128)
     loud = torch.cat([x, torch.cat([torch.full([1, 8], 1e4), noise(1, 120)], 1)])
-    result, plain = with_and_without("smooth_activations", layer, [loud], config=[Rule("dynamic-per-row")])
+    result, plain = with_and_without(
+        quantize, "smooth_activations", layer, [loud], config=[Rule("dynamic-per-row")]
+    )
     assert not plan_of(result).quantized()[0].rescaled and torch.equal(result(x), plain(x))
 
 
-def test_one_rare_loud_pixel_is_no_reason_to_equalize():
+def test_one_rare_loud_pixel_is_no_reason_to_equalize(quantize):
     """The range clips it, so the other channels lose nothing to it."""
     model = nn.Sequential(nn.Conv1d(32, 32, 1, bias=False), nn.Conv1d(32, 8, 1))
     model[0].weight.data = (torch.eye(32) + 0.05 * noise(32, 32)).unsqueeze(2)
     x = noise(1, 32, 40_000)
     loud = x.clone()
     loud[0, 0, 0] = 11.0
-    result, plain = with_and_without("equalize_channels", script(model), [loud, *[x] * 4])
+    result, plain = with_and_without(quantize, "equalize_channels", script(model), [loud, *[x] * 4])
     assert sqnr(model(x), result(x)) >= sqnr(model(x), plain(x))
 
 
-def test_a_bias_is_not_corrected_for_taps_that_lie_in_the_padding():
+def test_a_bias_is_not_corrected_for_taps_that_lie_in_the_padding(quantize):
     model, data = script(nn.Conv1d(64, 16, 9, padding=4)), [noise(32, 64, 1) / 4 + 4 for _ in range(2)]
     skip = {**EVERY_LAYER, "skip_passes": ["balance_windows"]}
-    result = jitquant.quantize(model, data, **skip)
-    plain = jitquant.quantize(model, data, **skip | {"skip_passes": ["balance_windows", "correct_bias"]})
+    result = quantize(model, data, **skip)
+    plain = quantize(model, data, **skip | {"skip_passes": ["balance_windows", "correct_bias"]})
     assert sqnr(model(data[0]), result(data[0])) >= sqnr(model(data[0]), plain(data[0]))
 
 

@@ -57,9 +57,8 @@ def test_shards_in_any_order_give_the_result_of_one_run_in_flat_memory():
     jitquant.merge_calibration(first, reload(second))
     whole = jitquant.prepare(layer)
     jitquant.calibrate(whole, data)
-    key = "_jitquant.samplers.0.hashed_rows"
-    assert torch.equal(first.state_dict()[key], whole.state_dict()[key])
-    assert plan_of(turbo(first)).quantized()[0].rescaled
+    assert torch.equal((merged := turbo(first))(data[0]), turbo(whole)(data[0]))
+    assert plan_of(merged).quantized()[0].rescaled
 
 
 def test_a_model_prepared_for_any_target_is_smoothed_too():

@@ -40,6 +40,20 @@ def parse_json(lines: list[str]) -> Table:
     raise ValueError("it holds no list of samples. Write one such list, or a .jsonl file")
 
 
+def with_chats(table: Table) -> Table:
+    """The table, with a conversation for each cell that holds one as JSON."""
+    return Table(table.names, [[_chat_in(cell) or cell for cell in row] for row in table.rows])
+
+
+def _chat_in(cell: str) -> chats.Chat | None:
+    if not cell.startswith("[{"):
+        return None
+    try:
+        return chats.from_messages(json.loads(cell))
+    except (ValueError, RecursionError):
+        return None
+
+
 def _table(records: list[dict[str, str]]) -> Table:
     """A column for each key that ever holds text."""
     names = list(dict.fromkeys(name for record in records for name in record))

@@ -22,7 +22,8 @@ _NUMERIC = re.compile(r"[-+]?\d[-\d.,:/ ]*")
 # Thai, Lao, Khmer, Japanese and Chinese have no spaces, so two characters count as a word.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
 _NAME_OF_TEXT = re.compile(
-    r"(\w+[_ ])?(text|sentence|review|prompt|question|query|passage|comment|content|message|input)s?\d?", re.I
+    r"(\w+_)?(text|sentence|review|prompt|question|query|passage|comment|content|message|input)s?\d?( text)?",
+    re.IGNORECASE,
 )
 # The bars of a chat template's markers, as in <|user|>, part no cells.
 _MARKER = re.compile(r"<\|[\w ]+\|>")
@@ -105,10 +106,12 @@ def _find_delimiter(lines: list[str], usual: str, wanted: Sequence[str]) -> str:
     if _regularity(heads[best]) > 0:
         is_table = _is_table(heads[best], lines, best, best == usual, wanted)
         return best if is_table else _NO_DELIMITER
-    # A header with several names makes a table of it, whose other rows are at fault.
-    if heads[usual] and len(first := heads[usual][0].cells) > 1:
-        if _is_header(first, []) and not _is_prose(heads[usual][:1], lines, usual):
-            return usual
+    for each, rows in heads.items():
+        # A header with several names makes a table of it, whose other rows are at fault.
+        top = [row for row in rows[: _MOST_TITLES + 1] if _filled_width(row.cells) > 1]
+        has_header = top[:1] == rows[:1] != [] and _is_header(top[0].cells, [])
+        if any(_names_text(row.cells) for row in top) or (has_header and not _is_prose(top[:1], lines, each)):
+            return each
     # A single column may have been saved with empty cells after it.
     padded = (
         each
@@ -136,7 +139,7 @@ def _is_table(
         return True
     if names or (above and _is_header(above[-1:], [])):
         # Above prose, a short line names the column. Above cells, it is a title.
-        if _is_prose(wide, lines, delimiter) or (above and _NAME_OF_TEXT.fullmatch(above[-1])):
+        if _is_prose(wide, lines, delimiter) or _names_text(above[-1:]):
             return False
     if is_usual or not _is_prose(wide, lines, delimiter):
         return True
@@ -150,12 +153,17 @@ def _has_structure(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
     """Whether the rows have quoted cells, a header that names text, or a column of numbers or of nothing."""
     columns = list(zip(*(row.cells for row in rows), strict=True))
     return (
-        any(map(_NAME_OF_TEXT.fullmatch, rows[0].cells))
+        _names_text(rows[0].cells)
         or any(all(_NUMERIC.fullmatch(cell) or not cell for cell in cells[1:] or cells) for cells in columns)
         or all(
             re.search(f'[{delimiter}] *"|^".*"[{delimiter}]', lines[row.line - 1]) for row in rows[1:] or rows
         )
     )
+
+
+def _names_text(cells: list[str]) -> bool:
+    """Whether this is a header with a usual name for a column of text."""
+    return any(map(_NAME_OF_TEXT.fullmatch, cells)) and _is_header(cells, [])
 
 
 def _is_prose(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
@@ -186,16 +194,18 @@ def _lone_header(rows: list[_Row], lines: list[str], wanted: Sequence[str]) -> i
     """Which row names a single column, if titles are above it. They are no narrower than its other rows."""
     top = [row.cells[0] for row in rows[: min(_MOST_TITLES + 1, len(rows) - 1)]]
     names = {name.casefold() for name in wanted}
-    for index, cell in enumerate(top):
-        if cell.casefold() in names or _NAME_OF_TEXT.fullmatch(cell):
-            return index
-    # Where blank lines come all through the file, they set nothing apart.
-    gaps = [at for at in range(1, len(rows)) if not lines[rows[at].line - 2].strip(_DELIMITERS + " \n")]
-    is_set_apart = len(gaps) == 1 and gaps[0] < len(top)
+    if named := [at for at, cell in enumerate(top) if cell.casefold() in names]:
+        return named[0]
     words = [count_words(row.cells[0]) for row in rows]
-    if is_set_apart and _is_header(top[gaps[0] :][:1], []) and words[gaps[0]] < min(words[gaps[0] + 1 :]):
-        return gaps[0]
-    if names or not top or words[0] <= 1:
+    # Where blank lines or comments come all through the file, they set nothing apart.
+    gaps = [at for at in range(1, len(rows)) if _follows_gap(lines, rows[at])]
+    if len(gaps) == 1 and (at := gaps[0]) < len(top) and _is_header([top[at]], []):
+        is_word = top[at].isidentifier() and statistics.median(words) >= WORDS_IN_TEXT
+        if is_word or words[at] < min(words[at + 1 :]):
+            return at
+    if named := [at for at, cell in enumerate(top) if _names_text([cell])]:
+        return named[-1]
+    if names or not top or top[0].isidentifier():
         return None
     lone = [at for at in range(1, len(top)) if top[at].isidentifier() and words[at] == 1]
     if lone and min(words[lone[0] + 1 :]) >= WORDS_IN_TEXT:
@@ -204,6 +214,12 @@ def _lone_header(rows: list[_Row], lines: list[str], wanted: Sequence[str]) -> i
             "the column with --column, or give --column 1 if it has no header"
         )
     return None
+
+
+def _follows_gap(lines: list[str], row: _Row) -> bool:
+    """Whether the line above is blank, or is the last of some comments."""
+    above, own = lines[row.line - 2 : row.line]
+    return not above.strip(_DELIMITERS + '" \n') or (above.startswith("# ") and not own.startswith("# "))
 
 
 def _find_start(rows: list[list[str]], wanted: Sequence[str]) -> tuple[int, bool]:
@@ -215,6 +231,8 @@ def _find_start(rows: list[list[str]], wanted: Sequence[str]) -> tuple[int, bool
     for index in wide[:2]:
         if names.intersection(cell.casefold() for cell in rows[index]):
             return index, True
+    if len(wide) > 2 and width > 1 and not _names_text(rows[wide[0]]) and _names_text(rows[wide[1]]):
+        return wide[1], True
     first, second, third = [*rows[wide[0] :], [], []][:3]
     # A row that names groups of columns has gaps, which the header below it fills.
     if any(name and not group for group, name in zip(first[1:], second[1:], strict=False)):

@@ -9,7 +9,7 @@ from ..passes.notices import notify
 from ..runtime.extras import require
 from .columns import are_labels, pick_columns
 from .folders import evenly_spaced
-from .records import parse_json, parse_json_lines
+from .records import parse_json, parse_json_lines, with_chats
 from .tables import parse_delimited
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -74,7 +74,7 @@ def _samples(lines: list[str], suffix: str, columns: Sequence[str]) -> list[tupl
         if "\0" in line:
             raise ValueError(f"line {number} holds a NUL character, so it may be damaged. Remove that line")
     if suffix in _DELIMITERS:
-        table = parse_delimited(lines, _DELIMITERS[suffix], columns)
+        table = with_chats(parse_delimited(lines, _DELIMITERS[suffix], columns))
     elif suffix in _JSON:
         table = _JSON[suffix](lines)
     elif columns:

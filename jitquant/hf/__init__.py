@@ -2,8 +2,8 @@
 
 ``pretrained`` loads it, with ``sentence_models`` for those of sentence-transformers and ``tokenization`` for
 the tokenizer that is stored. ``inputs`` feeds it files. ``encoders`` and ``decoders`` trace it, ``omitted``
-fills in the inputs that a caller may leave out, and
-``generator`` is the TorchScript that generates text around a traced decoder.
+fills in the inputs that a caller may leave out, and ``generator`` is the TorchScript that generates text
+around a traced decoder.
 """
 
 from .pretrained import Pretrained, load

@@ -141,7 +141,7 @@ def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read) -> 
     if pipeline.has_encoder:
         # sentence-transformers does not say which weights it missed. Pooling reads no pooler.
         options = {"config": model.config, "subfolder": first["path"], "dtype": "auto"}
-        _with_weights(type(model), name, ["pooler."], **options)
+        _with_weights(type(model), name, ["pooler."] if model.base_model is model else [], **options)
     configs = {} if model.config is None else {"config.json": model.config}
     limit = tokenization.limit_of(pipeline.tokenizer, _most_positions(model, of_decoder=False))
 

@@ -167,9 +167,12 @@ def _tokenizer_of(name: str, modules: Any) -> Any:
 
 
 def steps_of(read: Read) -> list[dict[str, Any]]:
-    """The entries of ``modules.json``; none if the model is only what transformers loads."""
+    """The entries of ``modules.json``; none if there is no such file, or only an encoder with no head."""
     steps: list[dict[str, Any]] = read("modules.json") or []
-    return [] if len(steps) == 1 and is_encoder(steps[0]) else steps
+    if len(steps) != 1 or not is_encoder(steps[0]):
+        return steps
+    config = read(Path(steps[0]["path"], "sentence_bert_config.json").as_posix()) or {}
+    return steps if config.get("module_output_name") in {kind.feature for kind in _KINDS.values()} else []
 
 
 def is_encoder(step: dict[str, Any]) -> bool:

@@ -114,7 +114,7 @@ def imitating(
     samples = [(text, usual[0]) if takes_pairs else text for text in usual + rare]
     expected = list(map(original, samples))
     best, most = None, 0
-    for candidate in _candidates(tokenizer, prompt, usual[0], expected[0]):
+    for candidate in _candidates(tokenizer, prompt, usual[0], expected[0], takes_pairs):
         candidate = configured(candidate, limit)
         agrees = _agreement(candidate, configs, samples, expected)
         if all(agrees):
@@ -129,8 +129,8 @@ def imitating(
     return best
 
 
-def _candidates(tokenizer: Any, prompt: str, text: str, ids: list[int]) -> Iterator[Any]:
-    """``ids`` are those that are wanted for ``text``."""
+def _candidates(tokenizer: Any, prompt: str, text: str, ids: list[int], is_pair: bool) -> Iterator[Any]:
+    """``ids`` are those that are wanted for ``text``, or for a pair of it."""
     yield tokenizer
     if not hasattr(tokenizer, "backend_tokenizer"):
         return
@@ -139,8 +139,13 @@ def _candidates(tokenizer: Any, prompt: str, text: str, ids: list[int]) -> Itera
     for lead in ("", " "):
         candidate = _generic(tokenizer, lead)
         bare = candidate(text, add_special_tokens=False)["input_ids"]
-        if starts := [at for at in range(len(ids)) if ids[at : at + len(bare)] == bare]:
-            template = _template(tokenizer, ids[: starts[-1]], ids[starts[-1] + len(bare) :])
+        starts = [at for at in range(len(ids)) if ids[at : at + len(bare)] == bare]
+        if len(starts) > is_pair:
+            first, last = starts[-1 - is_pair], starts[-1]
+            between, after = ids[first + len(bare) : last], ids[last + len(bare) :]
+            template = _template(
+                tokenizer, before=ids[:first], between=between if is_pair else after, after=after
+            )
             candidate.backend_tokenizer.post_processor = template
             yield candidate
 
@@ -161,14 +166,13 @@ def _generic(tokenizer: Any, lead: str) -> Any:
     return generic
 
 
-def _template(tokenizer: Any, before: list[int], after: list[int]) -> Any:
-    parts = {"before": before, "after": after}
+def _template(tokenizer: Any, **parts: list[int]) -> Any:
     tokens = [
         {"id": part, "ids": ids, "tokens": tokenizer.convert_ids_to_tokens(ids)}
         for part, ids in parts.items()
     ]
     return require("tokenizers.processors", "hf").TemplateProcessing(
-        single="before $A after", pair="before $A after $B:1 after:1", special_tokens=tokens
+        single="before $A after", pair="before $A between $B:1 after:1", special_tokens=tokens
     )
 
 

@@ -42,12 +42,14 @@ class Mismatch(ModelError):
 class History:
     """What the checks showed of one peek. ``sizes`` has, for each check, those among its ``sources``.
 
-    ``may_validate`` says that the function which peeks raised on some variation of the input.
+    ``answers`` are the numbers that it saw. ``may_validate`` says that the function which peeks raised on
+    some variation of the input.
     """
 
     sources: Sources
     follows_weights: bool
     sizes: list[tuple[int, ...]] = field(default_factory=list)
+    answers: list[float] = field(default_factory=list)
     went_both_ways: bool = False
     may_validate: bool = False
 
@@ -78,6 +80,7 @@ def check(module: nn.Module, entry: Entry, recording: Recording, program: Progra
         for peek, history, seen, own in zip(recording.peeks, histories, results[count:], sizes, strict=True):
             history.went_both_ways |= peek.is_branch and bool(seen) != peek.answer
             history.sizes.append(own)
+            history.answers += seen.flatten().tolist() if seen.numel() == 1 else []
     for peek, history in zip(recording.peeks, histories, strict=True):
         history.may_validate = peek.code in refusers
     return histories

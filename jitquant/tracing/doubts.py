@@ -1,5 +1,7 @@
 """Decides about the peeks that the checks have left in doubt, by giving the module other answers to them."""
 
+import functools
+import math
 from collections.abc import Hashable, Sequence
 from enum import Enum, auto
 
@@ -9,10 +11,10 @@ from ..passes.errors import ModelError
 from ..passes.notices import notify
 from .checking import REMEDY, History, difference
 from .entry import Entry
+from .interface import Guard
+from .limits import FAR_FLOAT, FAR_INTEGER, range_of
 from .peeks import Diverged, Lie, Peeks, raiser_of
 from .recording import Recording, record
-
-_FAR_INTEGER, _FAR_FLOAT = 2**24, 1e30
 
 
 class _Outcome(Enum):
@@ -27,40 +29,43 @@ class _Outcome(Enum):
 
 def guards_for(
     module: nn.Module, entry: Entry, recording: Recording, histories: Sequence[History]
-) -> dict[int, str]:
-    """The branches to test at run time, each with its message. Raise for a peek that no test makes safe."""
-    outcomes: dict[str, _Outcome] = {}
-    guards: dict[Hashable, tuple[int, str]] = {}
+) -> list[Guard]:
+    """What to test at run time. Raise for a peek that no test would make safe."""
+    outcomes: dict[tuple[str, bool], _Outcome] = {}
+    guards: dict[Hashable, Guard] = {}
     for number, (peek, history) in enumerate(zip(recording.peeks, histories, strict=True)):
         # A branch that went both ways and gave the right results is harmless.
         if history.went_both_ways or not isinstance(peek.answer, int | float):
             continue
         if not (history.may_vary or (peek.is_branch and history.may_validate)):
             continue
-        if peek.site not in outcomes:
-            judge = _other_way if peek.is_branch else _refuse_if_number_matters
-            outcomes[peek.site] = judge(module, entry, recording, number)
-        outcome, sources = outcomes[peek.site], history.sources
         # Each layer of a stack asks the same of its sizes.
+        sources = history.sources
         key = number if sources.has_data else (peek.site, peek.answer, *history.sizes)
-        if outcome is _Outcome.RAISES and _is_about_input(history):
-            guards.setdefault(key, (number, f"The model does not take this input. It fails at {peek.site}."))
-        elif outcome is _Outcome.DIFFERS and history.may_vary and not entry.is_lenient:
-            raise ModelError(
-                f"The trace of this {type(module).__name__} has baked in a branch: {peek.site} depends on "
-                f"the input, and the other way gives other results. {REMEDY}"
-            )
-        elif outcome in (_Outcome.DIFFERS, _Outcome.UNKNOWN) and history.may_vary:
+        if key in guards:
+            continue
+        if (line := (peek.site, peek.is_branch)) not in outcomes:
+            judge = _other_way if peek.is_branch else _refuse_if_number_matters
+            outcomes[line] = judge(module, entry, recording, number)
+        if outcomes[line] is _Outcome.RAISES and _is_about_input(history):
+            limits = None if peek.is_branch else _limits(module, entry, recording, histories, number)
+            if peek.is_branch or limits:
+                message = f"The model does not take this input. It fails at {peek.site}."
+                guards[key] = Guard(number, message, limits)
+        elif outcomes[line] in (_Outcome.DIFFERS, _Outcome.UNKNOWN) and history.may_vary:
+            if outcomes[line] is _Outcome.DIFFERS and not entry.is_lenient:
+                raise ModelError(
+                    f"The trace of this {type(module).__name__} has baked in a branch: {peek.site} depends "
+                    f"on the input, and the other way gives other results. {REMEDY}"
+                )
             message = f"This model was traced on input for which {peek.site} went the other way."
-            guards.setdefault(key, (number, message))
-    # The others compare sizes that go together, which is no news to anybody.
-    limits = [
-        n for n, _ in guards.values() if histories[n].sources.has_data or histories[n].sources.has_limit
-    ]
-    for site in dict.fromkeys(recording.peeks[number].site for number in limits):
-        if outcomes[site] is not _Outcome.RAISES:
+            guards[key] = Guard(number, message)
+    # The others are the module's own checks, or compare sizes that go together, which is no news to anybody.
+    news = [n for n, *_ in guards.values() if histories[n].sources.has_data or histories[n].sources.has_limit]
+    for site in dict.fromkeys(recording.peeks[number].site for number in news):
+        if outcomes.get((site, True)) in (_Outcome.DIFFERS, _Outcome.UNKNOWN):
             notify(f"The result raises on input for which {site} goes another way than in tracing.")
-    return dict(guards.values())
+    return list(guards.values())
 
 
 def _is_about_input(history: History) -> bool:
@@ -83,19 +88,50 @@ def _other_way(module: nn.Module, entry: Entry, recording: Recording, number: in
 def _refuse_if_number_matters(module: nn.Module, entry: Entry, recording: Recording, number: int) -> _Outcome:
     """Near numbers made no difference, but a far one may pass a limit, or take a loop round again."""
     peek = recording.peeks[number]
-    for answer in (_FAR_FLOAT, -_FAR_FLOAT) if isinstance(peek.answer, float) else (_FAR_INTEGER, 1):
-        peeks = Peeks(Lie(number, answer, recording.steps))
-        try:
-            record(module, entry, recording.example, peeks)
-            is_harmless = peeks.steps == recording.steps
-        except (Exception, Diverged) as error:
-            is_harmless = _only_validates(peeks, number, error)
-        if not is_harmless:
+    answers = (FAR_FLOAT, -FAR_FLOAT) if isinstance(peek.answer, float) else (FAR_INTEGER, 1)
+    verdicts = {answer: _accepts(module, entry, recording, number, answer) for answer in answers}
+    for answer, verdict in verdicts.items():
+        if verdict is None:
             raise ModelError(
                 f"The trace of this {type(module).__name__} has baked in a size or a number: {peek.site} "
                 f"depends on the input, and the module does other things where it is {answer}. {REMEDY}"
             )
-    return _Outcome.HARMLESS
+    if all(verdicts.values()) and isinstance(peek.answer, int):
+        verdicts[-1] = _accepts(module, entry, recording, number, -1) is not False
+    return _Outcome.HARMLESS if all(verdicts.values()) else _Outcome.RAISES
+
+
+def _accepts(
+    module: nn.Module, entry: Entry, recording: Recording, number: int, answer: float
+) -> bool | None:
+    """True if the module runs as before on this answer, False if its own check raises, and else None."""
+    peeks = Peeks(Lie(number, answer, recording.steps))
+    try:
+        record(module, entry, recording.example, peeks)
+    except (Exception, Diverged) as error:
+        return False if _only_validates(peeks, number, error) else None
+    return peeks.steps == recording.steps or None
+
+
+def _limits(
+    module: nn.Module, entry: Entry, recording: Recording, histories: Sequence[History], number: int
+) -> tuple[float, float] | None:
+    """The range that the module demands of a number, unless that may rest on another number of the input."""
+    peek = recording.peeks[number]
+    limits = range_of(peek.answer, functools.partial(_accepts, module, entry, recording, number))
+    if limits is None or not all(limits[0] <= answer <= limits[1] for answer in histories[number].answers):
+        return None
+    others = [
+        other.answer
+        for other, history in zip(recording.peeks, histories, strict=True)
+        if other is not peek
+        and not other.is_branch
+        and history.may_vary
+        and type(other.answer) in (int, float)
+    ]
+    slack = 1 if isinstance(peek.answer, int) else 0
+    is_relative = any(math.isclose(x, limit, rel_tol=1e-6, abs_tol=slack) for x in others for limit in limits)
+    return None if is_relative else limits
 
 
 def _only_validates(peeks: Peeks, number: int, error: BaseException) -> bool:

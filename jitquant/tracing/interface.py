@@ -8,9 +8,9 @@ forward(%0, %1):                     forward(%ids, %mask, %scale):
 """
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,14 @@ from .entry import Entry, is_named_tuple
 from .recording import Recording, tensors_of
 
 _EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
+
+
+class Guard(NamedTuple):
+    """A run-time test that a peek gets the answer that it got in tracing, or one within ``limits``."""
+
+    number: int
+    message: str
+    limits: tuple[float, float] | None = None
 
 
 def flat_results(program: Program) -> Sequence[Value]:
@@ -40,13 +48,16 @@ def set_result(program: Program, result: Value) -> None:
     method.signature = replace(method.signature, returns=(Argument("", result.type),))
 
 
-def method_of(program: Program, recording: Recording, guards: Mapping[int, str], entry: Entry) -> Method:
+def method_of(program: Program, recording: Recording, guards: Sequence[Guard], entry: Entry) -> Method:
     """The method that users call. ``program`` is the recording's, and is used up."""
     flat, results = program.methods["forward"], flat_results(program)
     seen = results[len(tensors_of(recording.result)) :]
-    for number, message in guards.items():
+    for number, message, limits in guards:
         peek, copy = recording.peeks[number], seen[number].node
-        Builder.after(copy).inline(_require_truth, copy.inputs[0], peek.answer, message)
+        if limits is None:
+            Builder.after(copy).inline(_require_truth, copy.inputs[0], peek.answer, message)
+        else:
+            Builder.after(copy).inline(_require_within, copy.inputs[0], *map(float, limits), message)
     set_result(program, _packed(Builder(flat.body.end), recording.result, iter(results)))
 
     arguments = tuple(
@@ -127,4 +138,9 @@ def _require(condition: bool, message: str) -> None:
 
 def _require_truth(condition: Tensor, truth: bool, message: str) -> None:
     if bool(condition) != truth:
+        raise ValueError(message)
+
+
+def _require_within(number: Tensor, low: float, high: float, message: str) -> None:
+    if bool((number.float() < low) | (number.float() > high)):
         raise ValueError(message)

@@ -64,6 +64,7 @@ def test_the_column_of_text_is_found_in_any_dialect(read, name, delimiter, quoti
         [["sep=,"]],
         [["Our reviews", "", "", ""], []],
         [["Exported", "today"]],
+        [["Key", "Details", "Details", "Values"]],
         [["Details", "", "", "Values"]],
     ],
 )
@@ -160,6 +161,11 @@ def test_a_conversation_is_one_sample(read, record):
         assert chat.messages == MESSAGES and chat == "\n".join(TEXTS[:2])
 
 
+def test_a_cell_may_hold_a_conversation_as_json(read):
+    ((chat,),) = read("a.csv", table([["id", "log"], [1, json.dumps(MESSAGES)]]))
+    assert chat.messages == MESSAGES
+
+
 @pytest.mark.parametrize("header", [[], ["text"], ["opinion"]])
 @pytest.mark.parametrize(
     "texts",
@@ -191,7 +197,9 @@ def test_a_title_above_cells_does_not_make_them_one_column(read):
     "above",
     [
         "Reviews exported on 1 March 2026\n\nopinion",
-        "Export\nreview",
+        "Reviews\ntext",
+        'Product reviews\n""\nopinion',
+        "# Exported: 2021\n# By: us\nopinion",
         "Films, 2026\nBy the shop\n,\nReview text",
     ],
 )
@@ -217,6 +225,7 @@ def test_labels_that_were_asked_for_get_a_warning(read):
         ("a.csv", "a,a\nb,c\n", ["a"], "several columns are named 'a'.*1 or 2"),
         ("a.csv", "id,text\n1,\n", ["text"], "no row has text in 'text'"),
         ("a.csv", "id,text\n1,a\n2,b\n3,c, d\n", [], "line 4 has 3 cells"),
+        ("a.csv", "Export\nid;text\n1;a\n2;c;d;e\n3;f;g\n", [], "line 4 has 4 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', [], "quotes in the row on line 3"),
         ("a.txt", "a", ["text"], "Leave out --column"),
         ("a.txt", "some text\n" * 50 + "a\0b", [], "line 51 holds a NUL"),

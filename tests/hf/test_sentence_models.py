@@ -22,7 +22,7 @@ def encoder(folder, tokenizer=None, cls=transformers.BertModel, config=(), **opt
     sizes = tiny.TOKENS | tiny.LAYERS | tiny.LIVELY | {"vocab_size": len(tokenizer)} | dict(config)
     for part in (cls(cls.config_class(**sizes)), tokenizer):
         part.save_pretrained(folder)
-    return modules.Transformer(str(folder), max_seq_length=24, **options)
+    return modules.Transformer(str(folder), max_seq_length=40, **options)
 
 
 def decoder(folder, **options):
@@ -130,9 +130,24 @@ def test_a_sparse_encoder(tmp_path):
     assert_same(model.encode(TEXTS).to_dense(), *traced(model, tmp_path), tmp_path)
 
 
-def test_a_cross_encoder_of_several_modules(tmp_path):
-    steps = [encoder(tmp_path), modules.Pooling(32, "cls"), modules.Dense(32, 2, module_output_name="scores")]
-    model, pairs = st.CrossEncoder(modules=steps, device="cpu"), [(text, "a mat") for text in TEXTS]
+def with_dense_scores(folder):
+    steps = [encoder(folder), modules.Pooling(32, "cls"), modules.Dense(32, 2, module_output_name="scores")]
+    return st.CrossEncoder(modules=steps, device="cpu")
+
+
+def with_head_and_prompt(folder):
+    options = {
+        "cls": transformers.BertForSequenceClassification,
+        "transformer_task": "sequence-classification",
+    }
+    return st.CrossEncoder(
+        modules=[encoder(folder, **options)], device="cpu", prompts=PROMPTS, default_prompt_name="query"
+    )
+
+
+@pytest.mark.parametrize("make", [with_dense_scores, with_head_and_prompt])
+def test_a_cross_encoder_gives_the_scores_of_predict(make, tmp_path):
+    model, pairs = make(tmp_path), [(text, "a mat") for text in TEXTS]
     result, files = traced(model, tmp_path)
     expected = model.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
     backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])

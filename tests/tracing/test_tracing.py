@@ -256,6 +256,30 @@ def test_a_module_s_checks_of_its_input_are_kept():
             result(bad)
 
 
+class Limited(Around):
+    def forward(self, x, other, **unused):
+        if len(x) > 37:
+            raise ValueError("too many rows")
+        if x.max().item() >= 50.5:
+            raise ValueError("too high")
+        # Neither of these is a fixed range.
+        if int(x.size(1)) % 3:
+            raise ValueError("not in threes")
+        if len(other) > int(other.size(1)):
+            raise ValueError("too tall")
+        return self.fc(x) + other.sum()
+
+
+def test_a_fixed_limit_on_a_python_number_is_kept():
+    model, other = Limited(), noise(40, 41)
+    result = quantized(model, [(noise(4, 6, 8), noise(2, 5))])
+    for x in (noise(37, 300, 8), torch.full((1, 3, 8), 50.49)):
+        assert result(x, other).shape == model(x, other).shape
+    for bad, line in ((noise(38, 6, 8), "> 37"), (torch.full((1, 3, 8), 50.5), ">= 50.5")):
+        with pytest.raises(torch.jit.Error, match=f"does not take this input.*{line}"):
+            result(bad, other)
+
+
 def pooled_if_long(y):
     if y.size(1) > 100:
         assert y.size(1) % 50 == 0

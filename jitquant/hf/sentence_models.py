@@ -95,6 +95,8 @@ class Pipeline:
         with contextlib.ExitStack() as patches:
             if self.has_encoder:
                 patches.enter_context(mock.patch.dict(modules[0]._modules, model=root))
+            for module in modules:
+                patches.enter_context(module.register_forward_hook(_state_dtype))
             if self.skips_prompts:
                 # The library takes one length for the batch, as a Python number, which a trace would fix.
                 pooled, features["prompt_length"] = self._after_prompts(given), 1
@@ -138,6 +140,12 @@ class Pipeline:
                     f"A trace of the modules of {self._name} does not give what {self._kind.method} gives "
                     "in sentence-transformers. Load it in Python, and give a module to jitquant.quantize."
                 )
+
+
+def _state_dtype(_: nn.Module, __: Any, features: Batch) -> None:
+    """Torch's ONNX exporter loses the dtype after a squeeze or a bag. The cast changes no value."""
+    if "sentence_embedding" in features:
+        features["sentence_embedding"] = features["sentence_embedding"].float()
 
 
 def _skipping_prompts(modules: nn.Module) -> list[nn.Module]:

@@ -102,6 +102,19 @@ def test_onnx_and_mobile_files_have_the_names_and_the_tokenizer(tmp_path):
     assert "tokenizer.json" in extra_files(path)
 
 
+def test_an_embedding_of_the_first_token_goes_to_onnx(tmp_path):
+    def first_token():
+        tiny.save_pooling(tmp_path / "model", {"pooling_mode": "cls"}, "Normalize")
+        return tiny.embedder()
+
+    (tmp_path / "model").mkdir()
+    model, processor, path = quantize(first_token, tmp_path, output="m.onnx")
+    *_, batch = other_inputs(model, processor)
+    (actual,) = onnxruntime.InferenceSession(path).run(None, {name: x.numpy() for name, x in batch.items()})
+    expected = torch.nn.functional.normalize(model(**batch).last_hidden_state[:, 0])
+    assert sqnr(expected, torch.from_numpy(actual)) > 18
+
+
 @pytest.mark.parametrize("family", [tiny.llama, tiny.gpt2, tiny.t5, tiny.bart, tiny.whisper])
 def test_in_float_a_generator_gives_the_tokens_of_transformers(family, tmp_path):
     jitquant.save_recipe([jitquant.Rule(None)], tmp_path / "float.json")

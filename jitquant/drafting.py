@@ -42,8 +42,9 @@ class Source(NamedTuple):
 def compiled(
     model: models.Model, settings: Settings, calibration: Calibration | None, calibrated: bool
 ) -> Source:
-    module = on_cpu(model) if isinstance(model, nn.Module) else models.compiled(model)
+    module = model if isinstance(model, nn.Module) else models.compiled(model)
     if isinstance(module, ScriptModule) and is_prepared(module):
+        module = on_cpu(module)
         return Source(module, steps.recall(module, settings.custom_modules), calibration)
     if has_fake_quantizers(module):
         return Source(settled(models.compiled(module)), [], calibration)

@@ -25,6 +25,7 @@ from ..qconfig import (
     float16_dynamic_qconfig,
     per_channel_dynamic_qconfig,
 )
+from ..runtime.devices import on_cpu
 from .mappings import Classes, CustomModules, check_complete, known_classes
 from .rebuild import qconfig_of, rebuild
 
@@ -84,7 +85,7 @@ def find_swaps(
         is_static = to_request(qconfig, dynamic).scheme is Scheme.STATIC
         if is_static and not calibrated:
             raise ConfigError(f"The custom module {path} has a static qconfig, which needs calibration data.")
-        eager = _eager(module, path, classes, [c.source for c in known.values() if c.source])
+        eager = _eager(on_cpu(module), path, classes, [c.source for c in known.values() if c.source])
         observed = made_by(classes.observed, "from_float", with_qconfig(eager, qconfig), path)
         swaps.append(Swap(path, names[path], observed, classes.quantized, qconfig, is_static))
     return swaps

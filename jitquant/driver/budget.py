@@ -10,6 +10,7 @@ from torch.jit import ScriptModule
 from ..passes import Program, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.backend.reference_target import REFERENCE
+from ..passes.bridge import introspection
 from ..passes.choosing.settled import ladder, widen
 from ..passes.errors import BudgetError, ConfigError
 from ..passes.measure.sensitivity import SWITCH, isolate
@@ -17,6 +18,7 @@ from ..passes.notices import notify
 from ..passes.quant.request import Origin, Request, Scheme
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
+from ..runtime.devices import taking_any_device
 from ..runtime.feeding import spread
 from . import safety_net, stages
 
@@ -52,7 +54,7 @@ class Budget:
         if self.evaluate is None:
             return 0.0
         with inference(model):
-            score = self.evaluate(model)
+            score = self.evaluate(taking_any_device(model, introspection.method_names(model)))
         try:
             return float(score)
         except (TypeError, ValueError, RuntimeError):

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..observers.merging import load_records, records_of
 from ..passes.bridge import devices
@@ -60,6 +61,22 @@ def _copy_on_cpu(data: Tensor | torch.device) -> Tensor | torch.device:
     if isinstance(data, nn.Parameter):
         return nn.Parameter(data.detach().cpu(), data.requires_grad)
     return data.detach().cpu() if isinstance(data, Tensor) else CPU
+
+
+class OnlyTheCpu(TorchFunctionMode):
+    """Runs eager code on the CPU, though it names another device or reads tensors that lie there."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function is Tensor.cuda:
+            function, args, kwargs = Tensor.to, (args[0], CPU), {}
+        if function is Tensor.to and len(args) > 1 and type(args[1]) in (str, int):
+            args = (args[0], CPU, *args[2:])
+        if kwargs.get("device") is not None:
+            kwargs["device"] = CPU
+        if accelerators_in([args, kwargs]):
+            args, kwargs = tree_map_only(torch.device, lambda _: CPU, moved((args, kwargs), CPU))
+        return function(*args, **kwargs)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -16,7 +16,7 @@ from ..passes.simplify.dead_code import remove_dead_code
 from ..passes.simplify.freeze import freeze
 from ..runtime import models
 from ..runtime.calls import last_line
-from ..runtime.devices import on_cpu
+from ..runtime.devices import OnlyTheCpu, on_cpu
 from ..runtime.dynamo import eagerly, uncompiled
 from . import checking, interface
 from .doubts import guards_for
@@ -33,10 +33,11 @@ def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -
         if samples is None:
             raise
     assert isinstance(model, nn.Module)
-    model, samples = on_cpu(uncompiled(model)), _rereadable(samples)
+    given, samples = uncompiled(model), _rereadable(samples)
+    model = on_cpu(given)
     private = twin_of(model, shares_parameters=False)
     try:
-        with eagerly():
+        with eagerly(), contextlib.nullcontext() if model is given else OnlyTheCpu():
             return trace(private, entries_for(private, samples), preserved), samples
     finally:
         # This is the cause of whatever else has failed.

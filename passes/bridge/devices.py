@@ -7,7 +7,7 @@ import torch
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..ir import types
+from ..ir import reader, types
 from ..ir.data import tensors_in
 from .source import Source
 
@@ -28,20 +28,26 @@ def moved(data: Any, device: torch.device) -> Any:
 def accelerators_of(model: ScriptModule) -> list[torch.device]:
     """The accelerators that the model's attributes and constants lie on, or name."""
     source = Source(model)
-    constants = [node.output() for graph in _graphs(source) for node in graph.findAllNodes("prim::Constant")]
-    placed = [value.toIValue() for value in constants if _may_have_a_device(value.type())]
-    return accelerators_in([[value for *_, value in _attributes(source)], placed])
+    held = [value for *_, value in _attributes(source)]
+    return accelerators_in([held, [_constants(graph) for graph in _graphs(source)]])
 
 
 def is_on_cpu(model: ScriptModule) -> bool:
-    picks = (node for graph in _graphs(Source(model)) for node in _picks_of_devices(graph))
-    return not (accelerators_of(model) or any(True for _ in picks))
+    source = Source(model)
+    held = [value for *_, value in _attributes(source)]
+    return not (accelerators_in(held) or any(_leaves_the_cpu(graph, source) for graph in _graphs(source)))
 
 
 def name_only_the_cpu(model: ScriptModule) -> None:
     """Edit a model that has not run yet. Loading moves tensors, but not the devices that code names."""
     source = Source(model)
     for graph in _graphs(source):
+        if not _leaves_the_cpu(graph, source):
+            continue
+        # Python cannot reach the graph of a function that is called.
+        reader.inline_functions(graph, source.classes)
+        for call in graph.findAllNodes(reader.CALL_MODULE):
+            reader.respell_call(graph, call, "prim::CallMethod")
         for node in graph.findAllNodes("prim::Constant"):
             if node.output().type() == types.DEVICE and node.s("value") != "meta":
                 node.s_("value", "cpu")
@@ -82,6 +88,17 @@ def _attributes(source: Source) -> Iterator[tuple[Any, str, Any]]:
 def _graphs(source: Source) -> list[Any]:
     modules = {member.type.annotation_str: member.module for member in source.modules()}.values()
     return [module._get_method(name).graph for module in modules for name in module._method_names()]
+
+
+def _constants(graph: Any) -> list[Any]:
+    values = [node.output() for node in graph.findAllNodes("prim::Constant")]
+    return [value.toIValue() for value in values if _may_have_a_device(value.type())]
+
+
+def _leaves_the_cpu(graph: Any, source: Source) -> bool:
+    if graph.findNode("prim::CallFunction") is not None:
+        reader.inline_functions(graph := graph.copy(), source.classes)
+    return bool(accelerators_in(_constants(graph)) or _picks_of_devices(graph))
 
 
 def _picks_of_devices(graph: Any) -> list[Any]:

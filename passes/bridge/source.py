@@ -41,7 +41,7 @@ class Source:
         self._bodies: dict[Any, Block] = {}
         self._add("", model._c)
         self.root = self.members[""]
-        self._classes = {member.type.annotation_str for member in self.members.values()}
+        self.classes = {member.type.annotation_str for member in self.members.values()}
 
     def _add(self, path: str, module: Any) -> None:
         home = self._homes.setdefault(hash(module), path)
@@ -80,7 +80,7 @@ class Source:
 
     def read(self, graph: Any) -> Block:
         if graph not in self._bodies:
-            self._bodies[graph] = reader.read_method(graph, self._classes)
+            self._bodies[graph] = reader.read_method(graph, self.classes)
         return self._bodies[graph]
 
     def children(self, member: Member) -> dict[str, Member]:

@@ -22,18 +22,27 @@ def read_method(graph: Any, module_classes: Container[str]) -> Block:
     Torch's inliner would flatten those too, and lose the module paths.
     """
     graph = graph.copy()
+    inline_functions(graph, module_classes)
+    _C._jit_pass_erase_shape_information(graph)
+    return _read_graph(graph)
+
+
+def inline_functions(graph: Any, module_classes: Container[str]) -> None:
+    """Edit torch's graph, whose calls on modules become ``CALL_MODULE``."""
     for call in graph.findAllNodes("prim::CallMethod"):
         if call.inputsAt(0).type().annotation_str in module_classes:
-            hidden = graph.create(CALL_MODULE, list(call.inputs()), 1).insertBefore(call)
-            hidden.s_("name", call.s("name")).output().setType(call.output().type())
-            call.replaceAllUsesWith(hidden)
-            call.destroy()
+            respell_call(graph, call, CALL_MODULE)
     # One round is not enough for a function that first ran with torch's optimizer off.
     left = None
     while left != (left := _calls(graph)):
         _C._jit_pass_inline(graph)
-    _C._jit_pass_erase_shape_information(graph)
-    return _read_graph(graph)
+
+
+def respell_call(graph: Any, call: Any, kind: str) -> None:
+    new = graph.create(kind, list(call.inputs()), 1).insertBefore(call)
+    new.s_("name", call.s("name")).output().setType(call.output().type())
+    call.replaceAllUsesWith(new)
+    call.destroy()
 
 
 def _calls(graph: Any) -> list[int]:

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from devices.second_device import CPU, DEVICE
+from formats.custom_layers import CLASSES, Custom
 from support import batch_norm, feed, noise, samples, sqnr
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -101,6 +102,10 @@ def test_a_half_precision_model():
     assert sqnr(Small().eval()(DATA[0]), result(data[0]).float()) > 25
 
 
+def ones_there():
+    return torch.ones(8, device="second")
+
+
 class NamesItsDevice(nn.Module):
     def __init__(self):
         super().__init__()
@@ -108,15 +113,47 @@ class NamesItsDevice(nn.Module):
 
     def forward(self, x):
         y = self.layer(x.cuda()) * self.gain
-        return y + torch.ones(8, device=self.device) + torch.ones(8, device=self.name)
+        return y + torch.ones(8, device=self.device) + torch.ones(8, device=self.name) + ones_there()
 
 
 @pytest.mark.parametrize("form", [lambda model: model, torchscript.script])
 def test_code_that_names_a_device_gives_a_result_for_the_cpu(form):
     model, x = NamesItsDevice().to(DEVICE), noise(16, 8)
-    expected = (model.layer(x.to(DEVICE)) * model.gain + 2).cpu()
+    expected = (model.layer(x.to(DEVICE)) * model.gain + 3).cpu()
     assert sqnr(expected, quantize(form(model), [x])(x)) > 30
     assert sqnr(expected, prepare_jit(form(model), STATIC)(x.to(DEVICE)).cpu()) > 100
+
+
+class UnscriptableNamesItsDevice(NamesItsDevice):
+    def forward(self, *args):
+        return super().forward(args[0].to("second").to(DEVICE)) + THERE[0][0, 0, 0]
+
+
+def test_a_module_that_names_its_device_is_traced_on_the_cpu():
+    model, x = UnscriptableNamesItsDevice().to(DEVICE), noise(16, 8)
+    expected = (model.layer(x.to(DEVICE)) * model.gain + 3).cpu() + DATA[0][0, 0, 0]
+    assert sqnr(expected, quantize(model, [x])(x)) > 30
+
+
+def test_a_budget_may_be_scored_on_the_device():
+    model = FORMS["eager"](DEVICE)
+    wanted = model(THERE[0])
+    result = quantize(model, THERE, evaluate=lambda m: -(m(THERE[0]) - wanted).abs().max(), max_drop=1.0)
+    assert_same(result, quantize(FORMS["eager"](CPU), DATA))
+
+
+def test_a_custom_module_is_converted_on_the_cpu():
+    plain = nn.Sequential(nn.Conv2d(3, 4, 1), Custom(nn.Conv2d(4, 4, 1))).eval()
+    model, options = copy.deepcopy(plain).to(DEVICE), {"custom_modules": CLASSES}
+    prepared = jitquant.prepare(model, **options)
+    jitquant.calibrate(prepared, THERE)
+    for result in (
+        jitquant.quantize(prepared),
+        jitquant.quantize(model, THERE, **options),
+        quantize_jit(model, STATIC, feed, [THERE], **options),
+    ):
+        assert "Quantized" in [module.original_name for module in result.modules()]
+        assert sqnr(plain(DATA[0]), result(DATA[0])) > 25
 
 
 def test_reports_and_exports(tmp_path):

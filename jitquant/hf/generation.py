@@ -77,8 +77,7 @@ def core_of(pretrained: Pretrained, result: ScriptModule) -> ScriptModule:
 def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
     settings, model = Settings(pretrained), pretrained.model
     ends, pad = settings.tokens("eos_token_id"), settings.tokens("pad_token_id")
-    positions = _max_positions(pretrained)
-    stepper = Stepper(core, positions, rotary.short_positions(model))
+    stepper = Stepper(core, _max_positions(pretrained), rotary.short_positions(model))
     shared = stepper, generation_config.processors(pretrained), generation_config.sampler(settings), pad
     beam = None
     if settings["num_beams"]:
@@ -89,28 +88,28 @@ def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
             renormalizes=bool(settings["renormalize_logits"]),
             samples=model.config.model_type != "whisper",
         )
-    opening = generation_config.opening(pretrained) if model.config.is_encoder_decoder else None
-
-    max_length = 0 if settings["max_new_tokens"] else settings["max_length"] or 0
-    if opening and max_length and model.config.model_type == "whisper":
-        max_length += opening.length
-    length = Length(
-        settings["max_new_tokens"] or _DEFAULT_NEW_TOKENS, min(max_length, positions or sys.maxsize)
-    )
-    parts = Parts(GreedySearch(*shared), beam, length, ends)
-    if opening:
-        return EncoderDecoder(parts, opening, *_source_sizes(pretrained))
+    parts = Parts(GreedySearch(*shared), beam, _length(pretrained, settings), ends)
+    if model.config.is_encoder_decoder:
+        return EncoderDecoder(parts, generation_config.opening(pretrained), *_source_sizes(pretrained))
     # An end token in a prompt may be a part of its text.
     return Decoder(parts, masked_token=pad[0] if pad and pad[0] not in ends else -1)
 
 
+def _length(pretrained: Pretrained, settings: Settings) -> Length:
+    if settings["max_new_tokens"] or not settings["max_length"]:
+        return Length(settings["max_new_tokens"] or _DEFAULT_NEW_TOKENS, max_length=0)
+    max_length = settings["max_length"]
+    if pretrained.model.config.model_type == "whisper":
+        # Its opening does not count towards that length.
+        max_length += generation_config.opening(pretrained).length
+        max_length = min(max_length, _max_positions(pretrained))
+    return Length(0, max_length)
+
+
 def _max_positions(pretrained: Pretrained) -> int:
     """The size of the decoder's table of positions, or 0 if it needs none."""
-    return (
-        0
-        if _is_rotary(pretrained.model.config.get_text_config(decoder=True))
-        else pretrained.most_positions or 0
-    )
+    config = pretrained.model.config.get_text_config(decoder=True)
+    return 0 if _is_rotary(config) else pretrained.most_positions or 0
 
 
 def _is_rotary(config: Any) -> bool:

@@ -148,6 +148,12 @@ def test_a_prompt_that_fills_the_configs_length_is_an_error():
         generator.generate(**inputs_for(model))
 
 
+def test_a_configs_length_past_the_last_position_is_an_error():
+    model, generator = generator_with(tiny.gpt2, max_length=60, eos_token_id=None)
+    with pytest.raises(torch.jit.Error, match="has 48 positions"):
+        generator.generate(**inputs_for(model))
+
+
 @pytest.mark.parametrize("pad_token", [0, 2])
 def test_with_no_mask_the_pad_token_is_padding_unless_it_is_an_end_token(pad_token):
     model, generator = generator_with(tiny.llama, pad_token_id=pad_token)

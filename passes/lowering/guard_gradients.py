@@ -1,36 +1,39 @@
 """Makes a caller's gradient through a quantized op an error, where it would be partial or missing.
 
-    return %y          %z = If(requires_grad(%x)):
-                         then: %y, tied to %x by an op that has no derivative
+    return %y          %barrier = heaviside(a view of %x with no elements)
+                       %z = If(requires_grad(%barrier)):
+                         then: %y, tied to %barrier
                          else: %y
                        return %z
 
-No gradient passes back through a quantized op. Under qconfigs, a method in which that leaves no way from
-any result to an argument is left as torch's own quantizer leaves it, with results that act as detached.
+No gradient passes through a quantized op. Torch has no derivative for ``heaviside``, so it raises at once
+if ``%x`` has a forward-mode tangent, and later if a backward pass reaches it.
 """
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..analysis.flow import Edge, Flow, has_slope
+from ..analysis import effects
+from ..analysis.flow import Flow, bases, has_slope
 from ..ir import Block, Builder, Node, Value, types
+from ..ir.graph import GET_STATE, SET_STATE
 from ..program import Program
-
-_Use = tuple[Node, Value]
 
 
 def guard_gradients(program: Program) -> bool:
-    """Make a backward pass through a quantized op raise, rather than leave that op's part out."""
+    """Make differentiation through a quantized op raise, rather than leave that op's part out."""
     nodes, decisions = program.named_nodes(), program.plan.quantized()
     quantized = {nodes[name] for decision in decisions for name in (decision.name, *decision.fused)}
     quantized |= {nodes[decision.name] for decision in program.plan.with_float_kernels()}
     if not quantized:
         return False
-    flow = Flow(program)
+    guard = _Guard(program, quantized)
     bodies = [method.body for method in program.methods.values()]
-    if decisions and all(program.requests[decision.name].literal for decision in decisions):
-        bodies = [body for body in bodies if _has_a_way_round(body, flow, quantized)]
-    guarded = [body for body in bodies if _guard(body, flow, quantized)]
+    guarded = [body for body in bodies if any(node in guard.exits for node in _users(body))]
+    for body in guarded:
+        guard.insert(body, None)
     return bool(guarded)
 
 
@@ -39,83 +42,133 @@ def unguarded(node: Node) -> Value | None:
     if node.kind != "prim::If" or not node.inputs[0].made_by("prim::requires_grad") or len(node.outputs) != 1:
         return None
     then, otherwise = node.blocks
-    is_guard = any(inner.kind == "aten::heaviside" for inner in then) and not list(otherwise)
+    is_guard = [inner.kind for inner in then][-2:] == ["aten::type_as", "aten::where"] and not list(otherwise)
     return otherwise.results[0] if is_guard else None
 
 
-def _has_a_way_round(body: Block, flow: Flow, quantized: set[Node]) -> bool:
-    def is_intact(edge: Edge) -> bool:
-        return has_slope(edge) and edge.node not in quantized
+class _Guard:
+    """``entries`` are the tensors by which a caller's gradient can reach a quantized op. ``exits`` has, for
+    each node that hands tensors to the caller, those that depend on such an op."""
 
-    return not flow.after(body.parameters, is_intact).isdisjoint(body.results)
+    def __init__(self, program: Program, quantized: set[Node]) -> None:
+        flow = Flow(program)
+        arguments = [x for method in program.methods.values() for x in method.body.parameters]
+        variable = flow.after(arguments, has_slope)
+        cut = {value for value in variable if value.node in quantized}
+        behind, spoilt = flow.before(cut, has_slope), flow.after(cut, has_slope)
+        # State carries a gradient from one call to the next, so it is both an argument and a result.
+        state = [value for value in variable if value.node.kind == GET_STATE]
+        given = flow.after([*arguments, *state], lambda edge: _is_container(edge.source))
+
+        self.entries = {x for x in given & behind if x.node not in quantized and _is_entry(x, quantized)}
+        switches = [node for node in program.walk() if node.kind == "aten::requires_grad_"]
+        self.entries |= {node.output for node in switches if node.inputs[0] in behind}
+        self.exits: dict[Node, set[Value]] = {}
+        for user, value in _handed_over(program, flow, given):
+            if value.is_tensor and value in spoilt and user not in quantized:
+                self.exits.setdefault(user, set()).add(value)
+
+    def insert(self, block: Block, earlier: Value | None, is_carried: bool = False) -> None:
+        """Guard the block's exits. ``earlier`` is the barrier for the entries before the block."""
+        barrier = _Barrier(earlier)
+        for node in (block.start, *block, block.end):
+            for value in [x for x in dict.fromkeys(node.inputs) if x in self.exits.get(node, ())]:
+                value.replace_uses(Builder(node).inline(_tied, value, barrier.before(node)), [node])
+            inside = [each for inner in node.blocks for each in _users(inner)]
+            if any(not self.entries.isdisjoint(each.outputs) for each in inside):
+                barrier = _Barrier(self._carry(node, barrier.before(node)))
+            elif any(each in self.exits for each in inside):
+                for inner in node.blocks:
+                    self.insert(inner, barrier.before(node))
+            barrier.waiting += [value for value in node.outputs if value in self.entries]
+        if is_carried:
+            block.end.set_inputs([*block.results, barrier.before(block.end)])
+
+    def _carry(self, node: Node, barrier: Value) -> Value:
+        """The barrier after a branch or a loop that has entries inside."""
+        if node.kind == "prim::Loop":
+            (body,) = node.blocks
+            node.set_inputs([*node.inputs, barrier])
+            barrier = Value(types.TENSOR, body.start)
+            body.parameters.append(barrier)
+        for block in node.blocks:
+            self.insert(block, barrier, is_carried=True)
+        node.outputs.append(Value(types.TENSOR, node))
+        return node.outputs[-1]
 
 
-def _guard(body: Block, flow: Flow, quantized: set[Node]) -> bool:
-    variable = flow.after(body.parameters, has_slope)
-    cut = {value for value in variable if value.node in quantized}
-    spoilt = flow.after(cut, has_slope)
-    uses = [(user, result) for user, result in _tensor_results(body, flow) if result in spoilt]
-    behind = flow.before(cut, has_slope)
-    nested = [x for x in _tensor_arguments(body, flow) if x in behind and x not in body.parameters]
-    # A kernel need not give a result that nothing uses, such as the sizes of embedding bags.
-    nested = [x for x in nested if x.users or x.node not in quantized]
-    found = _collect(body, nested) if uses and nested else None
-    for user, result in uses:
-        culprits = flow.before(cut & flow.before([result], has_slope), has_slope)
-        build, guarded = Builder(user), result
-        for argument in body.parameters:
-            if argument.is_tensor and argument in culprits:
-                guarded = build.inline(_guarded, guarded, argument)
-        if found is not None and not culprits.isdisjoint(nested):
-            guarded = build.inline(_guarded_by_all, guarded, found)
-        result.replace_uses(guarded, [user])
-    return bool(uses)
+class _Barrier:
+    """One barrier for all the entries so far. They wait until it is needed, so that one loop takes many."""
+
+    def __init__(self, value: Value | None) -> None:
+        self.value = value
+        self.waiting: list[Value] = []
+
+    def before(self, node: Node) -> Value:
+        build = Builder(node)
+        tensors = [x if x.is_tensor else build.inline(_or_zero, x) for x in self.waiting]
+        if self.value is None:
+            self.value = build.inline(_barrier, tensors.pop()) if tensors else build.op("aten::zeros", [])
+        if tensors:
+            self.value = build.inline(_joined, self.value, tensors)
+        self.waiting = []
+        return self.value
 
 
-def _tensor_arguments(body: Block, flow: Flow) -> list[Value]:
-    """The tensors that a method is given, as they are or in containers, in program order."""
-    given = flow.after(body.parameters, lambda edge: _is_container(edge.source))
-    values = (*body.parameters, *(value for node in body.walk() for value in node.outputs))
-    return [value for value in values if value in given and value.is_tensor]
-
-
-def _tensor_results(body: Block, flow: Flow) -> list[_Use]:
-    """Where tensors are returned, or put in a container that is."""
-    containers = flow.before(filter(_is_container, body.results), lambda edge: _is_container(edge.source))
-    uses = {(edge.node, edge.source) for container in containers for edge in flow.into[container]}
-    uses |= {(body.end, result) for result in body.results}
-    users = [user for node in body.walk() for user in (node, *(block.end for block in node.blocks))]
-    ordered = dict.fromkeys((user, value) for user in (*users, body.end) for value in user.inputs)
-    return [(user, value) for user, value in ordered if (user, value) in uses and value.is_tensor]
+def _users(block: Block) -> Iterator[Node]:
+    """Every node of a block and of those inside it, with the blocks' ends."""
+    yield block.end
+    for node in block.walk():
+        yield from (node, *(inner.end for inner in node.blocks))
 
 
 def _is_container(value: Value) -> bool:
     return types.is_mutable(value.type) and not value.is_tensor
 
 
-def _collect(body: Block, tensors: list[Value]) -> Value:
-    """A list that gains each tensor as it is taken out of its container, in whichever branch."""
-    found = Builder(body.start.next).node("prim::ListConstruct", [], [types.list_of(types.TENSOR)]).output
-    for tensor in tensors:
-        Builder.after(tensor.node).inline(_note, found, tensor)
-    return found
+def _is_entry(value: Value, quantized: set[Node]) -> bool:
+    """Tensors are met as they leave their containers, but a quantized op takes an optional one as it is."""
+    return value.is_tensor or (value.type == types.OPTIONAL_TENSOR and not quantized.isdisjoint(value.users))
 
 
-def _note(found: list[Tensor], x: Tensor) -> None:
-    if x.requires_grad:
-        found.append(x)
+def _handed_over(program: Program, flow: Flow, given: set[Value]) -> Iterator[tuple[Node, Value]]:
+    """Where values are returned, stored, written into what is ``given``, or put in a container that is."""
+    uses = [(method.body.end, x) for method in program.methods.values() for x in method.body.results]
+    for node in program.walk():
+        written = effects.written_inputs(node)
+        if node.kind == SET_STATE or any(not given.isdisjoint(bases(target)) for target in written):
+            uses += [(node, value) for value in node.inputs if value not in written]
+    yield from uses
+    containers = [value for _, value in uses if _is_container(value)]
+    for container in flow.before(containers, lambda edge: _is_container(edge.source)):
+        yield from ((edge.node, edge.source) for edge in flow.into[container])
 
 
-def _guarded(y: Tensor, x: Tensor) -> Tensor:
-    if x.requires_grad:
-        # The step is never negative, so the result is y. Torch has no derivative for heaviside.
-        total = x.sum().abs()
-        step = torch.heaviside(total, total)
-        y = torch.where(step >= 0, y, step.type_as(y))
+def _or_zero(x: Tensor | None) -> Tensor:
+    return torch.zeros([]) if x is None else x
+
+
+def _barrier(x: Tensor) -> Tensor:
+    """A tensor with no negative element, through which no gradient of ``x`` can pass."""
+    is_float = x.dtype in [torch.float, torch.double, torch.half, torch.bfloat16, torch.cfloat, torch.cdouble]
+    # Only a dense tensor can have a tangent, or this view, which takes no time at any size.
+    if is_float & (x.layout == torch.strided) & (not x.is_nested):
+        part = torch.real(x.as_strided([0], [1]))
+    elif x.requires_grad:
+        part = torch.real(x.sum())
+    else:
+        part = torch.zeros([])
+    return torch.heaviside(part, part)
+
+
+def _tied(y: Tensor, barrier: Tensor) -> Tensor:
+    """``y``, with a backward pass that also reaches ``barrier``."""
+    if barrier.requires_grad:
+        y = torch.where(barrier.sum() >= 0, y, barrier.sum().type_as(y))
     return y
 
 
-def _guarded_by_all(y: Tensor, found: list[Tensor]) -> Tensor:
-    for x in found:
-        y = _guarded(y, x)
-    return y
+def _joined(barrier: Tensor, tensors: list[Tensor]) -> Tensor:
+    for x in tensors:
+        barrier = _tied(barrier, _barrier(x))
+    return barrier

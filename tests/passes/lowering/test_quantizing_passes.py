@@ -18,6 +18,8 @@ from jitquant.passes.targets import registry
 
 pytestmark = needs_engine("fbgemm")
 
+# test_gradients.py covers the guard.
+UNGUARDED = [name for name in REFERENCE if name != "guard_gradients"]
 FIXED = jitquant.QConfig(
     jitquant.FixedQParamsObserver.with_args(scale=0.05, zero_point=64, quant_max=127),
     jitquant.default_per_channel_weight_observer,
@@ -105,7 +107,7 @@ def test_quantize_weights(model):
 
 
 def test_reference_graph(model):
-    program, x = planned(model, *REFERENCE), noise(5, 2, 4, 4)
+    program, x = planned(model, *UNGUARDED), noise(5, 2, 4, 4)
     assert_expected_inline(
         str(program),
         """\
@@ -141,7 +143,7 @@ forward(%0):
 
 
 def test_lower(model):
-    program, x = planned(model, *REFERENCE), noise(5, 2, 4, 4)
+    program, x = planned(model, *UNGUARDED), noise(5, 2, 4, 4)
     reference = program.to_module()
     passes.run(program, ["lower"])
     assert_expected_inline(
@@ -149,18 +151,28 @@ def test_lower(model):
         """\
 forward(%0):
   %1 = aten::quantize_per_tensor(%0, 0.05, 64, 13)
-  %2 = quantized::conv2d_relu(%1, <packed>, 0.05, 64)
-  %3 = quantized::add(%2, %1, 0.05, 64)
-  %4 = aten::max_pool2d(%3, [2, 2], [], [0, 0], [1, 1], False)
-  %5: int = aten::size(%4, 0)
-  %6 = prim::NumToTensor(%5)
-  %7: int = aten::Int(%6)
-  %8: int[] = prim::ListConstruct(%7, -1)
-  %9 = aten::reshape(%4, %8)
-  %10 = quantized::linear(%9, <packed>, 0.05, 64)
-  %11 = aten::dequantize(%10)
-  %12 = aten::sin(%11)
-  return %12""",
+  %2: int = aten::size(%1, -2)
+  %3: bool = aten::lt(%2, 1)
+  prim::If(%3)
+    then:
+      prim::RaiseException('jitquant: the input is too small for this layer', 'builtins.RuntimeError')
+  %4: int = aten::size(%1, -1)
+  %5: bool = aten::lt(%4, 1)
+  prim::If(%5)
+    then:
+      prim::RaiseException('jitquant: the input is too small for this layer', 'builtins.RuntimeError')
+  %6 = quantized::conv2d_relu(%1, <packed>, 0.05, 64)
+  %7 = quantized::add(%6, %1, 0.05, 64)
+  %8 = aten::max_pool2d(%7, [2, 2], [], [0, 0], [1, 1], False)
+  %9: int = aten::size(%8, 0)
+  %10 = prim::NumToTensor(%9)
+  %11: int = aten::Int(%10)
+  %12: int[] = prim::ListConstruct(%11, -1)
+  %13 = aten::reshape(%8, %12)
+  %14 = quantized::linear(%13, <packed>, 0.05, 64)
+  %15 = aten::dequantize(%14)
+  %16 = aten::sin(%15)
+  return %16""",
     )
     torch.testing.assert_close(program.to_module()(x), reference(x))
 
@@ -230,7 +242,7 @@ def test_dynamic_reference_graph_computes_what_the_kernel_does():
     program = requested(
         script(nn.Sequential(nn.Linear(8, 4))), jitquant.default_dynamic_qconfig, dynamic=True
     )
-    passes.run(program, ["plan", *REFERENCE])
+    passes.run(program, ["plan", *UNGUARDED])
     assert_expected_inline(
         str(program),
         """\

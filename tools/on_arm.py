@@ -3,7 +3,8 @@
     python tools/on_arm.py COMMAND...
 
 tools/check-arm gives it an Arm Python under qemu. A result must be as accurate there as here, also at a
-shape that calibration did not see. A portable one is run under every engine.
+shape that calibration did not see. Each is tried under every engine. One that was made for another engine may
+refuse to load, and a portable one may not.
 """
 
 import subprocess
@@ -32,10 +33,15 @@ torch.set_num_threads(1)
 torch.set_grad_enabled(False)
 print("torch", torch.__version__, "on", platform.machine(), "starts with", torch.backends.quantized.engine)
 for archive in sorted(Path(sys.argv[1]).glob("*/*.pt")):
-    engines = torch.backends.quantized.supported_engines if archive.stem == "portable" else [archive.stem]
-    for engine in set(engines) - {"none"}:
+    for engine in set(torch.backends.quantized.supported_engines) - {"none"}:
         torch.backends.quantized.engine = engine
-        model = torch.jit.load(archive)
+        try:
+            model = torch.jit.load(archive)
+        except torch.jit.Error as error:
+            if archive.stem in ("portable", engine) or "jitquant: " not in str(error):
+                raise
+            print(f"{archive.parent.name}, {archive.stem}: refused under {engine}")
+            continue
         outputs = [model(*arguments) for arguments in torch.load(archive.with_name("inputs"))]
         torch.save(outputs, archive.with_suffix(f".{engine}.outputs"))
 """

@@ -14,9 +14,8 @@ from ..passes.bridge import devices, process
 from ..passes.errors import ModelError
 from ..passes.notices import acknowledge_quantized_dtypes, quiet
 from ..passes.program import manifest
-from ..passes.targets import registry
 from . import libraries
-from .engines import engine_of
+from .engines import engine_of_archive
 from .formats import File, damage_in, is_archive, what_it_is_instead
 from .optimizer import bypass_optimizer
 
@@ -44,13 +43,11 @@ def load(file: File) -> ScriptModule:
         raise ModelError(f"{name} {what_it_is_instead(file)}")
     unknown = libraries.load_for(file, name)
     try:
-        model = _load(file, name, None)
+        model = _load(file, name, engine_of_archive(file))
     except ModelError as error:
         if unknown:
             raise ModelError(f"{name} {libraries.remedy(unknown[0])}") from error
         raise
-    if engine_of(model) not in (None, registry.active_engine()):
-        model = _load(file, name, engine_of(model))
     devices.name_only_the_cpu(model)
     if manifest.stage_of(model) is manifest.Stage.QUANTIZED:
         bypass_optimizer(model)

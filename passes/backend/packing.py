@@ -82,6 +82,7 @@ class Packer:
     def __init__(self) -> None:
         self._packs: dict[Hashable, _Pack] = {}
         self._objects: dict[Hashable, tuple[Slot, list[Node]]] = {}
+        self._checks: dict[type, Sequence[Any]] = {}
         self._computed: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -127,7 +128,15 @@ class Packer:
         placeholders.append(build.node(PLACEHOLDER, [], [slot.type]))
         return placeholders[-1].output
 
+    def check_on_load(self, cls: type, *state: Any) -> None:
+        """Keep one object as ``hold`` does, which no method reads. Making it raises if the load must fail."""
+        self._checks[cls] = state
+
     def finish(self, program: Program) -> None:
+        for cls, state in self._checks.items():
+            path = program.unused_path("_check")
+            program.state[path] = holders.instance_of(cls, state)
+            program.carried.add(path)
         for slot, placeholders in self._objects.values():
             path = f"_packed.{len(program.state)}"
             program.state[path] = slot

@@ -62,9 +62,8 @@ def library_of(name: str) -> Library | None:
 
 
 def _best_for(runtime: Runtime) -> str:
-    if not server.is_available():
-        return "qnnpack"
-    return "server" if runtime.has(server.OLDEST_TORCH) else "portable"
+    # On Arm, torch starts with the onednn engine on Linux and with none or qnnpack elsewhere.
+    return "server" if server.is_available() and runtime.has(server.OLDEST_TORCH) else "portable"
 
 
 def _check(target: Target, runtime: Runtime) -> None:

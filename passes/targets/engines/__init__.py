@@ -4,6 +4,7 @@ Each module here takes the set of engines under which the result must be right, 
 that avoid the faults of every one.
 """
 
+import platform
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from ...backend.target import Target
 from ...ops import quantized_ops
 from ...ops.traits import Trait
 from ..rewrites.transposed import rewrite_transposed_convolutions
-from . import convolutions, elementwise, embeddings, layers, onednn_fusions, spatial
+from . import convolutions, elementwise, embeddings, layers, onednn_fusions, other_engines, spatial
 from .slow_paths import costs_of
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
@@ -25,7 +26,8 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
     """The target for the engine ``name``, or for ``portable``, which covers Arm CPUs too if ``on_arm``."""
     # x86 hands each op to fbgemm or to oneDNN, depending on the CPU.
     engines = frozenset({"portable": ENGINES, "x86": ("fbgemm", "onednn")}.get(name, (name,)))
-    if name == "portable" and on_arm:
+    is_arm = platform.machine().lower() in ("aarch64", "arm64")
+    if (name == "portable" and on_arm) or (name == "onednn" and is_arm):
         engines |= {layers.ONEDNN_ON_ARM}
     kernels = {
         **embeddings.kernels(engines),
@@ -37,6 +39,8 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
     kernels |= {key: replace(kernel, tails=RELU) for key, kernel in kernels.items() if key[0] in _TAKE_RELU}
     if name == "onednn":
         kernels |= onednn_fusions.fused(kernels)
+    if name != "portable" or not on_arm:
+        kernels = {key: other_engines.guarded(name, engines, key, each) for key, each in kernels.items()}
     keep = convolutions.has_transposed_kernel if name == "qnnpack" else None
     return Target(
         name,

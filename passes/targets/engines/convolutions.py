@@ -19,6 +19,8 @@ from .spatial import padded_with_zeros
 
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
+    # These forms cost little, and keep a result for one of x86's engines right under the other two.
+    engines = engines if name == "qnnpack" else engines | {"fbgemm", "onednn"}
     traps = [thin_inputs.SKIPS_ROWS] if "onednn" in engines else []
     table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), traps)}
     if name == "qnnpack":
@@ -35,6 +37,12 @@ def has_transposed_kernel(node: Node, request: Request) -> bool:
     )
 
 
+def is_wrong_on_x86(conv: Node) -> bool:
+    """Whether the plain kernel is wrong under fbgemm or oneDNN, on inputs of some shape."""
+    faults = (geometry.can_miss_input, geometry.has_channel_multiplier, thin_inputs.is_at_risk, _can_overrun)
+    return any(fault(conv) for fault in faults)
+
+
 def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
     node, build = match.node, match.build
     axes, windows = geometry.spatial_axes(node), geometry.windows(node)
@@ -47,7 +55,7 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
     settings = (stride, padding, dilation, groups * multiplier)
     # qnnpack runs a 3-d convolution, but can neither save nor load its packed weight.
     on_load = axes == 3 and "qnnpack" in engines
-    is_unsteady = "onednn" in engines and steady.may_change_layout(node)
+    is_unsteady = name not in ("fbgemm", "qnnpack") and steady.may_change_layout(node)
     if is_unsteady and name == "x86":
         is_unsteady, match = False, _for_fbgemm(match)
     op = f"quantized::conv{axes}d{relu_suffix(match)}{'.new' if axes > 1 else ''}"

@@ -186,16 +186,26 @@ def _empty_like(x: Tensor, scale: float, zero_point: int) -> Tensor:
     return torch._empty_affine_quantized(x.size(), scale=scale, zero_point=zero_point, dtype=torch.quint8)
 
 
-def _clamp(qnnpack: bool, match: Match) -> Value:
-    node, build = match.node, match.build
+def _clamp_limits(match: Match) -> tuple[float, float]:
+    """The op's limits, brought within the range of its result."""
     assert match.output is not None
     lowest, highest = match.output.limits
-    low, high = map(constant, node.inputs[1:])
+    low, high = map(constant, match.node.inputs[1:])
     low, high = lowest if low is None else low, highest if high is None else high
-    half_step = match.output.scale / 2
-    if not match.request.literal and low <= lowest + half_step and high >= highest - half_step:
+    return min(max(min(low, high), lowest), highest), min(max(high, lowest), highest)
+
+
+def is_idle_clamp(match: Match) -> bool:
+    """Whether rounding to the result's range has clamped already."""
+    assert match.output is not None
+    (low, high), (lowest, highest) = _clamp_limits(match), match.output.limits
+    return not match.request.literal and max(low - lowest, highest - high) <= match.output.scale / 2
+
+
+def _clamp(qnnpack: bool, match: Match) -> Value:
+    if is_idle_clamp(match):
         return match.x
-    low, high = (min(max(limit, lowest), highest) for limit in (min(low, high), high))
+    node, build, (low, high) = match.node, match.build, _clamp_limits(match)
     if not qnnpack:
         return match.repeat(node, match.x, low, high).output
 

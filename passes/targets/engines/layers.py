@@ -50,9 +50,10 @@ def relu_suffix(match: Match) -> str:
 
 
 def private_to(match: Match, engines: frozenset[str]) -> Hashable:
-    """What a packed weight remembers of its first use: qnnpack the qparams, oneDNN the fused op."""
-    if not engines & {"qnnpack", "onednn"}:
-        return None
+    """What a packed weight remembers of its first use: qnnpack the qparams, oneDNN the fused op.
+
+    A result for any engine heeds oneDNN, as that costs two packs at most.
+    """
     qparams = ([x.qparams for x in match.inputs], match.output) if "qnnpack" in engines else None
     return repr(qparams), relu_suffix(match), bool(match.inputs)
 
@@ -137,8 +138,7 @@ def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
     # Dividing by the rows' ranges would make floats of integers.
     refusals.require_float32(match.build, x)
     _check_width(match, engines, x)
-    owner = "per row" if private_to(match, engines) else None
-    packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to=owner)
+    packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to="per row")
 
     def many_rows(match: Match) -> Value:
         rows = Rows.of(match.build, x, match.request.rotated)

@@ -39,6 +39,11 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
     return {("linear", Scheme.STATIC): linear, ("conv", Scheme.STATIC): conv}
 
 
+def is_fused(match: Match) -> bool:
+    """Whether the group takes one of these kernels. Every engine can fuse a ReLU."""
+    return any(not node.kind.startswith("aten::relu") for node in match.tail)
+
+
 def _pack(match: Match, op: str, *settings: object) -> Value:
     # A packed weight keeps the kernel of its first use, with the fused op and its settings.
     weight = match.packer.tensor(match.weights[0], "as_qint8")

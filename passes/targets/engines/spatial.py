@@ -21,9 +21,12 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
         max_traps += [
             single,
             Trap("qnnpack has no max_pool3d", lambda op: op.node.kind.endswith("3d")),
-            Trap("qnnpack pads a dilated window with the input's edge", _pads_dilated_window),
+            Trap("qnnpack pads a dilated window with the input's edge", lambda op: _pads_dilated(op.node)),
         ]
-        average_traps = [single, Trap("qnnpack always divides by the whole window", _has_own_divisor)]
+        average_traps = [
+            single,
+            Trap("qnnpack always divides by the whole window", lambda op: _has_own_divisor(op.node)),
+        ]
     no_mode = Trap("torch has no 8-bit kernel for this mode", lambda op: op.node.kind not in _UPSAMPLES)
     table = {
         "max_pool": Kernel("aten::max_pool{1,2,3}d", _pool, max_traps),
@@ -175,12 +178,15 @@ def _pools_one_element(op: Candidate) -> bool:
     return window is ... or all(size == 1 for size in window)
 
 
-def _pads_dilated_window(op: Candidate) -> bool:
-    return any(window.padding and window.dilation > 1 for window in geometry.windows(op.node))
+def is_wrong_under_qnnpack(entry: str, node: Node) -> bool:
+    return (entry == "max_pool" and _pads_dilated(node)) or (entry == "avg_pool" and _has_own_divisor(node))
 
 
-def _has_own_divisor(op: Candidate) -> bool:
-    node = op.node
+def _pads_dilated(node: Node) -> bool:
+    return any(window.padding and window.dilation > 1 for window in geometry.windows(node))
+
+
+def _has_own_divisor(node: Node) -> bool:
     if node.has_arg("divisor_override") and node.const("divisor_override") is not None:
         return True
     padding = node.const("padding")

@@ -35,6 +35,14 @@ def misreads_columns(conv: Node) -> bool:
     return bool(others) and across.stride > 1 and across.size > 1 and not geometry.is_depthwise(conv)
 
 
+def _misreads_slices(conv: Node, windows: list[geometry.Window]) -> bool:
+    return len(windows) == 3 and windows[0].padding > 0 and not geometry.is_depthwise(conv)
+
+
+def is_at_risk(conv: Node) -> bool:
+    return _skips_rows(conv) or misreads_columns(conv) or _misreads_slices(conv, geometry.windows(conv))
+
+
 def convolve_thickened(
     build: Builder, conv: Node, x: Value, padding: list[int], pad: Padder, convolve: Callable[[Value], Value]
 ) -> Value:
@@ -66,7 +74,7 @@ def _tests(
     if misreads_columns(conv):
         down, across = (window.span + window.stride - 2 * window.padding for window in windows[-2:])
         yield -1, build.inline(_is_tall_and_narrow, x, down, across)
-    if len(windows) == 3 and windows[0].padding and not geometry.is_depthwise(conv):
+    if _misreads_slices(conv, windows):
         yield -3, build.op("aten::eq.int", build.op("aten::size.int", x, -3), 1)
 
 

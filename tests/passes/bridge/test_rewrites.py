@@ -140,7 +140,7 @@ QUANTIZE_TWICE = """
 import torch, jitquant
 model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
 for _ in range(2):
-    result = jitquant.quantize_dynamic_jit(torchscript.script(model), {"": jitquant.default_dynamic_qconfig})
+    result = jitquant.quantize_dynamic_jit(model, {"": jitquant.default_dynamic_qconfig})
     assert (result(x) - model(x)).abs().max() < 0.1
 """
 

@@ -9,12 +9,12 @@ import gc
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 import warnings
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, NoReturn
 
 import torch
@@ -55,7 +55,10 @@ class _Child:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._parent, self._ending = os.getpid(), ""
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        self._connection, far_end = Pipe()
+        self._connection, far_end = socket.socketpair()
+        # A default timeout that the caller has set for its own sockets would end a long conversion.
+        self._connection.settimeout(None)
+        far_end.settimeout(None)
         with far_end, warnings.catch_warnings():
             # Python warns of any fork with threads. The child uses none of them, as in a DataLoader.
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -67,8 +70,8 @@ class _Child:
     def ask(self, args: tuple[Any, ...]) -> tuple[str | None, Any]:
         try:
             _send(self._connection, args)
-            outcome: tuple[str | None, Any] = self._connection.recv()
-        except (EOFError, OSError):
+            outcome: tuple[str | None, Any] = _receive(self._connection)
+        except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
             return self._ending, None
         return outcome
@@ -89,12 +92,18 @@ class _Child:
                 self._ending += f" after it printed: {lines[-1].strip()}"
 
 
-def _send(connection: Connection, data: Any) -> None:
-    # The connection's own pickler would move tensors to shared memory, of which a container has little.
-    connection.send_bytes(pickle.dumps(data))
+def _send(connection: socket.socket, data: Any) -> None:
+    # Multiprocessing would move tensors to shared memory, of which a container has little.
+    with connection.makefile("wb") as stream:
+        pickle.dump(data, stream, pickle.HIGHEST_PROTOCOL)
 
 
-def _serve(function: Callable[..., Any], connection: Connection, stderr: IO[bytes]) -> NoReturn:
+def _receive(connection: socket.socket) -> Any:
+    with connection.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+def _serve(function: Callable[..., Any], connection: socket.socket, stderr: IO[bytes]) -> NoReturn:
     try:
         # The parent's garbage may own files and processes.
         gc.freeze()
@@ -105,6 +114,6 @@ def _serve(function: Callable[..., Any], connection: Connection, stderr: IO[byte
         # OpenMP would wait for threads that exist only in the parent.
         torch.set_num_threads(1)
         while True:
-            _send(connection, _outcome(function, connection.recv()))
+            _send(connection, _outcome(function, _receive(connection)))
     finally:
         os._exit(1)

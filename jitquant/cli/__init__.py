@@ -96,8 +96,10 @@ def _reporting_warnings() -> Iterator[list[str]]:
     notices: list[str] = []
 
     def show(message: object, *_: object, **__: object) -> None:
-        notices.append(str(message))
-        print(f"jitquant: warning: {message}", file=sys.stderr)
+        # A scripted model, such as a detector, repeats its own warnings in each copy that is run.
+        if str(message) not in notices:
+            notices.append(str(message))
+            print(f"jitquant: warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shlex
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -260,3 +261,16 @@ def test_a_real_process_keeps_stderr_clean(run):
     done = python("-m", "jitquant", "bench", "q.pt", "--seconds", "0.01", "--json")
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout)["models"][0]["model"] == "q.pt"
+
+
+class Talkative(torch.nn.Conv2d):
+    def forward(self, x):
+        warnings.warn("It always says this.", stacklevel=1)
+        return torch.conv2d(x, self.weight)
+
+
+@pytest.mark.filterwarnings("always:It always says")
+def test_a_repeated_warning_is_shown_once(capsys):
+    jitquant.script(Talkative(3, 8, 3)).save("m.pt")
+    assert cli.main([*QUANTIZE.split(), "-o", "q.pt"]) == 0
+    assert capsys.readouterr().err.count("It always says this.") == 1

@@ -30,6 +30,8 @@ _LARGEST_SIDE = 16384
 _MOST_PIXELS = 1 << 26
 # Up to this many times a crop's pixels, the whole image is resized, which rounds exactly as torchvision does.
 _MOST_WASTE = 16
+# A long line of text is about half as thin.
+_MOST_ASPECT = 100
 _EXIF_ORIENTATION = 0x0112
 # What sets an image upright, for each orientation that it may be stored in.
 _TURNS = {
@@ -80,7 +82,7 @@ class ImageFormat:
 
 def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
     """A batch of one image."""
-    image = _resized_and_cropped(path, decode_image(path, "L" if form.channels == "gray" else "RGB"), form)
+    image = _resized_and_cropped(path, _decoded(path, "L" if form.channels == "gray" else "RGB"), form)
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
     if form.channels == "bgr":
         pixels = pixels.flip(0)
@@ -89,6 +91,16 @@ def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
 
 
 def decode_image(path: Path, mode: str = "RGB") -> Any:
+    """A Pillow image for a model's own processor. Of a very thin image it is only the middle.
+
+    A processor scales the shorter side up before it crops, which would make gigabytes of the ends.
+    """
+    image = _decoded(path, mode)
+    left, top = (max(0, side - _MOST_ASPECT * min(image.size)) // 2 for side in image.size)
+    return image.crop((left, top, image.width - left, image.height - top)) if left or top else image
+
+
+def _decoded(path: Path, mode: str) -> Any:
     """An upright Pillow image, with 8 bits to a channel."""
     pillow = require("PIL.Image", "data")
     if remedy := missing_plugin(path.suffix.lower()):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import jitquant
 from jitquant import CalibrationError, ImageFormat, JitquantWarning, cli, read_samples
-from jitquant.data.images import read_image
+from jitquant.data.images import decode_image, read_image
 
 
 def picture(height, width):
@@ -47,6 +47,12 @@ def test_only_the_used_part_of_a_thin_image_is_resized(size, tmp_path, monkeypat
     assert (pixels(read_image(tmp_path / "a.png", ImageFormat(resize=256, crop=224))) == [51, 102, 153]).all()
     with pytest.raises(CalibrationError, match=r"a\.png is .*so thin"):
         read_image(tmp_path / "a.png", ImageFormat(resize=256))
+
+
+@pytest.mark.parametrize(("width", "kept"), [(200, slice(None)), (20000, slice(9900, 10100))])
+def test_a_processor_gets_the_middle_of_a_very_thin_image(width, kept, tmp_path):
+    (stored := picture(2, width)).save(tmp_path / "a.png")
+    assert np.array_equal(decode_image(tmp_path / "a.png"), np.array(stored)[:, kept])
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ before, through branches and loops, so that none is dead code.
 import torch
 from torch import Tensor
 
+from ..errors import ModelError
 from ..ir import Block, Builder, Constant, Node, Value, constant, types
 from ..program import Program
 from ..simplify.dead_code import remove_dead_code
@@ -24,11 +25,14 @@ def keep_guards(program: Program, first_dtype: torch.dtype) -> None:
     if not _may_raise(body):
         return
     one, results = _chain(body, Constant(torch.ones(1))), body.results[0].node
-    for index, result in enumerate(results.inputs):
-        if result.is_tensor:
-            depend = _and_one if first_dtype == torch.bool else _times_one
-            results.set_input(index, Builder(results).inline(depend, result, one))
-            break
+    index = next((index for index, result in enumerate(results.inputs) if result.is_tensor), None)
+    if index is None:
+        raise ModelError(
+            "An ONNX file can keep this model's checks of its inputs only if one result is a plain tensor. "
+            "Return a tensor, or a tuple or dict of them."
+        )
+    depend = _and_one if first_dtype == torch.bool else _times_one
+    results.set_input(index, Builder(results).inline(depend, results.inputs[index], one))
     fold_constants(program)
     remove_dead_code(program)
 

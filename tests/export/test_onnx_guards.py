@@ -108,3 +108,14 @@ def test_a_check_that_onnx_lacks_an_op_for_is_not_dropped(tmp_path):
     with pytest.raises(ModelError, match="special_i0e"):
         export_onnx(reference(script(Picky(16, 8))), tmp_path / "m.onnx", [noise(2, 16)])
     assert not list(tmp_path.iterdir())
+
+
+class Rows(nn.Linear):
+    def forward(self, x):
+        assert x.size(0) <= 8
+        return F.linear(x, self.weight).split(8)
+
+
+def test_a_check_is_not_dropped_for_want_of_a_tensor_to_hang_it_on(tmp_path):
+    with pytest.raises(ModelError, match="one result is a plain tensor"):
+        export_onnx(reference(script(Rows(16, 8))), tmp_path / "m.onnx", [noise(2, 16)])

@@ -101,6 +101,8 @@ class HistogramProbe(Probe):
         if "observer.counts" in self.aggregates.tensors:
             self.observer.counts.add_(self.aggregates.tensors.pop("observer.counts").to(values.device))
         self.observer(values)
+        while values.dim() > 2 and values.size(-1) == 1:
+            values = values.squeeze(-1)
         self.aggregates.count(torch.atleast_1d(values), -1)
         self.hold_back()
 

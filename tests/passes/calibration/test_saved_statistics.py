@@ -69,6 +69,12 @@ def test_a_few_records_leave_nothing_but_the_extremes_of_whole_tensors(count, re
     torch.testing.assert_close(*stored, rtol=0, atol=0)
 
 
+def test_one_record_is_one_row_whatever_axes_follow_its_channels():
+    prepared = calibrated(script(nn.Conv2d(32, 8, 1)), noise(1, 32, 1, 1))
+    counts = [x for name, x in prepared.state_dict().items() if name.endswith("counts")]
+    assert counts and not any(x.any() for x in counts)
+
+
 @pytest.mark.parametrize(("count", "is_saved"), [(31, False), (32, True)])
 @pytest.mark.filterwarnings("ignore:A saved prepared model left out")
 def test_a_gram_matrix_is_saved_only_if_it_spans_more_than_its_rows(count, is_saved):

@@ -55,8 +55,8 @@ def test_methods_are_exported_or_left_out(phone, tmp_path):
     tokens = inputs[0][0]
     assert sqnr(model.encode(tokens), phone(path).run_method("encode", tokens)) > 25
     report = export_mobile(quantized, path, {"encode": [tokens]}, methods=["encode"])
-    assert "aten::quantized_lstm.input" in report.operators
-    assert "aten::mul.Tensor" not in report.operators
+    assert "quantized::linear_dynamic" in report.operators
+    assert set(report.operators) < set(export_mobile(quantized, path, named).operators)
     with pytest.raises(ConfigError, match="not among the methods"):
         export_mobile(quantized, path, inputs, methods=["encode"])
 

@@ -11,11 +11,11 @@ from ...backend.match import Match
 from ...backend.rows import Rows, scaled, unless_one_row
 from ...backend.target import Kernel, Trap
 from ...bridge import holders
-from ...ir import Builder, Constant, Value, signatures, types
+from ...ir import Constant, Value, signatures, types
 from ...ops.inference import Features
 from ...quant.request import Scheme
 from ...quant.weights import QuantizedWeight, Weight
-from .bands import band_by_band
+from . import recurrent_rows
 
 # Torch starts with this engine on Arm, where its dynamic kernels misapply a scale per channel once the
 # number of rows changes.
@@ -166,7 +166,14 @@ def _zero_bias(weight: Weight) -> torch.Tensor:
     return torch.zeros(weight.shape[0])
 
 
+def _ranges_rows(match: Match) -> bool:
+    """Whether a recurrent layer has a range for each row. A qconfig asks for torch's own kernel."""
+    return match.request.scheme is Scheme.DYNAMIC and not match.request.literal
+
+
 def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
+    if _ranges_rows(match):
+        return recurrent_rows.stack(match)
     node, weights = match.node, match.weights
     listed = [
         value.data.detach().clone() for value in node.arg("params").node.inputs if isinstance(value, Constant)
@@ -190,21 +197,18 @@ def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     dynamic = {"dtype": torch.qint8, "use_dynamic": True} if node.kind == "aten::lstm" else {}
     _check_recurrent_widths(match, engines)
 
-    def kernel(build: Builder, x: Value) -> list[Value]:
-        given = arguments | {signature.arguments[0].name: x}
-        if "onednn" not in engines or node.overload != "input":
-            return build.invoke(name, **given, **dynamic).outputs
-        # oneDNN fails on an empty batch, so that runs as a batch of one.
-        state, axis = node.arg("hx"), build.inline(_batch_axis, node.arg("batch_first"))
-        given["input"] = build.inline(_never_empty, x, axis)
-        given["hx"] = (
-            build.inline(_never_empty, state, 1) if state.is_tensor else build.inline(_none_empty, state)
-        )
-        y, *states = build.invoke(name, **given, **dynamic).outputs
-        size = build.op("aten::size.int", x, axis)
-        return [build.op("aten::narrow", t, at, 0, size) for t, at in [(y, axis), *((s, 1) for s in states)]]
-
-    return band_by_band(match, kernel)
+    build = match.build
+    if "onednn" not in engines or node.overload != "input":
+        return build.invoke(name, **arguments, **dynamic).outputs
+    # oneDNN fails on an empty batch, so that runs as a batch of one.
+    x, state, axis = node.inputs[0], node.arg("hx"), build.inline(_batch_axis, node.arg("batch_first"))
+    arguments["input"] = build.inline(_never_empty, x, axis)
+    arguments["hx"] = (
+        build.inline(_never_empty, state, 1) if state.is_tensor else build.inline(_none_empty, state)
+    )
+    y, *states = build.invoke(name, **arguments, **dynamic).outputs
+    size = build.op("aten::size.int", x, axis)
+    return [build.op("aten::narrow", t, at, 0, size) for t, at in [(y, axis), *((s, 1) for s in states)]]
 
 
 def _check_recurrent_widths(match: Match, engines: frozenset[str]) -> None:
@@ -243,6 +247,8 @@ def _cell_params(match: Match, weights: list[Weight], biases: list[torch.Tensor]
 
 
 def _cell(engines: frozenset[str], match: Match) -> list[Value]:
+    if _ranges_rows(match):
+        return recurrent_rows.cell(match)
     node = match.node
     _check_recurrent_widths(match, engines)
     packs, biases = [], []
@@ -250,4 +256,4 @@ def _cell(engines: frozenset[str], match: Match) -> list[Value]:
         biases.append(_zero_bias(weight) if node.const(name) is None else node.const(name))
         packs.append(match.packer.pack(match.build, *_prepack_op(match, weight), biases[-1]))
     op = f"quantized::quantized_{node.kind.removeprefix('aten::')}_dynamic"
-    return band_by_band(match, lambda build, x: build.invoke(op, x, node.inputs[1], *packs, *biases).outputs)
+    return match.build.invoke(op, *node.inputs[:2], *packs, *biases).outputs

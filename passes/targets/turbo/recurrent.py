@@ -1,12 +1,9 @@
 """Recurrent layers and cells. One product projects the inputs of all steps, and one call runs the steps."""
 
-from collections.abc import Sequence
-
-from torch import Tensor
-
 from ...backend.match import Match
+from ...backend.recurrent import biases_of, layer_by_layer, states_of
 from ...backend.target import Kernel, Trap
-from ...ir import Builder, Constant, Value, constant, types
+from ...ir import Builder, Value
 from ...quant.request import Scheme
 from . import calls, rows
 from .blocks import as_tensor
@@ -29,52 +26,31 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 
 
 def _stack(match: Match) -> list[Value]:
-    node, build, x = match.node, match.build, match.node.inputs[0]
-    packs = _packs(match, _biases(node.arg("params")) or [None] * len(match.weights))
-    directions, count = 2 if node.const("bidirectional") else 1, len(packs) // 2
-    starts = [_unpacked(build, build.op("aten::unbind.int", state), count) for state in _states(match)]
-    ends = []
-    if node.const("batch_first"):
-        x = build.op("aten::transpose.int", x, 0, 1)
-    for first in range(0, count, directions):
-        results = []
-        for index in range(first, first + directions):
-            gates, states = _projected(build, x, packs[2 * index]), [start[index] for start in starts]
-            y, *states = _steps(build, gates, states, packs[2 * index + 1], index > first)
-            results.append(y)
-            ends.append(states)
-        x = build.op("aten::cat", results, -1) if directions > 1 else results[0]
-    if node.const("batch_first"):
-        x = build.op("aten::transpose.int", x, 0, 1)
-    return [x, *(build.op("aten::stack", list(states)) for states in zip(*ends, strict=True))]
+    build, packs = match.build, _packs(match)
+
+    def swapped(x: Value) -> Value:
+        return build.op("aten::transpose.int", x, 0, 1) if match.node.const("batch_first") else x
+
+    def run(x: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
+        return _steps(
+            build, _projected(build, x, packs[2 * index]), states, packs[2 * index + 1], is_reversed
+        )
+
+    y, *states = layer_by_layer(match, swapped(match.node.inputs[0]), run)
+    return [swapped(y), *states]
 
 
 def _cell(match: Match) -> list[Value]:
     node, build = match.node, match.build
-    for_input, for_hidden = _packs(match, [node.const("b_ih"), node.const("b_hh")])
+    for_input, for_hidden = _packs(match)
     gates = _projected(build, node.inputs[0], for_input)
     if node.kind in _CURVES:
         return [build.op(_CURVES[node.kind], _projected(build, node.arg("hx"), for_hidden, gates))]
-    return _steps(build, build.op("aten::unsqueeze", gates, 0), _states(match), for_hidden, False)[1:]
+    return _steps(build, build.op("aten::unsqueeze", gates, 0), states_of(match), for_hidden, False)[1:]
 
 
-def _biases(params: Value) -> list[Tensor]:
-    listed = params.data if isinstance(params, Constant) else map(constant, params.node.inputs)
-    return [tensor for tensor in listed if tensor is not ... and tensor.dim() == 1]
-
-
-def _packs(match: Match, biases: Sequence[Tensor | None]) -> list[Value]:
-    return [rows.packed(match, *layer)[0] for layer in zip(match.weights, biases, strict=True)]
-
-
-def _states(match: Match) -> list[Value]:
-    """The hidden state, and an LSTM's cell state."""
-    state = match.node.arg("hx")
-    return [state] if state.is_tensor else _unpacked(match.build, state, 2)
-
-
-def _unpacked(build: Builder, tensors: Value, count: int) -> list[Value]:
-    return build.node("prim::ListUnpack", [tensors], [types.TENSOR] * count).outputs
+def _packs(match: Match) -> list[Value]:
+    return [rows.packed(match, *layer)[0] for layer in zip(match.weights, biases_of(match), strict=True)]
 
 
 def _projected(build: Builder, x: Value, pack: Value, residual: Value | None = None) -> Value:

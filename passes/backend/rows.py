@@ -43,7 +43,8 @@ class Rows:
         high = build.op("aten::amax", build.op("aten::abs", x) if centred else x, [-1], True)
         high = build.op("aten::clamp_min", high, _LEAST_SPAN)
         if centred:
-            return cls(x, None, high)
+            # Adding 0 times a range makes NaN of an infinite one, which an activation could not bound again.
+            return cls(x, None, build.op("aten::add.Tensor", high, high, alpha=0))
         low = build.op("aten::clamp_max", build.op("aten::amin", x, [-1], True), 0)
         # Zero must be a level. Else all of a sparse row's zeros get one error, which the weights add up.
         step = build.op("aten::div.Scalar", build.op("aten::sub.Tensor", high, low), LEVELS - 1)
@@ -119,7 +120,12 @@ def symmetric_round_trip(build: Builder, x: Value, basis: Basis | None) -> Value
 def rotated(build: Builder, x: Value, basis: Basis) -> Value:
     """The rows of ``x`` in another basis, by torch's float ops."""
     flipped = build.op("aten::mul.Tensor", build.op("aten::detach", x), basis.factors)
-    return build.inline(rotate, flipped, *basis.blocks)
+    block, remainder = basis.blocks
+    if len(remainder):
+        return build.inline(rotate, flipped, block, remainder)
+    # Most widths are whole blocks, which take half the calls and no branch.
+    blocks = build.op("aten::reshape", flipped, [-1, len(block)])
+    return build.op("aten::view_as", build.op("aten::mm", blocks, block), flipped)
 
 
 def rounded_by_magnitude(x: Tensor, least: float) -> Tensor:

@@ -9,11 +9,15 @@ from ..ir import Node
 from ..ir.data import identity
 from ..ops import channel_axes, table
 from ..program import Program
-from ..quant.request import Scheme
+from ..quant.request import Request, Scheme
 
 
 def rotate_rows(program: Program) -> bool:
-    """Have layers and tables rounded in a rotated basis, where the target's kernel can do that."""
+    """Have layers and tables rounded in a rotated basis, where the target's kernel can do that.
+
+    Elsewhere rotation costs a float product, which is spent on the layers that calibration has not seen.
+    Nothing else keeps a few large features from setting the step of their whole row.
+    """
     if program.target is None:
         return False
     target, changed = program.target, False
@@ -28,7 +32,20 @@ def rotate_rows(program: Program) -> bool:
                 target.adapted(entry.name, request.scheme, request), rotated=True
             )
             changed = True
+        elif name not in program.evidence.runs and _gains_from_rotation(node, request):
+            program.requests[name] = replace(request, rotated=True)
+            changed = True
     return changed
+
+
+def _gains_from_rotation(node: Node, request: Request) -> bool:
+    is_per_row = request.scheme is Scheme.DYNAMIC and request.per_row
+    return (
+        request.is_automatic
+        and is_per_row
+        and request.weight_format is None
+        and channel_axes.is_dynamic_linear(node)
+    )
 
 
 def tie_tables(program: Program) -> bool:

@@ -130,3 +130,16 @@ def test_onnx_carries_a_rotated_layer(tmp_path):
     pytest.importorskip("onnxruntime")
     result = jitquant.quantize(script(nn.Linear(100, 16)), target="reference", config=ROTATED)
     assert jitquant.export_onnx(result, tmp_path / "model.onnx", [spiky(2, 5, 100)]).sqnr > 45
+
+
+@pytest.mark.parametrize("target", ["reference", "portable", SERVER])
+def test_without_data_a_linear_layer_is_rotated(target):
+    model, x = script(nn.Linear(128, 48)), spiky(20, 128)
+    plain, default = (
+        reload(jitquant.quantize(model, target=target, cost_model=False, skip_passes=skipped))
+        for skipped in (["rotate_rows"], [])
+    )
+    for rows in (x, x[:1]):
+        assert sqnr(model(rows), default(rows)) > sqnr(model(rows), plain(rows)) + 3
+    calibrated = jitquant.quantize(model, [x], target=target, cost_model=False, repair=False)
+    assert not plan_of(calibrated).decisions["linear"].rotated

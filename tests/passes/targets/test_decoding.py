@@ -56,6 +56,8 @@ class Halves(nn.Linear):
 
 def test_a_trace_does_its_arithmetic_on_sizes_with_integers():
     model = Halves(8, 8)
-    result = jitquant.quantize(torchscript.trace(model, noise(4, 8)), cost_model=False)
+    result = jitquant.quantize(
+        torchscript.trace(model, noise(4, 8)), cost_model=False, skip_passes="rotate_rows"
+    )
     assert (ops(result)["aten::floordiv"], ops(result)["aten::floor_divide"]) == (2, 1)
     assert all(sqnr(model(x), result(x)) > 35 for x in (noise(1, 8), noise(2, 8), noise(7, 8)))

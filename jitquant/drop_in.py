@@ -182,8 +182,9 @@ def _convert(
     # As in torch's own functions, plain attributes are kept only on request.
     program.for_host = {path for path in program.for_host if program.state[path].role is SlotRole.BUFFER}
     steps.convert(program, prepared, swaps, program.target)
-    # As in torch, a last layer rounds its result.
-    program.options = replace(program.options, skipped=frozenset({"keep_scores_apart"}))
+    # As in torch, a first layer rounds its input to a fixed range, and a last one its result.
+    skipped = frozenset({"protect_inputs", "guard_inputs", "keep_scores_apart"})
+    program.options = replace(program.options, skipped=skipped)
     stages.plan(program)
     return stages.finish(program, debug, always_native=True)
 

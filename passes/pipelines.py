@@ -11,6 +11,7 @@ from .accuracy.scaling import equalize_channels, smooth_activations
 from .bridge import rewrites
 from .calibration.observe import insert_observers
 from .choosing.cost_model import apply_cost_model
+from .choosing.inputs import protect_inputs
 from .choosing.narrow import narrow_weights
 from .choosing.pixel_rows import linearize_pixel_rows
 from .choosing.pooled_convolutions import linearize_pooled_convolutions
@@ -18,6 +19,7 @@ from .choosing.protect import keep_scores_apart, protect_gradients, protect_rang
 from .choosing.row_kernels import rotate_rows, tie_tables
 from .choosing.schemes import choose_schemes
 from .lowering.guard_gradients import guard_gradients
+from .lowering.guard_inputs import guard_inputs
 from .lowering.layout import preserve_layout
 from .lowering.leftovers import has_leftovers
 from .lowering.lower import emit_kernels
@@ -92,11 +94,11 @@ def _register(*functions: Rewrite, needs: Stage | None = None) -> list[str]:
 
 _register(freeze, fold_constants, remove_dead_code, functionalize, canonicalize, fold_batch_norm)
 _register(insert_observers, linearize_pooled_convolutions, search_ranges, choose_schemes)
-_register(protect_gradients, protect_ranges, linearize_pixel_rows, keep_scores_apart, apply_cost_model)
-_register(tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
+_register(protect_gradients, protect_ranges, linearize_pixel_rows, keep_scores_apart, protect_inputs)
+_register(apply_cost_model, tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
 _register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
 _register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
-_register(preserve_layout, guard_gradients, needs=Stage.PLANNED)
+_register(preserve_layout, guard_gradients, guard_inputs, needs=Stage.PLANNED)
 _register(insert_quantization, needs=Stage.ROUNDED)
 _register(lower, needs=Stage.REFERENCE)
 _register(shadow, needs=Stage.PLANNED)
@@ -133,6 +135,7 @@ CHOOSE = (
     "protect_ranges",
     "linearize_pixel_rows",
     "keep_scores_apart",
+    "protect_inputs",
     "apply_cost_model",
     "tie_tables",
     "rotate_rows",
@@ -140,7 +143,7 @@ CHOOSE = (
 )
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "smooth_rotated_inputs", "plan")
 ROUND = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
-REFERENCE = (*ROUND, "preserve_layout", "guard_gradients", "insert_quantization")
+REFERENCE = (*ROUND, "preserve_layout", "guard_gradients", "guard_inputs", "insert_quantization")
 LOWER = ("lower",)
 NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")
 
@@ -149,6 +152,7 @@ OPTIONAL = (
     "search_ranges",
     "protect_ranges",
     "keep_scores_apart",
+    "protect_inputs",
     "rotate_rows",
     "equalize_channels",
     "smooth_activations",

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import reload, sqnr
+from support import STATIC_INPUTS, reload, sqnr
 from torch import nn
 
 import jitquant
@@ -17,7 +17,7 @@ STATIC = [Rule("static", op="linear")]
 def lowered(model, data, least=25, **options):
     """The result, once each kernel has been held against the reference graph."""
     model = model if isinstance(model, torch.jit.ScriptModule) else torchscript.trace(model.eval(), data[0])
-    options = {"target": "server", "cost_model": False, **options}
+    options = {"target": "server", "cost_model": False, **STATIC_INPUTS, **options}
     assert safety_net.kernel_faults(*api.planned(model, data, **options)) == []
     result = jitquant.quantize(model, data, **options)
     assert sqnr(model(data[0]), reload(result)(data[0])) > least

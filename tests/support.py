@@ -18,8 +18,10 @@ from jitquant.passes import torchscript
 from jitquant.runtime.closeness import output_error
 
 ROOT = Path(__file__).resolve().parent.parent
-# Options of ``quantize`` for a test of kernels: even a small layer, or the last, gets its 8-bit one.
-EVERY_LAYER = {"cost_model": False, "repair": False, "skip_passes": ("keep_scores_apart",)}
+# Options of ``quantize`` for a test of static layers, in a model so small that they read its input.
+STATIC_INPUTS = {"skip_passes": ("protect_inputs",)}
+# Options of ``quantize`` for a test of kernels: even a small, a first or a last layer is static.
+EVERY_LAYER = {"cost_model": False, "repair": False, "skip_passes": ("protect_inputs", "keep_scores_apart")}
 
 
 def needs_engine(name):

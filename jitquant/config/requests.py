@@ -118,11 +118,13 @@ def rules_for(program: Program) -> list[Rule]:
     for node in program.walk():
         request, entry = program.requests.get(node.name), table.lookup(node)
         if request and entry and entry.weights and not request.literal and not entry.refusal(node):
-            falls_back = request.scheme is Scheme.STATIC and Scheme.STATIC not in entry.schemes
-            scheme = entry.schemes[0] if falls_back else request.scheme
+            lacks_static = request.scheme is Scheme.STATIC and Scheme.STATIC not in entry.schemes
+            scheme = entry.schemes[0] if lacks_static else request.scheme
             # A kernel that takes rows rotates them unasked.
             rotated = request.rotated and not target_of(program).takes_rows(entry.name, scheme)
             per_sample = request.per_sample and entry.has(Trait.RANGES_SAMPLES)
             use = scheme_name(scheme, request.per_row, rotated, per_sample)
+            # No rule asks for a float path beside a static layer. It is chosen again.
+            use = "auto" if channel_axes.falls_back(node, request) else use
             rules.append(Rule(use, name=node.name, bits=request.bits))
     return rules

@@ -6,11 +6,14 @@ are left alone: they mostly see sequences, whose mean is that of the padding. Th
 fitted weights are not, as their few levels shift a result by much more.
 
 A window that lies partly in the padding is shifted less. So a correction is kept only if it lowers the
-error on the layer's sampled rows.
+error on the layer's sampled rows. A convolution that takes the model's input at any size is left alone too:
+a correction for calibration's mean would drown a faint sample.
 """
 
 import torch
 
+from ..analysis.flow import Flow
+from ..hazards.inputs import input_values
 from ..ir import Constant
 from ..ops import channel_axes
 from ..program import Program
@@ -22,7 +25,7 @@ from .trials import mean_error
 def correct_bias(program: Program) -> bool:
     """Cancel the shift that rounding its weights gives each output channel of a layer."""
     nodes, changed = program.named_nodes(), False
-    users = program.weight_uses()
+    users, given = program.weight_uses(), input_values(program, Flow(program))
     for name, (rounded, *_) in program.weights.items():
         node, profile = nodes[name], program.evidence.profiles.get(operand_key(name, 0))
         if profile is None or users[rounded] > 1:
@@ -35,6 +38,8 @@ def correct_bias(program: Program) -> bool:
         ):
             continue
         if not channel_axes.is_plain_layer(node):
+            continue
+        if node.inputs[0] in given and (is_per_sample or program.requests[name].falls_back):
             continue
         weight, bias = node.const("weight"), node.const("bias")
         errors = rounded.dequantize().sub_(weight)

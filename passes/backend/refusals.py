@@ -4,6 +4,7 @@ Such a kernel may give an answer, read past its input, or spoil its packed weigh
 Each check is meant for ``Builder.inline``, and reads only sizes unless it says otherwise.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -94,12 +95,23 @@ def check_dtype(x: Tensor, dtype: torch.dtype) -> None:
         raise RuntimeError("jitquant: the input does not have the dtype of this layer's weight")
 
 
+def check_device(x: Tensor) -> None:
+    if not x.is_cpu:
+        raise RuntimeError("jitquant: a quantized model runs on the CPU, but its input is on another device")
+
+
+def check_finite(x: Tensor) -> None:
+    """Raise on NaN or infinity. This reads elements."""
+    if not math.isfinite(float(x.sum(dtype=torch.float32))):
+        raise RuntimeError("jitquant: the input of a quantized layer holds NaN or infinity")
+
+
 def check_integers(indices: Tensor) -> None:
     if indices.dtype != torch.int64 and indices.dtype != torch.int32:
         raise RuntimeError("jitquant: the indices and offsets of an embedding must be int32 or int64")
 
 
 def check_rows(indices: Tensor, rows: int) -> None:
-    """Raise on an index that is out of range. Unlike the other checks, this reads elements."""
+    """Raise on an index that is out of range. This reads elements."""
     if indices.numel() > 0 and (int(indices.min()) < 0 or int(indices.max()) >= rows):
         raise IndexError("jitquant: an index is out of range for this embedding")

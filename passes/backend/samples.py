@@ -5,6 +5,8 @@ whole level, so that padding stays exact. The range spans one step less than the
 to round the zero point up, and so no value needs clamping. A sample with inf or NaN gives NaN throughout.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,35 @@ def _grids(x: Tensor, axes: list[int], steps: float, least_step: float) -> tuple
     below = x.amin(axes, keepdim=True).clamp_max(0.0) / -steps
     step = (x.amax(axes, keepdim=True).clamp_min(0.0) / steps + below).clamp_min(least_step)
     return step, (below / step * steps).ceil()
+
+
+def one_by_one(build: Builder, batches: Sequence[Value], compute: Callable[..., Value]) -> Value:
+    """The results of ``compute(build, *samples)`` on each sample of the batches, joined."""
+    parts = [build.op("aten::split.Tensor", batch, 1) for batch in batches]
+    results = build.node("prim::ListConstruct", [], [types.list_of(types.TENSOR)]).output
+
+    def step(build: Builder, index: Value, carried: list[Value]) -> list[Value]:
+        build.inline(_append, results, compute(build, *(build.inline(_item, each, index) for each in parts)))
+        return carried
+
+    build.repeat(build.inline(_count, parts[0]), [], step)
+    return build.inline(_joined, results)
+
+
+def _count(parts: list[Tensor]) -> int:
+    return len(parts)
+
+
+def _item(parts: list[Tensor], index: int) -> Tensor:
+    return parts[index]
+
+
+def _append(results: list[Tensor], result: Tensor) -> None:
+    results.append(result)
+
+
+def _joined(results: list[Tensor]) -> Tensor:
+    return results[0] if len(results) == 1 else torch.cat(results)
 
 
 def round_trip(build: Builder, x: Value, spatial_axes: int, in_float: bool) -> Value:

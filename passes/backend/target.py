@@ -62,7 +62,8 @@ class Kernel:
 
     A kernel that ``takes_rows`` works in any ``rotation.Basis``. If it is dynamic, it always rounds each
     row of its input by the row's largest magnitude, and is quick enough to stand in for a static one.
-    ``float_tails`` lists for a dynamic layer the float ops that may be fused on, most first.
+    ``float_tails`` lists for a dynamic layer the float ops that may be fused on, most first. A dynamic kernel
+    that ``gives_levels`` can instead end as a static one does, with its ``tails`` and a fixed range.
     """
 
     label: str
@@ -77,6 +78,7 @@ class Kernel:
     incidental: bool = False
     takes_rows: bool = False
     float_tails: Callable[[Node], Iterable[Sequence[Node]]] = lambda layer: ()
+    gives_levels: bool = False
 
 
 @dataclass

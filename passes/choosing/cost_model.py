@@ -72,7 +72,9 @@ def _avoid_slow_kernels(program: Program, target: Target) -> bool:
     changed, reason = False, f"the {target.name} target's kernel is slower than float at its shape"
     for node in program.walk():
         request, run = program.requests.get(node.name), program.evidence.runs.get(node.name)
-        if request is None or run is None or not request.is_automatic or request.scheme is not Scheme.STATIC:
+        if request is None or run is None or not request.is_automatic:
+            continue
+        if request.scheme is not Scheme.STATIC and not channel_axes.has_sample_ranges(node, request):
             continue
         if _has_too_few_channels(node, run, target) or _is_slow_convolution(node, run, program, target):
             program.requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=reason)

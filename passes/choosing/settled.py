@@ -51,13 +51,19 @@ def _linear_rungs(layer: Node, raised: Request, program: Program) -> Iterator[Re
 
 
 def _convolution_rungs(layer: Node, raised: Request, program: Program) -> Iterator[Request]:
+    ranged = per_sample(layer, raised, program) if raised.scheme is Scheme.STATIC else None
+    if ranged is not None and is_worthwhile(layer, ranged, program):
+        yield ranged
+
+
+def per_sample(layer: Node, request: Request, program: Program) -> Request | None:
+    """The request with a range for each sample, if the target can run the layer so."""
     kernel = target_of(program).kernels.get((table.describe(layer).name, Scheme.DYNAMIC))
-    if kernel is None or raised.scheme is not Scheme.STATIC:
-        return
-    per_sample = replace(raised, scheme=Scheme.DYNAMIC, per_row=True)
-    candidate = Candidate(layer, (), (), None, None, None, per_sample)
-    if is_worthwhile(layer, per_sample, program) and not any(t.applies(candidate) for t in kernel.traps):
-        yield per_sample
+    if kernel is None or not table.has(layer, Trait.RANGES_SAMPLES):
+        return None
+    ranged = replace(request, scheme=Scheme.DYNAMIC, per_row=True)
+    candidate = Candidate(layer, (), (), None, None, None, ranged)
+    return None if any(trap.applies(candidate) for trap in kernel.traps) else ranged
 
 
 def merged_into(layer: Node) -> Request:

@@ -31,6 +31,7 @@ from ..quant.plan import Decision
 from ..quant.qparams import QParams
 from ..quant.request import Request, Scheme
 from ..simplify.dead_code import remove_dead_code
+from . import fallbacks
 from .rotations import Rotations
 
 
@@ -117,6 +118,8 @@ class _Lowering:
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
         decision.kernel = _main_kernel(before, anchor, kernel.label)
         self.rewire(group, values, decision)
+        if decision.output is not None and channel_axes.falls_back(head, match.request):
+            fallbacks.keep_levels(values[0])
 
     def replace_float(self, decision: Decision) -> None:
         node = self.nodes[decision.name]

@@ -15,7 +15,7 @@ import torch
 
 from ..backend import refusals, rows, samples
 from ..ir import Builder, Constant, Node, Role, Value
-from ..ops import geometry, table
+from ..ops import channel_axes, geometry, table
 from ..ops.entry import Op, results
 from ..ops.traits import Trait
 from ..program import Program
@@ -23,6 +23,7 @@ from ..quant.plan import Decision
 from ..quant.request import Scheme
 from ..quant.rotation import RotatedWeight
 from ..quant.weights import Weight
+from . import fallbacks
 
 
 def insert_quantization(program: Program) -> bool:
@@ -38,6 +39,7 @@ class _Writer:
         self.program = program
         self.nodes = program.named_nodes()
         self.sites = program.plan.sites
+        self.read_sites = {site for decision in program.plan.quantized() for site in decision.inputs}
         # The float32 result of a dequantize, for the value that other users see.
         self.rounded: dict[tuple[Value, str], Value] = {}
         self.stored: dict[Weight, Constant] = {}
@@ -53,7 +55,7 @@ class _Writer:
             self.convert_operand(head, dtype, decision)
         self.replace_weights(head, entry)
         for result in results(group[-1]):
-            self.round_result(result, decision.output, dtype)
+            self.round_result(result, group, decision, dtype)
 
     def round_operands(self, group: list[Node], sites: list[str]) -> None:
         pending, internal = iter(sites), {node.outputs[0] for node in group}
@@ -139,15 +141,23 @@ class _Writer:
             return build.op("aten::dequantize.self", self.stored[weight])
         return _cast(build, self.stored[weight], self.stored[weight].data.dtype, torch.float32)
 
-    def round_result(self, result: Value, site: str | None, dtype: torch.dtype) -> None:
-        users, build = result.users, Builder.after(result.node)
-        if site is None:
-            result.replace_uses(_cast(build, result, torch.float32, dtype), users)
-            return
-        rounded = self.round_trip(build, result, site)
-        visible = _cast(build, rounded, torch.float32, getattr(torch, self.sites[site].dtype))
+    def round_result(self, result: Value, group: list[Node], decision: Decision, dtype: torch.dtype) -> None:
+        users, build, site = result.users, Builder.after(result.node), decision.output
+        y = result if site is None else self.round_trip(build, result, site)
+        if self.falls_back(group[0], decision):
+            (weight,), qparams = self.program.weights[decision.name], self.sites[decision.inputs[0]].qparams
+            y = fallbacks.with_fallback(build, y, group, weight, qparams)
+            y = self.round_trip(build, y, site) if site is not None and site in self.read_sites else y
+        wanted = dtype if site is None else getattr(torch, self.sites[site].dtype)
+        visible = _cast(build, y, torch.float32, wanted)
         result.replace_uses(visible, users)
-        self.rounded[visible, site] = rounded
+        if site is not None:
+            self.rounded[visible, site] = y
+
+    def falls_back(self, head: Node, decision: Decision) -> bool:
+        return decision.scheme is Scheme.STATIC and channel_axes.falls_back(
+            head, self.program.requests[head.name]
+        )
 
 
 def _entry(node: Node) -> Op:

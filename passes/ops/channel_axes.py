@@ -30,6 +30,11 @@ def has_sample_ranges(node: Node, request: Request) -> bool:
     return request.scheme is Scheme.DYNAMIC and request.per_sample and table.has(node, Trait.RANGES_SAMPLES)
 
 
+def falls_back(node: Node, request: Request) -> bool:
+    """Whether the op is a layer that is asked to run in float on the samples outside its range."""
+    return request.scheme is Scheme.STATIC and request.falls_back and table.has(node, Trait.LAYER)
+
+
 def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:
     """The weight, or a tensor that is laid out like it, as (outputs, inputs per group, *kernel)."""
     weight: torch.Tensor = (layer.const("weight") if like_weight is None else like_weight).detach()

@@ -4,6 +4,8 @@ Before calibration the planner is hopeful, and its plan says what to observe. Af
 the evidence and the target's traps. The cost model then asks it for a trial plan, before the final one.
 """
 
+import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +17,7 @@ from ..analysis.tensors import TensorFacts
 from ..backend.deployment import show_version
 from ..backend.target import Candidate, Kernel, Target
 from ..ir import Block, Constant, Node, Value, namespaces
-from ..ops import table, work
+from ..ops import channel_axes, table, work
 from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
 from ..quant import observer_traits
@@ -23,8 +25,9 @@ from ..quant.evidence import Observation, operand_key, result_key
 from ..quant.plan import MERGED_INTO, Decision, Plan, Site
 from ..quant.qparams import QParams
 from ..quant.request import Request, Scheme
-from .chains import fusions
+from .chains import fusions, is_unary
 from .float_tails import FloatTails
+from .readers import values_before_static_layers
 
 _CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
 _FLOAT_INPUT = "its input is in float"
@@ -135,16 +138,37 @@ class _Planner:
         if entry.weights and (reason := self.target.format_refusal(entry.name, scheme, request)):
             raise _Refusal(reason)
         request = self.target.adapted(entry.name, scheme, request)
+        if scheme is Scheme.DYNAMIC and (handed_on := self.handing_on_levels(node, entry, request, kernel)):
+            return handed_on
         if scheme is Scheme.DYNAMIC and (tail := self.float_tails.longest(node, kernel, self.absorbed)):
             return self.group(_Group(node, entry, request, tail), scheme, kernel)
+        if kernel.gives_levels:
+            return self.group(_Group(node, entry, request), scheme, kernel)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
         clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.literal else []
         for tail in fusions(node, [*kernel.tails, *clamps], self.program.requests, self.absorbed):
+            if channel_axes.falls_back(node, request) and not all(map(is_unary, tail)):
+                continue
             try:
                 return self.group(_Group(node, entry, request, tail), scheme, kernel)
             except _Refusal:
                 continue
         return self.group(_Group(node, entry, request), scheme, kernel)
+
+    def handing_on_levels(self, node: Node, entry: Op, request: Request, kernel: Kernel) -> _Group | None:
+        """A dynamic layer that rounds its result as a static one does, if only static layers read that."""
+        if not kernel.gives_levels or node.output not in self.before_static_layers:
+            return None
+        for tail in (*fusions(node, kernel.tails, self.program.requests, self.absorbed), []):
+            with contextlib.suppress(_Refusal):
+                group = _Group(node, entry, request, tail)
+                self.find_output(group, kernel)
+                return self.group(group, Scheme.DYNAMIC, kernel) if group.output else None
+        return None
+
+    @functools.cached_property
+    def before_static_layers(self) -> set[Value]:
+        return values_before_static_layers(self.program)
 
     def group(self, group: _Group, scheme: Scheme, kernel: Kernel) -> _Group:
         if scheme is Scheme.STATIC:
@@ -265,7 +289,7 @@ class _Planner:
     def can_give_floats(self, group: _Group, kernel: Kernel) -> bool:
         if not kernel.float_output or group.request.literal:
             return False
-        if group.entry.weights and len(group.inputs) == 1:
+        if group.entry.weights and len(group.inputs) <= 1:
             return True
         # Only a lone layer's floats are cast back, to the dtype of its weight.
         is_float32 = all(self.site(group, key).dtype == "float32" for key in group.inputs)
@@ -321,13 +345,21 @@ class _Planner:
         self.absorbed.update(group.tail)
         self.plan.sites.update(group.sites)
         self.note_per_channel_sites(group)
+        # Other ops must not read its clipped operand, nor round its float path's result without need.
+        falls_back = channel_axes.falls_back(group.node, group.request)
         # A value that is written to may differ at its next use, so each use quantizes it anew.
         for value, key in zip(group.operands, group.inputs, strict=True):
-            if key in group.sites and key != group.output and not self.aliases.is_written(value):
+            if (
+                key in group.sites
+                and key != group.output
+                and not (falls_back or self.aliases.is_written(value))
+            ):
                 self.converted[value, group.node.block] = key
         if group.output is not None:
             for value in results(group.last):
-                if not self.aliases.is_written(value):
+                if not self.aliases.is_written(value) and (
+                    not falls_back or value in self.before_static_layers
+                ):
                     self.produced[value] = group.output
             kernel = self.target.kernels[group.entry.name, scheme]
             if self.can_give_floats(group, kernel) and not self.target.keeps_levels(group.last.outputs[0]):

@@ -55,7 +55,8 @@ class Request:
     ``per_row`` are for dynamic ops, and ``reason`` goes into the plan. Without a ``weight_format`` the
     weights get the usual one of whichever scheme the op ends up with. ``rotated`` is for a dynamic
     linear layer or a table: see ``rotation``. A convolution takes ``per_row`` to mean a range for each
-    sample, unless the request ``spares_convolutions``, as the rules for rows do.
+    sample, unless the request ``spares_convolutions``, as the rules for rows do. A static convolution that
+    ``falls_back`` runs in float on the samples that its input's range does not hold.
     """
 
     scheme: Scheme
@@ -68,6 +69,7 @@ class Request:
     reason: str = ""
     rotated: bool = False
     spares_convolutions: bool = False
+    falls_back: bool = False
 
     def format_under(self, scheme: Scheme) -> WeightFormat | None:
         """The format of the weights if the op runs under ``scheme``, or None where they stay as they are."""

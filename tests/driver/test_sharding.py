@@ -83,7 +83,8 @@ result = jitquant.quantize(sys.argv[1] + "/model.pt", data, cost_model=False, di
 result.save(f"{sys.argv[1]}/rank{dist.get_rank()}.pt")
 # Only the last rank's samples show the harm.
 data = torch.load(sys.argv[1] + "/uneven.pt")[dist.get_rank()]
-result = jitquant.quantize(sys.argv[1] + "/frail.pt", data, cost_model=False, distributed=True)
+options = {"cost_model": False, "skip_passes": ["protect_inputs"], "distributed": True}
+result = jitquant.quantize(sys.argv[1] + "/frail.pt", data, **options)
 result.save(f"{sys.argv[1]}/repaired{dist.get_rank()}.pt")
 dist.destroy_process_group()
 """

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from networks import cnn
-from support import script
+from support import STATIC_INPUTS, script
 from torch import nn
 
 from jitquant import Explanation, Rule, explain
@@ -67,7 +67,9 @@ def deep():
 def test_a_deep_model_fits_a_screen_and_shows_its_odd_layer(deep, is_frozen):
     odd = "linear#15" if is_frozen else "7.down:linear"
     explanation = explain(
-        torchscript.freeze(deep) if is_frozen else deep, config=[Rule(None, name=odd)], **PLAIN
+        torchscript.freeze(deep) if is_frozen else deep,
+        config=[Rule(None, name=odd)],
+        **PLAIN | STATIC_INPUTS,
     )
     lines, shown = str(explanation).splitlines(), headings(explanation)
     assert len(lines) <= 12 and max(map(len, lines)) <= 100

@@ -4,7 +4,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from networks import cnn, mlp, sentences, tagger
-from support import reload, samples, script, sqnr
+from support import STATIC_INPUTS, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
@@ -91,7 +91,7 @@ def test_layers_of_a_merged_or_rescaled_model_add_up_to_its_error(make, shape):
 
 def test_clipping_is_counted_on_the_new_inputs():
     model, inputs = mlp(), samples(8, 16)
-    quantized = jitquant.quantize(model, inputs, **PLAIN)
+    quantized = jitquant.quantize(model, inputs, **PLAIN | STATIC_INPUTS)
     louder = torch.zeros(10, 16)
     louder[0] = 50
     values = compare(model, quantized, [louder]).layers[0].input

@@ -17,7 +17,7 @@ import torch
 
 from ...backend.match import Match, Operand
 from ...backend.target import Trap
-from ...ir import Node, Value, constant, types
+from ...ir import Builder, Node, Value, constant, types
 from ...ir.types import CHANNELS_LAST
 from ...quant.qparams import LEVELS, QParams
 from ...quant.weights import QuantizedWeight
@@ -67,6 +67,12 @@ class Filter:
         sums = self.levels.flatten(1).sum(1) if operand.zero_point else 0
         return replace(self, gain=gain, bias=self.bias - gain * operand.zero_point * sums)
 
+    def on_grid(self, build: Builder, step: Value, zero_point: Value) -> tuple[Value, Value]:
+        """The gain and the bias that ``on`` gives, for qparams that are 0-d tensors at run time."""
+        gain = build.op("aten::mul.Tensor", self.gain.float(), step)
+        shift = build.op("aten::mul.Tensor", self.levels.flatten(1).sum(1).float(), zero_point)
+        return gain, build.op("aten::addcmul", self.bias.float(), gain, shift, value=-1)
+
     def into(self, output: QParams) -> "Filter":
         return replace(self, gain=self.gain / output.scale, bias=self.bias / output.scale + output.zero_point)
 
@@ -109,8 +115,12 @@ class OneDNN:
         activation: Node | None = None,
         output: QParams | None = None,
         residual: Operand | None = None,
+        grid: tuple[Value, Value] | None = None,
     ) -> Value:
-        """Apply a filter of levels, add ``residual``, then ``activation``. No ``output`` means floats."""
+        """Apply a filter of levels, add ``residual``, then ``activation``. No ``output`` means floats.
+
+        With a ``grid``, the filter is one of real values, and these are the step and the zero point of ``x``.
+        """
         post_op, limits, rounding = "none", list[float](), (1.0, 0)
         if activation is not None and activation.kind in _CURVES:
             post_op = _CURVES[activation.kind]
@@ -128,8 +138,9 @@ class OneDNN:
             post_op, limits = "none", []
         zero_points = match.packer.once(("zeros", channels), lambda: torch.zeros(channels, dtype=torch.int64))
         arguments = build.node("prim::ListConstruct", limits, [types.OPTIONAL_NUMBERS]).output
-        operands = (x, 1.0, 0, weight, filter_.gain.float(), zero_points)
-        settings = (filter_.bias.float(), *filter_.geometry, *rounding, None if output else torch.float32)
+        gain, bias = filter_.on_grid(build, *grid) if grid else (filter_.gain.float(), filter_.bias.float())
+        operands = (x, 1.0, 0, weight, gain, zero_points)
+        settings = (bias, *filter_.geometry, *rounding, None if output else torch.float32)
         if residual is None:
             y = build.op(self.op, *operands, *settings, post_op, arguments, "")
             if activation and clamps_afterwards:

@@ -3,8 +3,12 @@
 One call convolves the levels of the whole batch. With w the rounded weight, each sample's result is then
 
     y = step * conv(levels, w) + bias - step * zero_point * sum(w)
+
+The kernel takes one gain and one bias for a call. So to give levels, each sample is a call of its own.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,15 +17,16 @@ from torch import Tensor
 from ...backend import refusals, samples
 from ...backend.match import Match
 from ...backend.target import Kernel, Trap
-from ...ir import Value
+from ...ir import Builder, Value
 from ...ops import geometry
 from ...quant.request import Scheme
 from ..engines import thin_inputs
 from .convolution import as_sequence, check_sizes, padded_with_level
-from .onednn import ASYMMETRIC, Filter, OneDNN, packed, parts_of
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
 
 _TRAPS = (
     ASYMMETRIC,
+    CURVES_NEED_IMAGES,
     thin_inputs.SKIPS_ROWS,
     Trap("a volume has no range for each sample", lambda op: geometry.spatial_axes(op.node) == 3),
     Trap(
@@ -32,31 +37,53 @@ _TRAPS = (
 
 
 def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
-    return {("conv", Scheme.DYNAMIC): Kernel(onednn.op, partial(_convolution, onednn), _TRAPS)}
+    emit = partial(_convolution, onednn)
+    kernel = Kernel(onednn.op, emit, _TRAPS, ACTIVATION_TAILS, float_output=True, gives_levels=True)
+    return {("conv", Scheme.DYNAMIC): kernel}
 
 
 def _convolution(onednn: OneDNN, match: Match) -> Value:
     build, node, axes = match.build, match.node, geometry.spatial_axes(match.node)
     levels, scale, bias = parts_of(match)
     stride, margins, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
-    filter_ = Filter(
-        levels, scale, torch.zeros_like(bias), stride, [0] * axes, dilation, node.const("groups")
-    )
-    by_channel = (-1, *[1] * axes)
-    sums = (levels.flatten(1).sum(1) * scale).float().view(by_channel)
+    filter_ = Filter(levels, scale, bias, stride, [0] * axes, dilation, node.const("groups"))
+    usual_shape = match.usual_shape(margins)
 
-    def convolve(x: Value) -> Value:
-        return onednn.convolve(match, x, filter_, packed(match, x, filter_, match.usual_shape(margins)))
+    def thickened(build: Builder, x: Value, convolve: Callable[[Value], Value]) -> Value:
+        y = thin_inputs.convolve_thickened(build, node, x, filter_.padding, padded_with_level, convolve)
+        return build.inline(as_sequence, y) if axes == 1 else y
+
+    def all_at_once(x: Value, step: Value, zero_point: Value) -> Value:
+        unbiased, by_channel = replace(filter_, bias=torch.zeros_like(bias)), (-1, *[1] * axes)
+        y = thickened(
+            build, x, lambda x: onednn.convolve(match, x, unbiased, packed(match, x, filter_, usual_shape))
+        )
+        sums = (levels.flatten(1).sum(1) * scale).float().view(by_channel)
+        lowest = build.op("aten::mul.Tensor", step, zero_point)
+        offset = build.op("aten::addcmul", bias.float().view(by_channel), lowest, sums, value=-1)
+        return build.op("aten::addcmul.out", offset, y, step, out=y)
+
+    def one_sample(build: Builder, x: Value, step: Value, zero_point: Value) -> Value:
+        inner, activation = replace(match, build=build), next(iter(match.tail), None)
+        # The sum of an empty batch's steps is a number too.
+        grid = build.op("aten::sum", step), build.op("aten::sum", zero_point)
+
+        def convolve(x: Value) -> Value:
+            weight = packed(inner, x, filter_, usual_shape and [1, *usual_shape[1:]])
+            return onednn.convolve(inner, x, filter_, weight, activation, match.output, grid=grid)
+
+        return thickened(build, x, convolve)
 
     def kernel(x: Value) -> Value:
         check_sizes(match, x)
         step, zero_point = samples.grids(build, x, axes)
-        padded = build.inline(_padded_levels, x, step, zero_point, margins)
-        y = thin_inputs.convolve_thickened(build, node, padded, filter_.padding, padded_with_level, convolve)
-        y = build.inline(as_sequence, y) if axes == 1 else y
-        lowest = build.op("aten::mul.Tensor", step, zero_point)
-        offset = build.op("aten::addcmul", bias.float().view(by_channel), lowest, sums, value=-1)
-        return build.op("aten::addcmul.out", offset, y, step, out=y)
+        operands = build.inline(_padded_levels, x, step, zero_point, margins), step, zero_point
+        if match.output is None and not match.tail:
+            return all_at_once(*operands)
+        if match.output is None:
+            # A fused activation may make 0 of NaN. Levels are guarded on every target.
+            build.inline(refusals.check_finite, step)
+        return samples.one_by_one(build, operands, one_sample)
 
     # Dividing by the steps would make floats of integers.
     refusals.require_float32(build, node.inputs[0])

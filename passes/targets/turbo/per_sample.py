@@ -1,7 +1,7 @@
 """Convolutions with a range for each sample.
 
-The static kernel takes its input's grid as arguments, and can finish in floats. So each sample is one call
-of it, with the activation and the residual sum.
+The static kernel takes its input's grid as arguments, and can finish in floats or in levels. So each sample
+is one call of it, with the activation and the residual sum.
 """
 
 import math
@@ -21,8 +21,17 @@ from .rows import activation_of, combined, other_operand
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    traps = [calls.VOLUMES, calls.ASYMMETRIC, layers.OVERFLOWS]
-    kernel = Kernel(calls.op("convolution"), _convolution, traps, pairing=layers.pairing, float_tails=_tails)
+    traps = [calls.VOLUMES, calls.ASYMMETRIC, calls.SCALED_ELU, layers.OVERFLOWS]
+    kernel = Kernel(
+        calls.op("convolution"),
+        _convolution,
+        traps,
+        calls.ACTIVATION_TAILS,
+        float_output=True,
+        pairing=layers.pairing,
+        float_tails=_tails,
+        gives_levels=True,
+    )
     return {("conv", Scheme.DYNAMIC): kernel}
 
 
@@ -46,7 +55,8 @@ def _convolution(match: Match) -> Value:
 
     def call(build: Builder, tail: list[Node], residual: Value | None = None) -> Value:
         residual_last = bool(tail) and tail[0].kind != "aten::add"
-        return build.inline(_by_sample, *layer, *calls.activation(*tail), residual, residual_last)
+        ending = *calls.activation(*tail), *calls.output(match.output), residual, residual_last
+        return build.inline(_by_sample, *layer, *ending)
 
     at = next((index for index, each in enumerate(match.tail) if each.kind == "aten::add"), None)
     if at is None:
@@ -83,6 +93,8 @@ def _by_sample(
     activation: str,
     alpha: float,
     beta: float,
+    y_scale: float | None,
+    y_zero_point: int,
     residual: Tensor | None,
     residual_last: bool,
 ) -> Tensor:
@@ -100,7 +112,7 @@ def _by_sample(
         levels = torch.ops.jitquant_turbo.quantize(sample, step, zero_point)
         y = torch.ops.jitquant_turbo.convolution(
             levels, step, zero_point, packed, stride, padding, dilation, None,
-            activation, alpha, beta, None, 0, addend, 0.0, 0, residual_last,
+            activation, alpha, beta, y_scale, y_zero_point, addend, 0.0, 0, residual_last,
         )  # fmt: skip
         results.append(y if is_finite else y.fill_(math.nan))
     return results[0] if count == 1 else torch.cat(results)

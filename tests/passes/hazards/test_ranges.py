@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import drop_in, noise, reload, samples, sqnr
+from support import STATIC_INPUTS, drop_in, noise, reload, samples, sqnr
 from torch import nn
 
 import jitquant
@@ -33,7 +33,7 @@ def quantized(model, data, route, **options):
     traced = torchscript.trace(model.eval(), data[0], check_trace=False)
     if route == "drop-in":
         return reload(drop_in(traced, data))
-    return reload(jitquant.quantize(traced, data, target=route, cost_model=False, **options))
+    return reload(jitquant.quantize(traced, data, target=route, cost_model=False, **STATIC_INPUTS, **options))
 
 
 def schemes(result):

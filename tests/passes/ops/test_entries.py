@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import samples
+from support import STATIC_INPUTS, samples
 from torch import nn
 
 import jitquant
@@ -65,11 +65,12 @@ def test_a_layer_is_folded_equalized_priced_and_rounded_as_its_sibling_is(cost_m
 
 
 def test_a_curve_protects_uneven_channels_as_its_sibling_does():
-    expected = outcome(Net(F.linear, F.silu), cost_model=False)
+    options = {"cost_model": False, **STATIC_INPUTS}
+    expected = outcome(Net(F.linear, F.silu), **options)
     register_twin("silu")
-    assert outcome(Net(F.linear, torch.ops.twins.silu), cost_model=False) == expected
+    assert outcome(Net(F.linear, torch.ops.twins.silu), **options) == expected
     register_twin("silu", traits=Trait(0))
-    assert outcome(Net(F.linear, torch.ops.twins.silu), cost_model=False) != expected
+    assert outcome(Net(F.linear, torch.ops.twins.silu), **options) != expected
 
 
 @pytest.mark.filterwarnings("error:.*autograd kernel")

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import after, needs_engine, noise, ops, reload, samples, saved, script, sqnr
+from support import STATIC_INPUTS, after, needs_engine, noise, ops, reload, samples, saved, script, sqnr
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -212,7 +212,7 @@ def test_portable_convolutions_need_no_other_layout(name):
 
 def test_a_second_layout_takes_little_room_in_the_file():
     model = nn.Sequential(nn.Conv2d(64, 384, 3), nn.ReLU())
-    result = quantized(model, samples(1, 64, 4, 4), target="portable")
+    result = quantized(model, samples(1, 64, 4, 4), target="portable", **STATIC_INPUTS)
     assert len(saved(result)) < 1.2 * model[0].weight.numel()
 
 
@@ -256,10 +256,10 @@ class Recurrent(nn.Module):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "packed", "cell"])
 @pytest.mark.parametrize("target", ["server", "portable"])
-def test_a_loud_sample_spares_its_batch_in_a_recurrent_layer(kind, target):
+def test_a_recurrent_layer_gives_a_sample_the_same_result_in_any_batch(kind, target):
     model, x = script(Recurrent(kind)), noise(4, 5, 16)
-    result = reload(jitquant.quantize(model, target=target))
-    assert plan_of(result).quantized() and "aten::where" not in kinds_run(result, x)
-    x[1, 0, 0], x[2, 0, 0] = 1e4, 100
-    for expected, actual in zip(model(x), result(x), strict=True):
-        assert sqnr(expected[[0, 3]], actual[[0, 3]]) > 30
+    result, loud = reload(jitquant.quantize(model, target=target)), x.clone()
+    loud[1, 0, 0], loud[2] = 1e4, 7 * x[2]
+    assert plan_of(result).quantized()
+    for expected, actual, beside_loud in zip(model(x), result(x), result(loud), strict=True):
+        assert sqnr(expected, actual) > 35 and torch.equal(actual[[0, 3]], beside_loud[[0, 3]])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from networks import LargeAndSmall
 from server_models import CONV, STATIC, SUM, Residual, conv, lowered
-from support import batch_norm, noise, ops, samples, script
+from support import EVERY_LAYER, batch_norm, noise, ops, samples, script
 from torch import nn
 
 import jitquant
@@ -108,7 +108,7 @@ class Excited(nn.Module):
 
 def test_squeeze_and_excite_costs_one_pass():
     config = [Rule(None, path="gate")]
-    counts = ops(lowered(Excited(), samples(2, 3, 6, 6), config=config, skip_passes="keep_scores_apart"))
+    counts = ops(lowered(Excited(), samples(2, 3, 6, 6), config=config, **EVERY_LAYER))
     assert [counts[kind] for kind in (SUM, "aten::linear", "aten::addcmul", "aten::mul")] == [1, 2, 1, 0]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sources import REFUSALS, define, eager
-from support import batch_norm, noise, ops, reload, samples, sqnr
+from support import STATIC_INPUTS, batch_norm, noise, ops, reload, samples, sqnr
 from torch import nn
 
 import jitquant
@@ -33,7 +33,8 @@ def traced(body, **layers):
 
 def lowered(model, shape=IMAGES, other=OTHER_IMAGES, least=25, **options):
     """The result, once it has been held against the reference graph, and the float model at another shape."""
-    data, options = samples(*shape, count=4), {"target": "turbo", "cost_model": False, **options}
+    data = samples(*shape, count=4)
+    options = {"target": "turbo", "cost_model": False, **STATIC_INPUTS, **options}
     planned, tried = api.planned(model, data, **options)
     assert planned.plan.quantized_share("weight_bytes") in (None, 1)
     assert safety_net.kernel_faults(planned, tried) == []

@@ -1,0 +1,68 @@
+"""Gives a static layer a float path for the samples that its input's range does not hold.
+
+    %y = dequantize(%qy)          %y = If(any(%outside)):
+                                    then: where(%outside, conv2d(%x, dequantized W8), dequantize(%qy))
+                                    else: dequantize(%qy)
+
+Each sample is judged alone, so its result does not depend on its batch.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..ir import Builder, Node, Role, Value
+from ..ops import geometry
+from ..quant.qparams import QParams
+from ..quant.weights import Weight
+
+# A sample that spans less than this share of the range has lost over two bits.
+_FAINTEST = 0.25
+
+
+def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weight, qparams: QParams) -> Value:
+    """The result ``y`` of a convolution and its activation, whose operand has been rounded to ``qparams``."""
+    layer, steps = group[0], weight.steps()
+    assert steps is not None
+    x = layer.inputs[0].node.inputs[0].node.inputs[0]
+    low, high = qparams.limits
+    limits = low - qparams.scale, high + qparams.scale, _FAINTEST * (high - low)
+    outside = build.inline(_lie_outside, x, list(range(-1 - geometry.spatial_axes(layer), 0)), *limits)
+
+    def in_float(build: Builder) -> Value:
+        twins = {
+            layer.inputs[0]: build.op("aten::detach", x),
+            layer.arg("weight"): build.op("aten::mul.Tensor", steps.levels, steps.size),
+        }
+        for node in group:
+            inputs = [twins.get(value, value) for value in node.inputs]
+            twins[node.output] = build.node(node.kind, inputs, [y.type], node.signature).output
+        return build.op("aten::where.self", outside, twins[group[-1].output], y)
+
+    return build.choose(build.inline(_any, outside), in_float, lambda _: y)
+
+
+def keep_levels(levels: Value) -> None:
+    """Where a result with a fallback is rounded again, convert it only on the float path."""
+    for dequantize in levels.users:
+        ends = [user for user in dequantize.output.users if user is user.block.end and user.block.owner]
+        branch = ends[0].block.owner if len(ends) == 1 else None
+        if branch is None or [user.role for user in branch.output.users] != [Role.ROUNDING]:
+            continue
+        (quantize,), (then, otherwise) = branch.output.users, branch.blocks
+        dequantize.move_before(then.start.next)
+        quantize.output.replace_uses(branch.output)
+        quantize.move_before(then.end)
+        quantize.set_input(0, then.results[0])
+        then.end.set_inputs([quantize.output])
+        otherwise.end.set_inputs([levels])
+
+
+def _lie_outside(x: Tensor, axes: list[int], least: float, most: float, least_span: float) -> Tensor:
+    low, high = x.amin(axes, keepdim=True).clamp_max(0.0), x.amax(axes, keepdim=True).clamp_min(0.0)
+    return torch.logical_or(low < least, high > most).logical_or(high - low < least_span)
+
+
+def _any(flags: Tensor) -> bool:
+    return bool(flags.any())

@@ -19,7 +19,7 @@ from ..ir import Builder, Constant, Value
 from ..ops import table
 from ..ops.traits import Trait
 from ..quant.qparams import LEVELS, QParams
-from ..quant.rotation import Basis, rotate
+from ..quant.rotation import Basis
 from .match import Match
 
 UNSIGNED = QParams(1 / LEVELS, 0)
@@ -118,14 +118,20 @@ def symmetric_round_trip(build: Builder, x: Value, basis: Basis | None) -> Value
 
 
 def rotated(build: Builder, x: Value, basis: Basis) -> Value:
-    """The rows of ``x`` in another basis, by torch's float ops."""
+    """The rows of ``x`` in another basis, by products of matrices, which take few calls and no branch."""
     flipped = build.op("aten::mul.Tensor", build.op("aten::detach", x), basis.factors)
-    block, remainder = basis.blocks
-    if len(remainder):
-        return build.inline(rotate, flipped, block, remainder)
-    # Most widths are whole blocks, which take half the calls and no branch.
-    blocks = build.op("aten::reshape", flipped, [-1, len(block)])
-    return build.op("aten::view_as", build.op("aten::mm", blocks, block), flipped)
+    (block, remainder), width = basis.blocks, len(basis.factors)
+    whole = width - len(remainder)
+
+    def times(values: Value, matrix: Tensor) -> Value:
+        return build.op("aten::matmul", build.op("aten::reshape", values, [-1, len(matrix)]), matrix)
+
+    if whole in (0, width):
+        return build.op("aten::view_as", times(flipped, block if whole else remainder), flipped)
+    matrix = build.op("aten::reshape", flipped, [-1, width])
+    first, last = (build.op("aten::slice.Tensor", matrix, 1, *ends) for ends in ((0, whole), (whole, width)))
+    parts = [build.op("aten::reshape", times(first, block), [-1, whole]), times(last, remainder)]
+    return build.op("aten::view_as", build.op("aten::cat", parts, 1), flipped)
 
 
 def rounded_by_magnitude(x: Tensor, least: float) -> Tensor:

@@ -53,7 +53,7 @@ class Basis:
 
 
 def rotate(x: Tensor, block: Tensor, remainder: Tensor) -> Tensor:
-    """``x @ H`` by small float products, which TorchScript can compile."""
+    """``x @ H`` by small float products."""
     whole = x.size(-1) - remainder.size(0)
     blocks = x.narrow(-1, 0, whole).unflatten(-1, [whole // block.size(0), block.size(0)])
     rotated: Tensor = (blocks @ block).flatten(-2)

@@ -77,7 +77,7 @@ def test_a_row_that_is_not_finite_spares_the_others(target, bad):
 def test_a_shared_input_is_rotated_once_unless_it_changes(target, writes, rotations):
     model, x = script(Siblings(writes)), spiky(9, 128)
     result = jitquant.quantize(model, target=target, config=ROTATED)
-    assert ops(result)["aten::unflatten"] == rotations
+    assert ops(result)["aten::matmul"] == rotations
     assert all(sqnr(*pair) > 36 for pair in zip(model(x.clone()), result(x.clone()), strict=True))
 
 
@@ -96,7 +96,7 @@ def test_layers_that_share_an_input_are_smoothed_alike():
     prepared, x = jitquant.prepare(model.eval(), config=ROTATED), noise(9, 128) * loudness
     result = jitquant.quantize(prepared, [noise(64, 128) * loudness], target="portable")
     assert all(d.rotated and d.rescaled for d in plan_of(result).quantized())
-    assert ops(result)["aten::unflatten"] == 1
+    assert ops(result)["aten::matmul"] == 1
     assert all(sqnr(*pair) > 36 for pair in zip(model(x), result(x), strict=True))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from networks import cnn, mlp, tagger
-from support import reload, samples, script
+from support import STATIC_INPUTS, reload, samples, script
 from torch import nn
 
 import jitquant
@@ -13,12 +13,12 @@ from jitquant.passes import torchscript
 
 
 def portable(model, inputs):
-    return jitquant.quantize(model, inputs, target="portable", cost_model=False)
+    return jitquant.quantize(model, inputs, target="portable", cost_model=False, **STATIC_INPUTS)
 
 
 def test_a_quantized_graph_shows_no_qparams():
     testing.assert_graph(
-        jitquant.quantize(mlp(), samples(2, 16), target="reference", cost_model=False),
+        jitquant.quantize(mlp(), samples(2, 16), target="reference", cost_model=False, **STATIC_INPUTS),
         """\
 forward(%0):
   %1 = aten::quantize_per_tensor(%0, <scale>, <zero_point>, 13)

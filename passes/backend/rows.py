@@ -43,8 +43,7 @@ class Rows:
         high = build.op("aten::amax", build.op("aten::abs", x) if centred else x, [-1], True)
         high = build.op("aten::clamp_min", high, _LEAST_SPAN)
         if centred:
-            # Adding 0 times a range makes NaN of an infinite one, which an activation could not bound again.
-            return cls(x, None, build.op("aten::add.Tensor", high, high, alpha=0))
+            return cls(x, None, high)
         low = build.op("aten::clamp_max", build.op("aten::amin", x, [-1], True), 0)
         # Zero must be a level. Else all of a sparse row's zeros get one error, which the weights add up.
         step = build.op("aten::div.Scalar", build.op("aten::sub.Tensor", high, low), LEVELS - 1)
@@ -64,11 +63,14 @@ class Rows:
 
     def restore(self, match: Match, products: Value) -> Value:
         """The layer's result, from ``u @ W.T``, which is overwritten."""
-        build = match.build
+        build, span = match.build, self.span
+        if self.low is None:
+            # This makes NaN of an infinite span. An activation could make plausible numbers of infinities.
+            span = build.op("aten::add.Tensor", span, span, alpha=0)
         if match.bias is None:
-            y = build.op("aten::mul_.Tensor", products, self.span)
+            y = build.op("aten::mul_.Tensor", products, span)
         else:
-            y = build.op("aten::addcmul.out", match.bias, products, self.span, out=products)
+            y = build.op("aten::addcmul.out", match.bias, products, span, out=products)
         if self.low is not None:
             y = build.op("aten::addcmul_", y, self.low, match.packer.tensor(match.weights[0], "row_sums"))
         return build.op("aten::relu_", y) if match.tail else y

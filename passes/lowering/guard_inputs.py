@@ -36,11 +36,7 @@ def guard_inputs(program: Program) -> bool:
         return False
     flow, aliases = Flow(program), Aliases(program)
     elsewhere = _uses(unchecked, _on_callers_device(program, flow, set(quantized))) if target.lowers else []
-    rounding = dict.fromkeys(node for node in automatic if _hides_nan(quantized[node]))
-    unrounded = flow.after(
-        arguments(program), lambda edge: edge.node not in rounding and not is_index(edge.source, edge.node)
-    )
-    not_finite = _uses(list(rounding), unrounded)
+    not_finite = _first_roundings([n for n in automatic if _hides_nan(quantized[n])], program, flow, aliases)
     _insert(refusals.check_device, elsewhere, aliases)
     _insert(refusals.check_finite, not_finite, aliases)
     return bool(elsewhere or not_finite)
@@ -50,6 +46,21 @@ def _hides_nan(decision: Decision) -> bool:
     if decision.scheme is Scheme.DYNAMIC:
         return not decision.per_row or decision.output is not None
     return decision.scheme is Scheme.STATIC
+
+
+def _first_roundings(rounding: list[Node], program: Program, flow: Flow, aliases: Aliases) -> list[_Use]:
+    """The operands of these ops that may hold the caller's NaN."""
+    ends = set(rounding)
+
+    def reached(checked: set[Value]) -> list[_Use]:
+        def passes_nan(edge: Edge) -> bool:
+            return not (edge.node in ends or edge.source in checked or is_index(edge.source, edge.node))
+
+        return _uses(rounding, flow.after(arguments(program), passes_nan))
+
+    # What is checked outside any branch is finite on every other way that it takes too.
+    always = {x for node, x in reached(set()) if node.block.owner is None and not aliases.is_written(x)}
+    return reached(always)
 
 
 def _on_callers_device(program: Program, flow: Flow, quantized: set[Node]) -> set[Value]:

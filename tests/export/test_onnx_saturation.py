@@ -3,7 +3,7 @@
 import pytest
 import torch
 from export.onnx_files import in_onnx_runtime, kernels, matrices, reference
-from support import sqnr
+from support import STATIC_INPUTS, sqnr
 from torch import nn
 
 import jitquant
@@ -25,7 +25,7 @@ def exported(layer, shape, rule, path):
     model, inputs = nn.Sequential(layer(), layer(), layer()).eval(), [torch.rand(shape) for _ in range(4)]
     for each in model:
         nn.init.uniform_(each.weight, 0.08, 0.1)
-    result = reference(model, inputs, config=[rule])
+    result = reference(model, inputs, config=[rule], **STATIC_INPUTS)
     export_onnx(result, path, inputs)
     return sqnr([result(inputs[0])], in_onnx_runtime(path, input=inputs[0]))
 

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support import drop_in, feed, noise, ops, reload, samples, script, sqnr
+from support import STATIC_INPUTS, drop_in, feed, noise, ops, reload, samples, script, sqnr
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.jit.mobile import _load_for_lite_interpreter
@@ -277,7 +277,8 @@ def test_a_pinned_graph_does_not_show_the_guard(route):
 
 
 def test_the_guard_survives_freezing_and_the_lite_interpreter():
-    result, x = ROUTES["portable"](script(Residual()), samples(4, 16)), noise(4, 16)
+    options = {"target": "portable", "cost_model": False, **STATIC_INPUTS}
+    result, x = jitquant.quantize(script(Residual()), samples(4, 16), **options), noise(4, 16)
     assert_gradients_raise(reload(torchscript.freeze(result.eval())))
     lite = _load_for_lite_interpreter(io.BytesIO(result._save_to_buffer_for_lite_interpreter()))
     assert torch.equal(lite(x), result(x))

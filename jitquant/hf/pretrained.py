@@ -65,7 +65,8 @@ class Pretrained:
 def _most_positions(model: Any, of_decoder: bool) -> int | None:
     if model.config is None:
         return None
-    config = model.config.get_text_config(decoder=True)
+    has_own_encoder = not of_decoder and "encoder" in model.config.sub_configs
+    config = model.config.encoder if has_own_encoder else model.config.get_text_config(decoder=True)
     first = "max_target_positions" if of_decoder else "max_encoder_position_embeddings"
     limits = (getattr(config, name, None) for name in (first, "max_position_embeddings"))
     limit: int | None = next((limit for limit in limits if limit and limit > 0), None)

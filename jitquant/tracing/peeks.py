@@ -68,6 +68,10 @@ class Peeks(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if function is torch._assert:
+            # Torch 2.16 hands over the whole call, and this mode is off inside it.
+            with self:
+                return _assert(*args, **kwargs)
         if name not in _AS_TENSOR and name not in ("__get__", "size", "dim", "__format__", "__repr__"):
             self._take_step((name, _outline(args), _outline(list(kwargs.values()))))
         result = function(*args, **kwargs)
@@ -91,6 +95,11 @@ class Peeks(TorchFunctionMode):
         self.steps.append(step)
 
 
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
 def _outline(data: Any) -> Hashable:
     if isinstance(data, slice):
         data = data.start, data.stop, data.step
@@ -103,16 +112,21 @@ def raiser_of(error: BaseException) -> CodeType | None:
     frames = error.__traceback__
     while frames and frames.tb_next:
         frames = frames.tb_next
-    return frames.tb_frame.f_code if frames else None
+    return _code_of(frames.tb_frame) if frames else None
+
+
+def _code_of(frame: FrameType) -> CodeType:
+    """Before torch 2.16, only some calls of ``torch._assert`` reach ours, so the two count as one."""
+    return torch._assert.__code__ if frame.f_code is _assert.__code__ else frame.f_code
 
 
 def _caller() -> tuple[str, CodeType]:
     frame: FrameType = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
         frame = frame.f_back
-    code = frame.f_code
+    code = _code_of(frame)
     # Helpers such as torch._assert serve many lines.
-    while frame.f_back and frame.f_globals.get("__name__") == "torch":
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch", "torch.overrides", __name__):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     source = linecache.getline(file, line).strip()

@@ -10,18 +10,16 @@ from torch.jit import ScriptModule
 from . import drafting
 from .config import Config
 from .custom import CustomModules, steps
-from .driver import stages
 from .driver.budget import Metric
-from .driver.constant_samples import constant_calibration
 from .driver.settings import Settings
 from .passes import Program, pipelines, run
 from .passes.calibration.observe import movable_module, state_kept
 from .passes.errors import ModelError
-from .passes.notices import notify
 from .passes.program.runner import Dump
 from .runtime import devices, models
 from .runtime.calls import Call
 from .runtime.feeding import Calibration, feed
+from .runtime.validation_set import ValidationSet, keep_calls
 
 
 def quantize(
@@ -100,22 +98,7 @@ def quantize(
         progress=progress,
         dump=dump,
     )
-    original, swaps, calibration = drafting.compiled(model, settings, calibration, calibration is not None)
-    draft, samples = drafting.drafted(original, swaps, calibration, settings)
-    program, net = draft.planned, drafting.net_for(original, draft, samples)
-    result = stages.finish(program.copy(), debug, dump)
-    if complaint := constant_calibration(program, samples):
-        notify(complaint)
-    # This comes first, so that repair never hides a broken kernel.
-    inspection = net.inspect(result, program)
-    mended = drafting.repair_for(draft, net, None if debug else inspection.outputs, settings)
-    if mended.eased:
-        del result, inspection
-        program = drafting.repaired(draft, mended, settings)
-        result = stages.finish(program.copy(), debug, dump)
-        inspection = net.inspect(result, program)
-    net.warn(program, inspection.poor, mended.shortfall)
-    return result
+    return drafting.quantized(model, calibration, settings, debug).result
 
 
 def prepare(
@@ -135,7 +118,9 @@ def prepare(
     # The model may be saved and passed on, and sampled rows would be the user's data.
     program.options = replace(program.options, sample_rows=False)
     run(program, pipelines.OBSERVE)
-    return steps.remember(devices.placed_like(movable_module(program), model), swaps)
+    return keep_calls(
+        steps.remember(devices.placed_like(movable_module(program), model), swaps), ValidationSet()
+    )
 
 
 def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The steps from a user's model and options to a planned program, which the entry points share."""
+"""The steps from a user's model and options to a result, which the entry points share."""
 
 import copy
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from .config.feasibility import check_requests
 from .custom import steps
 from .custom.swaps import Swap, find_swaps, with_observed
 from .driver import budget, safety_net, sharding, stages, tuning
+from .driver.constant_samples import constant_calibration
 from .driver.repair import Draft, Repair, find_repair
 from .driver.safety_net import SafetyNet
 from .driver.settings import Settings
@@ -21,14 +22,17 @@ from .passes import Program, pipelines, run
 from .passes.bridge import assembler
 from .passes.calibration.observe import read_observers
 from .passes.errors import CalibrationError, ConfigError
+from .passes.notices import notify
 from .passes.program import manifest
 from .passes.training.simulate import has_fake_quantizers
 from .qat.convert import planned_as_trained, settled
-from .runtime import models
+from .runtime import models, validation_set
 from .runtime.calls import Call
 from .runtime.devices import on_cpu
-from .runtime.feeding import Calibration, feed, spread
+from .runtime.feeding import Calibration, Validated, feed
 from .runtime.shapes import DistinctShapes
+from .runtime.soundness import Verdict
+from .runtime.validation_set import ValidationSet
 
 
 class Source(NamedTuple):
@@ -69,10 +73,12 @@ def drafted(
         program, samples = _as_trained(model, calibration, settings)
         return Draft(program, program, program), samples
     shapes = DistinctShapes()
-    program, samples = observed(model, swaps, calibration, settings, shapes)
+    program, kept = observed(model, swaps, calibration, settings, shapes)
     program.target, program.options = target, settings.options()
     stages.check_calibrated(program)
-    samples = safety_net.replayable(program, samples)
+    samples = safety_net.samples_for(
+        program, calibration.validation() if isinstance(calibration, Validated) else kept
+    )
     if settings.tune:
         margin = tuning.fastest_margin(program, safety_net.replayable(program, shapes.calls()))
         program.options = replace(program.options, cost_margin=margin)
@@ -80,11 +86,12 @@ def drafted(
     run(program, pipelines.CHOOSE, settings.dump)
     if settings.budget:
         if not samples and settings.evaluate is not None:
-            samples = feed(program.to_module(share_weights=True), settings.evaluate)
+            kept = feed(program.to_module(share_weights=True), settings.evaluate, keep=2)
+            samples = safety_net.samples_for(program, kept)
         budget.meet_budget(program, settings.budget, samples)
     chosen = program.copy()
     _plan(program, settings)
-    samples = safety_net.replayable(program, spread(samples, safety_net.SAMPLES))
+    samples = safety_net.replayable(program, validation_set.thinned(samples))
     return Draft(unchosen, chosen, program), samples
 
 
@@ -131,10 +138,11 @@ def _as_trained(
         raise ConfigError(
             "This model has fake-quantizers, so its weights keep the bits that it was trained with."
         )
-    samples = []
+    kept = ValidationSet()
     if calibration is not None:
-        samples = feed(assembler.reload(model), calibration, settings.progress, safety_net.SAMPLES)
-    return planned_as_trained(model, settings.chosen_target(), settings.preserved_attrs), samples
+        kept = feed(assembler.reload(model), calibration, settings.progress, validation_set.SAMPLES)
+    program = planned_as_trained(model, settings.chosen_target(), settings.preserved_attrs)
+    return program, kept.samples(bool(program.used_state()))
 
 
 def is_prepared(model: ScriptModule) -> bool:
@@ -146,6 +154,7 @@ def requested(
 ) -> Program:
     rules: Sequence[Rule] = as_rules(settings.config)
     program = stages.simplify(model, settings.preserved_attrs, settings.dump, carry, swaps)
+    stages.check_is_float(model, program)
     program.options = settings.options()
     requests.request_automatically(program, calibrated, rules)
     steps.request(program, swaps)
@@ -158,7 +167,7 @@ def observed(
     calibration: Calibration | None,
     settings: Settings,
     shapes: DistinctShapes,
-) -> tuple[Program, list[Call]]:
+) -> tuple[Program, ValidationSet]:
     """The float program, with its requests and whatever calibration saw. For tuning, ``shapes`` is filled."""
     if is_prepared(model):
         if as_rules(settings.config) or (settings.effort == "high" and not manifest.read(model)["grams"]):
@@ -171,18 +180,51 @@ def observed(
         check_requests(program, settings.chosen_target())
         if calibration is None:
             steps.convert(program, None, swaps, settings.chosen_target())
-            return program, []
+            return program, ValidationSet()
         run(program, pipelines.OBSERVE, settings.dump)
         prepared = program.to_module(share_weights=True)
-    samples = []
+    kept = validation_set.kept_by(prepared)
     if settings.distributed:
         sharding.check_distributed()
     if calibration is not None:
-        kept = budget.SAMPLES if settings.budget else safety_net.SAMPLES
+        count = budget.SAMPLES if settings.budget else validation_set.SAMPLES
         watch = shapes.add if settings.tune else lambda call: None
-        samples = feed(prepared, calibration, settings.progress, kept, settings.distributed, watch)
+        kept = feed(prepared, calibration, settings.progress, count, settings.distributed, watch)
     if settings.distributed:
         sharding.sync_calibration(prepared)
     program = read_observers(prepared, list(settings.preserved_attrs))
     steps.convert(program, prepared, swaps, settings.chosen_target())
-    return program, samples
+    return program, kept
+
+
+class Quantized(NamedTuple):
+    """A result, and how its outputs stand to the floor on the samples, the worst first."""
+
+    result: ScriptModule
+    verdicts: list[Verdict] | None
+
+
+def quantized(
+    model: models.Model, calibration: Calibration | None, settings: Settings, debug: bool = False
+) -> Quantized:
+    """All of ``quantize``. Without samples there are no verdicts."""
+    original, swaps, calibration = compiled(model, settings, calibration, calibration is not None)
+    draft, samples = drafted(original, swaps, calibration, settings)
+    program, net = draft.planned, net_for(original, draft, samples)
+    result = stages.finish(program.copy(), debug, settings.dump)
+    if complaint := constant_calibration(program, samples):
+        notify(complaint)
+    # This comes first, so that repair never hides a broken kernel.
+    inspection = net.inspect(
+        result, program, seeks_faults_at_floor=settings.may_repair() and draft.has_free_layers()
+    )
+    mended = repair_for(draft, net, None if debug else inspection.outputs, settings)
+    if mended.eased:
+        del result, inspection
+        program = repaired(draft, mended, settings)
+        result = stages.finish(program.copy(), debug, settings.dump)
+        inspection = net.inspect(result, program)
+        if not program.plan.quantized():
+            notify(f"No layer can be quantized without harm, so all stay in float: {mended.summary}.")
+    net.warn(program, inspection.poor)
+    return Quantized(result, inspection.verdicts if samples else None)

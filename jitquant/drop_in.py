@@ -1,7 +1,8 @@
 """The functions of ``torch.ao.quantization.quantize_jit``, with the same signatures.
 
 They take their scales from the given observers, add no accuracy tricks, and emit ``quantized::``
-ops for the active engine. They also take a plain module, and ``custom_modules``; see docs/custom-modules.md.
+ops for the active engine. ``drop_in_check`` has the one exception. They also take a plain module, and
+``custom_modules``; see docs/custom-modules.md.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,12 +14,13 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from . import tracing
-from .config import Config, as_rules, requests
+from .config import Config, Rule, as_rules, requests
 from .config.feasibility import check_requests
 from .config.qconfigs import scripted_observer
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps
 from .driver import stages
+from .drop_in_check import checked, watched
 from .passes import Program, pipelines, run
 from .passes.backend.target import Target
 from .passes.bridge import introspection
@@ -86,7 +88,9 @@ def convert_jit(
         program = planned_as_trained(settled(source), _active_target(), preserved)
         return stages.deliver(stages.finish(program, debug, always_native=True), model, inplace)
     program, swaps = read_observers(source, preserved), steps.recall(source, custom_modules)
-    return stages.deliver(_convert(program, swaps, source, debug), model, inplace)
+    unquantized, planned = program.copy(), _planned(program, swaps, source)
+    result = stages.finish(planned.copy(), debug, always_native=True)
+    return stages.deliver(checked(result, planned, unquantized, source, preserved, debug), model, inplace)
 
 
 def convert_dynamic_jit(
@@ -139,24 +143,29 @@ def quantize_dynamic_jit(
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
     source = stages.compiled(model, inplace)
-    program, swaps = _configured(source, qconfig_dict, custom_modules, dynamic=True)
-    return stages.deliver(_convert(program, swaps, None, debug), model, inplace)
+    program, swaps = _configured(source, _rules(qconfig_dict), custom_modules, dynamic=True)
+    result = stages.finish(_planned(program, swaps, None), debug, always_native=True)
+    return stages.deliver(result, model, inplace)
+
+
+def _rules(qconfig_dict: Config) -> list[Rule]:
+    if qconfig_dict is None:
+        raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')
+    return as_rules(qconfig_dict)
 
 
 def _configured(
     model: ScriptModule,
-    qconfig_dict: Config,
+    rules: Sequence[Rule],
     custom: CustomModules | None,
     dynamic: bool,
     carry: bool = False,
 ) -> tuple[Program, list[Swap]]:
     if "forward" not in introspection.method_names(model):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
-    if qconfig_dict is None:
-        raise ConfigError('qconfig_dict must map module paths, as strings, to qconfigs: {"": qconfig}.')
-    rules = as_rules(qconfig_dict)
     swaps = find_swaps(model, custom, rules, calibrated=not dynamic, dynamic=dynamic)
     program = stages.simplify(model, carry=carry, swaps=swaps)
+    stages.check_is_float(model, program)
     requests.request_by_rules(program, rules, dynamic)
     steps.request(program, swaps)
     check_requests(program, _active_target())
@@ -170,14 +179,13 @@ def _prepare(
     dynamic: bool,
     lasting: bool = True,
 ) -> ScriptModule:
-    program, swaps = _configured(model, qconfig_dict, custom, dynamic, carry=lasting)
+    rules = _rules(qconfig_dict)
+    program, swaps = _configured(model, rules, custom, dynamic, carry=lasting)
     run(program, pipelines.OBSERVE)
-    return steps.remember(movable_module(program, share_weights=not lasting), swaps)
+    return watched(steps.remember(movable_module(program, share_weights=not lasting), swaps), rules)
 
 
-def _convert(
-    program: Program, swaps: Sequence[Swap], prepared: ScriptModule | None, debug: bool
-) -> ScriptModule:
+def _planned(program: Program, swaps: Sequence[Swap], prepared: ScriptModule | None) -> Program:
     program.target = _active_target()
     # As in torch's own functions, plain attributes are kept only on request.
     program.for_host = {path for path in program.for_host if program.state[path].role is SlotRole.BUFFER}
@@ -186,7 +194,7 @@ def _convert(
     skipped = frozenset({"protect_inputs", "guard_inputs", "keep_scores_apart"})
     program.options = replace(program.options, skipped=skipped)
     stages.plan(program)
-    return stages.finish(program, debug, always_native=True)
+    return program
 
 
 def _active_target() -> Target:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from .. import hf
-from ..hf import decoders, encoders, generation, inputs, single_pass
+from ..hf import decoders, encoders, generation, inputs, single_pass, validation
 from ..passes.errors import ConfigError
 from ..runtime import archives
 from . import sample_options
@@ -29,7 +29,8 @@ class Subject:
     """A float ``model`` and its ``samples``, with the ``files`` that go with its result.
 
     A generator's model is only its core. ``served`` makes the module that users call from a quantized
-    one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module.
+    one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module. ``check`` raises if
+    that module, once it is saved and loaded, does not do what its core does.
     """
 
     model: ScriptModule
@@ -39,6 +40,7 @@ class Subject:
     size_bytes: int
     served: Callable[[ScriptModule], ScriptModule] = _as_it_is
     core_of: Callable[[ScriptModule], ScriptModule] = _as_it_is
+    check: Callable[[ScriptModule], None] | None = None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -91,8 +93,8 @@ def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> S
     if not may_generate:
         return Subject(single_pass.trace_single_pass(pretrained), samples, samples, files, size)
     core = decoders.trace_decoder(pretrained)
-    calls = None if batches is None else generation.calls_for(pretrained, core, batches)
+    calls = None if batches is None else validation.calibration_for(pretrained, core, batches)
     served = functools.partial(generation.generator_for, pretrained)
-    return Subject(
-        core, calls, samples, files, size, served, functools.partial(generation.core_of, pretrained)
-    )
+    core_of = functools.partial(generation.core_of, pretrained)
+    check = functools.partial(validation.check_written, pretrained, batches or [inputs.made_up(pretrained)])
+    return Subject(core, calls, samples, files, size, served, core_of, check)

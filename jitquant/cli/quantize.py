@@ -10,13 +10,15 @@ examples:
 """
 
 import argparse
+import io
 from pathlib import Path
 from typing import Any
 
 from torch.jit import ScriptModule
 
-from .. import api
+from .. import drafting
 from ..data.overwriting import check_outputs
+from ..driver.settings import Settings
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import settings_for_onnx
@@ -24,6 +26,7 @@ from ..passes.errors import CalibrationError
 from ..reports import compare, explain, summary, text
 from ..runtime import archives
 from ..runtime.files import write
+from ..runtime.soundness import Verdict
 from . import model_options, plan_options, sample_options
 from .outcome import Outcome
 
@@ -56,7 +59,8 @@ def run(options: argparse.Namespace) -> Outcome:
         )
     subject = model_options.load(options, options.model, may_generate=suffix != ".onnx")
     model, inputs = subject.model, subject.samples
-    result = api.quantize(model, inputs, progress=True, **settings)
+    debug = settings.pop("debug")
+    result, verdicts = drafting.quantized(model, inputs, Settings(progress=True, **settings), debug)
     _write(subject.served(result), options, suffix, subject)
 
     before, after = subject.size_bytes, options.output.stat().st_size
@@ -65,11 +69,12 @@ def run(options: argparse.Namespace) -> Outcome:
     lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {runtime}"]
     if plan.quantized() and suffix != ".onnx":
         lines[0] += f"; its kernels need torch {plan.oldest_torch} or later"
-    lines += summary.summarize(plan)
+    lines += [*summary.summarize(plan), _accuracy(verdicts)]
     content = {
         "output": str(options.output),
         "size_bytes": [before, after],
         "oldest_torch": plan.oldest_torch,
+        "accuracy": None if verdicts is None else {v.output: v.figures for v in verdicts},
         "explanation": explain(result).to_json(),
     }
     if options.report and inputs:
@@ -79,6 +84,15 @@ def run(options: argparse.Namespace) -> Outcome:
         lines.append(f"{options.report}: {text.decibels(comparison.sqnr)} on the calibration data")
         content["comparison"] = comparison.to_json()
     return Outcome("\n".join(lines), content)
+
+
+def _accuracy(verdicts: list[Verdict] | None) -> str:
+    if verdicts is None:
+        return "accuracy was not measured, as there are no samples; give --calibration"
+    if not verdicts:
+        return "on calibration samples, no output differs from the float model's by more than chance"
+    worst = f", the worst of {len(verdicts)} outputs," if len(verdicts) > 1 else ""
+    return f"on calibration samples, {verdicts[0].output}{worst} has {' and '.join(verdicts[0].figures)}"
 
 
 def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
@@ -101,4 +115,7 @@ def _write(
     elif suffix == ".onnx" and inputs:
         export_onnx(result, output, inputs, named_outputs=options.hf, extra_files=subject.files)
     else:
-        write(output, archives.archive_of(result, subject.files | sample_options.note_shapes(result, inputs)))
+        content = archives.archive_of(result, subject.files | sample_options.note_shapes(result, inputs))
+        if subject.check:
+            subject.check(archives.load(io.BytesIO(content)))
+        write(output, content)

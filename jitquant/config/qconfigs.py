@@ -11,8 +11,12 @@ from ..passes.errors import ConfigError
 from ..passes.ir import types
 from ..passes.quant import observer_traits
 from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
+from ..qconfig import QConfig, get_default_qconfig
+from .rules import is_qconfig
 
 _TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
+# Of torch's histogram observer, and of ours.
+_USUAL_BINS = (2048, 8192)
 _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
 
 
@@ -36,6 +40,20 @@ def to_request(qconfig: Any, dynamic: bool) -> Request:
             reduce_range=bool(activation.reduce_range) if asks else True,
         )
     return Request(Scheme.STATIC, activation, weight, reduce_range=True, origin=Origin.QCONFIG)
+
+
+def is_default(qconfig: Any) -> bool:
+    """Whether this is what ``get_default_qconfig`` gives for some engine, here or in torch."""
+    x86, qnnpack = get_default_qconfig("x86"), get_default_qconfig("qnnpack")
+    torchs_for_onednn = QConfig(qnnpack.activation, x86.weight)
+    return is_qconfig(qconfig) and _settings(qconfig) in map(_settings, (x86, qnnpack, torchs_for_onednn))
+
+
+def _settings(qconfig: Any) -> list[Any]:
+    names = ("original_name", "dtype", "qscheme", "quant_min", "quant_max", "ch_axis")
+    observers = [scripted_observer(qconfig, role) for role in QConfig._fields]
+    has_usual_bins = getattr(observers[0], "bins", None) in _USUAL_BINS
+    return [has_usual_bins, *(getattr(observer, name, None) for observer in observers for name in names)]
 
 
 def scripted_observer(qconfig: Any, role: str) -> ScriptModule:

@@ -19,7 +19,7 @@ from ..passes.quant.request import Origin, Request, Scheme
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
 from ..runtime.devices import taking_any_device
-from ..runtime.feeding import spread
+from ..runtime.validation_set import spread
 from . import safety_net, stages
 
 SAMPLES = 64

@@ -56,6 +56,21 @@ def steps(ladders: Sequence[Ladder], harm: float, time: float) -> Iterator[Step]
             heapq.heappush(queue, move)
 
 
+def remaining_steps(ladders: Sequence[Ladder], taken: Sequence[Step], harm: float, time: float) -> list[Step]:
+    """The steps that bring every ladder to its top after those ``taken``, the cheapest first."""
+    reached = {ladder.layers: ladder.rungs[0] for ladder in ladders} | {
+        s.ladder.layers: s.rung for s in taken
+    }
+    if taken:
+        harm, time = taken[-1].harm, taken[-1].time
+    left = []
+    for ladder in sorted(ladders, key=lambda ladder: ladder.rungs[-1].time - reached[ladder.layers].time):
+        if reached[ladder.layers] is not ladder.rungs[-1]:
+            time += ladder.rungs[-1].time - reached[ladder.layers].time
+            left.append(Step(ladder, ladder.rungs[-1], harm, time))
+    return left
+
+
 def _best_move(index: int, ladder: Ladder, start: int) -> list[tuple[float, int, int, int]]:
     """The move with the steepest fall in noise, if any has a fall, as an entry of the queue."""
     old = ladder.rungs[start]

@@ -23,6 +23,7 @@ from ..passes.quant.plan import Plan
 from ..runtime import closeness
 from ..runtime.calls import Call
 from ..runtime.divergence import are_logits
+from ..runtime.runs import Run
 from ..runtime.soundness import FLOOR_SQNR, Verdict, floor_kl
 
 # By op. One that is not there has none.
@@ -47,7 +48,8 @@ def harms(
     last_ops = influence.last_ops(program)
     run(program, pipelines.INFLUENCES)
     survey = _Survey(program, judged, logit_widths, last_ops)
-    if sum(each.elements for each in program.evidence.runs.values()) <= _MOST_VALUES:
+    steps = max((len(call.steps) for call in samples if isinstance(call, Run)), default=1)
+    if steps * sum(each.elements for each in program.evidence.runs.values()) <= _MOST_VALUES:
         try:
             return _by_layer(survey.by_gradients(samples), planned.plan)
         except (RuntimeError, torch.jit.Error, UserWarning):
@@ -111,11 +113,12 @@ class _Survey:
         return total
 
     def of_sample(self, module: ScriptModule, call: Call) -> Iterator[tuple[str, float]]:
-        private = call.copy(module)
         with torch.jit.optimized_execution(False):
-            result = getattr(module, call.method)(*private.args, **private.kwargs)
+            result = call.invoke(module)
         roundings = influence.drain_roundings(module, self.program.plan)
-        outputs = self.differentiable(closeness.leaves(call.method, result, detach=False), roundings)
+        outputs = self.differentiable(
+            call.method, closeness.leaves(call.method, result, detach=False), roundings
+        )
         if not (outputs and roundings):
             yield from ((each.name, _over_floor(each.own_error)) for each in roundings)
             return
@@ -127,11 +130,17 @@ class _Survey:
                 harm = _UNSEEN * _over_floor(rounding.own_error) if slope is None else _power(slope)
                 yield rounding.name, harm / _DRAWS
 
-    def differentiable(self, outputs: dict[str, Tensor], roundings: list[Rounding]) -> list[Tensor]:
+    def differentiable(
+        self, method: str, outputs: dict[str, Tensor], roundings: list[Rounding]
+    ) -> list[Tensor]:
         """The outputs to differentiate. The last ops' results stand in for labels that are not sound."""
         judged = {name: output for name, output in outputs.items() if name in self.margins}
         chosen = [output for output in judged.values() if output.requires_grad]
-        if any(self.margins[name] < 0 and not output.requires_grad for name, output in judged.items()):
+        if any(
+            margin < 0 and not (name in judged and judged[name].requires_grad)
+            for name, margin in self.margins.items()
+            if name.startswith(method)
+        ):
             chosen += [each.result for each in roundings if each.name in self.last_ops]
         return [output for output in chosen if output.requires_grad and output.numel()]
 

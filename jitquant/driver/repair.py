@@ -11,12 +11,16 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..config.requests import scheme_name
 from ..passes import Program, pipelines, run
 from ..passes.backend.packing import using_engine
+from ..passes.errors import VerificationError
+from ..passes.ir import Node
 from ..passes.ops import table
-from ..passes.quant.request import Origin, Request, Scheme
-from ..runtime.feeding import spread
+from ..passes.ops.traits import Trait
+from ..passes.quant.request import Origin, Request
 from ..runtime.soundness import Verdict
+from ..runtime.validation_set import spread
 from . import easing, harm, safety_net, stages
 from .easing import Step
 from .ladders import EXACT, Prices, free_layers, measured_ladders
@@ -35,14 +39,12 @@ _NOTABLE_SLOWDOWN = 1.05
 class Repair:
     """The new request of each eased layer, and a ``summary`` for the plan. It is plain data.
 
-    ``margin`` is that of the worst output before. ``shortfall`` is set if an output is not sound even
-    now, and the user's rules are not to blame.
+    ``margin`` is that of the worst output before.
     """
 
     eased: dict[str, Request] = field(default_factory=dict)
     summary: str = ""
     margin: float = math.inf
-    shortfall: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Draft:
     unchosen: Program
     chosen: Program
     planned: Program
+
+    def has_free_layers(self) -> bool:
+        return bool(free_layers(self.chosen, self.planned.plan))
+
+    def has_users_layers(self) -> bool:
+        """Whether a rule or a qconfig has anything quantized."""
+        requests = (self.planned.requests[decision.name] for decision in self.planned.plan.quantized())
+        return any(request.origin in (Origin.RULE, Origin.QCONFIG) for request in requests)
 
     def with_eased(self, eased: dict[str, Request]) -> Program:
         """The program with each layer pinned as a recipe would pin it, which can then replay it exactly.
@@ -69,13 +79,22 @@ class Draft:
 
 def find_repair(draft: Draft, net: SafetyNet, outputs: list[Any] | None, progress: bool) -> Repair:
     """What to ease, if anything. ``outputs`` are those of the draft's result, if it has been built."""
-    if not (net.samples and free_layers(draft.chosen, draft.planned.plan)):
+    if not net.samples or (draft.has_users_layers() and not draft.has_free_layers()):
         return Repair()
     before = net.verdicts(_outputs(draft.planned.copy(), net) if outputs is None else outputs)
     if not before or before[0].margin >= 0:
         return Repair()
+    if not draft.has_free_layers():
+        raise _beyond_repair(before[0])
     with tqdm(desc="repairing", unit=" trials", leave=False, disable=None if progress else True) as bar:
         return _Search(draft, net, before, bar).best()
+
+
+def _beyond_repair(verdict: Verdict) -> VerificationError:
+    return VerificationError(
+        f"Even with every layer in float, {verdict}: the model is too sensitive to the order of float "
+        "operations. With repair=False (--no-repair) it is quantized all the same."
+    )
 
 
 def _outputs(planned: Program, net: SafetyNet) -> list[Any]:
@@ -87,14 +106,18 @@ def _outputs(planned: Program, net: SafetyNet) -> list[Any]:
 class _Search:
     def __init__(self, draft: Draft, net: SafetyNet, before: Sequence[Verdict], bar: Any) -> None:
         self.draft, self.net, self.before, self.bar = draft, net, before, bar
-        self.samples = safety_net.replayable(draft.chosen, spread(net.samples, harm.SAMPLES))
+        self.layers = draft.chosen.named_nodes()
+        self.samples = safety_net.shortened(
+            draft.chosen, safety_net.replayable(draft.chosen, spread(net.samples, harm.SAMPLES))
+        )
         present = self.survey(draft.planned)
         self.harm, self.time = sum(present.values()), Prices(draft.chosen, draft.planned.plan).total
         self.ladders = measured_ladders(draft.chosen, draft.planned.plan, present, self.survey)
         self.steps = list(easing.steps(self.ladders, self.harm, self.time))
-        # A result with nothing quantized is not what the user came for.
-        if self.steps and self.floats_all(self.steps):
-            self.steps.pop()
+        # A result with nothing quantized is not what the user came for, so that is the last resort.
+        self.estimated = len(self.steps) - bool(self.steps and self.floats_all(self.steps))
+        # A layer may do harm that no estimate shows, so the last steps leave every free layer in float.
+        self.steps += easing.remaining_steps(self.ladders, self.steps, self.harm, self.time)
 
     def survey(self, planned: Program) -> harm.Harms:
         harms = harm.harms(planned, self.samples, self.before, self.net.logit_widths)
@@ -106,25 +129,36 @@ class _Search:
         return all(d.name in floats for d in self.draft.planned.plan.quantized() if d.weight_bytes)
 
     def best(self) -> Repair:
-        """The first result that is sound. Failing that, the one with the cheap steps if they help."""
+        """The first result that is sound. If the user's rules allow none, the cheap steps if they help."""
         start = self.before[0]
         settled = self.harm - sum(ladder.rungs[0].harm for ladder in self.ladders)
-        is_users = settled > 1e-6 * self.harm and self.expected_margin(settled, self.harm, start) < 0
+        is_users = (
+            self.draft.has_users_layers()
+            and settled > 1e-6 * self.harm
+            and self.expected_margin(settled, self.harm, start) < 0
+        )
         cheap = self.cheap_count()
         count, verdict = 0, start
         tried = {0: start}
         for trial in range(0 if is_users else _MOST_TRIALS):
-            if count == len(self.steps):
+            if count == self.estimated:
                 break
             is_last = trial == _MOST_TRIALS - 1
-            count = len(self.steps) if is_last else max(cheap, self.enough(count, verdict, trial))
+            count = self.estimated if is_last else max(cheap, self.enough(count, verdict, trial))
             verdict = tried[count] = self.try_out(count)
             if verdict.margin >= 0:
-                return self.repair(*self.fewest(tried, cheap), is_users)
+                return self.repair(*self.fewest(tried, cheap))
+        for count in () if is_users else (len(self.steps) - 1, len(self.steps)):
+            if count > max(tried):
+                verdict = tried[count] = self.try_out(count)
+                if verdict.margin >= 0:
+                    return self.repair(*self.fewest(tried, cheap))
+        if not self.draft.has_users_layers():
+            raise _beyond_repair(verdict)
         verdict = tried.get(cheap) or self.try_out(cheap)
         if verdict.margin >= min(0, start.margin + _WORTHWHILE):
-            return self.repair(cheap, verdict, is_users)
-        return self.repair(0, start, is_users)
+            return self.repair(cheap, verdict)
+        return self.repair(0, start)
 
     def harm_after(self, count: int) -> float:
         return self.steps[count - 1].harm if count else self.harm
@@ -141,7 +175,7 @@ class _Search:
     def cheap_count(self) -> int:
         """How many steps are worth their time, whether or not the floor needs them."""
         count = 0
-        for index, step in enumerate(self.steps):
+        for index, step in enumerate(self.steps[: self.estimated]):
             if self.expected_margin(self.harm_after(index), self.harm, self.before[0]) >= _AMPLE:
                 break
             # Of several layers that do like harm, the first gains least.
@@ -153,7 +187,7 @@ class _Search:
     def enough(self, count: int, verdict: Verdict, misses: int) -> int:
         """How many steps should reach the aim, if ``count`` gave this verdict. Each miss raises the aim."""
         known, aim = self.harm_after(count), _AIM * 2**misses
-        counts = range(count + 1, len(self.steps) + 1)
+        counts = range(count + 1, self.estimated + 1)
         return next(
             (n for n in counts if self.expected_margin(self.harm_after(n), known, verdict) >= aim), counts[-1]
         )
@@ -188,31 +222,30 @@ class _Search:
         }
 
     def reason(self, step: Step) -> str:
-        first = step.ladder.rungs[0]
+        first, layer = step.ladder.rungs[0], self.layers[step.ladder.layers[0]]
         share, cost = _percent(first.harm / self.harm), _percent((step.rung.time - first.time) / self.time)
         return (
-            f"repair eased it from {_spelled(first.request)}, where it made {share} of the outputs' noise, "
-            f"for {cost} more time"
+            f"repair eased it from {_spelled(first.request, layer)}, where it made {share} of the outputs' "
+            f"noise, for {cost} more time"
         )
 
-    def repair(self, count: int, after: Verdict, is_users: bool) -> Repair:
+    def repair(self, count: int, after: Verdict) -> Repair:
         start, eased = self.before[0], self.eased(count)
-        shortfall = str(after) if after.margin < 0 and not is_users else ""
         if not eased:
-            return Repair(margin=start.margin, shortfall=shortfall)
-        schemes = Counter(map(_spelled, eased.values()))
+            return Repair(margin=start.margin)
+        schemes = Counter(_spelled(request, self.layers[name]) for name, request in eased.items())
         summary = (
             f"repair eased {', '.join(f'{n} layer(s) to {scheme}' for scheme, n in schemes.items())}, as "
             f"{start.output} had {start.figure}. Now {after}, and the layers take an estimated "
             f"{_percent(self.time_after(count) / self.time - 1)} more time"
         )
-        return Repair(eased, summary, start.margin, shortfall)
+        return Repair(eased, summary, start.margin)
 
 
-def _spelled(request: Request) -> str:
-    if request.scheme is not Scheme.DYNAMIC or not request.per_row:
-        return str(request.scheme)
-    return "dynamic-rotated" if request.rotated else "dynamic-per-row"
+def _spelled(request: Request, layer: Node) -> str:
+    """The name by which a rule asks for this."""
+    per_sample = request.per_sample and table.has(layer, Trait.RANGES_SAMPLES)
+    return scheme_name(request.scheme, request.per_row, request.rotated, per_sample) or "float"
 
 
 def _percent(share: float) -> str:

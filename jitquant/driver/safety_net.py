@@ -21,11 +21,13 @@ from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call, last_line, needs
 from ..runtime.closeness import PLEASE_REPORT, Finding, changed_dtype, findings
+from ..runtime.padding import without_padding
+from ..runtime.runs import Run
 from ..runtime.soundness import Verdict, verdicts
+from ..runtime.validation_set import ValidationSet
 
-SAMPLES = 8
 _FINDINGS_SHOWN = 3
-_BEYOND_REPAIR = "Repair found no way to make them sound while any layer is quantized. "
+_MEASURED_STEPS = 32
 _FOUR_BITS = ' About 20 dB a layer is usual with 4-bit weights, and effort="high" wins some back.'
 
 # A kernel may round a value the other way; one without a step may differ by its own rounding.
@@ -36,9 +38,10 @@ _FLOAT_SQNR_ALLOWED = 40.0
 
 
 class Inspection(NamedTuple):
-    """What a result gave for the samples, and which of those outputs are poor."""
+    """What a result gave for the samples, how those outputs stand to the floor, and which are poor."""
 
     outputs: list[Any]
+    verdicts: list[Verdict]
     poor: list[Finding]
 
 
@@ -66,8 +69,13 @@ class SafetyNet:
         with quiet(), using_engine(self.planned.target.engine):
             return outputs(float_copy(self.original, self.planned), self.samples, seed)
 
-    def inspect(self, result: ScriptModule, planned: Program) -> Inspection:
-        """Raise if the result is broken, rather than merely poor."""
+    def inspect(
+        self, result: ScriptModule, planned: Program, seeks_faults_at_floor: bool = False
+    ) -> Inspection:
+        """Raise if the result is broken, rather than merely poor.
+
+        A fault is sought behind a poor output, or on request behind any that is under the floor.
+        """
         assert planned.target is not None
         with quiet(), using_engine(planned.target.engine):
             actual = _outputs_after_saving(result, planned, self.samples)
@@ -75,19 +83,23 @@ class SafetyNet:
                 raise VerificationError(
                     f"An output changed from {changed[0]} to {changed[1]}. {PLEASE_REPORT}"
                 )
-            is_narrow = any(d.weight_format and d.weight_format.fitted for d in planned.plan.quantized())
-            judge = functools.partial(
-                findings,
-                self.samples,
-                self.expected,
-                logit_widths=self.logit_widths,
-                has_narrow_weights=is_narrow,
-            )
-            if poor := judge(actual) and judge(actual, self.redrawn):
-                self._find_fault(planned, poor)
-        return Inspection(actual, poor)
+            poor, found = self.poor(actual, planned), self.verdicts(actual)
+            if poor or (seeks_faults_at_floor and found and found[0].margin < 0):
+                self._find_fault(planned, _listed(poor) or str(found[0]))
+        return Inspection(actual, found, poor)
 
-    def _find_fault(self, planned: Program, poor: Sequence[Finding]) -> None:
+    def poor(self, actual: list[Any], planned: Program) -> list[Finding]:
+        is_narrow = any(d.weight_format and d.weight_format.fitted for d in planned.plan.quantized())
+        judge = functools.partial(
+            findings,
+            self.samples,
+            self.expected,
+            logit_widths=self.logit_widths,
+            has_narrow_weights=is_narrow,
+        )
+        return judge(actual) and judge(actual, self.redrawn)
+
+    def _find_fault(self, planned: Program, complaint: str) -> None:
         unrounded = outputs(build(planned, pipelines.UNROUNDED), self.samples)
         unsound = findings(self.samples, self.expected, unrounded, self.redrawn)
         if broken := [finding for finding in unsound if finding.is_beyond_rounding]:
@@ -95,9 +107,9 @@ class SafetyNet:
                 f"The model is wrong ({_listed(broken)}) before any op is quantized: "
                 f"a rewrite of the float graph broke it. {PLEASE_REPORT}"
             )
-        if faults := kernel_faults(planned, self.samples):
+        if faults := kernel_faults(planned, shortened(planned, self.samples)):
             raise VerificationError(
-                f"The quantized model is wrong ({_listed(poor)}). The first op to diverge from the "
+                f"The quantized model is wrong ({complaint}). The first op to diverge from the "
                 f"reference graph is {faults[0]}. {PLEASE_REPORT} Leaving that op in float avoids it."
             )
 
@@ -108,13 +120,12 @@ class SafetyNet:
             return verdicts(self.samples, self.expected, actual, self.logit_widths, self.redrawn)
         return found
 
-    def warn(self, planned: Program, poor: Sequence[Finding], shortfall: str = "") -> None:
-        """Warn of ``poor`` outputs, or of the ``shortfall`` that repair could not make up."""
-        if complaint := _listed(poor) or shortfall:
+    def warn(self, planned: Program, poor: Sequence[Finding]) -> None:
+        if poor:
+            errors = own_errors(planned, shortened(planned, self.samples))
             notify(
-                f"The quantized model's outputs are far from the float model's ({complaint}). "
-                + (_BEYOND_REPAIR if shortfall else "")
-                + _advice(own_errors(planned, self.samples))
+                f"The quantized model's outputs are far from the float model's ({_listed(poor)}). "
+                + _advice(errors)
                 + (_FOUR_BITS if planned.options.weight_bits < 8 else "")
             )
 
@@ -156,6 +167,23 @@ def float_copy(model: ScriptModule, program: Program) -> ScriptModule:
     if program.live_state() or any(getattr(module, "training", False) for module in model.modules()):
         return copy.deepcopy(model).eval()
     return model
+
+
+def samples_for(program: Program, kept: ValidationSet | list[Call]) -> list[Call]:
+    """The samples that a program's result is judged on, in the forms that its outputs call for."""
+    has_state = bool(program.used_state())
+    samples = kept if isinstance(kept, list) else kept.samples(has_state)
+    if has_state:
+        return replayable(program, samples)
+    module = functools.cache(lambda: program.to_module(share_weights=True))
+    return without_padding(program, samples, lambda call: outputs(module(), [call])[0])
+
+
+def shortened(program: Program, samples: Sequence[Call]) -> list[Call]:
+    """The samples with long runs cut short, for measuring single ops."""
+    if not any(isinstance(call, Run) and len(call.steps) > _MEASURED_STEPS for call in samples):
+        return list(samples)
+    return replayable(program, [c.first(_MEASURED_STEPS) if isinstance(c, Run) else c for c in samples])
 
 
 def replayable(program: Program, samples: Sequence[Call]) -> list[Call]:

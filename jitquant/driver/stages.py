@@ -10,6 +10,7 @@ from ..custom.swaps import Swap
 from ..passes import Program, flatten, pipelines, run, run_on_module
 from ..passes.bridge import assembler
 from ..passes.errors import CalibrationError, ModelError
+from ..passes.ir import namespaces
 from ..passes.program import manifest
 from ..passes.program.attributes import carry_attributes
 from ..passes.program.runner import Dump
@@ -32,6 +33,16 @@ def simplify(
         carry_attributes(program, model)
     run(program, pipelines.SIMPLIFY, dump)
     return program
+
+
+def check_is_float(model: ScriptModule, program: Program) -> None:
+    """Refuse a result, alone, frozen or inside another module. Its kernels suit only its own target."""
+    results = [
+        path for path, part in model.named_modules() if manifest.stage_of(part) is manifest.Stage.QUANTIZED
+    ]
+    if results or any(namespaces.is_declared(node.kind) for node in program.walk()):
+        what = f"The model's part {results[0]}" if results and results[0] else "This model"
+        raise ModelError(f"{what} is quantized already. Give the float model that it was made from.")
 
 
 def check_calibrated(program: Program) -> None:

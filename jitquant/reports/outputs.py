@@ -7,6 +7,7 @@ import torch
 
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
+from ..runtime.alignment import with_detections_matched
 from ..runtime.closeness import leaves
 from .meanings import EMBEDDINGS, LOGITS, Meanings, may_be_projection
 from .row_meters import CosineMeter, LogitMeter
@@ -45,7 +46,7 @@ class OutputMeter:
         self._tallies: dict[str, _Tally] = {}
 
     def add(self, method: str, expected: Any, actual: Any) -> None:
-        wanted, given = leaves(method, expected), leaves(method, actual)
+        wanted, given = with_detections_matched(leaves(method, expected), leaves(method, actual))
         if wanted and given and not wanted.keys() & given.keys():
             raise ModelError(
                 f"The models return different things: {next(iter(wanted))} and {next(iter(given))}. "

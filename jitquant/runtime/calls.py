@@ -44,16 +44,25 @@ class Call:
 
     def positional(self, model: ScriptModule) -> "Call":
         """The same call with every argument in its place, for runtimes that take no keywords."""
-        rest = signature_of(model, self.method).arguments[len(self.args) :]
+        return self.placed(signature_of(model, self.method))
+
+    def placed(self, signature: Signature) -> "Call":
+        rest = signature.arguments[len(self.args) :]
         return Call(self.method, (*self.args, *(self.kwargs.get(a.name, a.default) for a in rest)), {})
 
     def on(self, model: ScriptModule) -> Any:
+        """Run for inference."""
+        with inference(model):
+            return self.invoke(model)
+
+    def invoke(self, model: ScriptModule) -> Any:
         """Run on copies of the arguments, as a model may write to them."""
-        private = self.copy(model)
+        return self.copy(model).made_on(model)
+
+    def made_on(self, model: Any) -> Any:
         # Calling the module rather than its forward runs its hooks too.
         function = model if self.method == "forward" else getattr(model, self.method)
-        with inference(model):
-            return function(*private.args, **private.kwargs)
+        return function(*self.args, **self.kwargs)
 
 
 def needs(model: object) -> introspection.Needs:

@@ -11,6 +11,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from ..passes.errors import VerificationError
 from ..passes.measure.noise import Noise
+from .alignment import aligned
 from .calls import Call
 from .divergence import Divergence, are_logits
 
@@ -20,12 +21,12 @@ _POOR_AGREEMENT = 0.85
 _POOR_KL = 0.25
 # Integers that are this close as numbers are amounts, such as pixels, rather than labels.
 CLOSE_INTEGERS = 25.0
-# A few values may all be near zero, or be drawn far apart, by chance.
-_FEW_VALUES, _FEW_DRAWS = 16, 64
+# A few values may all be near zero by chance.
+_FEW_VALUES = 16
 _NOISE_OVER_CHANCE = 4.0
 FLOAT_ROUNDING = 1e-10
 
-# An output's value in the two models. The second is None if it is missing or has another shape.
+# An output's value in the two models. The second is None if it is missing.
 Pair = tuple[Tensor, Tensor | None]
 
 PLEASE_REPORT = "This is a fault in jitquant or in torch's kernel; please report it."
@@ -38,8 +39,14 @@ class Finding(NamedTuple):
     is_beyond_rounding: bool
 
 
+class Outputs(dict[str, Tensor]):
+    """A result whose tensors have their names already."""
+
+
 def leaves(method: str, result: Any, detach: bool = True) -> dict[str, Tensor]:
     """The tensors and numbers in a result, as dense tensors under names such as ``forward[0]``."""
+    if isinstance(result, Outputs):
+        return {name: x.detach() if detach else x for name, x in result.items()}
     found = {}
     for path, leaf in tree_flatten_with_path(result)[0]:
         if isinstance(leaf, Tensor | int | float):
@@ -77,7 +84,8 @@ def findings(
 
     Narrow weights leave any logits a low SQNR, so with those only their distribution counts.
     """
-    outputs, chances = by_output(samples, expected, actual), by_output(samples, expected, redrawn or expected)
+    outputs = by_output(samples, expected, actual)
+    chances = by_output(samples, expected, redrawn) if redrawn else {}
     errors = {name: sample_errors(pairs) for name, pairs in outputs.items()}
     totals = {name: sum(each, Noise()) for name, each in errors.items()}
     loudest = max((totals[name].signal for name in outputs if holds_floats(outputs[name])), default=0)
@@ -90,7 +98,7 @@ def findings(
                 complaint = None
             if divergence.kl > _POOR_KL:
                 complaint = complaint or f"has a KL divergence of {divergence.kl:.2g}"
-        if complaint and not is_chance(noise, chances[name]):
+        if complaint and not is_chance(noise, chances.get(name, [])):
             poor.append(Finding(f"{name} {complaint}", is_float and noise > FLOAT_ROUNDING * loudest))
     return poor
 
@@ -98,10 +106,9 @@ def findings(
 def by_output(samples: Sequence[Call], expected: list[Any], actual: list[Any]) -> dict[str, list[Pair]]:
     outputs: dict[str, list[Pair]] = defaultdict(list)
     for call, wanted, given in zip(samples, expected, actual, strict=True):
-        others = leaves(call.method, given)
-        for name, tensor in leaves(call.method, wanted).items():
-            is_alike = name in others and others[name].shape == tensor.shape
-            outputs[name].append((tensor, others[name] if is_alike else None))
+        own, others = aligned(leaves(call.method, wanted), leaves(call.method, given))
+        for name, tensor in own.items():
+            outputs[name].append((tensor, others.get(name)))
     return outputs
 
 
@@ -118,7 +125,7 @@ def _error(pairs: Iterable[Pair]) -> Noise:
 
 
 def divergence_of(pairs: list[Pair], logit_widths: Collection[int]) -> Divergence | None:
-    """The divergence of an output that holds logits, and has kept its shape."""
+    """The divergence of an output that holds logits."""
     alike = [(want, got) for want, got in pairs if got is not None and are_logits(want, logit_widths)]
     return Divergence.between(alike) if len(alike) == len(pairs) else None
 
@@ -160,9 +167,8 @@ def _of_integers(pairs: list[Pair]) -> str | None:
 
 def is_chance(noise: float, draws: list[Pair]) -> bool:
     """Whether other random numbers could have made an output differ by this much."""
-    if not (chance := _error(draws).noise):
-        return False
-    return sum(want.numel() for want, _ in draws) < _FEW_DRAWS or noise <= _NOISE_OVER_CHANCE * chance
+    chance = _error(draws).noise
+    return chance > 0 and noise <= _NOISE_OVER_CHANCE * chance
 
 
 def output_error(expected: Any, actual: Any) -> Noise:

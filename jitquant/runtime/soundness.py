@@ -23,11 +23,15 @@ _FLOOR_FLIPS = 0.1
 
 
 class Verdict(NamedTuple):
-    """One output by the measure that it does worst on. ``figure`` is that measure, in words."""
+    """One output by the measure that it does worst on. ``figure`` is that measure, in words.
+
+    ``figures`` are all the measures that were taken of it.
+    """
 
     output: str
     margin: float
     figure: str
+    figures: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.output} has {self.figure}"
@@ -44,26 +48,24 @@ def verdicts(
     logit_widths: Collection[int] = (),
     redrawn: list[Any] | None = None,
 ) -> list[Verdict]:
-    """The outputs that rounding has changed, the worst first. ``redrawn`` is as for ``findings``.
-
-    A sample on which an output changed its shape, as a list of detections may, tells nothing of how near
-    it is, and is left out.
-    """
+    """The outputs that rounding has changed, the worst first. ``redrawn`` is as for ``findings``."""
     outputs = closeness.by_output(samples, expected, actual)
-    chances = closeness.by_output(samples, expected, redrawn or expected)
-    alike = {name: [pair for pair in pairs if pair[1] is not None] for name, pairs in outputs.items()}
-    errors = {name: closeness.sample_errors(pairs) for name, pairs in alike.items() if pairs}
+    chances = closeness.by_output(samples, expected, redrawn) if redrawn else {}
+    errors = {name: closeness.sample_errors(pairs) for name, pairs in outputs.items()}
     totals = {name: sum(each, Noise()) for name, each in errors.items()}
-    floats = [name for name in totals if closeness.holds_floats(alike[name])]
+    floats = [name for name in totals if closeness.holds_floats(outputs[name])]
     loudest = max((totals[name].signal for name in floats), default=0)
     found = []
     for name, total in totals.items():
-        if not total.noise or (redrawn and closeness.is_chance(total.noise, chances[name])):
+        if not total.noise or closeness.is_chance(total.noise, chances.get(name, [])):
             continue
         if name not in floats:
-            found.append(Verdict(name, *_of_integers(alike[name], total.sqnr)))
+            measures = [_of_integers(outputs[name], total.sqnr)]
         elif total.signal and total.noise > closeness.FLOAT_ROUNDING * loudest:
-            found.append(Verdict(name, *min(_of_floats(alike[name], errors[name], logit_widths))))
+            measures = list(_of_floats(outputs[name], errors[name], logit_widths))
+        else:
+            continue
+        found.append(Verdict(name, *min(measures), tuple(figure for _, figure in measures)))
     return sorted(found, key=lambda verdict: verdict.margin)
 
 

@@ -13,8 +13,8 @@ from ..passes.errors import CalibrationError
 from ..passes.notices import notify
 from ..runtime.calls import Call, by_method, each_sample
 from ..runtime.devices import taking_any_device
-from ..runtime.feeding import spread
 from ..runtime.shapes import DistinctShapes
+from ..runtime.validation_set import spread
 from .entry import Arguments, Entry, is_named_tuple, is_plain, twin_of
 from .recording import tensors_of
 

@@ -2,6 +2,7 @@ from ..backend.target import Target
 from ..errors import ConfigError
 from ..program import Program
 from .float_kernels import plan_float_kernels
+from .other_weights import other_weight_bytes
 from .planner import make_plan
 
 
@@ -14,6 +15,7 @@ def target_of(program: Program) -> Target:
 def plan(program: Program) -> bool:
     """Decide each op's scheme, fusion group and qparams, or the reason that it stays float."""
     program.plan = make_plan(program, target_of(program))
+    program.plan.other_weight_bytes = other_weight_bytes(program)
     plan_float_kernels(program, target_of(program), program.plan)
     for decision in program.plan.quantized():
         for follower in decision.fused:

@@ -49,6 +49,13 @@ def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
     return content
 
 
+def note_repair(result: torch.jit.ScriptModule, text: str) -> None:
+    """Put ``text`` before whatever a result's plan says of its repair."""
+    plan = read(result)["plan"]
+    plan["repair"] = "; ".join(filter(None, [text, plan.get("repair")]))
+    setattr(result, ATTRIBUTE, encode(Stage.QUANTIZED, plan=plan))
+
+
 def in_pickle(attributes: bytes) -> list[dict[str, Any]]:
     """The manifests among a saved module's attributes, its submodules' too, without unpickling any."""
     found = []

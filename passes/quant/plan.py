@@ -69,6 +69,7 @@ class Plan:
 
     ``libraries`` holds the version of each kernel library that the lowered graph needs, by name.
     ``repair`` says what was eased to make the outputs sound, if anything, and at what cost.
+    ``other_weight_bytes`` are those of float weights that no layer has as its own, such as stacked experts.
     """
 
     target: str = ""
@@ -77,6 +78,7 @@ class Plan:
     oldest_torch: str = ""
     libraries: dict[str, int] = field(default_factory=dict)
     repair: str = ""
+    other_weight_bytes: int = 0
 
     def __str__(self) -> str:
         width = max(map(len, self.decisions), default=0)
@@ -95,4 +97,5 @@ class Plan:
     def quantized_share(self, measure: str) -> float | None:
         """The share of ``macs`` or of ``weight_bytes`` that is not left in float."""
         total = sum(getattr(d, measure) for d in self.decisions.values())
+        total += self.other_weight_bytes if measure == "weight_bytes" else 0
         return sum(getattr(d, measure) for d in self.quantized()) / total if total else None

@@ -99,6 +99,7 @@ def write_plan(plan: Plan) -> Row:
             for decision in plan.decisions.values()
             if decision.weight_format is not None and decision.weight_format != _usual_format(decision)
         },
+        "other_weight_bytes": plan.other_weight_bytes,
         **({"repair": plan.repair} if plan.repair else {}),
     }
 
@@ -110,6 +111,7 @@ def read_plan(content: Row) -> Plan:
         plan.decisions[row["name"]] = _read_decision(row)
     plan.sites = {key: _read_site(cells) for key, cells in content["sites"].items()}
     plan.libraries = dict(content.get("libraries", {}))
+    plan.other_weight_bytes = content.get("other_weight_bytes", 0)
     plan.repair = content.get("repair", "")
     for decision in plan.quantized():
         decision.weight_format = _format_of(decision, content.get("weight_formats"))

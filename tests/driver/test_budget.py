@@ -44,9 +44,9 @@ def test_min_sqnr_raises_only_the_layer_that_needs_it():
 
 def test_layers_are_ranked_by_their_error_at_the_outputs():
     settings = Settings(**EVERYTHING)
-    program, calls = drafting.observed(fragile(), [], samples(2, 4, 16), settings, DistinctShapes())
+    program, kept = drafting.observed(fragile(), [], samples(2, 4, 16), settings, DistinctShapes())
     run(program, pipelines.CHOOSE)
-    ranked = budget.rank_layers(program, calls)
+    ranked = budget.rank_layers(program, kept.samples(has_state=False))
     assert ranked[0] == "2:conv1d" and sorted(ranked) == ["0:conv1d", "2:conv1d", "4:conv1d"]
 
 
@@ -150,8 +150,8 @@ class TwoMethods(nn.Module):
 
 def test_layers_are_ranked_on_samples_of_every_method():
     data = {"forward": samples(2, 4, 16), "other": samples(2, 4, 16)}
-    program, calls = drafting.observed(
+    program, kept = drafting.observed(
         script(TwoMethods()), [], data, Settings(min_sqnr=30, **EVERYTHING), DistinctShapes()
     )
     run(program, pipelines.CHOOSE)
-    assert budget.rank_layers(program, calls)[0] == "other/fragile.2:conv1d"
+    assert budget.rank_layers(program, kept.samples(has_state=False))[0] == "other/fragile.2:conv1d"

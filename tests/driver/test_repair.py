@@ -1,18 +1,20 @@
 """Repair eases the layers that harm the outputs, and no others, and says so."""
 
 import io
+import warnings
+from collections import defaultdict
 
 import pytest
 import torch
 from sources import define
-from support import noise, reload, samples, script, sqnr
+from support import batch_norm, noise, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
 from jitquant import Rule, cli
 from jitquant.driver import easing, harm
 from jitquant.driver.easing import Ladder, Rung
-from jitquant.passes.errors import JitquantWarning
+from jitquant.passes.errors import JitquantWarning, VerificationError
 from jitquant.passes.quant.request import Request, Scheme
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.calls import Call
@@ -143,13 +145,30 @@ def test_a_budget_wins():
     assert not eased(quantized(chain(), samples(*SHAPE), min_sqnr=-20))
 
 
-def test_if_only_float_would_do_it_warns_and_stays_quantized():
+def test_if_only_float_will_do_the_result_is_float_and_says_so():
     model = script(frail(nn.Conv1d(16, 16, 1, bias=False), by=8))
     data = [x[:, [0, 0, *range(2, 16)]] for x in samples(*SHAPE)]
-    quantized(model, data, repair=False)
-    with pytest.warns(JitquantWarning, match=r"1\d\.\d dB.* Repair found no way"):
+    assert sqnr(model(data[0]), quantized(model, data, repair=False)(data[0])) < 20
+    with pytest.warns(JitquantWarning, match=r"all stay in float.*1\d\.\d dB"):
         result = quantized(model, data)
-    assert plan_of(result).quantized()
+    assert not plan_of(result).quantized() and sqnr(model(data[0]), result(data[0])) > 80
+
+
+def test_harm_that_no_estimate_shows_is_still_repaired(monkeypatch):
+    monkeypatch.setattr(harm, "harms", lambda *_: defaultdict(float, {"c:conv1d": 1.0}))
+    model, x = chain(), noise(*SHAPE)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No layer can be quantized")
+        result = quantized(model, samples(*SHAPE))
+    assert "frail:conv1d" in eased(result) and sqnr(model(x), result(x)) > 20
+
+
+def test_no_result_is_given_if_even_float_is_under_the_floor():
+    """Folding the batch norm moves the last bits, which the sine then magnifies."""
+    body = "return torch.sin(7e5 * self.norm(self.a(x)))"
+    model = chain(body, norm=batch_norm(nn.BatchNorm1d, 16))
+    with pytest.raises(VerificationError, match=r"every layer in float|before any op is quantized"):
+        quantized(model, samples(*SHAPE))
 
 
 def language_model(classes):
@@ -225,7 +244,8 @@ def test_margins_put_each_kind_of_output_on_one_scale():
     assert margin([ones], [ones * 1.01]) == pytest.approx(20, abs=0.01)
     assert margin([1e3 * ones, ones], [1e3 * ones, ones * 2]) == pytest.approx(-20)
     assert margin([labels], [torch.cat([labels[:21] + 7, labels[21:]])]) == pytest.approx(-6, abs=0.1)
-    assert margin([ones], [ones[1:]]) is None
+    assert margin([ones], [ones[5:]]) > 0 > margin([ones], [ones[20:]])
+    assert margin([labels], [labels[5:]]) > 0 > margin([labels], [labels[5:] + 7])
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,24 @@ def test_a_wrong_kernel_is_named(monkeypatch):
         jitquant.quantize(network(), samples(*IMAGES), cost_model=False)
 
 
+def a_little_louder(y: torch.Tensor):
+    return torch._make_per_tensor_quantized_tensor(y.int_repr(), y.q_scale() * 1.13, y.q_zero_point())
+
+
+def test_repair_does_not_hide_a_kernel_that_is_a_little_wrong(monkeypatch):
+    sabotage(monkeypatch, lambda build, y: build.inline(a_little_louder, y))
+    model, inputs = (
+        script(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), nn.MaxPool2d(2))),
+        samples(*IMAGES),
+    )
+    options = {"cost_model": False, "skip_passes": "keep_scores_apart"}
+    assert (
+        15 < sqnr(model(inputs[0]), jitquant.quantize(model, inputs, repair=False, **options)(inputs[0])) < 20
+    )
+    with pytest.raises(VerificationError, match=r"first op to diverge .* is 2:max_pool2d"):
+        jitquant.quantize(model, inputs, **options)
+
+
 def test_a_kernel_that_raises_is_named(monkeypatch):
     sabotage(monkeypatch, lambda build, y: build.op("aten::reshape", y, [7]))
     with pytest.raises(VerificationError, match=r"raises at 2:max_pool2d: .*invalid for input"):
@@ -162,7 +180,7 @@ def test_samples_come_from_all_over_a_set_that_can_be_read_once(loud):
 def test_few_samples_are_held_however_many_there_are():
     prepared = script(nn.Identity())
     kept = feeding.feed(prepared, (torch.tensor(index) for index in range(1000)), keep=8)
-    indices = [int(call.args[0]) for call in kept]
+    indices = [int(call.args[0]) for call in kept.samples(has_state=False)]
     assert len(indices) == 8 and indices[0] == 0 and {index % 2 for index in indices} == {0, 1}
     assert max(b - a for a, b in itertools.pairwise([*indices, 1000])) < 250
 

@@ -221,10 +221,11 @@ def test_a_model_in_training_mode_gives_its_evaluation_results():
     assert sqnr(model.eval()(inputs[0]), quantized(inputs[0])) > 25
 
 
-def test_a_model_that_is_quantized_already_keeps_its_results():
+def test_a_model_that_is_quantized_already_is_refused():
     inputs = samples(*IMAGES)
     once = reload(drop_in(script(nn.Conv2d(4, 4, 3)), inputs))
-    assert torch.equal(drop_in(once, inputs)(inputs[0]), once(inputs[0]))
+    with pytest.raises(jitquant.ModelError, match="quantized already"):
+        drop_in(once, inputs)
 
 
 def test_a_traced_or_frozen_convolution(engine):

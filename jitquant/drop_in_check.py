@@ -1,0 +1,78 @@
+"""Checks a drop-in function's result on the calls that calibration made.
+
+Whoever takes an engine's default qconfig wants a good model, and has chosen no scales. So a result that is
+under the floor is made again, with the automatic choices and repair of ``quantize`` in that qconfig's place.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.jit import ScriptModule
+
+from . import drafting
+from .config import Rule
+from .config.qconfigs import is_default
+from .config.rules import Catalog
+from .driver import safety_net, stages
+from .driver.settings import Settings
+from .passes import Program
+from .passes.calibration.recorders import SCOPE
+from .passes.program import manifest
+from .runtime.validation_set import ValidationSet, keep_calls, kept_by, thinned
+
+# Enough calls to calibrate on again.
+_KEPT_CALLS, _KEPT_BYTES = 64, 2**28
+_RULES = f"{SCOPE}_rules"
+
+
+def watched(prepared: ScriptModule, rules: Sequence[Rule]) -> ScriptModule:
+    """Keep what the check needs with the Python object. A copy or a saved file has none of it."""
+    vars(prepared)[_RULES] = rules
+    return keep_calls(prepared, ValidationSet(_KEPT_CALLS, _KEPT_BYTES))
+
+
+def checked(
+    result: ScriptModule,
+    planned: Program,
+    unquantized: Program,
+    prepared: ScriptModule,
+    preserved: Sequence[str],
+    debug: bool,
+) -> ScriptModule:
+    """``result`` itself, unless a default qconfig has ruined it. ``planned`` is its program."""
+    kept, has_state = kept_by(prepared), bool(planned.used_state())
+    if not (kept.calls(has_state) and planned.plan.quantized()):
+        return result
+    rules = vars(prepared).get(_RULES, ())
+    model = unquantized.to_module(share_weights=True)
+    net = safety_net.SafetyNet(model, planned, thinned(safety_net.samples_for(unquantized, kept)))
+    outputs = safety_net.outputs(safety_net.float_copy(result, planned), net.samples)
+    verdicts = net.verdicts(outputs)
+    if not verdicts or verdicts[0].margin >= 0:
+        return result
+    # Custom modules are the user's own work, like a hand-made qconfig.
+    if planned.custom or not any(is_default(rule.use) for rule in rules):
+        net.warn(planned, net.poor(outputs, planned))
+        return result
+
+    def calibrate(recorder: Any) -> None:
+        for call in kept.calls(has_state):
+            call.copy(model).made_on(recorder)
+
+    settings = Settings(
+        target=planned.plan.target,
+        config=_automatic(rules, model),
+        cost_model=False,
+        preserved_attrs=preserved,
+    )
+    repaired = drafting.quantized(model, calibrate, settings, debug).result
+    manifest.note_repair(repaired, f"under the default qconfig {verdicts[0]}, so its choices were made anew")
+    return repaired
+
+
+def _automatic(rules: Sequence[Rule], model: ScriptModule) -> list[Rule]:
+    """The rules with "auto" for each default qconfig. An op that none selects stays in float, as before."""
+    catalog = Catalog(stages.simplify(model))
+    used = [rule for rule in rules if catalog.select(rule)]
+    return [Rule(None), *(replace(rule, use="auto") if is_default(rule.use) else rule for rule in used)]

@@ -1,0 +1,103 @@
+"""Judges a generator by its logits over several steps, and checks the file that users will call."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit import ScriptModule
+
+from ..passes.errors import VerificationError
+from ..passes.measure.noise import Noise
+from ..runtime.calls import Call, inference, last_line
+from ..runtime.closeness import PLEASE_REPORT, POOR_SQNR
+from ..runtime.feeding import Validated
+from ..runtime.validation_set import SAMPLES, spread
+from . import generation, rotary
+from .decoders import call_of, opening_of
+from .inputs import Batch, Batches
+from .pretrained import Pretrained
+
+_STEPS = 4
+_WRITTEN_SAMPLES, _WRITTEN_TOKENS = 2, 16
+
+
+@dataclass(frozen=True)
+class Rollout(Call):
+    """The core on its own cache: ``begin`` on the arguments, and then ``forward`` on each of ``pieces``.
+
+    The tokens are fixed beforehand, so that one other choice does not make all later logits differ.
+    """
+
+    pieces: tuple[Tensor, ...]
+
+    def invoke(self, model: Any) -> dict[str, Tensor]:
+        cache, logits = model.begin(**self.kwargs), []
+        for tokens in self.pieces:
+            own, grown = model(**call_of(tokens, torch.ones_like(tokens), cache, 0))
+            cache = grown + cache[len(grown) :]
+            logits.append(own)
+        return {"logits": torch.cat(logits, 1)}
+
+
+def calibration_for(pretrained: Pretrained, core: ScriptModule, batches: Batches) -> Validated:
+    """The calls that calibrate the float ``core``, with the rollouts that its result is judged on."""
+
+    def rollouts() -> list[Call]:
+        chosen = spread((Call("forward", (index,), {}) for index in range(len(batches))), SAMPLES)
+        return [
+            _rollout(pretrained, core, batches[call.args[0]], pretrained.most_positions) for call in chosen
+        ]
+
+    return Validated(generation.calls_for(pretrained, core, batches), rollouts)
+
+
+def _rollout(pretrained: Pretrained, core: ScriptModule, batch: Batch, most_tokens: int | None) -> Rollout:
+    """The tokens of a batch's calibration calls, of which the last few are fed one at a time."""
+    calls = generation.calls_for(pretrained, core, Batches([batch], lambda each: each))["forward"]
+    tokens = torch.cat([call["tokens"] for call in calls], 1)[:, :most_tokens]
+    steps = min(_STEPS, tokens.size(1) - 1)
+    pieces = tokens.split([tokens.size(1) - steps, *[1] * steps], 1)
+    return Rollout("forward", (), opening_of(pretrained, batch), tuple(pieces))
+
+
+def check_written(pretrained: Pretrained, batches: Iterable[Batch], written: ScriptModule) -> None:
+    """Raise unless the methods that users call give the logits of the core, which has been validated."""
+    core = generation.core_of(pretrained, written)
+    # Where rotary frequencies change, the generator rightly computes its cache again, and the core does not.
+    limits = (_WRITTEN_TOKENS, pretrained.most_positions, rotary.short_positions(pretrained.model))
+    for batch in itertools.islice(batches, _WRITTEN_SAMPLES):
+        rollout = _rollout(pretrained, core, batch, min(filter(None, limits)))
+        expected = rollout.on(core)["logits"]
+        try:
+            with inference():
+                found = _logits_by_method(pretrained, written, rollout)
+        except (RuntimeError, IndexError, torch.jit.Error) as error:
+            raise VerificationError(f"The generator raises: {last_line(error)} {PLEASE_REPORT}") from error
+        for method, logits in found.items():
+            error_db = Noise.between(expected[:, -logits.size(1) :], logits).sqnr
+            if error_db < POOR_SQNR:
+                raise VerificationError(
+                    f"The generator's {method} has {error_db:.1f} dB against its own core. {PLEASE_REPORT}"
+                )
+
+
+def _logits_by_method(pretrained: Pretrained, written: Any, rollout: Rollout) -> dict[str, Tensor]:
+    """The logits at the last positions of the rollout."""
+    first, *later = rollout.pieces
+
+    def arguments(pieces: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        tokens = torch.cat(list(pieces), 1)
+        if pretrained.model.config.is_encoder_decoder:
+            return rollout.kwargs["source"], rollout.kwargs["attention_mask"], tokens
+        return tokens, torch.ones_like(tokens)
+
+    written.generate(*arguments([first])[:2], max_new_tokens=max(1, len(later)))
+    logits, cache = written.prompt(*arguments([first]))
+    stepped = [logits]
+    for token in later:
+        logits, cache = written.step(token[:, 0], cache)
+        stepped.append(logits)
+    return {"forward": written(*arguments(rollout.pieces))["logits"], "step": torch.stack(stepped, 1)}

@@ -1,0 +1,94 @@
+"""Consecutive calls as one sample, since a model with state may drift where each call alone is right."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from .calls import Call
+from .closeness import Outputs, leaves
+
+# Calibration's float graph is rewritten, so a state that the user's own model gave differs by rounding.
+_SAME_STATE = 1e-4
+
+
+class Step(NamedTuple):
+    """A call. ``carried`` names the previous call's outputs that it takes, by their place as arguments."""
+
+    call: Call
+    carried: Mapping[int, str]
+
+
+def carried_into(call: Call, previous: Mapping[str, Tensor]) -> dict[int, str]:
+    """The arguments that are outputs of the previous call: a state that the caller keeps for the model."""
+    return {
+        place: name
+        for place, x in enumerate(tree_leaves((call.args, call.kwargs)))
+        for name, output in previous.items()
+        if isinstance(x, Tensor) and _is_same(x, output)
+    }
+
+
+def _is_same(x: Tensor, output: Tensor) -> bool:
+    if x.is_nested or x.layout != torch.strided or not x.is_floating_point():
+        return False
+    if (x.dtype, x.shape) != (output.dtype, output.shape):
+        return False
+    return bool((x.detach() - output).float().norm() < _SAME_STATE * output.float().norm())
+
+
+@dataclass(frozen=True)
+class Run(Call):
+    """The model takes its own outputs where the steps carry some. Each output is joined over the steps.
+
+    Outputs among ``caches`` are left out, as they count only by what they do to the others.
+    """
+
+    steps: tuple[Step, ...] = ()
+    caches: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], caches: frozenset[str]) -> "Run":
+        arguments = tuple((step.call.args, step.call.kwargs) for step in steps)
+        return cls(steps[0].call.method, arguments, {}, tuple(steps), caches)
+
+    def first(self, count: int) -> "Run":
+        return replace(self, steps=self.steps[:count])
+
+    def invoke(self, model: ScriptModule) -> Outputs:
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        previous: dict[str, Tensor] = {}
+        for call, carried in self.steps:
+            private = call.copy(model)
+            arguments, structure = tree_flatten((private.args, private.kwargs))
+            for place, name in carried.items():
+                if name in previous and previous[name].shape == arguments[place].shape:
+                    arguments[place] = previous[name]
+            result = Call(call.method, *tree_unflatten(arguments, structure)).made_on(model)
+            previous = leaves(call.method, result, detach=False)
+            for name in previous.keys() - self.caches:
+                # It may be the model's own state, which the next call changes.
+                parts[name].append(previous[name].clone())
+        return Outputs({name: _joined(parts[name]) for name in sorted(parts)})
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Rows keep their width if they all have the same, so that logits can still be told."""
+    if len({x.shape[-1:] for x in parts}) == 1 and all(x.dim() and x.numel() for x in parts):
+        return torch.cat([x.reshape(-1, x.size(-1)) for x in parts])
+    return torch.cat([x.flatten() for x in parts])
+
+
+def split(steps: Sequence[Step], count: int, caches: frozenset[str]) -> list[Run]:
+    """Up to ``count`` runs of about one length. None starts at a step that needs the one before."""
+    starts = [0]
+    for index, step in enumerate(steps):
+        if not step.carried and index - starts[-1] >= len(steps) / count:
+            starts.append(index)
+    return [Run.of(steps[start:end], caches) for start, end in itertools.pairwise([*starts, len(steps)])]

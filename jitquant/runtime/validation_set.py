@@ -1,0 +1,170 @@
+"""Keeps, in bounded memory, some of the calls that calibration makes, to validate the result on."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.jit import ScriptModule
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..passes.bridge import introspection
+from ..passes.bridge.devices import CPU, moved
+from ..passes.calibration.recorders import SCOPE
+from ..passes.ir.data import tensors_in
+from . import runs
+from .calls import Call
+from .closeness import leaves
+from .runs import Run, Step
+
+SAMPLES = 8
+# Limits on the consecutive calls. The bytes count their outputs too, which validation will hold.
+_MOST_STEPS, _MOST_STEP_BYTES = 2048, 2**26
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_ATTRIBUTE = f"{SCOPE}_validation_set"
+
+
+class _Spread:
+    """Holds ``most`` calls of each method: the first, and others evenly among however many follow.
+
+    Multiples of the golden ratio fall evenly and have no period, so samples that take turns all show.
+    Large calls are held in smaller numbers, down to ``SAMPLES``, to stay within ``most_bytes``.
+    """
+
+    def __init__(self, most: int, most_bytes: float = math.inf) -> None:
+        self._most, self._most_bytes, self._seen = most, most_bytes, 0
+        self._counts: Counter[str] = Counter()
+        self._held: dict[str, dict[float, tuple[int, Call]]] = defaultdict(dict)
+
+    def wants(self, method: str) -> bool:
+        held = self._held[method]
+        return len(held) < self._most or self._rank(method) < max(held, default=0)
+
+    def add(self, call: Call) -> None:
+        held = self._held[call.method]
+        if self.wants(call.method):
+            held[self._rank(call.method)] = self._seen, call
+            if len(held) > SAMPLES and sum(_size(kept) for _, kept in held.values()) > self._most_bytes:
+                self._most = len(held) - 1
+        if len(held) > self._most:
+            del held[max(held)]
+        self._counts[call.method] += 1
+        self._seen += 1
+
+    def calls(self, start: int = 0) -> list[Call]:
+        """The calls that were kept, in the order in which they came, but for the first ``start`` to come."""
+        entries = sorted(entry for held in self._held.values() for entry in held.values())
+        return [call for index, call in entries if index >= start]
+
+    def _rank(self, method: str) -> float:
+        return self._counts[method] * _GOLDEN_RATIO % 1
+
+
+def spread(samples: Iterable[Call], most: int) -> list[Call]:
+    """``most`` calls of each method, from all over ``samples``."""
+    chosen = _Spread(most)
+    for call in samples:
+        chosen.add(call)
+    return chosen.calls()
+
+
+def thinned(samples: Sequence[Call]) -> list[Call]:
+    """The few samples that a result is validated on. Runs are few already, and need each other."""
+    return list(samples) if any(isinstance(call, Run) for call in samples) else spread(samples, SAMPLES)
+
+
+class ValidationSet:
+    """Calls from all over the calibration data, and its first ones in a row, for a model with state."""
+
+    def __init__(self, most: int = SAMPLES, most_bytes: float = math.inf) -> None:
+        self._spread = _Spread(most, most_bytes)
+        self._steps: list[Step] = []
+        self._room = _MOST_STEP_BYTES if most else 0
+        self._previous: dict[str, Tensor] = {}
+        self._caches: set[str] = set()
+
+    def record(self, call: Call, function: Callable[..., Any]) -> Any:
+        """Make the call by ``function``, and give its result."""
+        is_step = self._room > 0 and len(self._steps) < _MOST_STEPS
+        # The model may write to its arguments, and the caller may use them again.
+        kept = (
+            Call(call.method, *_copied((call.args, call.kwargs)))
+            if is_step or self._spread.wants(call.method)
+            else call
+        )
+        result = function(*call.args, **call.kwargs)
+        self._spread.add(kept)
+        if is_step:
+            self._add_step(kept, _copied(leaves(call.method, result)))
+        else:
+            self._previous = {}
+        return result
+
+    def _add_step(self, call: Call, outputs: dict[str, Tensor]) -> None:
+        carried, arguments = runs.carried_into(call, self._previous), tree_leaves((call.args, call.kwargs))
+        self._caches |= {
+            name
+            for place, name in carried.items()
+            if name in outputs and outputs[name].numel() > arguments[place].numel()
+        }
+        self._steps.append(Step(call, carried))
+        self._previous = outputs
+        self._room -= _size(call) + sum(x.numel() * x.element_size() for x in outputs.values())
+
+    def calls(self, has_state: bool) -> list[Call]:
+        """Every call that is of use, in order."""
+        if not self._is_a_stream(has_state):
+            return self._spread.calls()
+        return [step.call for step in self._steps] + self._spread.calls(len(self._steps))
+
+    def samples(self, has_state: bool) -> list[Call]:
+        """Single calls, or runs if the model has a state or is handed back its outputs."""
+        if not self._is_a_stream(has_state):
+            return self._spread.calls()
+        caches = frozenset(self._caches if self._previous.keys() - self._caches or not self._previous else ())
+        later = spread(self._spread.calls(len(self._steps)), SAMPLES)
+        return [
+            *runs.split(self._steps, SAMPLES, caches),
+            *(Run.of([Step(call, {})], caches) for call in later),
+        ]
+
+    def _is_a_stream(self, has_state: bool) -> bool:
+        return bool(self._steps) and (has_state or any(step.carried for step in self._steps))
+
+
+def _copied(data: Any) -> Any:
+    return tree_map_only(
+        Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), moved(data, CPU)
+    )
+
+
+def _size(call: Call) -> int:
+    return sum(x.numel() * x.element_size() for x in tensors_in([call.args, call.kwargs]))
+
+
+class _RecordedMethod:
+    """Stands in for a ScriptMethod."""
+
+    def __init__(self, name: str, method: Any, kept: ValidationSet) -> None:
+        self._name, self._method, self._kept = name, method, kept
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._kept.record(Call(self._name, args, kwargs), self._method)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)
+
+
+def keep_calls(prepared: ScriptModule, kept: ValidationSet) -> ScriptModule:
+    """Have a prepared model record its calls. They stay with this Python object, and are never saved."""
+    for name in introspection.method_names(prepared):
+        vars(prepared)[name] = _RecordedMethod(name, getattr(prepared, name), kept)
+    vars(prepared)[_ATTRIBUTE] = kept
+    return prepared
+
+
+def kept_by(prepared: ScriptModule) -> ValidationSet:
+    """The calls that a prepared model has recorded, which are none if it was loaded or copied."""
+    kept: ValidationSet = vars(prepared).get(_ATTRIBUTE) or ValidationSet()
+    return kept

@@ -1,0 +1,31 @@
+"""Counts the float weights that are no layer's own, so that a plan's shares are of the whole file."""
+
+import torch
+from torch import Tensor
+
+from ..bridge.assembler import SlotRole
+from ..ir import Constant
+from ..ir.data import identity, tensors_in
+from ..ops import table
+from ..program import Program
+
+
+def other_weight_bytes(program: Program) -> int:
+    nodes = list(program.walk())
+    owned = {identity(m) for node in nodes if (entry := table.lookup(node)) for m in entry.matrices(node)}
+    constants = [value.data for node in nodes for value in node.inputs if isinstance(value, Constant)]
+    parameters = [slot.value for slot in program.live_state().values() if slot.role is SlotRole.PARAMETER]
+    others = {identity(x): x for x in tensors_in([constants, parameters]) if identity(x) not in owned}
+    return sum(x.numel() * x.element_size() for x in others.values() if _is_weight(x))
+
+
+def _is_weight(x: Tensor) -> bool:
+    """Vectors, such as biases, are not counted for layers either. A tensor of two values is a mask."""
+    if (
+        not x.is_floating_point()
+        or x.layout != torch.strided
+        or not x.numel()
+        or sum(size > 1 for size in x.shape) < 2
+    ):
+        return False
+    return bool(((x != x.amin()) & (x != x.amax())).any())

@@ -1,5 +1,6 @@
 """Keeps ranges from calibration away from the model's input, which may be louder or fainter in use."""
 
+import math
 from dataclasses import replace
 
 from ..analysis.flow import Flow
@@ -15,13 +16,14 @@ from .cost_model import is_worthwhile, time_under
 from .settled import per_sample
 
 _READS_INPUT = "it reads the model's input"
-_FALLS_BACK = "it reads the model's input, so it has a float path"
 _HOLDS_INPUT = "a fixed range would clip the model's input"
 _FOLLOWS_INPUT = "its input grows with the model's"
 
 # The layers behind the first may cost this share of all layers' time, or else so many microseconds.
 _AFFORDABLE_SHARE = 0.03
 _AFFORDABLE_TIME = 250.0
+# A float path's input is dequantized, searched for both extremes, and quantized again.
+_FALLBACK_PASSES = 4
 
 
 def protect_inputs(program: Program) -> bool:
@@ -36,39 +38,37 @@ def protect_inputs(program: Program) -> bool:
     for value in given:
         if _is_free(program.requests.get(value.node.name)):
             program.evidence.unrounded.setdefault(value.node.name, _HOLDS_INPUT)
-    first = _without_fixed_ranges(given, _READS_INPUT, program)
-    program.requests |= {layer.name: request for layer, request in first.items()}
-    for layer, request in first.items():
-        if request.falls_back:
-            _stop_clipping(layer, program.evidence)
+    _grant(_without_fixed_ranges(given, _READS_INPUT, program), program)
     later = _without_fixed_ranges(inputs.scaled_by_input(program, flow), _FOLLOWS_INPUT, program)
     if later and program.options.cost_margin and _is_affordable(later, program):
-        program.requests |= {layer.name: request for layer, request in later.items()}
+        _grant(later, program)
     return True
 
 
+def _grant(requests: dict[Node, Request], program: Program) -> None:
+    for layer, request in requests.items():
+        program.requests[layer.name] = request
+        if request.falls_back:
+            _stop_clipping(layer, program.evidence)
+
+
 def _is_free(request: Request | None) -> bool:
-    return (
-        request is not None
-        and request.is_automatic
-        and request.scheme is Scheme.STATIC
-        and not request.falls_back
-    )
+    """Whether the request is for a fixed range, and nobody has settled that."""
+    if request is None or request.falls_back:
+        return False
+    return request.is_automatic and request.scheme is Scheme.STATIC
 
 
 def _without_fixed_ranges(values: set[Value], reason: str, program: Program) -> dict[Node, Request]:
     """New requests for the static layers that read these values."""
     requests: dict[Node, Request] = {}
     for layer in program.walk():
-        if (
-            table.has(layer, Trait.LAYER)
-            and layer.inputs[0] in values
-            and layer.name in program.evidence.runs
-        ):
-            if _is_free(program.requests.get(layer.name)) and not table.describe(layer).refusal(layer):
-                requests[layer] = _at_run_time(
-                    layer, replace(program.requests[layer.name], reason=reason), program
-                )
+        if not table.has(layer, Trait.LAYER) or layer.inputs[0] not in values:
+            continue
+        can_be_static = layer.name in program.evidence.runs and not table.describe(layer).refusal(layer)
+        if can_be_static and _is_free(program.requests.get(layer.name)):
+            request = replace(program.requests[layer.name], reason=reason)
+            requests[layer] = _at_run_time(layer, request, program)
     return requests
 
 
@@ -78,7 +78,7 @@ def _at_run_time(layer: Node, request: Request, program: Program) -> Request:
     if ranged := per_sample(layer, request, program):
         return ranged
     if target_of(program).lowers:
-        return replace(request, falls_back=True, reason=_FALLS_BACK)
+        return replace(request, falls_back=True, reason=f"{request.reason}, so it has a float path")
     # The reference graph is exported to runtimes that take no such branch.
     return replace(request, scheme=Scheme.FLOAT)
 
@@ -91,15 +91,20 @@ def _stop_clipping(layer: Node, evidence: Evidence) -> None:
 
 
 def _is_affordable(requests: dict[Node, Request], program: Program) -> bool:
-    """Whether all these layers can be dynamic, still beat float, and cost little more than they did."""
-    if not all(is_worthwhile(layer, request, program) for layer, request in requests.items()):
+    """Whether all these layers still beat float, and cost little more time and room than they did."""
+    if any(r.scheme is Scheme.FLOAT or not is_worthwhile(layer, r, program) for layer, r in requests.items()):
         return False
-    if any(request.scheme is not Scheme.DYNAMIC for request in requests.values()):
+    nodes = [node for node in program.walk() if node.name in program.requests]
+    stored_twice = [layer for layer, request in requests.items() if request.falls_back]
+    if _weight_count(stored_twice) > _AFFORDABLE_SHARE * _weight_count(nodes):
         return False
-    present = {
-        node: time_under(node, program.requests[node.name], program)
-        for node in program.walk()
-        if node.name in program.requests
-    }
+    present = {node: time_under(node, program.requests[node.name], program) for node in nodes}
     extra = sum(time_under(layer, request, program) - present[layer] for layer, request in requests.items())
+    for layer in stored_twice:
+        elements = math.prod(program.evidence.runs[layer.name].input_shape)
+        extra += _FALLBACK_PASSES * target_of(program).costs.to_convert(elements)
     return extra <= max(_AFFORDABLE_SHARE * sum(present.values()), _AFFORDABLE_TIME)
+
+
+def _weight_count(nodes: list[Node]) -> int:
+    return sum(matrix.numel() for node in nodes for matrix in table.describe(node).matrices(node))

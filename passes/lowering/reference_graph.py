@@ -144,7 +144,8 @@ class _Writer:
     def round_result(self, result: Value, group: list[Node], decision: Decision, dtype: torch.dtype) -> None:
         users, build, site = result.users, Builder.after(result.node), decision.output
         y = result if site is None else self.round_trip(build, result, site)
-        if self.falls_back(group[0], decision):
+        request = self.program.requests[decision.name]
+        if decision.scheme is Scheme.STATIC and channel_axes.falls_back(group[0], request):
             (weight,), qparams = self.program.weights[decision.name], self.sites[decision.inputs[0]].qparams
             y = fallbacks.with_fallback(build, y, group, weight, qparams)
             y = self.round_trip(build, y, site) if site is not None and site in self.read_sites else y
@@ -153,11 +154,6 @@ class _Writer:
         result.replace_uses(visible, users)
         if site is not None:
             self.rounded[visible, site] = y
-
-    def falls_back(self, head: Node, decision: Decision) -> bool:
-        return decision.scheme is Scheme.STATIC and channel_axes.falls_back(
-            head, self.program.requests[head.name]
-        )
 
 
 def _entry(node: Node) -> Op:

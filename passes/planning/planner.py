@@ -349,17 +349,13 @@ class _Planner:
         falls_back = channel_axes.falls_back(group.node, group.request)
         # A value that is written to may differ at its next use, so each use quantizes it anew.
         for value, key in zip(group.operands, group.inputs, strict=True):
-            if (
-                key in group.sites
-                and key != group.output
-                and not (falls_back or self.aliases.is_written(value))
-            ):
+            is_private = falls_back or self.aliases.is_written(value)
+            if key in group.sites and key != group.output and not is_private:
                 self.converted[value, group.node.block] = key
         if group.output is not None:
             for value in results(group.last):
-                if not self.aliases.is_written(value) and (
-                    not falls_back or value in self.before_static_layers
-                ):
+                gives_floats = falls_back and value not in self.before_static_layers
+                if not (gives_floats or self.aliases.is_written(value)):
                     self.produced[value] = group.output
             kernel = self.target.kernels[group.entry.name, scheme]
             if self.can_give_floats(group, kernel) and not self.target.keeps_levels(group.last.outputs[0]):

@@ -8,13 +8,13 @@ from ..quant.request import Scheme
 
 
 def values_before_static_layers(program: Program) -> set[Value]:
-    """The values whose next layers are all asked to be static, and that are not returned before those."""
+    """The values whose next layers are all static with no float path, and that are not returned before."""
     flow = Flow(program)
     layers = [node for node in program.walk() if table.describe(node).weights]
 
     def is_static(layer: Node) -> bool:
         request = program.requests.get(layer.name)
-        return request is not None and request.scheme is Scheme.STATIC
+        return request is not None and request.scheme is Scheme.STATIC and not request.falls_back
 
     def is_between_layers(edge: Edge) -> bool:
         return not table.describe(edge.node).weights

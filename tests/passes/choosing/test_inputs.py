@@ -116,6 +116,15 @@ def test_the_layers_behind_are_protected_up_to_a_norm_if_that_is_cheap(target):
         assert [plan_of(result).decisions[f"{index}:conv1d"].scheme for index in (2, 4)] == expected
 
 
+def test_on_an_engine_they_get_a_float_path_if_their_weights_are_few():
+    def accuracy(width):
+        stem = nn.Conv1d(64, 64, 3), nn.GELU(), nn.Conv1d(64, 64, 3), nn.GroupNorm(1, 64)
+        model, x = script(nn.Sequential(*stem, nn.Linear(512, width))), noise(1, 64, 516) * 6
+        return sqnr(model(x), quantized(model, samples(1, 64, 516, count=2), "portable", cost_model=True)(x))
+
+    assert accuracy(1024) > 30 > accuracy(64)
+
+
 class Masked(nn.Module):
     def __init__(self):
         super().__init__()

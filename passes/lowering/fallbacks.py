@@ -31,9 +31,11 @@ def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weigh
     outside = build.inline(_lie_outside, x, list(range(-1 - geometry.spatial_axes(layer), 0)), *limits)
 
     def in_float(build: Builder) -> Value:
+        # A cast to the input's dtype is no constant, so freezing does not store the weight in float.
+        levels = build.op("aten::type_as", steps.levels, x)
         twins = {
             layer.inputs[0]: build.op("aten::detach", x),
-            layer.arg("weight"): build.op("aten::mul.Tensor", steps.levels, steps.size),
+            layer.arg("weight"): build.op("aten::mul.Tensor", levels, steps.size),
         }
         for node in group:
             inputs = [twins.get(value, value) for value in node.inputs]

@@ -1,7 +1,7 @@
 """Gives a static layer a float path for the samples that its input's range does not hold.
 
     %y = dequantize(%qy)          %y = If(any(%outside)):
-                                    then: where(%outside, conv2d(%x, dequantized W8), dequantize(%qy))
+                                    then: where(not %outside, dequantize(%qy), conv2d(%x, dequantized W8))
                                     else: dequantize(%qy)
 
 Each sample is judged alone, so its result does not depend on its batch.
@@ -40,7 +40,9 @@ def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weigh
         for node in group:
             inputs = [twins.get(value, value) for value in node.inputs]
             twins[node.output] = build.node(node.kind, inputs, [y.type], node.signature).output
-        return build.op("aten::where.self", outside, twins[group[-1].output], y)
+        # With the kernel's result first, the mixture has its layout, which the next kernels are quick on.
+        inside = build.op("aten::logical_not", outside)
+        return build.op("aten::where.self", inside, y, twins[group[-1].output])
 
     return build.choose(build.inline(_any, outside), in_float, lambda _: y)
 

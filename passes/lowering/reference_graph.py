@@ -95,6 +95,10 @@ class _Writer:
         build = Builder(head)
         operand = self.as_float(build, head.inputs[0], dtype, head)
         if decision.scheme is Scheme.DYNAMIC:
+            target = self.program.target
+            if table.has(head, Trait.RANGES_SAMPLES) and target is not None and not target.lowers:
+                # Dividing by the steps would make floats of integers. A kernel checks this itself.
+                refusals.require_float32(build, operand)
             before = head.prev
             operand = self.round_dynamically(build, operand, head)
             # A kernel does this rounding itself, and finds its input here.

@@ -2,24 +2,22 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from torch.jit import ScriptModule
 
 from . import drafting
 from .config import Config
-from .custom import CustomModules, steps
+from .custom import CustomModules
 from .driver.budget import Metric
 from .driver.settings import Settings
-from .passes import Program, pipelines, run
-from .passes.calibration.observe import movable_module, state_kept
+from .passes import Program
+from .passes.calibration.observe import state_kept
 from .passes.errors import ModelError
 from .passes.program.runner import Dump
 from .runtime import devices, models
 from .runtime.calls import Call
 from .runtime.feeding import Calibration, feed
-from .runtime.validation_set import ValidationSet, keep_calls
 
 
 def quantize(
@@ -112,14 +110,8 @@ def prepare(
 
     Pass it to ``calibrate``, or just run it, and then to ``quantize``, with any target.
     """
-    settings = Settings(config=config, custom_modules=custom_modules, effort=effort)
-    original, swaps, _ = drafting.compiled(model, settings, None, calibrated=True)
-    program = drafting.requested(original, swaps, settings, calibrated=True, carry=True)
-    # The model may be saved and passed on, and sampled rows would be the user's data.
-    program.options = replace(program.options, sample_rows=False)
-    run(program, pipelines.OBSERVE)
-    return keep_calls(
-        steps.remember(devices.placed_like(movable_module(program), model), swaps), ValidationSet()
+    return drafting.with_observers(
+        model, Settings(config=config, custom_modules=custom_modules, effort=effort)
     )
 
 

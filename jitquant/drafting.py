@@ -20,7 +20,7 @@ from .driver.safety_net import SafetyNet
 from .driver.settings import Settings
 from .passes import Program, pipelines, run
 from .passes.bridge import assembler
-from .passes.calibration.observe import read_observers
+from .passes.calibration.observe import movable_module, read_observers
 from .passes.errors import CalibrationError, ConfigError
 from .passes.notices import notify
 from .passes.program import manifest
@@ -28,7 +28,7 @@ from .passes.training.simulate import has_fake_quantizers
 from .qat.convert import planned_as_trained, settled
 from .runtime import models, validation_set
 from .runtime.calls import Call
-from .runtime.devices import on_cpu
+from .runtime.devices import on_cpu, placed_like
 from .runtime.feeding import Calibration, Validated, feed
 from .runtime.shapes import DistinctShapes
 from .runtime.soundness import Verdict
@@ -159,6 +159,17 @@ def requested(
     requests.request_automatically(program, calibrated, rules)
     steps.request(program, swaps)
     return program
+
+
+def with_observers(model: models.Model, settings: Settings) -> ScriptModule:
+    """A copy of the model, on its device, that records what it is run on."""
+    original, swaps, _ = compiled(model, settings, None, calibrated=True)
+    program = requested(original, swaps, settings, calibrated=True, carry=True)
+    # The model may be saved and passed on, and sampled rows would be the user's data.
+    program.options = replace(program.options, sample_rows=False)
+    run(program, pipelines.OBSERVE)
+    module = steps.remember(placed_like(movable_module(program), model), swaps)
+    return validation_set.keep_calls(module, ValidationSet())
 
 
 def observed(

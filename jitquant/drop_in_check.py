@@ -6,7 +6,6 @@ under the floor is made again, with the automatic choices and repair of ``quanti
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch.jit import ScriptModule
 
@@ -55,18 +54,12 @@ def checked(
     if planned.custom or not any(is_default(rule.use) for rule in rules):
         net.warn(planned, net.poor(outputs, planned))
         return result
-
-    def calibrate(recorder: Any) -> None:
-        for call in kept.calls(has_state):
-            call.copy(model).made_on(recorder)
-
-    settings = Settings(
-        target=planned.plan.target,
-        config=_automatic(rules, model),
-        cost_model=False,
-        preserved_attrs=preserved,
-    )
-    repaired = drafting.quantized(model, calibrate, settings, debug).result
+    config = _automatic(rules, model)
+    again = drafting.with_observers(model, Settings(config=config, preserved_attrs=preserved))
+    for call in safety_net.replayable(unquantized, kept.calls(has_state)):
+        call.on(again)
+    settings = Settings(target=planned.plan.target, cost_model=False, preserved_attrs=preserved)
+    repaired = drafting.quantized(again, None, settings, debug).result
     manifest.note_repair(repaired, f"under the default qconfig {verdicts[0]}, so its choices were made anew")
     return repaired
 

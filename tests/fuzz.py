@@ -71,7 +71,7 @@ def warm_up():
     for seed in range(-1, -40, -3):
         trial = Trial.of(seed)
         # A fork would start torch's threads, which the children would wait for in vain.
-        if "jit.fork" not in trial.program.source and not isolated(trial.problems):
+        if "jit._fork" not in trial.program.source and not isolated(trial.problems):
             trial.problems()
     gc.freeze()
 

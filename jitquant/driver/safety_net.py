@@ -9,15 +9,16 @@ import torch
 from torch.jit import ScriptModule
 
 from ..passes import Program, pipelines
-from ..passes.backend.packing import using_engine
+from ..passes.backend.packing import active_engine, using_engine
 from ..passes.bridge import assembler
 from ..passes.errors import VerificationError
 from ..passes.measure.logits import logit_widths
 from ..passes.measure.noise import Noise
 from ..passes.measure.shadow import interrupted_op, read_meter
 from ..passes.notices import notify, quiet
+from ..passes.ops import table
 from ..passes.program.runner import build
-from ..passes.quant.plan import Decision, Plan
+from ..passes.quant.plan import Decision
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call, last_line, needs
 from ..runtime.closeness import PLEASE_REPORT, Finding, changed_dtype, findings
@@ -224,12 +225,23 @@ def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
         except (RuntimeError, torch.jit.Error):
             faults.add(interrupted_op(module, plan))
     for name, error in read_meter(module, plan, float_kernels=True).items():
-        if not _is_rounding(error, plan.decisions[name], plan):
+        if not _is_rounding(error, plan.decisions[name], planned):
             faults.add(name)
     return [name for name in plan.decisions if name in faults]
 
 
-def _is_rounding(error: Noise, decision: Decision, plan: Plan) -> bool:
+def _is_rounding(error: Noise, decision: Decision, planned: Program) -> bool:
     if decision.scheme is Scheme.STATIC and decision.output:
-        return error.largest <= _STEPS_ALLOWED * plan.sites[decision.output].qparams.scale
+        step = planned.plan.sites[decision.output].qparams.scale
+        return error.largest <= _STEPS_ALLOWED * step + _bias_error(decision, planned)
     return error.sqnr >= (_FLOAT_SQNR_ALLOWED if decision.has_float_kernel else _SQNR_ALLOWED)
+
+
+def _bias_error(decision: Decision, planned: Program) -> float:
+    """Qnnpack rounds a layer's bias to a multiple of its input's scale times its weight's."""
+    if active_engine() != "qnnpack" or not (decision.weight_bytes and decision.inputs):
+        return 0.0
+    layer = planned.named_nodes()[decision.name]
+    largest = max(float(weight.abs().max()) for weight in table.describe(layer).matrices(layer))
+    # Half a step, where weights that cannot saturate may have as few as 64 levels on each side.
+    return planned.plan.sites[decision.inputs[0]].qparams.scale * largest / 128

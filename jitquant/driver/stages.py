@@ -14,6 +14,7 @@ from ..passes.ir import namespaces
 from ..passes.program import manifest
 from ..passes.program.attributes import carry_attributes
 from ..passes.program.runner import Dump
+from ..passes.quant import stored
 from ..runtime import models
 
 
@@ -37,12 +38,15 @@ def simplify(
 
 def check_is_float(model: ScriptModule, program: Program) -> None:
     """Refuse a result, alone, frozen or inside another module. Its kernels suit only its own target."""
-    results = [
-        path for path, part in model.named_modules() if manifest.stage_of(part) is manifest.Stage.QUANTIZED
-    ]
+    results = [path for path, part in model.named_modules() if _has_quantized_ops(part)]
     if results or any(namespaces.is_declared(node.kind) for node in program.walk()):
         what = f"The model's part {results[0]}" if results and results[0] else "This model"
         raise ModelError(f"{what} is quantized already. Give the float model that it was made from.")
+
+
+def _has_quantized_ops(module: ScriptModule) -> bool:
+    is_result = manifest.stage_of(module) is manifest.Stage.QUANTIZED
+    return is_result and bool(stored.read_plan(manifest.read(module)["plan"]).quantized())
 
 
 def check_calibrated(program: Program) -> None:

@@ -7,8 +7,8 @@ import torch
 
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
-from ..runtime.alignment import with_detections_matched
 from ..runtime.closeness import leaves
+from ..runtime.detections import with_detections_matched
 from .meanings import EMBEDDINGS, LOGITS, Meanings, may_be_projection
 from .row_meters import CosineMeter, LogitMeter
 from .text import bounded, decibels, percent

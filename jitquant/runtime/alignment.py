@@ -1,163 +1,93 @@
-"""Pairs up outputs whose order or length depends on the data, so that like is compared with like."""
+"""Pairs up outputs whose order or length depends on the data, so that like is compared with like.
 
-import re
+What has no counterpart is told by flags under a new name. They are all true in the first result, and in the
+second they are true for each item that both have.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-_Named = dict[str, Tensor]
+from .detections import Named, add_flags, siblings, with_detections_matched
 
-_LEAST_OVERLAP = 0.5
-# A detection counts if its score is this share of the best one's. Detectors list many that nobody uses.
-_CONFIDENT = 0.3
-# A row that holds a whole detection has a box, a score, and perhaps a label and one more number.
-_ROW_WIDTHS = range(4, 8)
-# Fewer rows of any other numbers may look like boxes by chance.
-_FEW_ROWS = 8
-_MOST_PAIRS = 2**24
+# Two rows are one item if they differ by less than this share of a row's mean power.
+_MOST_DISTANCE = 0.1
+# Narrower rows are near some other row by chance, so they can be compared only by position.
+_LEAST_WIDTH = 3
+_MOST_PAIRS = 2**26
 
 
-def aligned(wanted: _Named, given: _Named) -> tuple[_Named, _Named]:
-    """Both results in forms that can be compared by position.
-
-    What has no counterpart is told by flags under a new name. They are all true in the first result, and
-    in the second they are true for each item that both have.
-    """
-    wanted, given = with_detections_matched(wanted, given)
-    for name in [name for name in wanted if name in given and wanted[name].shape != given[name].shape]:
-        flags = _shared(wanted.pop(name), given.pop(name))
-        _add_flags(f"{name} (where its shape changed)", flags, wanted, given)
-    return wanted, given
-
-
-def with_detections_matched(wanted: _Named, given: _Named) -> tuple[_Named, _Named]:
-    """Both results with only the detections that match, in one order, and with flags for the rest."""
-    wanted, given = dict(wanted), dict(given)
-    for parent, names in _siblings(wanted).items():
-        for group in list(_detections(names, wanted, given)):
-            order, other, flags = _match(_Found.of(group, wanted), _Found.of(group, given))
-            # Boxes that kept their places, such as a detector's before any sorting, need no matching.
-            if torch.equal(order, other) and wanted[group.boxes].shape == given[group.boxes].shape:
-                flags |= wanted[group.boxes].size(-2) < _FEW_ROWS
-            else:
-                for name in group.names:
-                    wanted[name] = wanted[name].flatten(0, group.axes - 1)[order]
-                    given[name] = given[name].flatten(0, group.axes - 1)[other]
-            _add_flags(f"{parent} (its detections)", flags, wanted, given)
-    return wanted, given
+def aligned(results: Sequence[tuple[Named, Named]]) -> list[tuple[Named, Named]]:
+    """Two models' results for some samples, in forms that can be compared by position."""
+    results = [with_detections_matched(*pair) for pair in results]
+    # Where two lengths are equal by chance, the rows may still be other ones.
+    axes = {
+        name: next(axis for axis, size in enumerate(x.shape) if size != given[name].size(axis))
+        for wanted, given in results
+        for name, x in wanted.items()
+        if name in given and x.dim() == given[name].dim() and x.shape != given[name].shape
+    }
+    for wanted, given in results:
+        for parent, names in siblings(wanted).items():
+            alike = defaultdict(list)
+            for name in names:
+                if name in axes and name in given and wanted[name].dim() == given[name].dim() > axes[name]:
+                    alike[wanted[name].size(axes[name]), given[name].size(axes[name])].append(name)
+            for group in alike.values():
+                label = parent if len(group) > 1 else group[0]
+                flags = _align_rows({name: axes[name] for name in group}, wanted, given)
+                add_flags(f"{label} (where its shape changed)", flags, wanted, given)
+        for name in [name for name in wanted if name in given and wanted[name].shape != given[name].shape]:
+            del given[name]
+    return list(results)
 
 
-def _add_flags(name: str, flags: Tensor, wanted: _Named, given: _Named) -> None:
-    wanted[name], given[name] = torch.ones_like(flags), flags
-
-
-def _shared(first: Tensor, second: Tensor) -> Tensor:
-    """A flag for each row of the longer tensor. Integers must have a twin, and floats only a place."""
-    rows = [x.flatten() if x.dim() < 2 or len(x) == 1 else x.flatten(1) for x in (first, second)]
-    if first.is_floating_point() or rows[0].shape[1:] != rows[1].shape[1:]:
-        common, most = sorted((first.numel(), second.numel()))
-    else:
-        counts = [Counter(map(str, x.tolist())) for x in rows]
-        common, most = (counts[0] & counts[1]).total(), max(map(len, rows))
-    return torch.arange(most) < common
-
-
-def _siblings(outputs: _Named) -> dict[str, list[str]]:
-    """The names in each tuple, list or dict."""
-    siblings = defaultdict(list)
-    for name in outputs:
-        siblings[re.sub(r"(\[[^\[]*\]|\.\w+)$", "", name)].append(name)
-    return siblings
-
-
-class _Group(NamedTuple):
-    """Outputs with a row for each detection, over their first ``axes``, which may include a batch."""
-
-    boxes: str
-    names: list[str]
-    axes: int
-
-
-def _detections(names: list[str], wanted: _Named, given: _Named) -> Iterator[_Group]:
-    names = [name for name in names if name in given and wanted[name].dim() == given[name].dim()]
-    boxes = [
-        name for name in names if _are_boxes(wanted[name]) and wanted[name].shape[-1] == given[name].shape[-1]
-    ]
-    for name in boxes:
-        axes = wanted[name].dim() - 1
-        if wanted[name][..., 0].numel() * given[name][..., 0].numel() > _MOST_PAIRS:
-            continue
-        beside = [
-            other
-            for other in names
-            if other not in boxes
-            and all(each[other].shape[:axes] == each[name].shape[:axes] for each in (wanted, given))
-        ]
-        names = [other for other in names if other not in beside]
-        if beside or wanted[name].size(-1) > 4 or wanted[name].size(-2) >= _FEW_ROWS:
-            yield _Group(name, [name, *beside], axes)
-
-
-def _are_boxes(x: Tensor) -> bool:
-    """Whether rows start with two corners, and then with a score if anything follows."""
-    if not (x.is_floating_point() and x.dim() in (2, 3) and x.shape[-1] in _ROW_WIDTHS):
-        return False
-    return bool((x[..., 2:4] >= x[..., :2]).all()) and _are_scores(x[..., 4:5])
-
-
-def _are_scores(x: Tensor) -> bool:
-    return x.is_floating_point() and bool(((x >= 0) & (x <= 1)).all())
-
-
-class _Found(NamedTuple):
-    """One result's detections. Those that match have equal ``keys``: their image and their labels."""
-
-    boxes: Tensor
-    scores: Tensor
-    keys: Tensor
-
-    @classmethod
-    def of(cls, group: _Group, outputs: _Named) -> "_Found":
-        rows, *rest = (outputs[name].flatten(0, group.axes - 1) for name in group.names)
-        columns = [*rows.unbind(1)[4:], *(x for x in rest if x.dim() == 1)]
-        scores = next((x for x in columns if x.is_floating_point()), torch.ones(len(rows)))
-        labels = [x.long() for x in rest if x.dim() == 1 and not x.is_floating_point()]
-        image = torch.arange(len(rows)) // max(1, outputs[group.boxes].size(-2))
-        keys = torch.stack([image, *labels, *(x.long() for x in rows.unbind(1)[5:6])], 1)
-        return cls(
-            rows[:, :4].float(), scores.float() if _are_scores(scores) else torch.ones(len(rows)), keys
+def _align_rows(axes: Mapping[str, int], wanted: Named, given: Named) -> Tensor:
+    """Cut these outputs, which have a row for each item along ``axes``, to the items that both have."""
+    for each in (wanted, given):
+        each.update({name: each[name].movedim(axis, 0) for name, axis in axes.items()})
+    for name in axes:
+        # Along any further axis that differs, the rows are compared as far as both go.
+        shared = (
+            slice(None),
+            *(slice(min(sizes)) for sizes in zip(wanted[name].shape[1:], given[name].shape[1:], strict=True)),
         )
+        wanted[name], given[name] = wanted[name][shared], given[name][shared]
+    floats = [name for name in axes if wanted[name].is_floating_point()]
+    counts = [len(each[next(iter(axes))]) for each in (wanted, given)]
+    if not min(counts):
+        order = other = torch.arange(0)
+    elif floats:
+        order, other = _nearest([wanted[name] for name in floats], [given[name] for name in floats])
+    else:
+        rows = [torch.cat([_as_rows(each[name]).long() for name in axes], 1) for each in (wanted, given)]
+        first, second = (Counter(map(tuple, x.tolist())) for x in rows)
+        for name in axes:
+            del wanted[name], given[name]
+        return torch.arange(max(counts)) < (first & second).total()
+    for name in axes:
+        wanted[name], given[name] = wanted[name][order], given[name][other]
+    return torch.arange(max(counts)) < min(len(order), *counts)
 
 
-def _match(first: _Found, second: _Found) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows of each that match, the best overlaps taken first, and a flag for each confident detection."""
-    overlaps = _overlaps(first.boxes, second.boxes) * (first.keys[:, None] == second.keys).all(2)
-    candidates = (overlaps >= _LEAST_OVERLAP).nonzero()
-    # Of boxes that overlap alike, the one with the nearest score is the match.
-    distances = (first.scores[:, None] - second.scores).abs() - overlaps
-    pairs: dict[int, int] = {}
-    taken: set[int] = set()
-    for row, other in candidates[distances[candidates.unbind(1)].argsort(stable=True)].tolist():
-        if row not in pairs and other not in taken:
-            pairs[row] = other
-            taken.add(other)
-    least = _CONFIDENT * max([*first.scores.tolist(), *second.scores.tolist()], default=0)
-    flags = [row in pairs for row, score in enumerate(first.scores.tolist()) if score >= least]
-    flags += [
-        False for row, score in enumerate(second.scores.tolist()) if score >= least and row not in taken
-    ]
-    order = sorted(pairs)
-    indices = torch.tensor([order, [pairs[row] for row in order]], dtype=torch.long)
-    return indices[0], indices[1], torch.tensor(flags, dtype=torch.bool)
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(len(x), x[0].numel())
 
 
-def _overlaps(first: Tensor, second: Tensor) -> Tensor:
-    """Intersection over union, of each box with each. Boxes with no area overlap if they are equal."""
-    low, high = first[:, None, :2].maximum(second[:, :2]), first[:, None, 2:].minimum(second[:, 2:])
-    shared = (high - low).clamp(min=0).prod(2)
-    areas = [(x[:, 2:] - x[:, :2]).prod(1) for x in (first, second)]
-    union = areas[0][:, None] + areas[1] - shared
-    return torch.where(union > 0, shared / union, (first[:, None] - second).abs().amax(2) < 1)
+def _nearest(first: Sequence[Tensor], second: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The rows of the first outputs that are near a row of the second ones, and those rows."""
+    norms = [x.double().nan_to_num(0, 0, 0).square().mean().sqrt().clamp(min=1e-30) for x in first]
+    wanted, given = (
+        torch.cat(
+            [_as_rows(x).double().nan_to_num(0, 0, 0) / norm for x, norm in zip(each, norms, strict=True)], 1
+        ).float()
+        for each in (first, second)
+    )
+    if wanted.size(1) < _LEAST_WIDTH or len(wanted) * len(given) > _MOST_PAIRS:
+        common = torch.arange(min(len(wanted), len(given)))
+        return common, common
+    distances, nearest = torch.cdist(wanted, given).min(1)
+    (near,) = (distances.square() < _MOST_DISTANCE * wanted.size(1)).nonzero(as_tuple=True)
+    return near, nearest[near]

@@ -1,14 +1,17 @@
 """Judges whether each output of one model is close to that of another."""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from ..passes import torchscript
 from ..passes.errors import VerificationError
 from ..passes.measure.noise import Noise
 from .alignment import aligned
@@ -44,7 +47,10 @@ class Outputs(dict[str, Tensor]):
 
 
 def leaves(method: str, result: Any, detach: bool = True) -> dict[str, Tensor]:
-    """The tensors and numbers in a result, as dense tensors under names such as ``forward[0]``."""
+    """The tensors and numbers in a result, as dense tensors under names such as ``forward[0]``.
+
+    A text is a label for each of its words.
+    """
     if isinstance(result, Outputs):
         return {name: x.detach() if detach else x for name, x in result.items()}
     found = {}
@@ -54,6 +60,12 @@ def leaves(method: str, result: Any, detach: bool = True) -> dict[str, Tensor]:
             tensor = tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor.to_dense()
             tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             found[method + keystr(path)] = tensor.dequantize() if tensor.is_quantized else tensor
+        elif isinstance(leaf, str):
+            words = [zlib.crc32(word.encode(errors="replace")) for word in leaf.split()]
+            found[method + keystr(path)] = torch.tensor(words, dtype=torch.long)
+        elif type(leaf) in torchscript.script_classes and not isinstance(leaf, Enum):
+            for field, part in vars(leaf).items():
+                found |= leaves(f"{method}{keystr(path)}.{field}", part, detach)
     return found
 
 
@@ -105,8 +117,10 @@ def findings(
 
 def by_output(samples: Sequence[Call], expected: list[Any], actual: list[Any]) -> dict[str, list[Pair]]:
     outputs: dict[str, list[Pair]] = defaultdict(list)
-    for call, wanted, given in zip(samples, expected, actual, strict=True):
-        own, others = aligned(leaves(call.method, wanted), leaves(call.method, given))
+    results = zip(samples, expected, actual, strict=True)
+    for own, others in aligned(
+        [(leaves(c.method, wanted), leaves(c.method, given)) for c, wanted, given in results]
+    ):
         for name, tensor in own.items():
             outputs[name].append((tensor, others.get(name)))
     return outputs

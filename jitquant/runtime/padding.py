@@ -105,7 +105,7 @@ def _padding_of(
         except (RuntimeError, IndexError, torch.jit.Error):
             continue
         # Behind a causal layer, padding on the right is hidden with or without its mask.
-        if outputs and not leaks and (hides or (mask.real and "mask" in names[mask.place])):
+        if outputs and not leaks and (hides or (mask.real and names[mask.place] == "attention_mask")):
             passed.append((mask, outputs))
     return passed[0] if len(passed) == 1 else None
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,7 +16,6 @@ from ..passes.calibration.recorders import SCOPE
 from ..passes.ir.data import tensors_in
 from . import runs
 from .calls import Call
-from .closeness import leaves
 from .runs import Run, Step
 
 SAMPLES = 8
@@ -71,7 +71,8 @@ def spread(samples: Iterable[Call], most: int) -> list[Call]:
 
 def thinned(samples: Sequence[Call]) -> list[Call]:
     """The few samples that a result is validated on. Runs are few already, and need each other."""
-    return list(samples) if any(isinstance(call, Run) for call in samples) else spread(samples, SAMPLES)
+    has_runs = any(isinstance(call, Run) and len(call.steps) > 1 for call in samples)
+    return list(samples) if has_runs else spread(samples, SAMPLES)
 
 
 class ValidationSet:
@@ -82,7 +83,10 @@ class ValidationSet:
         self._steps: list[Step] = []
         self._room = _MOST_STEP_BYTES if most else 0
         self._previous: dict[str, Tensor] = {}
+        self._made_at: dict[str, int] = {}
+        self._written: dict[str, frozenset[int]] = defaultdict(frozenset)
         self._caches: set[str] = set()
+        self._floats: set[str] = set()
 
     def record(self, call: Call, function: Callable[..., Any]) -> Any:
         """Make the call by ``function``, and give its result."""
@@ -96,20 +100,27 @@ class ValidationSet:
         result = function(*call.args, **call.kwargs)
         self._spread.add(kept)
         if is_step:
-            self._add_step(kept, _copied(leaves(call.method, result)))
+            self._written[call.method] |= runs.written_by(kept, call)
+            self._add_step(kept, _copied(runs.outputs_of(call, result, self._written[call.method])))
         else:
             self._previous = {}
         return result
 
     def _add_step(self, call: Call, outputs: dict[str, Tensor]) -> None:
         carried, arguments = runs.carried_into(call, self._previous), tree_leaves((call.args, call.kwargs))
+        # Attention's keys and values have a batch or heads, beside their growing axis and their features.
         self._caches |= {
             name
             for place, name in carried.items()
-            if name in outputs and outputs[name].numel() > arguments[place].numel()
+            if name in outputs
+            and outputs[name].dim() > 2
+            and outputs[name].numel() > arguments[place].numel()
         }
-        self._steps.append(Step(call, carried))
-        self._previous = outputs
+        self._floats |= {name for name, x in outputs.items() if x.is_floating_point()}
+        reach = max((len(self._steps) - self._made_at[name] for name in carried.values()), default=0)
+        self._made_at |= dict.fromkeys(outputs, len(self._steps))
+        self._steps.append(Step(call, self._written[call.method], carried, reach))
+        self._previous |= outputs
         self._room -= _size(call) + sum(x.numel() * x.element_size() for x in outputs.values())
 
     def calls(self, has_state: bool) -> list[Call]:
@@ -120,14 +131,17 @@ class ValidationSet:
 
     def samples(self, has_state: bool) -> list[Call]:
         """Single calls, or runs if the model has a state or is handed back its outputs."""
+        carried = {name for step in self._steps for name in step.carried.values()}
+        # If all else is state too, what grows is the model's answer.
+        caches = frozenset(self._caches if self._floats - carried else ())
+
+        def alone(call: Call) -> Run:
+            return Run.of([Step(call, self._written[call.method])], caches)
+
         if not self._is_a_stream(has_state):
-            return self._spread.calls()
-        caches = frozenset(self._caches if self._previous.keys() - self._caches or not self._previous else ())
+            return [alone(call) if self._written[call.method] else call for call in self._spread.calls()]
         later = spread(self._spread.calls(len(self._steps)), SAMPLES)
-        return [
-            *runs.split(self._steps, SAMPLES, caches),
-            *(Run.of([Step(call, {})], caches) for call in later),
-        ]
+        return [*runs.split(self._steps, SAMPLES, caches), *map(alone, later)]
 
     def _is_a_stream(self, has_state: bool) -> bool:
         return bool(self._steps) and (has_state or any(step.carried for step in self._steps))
@@ -150,6 +164,8 @@ class _RecordedMethod:
         self._name, self._method, self._kept = name, method, kept
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():
+            return self._method(*args, **kwargs)
         return self._kept.record(Call(self._name, args, kwargs), self._method)
 
     def __getattr__(self, name: str) -> Any:

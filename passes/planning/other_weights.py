@@ -28,4 +28,5 @@ def _is_weight(x: Tensor) -> bool:
         or sum(size > 1 for size in x.shape) < 2
     ):
         return False
+    x = x.half() if x.element_size() == 1 else x
     return bool(((x != x.amin()) & (x != x.amax())).any())

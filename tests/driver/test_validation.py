@@ -75,6 +75,58 @@ def test_error_that_builds_up_over_a_stream_is_repaired(form):
     assert sqnr(wanted, stream(plain, frames)) < 15 and sqnr(wanted, stream(result, frames)) > 20
 
 
+SPLIT_UP = """
+    def forward(self, x):
+        return 6 * self.b(self.a(x).relu())
+
+    def step(self, pitch, phase):
+        phase = phase + pitch
+        return phase.sin(), phase
+"""
+WRITTEN = """
+    def forward(self, x, phase):
+        phase += 6 * self.b(self.a(x).relu())
+        return phase.sin()
+"""
+
+
+@pytest.mark.parametrize("source", [SPLIT_UP, WRITTEN], ids=["two methods", "written in place"])
+def test_a_state_is_followed_past_other_calls_and_through_written_arguments(source):
+    model, frames = oscillator(source), samples(1, 32, count=FRAMES)
+
+    @torch.no_grad()
+    def play(model):
+        phase, heard = torch.zeros(1, 16), []
+        for x in frames:
+            y, phase = model.step(model(x), phase) if source is SPLIT_UP else (model(x, phase), phase)
+            heard.append(y)
+        return torch.cat(heard)
+
+    assert sqnr(play(model), play(jitquant.quantize(model, play, cost_model=False))) > 20
+
+
+def is_repaired(source, data):
+    model = define(source, a=nn.Linear(32, 32), score=noise(32))
+    return bool(plan_of(jitquant.quantize(model, data, cost_model=False)).repair)
+
+
+@pytest.mark.parametrize(("gain", "is_ruined"), [(1.0, False), (300.0, True)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = self.a(x)\n  return torch.sin(GAIN * y)[y @ self.score > 0]",
+        "y = self.a(x)\n  return torch.sin(GAIN * y)[y @ self.score > 0].T[None], y[y @ self.score > 0, 0]",
+        "x.copy_(torch.sin(GAIN * self.a(x)))",
+        "return ' '.join([str(int(n)) for n in (torch.sin(GAIN * self.a(x)[:, 0]) > 0)])  + str(int(torch.sin(GAIN * self.a(x)).sum() * (GAIN - 1)))",
+    ],
+    ids=["chosen rows", "along another axis", "a written argument", "a text"],
+)
+def test_the_values_of_any_output_are_judged(body, gain, is_ruined):
+    source = "def forward(self, x):\n  " + body.replace("GAIN", str(gain))
+    rows = 2 if "join" in body else 400
+    assert is_repaired(source, samples(rows, 32)) == is_ruined
+
+
 def test_a_long_stream_is_held_in_bounded_memory_and_its_end_is_still_seen():
     kept = feed(script(nn.Identity()), (torch.tensor(index) for index in range(5000)), keep=8)
     runs = [[int(step.call.args[0]) for step in run.steps] for run in kept.samples(has_state=True)]
@@ -83,13 +135,11 @@ def test_a_long_stream_is_held_in_bounded_memory_and_its_end_is_still_seen():
 
 
 def test_a_cache_counts_only_by_the_outputs_that_it_changes():
-    source = (
-        "def forward(self, x, cache):\n  cache = torch.cat([cache, self.a(x)])\n  return cache.mean(0), cache"
-    )
+    source = "def forward(self, x, cache):\n  cache = torch.cat([cache, self.a(x)[None]])\n  return cache.mean(0), cache"
     model = define(source, a=nn.Linear(8, 8))
 
     def decode(model):
-        cache = torch.zeros(0, 8)
+        cache = torch.zeros(0, 1, 8)
         for x in samples(1, 8):
             cache = model(x, cache)[1]
 
@@ -127,7 +177,7 @@ def test_padded_positions_are_not_judged(real, mark):
 
 @pytest.mark.parametrize("mixing", ["self.a(x)", "self.a(x) + x.mean(1, keepdim=True)"])
 def test_flags_that_hide_nothing_are_not_taken_for_padding(mixing):
-    source = f"def forward(self, x, kinds):\n  y = {mixing}\n  return torch.where(kinds[:, :, None] == 1, y, torch.sin(1e3 * y))"
+    source = f"def forward(self, x, text_mask):\n  y = {mixing}\n  return torch.where(text_mask[:, :, None] == 1, y, torch.sin(1e3 * y))"
     model, data = define(source, a=nn.Linear(32, 32)), padded(lambda real: real.long())
     assert sqnr(model(*data[0]), jitquant.quantize(model, data, cost_model=False)(*data[0])) > 20
 

@@ -1,5 +1,6 @@
 """Real data: the UCI handwritten digits that ship inside scikit-learn. Run with -s for the figures."""
 
+import pytest
 import torch
 from sklearn import datasets
 from support import feed
@@ -37,9 +38,10 @@ def test_training_wins_back_what_calibration_lost():
     network = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(128, 10))
     model = torchscript.script(fit(network, *training, epochs=8))
 
-    calibrated = jitquant.quantize_jit(
-        model, {"": QConfig(ACTIVATION, WEIGHT)}, feed, [training[0].split(50)]
-    )
+    with pytest.warns(jitquant.JitquantWarning, match="far from the float"):
+        calibrated = jitquant.quantize_jit(
+            model, {"": QConfig(ACTIVATION, WEIGHT)}, feed, [training[0].split(50)]
+        )
     simulating = QConfig(FakeQuantize.with_args(observer=ACTIVATION), FakeQuantize.with_args(observer=WEIGHT))
     prepared = fit(jitquant.prepare_qat_jit(model, {"": simulating}), *training, epochs=3)
     prepared.apply(jitquant.freeze_bn_stats).apply(jitquant.disable_observer)

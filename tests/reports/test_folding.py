@@ -77,7 +77,8 @@ def test_a_deep_model_fits_a_screen_and_shows_its_odd_layer(deep, is_frozen):
     layers = [op for op in explanation.ops if op.kind in ("aten::linear", "aten::layer_norm")]
     assert shown.keys() == {op.name for op in layers}
     for op in layers:
-        assert shown[op.name].startswith(op.scheme) and shown[op.name].endswith(op.kernel + op.reason)
+        ending = op.kernel + op.reason + ("; rotated" if op.scheme == "dynamic" else "")
+        assert shown[op.name].startswith(op.scheme) and shown[op.name].endswith(ending)
     assert f"{len(explanation.ops) - 36} of {len(explanation.ops)} ops. in_full()" in lines[-1]
     listed = [line.split()[0] for line in explanation.in_full().partition("\n\n")[0].splitlines()[1:]]
     assert listed == [op["name"] for op in explanation.to_json()["ops"]]

@@ -39,7 +39,8 @@ def test_input_and_weight_follow_the_first_op_and_the_output_the_last(engine):
         scale=0.25, zero_point=0, dtype=torch.qint8, qscheme=torch.per_tensor_symmetric
     )
     config = {"0": fixed(1 / 32, 64, coarse_weight), "1": fixed(1 / 16, 0)}
-    result = jitquant.quantize_jit(model, config, feed, [data])
+    with pytest.warns(jitquant.JitquantWarning, match="far from the float"):
+        result = jitquant.quantize_jit(model, config, feed, [data])
     assert constants(result, "aten::quantize_per_tensor")[:2] == [1 / 32, 64]
     assert constants(result, "quantized::linear_relu") == [1 / 16, 0]
     weight, bias = model.parameters()

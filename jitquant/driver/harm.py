@@ -51,7 +51,9 @@ def harms(
     steps = max((len(call.steps) for call in samples if isinstance(call, Run)), default=1)
     if steps * sum(each.elements for each in program.evidence.runs.values()) <= _MOST_VALUES:
         try:
-            return _by_layer(survey.by_gradients(samples), planned.plan)
+            # One NaN in the model's outputs spoils every gradient.
+            if any((by_op := survey.by_gradients(samples)).values()):
+                return _by_layer(by_op, planned.plan)
         except (RuntimeError, torch.jit.Error, UserWarning):
             pass  # The model has an op with no derivative, or overwrites what autograd needs.
     return _by_layer(survey.by_own_errors(samples), planned.plan)

@@ -32,6 +32,7 @@ _AIM, _AMPLE = 1.5, 12.0
 # What a repair that falls short must gain to be kept, in decibels.
 _WORTHWHILE = 1.0
 _MOST_TRIALS, _MOST_RETREATS = 4, 2
+_LEAST_HARM = 1e-30
 _NOTABLE_SLOWDOWN = 1.05
 
 
@@ -111,7 +112,10 @@ class _Search:
             draft.chosen, safety_net.replayable(draft.chosen, spread(net.samples, harm.SAMPLES))
         )
         present = self.survey(draft.planned)
-        self.harm, self.time = sum(present.values()), Prices(draft.chosen, draft.planned.plan).total
+        self.harm, self.time = (
+            sum(present.values()) or _LEAST_HARM,
+            Prices(draft.chosen, draft.planned.plan).total,
+        )
         self.ladders = measured_ladders(draft.chosen, draft.planned.plan, present, self.survey)
         self.steps = list(easing.steps(self.ladders, self.harm, self.time))
         # A result with nothing quantized is not what the user came for, so that is the last resort.

@@ -75,7 +75,9 @@ def _detections(names: list[str], wanted: Named, given: Named) -> Iterator[_Grou
             and all(each[other].shape[:axes] == each[name].shape[:axes] for each in (wanted, given))
         ]
         names = [other for other in names if other not in beside]
-        if beside or wanted[name].size(-1) > 4 or wanted[name].size(-2) >= _FEW_ROWS:
+        # Alone, ordered chances look like boxes too, but they keep their number and stay under 1.
+        is_plausible = wanted[name].shape != given[name].shape or bool((wanted[name] > 1).any())
+        if beside or (is_plausible and (wanted[name].size(-1) > 4 or wanted[name].size(-2) >= _FEW_ROWS)):
             yield _Group(name, [name, *beside], axes)
 
 

@@ -70,6 +70,13 @@ class _Recorder:
             return lambda *args, **kwargs: self
         return getattr(self._model, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A calibration function may reset the model's state by its attributes."""
+        if "kept" in vars(self) and name not in vars(self) and hasattr(self._model, name):
+            setattr(self._model, name, value)
+        else:
+            vars(self)[name] = value
+
     def run(self, call: Call) -> Any:
         index, self.count = self.count, self.count + 1
         self._watch(call)

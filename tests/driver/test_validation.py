@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sources import define
-from support import noise, reload, samples, script, sqnr
+from support import drop_in, noise, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
@@ -216,6 +216,35 @@ def test_detections_are_matched_before_they_are_compared(form):
     assert margin(shuffled, labels=wanted["labels"] + 1) < 0
     assert margin(torch.arange(40), boxes=wanted["boxes"] + 20) < 0
     assert margin(torch.arange(0)) < 0
+
+
+def test_ordered_chances_are_not_taken_for_boxes():
+    wanted = (0.01 * torch.rand(64, 5)).cumsum(1) + 0.5
+    (verdict,) = verdicts([Call("forward", (), {})], [wanted], [wanted + 0.002 * noise(64, 5)])
+    assert verdict.output == "forward" and verdict.margin > 20
+
+
+def test_a_model_with_nan_among_its_outputs_is_repaired_through_quantize_jit():
+    model = define(
+        "def forward(self, x, kept):\n  return torch.sin(300 * self.a(x)) * kept / kept", a=nn.Linear(32, 32)
+    )
+    data = [(x, (torch.arange(8) > 0).float()[:, None]) for x in samples(8, 32)]
+    assert sqnr(model(*data[0]), drop_in(model, data)(*data[0])) > 20
+
+
+def test_a_calibration_function_may_reset_the_state_by_its_attributes():
+    model = define(
+        "def forward(self, x):\n  self.count += 1\n  assert self.count < 3\n  return self.a(x)",
+        a=nn.Linear(32, 32),
+        count=0,
+    )
+
+    def calibrate(model):
+        for x in samples(8, 32):
+            model.count = 0
+            model(x)
+
+    assert plan_of(jitquant.quantize(model, calibrate, cost_model=False)).quantized()
 
 
 def test_compare_matches_detections_too():

@@ -42,29 +42,32 @@ def feed(
     else:
         with inference(prepared):
             for call in shown_calls(prepared, calibration, "calibrating", progress):
-                recorder.run(call.copy(prepared))
-    if not (recorder.count or may_be_empty):
+                recorder._run(call.copy(prepared))
+    if not (recorder._count or may_be_empty):
         raise CalibrationError(
             "The calibration data is empty. Give at least one sample (100 is typical), or none at all "
             "for dynamic quantization."
         )
-    return recorder.kept
+    return recorder._kept
 
 
 class _Recorder:
-    """Stands in for the prepared model, to count its calls and to explain their failures."""
+    """Stands in for the prepared model, to count its calls and to explain their failures.
+
+    Its own names are private, so that they hide none of the model's.
+    """
 
     def __init__(self, model: ScriptModule, keep: int, watch: Callable[[Call], None]) -> None:
         self._model, self._watch = model, watch
-        self.count = 0
-        self.kept = ValidationSet(keep)
+        self._count = 0
+        self._kept = ValidationSet(keep)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(Call("forward", args, kwargs))
+        return self._run(Call("forward", args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if name in introspection.method_names(self._model):
-            return lambda *args, **kwargs: self.run(Call(name, args, kwargs))
+            return lambda *args, **kwargs: self._run(Call(name, args, kwargs))
         if name in ("to", "cpu", "cuda"):
             # The model stays where it is, as samples are brought to it.
             return lambda *args, **kwargs: self
@@ -72,16 +75,16 @@ class _Recorder:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A calibration function may reset the model's state by its attributes."""
-        if "kept" in vars(self) and name not in vars(self) and hasattr(self._model, name):
+        if "_kept" in vars(self) and name not in vars(self) and hasattr(self._model, name):
             setattr(self._model, name, value)
         else:
             vars(self)[name] = value
 
-    def run(self, call: Call) -> Any:
-        index, self.count = self.count, self.count + 1
+    def _run(self, call: Call) -> Any:
+        index, self._count = self._count, self._count + 1
         self._watch(call)
         try:
-            result = self.kept.record(call, across_devices(getattr(self._model, call.method), self._model))
+            result = self._kept.record(call, across_devices(getattr(self._model, call.method), self._model))
         except Exception as error:
             raise CalibrationError(
                 f"The model raised on calibration sample {index} ({describe([call.args, call.kwargs])}): "

@@ -85,7 +85,6 @@ class Settings:
             float(self.cost_model),
             frozenset(self.skip_passes),
             grams=self.effort == "high",
-            sample_rows=True,
             weight_bits=self.weight_bits,
         )
 

@@ -7,13 +7,12 @@ from torch import Tensor
 from torch.jit import ScriptModule
 
 from ..passes.calibration import aggregates
-from ..passes.calibration.row_sampler import least_hashed
 from ..passes.errors import CalibrationError
 
 # Each recorder's tensors, by its path and their names.
 Records = dict[str, dict[str, Tensor]]
 
-_PROFILED = ("min_val", "max_val", "sums", "shares")
+_PROFILED = ("min_val", "max_val", "sums", "shares", "log_power")
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "min_val": torch.minimum,
     "max_val": torch.maximum,
@@ -23,9 +22,11 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sums": torch.add,
     "counts": torch.add,
     "shares": torch.add,
+    "log_power": torch.add,
     "row_count": torch.add,
     "left_out": torch.add,
-    "hashed_rows": least_hashed,
+    # Stored models may hold sampled rows, which nothing reads.
+    "hashed_rows": lambda ours, _: ours,
 }
 
 

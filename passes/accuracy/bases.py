@@ -1,4 +1,4 @@
-"""Smooths a rotated layer's input, where that lowers the error that is measured on a sample of its rows.
+"""Smooths a rotated layer's input, where that lowers the error that is measured on synthetic rows.
 
 Rotation evens out the features within a block, but rounding noise still grows with the norms of the
 input and of the weight. Their product is least if each feature is as large in one as in the other. That
@@ -25,7 +25,7 @@ from ..quant.limits import WEIGHT_LIMIT
 from ..quant.request import Scheme
 from ..quant.rotation import Basis, RotatedWeight
 from ..quant.weights import GroupedWeight
-from .trials import FEWEST_ROWS, TINY, noise_share
+from .trials import FEWEST_ROWS, TINY, correlation_gain, noise_share
 
 # Half evens out the two, and less than that is safer.
 _STRENGTHS = (0.25, 0.5)
@@ -75,6 +75,7 @@ class Trial:
     """What it takes to measure the rounding of the weights of ops that share a basis, stacked as one.
 
     ``power`` and ``mean`` are those of each input feature. The mean is 0 unless the bias will be corrected.
+    ``gain`` is the ``correlation_gain`` of a single layer, with which its error compares with another's.
     """
 
     weight: Tensor
@@ -83,6 +84,7 @@ class Trial:
     power: Tensor
     mean: Tensor
     is_table: bool
+    gain: float
 
     @classmethod
     def of(
@@ -104,6 +106,7 @@ class Trial:
             torch.stack([profile.power for profile in profiles]).mean(0),
             profiles[0].mean * is_corrected,
             any(table.describe(node).is_table for node in nodes),
+            correlation_gain(seen[0], program) if len(nodes) == 1 else 1.0,
         )
 
     def best_basis(self) -> tuple[Basis, float]:
@@ -115,8 +118,8 @@ class Trial:
         plain = Basis.plain(len(ratio))
         plain_error = self.error(plain)
         if min(errors) < _WORTHWHILE_ERROR * plain_error:
-            return smoothed[errors.index(min(errors))], min(errors)
-        return plain, plain_error
+            return smoothed[errors.index(min(errors))], min(errors) / self.gain
+        return plain, plain_error / self.gain
 
     def error(self, basis: Basis) -> float:
         """The mean over rows of the result's noise over its power. A table's own rows count too."""

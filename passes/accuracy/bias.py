@@ -6,8 +6,8 @@ are left alone: they mostly see sequences, whose mean is that of the padding. Th
 fitted weights are not, as their few levels shift a result by much more.
 
 A window that lies partly in the padding is shifted less. So a correction is kept only if it lowers the
-error on the layer's sampled rows. A convolution that takes the model's input at any size is left alone too:
-a correction for calibration's mean would drown a faint sample.
+error on the layer's synthetic rows. A convolution that takes the model's input at any size is left alone
+too: a correction for calibration's mean would drown a faint sample.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Measures a layer's rounding error on a sample of its input, so that a change is kept only if it helps."""
+"""Measures a layer's rounding error on synthetic rows, so that a change is kept only if it helps."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backend.rows import is_centred, rounded_by_magnitude
 from ..ir import Node
 from ..program import Program
-from ..quant.evidence import operand_key
+from ..quant.evidence import operand_key, result_key
 from ..quant.limits import WEIGHT_LIMIT, pair_bound
 from ..quant.qparams import LEVELS
 from ..quant.request import Scheme
@@ -32,7 +32,7 @@ class LayerTrial:
 
     @classmethod
     def of(cls, layer: Node, program: Program) -> "LayerTrial | None":
-        """None unless calibration kept enough of the layer's rows."""
+        """None unless calibration saw enough of the layer's rows."""
         rows, key = program.evidence.rows.get(layer.name), operand_key(layer.name, 0)
         if rows is None or len(rows) < FEWEST_ROWS or key not in program.evidence.profiles:
             return None
@@ -68,12 +68,26 @@ class LayerTrial:
 
 
 def mean_error(layer: Node, weight_error: Tensor, program: Program) -> Tensor | None:
-    """What an error in the weight adds to each output channel, on average over the sampled rows."""
+    """What an error in the weight adds to each output channel, on average over its rows."""
     rows = program.evidence.rows.get(layer.name)
     if rows is None or len(rows) < FEWEST_ROWS:
         return None
     error = _grouped(layer, weight_error).float()
     return (error * rows.mean(0).view(error.shape[1:])).sum((2, 3)).t().flatten()
+
+
+def correlation_gain(layer: Node, program: Program) -> float:
+    """The power of a linear layer's product, over what it would be if its input's channels were uncorrelated.
+
+    Those of synthetic rows are. Rounding noise is the same either way, but what it is held against is not.
+    """
+    profiles, weight = program.evidence.profiles, layer.const("weight").detach().float()
+    given, result = profiles[operand_key(layer.name, 0)], profiles.get(result_key(layer.name))
+    if result is None or len(result.mean) != len(weight):
+        return 1.0
+    steady = (weight @ given.mean).square().sum() + TINY
+    uncorrelated = torch.linalg.vector_norm(weight, dim=0).square() @ given.variance
+    return float((steady + result.variance.sum()) / (steady + uncorrelated))
 
 
 def products(rows: Tensor, weight: Tensor) -> Tensor:

@@ -3,24 +3,22 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from ..analysis.flow import Flow
 from ..bridge.assembler import Slot
 from ..hazards import parts, poles
 from ..ir import Block, Builder, Constant, Node, Value
 from ..notices import notify
 from ..ops import table
-from ..ops.channel_axes import channel_axis, is_dynamic_linear, is_linear, is_plain_layer, layer_axis
+from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.evidence import operand_key, result_key
 from ..quant.plan import Plan
 from ..quant.request import Scheme
-from . import aggregates, gauges, patch_sampler, profilers, row_sampler, synthetic_rows
+from . import aggregates, gauges, profilers, synthetic_rows
 from .recorders import SCOPE, call_module, script
 
-_GAUGES, _SAMPLERS, _PATCHES = (f"{SCOPE}.{name}" for name in ("gauges", "samplers", "patches"))
+_GAUGES = f"{SCOPE}.gauges"
 
 
 def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
@@ -30,16 +28,20 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
     by_value: dict[tuple[Value, str, Block, int], str] = {}
     by_key: dict[str, str] = {}
     grams: dict[str, str] = {}
+    products: dict[str, str] = {}
+
+    def profile(path: str, value: Value, axis: int, build: Builder) -> str:
+        if axis not in blanks:
+            blanks[axis] = Slot.of_module(script(profilers.Profiler(axis)))
+        program.state[path] = blanks[axis]
+        call_module(program, build, path, value)
+        return path
 
     def attach(key: str, site: str, value: Value, axis: int, build: Builder) -> None:
         # A value that is written to has a site for each use, and so a profile for each.
         place = (value, site, build.anchor.block, axis)
         if place not in by_value:
-            if axis not in blanks:
-                blanks[axis] = Slot.of_module(script(profilers.Profiler(axis)))
-            path = by_value[place] = f"{SCOPE}.profilers.{len(by_value)}"
-            program.state[path] = blanks[axis]
-            call_module(program, build, path, value)
+            by_value[place] = profile(f"{SCOPE}.profilers.{len(by_value)}", value, axis, build)
         by_key[key] = by_value[place]
 
     for decision in plan.quantized():
@@ -57,45 +59,11 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if decision.output and entry and entry.derive is None:
             if (axis := channel_axis(last.outputs[0])) is not None:
                 attach(result_key(last.name), decision.output, last.outputs[0], axis, Builder.after(last))
-    content = {"profilers": by_key, "grams": grams, "gauges": _attach_gauges(program, gauged)}
-    if program.options.sample_rows:
-        profiled = {name: by_key[key] for name in nodes if (key := operand_key(name, 0)) in by_key}
-        content["rows"] = _attach_samplers(program, {nodes[name]: path for name, path in profiled.items()})
-        content["rows"] |= _attach_patch_samplers(program, [nodes[name] for name in profiled])
-    return content
-
-
-def _has_patches(node: Node) -> bool:
-    is_convolution = is_plain_layer(node) and not is_linear(node)
-    return is_convolution and patch_sampler.patch_width(node) <= patch_sampler.WIDEST_PATCH
-
-
-def _attach_patch_samplers(program: Program, profiled: list[Node]) -> dict[str, str]:
-    """The sampler of each convolution's patches."""
-    paths: dict[str, str] = {}
-    for node in profiled:
-        if _has_patches(node):
-            path = f"{_PATCHES}.{len(paths)}"
-            program.state[path] = Slot.of_module(script(patch_sampler.PatchSampler(node)))
-            call_module(program, Builder(node), path, node.inputs[0])
-            paths[node.name] = f"{path}.sampler"
-    return paths
-
-
-def _attach_samplers(program: Program, profiled: Mapping[Node, str]) -> dict[str, str]:
-    """The sampler of each linear layer's input. Layers that share a profiler share one."""
-    blanks: dict[int, Slot] = {}
-    paths: dict[str, str] = {}
-    layers = {node: profiler for node, profiler in profiled.items() if is_dynamic_linear(node)}
-    for node, profiler in layers.items():
-        width = node.const("weight").shape[1]
-        if width not in blanks:
-            blanks[width] = Slot.of_module(script(row_sampler.RowSampler(width)))
-        if profiler not in paths:
-            path = paths[profiler] = f"{_SAMPLERS}.{len(paths)}"
-            program.state[path] = blanks[width]
-            call_module(program, Builder(node), path, node.inputs[0])
-    return {node.name: paths[profiler] for node, profiler in layers.items()}
+        # The ReLU that a linear layer is fused with hides the power of its product.
+        if is_dynamic_linear(node) and (key := result_key(node.name)) not in by_key:
+            products[key] = profile(f"{SCOPE}.products.{len(products)}", node.output, -1, Builder.after(node))
+    gauge_paths = _attach_gauges(program, gauged)
+    return {"profilers": by_key, "products": products, "grams": grams, "gauges": gauge_paths}
 
 
 def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
@@ -133,7 +101,8 @@ def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> d
 
 def read_profilers(program: Program, content: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
     """Add what they hold to the evidence of a frozen program."""
-    evidence, paths = program.evidence, {*content["profilers"].values(), *content["grams"].values()}
+    evidence, profiled = program.evidence, content["profilers"] | content.get("products", {})
+    paths = {*profiled.values(), *content["grams"].values()}
     states = {path: aggregates.recorded(modules[path]) for path in paths}
     if thin := sum("left_out" in state for state in states.values()):
         notify(
@@ -141,33 +110,13 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
             "few rows that they would show the samples. The result may be less accurate than that of one "
             "run. Give each shard more samples, or merge the shards before saving."
         )
-    read = {path: profilers.read_profile(states[path]) for path in set(content["profilers"].values())}
-    evidence.profiles = {
-        key: profile for key, path in content["profilers"].items() if (profile := read[path])
-    }
+    read = {path: profilers.read_profile(states[path]) for path in set(profiled.values())}
+    evidence.profiles = {key: profile for key, path in profiled.items() if (profile := read[path])}
     grams = {name: states[path] for name, path in content["grams"].items()}
     evidence.grams = {
         name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)
     }
-    if "rows" in content:
-        evidence.rows = {name: row_sampler.read_rows(modules[path]) for name, path in content["rows"].items()}
-    else:
-        evidence.rows = dict(
-            _synthetic_rows(program, {k: states[p] for k, p in content["profilers"].items()})
-        )
+    by_key = {key: states[path] for key, path in content["profilers"].items()}
+    evidence.rows = dict(synthetic_rows.of_layers(program, by_key))
     extents = {key: gauges.read_gauge(modules[path]) for key, path in content.get("gauges", {}).items()}
     evidence.extents = {key: extent for key, extent in extents.items() if extent is not None}
-
-
-def _synthetic_rows(
-    program: Program, states: Mapping[str, Mapping[str, Tensor]]
-) -> Iterator[tuple[str, Tensor]]:
-    for name, node in program.named_nodes().items():
-        key, run = operand_key(name, 0), program.evidence.runs.get(name)
-        if (profile := program.evidence.profiles.get(key)) is None or run is None:
-            continue
-        if is_dynamic_linear(node):
-            count = int(states[key]["sums"][0, 0])
-            yield name, synthetic_rows.rows_like(profile, states[key].get("shares"), count)
-        elif _has_patches(node):
-            yield name, synthetic_rows.patches_like(profile, node, run.input_shape)

@@ -43,7 +43,7 @@ from .attach import attach_profilers, read_profilers
 from .recorders import SCOPE, call_module, script
 
 _LEDGER = f"{SCOPE}.ledger"
-# The parts of a manifest on which two shards must agree. Gauges and rows are not, as a shard
+# The parts of a manifest on which two shards must agree. Gauges and products are not, as a shard
 # may have none.
 _SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
 

@@ -19,7 +19,8 @@ _GRAM_PATCHES = 512
 class Profiler(nn.Module):
     """Keeps each channel's extremes, and in ``sums`` its count, sum and sum of squares.
 
-    On the last axis, ``shares`` sums each channel's part in the power of its row.
+    On the last axis, ``shares`` sums each channel's part in the power of its row, and ``log_power``
+    the logarithms of those powers. Rows of zeros add to neither.
     """
 
     def __init__(self, axis: int) -> None:
@@ -41,8 +42,10 @@ class Profiler(nn.Module):
                 sums = [count, values.sum(axes).double(), squares.sum(axes).double()]
                 self.aggregates.add("sums", torch.stack(sums))
                 if self.axis == -1:
-                    shares = squares.div_(squares.sum(-1, keepdim=True).clamp(min=1e-30))
-                    self.aggregates.add("shares", shares.sum(axes).double())
+                    power = squares.sum(-1, keepdim=True)
+                    power.masked_fill_(power == 0, 1.0)
+                    self.aggregates.add("shares", squares.div_(power).sum(axes).double())
+                    self.aggregates.add("log_power", power.double().log().sum())
                 self.aggregates.count(values, self.axis)
 
 

@@ -1,38 +1,62 @@
-"""Random rows with a layer's statistics, on which passes measure its error where no real rows were kept."""
+"""Random rows with a layer's statistics, on which passes measure its error.
+
+Real rows would put the user's data into a prepared model's file.
+"""
+
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from ..ir import Node
 from ..ops import geometry
+from ..ops.channel_axes import is_dynamic_linear, is_linear, is_plain_layer
+from ..program import Program
+from ..quant.evidence import operand_key
 from ..quant.statistics import Profile
-from .row_sampler import ROWS
 
+_ROWS = 128
+# The patches of a layer with this many values in each take 8 MiB.
+_WIDEST_PATCH = 2**14
 _TINY = 1e-30
 
 
-def rows_like(profile: Profile, shares: Tensor | None, count: int) -> Tensor:
-    """A linear layer's rows. ``shares`` is each channel's part in a row's power, summed over rows.
+def of_layers(program: Program, states: Mapping[str, Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The name and rows of each profiled layer. ``states`` is what the profiler of each operand recorded."""
+    for name, node in program.named_nodes().items():
+        key, run = operand_key(name, 0), program.evidence.runs.get(name)
+        if (profile := program.evidence.profiles.get(key)) is None or run is None:
+            continue
+        if is_dynamic_linear(node):
+            yield name, _rows_like(profile, states[key])
+        elif is_plain_layer(node) and not is_linear(node):
+            if node.const("weight")[0].numel() * node.const("groups") <= _WIDEST_PATCH:
+                yield name, _patches_like(profile, node, run.input_shape)
 
-    With those, a typical row is imitated. One loud row can decide the mean and the power of the profile.
+
+def _rows_like(profile: Profile, state: Mapping[str, Tensor]) -> Tensor:
+    """A linear layer's typical rows, as one loud row can decide the mean and the power of the profile.
+
+    Their power is the geometric mean of the real rows', and each channel has its usual share of that.
     """
-    gain = torch.ones(())
-    if shares is not None:
-        typical = shares.float() / shares.sum().clamp(min=_TINY) * profile.power.sum()
-        gain = (typical / profile.power.clamp(min=_TINY)).sqrt()
-    return (_normal(profile, min(count, ROWS), 1)[..., 0] * gain).clamp(profile.low, profile.high)
+    rows = _normal(profile, min(int(state["sums"][0, 0]), _ROWS), 1)[..., 0]
+    if "log_power" in state:
+        count = state["shares"].sum().clamp(min=1)
+        typical = state["shares"] / count * (state["log_power"] / count).exp()
+        rows *= (typical / profile.power.clamp(min=_TINY)).sqrt().float()
+    return rows.clamp(profile.low, profile.high)
 
 
-def patches_like(profile: Profile, conv: Node, input_shape: tuple[int, ...]) -> Tensor:
+def _patches_like(profile: Profile, conv: Node, input_shape: tuple[int, ...]) -> Tensor:
     """A convolution's patches, with zeros for the taps that lie in its padding."""
     windows, generator = geometry.windows(conv), torch.Generator().manual_seed(0)
-    inside = torch.ones(ROWS, 1, dtype=torch.bool)
+    inside = torch.ones(_ROWS, 1, dtype=torch.bool)
     for window, size in zip(windows, input_shape[-len(windows) :], strict=True):
         places = (size + 2 * window.padding - window.span) // window.stride + 1
-        starts = torch.randint(max(places, 1), (ROWS, 1, 1), generator=generator) * window.stride
+        starts = torch.randint(max(places, 1), (_ROWS, 1, 1), generator=generator) * window.stride
         taps = starts + torch.arange(0, window.span, window.dilation) - window.padding
         inside = (inside.unsqueeze(2) & (taps >= 0) & (taps < size)).flatten(1)
-    patches = _normal(profile, ROWS, inside.shape[1]).clamp(profile.low[:, None], profile.high[:, None])
+    patches = _normal(profile, _ROWS, inside.shape[1]).clamp(profile.low[:, None], profile.high[:, None])
     return (patches * inside.unsqueeze(1)).flatten(1)
 
 
@@ -40,5 +64,4 @@ def _normal(profile: Profile, rows: int, taps: int) -> Tensor:
     """(row, channel, tap). The seed is fixed, so equal statistics give equal rows."""
     shape, generator = (rows, len(profile.mean), taps), torch.Generator().manual_seed(0)
     noise = torch.randn(shape, dtype=torch.float32, generator=generator)
-    spread = (profile.power - profile.mean.square()).clamp(min=0).sqrt()
-    return profile.mean[:, None] + spread[:, None] * (noise - noise.mean(0))
+    return profile.mean[:, None] + profile.variance.sqrt()[:, None] * (noise - noise.mean(0))

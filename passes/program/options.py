@@ -7,12 +7,10 @@ class Options:
 
     A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
     the cost model off. The runner passes over the passes in ``skipped``. With ``grams``, calibration
-    also gathers what ``compensate_rounding`` needs, and with ``sample_rows`` real rows for passes to
-    measure a layer's error on, rather than synthetic ones. ``weight_bits`` is for ``narrow_weights``.
+    also gathers what ``compensate_rounding`` needs. ``weight_bits`` is for ``narrow_weights``.
     """
 
     cost_margin: float = 0.0
     skipped: frozenset[str] = frozenset()
     grams: bool = False
-    sample_rows: bool = False
     weight_bits: int = 8

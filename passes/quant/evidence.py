@@ -92,9 +92,9 @@ def op_of(key: str) -> str:
 class Evidence:
     """``observations``, ``profiles`` and ``extents`` are keyed by ``operand_key`` and ``result_key``, and
     the others by op name. ``unrounded`` says why no range can hold an op's result. ``members`` is for
-    composite ops, and ``unfused`` says why an op that nearly ends one does not. ``rows`` are a real or
-    synthetic sample of a layer's input, which for a convolution are patches, and ``bases`` what was made of
-    those for rotated ops."""
+    composite ops, and ``unfused`` says why an op that nearly ends one does not. ``rows`` are a synthetic
+    sample of a layer's input, which for a convolution are patches, and ``bases`` what was made of those
+    for rotated ops."""
 
     calibrated: bool = False
     runs: dict[str, Run] = field(default_factory=dict)

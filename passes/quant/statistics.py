@@ -23,6 +23,10 @@ class Profile:
         return torch.maximum(-self.low, self.high)
 
     @property
+    def variance(self) -> Tensor:
+        return (self.power - self.mean.square()).clamp(min=0)
+
+    @property
     def limits(self) -> tuple[float, float]:
         return min(float(self.low.min()), 0.0), max(float(self.high.max()), 0.0)
 

@@ -44,9 +44,9 @@ def test_calibration_can_be_saved_and_resumed():
     prepared = calibrated(data[:3])
     resumed = reload(prepared)
     jitquant.calibrate(resumed, data[3:])
-    assert_same(finished(resumed), finished(calibrated(data)))
-    assert_same(finished(prepared, data[3:]), finished(calibrated(data)))
-    assert_same(finished(prepared), finished(calibrated(data[:3])))
+    assert_same(finished(resumed), finished(network(), data))
+    assert_same(finished(prepared, data[3:]), finished(network(), data))
+    assert_same(finished(prepared), finished(network(), data[:3]))
 
 
 def test_the_order_of_samples_does_not_matter():
@@ -61,8 +61,8 @@ def test_merged_shards_equal_one_calibration(saved):
     shards = [jitquant.prepare(network()), *map(calibrated, parts)]
     shards = list(map(reload, shards)) if saved else shards
     jitquant.merge_calibration(*shards)
-    assert_same(finished(shards[0]), finished(calibrated(data)))
-    assert_same(finished(reload(shards[0])), finished(calibrated(data)))
+    assert_same(finished(shards[0]), finished(network(), data))
+    assert_same(finished(reload(shards[0])), finished(network(), data))
 
 
 def test_unlike_models_do_not_merge():

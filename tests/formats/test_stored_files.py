@@ -88,10 +88,13 @@ def test_a_prepared_model_with_sampled_rows_converts_and_merges_into_one_without
     old, new = (read_observers(model).evidence for model in (stored, reload(fresh)))
     torch.testing.assert_close(new.grams, old.grams)
     torch.testing.assert_close(*([vars(p) for _, p in sorted(e.profiles.items())] for e in (new, old)))
-    patch = old.rows["0:conv2d"][0].numpy().tobytes()
+    hashed = next(x for name, x in stored.state_dict().items() if name.endswith("sampler.hashed_rows"))
+    patch = hashed[0, 1:].numpy().tobytes()
     assert patch in saved(stored) and patch not in saved(fresh)
     jitquant.calibrate(fresh, SAMPLES)
-    jitquant.merge_calibration(stored, fresh)
+    other = reload(stored)
+    jitquant.calibrate(other, [2 * x for x in SAMPLES])
+    jitquant.merge_calibration(stored, fresh, other)
     assert_is_quantized(jitquant.quantize(stored, cost_model=False, effort="high"))
 
 

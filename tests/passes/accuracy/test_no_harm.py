@@ -1,4 +1,4 @@
-"""A recovery pass is kept for a layer only where the error on a sample of its input falls."""
+"""A recovery pass is kept for a layer only where the error on synthetic rows falls."""
 
 import pytest
 import torch
@@ -11,48 +11,36 @@ from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
 
-@pytest.fixture(params=["sampled rows", "synthetic rows"])
-def quantize(request):
-    """A prepared model keeps no rows, so its layers are measured on synthetic ones."""
-
-    def run(model, data, config=(), **options):
-        if request.param == "synthetic rows":
-            model, config = jitquant.prepare(model, config=config), ()
-        return jitquant.quantize(model, data, config=config, **options)
-
-    return run
-
-
-def with_and_without(quantize, name, model, data, **options):
+def with_and_without(name, model, data, **options):
     skips = ([*EVERY_LAYER["skip_passes"], *more] for more in ([], [name]))
-    return [quantize(model, data, **EVERY_LAYER | {"skip_passes": skip}, **options) for skip in skips]
+    return [
+        jitquant.quantize(model, data, **EVERY_LAYER | {"skip_passes": skip}, **options) for skip in skips
+    ]
 
 
-def test_one_rare_loud_row_is_no_reason_to_smooth(quantize):
+def test_one_rare_loud_row_is_no_reason_to_smooth():
     layer, x = script(nn.Linear(128, 64)), noise(2000, 128)
     loud = torch.cat([x, torch.cat([torch.full([1, 8], 1e4), noise(1, 120)], 1)])
-    result, plain = with_and_without(
-        quantize, "smooth_activations", layer, [loud], config=[Rule("dynamic-per-row")]
-    )
+    result, plain = with_and_without("smooth_activations", layer, [loud], config=[Rule("dynamic-per-row")])
     assert not plan_of(result).quantized()[0].rescaled and torch.equal(result(x), plain(x))
 
 
-def test_one_rare_loud_pixel_is_no_reason_to_equalize(quantize):
+def test_one_rare_loud_pixel_is_no_reason_to_equalize():
     """The range clips it, so the other channels lose nothing to it."""
     model = nn.Sequential(nn.Conv1d(32, 32, 1, bias=False), nn.Conv1d(32, 8, 1))
     model[0].weight.data = (torch.eye(32) + 0.05 * noise(32, 32)).unsqueeze(2)
     x = noise(1, 32, 40_000)
     loud = x.clone()
     loud[0, 0, 0] = 11.0
-    result, plain = with_and_without(quantize, "equalize_channels", script(model), [loud, *[x] * 4])
+    result, plain = with_and_without("equalize_channels", script(model), [loud, *[x] * 4])
     assert sqnr(model(x), result(x)) >= sqnr(model(x), plain(x))
 
 
-def test_a_bias_is_not_corrected_for_taps_that_lie_in_the_padding(quantize):
+def test_a_bias_is_not_corrected_for_taps_that_lie_in_the_padding():
     model, data = script(nn.Conv1d(64, 16, 9, padding=4)), [noise(32, 64, 1) / 4 + 4 for _ in range(2)]
     skip = {**EVERY_LAYER, "skip_passes": ["balance_windows"]}
-    result = quantize(model, data, **skip)
-    plain = quantize(model, data, **skip | {"skip_passes": ["balance_windows", "correct_bias"]})
+    result = jitquant.quantize(model, data, **skip)
+    plain = jitquant.quantize(model, data, **skip | {"skip_passes": ["balance_windows", "correct_bias"]})
     assert sqnr(model(data[0]), result(data[0])) >= sqnr(model(data[0]), plain(data[0]))
 
 
@@ -64,14 +52,16 @@ def test_a_bias_is_not_corrected_for_taps_that_lie_in_the_padding(quantize):
         (nn.Conv3d(2, 6, 2, padding=1, bias=False), (3, 2, 3, 4, 2)),
     ],
 )
-def test_each_sampled_patch_gives_one_pixel_of_the_result(conv, shape):
-    x = noise(*shape)
+def test_each_patch_gives_one_pixel_of_the_result(conv, shape):
+    """Each channel is constant, so that pixels differ only in which taps lie in the padding."""
+    x = torch.ones(shape) * torch.arange(1, conv.in_channels + 1).view(-1, *[1] * len(conv.kernel_size))
     program, _ = api.planned(script(conv), [x], **EVERY_LAYER)
     (patches,) = program.evidence.rows.values()
     weight = conv.weight.view(conv.groups, 6 // conv.groups, -1)
     pixels = torch.einsum("rgk,gok->rgo", patches.view(len(patches), conv.groups, -1), weight).flatten(1)
     wanted = conv(x).movedim(-len(conv.kernel_size) - 1, -1).reshape(-1, 6)
-    assert len(patches) >= 16 and (pixels[:, None] - wanted).abs().amax(2).amin(1).max() < 1e-5
+    distances = (pixels[:, None] - wanted).abs().amax(2)
+    assert distances.amin(1).max() < 1e-5 and distances.amin(0).median() < 1e-5
 
 
 @pytest.mark.parametrize("target", ["auto", "portable", "reference"])

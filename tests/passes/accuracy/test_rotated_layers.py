@@ -41,9 +41,10 @@ def test_rotation_and_then_smoothing_each_gain_and_are_explained():
     assert notes == ["", "rotated", "smoothed and rotated"]
 
 
-def test_a_rare_loud_row_does_not_get_the_others_ruined():
+@pytest.mark.parametrize(("channels", "size"), [(8, 1e6), (8, 1e3), (1, -1e5), (100, 1e6)])
+def test_a_rare_loud_row_does_not_get_the_others_ruined(channels, size):
     layer, x = script(nn.Linear(128, 64)), noise(2000, 128)
-    loud = torch.cat([x, torch.cat([torch.full([1, 8], 1e6), noise(1, 120)], 1)])
+    loud = torch.cat([x, torch.cat([torch.full([1, channels], size), noise(1, 128 - channels)], 1)])
     result = turbo(layer, [loud])
     assert not plan_of(result).quantized()[0].rescaled and sqnr(layer(x), result(x)) > 38
 
@@ -55,9 +56,7 @@ def test_shards_in_any_order_give_the_result_of_one_run_in_flat_memory():
     jitquant.calibrate(second, data[:1])
     assert abs(len(saved(first)) - len(saved(second))) < 1000
     jitquant.merge_calibration(first, reload(second))
-    whole = jitquant.prepare(layer)
-    jitquant.calibrate(whole, data)
-    assert torch.equal((merged := turbo(first))(data[0]), turbo(whole)(data[0]))
+    assert torch.equal((merged := turbo(first))(data[0]), turbo(layer, data)(data[0]))
     assert plan_of(merged).quantized()[0].rescaled
 
 
@@ -81,8 +80,9 @@ def test_four_bits_shrink_the_file_and_spare_the_last_layer():
 class Branches(nn.Module):
     """The last branch nearly cancels its input's few directions, so its rounding is loud beside its result."""
 
-    def __init__(self):
+    def __init__(self, activation):
         super().__init__()
+        self.activation = activation
         self.wide, self.faint, self.head = (
             nn.Linear(64, 640),
             nn.Linear(64, 16, bias=False),
@@ -92,11 +92,13 @@ class Branches(nn.Module):
         self.faint.weight.data -= 0.9 * self.faint.weight.data @ self.directions.t() @ self.directions
 
     def forward(self, x):
-        return self.head(torch.cat([self.wide(x), self.other(-x), self.faint(x[:, :8] @ self.directions)], 1))
+        faint = self.activation(self.faint(x[:, :8] @ self.directions))
+        return self.head(torch.cat([self.wide(x), self.other(-x), faint], 1))
 
 
-def test_the_layer_that_suffers_most_keeps_eight_bits():
-    decisions = plan_of(turbo(script(Branches()), [noise(64, 64)], weight_bits=4)).decisions
+@pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU(), nn.ReLU(inplace=True)])
+def test_the_layer_that_suffers_most_keeps_eight_bits(activation):
+    decisions = plan_of(turbo(script(Branches(activation)), [noise(64, 64)], weight_bits=4)).decisions
     assert "times the usual noise" in decisions["faint:linear"].reason
     assert [decisions[f"{name}:linear"].weight_format.bits for name in ("wide", "faint")] == [4, 8]
 

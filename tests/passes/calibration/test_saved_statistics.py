@@ -103,7 +103,7 @@ def test_shards_that_left_their_statistics_out_still_give_a_sound_result(config)
     if config:
         result = jitquant.convert_jit(first)
     else:
-        with pytest.warns(JitquantWarning, match="left out 3 of its 3 statistics"):
+        with pytest.warns(JitquantWarning, match="left out 4 of its 4 statistics"):
             result = jitquant.quantize(first, cost_model=False)
     assert jitquant.explain(result).weight_share == 1 and sqnr(model(records), result(records)) > 30
 
@@ -126,15 +126,18 @@ def test_a_model_that_remembers_its_input_is_left_as_it_was():
     assert not prepared.last.any() and count_in_file(prepared, records) <= 2 * 32
 
 
-def test_synthetic_rows_let_a_prepared_model_smooth_as_one_call_does():
+def test_a_saved_prepared_model_smooths_as_one_call_does():
     model, gains = script(nn.Linear(128, 128)), torch.ones(128)
     gains[:4] = 60
     model.weight.data /= gains
     data, options = [noise(64, 128) * gains for _ in range(4)], {"target": "turbo", "cost_model": False}
+    prepared = jitquant.prepare(model)
+    jitquant.calibrate(prepared, data)
     results = [
-        jitquant.quantize(reload(calibrated(model, torch.cat(data), "normal")), **options),
+        jitquant.quantize(reload(prepared), **options),
         jitquant.quantize(model, data, **options),
         jitquant.quantize(model, data, skip_passes=["smooth_rotated_inputs"], repair=False, **options),
     ]
-    prepared, one_call, unsmoothed = (sqnr(model(data[0]), result(data[0])) for result in results)
-    assert prepared > one_call - 0.5 > unsmoothed + 6
+    stored, one_call, unsmoothed = (result(data[0]) for result in results)
+    assert torch.equal(stored, one_call)
+    assert sqnr(model(data[0]), stored) > sqnr(model(data[0]), unsmoothed) + 6

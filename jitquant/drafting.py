@@ -165,8 +165,6 @@ def with_observers(model: models.Model, settings: Settings) -> ScriptModule:
     """A copy of the model, on its device, that records what it is run on."""
     original, swaps, _ = compiled(model, settings, None, calibrated=True)
     program = requested(original, swaps, settings, calibrated=True, carry=True)
-    # The model may be saved and passed on, and sampled rows would be the user's data.
-    program.options = replace(program.options, sample_rows=False)
     run(program, pipelines.OBSERVE)
     module = steps.remember(placed_like(movable_module(program), model), swaps)
     return validation_set.keep_calls(module, ValidationSet())

@@ -67,7 +67,10 @@ def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
 
 
 def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
-    """Whether the measured error of the quantized layers fails to fall. False if none can be measured."""
+    """Whether the measured error of the quantized layers clearly rises. False if none can be measured.
+
+    Synthetic rows tell it only roughly, so a close case is left to the noise model.
+    """
     before = after = 0.0
     for layer in layers:
         is_rounded = program.requests[layer.name].scheme in (Scheme.STATIC, Scheme.DYNAMIC)
@@ -75,7 +78,7 @@ def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
             low, high = program.evidence.profiles[operand_key(layer.name, 0)].scaled(1 / factor).limits
             before += trial.error()
             after += trial.error(factor, (HEADROOM * low, HEADROOM * high))
-    return after > before
+    return _WORTHWHILE_NOISE * after > before
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _by_role(nodes: list[Node], program: Program) -> Iterator[tuple[Node, str]]:
 
 
 def _suffering(formats: dict[Node, WeightFormat], program: Program) -> dict[Node, str]:
-    """The layers that lose most on the sampled rows. Those with one input go together, to be merged."""
+    """The layers that lose most on the synthetic rows. Those with one input go together, to be merged."""
     siblings: dict[Value, list[Node]] = defaultdict(list)
     errors: dict[Node, float] = {}
     for node, narrow in formats.items():

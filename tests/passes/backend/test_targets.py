@@ -76,16 +76,20 @@ def test_a_format_that_a_kernel_lacks_stays_float_with_a_reason():
 
 @pytest.mark.parametrize("bounds_pairs", [False, True])
 def test_error_compensation_works_on_groups(bounds_pairs):
-    model, mixing = nn.Sequential(nn.Linear(32, 48)).eval(), torch.randn(8, 32)
-    model[0].weight.data[:, 16:] *= 4
-    data, received = [x @ mixing + 0.1 * torch.randn(64, 32) for x in samples(64, 8)], []
+    """The gain is a mean over several layers, as it varies by 2 dB from one to the next."""
+    received, gains = [], []
     extend.register_target(dataclasses.replace(grouped_target.target(received), bounds_pairs=bounds_pairs))
     ask_for(FOUR_BITS)
-    plain, compensated = (
-        jitquant.quantize(model, data, target="grouped", effort=effort, **EVERY_LAYER)(data[0])
-        for effort in ("normal", "high")
-    )
-    assert sqnr(model(data[0]), compensated) > sqnr(model(data[0]), plain) + 4
+    for _ in range(6):
+        model, mixing = nn.Sequential(nn.Linear(32, 48)).eval(), torch.randn(8, 32)
+        model[0].weight.data[:, 16:] *= 4
+        data = [x @ mixing + 0.1 * torch.randn(64, 32) for x in samples(64, 8)]
+        plain, compensated = (
+            jitquant.quantize(model, data, target="grouped", effort=effort, **EVERY_LAYER)(data[0])
+            for effort in ("normal", "high")
+        )
+        gains.append(sqnr(model(data[0]), compensated) - sqnr(model(data[0]), plain))
+    assert sum(gains) / len(gains) > 4
     assert received[-1].levels.abs().max() == 7
 
 

@@ -27,7 +27,7 @@ def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weigh
     assert steps is not None
     x = layer.inputs[0].node.inputs[0].node.inputs[0]
     low, high = qparams.limits
-    limits = low - qparams.scale, high + qparams.scale, _FAINTEST * (high - low)
+    limits = low, high, qparams.scale, _FAINTEST * (high - low)
     outside = build.inline(_lie_outside, x, list(range(-1 - geometry.spatial_axes(layer), 0)), *limits)
 
     def in_float(build: Builder) -> Value:
@@ -63,9 +63,16 @@ def keep_levels(levels: Value) -> None:
         otherwise.end.set_inputs([levels])
 
 
-def _lie_outside(x: Tensor, axes: list[int], least: float, most: float, least_span: float) -> Tensor:
+def _lie_outside(
+    x: Tensor, axes: list[int], least: float, most: float, step: float, least_span: float
+) -> Tensor:
     low, high = x.amin(axes, keepdim=True).clamp_max(0.0), x.amax(axes, keepdim=True).clamp_min(0.0)
-    return torch.logical_or(low < least, high > most).logical_or(high - low < least_span)
+    is_clipped = torch.logical_or(low < least - step, high > most + step)
+    if bool(is_clipped.any()):
+        # Usual samples pass calibration's extremes too. That is harmless while it loses less than rounding.
+        lost = (x - x.clamp(least, most)).square().mean(axes, keepdim=True)
+        is_clipped = is_clipped.logical_and(lost > step * step / 12)
+    return is_clipped.logical_or(high - low < least_span)
 
 
 def _any(flags: Tensor) -> bool:

@@ -116,6 +116,17 @@ def test_the_layers_behind_are_protected_up_to_a_norm_if_that_is_cheap(target):
         assert [plan_of(result).decisions[f"{index}:conv1d"].scheme for index in (2, 4)] == expected
 
 
+def test_a_sample_that_barely_leaves_the_range_takes_no_float_path():
+    model = script(nn.Conv2d(8, 8, 1))
+    result, x = quantized(model, samples(1, 8, 32, 32), "portable"), noise(1, 8, 32, 32)
+
+    def with_one_value(value):
+        return x.index_put(tuple(torch.zeros(4, 1, dtype=torch.long)), torch.tensor(value))
+
+    assert torch.equal(result(with_one_value(2.1)), result(with_one_value(2.2)))
+    assert sqnr(model(with_one_value(200.0)), result(with_one_value(200.0))) > 30
+
+
 def test_on_an_engine_they_get_a_float_path_if_their_weights_are_few():
     def accuracy(width):
         stem = nn.Conv1d(64, 64, 3), nn.GELU(), nn.Conv1d(64, 64, 3), nn.GroupNorm(1, 64)

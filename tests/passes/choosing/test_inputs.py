@@ -117,7 +117,7 @@ def test_the_layers_behind_are_protected_up_to_a_norm_if_that_is_cheap(target):
 
 
 def test_a_sample_that_barely_leaves_the_range_takes_no_float_path():
-    model = script(nn.Conv2d(8, 8, 1))
+    model = script(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1)))
     result, x = quantized(model, samples(1, 8, 32, 32), "portable"), noise(1, 8, 32, 32)
 
     def with_one_value(value):

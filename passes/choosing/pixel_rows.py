@@ -11,6 +11,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..analysis import shapes
+from ..backend.pointwise_convolutions import linear_for
 from ..ir import Builder, Node, Role, Value
 from ..program import Program
 from ..quant.request import Scheme
@@ -33,12 +34,8 @@ def linearize_pixel_rows(program: Program) -> bool:
     ]
     flat: dict[int, Tensor] = {}
     for conv in convolutions:
-        build, weight = Builder(conv), conv.const("weight")
-        rows = _moved(build, conv.inputs[0], -3, -1)
-        linear = build.invoke(
-            "aten::linear", rows, flat.setdefault(id(weight), weight.flatten(1)), conv.arg("bias")
-        )
-        linear.inherit(conv)
+        build = Builder(conv)
+        linear = linear_for(conv, _moved(build, conv.inputs[0], -3, -1), flat)
         conv.replace_with(_moved(build, linear.output, -1, -3))
         if (run := program.evidence.runs.get(linear.name)) is not None:
             program.evidence.runs[linear.name] = replace(

@@ -11,6 +11,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..analysis import shapes
+from ..backend.pointwise_convolutions import linear_for
 from ..ir import Builder
 from ..program import Program
 
@@ -26,11 +27,7 @@ def linearize_pooled_convolutions(program: Program) -> bool:
     flat: dict[int, Tensor] = {}
     for conv in pooled:
         build, weight = Builder(conv), conv.const("weight")
-        rows = build.op("aten::flatten.using_ints", conv.inputs[0], -3)
-        linear = build.invoke(
-            "aten::linear", rows, flat.setdefault(id(weight), weight.flatten(1)), conv.arg("bias")
-        )
-        linear.inherit(conv)
+        linear = linear_for(conv, build.op("aten::flatten.using_ints", conv.inputs[0], -3), flat)
         linear.rank = None
         conv.replace_with(build.op("aten::unflatten.int", linear.output, -1, [len(weight), 1, 1]))
         if (run := program.evidence.runs.get(linear.name)) is not None:

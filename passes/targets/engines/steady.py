@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...backend.match import Match
+from ...backend.pointwise_convolutions import on_pixels
 from ...ir import Builder, Node, Value
 from ...ops import geometry
 from ...quant.limits import PAIR_LIMIT, WEIGHT_LIMIT, pair_bound
@@ -70,21 +71,18 @@ def _per_channel(weight: QuantizedWeight) -> QuantizedWeight:
 def as_linear(match: Match, x: Value, linear: Callable[[Value, Tensor, Tensor | None], Value]) -> Value:
     """A pointwise convolution of a padded batch. ``linear`` emits a layer on rows, a weight and a bias."""
     build, groups = match.build, match.node.const("groups")
-    for axis, window in enumerate(geometry.windows(match.node), 2):
-        if window.stride > 1:
-            x = build.op("aten::slice.Tensor", x, axis, None, None, window.stride)
-    pixels = build.op("aten::movedim.int", x, 1, -1)
-    rows = build.op("aten::flatten.using_ints", pixels, 0, -2)
     weights = match.packer.once((match.weights[0], groups), lambda: _matrices(match, groups))
     biases = [None] * groups if match.bias is None else match.bias.chunk(groups)
-    if groups == 1:
-        y = linear(rows, weights[0], biases[0])
-    else:
+
+    def by_group(rows: Value) -> Value:
+        if groups == 1:
+            return linear(rows, weights[0], biases[0])
         parts = build.op("aten::unflatten.int", rows, 1, [groups, weights[0].shape[1]])
         layers = enumerate(zip(weights, biases, strict=True))
         products = [linear(build.op("aten::select.int", parts, 1, at), *layer) for at, layer in layers]
-        y = build.op("quantized::cat", products, 1, *match.output_args)
-    return build.inline(_as_image, y, pixels)
+        return build.op("quantized::cat", products, 1, *match.output_args)
+
+    return on_pixels(build, x, geometry.per_axis(match.node, "stride"), by_group)
 
 
 def _matrices(match: Match, groups: int) -> list[Tensor]:
@@ -92,10 +90,6 @@ def _matrices(match: Match, groups: int) -> list[Tensor]:
     chunks = (x.chunk(groups) for x in (weight.levels.flatten(1), weight.scale, weight.zero_point))
     parts = zip(*chunks, strict=True)
     return [QuantizedWeight(levels, scale, zero_point, 0).as_qint8() for levels, scale, zero_point in parts]
-
-
-def _as_image(rows: Tensor, pixels: Tensor) -> Tensor:
-    return rows.view(list(pixels.size()[:-1]) + [rows.size(1)]).movedim(-1, 1)
 
 
 def by_shape(

@@ -14,6 +14,7 @@ from ...ir import Value, signatures, types
 from ...quant.qparams import LEVELS, QParams
 from ...quant.request import Scheme
 from . import levels, packed_weights
+from .matmul import pointwise_weight
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, OneDNN, packed, parts_of
 
 _PLAIN_LEVELS = QParams(1.0, 0)
@@ -93,7 +94,7 @@ def _products(onednn: OneDNN, holder: Value | None, match: Match, rows: Value, q
     build, (matrix, scale, _) = match.build, parts_of(match)
     filter_ = Filter.pointwise(matrix, scale, torch.zeros(len(matrix))).on(qparams)
     image = build.inline(_as_image, rows)
-    weight = build.attribute(holder, "packed", types.TENSOR) if holder else packed(match, image, filter_)
+    weight = pointwise_weight(build, holder) if holder else packed(match, image, filter_)
     return build.inline(_as_rows, onednn.convolve(match, image, filter_, weight), rows)
 
 

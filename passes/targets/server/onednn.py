@@ -22,6 +22,7 @@ from ...ir.types import CHANNELS_LAST
 from ...quant.qparams import LEVELS, QParams
 from ...quant.weights import QuantizedWeight
 from . import packed_weights
+from .matmul import pointwise_weight
 
 ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
 
@@ -93,8 +94,7 @@ def packed(match: Match, x: Value, filter_: Filter, typical_shape: list[int] | N
         arguments = (levels, unit_scales, 1.0, 0, *filter_.geometry, typical_shape)
         return packer.pack(build, "onednn::qconv_prepack", *arguments, on_load=True)
     if filter_.is_pointwise:
-        holder = packer.hold(build, packed_weights.Pointwise, levels, filter_.geometry)
-        return build.attribute(holder, "packed", types.TENSOR)
+        return pointwise_weight(build, packer.hold(build, packed_weights.Pointwise, levels, filter_.geometry))
     holder = packer.hold(build, packed_weights.Windowed, levels, filter_.geometry, typical_shape)
     return build.call_method(holder, "for_shape", [build.op("aten::size", x)], types.TENSOR)
 

@@ -58,6 +58,11 @@ def per_axis(node: Node, name: str) -> list[int]:
     return for_each_axis(node.const(name), spatial_axes(node))
 
 
+def groups(layer: Node) -> int:
+    """The number of a layer's groups, which must be a constant. A linear layer has one."""
+    return int(layer.const("groups")) if layer.has_arg("groups") else 1
+
+
 def weight_shape(layer: Node) -> list[int] | None:
     """The shape of a constant weight, be it rounded or not."""
     weight = layer.arg("weight")
@@ -87,7 +92,7 @@ def can_miss_input(node: Node) -> bool:
 
 
 def is_depthwise(conv: Node) -> bool:
-    return bool(conv.const("groups") > 1 and _known_weight_shape(conv)[1] == 1)
+    return groups(conv) > 1 and _known_weight_shape(conv)[1] == 1
 
 
 def has_channel_multiplier(conv: Node) -> bool:
@@ -95,4 +100,4 @@ def has_channel_multiplier(conv: Node) -> bool:
 
     oneDNN gets those wrong on small inputs.
     """
-    return is_depthwise(conv) and _known_weight_shape(conv)[0] > conv.const("groups")
+    return is_depthwise(conv) and _known_weight_shape(conv)[0] > groups(conv)

@@ -21,10 +21,9 @@ from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Constant, Node
 from ..ir.data import identity
 from ..ops import channel_axes, geometry, table
+from ..ops.batch_norm import STATISTICS, gain_and_bias
 from ..ops.traits import Trait
 from ..program import Program
-
-_STATISTICS = ("weight", "bias", "running_mean", "running_var", "eps")
 
 
 def fold_batch_norm(program: Program) -> bool:
@@ -41,7 +40,7 @@ def fold_batch_norm(program: Program) -> bool:
                 Builder(layer).inline(_require_rank, layer.inputs[0], needed)
             elif rank != needed:
                 continue
-            sources = [layer.const("weight"), layer.const("bias"), *map(norm.const, _STATISTICS)]
+            sources = [layer.const("weight"), layer.const("bias"), *map(norm.const, STATISTICS)]
             if (key := identity(sources)) not in folded:
                 folded[key] = (sources, *_fold(layer, norm))
             layer.set_arg("weight", folded[key][1])
@@ -58,7 +57,7 @@ def refusal(norm: Node) -> str | None:
         return "it does not follow a convolution or a linear layer"
     if norm.const("training") is not False or norm.const("running_mean") is None:
         return "it uses the statistics of each batch"
-    operands = [*map(norm.arg, _STATISTICS), *layer.inputs[1:]]
+    operands = [*map(norm.arg, STATISTICS), *layer.inputs[1:]]
     if not all(isinstance(operand, Constant) for operand in operands):
         return "its statistics or the layer's weights change at run time"
     if effects.data_users(layer.output) != [norm] or layer.block is not norm.block:
@@ -82,10 +81,6 @@ def _require_rank(x: torch.Tensor, rank: int) -> None:
 
 
 def _fold(layer: Node, norm: Node) -> tuple[Constant, Constant]:
-    gamma, beta, mean, variance, eps = map(norm.const, _STATISTICS)
-    weight, bias = layer.const("weight"), layer.const("bias")
-    with torch.no_grad():
-        gain = torch.rsqrt(variance + eps) * (1 if gamma is None else gamma)
-        shifted = ((0 if bias is None else bias) - mean) * gain + (0 if beta is None else beta)
-        scaled = channel_axes.scale_output_channels(layer, gain)
-    return Constant(scaled.to(weight.dtype)), Constant(shifted.to(weight.dtype))
+    gain, bias = gain_and_bias(norm, added=layer.const("bias"))
+    weight, dtype = channel_axes.scale_output_channels(layer, gain), layer.const("weight").dtype
+    return Constant(weight.to(dtype)), Constant(bias.to(dtype))

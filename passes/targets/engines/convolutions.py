@@ -47,7 +47,7 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
     node, build = match.node, match.build
     axes, windows = geometry.spatial_axes(node), geometry.windows(node)
     stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
-    groups, margins, multiplier = node.const("groups"), [0] * axes, 1
+    groups, margins, multiplier = geometry.groups(node), [0] * axes, 1
     if "onednn" in engines and geometry.can_miss_input(node):
         padding, margins = margins, padding
     if "onednn" in engines and geometry.has_channel_multiplier(node):
@@ -139,7 +139,7 @@ def with_channels_repeated(x: Tensor, times: int) -> Tensor:
 def _can_overrun(conv: Node) -> bool:
     """Whether fbgemm may pick its 3-d depthwise kernel, which writes past the end of a tiny result."""
     wanted, windows = features.taken_by(conv), geometry.windows(conv)
-    is_depthwise = wanted is not None and wanted.axes == 3 and wanted.size == conv.const("groups")
+    is_depthwise = wanted is not None and wanted.axes == 3 and wanted.size == geometry.groups(conv)
     keeps_size = all(w.size in (3, 5) and w.span == w.size == 2 * w.padding + 1 for w in windows)
     return is_depthwise and keeps_size and any(window.padding > 1 for window in windows)
 
@@ -162,7 +162,7 @@ def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
     axes = geometry.spatial_axes(match.node)
     op = f"quantized::conv_transpose{axes}d"
     settings = [match.per_axis(name, axes) for name in ("stride", "padding", "output_padding", "dilation")]
-    packed = pack(match, engines, f"{op}_prepack", *settings, match.node.const("groups"))
+    packed = pack(match, engines, f"{op}_prepack", *settings, geometry.groups(match.node))
 
     def kernel(x: Value) -> Value:
         _check_channels(match, engines, x)

@@ -73,7 +73,7 @@ def _conv_with_sum(match: Match) -> Value:
         match.inputs[1].value,
     )
     stride, padding, dilation = (match.per_axis(name, 2) for name in ("stride", "padding", "dilation"))
-    packed = _pack(match, "quantized::conv2d_prepack", stride, padding, dilation, match.node.const("groups"))
+    packed = _pack(match, "quantized::conv2d_prepack", stride, padding, dilation, geometry.groups(match.node))
     margins = [
         2 * p - d * (size - 1) - 1 for p, d, size in zip(padding, dilation, weight.shape[2:], strict=True)
     ]

@@ -32,9 +32,9 @@ _FEW_WEIGHTS = 4096
 
 def may_change_layout(conv: Node) -> bool:
     shape = geometry.weight_shape(conv)
-    if shape is None or math.prod(shape) <= _FEW_WEIGHTS or shape[1] == 1 < conv.const("groups"):
+    if shape is None or math.prod(shape) <= _FEW_WEIGHTS or shape[1] == 1 < geometry.groups(conv):
         return False
-    outputs = shape[0] // conv.const("groups")
+    outputs = shape[0] // geometry.groups(conv)
     if is_pointwise(conv) and outputs > _STEADY_POINTWISE_OUTPUTS:
         return True
     return bool(math.ceil(outputs / _LANES) % 3 == 0)
@@ -70,7 +70,7 @@ def _per_channel(weight: QuantizedWeight) -> QuantizedWeight:
 
 def as_linear(match: Match, x: Value, linear: Callable[[Value, Tensor, Tensor | None], Value]) -> Value:
     """A pointwise convolution of a padded batch. ``linear`` emits a layer on rows, a weight and a bias."""
-    build, groups = match.build, match.node.const("groups")
+    build, groups = match.build, geometry.groups(match.node)
     weights = match.packer.once((match.weights[0], groups), lambda: _matrices(match, groups))
     biases = [None] * groups if match.bias is None else match.bias.chunk(groups)
 
@@ -96,7 +96,7 @@ def by_shape(
     match: Match, x: Value, margins: list[int], conv: Callable[[Builder, Tensor, Tensor | None], Value]
 ) -> Value:
     """``conv`` emits the convolution of ``x`` by a weight and a bias. ``x`` is padded by ``margins``."""
-    weight, groups = match.weight(QuantizedWeight), match.node.const("groups")
+    weight, groups = match.weight(QuantizedWeight), geometry.groups(match.node)
     outputs = len(weight.levels) // groups
     wide = match.packer.once((weight, groups), lambda: _widened(weight, groups).as_qint8())
     # As a view of the wide weight, the plain one takes no room in the file.

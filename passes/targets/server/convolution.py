@@ -11,6 +11,7 @@ from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Value
 from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
+from ...ops.batch_norm import gain_and_bias
 from ...quant.request import Scheme
 from ..engines import thin_inputs
 from ..engines.convolutions import with_channels_repeated
@@ -55,7 +56,7 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
     node, operand = match.node, match.inputs[0].qparams
     axes, (levels, scale, bias) = geometry.spatial_axes(node), parts_of(match)
     stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
-    margins, groups = [0] * axes, node.const("groups")
+    margins, groups = [0] * axes, geometry.groups(node)
     if operand.zero_point or geometry.can_miss_input(node):
         margins, padding = padding, margins
     multiplier = len(levels) // groups if geometry.has_channel_multiplier(node) else 1
@@ -108,10 +109,7 @@ def as_sequence(y: torch.Tensor) -> torch.Tensor:
 
 
 def _batch_norm(onednn: OneDNN, match: Match) -> Value:
-    names = ("weight", "bias", "running_mean", "running_var", "eps")
-    gamma, beta, mean, variance, eps = map(match.node.const, names)
-    gain = torch.rsqrt(variance.double() + eps) * (1 if gamma is None else gamma)
-    bias = (0 if beta is None else beta) - mean * gain
+    gain, bias = gain_and_bias(match.node, torch.float64)
     ones = match.packer.once(("identity", len(gain)), lambda: torch.ones(len(gain), 1, dtype=torch.int8))
     filter_ = Filter.pointwise(ones, gain, bias, len(gain)).on(match.inputs[0].qparams)
     weight, activation = packed(match, match.x, filter_), next(iter(match.tail), None)

@@ -46,7 +46,7 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
     build, node, axes = match.build, match.node, geometry.spatial_axes(match.node)
     levels, scale, bias = parts_of(match)
     stride, margins, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
-    filter_ = Filter(levels, scale, bias, stride, [0] * axes, dilation, node.const("groups"))
+    filter_ = Filter(levels, scale, bias, stride, [0] * axes, dilation, geometry.groups(node))
     usual_shape = match.usual_shape(margins)
 
     def thickened(build: Builder, x: Value, convolve: Callable[[Value], Value]) -> Value:

@@ -44,21 +44,17 @@ def has_transposed_kernel(layer: Node, request: Request) -> bool:
     return observer_traits.channel_axis(request.weight) is None or geometry.spatial_axes(layer) == 3
 
 
-def _groups(layer: Node) -> int:
-    return int(layer.const("groups")) if layer.has_arg("groups") else 1
-
-
 def _channels(layer: Node) -> tuple[int, int]:
     """The outputs and the inputs of one group."""
     first, second = layer.const("weight").shape[:2]
     if layer.kind in kinds.TRANSPOSED_CONVOLUTIONS:
-        return second, first // _groups(layer)
-    return first // _groups(layer), second
+        return second, first // geometry.groups(layer)
+    return first // geometry.groups(layer), second
 
 
 def pairing(layer: Node) -> Pairing:
     outputs, inputs = _channels(layer)
-    is_depthwise = _groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
+    is_depthwise = geometry.groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
     window = layer.const("weight").shape[2:]
     has_rows = len(window) == 2 and window[0] > 1
     return Pairing.ROWS if is_depthwise and has_rows else Pairing.FILTER
@@ -98,8 +94,8 @@ def packed(match: Match) -> Value:
         if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
             return weight.levels, weight.scale
         levels = channel_axes.by_output_channel(node, weight.levels)
-        scale = weight.scale if weight.axis is None else weight.scale.repeat(_groups(node))
+        scale = weight.scale if weight.axis is None else weight.scale.repeat(geometry.groups(node))
         return levels.clone(memory_format=torch.contiguous_format), scale
 
-    levels, scale = match.packer.once((weight, node.kind, _groups(node)), by_output_channel)
-    return calls.packed(match, levels, scale, match.bias, _groups(node))
+    levels, scale = match.packer.once((weight, node.kind, geometry.groups(node)), by_output_channel)
+    return calls.packed(match, levels, scale, match.bias, geometry.groups(node))

@@ -10,6 +10,7 @@ from ...backend.match import Match
 from ...backend.reference_target import RELU
 from ...backend.target import Kernel
 from ...ir import Role, Value
+from ...ops.batch_norm import gain_and_bias
 from ...ops.inference import Features
 from ...program import Program
 from ...quant.evidence import result_key
@@ -103,10 +104,7 @@ def _with_number(match: Match) -> Value:
 
 
 def _batch_norm(match: Match) -> Value:
-    names = ("weight", "bias", "running_mean", "running_var", "eps")
-    gamma, beta, mean, variance, eps = map(match.node.const, names)
-    gain = torch.rsqrt(variance.double() + eps) * (1 if gamma is None else gamma)
-    bias = (0 if beta is None else beta) - mean * gain
+    gain, bias = gain_and_bias(match.node, torch.float64)
     # A single channel would broadcast, where the float op raises.
     if match.rank is None or match.features != Features(len(gain), match.rank - 2):
         match.build.inline(refusals.check_features, match.x, 1, len(gain))

@@ -8,12 +8,13 @@ import platform
 from dataclasses import replace
 from functools import partial
 
+from ...backend import embeddings
 from ...backend.reference_target import RELU
 from ...backend.target import Target
 from ...ops import quantized_ops
 from ...ops.traits import Trait
 from ..rewrites.transposed import rewrite_transposed_convolutions
-from . import convolutions, elementwise, embeddings, layers, onednn_fusions, other_engines, spatial
+from . import convolutions, elementwise, layers, onednn_fusions, other_engines, spatial
 from .slow_paths import costs_of
 
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...backend.data_movement import same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Value, constant, types
@@ -43,15 +44,6 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
         "order": Kernel("the same aten op", same_op),
     }
     return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
-
-
-def same_op(match: Match) -> list[Value]:
-    """Emit the op itself, for one that torch also runs on quantized tensors."""
-    twin = match.repeat(match.node, match.x)
-    if twin.outputs[0].is_tensor:
-        return twin.outputs
-    (unpack,) = match.node.output.users
-    return match.build.node(unpack.kind, twin.outputs, [value.type for value in unpack.outputs]).outputs
 
 
 def _shape_op(match: Match) -> Value | list[Value]:

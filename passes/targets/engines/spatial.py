@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from ...backend import refusals
+from ...backend.data_movement import same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Constant, Node, Value, constant, types
 from ...ops import geometry, kinds
 from ...quant.request import Scheme
 from . import strides
-from .elementwise import same_op
 
 
 def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:

@@ -6,13 +6,14 @@ because oneDNN can give float results at no charge.
 
 import platform
 
+from ...backend import embeddings
 from ...backend.costs import Costs
 from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...errors import ConfigError
 from ...ir import signatures
 from ...quant.request import Scheme
-from ..engines import embeddings, engine_target
+from ..engines import engine_target
 from ..engines.slow_paths import onednn_slow_path
 from ..rewrites.group_heads import group_heads
 from ..rewrites.merge_linears import merge_linears

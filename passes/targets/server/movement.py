@@ -1,12 +1,12 @@
 """Ops that only pick or move levels, and so need no arithmetic."""
 
 from ...backend import refusals
+from ...backend.data_movement import pad_with_zero_point, same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Value
 from ...ops import geometry
 from ...quant.request import Scheme
-from ..engines.elementwise import same_op
 from . import levels
 from .onednn import clamp_limits
 
@@ -34,10 +34,6 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 def _clamp(match: Match) -> Value:
     low, high = clamp_limits(match.node, match.output)
     return match.x if low is None and high is None else match.build.op("aten::clamp", match.x, low, high)
-
-
-def pad_with_zero_point(match: Match) -> Value:
-    return match.build.op("aten::constant_pad_nd", match.x, match.node.arg("pad"), match.output_args[1])
 
 
 def _cat(match: Match) -> Value:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...backend import refusals
+from ...backend.data_movement import pad_with_zero_point, same_op
 from ...backend.match import Match
 from ...backend.reference_target import RELU
 from ...backend.target import Kernel
@@ -15,8 +16,6 @@ from ...ops.inference import Features
 from ...program import Program
 from ...quant.evidence import result_key
 from ...quant.request import Scheme
-from ..engines.elementwise import same_op
-from ..server.movement import pad_with_zero_point
 from . import calls
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...analysis import effects
+from ...backend import embeddings
 from ...backend.match import Match
 from ...backend.target import Kernel, Trap
 from ...ir import Builder, Node, Value
@@ -16,7 +17,6 @@ from ...quant.formats import FITTED_INT4, INT8
 from ...quant.request import Scheme
 from ...quant.rotation import RotatedWeight
 from ...quant.weights import QuantizedWeight, Weight
-from ..engines import embeddings
 from . import calls
 
 _LINEAR, _EMBEDDING = calls.op("dynamic_linear"), calls.op("embedding")

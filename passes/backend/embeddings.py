@@ -1,16 +1,16 @@
-"""Embedding tables, which every engine shares. A plain lookup is a sum over bags of one row."""
+"""Embedding tables on torch's own kernels. A plain lookup is a sum over bags of one row."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...backend import refusals
-from ...backend.match import Match
-from ...backend.target import Kernel
-from ...ir import Value
-from ...quant.request import Scheme
-from ...quant.weights import RowwiseTable
+from ..ir import Value
+from ..quant.request import Scheme
+from ..quant.weights import RowwiseTable
+from . import refusals
+from .match import Match
+from .target import Kernel
 
 _MEAN = 1
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...backend import refusals
 from ...backend.match import Match
+from ...backend.recurrent import biases_of
 from ...backend.rows import Rows, scaled, unless_one_row
 from ...backend.target import Kernel, Trap
 from ...bridge import holders
@@ -58,23 +59,18 @@ def private_to(match: Match, engines: frozenset[str]) -> Hashable:
     return repr(qparams), relu_suffix(match), bool(match.inputs)
 
 
-def pack(match: Match, engines: frozenset[str], op: str, *settings: object, on_load: bool = False) -> Value:
+def pack(match: Match, engines: frozenset[str], op: str, *settings: object) -> Value:
     """The layer's weight and bias, as the prepack ``op`` packs them."""
     weight = match.packer.tensor(match.weights[0], "as_qint8")
     owner = private_to(match, engines)
-    return match.packer.pack(
-        match.build, op, weight, match.bias, *settings, private_to=owner, on_load=on_load
-    )
+    return match.packer.pack(match.build, op, weight, match.bias, *settings, private_to=owner)
 
 
 def _check_width(match: Match, engines: frozenset[str], x: Value) -> None:
     """Refuse a wrong width. qnnpack packs its weight by its first input's, and checks no other."""
-    if "qnnpack" in engines and match.features != Features(_width(match.weights[0])):
-        match.build.inline(refusals.check_features, x, -1, _width(match.weights[0]))
-
-
-def _width(weight: Weight) -> int:
-    return weight.shape[1]
+    width = match.weights[0].shape[1]
+    if "qnnpack" in engines and match.features != Features(width):
+        match.build.inline(refusals.check_features, x, -1, width)
 
 
 def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
@@ -162,8 +158,10 @@ def _prepack_op(match: Match, weight: Weight) -> tuple[str, torch.Tensor]:
     return "quantized::linear_prepack", match.packer.tensor(weight, "as_qint8")
 
 
-def _zero_bias(weight: Weight) -> torch.Tensor:
-    return torch.zeros(weight.shape[0])
+def _biases(match: Match) -> list[Tensor]:
+    """A recurrent layer's bias for each weight. The kernels need one."""
+    pairs = zip(match.weights, biases_of(match), strict=True)
+    return [torch.zeros(weight.shape[0]) if bias is None else bias for weight, bias in pairs]
 
 
 def _ranges_rows(match: Match) -> bool:
@@ -175,10 +173,7 @@ def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
     if _ranges_rows(match):
         return recurrent_rows.stack(match)
     node, weights = match.node, match.weights
-    listed = [
-        value.data.detach().clone() for value in node.arg("params").node.inputs if isinstance(value, Constant)
-    ]
-    biases = [bias for bias in listed if bias.dim() == 1] or [_zero_bias(weight) for weight in weights]
+    biases = [bias.detach().clone() for bias in _biases(match)]
     cells = [
         match.packer.once(
             tuple(weights[i : i + 2]), partial(_cell_params, match, weights[i : i + 2], biases[i : i + 2])
@@ -217,7 +212,7 @@ def _check_recurrent_widths(match: Match, engines: frozenset[str]) -> None:
     if "qnnpack" in engines:
         state = match.node.arg("hx")
         hidden = state if state.is_tensor else match.build.inline(_hidden, state)
-        match.build.inline(refusals.check_features, hidden, -1, _width(match.weights[1]))
+        match.build.inline(refusals.check_features, hidden, -1, match.weights[1].shape[1])
 
 
 def _hidden(states: list[Tensor]) -> Tensor:
@@ -251,9 +246,8 @@ def _cell(engines: frozenset[str], match: Match) -> list[Value]:
         return recurrent_rows.cell(match)
     node = match.node
     _check_recurrent_widths(match, engines)
-    packs, biases = [], []
-    for weight, name in zip(match.weights, ("b_ih", "b_hh"), strict=True):
-        biases.append(_zero_bias(weight) if node.const(name) is None else node.const(name))
-        packs.append(match.packer.pack(match.build, *_prepack_op(match, weight), biases[-1]))
+    biases = _biases(match)
+    layers = zip(match.weights, biases, strict=True)
+    packs = [match.packer.pack(match.build, *_prepack_op(match, weight), bias) for weight, bias in layers]
     op = f"quantized::quantized_{node.kind.removeprefix('aten::')}_dynamic"
     return match.build.invoke(op, *node.inputs[:2], *packs, *biases).outputs

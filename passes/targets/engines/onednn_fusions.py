@@ -67,23 +67,15 @@ def _is_broadcast(op: Candidate) -> bool:
 
 
 def _conv_with_sum(match: Match) -> Value:
-    build, weight, residual = (
-        match.build,
-        match.packer.tensor(match.weights[0], "as_qint8"),
-        match.inputs[1].value,
-    )
+    build, residual = match.build, match.inputs[1].value
     stride, padding, dilation = (match.per_axis(name, 2) for name in ("stride", "padding", "dilation"))
     packed = _pack(match, "quantized::conv2d_prepack", stride, padding, dilation, geometry.groups(match.node))
-    margins = [
-        2 * p - d * (size - 1) - 1 for p, d, size in zip(padding, dilation, weight.shape[2:], strict=True)
-    ]
+    margins = [2 * window.padding - window.span for window in geometry.windows(match.node)]
     # The kernel does not check shapes, so broadcast to its result's.
     x = build.inline(_with_batch_of, match.x, residual)
     check_input(match, frozenset({"onednn"}), x)
-    expanded = build.op(
-        "aten::expand", residual, build.inline(_result_shape, x, len(weight), margins, stride)
-    )
-    copy = build.op("aten::clone", expanded, memory_format=CHANNELS_LAST[4])
+    shape = build.inline(_result_shape, x, match.weights[0].shape[0], margins, stride)
+    copy = build.op("aten::clone", build.op("aten::expand", residual, shape), memory_format=CHANNELS_LAST[4])
     # The kernel's schema hides its write. This idle one keeps torch from merging equal copies.
     accumulator = build.op("aten::requires_grad_", copy, False)
     y = build.op(_SUMS[len(match.tail) - 1], x, accumulator, packed, *match.output_args)

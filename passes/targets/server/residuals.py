@@ -1,9 +1,9 @@
 """Spares oneDNN's in-place sum the copy of a residual that is dead afterwards."""
 
-from collections import Counter
+from collections import defaultdict
 
 from ...analysis import effects, liveness
-from ...ir import Builder, Node, signatures
+from ...ir import Builder, Node, Value, signatures
 from ...program import Program
 
 _BINARY = "onednn::qconv2d_pointwise"
@@ -11,35 +11,29 @@ _BINARY = "onednn::qconv2d_pointwise"
 
 def reuse_residuals(program: Program) -> bool:
     """Let a sum overwrite its residual rather than a copy, where nothing needs the residual later."""
-    changed = False
-    lives = liveness.Liveness(program)
+    changed, lives = False, liveness.Liveness(program)
+    copied: dict[Value, list[Node]] = defaultdict(list)
     for node in program.walk():
-        if node.kind != _BINARY or not node.has_arg("qaccum"):
-            continue
-        if (copy := node.arg("qaccum").made_by("aten::clone")) is None:
+        is_sum = node.kind == _BINARY and node.has_arg("qaccum")
+        if not is_sum or (copy := node.arg("qaccum").made_by("aten::clone")) is None:
             continue
         residual, maker = copy.inputs[0], copy.inputs[0].node
-        if not lives.dies_at(residual, copy, _only_reads):
-            continue
-        if maker.kind.startswith("onednn::"):
+        is_dead = lives.dies_at(residual, copy, _only_reads)
+        if is_dead and maker.kind.startswith("onednn::"):
             copy.replace_with(residual)
             changed = True
-        elif maker.kind in ("aten::maximum", "aten::cat"):
+        elif is_dead and maker.kind in ("aten::maximum", "aten::cat"):
             # These give new tensors too, but not always channels-last ones.
             copy.kind, copy.signature = "aten::contiguous", signatures.find("aten::contiguous")
             changed = True
-    return _keep_copies_apart(program) or changed
-
-
-def _keep_copies_apart(program: Program) -> bool:
-    """Add an idle write to equal copies, which older torches would merge, as the sum is pure to them."""
-    sums = [node for node in program.walk() if node.kind == _BINARY and node.has_arg("qaccum")]
-    copies = {node: copy for node in sums if (copy := node.arg("qaccum").made_by("aten::clone"))}
-    counts = Counter(copy.inputs[0] for copy in copies.values())
-    twins = [node for node, copy in copies.items() if counts[copy.inputs[0]] > 1]
-    for node in twins:
+        else:
+            copied[residual].append(node)
+    # In the older torches that can load a result, the sum's schema hides its write. They would merge equal
+    # copies, but for an idle write to each.
+    for node in (node for sums in copied.values() if len(sums) > 1 for node in sums):
         node.set_arg("qaccum", Builder(node).op("aten::requires_grad_", node.arg("qaccum"), False))
-    return bool(twins)
+        changed = True
+    return changed
 
 
 def _only_reads(user: Node) -> bool:

@@ -3,21 +3,19 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from time import perf_counter
 
-import torch
 from torch.jit import ScriptModule
 
 from ..passes import Program
 from ..passes.backend.packing import using_engine
 from ..passes.notices import quiet
-from ..runtime.calls import Call, needs
+from ..runtime.calls import Call
+from ..runtime.timers import in_turns, warm_timer
 from . import stages
 
 # From quantizing everything, through the estimate itself, to quantizing only sure gains and nothing.
 _MARGINS = (0.0, 0.5, 0.75, 1.0, 1.3, 1.7, 2.2, 1e9)
 _ROUNDS = 15
-_WARM_UP = 3
 # Of candidates that are this close to the fastest, the one that quantizes most wins.
 _TIE = 1.02
 
@@ -42,13 +40,6 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
 
 def _relative_times(modules: Mapping[float, ScriptModule], call: Call) -> dict[float, float]:
     """Each module's time over the fastest one's, so that a small sample counts as much as a large one."""
-    times: dict[float, list[float]] = {margin: [] for margin in modules}
-    for _ in range(_WARM_UP + _ROUNDS):
-        for margin, module in modules.items():
-            private = call.copy(module)
-            with torch.set_grad_enabled(needs(module).gradients):
-                start = perf_counter()
-                getattr(module, call.method)(*private.args, **private.kwargs)
-                times[margin].append(perf_counter() - start)
-    medians = {margin: statistics.median(taken[_WARM_UP:]) for margin, taken in times.items()}
-    return {margin: median / min(medians.values()) for margin, median in medians.items()}
+    times = in_turns([warm_timer(module, call) for module in modules.values()], _ROUNDS)
+    medians = list(map(statistics.median, times))
+    return {margin: median / min(medians) for margin, median in zip(modules, medians, strict=True)}

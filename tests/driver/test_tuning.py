@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from networks import LargeAndSmall
@@ -7,6 +9,7 @@ import jitquant
 from jitquant.driver import tuning
 from jitquant.passes.targets import server
 from jitquant.reports.summary import plan_of
+from jitquant.runtime import timers
 
 pytestmark = pytest.mark.skipif(not server.is_available(), reason="needs oneDNN on x86-64")
 
@@ -16,7 +19,7 @@ def test_tuning_keeps_the_fastest_candidate(monkeypatch):
     for winner, quantized in enumerate((2, 1, 0)):
         # Each candidate is timed by two readings of the clock.
         ticks = (tick for _ in range(100) for index in range(3) for tick in (0, 1 if index == winner else 2))
-        monkeypatch.setattr(tuning, "perf_counter", ticks.__next__)
+        monkeypatch.setattr(timers, "time", SimpleNamespace(perf_counter=ticks.__next__))
         result = jitquant.quantize(model, data, tune=True)
         assert len(plan_of(result).quantized()) == quantized
         torch.testing.assert_close(result(data[0]), model(data[0]), rtol=0, atol=0.01)

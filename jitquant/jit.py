@@ -3,25 +3,16 @@
 import os
 from typing import Any, BinaryIO
 
-from torch import nn
 from torch.jit import ScriptModule
 
 from .passes import torchscript
-from .passes.errors import ModelError
-from .runtime import archives
+from .runtime import archives, models
 from .runtime.dynamo import eagerly, uncompiled
 
 
 def script(model: Any) -> Any:
     """Compile a module, a function or a class from its source. A ScriptModule is returned as it is."""
-    try:
-        return torchscript.script(_plain(model), frames_up=1)
-    except Exception as error:
-        raise ModelError(
-            f"TorchScript cannot compile {getattr(model, '__name__', f'this {type(model).__name__}')}. "
-            "Trace it with jitquant.trace(model, example), or give the module and some samples to "
-            f"jitquant.quantize, which traces it and checks the trace. The compiler said: {error}"
-        ) from error
+    return models.scripted(model, frames_up=1)
 
 
 def trace(model: Any, example_inputs: Any = None, **options: Any) -> Any:
@@ -31,11 +22,7 @@ def trace(model: Any, example_inputs: Any = None, **options: Any) -> Any:
     script, also checks its trace on other inputs.
     """
     with eagerly():
-        return torchscript.trace(_plain(model), example_inputs, **options)
-
-
-def _plain(model: Any) -> Any:
-    return uncompiled(model) if isinstance(model, nn.Module) else model
+        return torchscript.trace(uncompiled(model), example_inputs, **options)
 
 
 def load(

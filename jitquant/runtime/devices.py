@@ -19,6 +19,7 @@ from ..passes.calibration.recorders import SCOPE
 from ..passes.errors import ModelError
 from ..passes.ir.data import tensors_in
 from . import archives
+from .wrapped_methods import wrap_methods
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -123,5 +124,5 @@ def across_devices(method: Callable[..., Any], model: object) -> Callable[..., A
 
 def taking_any_device(private: _Module, methods: Iterable[str]) -> _Module:
     """Let a user's function run these methods of a model of our own, wherever its tensors are."""
-    vars(private).update({name: across_devices(getattr(private, name), private) for name in methods})
+    wrap_methods(private, methods, lambda method, /, *a, **k: across_devices(method, private)(*a, **k))
     return private

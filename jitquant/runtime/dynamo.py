@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
+def uncompiled(module: Any) -> Any:
     """The module without any wrapper, at any depth. It shares its weights, and ``module`` is not changed."""
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        return module
     if isinstance(inner := dict(module.named_children()).get("_orig_mod"), nn.Module):
         return uncompiled(inner)
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
     parts = {name: part if part is None else uncompiled(part) for name, part in module._modules.items()}
     if all(part is module._modules[name] for name, part in parts.items()) and not module._compiled_call_impl:
         return module

@@ -38,18 +38,23 @@ def compiled(model: Model) -> ScriptModule:
             f"The model must be a ScriptModule, an nn.Module or the path of a TorchScript archive, "
             f"not a {type(model).__name__}."
         )
+    module: ScriptModule = scripted(model)
+    return on_cpu(module)
+
+
+def scripted(source: Any, frames_up: int = 0) -> Any:
+    """A compiled module, function or class. A class finds its names ``frames_up`` frames above the caller."""
     try:
         with quiet():
             # The compiler reads every attribute, deprecated or not.
             warnings.simplefilter("ignore", FutureWarning)
-            scripted: ScriptModule = torchscript.script(uncompiled(model))
+            return torchscript.script(uncompiled(source), frames_up + 1)
     except Exception as error:
         raise NotScriptable(
-            f"TorchScript cannot compile this {type(model).__name__}, and there are no samples to trace "
-            "it on. Give some, or trace it with jitquant.trace(model, example) and pass the result. "
-            f"The compiler said: {error}"
+            f"TorchScript cannot compile {getattr(source, '__name__', f'this {type(source).__name__}')}. "
+            "Trace it with jitquant.trace(model, example), or give the module and some samples to "
+            f"jitquant.quantize, which traces it and checks the trace. The compiler said: {error}"
         ) from error
-    return on_cpu(scripted)
 
 
 def private_copy(model: ScriptModule) -> ScriptModule:

@@ -11,23 +11,14 @@ from torch.jit import ScriptModule
 
 from ..passes.bridge import introspection
 from .calls import needs
-
-
-class _Unoptimized:
-    """Stands in for a ScriptMethod."""
-
-    def __init__(self, method: Any) -> None:
-        self._method = method
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.jit.optimized_execution(False):
-            return self._method(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._method, name)
+from .wrapped_methods import wrap_methods
 
 
 def bypass_optimizer(result: ScriptModule) -> None:
     if not needs(result).optimizer:
-        for name in introspection.method_names(result):
-            vars(result)[name] = _Unoptimized(getattr(result, name))
+        wrap_methods(result, introspection.method_names(result), _unoptimized)
+
+
+def _unoptimized(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.jit.optimized_execution(False):
+        return method(*args, **kwargs)

@@ -17,6 +17,7 @@ from ..passes.ir.data import tensors_in
 from . import runs
 from .calls import Call
 from .runs import Run, Step
+from .wrapped_methods import wrap_methods
 
 SAMPLES = 8
 # Limits on the consecutive calls. The bytes count their outputs too, which validation will hold.
@@ -157,25 +158,15 @@ def _size(call: Call) -> int:
     return sum(x.numel() * x.element_size() for x in tensors_in([call.args, call.kwargs]))
 
 
-class _RecordedMethod:
-    """Stands in for a ScriptMethod."""
-
-    def __init__(self, name: str, method: Any, kept: ValidationSet) -> None:
-        self._name, self._method, self._kept = name, method, kept
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing():
-            return self._method(*args, **kwargs)
-        return self._kept.record(Call(self._name, args, kwargs), self._method)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._method, name)
-
-
 def keep_calls(prepared: ScriptModule, kept: ValidationSet) -> ScriptModule:
     """Have a prepared model record its calls. They stay with this Python object, and are never saved."""
-    for name in introspection.method_names(prepared):
-        vars(prepared)[name] = _RecordedMethod(name, getattr(prepared, name), kept)
+
+    def recorded(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():
+            return method(*args, **kwargs)
+        return kept.record(Call(method.name, args, kwargs), method)
+
+    wrap_methods(prepared, introspection.method_names(prepared), recorded)
     vars(prepared)[_ATTRIBUTE] = kept
     return prepared
 

@@ -343,7 +343,7 @@ def test_state_is_refused_and_the_module_is_untouched(in_place):
 @pytest.mark.parametrize(
     "samples, error, message",
     [
-        (None, ModelError, "no samples to trace it on"),
+        (None, ModelError, "cannot compile this Around.*give the module and some samples"),
         ([], CalibrationError, "no samples to trace forward on"),
         ([torch.zeros(2, 7)], CalibrationError, r"raised on a sample \(float32\[2, 7\]\)"),
         ([{"x": [[1.0] * 8]}], CalibrationError, 'return_tensors="pt"'),

@@ -14,6 +14,7 @@ from ..passes.errors import CalibrationError
 from ..passes.ir.data import tensors_in
 from ..passes.notices import notify
 from ..runtime import models
+from ..runtime.binding import Parameters
 from ..runtime.calls import Call, describe, last_line, signature_of
 from ..runtime.closeness import output_error
 from .arguments import matches, warn_if_label_is_in_doubt
@@ -81,7 +82,7 @@ class Prober:
 
     def __init__(self, model: ScriptModule, method: str, layout: str) -> None:
         self.model, self.method, self.layout = model, method, layout
-        self.signature = signature_of(model, method)
+        self.parameters = Parameters.of(signature_of(model, method))
         self._known: dict[str, Reading] = {}
 
     def reading(self, record: Any, may_be_stacked: bool) -> Reading:
@@ -96,7 +97,7 @@ class Prober:
         return reading
 
     def arguments(self, record: Any, reading: Reading) -> dict[str, Any]:
-        return matches(record, self.signature)[reading.match]
+        return matches(record, self.parameters)[reading.match]
 
     def _search(self, record: Any, may_be_stacked: bool) -> Reading:
         failures = []
@@ -108,7 +109,7 @@ class Prober:
             except Exception as error:
                 failures.append(f"as {describe(first)}, it raised: {last_line(error).rstrip('.')}")
                 continue
-            warn_if_label_is_in_doubt(record, arguments, self.signature)
+            warn_if_label_is_in_doubt(record, arguments, self.parameters)
             if self.layout == "auto":
                 self._check_is_unambiguous(arguments, reading, result)
             return reading
@@ -117,7 +118,7 @@ class Prober:
         raise CalibrationError(f"the model accepts it in no layout. Given a sample {failures[0]}")
 
     def _candidates(self, record: Any, may_be_stacked: bool) -> Iterator[Reading]:
-        for match, arguments in enumerate(matches(record, self.signature)):
+        for match, arguments in enumerate(matches(record, self.parameters)):
             if self.layout != "auto":
                 lacks_batch = LAYOUTS[self.layout][1]
                 layouts = [self.layout if may_be_stacked else "one-sample" if lacks_batch else "one-batch"]

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ..passes.errors import CalibrationError, ConfigError
+from ..passes.ir import types
 from ..passes.ir.signatures import Signature
 from ..runtime import models
+from ..runtime.binding import Parameters
 from ..runtime.calls import signature_of
 from ..runtime.formats import damage_in
 from . import audio, readings
-from .arguments import is_list_of_samples, takes_a_list_of_tensors
+from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays
 from .folders import HIDDEN, check_limit, files_at, readable
 from .images import SUFFIXES, ImageFormat, read_image
@@ -62,7 +64,7 @@ def read_samples(
 def _image_reader(
     path: Path, files: Sequence[Path], form: ImageFormat | None, signature: Signature
 ) -> Callable[[int], Any]:
-    if takes_a_list_of_tensors(signature):
+    if Parameters.of(signature).sole_kind and signature.arguments[0].type == types.list_of(types.TENSOR):
         return lambda index: list(read_image(files[index], form or ImageFormat()))
     if form is None:
         raise CalibrationError(
@@ -143,7 +145,7 @@ class _ArrayFiles:
         content = read_arrays(file)
         if isinstance(content, ARRAYS) and 0 in content.shape:
             content = []
-        if is_list_of_samples(content, self._prober.signature):
+        if is_list_of_samples(content, self._prober.parameters):
             return len(content), lambda index: readings.sample(*self._match(file, content[index], False), 0)
         arguments, reading = self._match(file, content, True)
         return readings.count(arguments, reading), functools.partial(readings.sample, arguments, reading)

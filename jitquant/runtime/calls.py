@@ -17,9 +17,10 @@ from ..passes.bridge import introspection
 from ..passes.errors import CalibrationError
 from ..passes.ir.data import tensors_in
 from ..passes.ir.printer import show_data
-from ..passes.ir.signatures import REQUIRED, Signature
+from ..passes.ir.signatures import Signature
 from ..passes.notices import quiet
 from ..passes.program import manifest
+from .binding import Parameters
 from .devices import for_model
 
 Inputs = Iterable[Any] | Mapping[str, Iterable[Any]]
@@ -93,10 +94,20 @@ def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -
 def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
     """The calls that an iterable of samples, or a mapping from method to one, stands for."""
     for method, items in by_method(model, samples).items():
-        signature = signature_of(model, method)
+        parameters = Parameters.of(signature_of(model, method))
         for index, sample in enumerate(each_sample(items)):
-            call = _bind(method, signature, sample, index, has_labels=isinstance(items, DataLoader))
-            yield Call(method, *for_model((call.args, call.kwargs), model))
+            args, kwargs = parameters.unpack(sample, has_labels=isinstance(items, DataLoader))
+            if not parameters.fit(args, kwargs):
+                held = f"the keys {', '.join(map(str, kwargs))}" if kwargs else f"{len(args)} value(s)"
+                raise misfit(index, method, parameters.names, f"it has {held}")
+            yield Call(method, *for_model((args, kwargs), model))
+
+
+def misfit(index: int, method: str, names: Iterable[str], cause: object) -> CalibrationError:
+    return CalibrationError(
+        f"Sample {index} does not fit {method}({', '.join(names)}): {cause}. Give each sample as a tensor, "
+        "a tuple of arguments or a dict of keyword arguments, without labels."
+    )
 
 
 def by_method(model: torch.nn.Module, samples: Any) -> Mapping[str, Any]:
@@ -130,37 +141,6 @@ def signature_of(model: ScriptModule, method: str) -> Signature:
             "mapping from method name to samples, or a list of samples for forward."
         )
     return introspection.signature(model, method)
-
-
-def required_names(signature: Signature) -> list[str]:
-    return [argument.name for argument in signature.arguments if argument.default is REQUIRED]
-
-
-def sole_kind(signature: Signature) -> str | None:
-    """The kind of type of the only required parameter. A sample of that kind is not to be unpacked."""
-    return signature.arguments[0].type.kind() if len(required_names(signature)) == 1 else None
-
-
-def _bind(method: str, signature: Signature, sample: Any, index: int, has_labels: bool) -> Call:
-    names, required, sole = list(signature.positions), required_names(signature), sole_kind(signature)
-    call = Call(method, (sample,), {})
-    if isinstance(sample, Mapping):
-        call = Call(method, (dict(sample),), {})
-        if sole != "DictType" or required[0] in sample:
-            call = Call(method, (), {k: v for k, v in sample.items() if k in names or not has_labels})
-    elif isinstance(sample, tuple) or (isinstance(sample, list) and sole != "ListType"):
-        if sole != "TupleType" or isinstance(next(iter(sample), None), tuple | list):
-            is_labelled = has_labels and len(sample) == len(required) + 1
-            call = Call(method, tuple(sample[:-1] if is_labelled else sample), {})
-    given = [*names[: len(call.args)], *call.kwargs]
-    if len(call.args) > len(names) or set(given) - set(names) or set(required) - set(given):
-        held = f"the keys {', '.join(map(str, call.kwargs))}" if call.kwargs else f"{len(call.args)} value(s)"
-        raise CalibrationError(
-            f"Calibration sample {index} has {held}, but the model takes {method}({', '.join(names)}). "
-            "Give each sample as a tensor, a tuple of arguments or a dict of keyword arguments, "
-            "without labels."
-        )
-    return call
 
 
 def describe(data: Any) -> str:

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 
 from ..passes.errors import CalibrationError
 from ..passes.notices import notify
-from ..runtime.calls import Call, by_method, each_sample
+from ..runtime.binding import Parameters
+from ..runtime.calls import Call, by_method, each_sample, misfit
 from ..runtime.devices import taking_any_device
 from ..runtime.shapes import DistinctShapes
 from ..runtime.validation_set import spread
@@ -58,21 +59,15 @@ def _overheard(module: nn.Module, calibrate: Callable[[Any], Any]) -> list[Call]
 def _call(method: str, signature: inspect.Signature, sample: Any, has_labels: bool) -> Call:
     """A sample is unpacked, unless only the method's sole required parameter can take it."""
     parameters = signature.parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
-    unpacked = Call(method, (sample,), {})
-    if isinstance(sample, Mapping):
-        inputs = signature.parameters.keys() - ({"labels"} - {p.name for p in required})
-        named = {key: value for key, value in sample.items() if key in inputs or not has_labels}
-        unpacked = Call(method, (), named)
-    elif isinstance(sample, tuple | list):
-        is_labelled = has_labels and len(sample) == len(required) + 1 > 1
-        unpacked = Call(method, tuple(sample[:-1] if is_labelled else sample), {})
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
+    inputs = [name for name in signature.parameters if name != "labels" or name in required]
+    args, kwargs = Parameters(inputs, required).unpack(sample, has_labels)
     try:
-        signature.bind(*unpacked.args, **unpacked.kwargs)
+        signature.bind(*args, **kwargs)
     except TypeError:
-        if len(required) == 1 and not (isinstance(sample, Mapping) and required[0].name in sample):
+        if len(required) == 1 and required[0] not in kwargs:
             return Call(method, (sample,), {})
-    return unpacked
+    return Call(method, args, kwargs)
 
 
 def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> Entry:
@@ -122,10 +117,7 @@ def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
     try:
         given = signature.bind(*call.args, **call.kwargs).arguments
     except TypeError as error:
-        raise CalibrationError(
-            f"Sample {index} does not fit {call.method}({', '.join(signature.parameters)}): {error}. Give "
-            "each sample as a tensor, a tuple of arguments or a dict of keyword arguments, without labels."
-        ) from error
+        raise misfit(index, call.method, signature.parameters, error) from error
     arguments: Arguments = {}
     for name, value in given.items():
         kind = signature.parameters[name].kind

@@ -42,7 +42,7 @@ def pick_columns(table: Table, wanted: Sequence[str]) -> list[int]:
 
 def are_labels(cells: Sequence[str]) -> bool:
     """Whether these are a few short values, over and over."""
-    cells = evenly_spaced(list(cells), _ROWS_JUDGED)
+    cells = evenly_spaced(cells, _ROWS_JUDGED)
     return len(set(cells)) <= len(cells) / 2 and statistics.fmean(map(_words, cells)) <= _WORDS_IN_LABEL
 
 

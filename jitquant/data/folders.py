@@ -23,7 +23,7 @@ def find_files(path: Path, suffixes: Collection[str], kind: str, limit: int | No
     """The files with these suffixes, in order, and at most ``limit``. ``kind`` names them in messages."""
     files = files_at(path)
     if wanted := readable(path, files, suffixes):
-        return evenly_spaced(wanted, limit)
+        return list(evenly_spaced(wanted, limit))
     remedy = f"The model takes {kind}: give a {', '.join(sorted(suffixes))} file, or a folder of those."
     if not path.is_dir():
         raise CalibrationError(f"{path} is not a kind of file that {kind} can be read from. {remedy}")
@@ -70,11 +70,12 @@ def files_at(path: Path) -> list[Path]:
     raise CalibrationError(f"There is no file or folder of samples at {path}. Check the path.")
 
 
-def evenly_spaced(items: Sequence[Item], limit: int | None) -> list[Item]:
+def evenly_spaced(items: Sequence[Item], limit: int | None) -> Sequence[Item]:
     """At most ``limit`` items from all over the sequence, as samples are often sorted by class."""
     check_limit(limit)
-    count = min(len(items), limit or len(items))
-    return [items[index * len(items) // count] for index in range(count)]
+    if limit is None or limit >= len(items):
+        return items
+    return [items[index * len(items) // limit] for index in range(limit)]
 
 
 def check_limit(limit: int | None) -> None:

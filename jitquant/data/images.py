@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,17 +31,6 @@ _MOST_PIXELS = 1 << 26
 _MOST_WASTE = 16
 # A long line of text is about half as thin.
 _MOST_ASPECT = 100
-_EXIF_ORIENTATION = 0x0112
-# What sets an image upright, for each orientation that it may be stored in.
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 
 Size = int | tuple[int, int]
 
@@ -102,7 +90,7 @@ def decode_image(path: Path, mode: str = "RGB") -> Any:
 
 def _decoded(path: Path, mode: str) -> Any:
     """An upright Pillow image, with 8 bits to a channel."""
-    pillow = require("PIL.Image", "data")
+    pillow, operations = require("PIL.Image", "data"), require("PIL.ImageOps", "data")
     if remedy := missing_plugin(path.suffix.lower()):
         raise CalibrationError(f"{path} cannot be read as an image. {remedy}")
     try:
@@ -112,12 +100,13 @@ def _decoded(path: Path, mode: str) -> Any:
         # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that is stored on its side.
         with path.open("rb") as file, pillow.open(file) as stored:
             stored.load()
-            turn = _TURNS.get(_orientation(stored))
-            image = _in_8_bits(pillow, stored).convert(mode)
+            # Viewers ignore unreadable EXIF too. A malformed tag raises only after the image is turned.
+            with contextlib.suppress(Exception):
+                operations.exif_transpose(stored, in_place=True)
+            return _in_8_bits(pillow, stored).convert(mode)
     except Exception as error:
         # Each of Pillow's decoders fails with types of its own.
         raise CalibrationError(f"{path} cannot be read as an image ({error}). Remove it.") from error
-    return image.transpose(pillow.Transpose[turn]) if turn else image
 
 
 def missing_plugin(suffix: str) -> str | None:
@@ -136,14 +125,6 @@ def _load_plugins() -> None:
             importlib.import_module(name).register_heif_opener()
     with contextlib.suppress(ImportError):
         importlib.import_module("pillow_jxl")
-
-
-def _orientation(image: Any) -> Any:
-    """Only this tag is read, as the others are often malformed. Viewers ignore unreadable EXIF too."""
-    try:
-        return image.getexif().get(_EXIF_ORIENTATION)
-    except (SyntaxError, ValueError, struct.error):
-        return None
 
 
 def _in_8_bits(pillow: Any, image: Any) -> Any:

@@ -18,7 +18,7 @@ from ..runtime.formats import damage_in
 from . import audio, readings
 from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays
-from .folders import HIDDEN, check_limit, files_at, readable
+from .folders import HIDDEN, check_limit, evenly_spaced, files_at, readable
 from .images import SUFFIXES, ImageFormat, read_image
 
 
@@ -112,16 +112,15 @@ def _find_files(path: Path) -> list[Path]:
 
 class _Samples(Sequence[Any]):
     def __init__(self, path: Path, count: int, read: Callable[[int], Any], limit: int | None) -> None:
-        self.path = path
-        self._count, self._read, self._length = count, read, min(count, limit or count)
+        self.path, self._read = path, read
+        self._indices = evenly_spaced(range(count), limit)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[each] for each in range(self._length)[index]]
-        return self._read(range(self._length)[index] * self._count // self._length)
+        chosen = self._indices[index]
+        return list(map(self._read, chosen)) if isinstance(index, slice) else self._read(chosen)
 
 
 class _ArrayFiles:

@@ -45,7 +45,7 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
         notify(
             f"The samples in {path} look like labels, such as {samples[0][0]!r}. Give the model's real input."
         )
-    return evenly_spaced(samples, limit)
+    return list(evenly_spaced(samples, limit))
 
 
 def _lines(path: Path) -> list[str]:

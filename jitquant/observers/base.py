@@ -17,7 +17,6 @@ _LEVELS = {
     torch.qint8: (-128, 127),
     torch.int8: (-128, 127),
 }
-PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
 PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
 
 
@@ -34,6 +33,9 @@ class Observer(nn.Module):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
 
     @classmethod
     def with_args(cls, **arguments: Any) -> Factory:
@@ -59,18 +61,20 @@ class RangeObserver(Observer):
     min_val: Tensor
     max_val: Tensor
 
+    # The affine scheme, then the symmetric one.
+    _QSCHEMES = (torch.per_tensor_affine, torch.per_tensor_symmetric)
+
     def __init__(
         self,
-        dtype: torch.dtype,
-        qscheme: torch.qscheme,
-        reduce_range: bool,
-        quant_min: int | None,
-        quant_max: int | None,
+        dtype: torch.dtype = torch.quint8,
+        qscheme: torch.qscheme = torch.per_tensor_affine,
+        reduce_range: bool = False,
+        quant_min: int | None = None,
+        quant_max: int | None = None,
         eps: float = SMALLEST_SCALE,
-        qschemes: tuple[torch.qscheme, ...] = PER_TENSOR,
     ) -> None:
         super().__init__(dtype)
-        if qscheme not in qschemes:
+        if qscheme not in (qschemes := self._QSCHEMES):
             raise ConfigError(f"{type(self).__name__} takes a qscheme among {qschemes}, not {qscheme}.")
         self.qscheme = qscheme
         self.symmetric = qscheme == qschemes[1]
@@ -89,6 +93,10 @@ class RangeObserver(Observer):
     def reset_min_max_vals(self) -> None:
         self.min_val.resize_([]).fill_(math.inf)
         self.max_val.resize_([]).fill_(-math.inf)
+
+    def _update(self, low: Tensor, high: Tensor) -> None:
+        self.min_val.clamp_(max=low)
+        self.max_val.clamp_(min=high)
 
     def _range(self) -> tuple[Tensor, Tensor]:
         return self.min_val, self.max_val

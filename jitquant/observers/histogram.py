@@ -21,7 +21,7 @@ class _Histogram(MinMaxObserver):
     counts: Tensor
     exponent: Tensor
 
-    def __init__(self, bins: int, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, bins: int = 8192, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not 4 <= bins <= 2**15 or bins % 2:
             raise ConfigError(f"bins must be even and between 4 and 32768, not {bins}.")
@@ -64,9 +64,6 @@ class _Histogram(MinMaxObserver):
 
 class HistogramObserver(_Histogram):
     """Chooses the range with the least squared error, trading clipping against rounding."""
-
-    def __init__(self, bins: int = 8192, *args: Any, **kwargs: Any) -> None:
-        super().__init__(bins, *args, **kwargs)
 
     def _range(self) -> tuple[Tensor, Tensor]:
         if bool(self.min_val >= self.max_val):

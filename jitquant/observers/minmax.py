@@ -14,17 +14,6 @@ from .base import PER_CHANNEL, RangeObserver, finite_values
 class MinMaxObserver(RangeObserver):
     """One range for the whole tensor, covering every finite value seen."""
 
-    def __init__(
-        self,
-        dtype: torch.dtype = torch.quint8,
-        qscheme: torch.qscheme = torch.per_tensor_affine,
-        reduce_range: bool = False,
-        quant_min: int | None = None,
-        quant_max: int | None = None,
-        eps: float = SMALLEST_SCALE,
-    ) -> None:
-        super().__init__(dtype, qscheme, reduce_range, quant_min, quant_max, eps)
-
     def forward(self, x: Tensor) -> Tensor:
         values = finite_values(x, self.min_val.device)
         if values.numel() > 0:
@@ -32,13 +21,11 @@ class MinMaxObserver(RangeObserver):
             self._update(low, high)
         return x
 
-    def _update(self, low: Tensor, high: Tensor) -> None:
-        self.min_val.clamp_(max=low)
-        self.max_val.clamp_(min=high)
-
 
 class PerChannelMinMaxObserver(RangeObserver):
     """One range for each index of ``ch_axis``."""
+
+    _QSCHEMES = PER_CHANNEL
 
     def __init__(
         self,
@@ -50,7 +37,7 @@ class PerChannelMinMaxObserver(RangeObserver):
         quant_max: int | None = None,
         eps: float = SMALLEST_SCALE,
     ) -> None:
-        super().__init__(dtype, qscheme, reduce_range, quant_min, quant_max, eps, PER_CHANNEL)
+        super().__init__(dtype, qscheme, reduce_range, quant_min, quant_max, eps)
         self.ch_axis = ch_axis
 
     def forward(self, x: Tensor) -> Tensor:
@@ -70,39 +57,25 @@ class PerChannelMinMaxObserver(RangeObserver):
             self._update(low, high)
         return x
 
+
+class _MovingAverage(RangeObserver):
+    def __init__(self, averaging_constant: float = 0.01, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not 0 < averaging_constant <= 1:
+            raise ConfigError(f"averaging_constant must be above 0 and at most 1, not {averaging_constant}.")
+        self.averaging_constant = float(averaging_constant)
+
     def _update(self, low: Tensor, high: Tensor) -> None:
-        self.min_val.clamp_(max=low)
-        self.max_val.clamp_(min=high)
+        _move(self.min_val, low, self.averaging_constant)
+        _move(self.max_val, high, self.averaging_constant)
 
 
-class MovingAverageMinMaxObserver(MinMaxObserver):
+class MovingAverageMinMaxObserver(_MovingAverage, MinMaxObserver):
     """Moves its range toward each call's by the fraction ``averaging_constant``."""
 
-    def __init__(self, averaging_constant: float = 0.01, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.averaging_constant = _fraction(averaging_constant)
 
-    def _update(self, low: Tensor, high: Tensor) -> None:
-        _move(self.min_val, low, self.averaging_constant)
-        _move(self.max_val, high, self.averaging_constant)
-
-
-class MovingAveragePerChannelMinMaxObserver(PerChannelMinMaxObserver):
+class MovingAveragePerChannelMinMaxObserver(_MovingAverage, PerChannelMinMaxObserver):
     """Moves each channel's range toward each call's by the fraction ``averaging_constant``."""
-
-    def __init__(self, averaging_constant: float = 0.01, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.averaging_constant = _fraction(averaging_constant)
-
-    def _update(self, low: Tensor, high: Tensor) -> None:
-        _move(self.min_val, low, self.averaging_constant)
-        _move(self.max_val, high, self.averaging_constant)
-
-
-def _fraction(value: float) -> float:
-    if not 0 < value <= 1:
-        raise ConfigError(f"averaging_constant must be above 0 and at most 1, not {value}.")
-    return float(value)
 
 
 def _move(average: Tensor, new: Tensor, fraction: float) -> None:

@@ -35,9 +35,6 @@ class FixedQParamsObserver(Observer):
         self.register_buffer("scale", torch.tensor([scale], dtype=torch.float32))
         self.register_buffer("zero_point", torch.tensor([zero_point]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x
-
     @torch.jit.export
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         return self.scale.clone(), self.zero_point.clone()
@@ -52,9 +49,6 @@ class PlaceholderObserver(Observer):
         super().__init__(dtype)
         self.custom_op = custom_op_name
         self.is_dynamic = is_dynamic
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
 
     @torch.jit.export
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:

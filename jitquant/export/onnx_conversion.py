@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch.onnx
@@ -52,11 +52,18 @@ def converted(model: ScriptModule, example: Call, outputs: Sequence[str], free: 
     return proto
 
 
+def scopes(graph: Any) -> Iterator[Any]:
+    """The graph, and those of its branches and loops."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from scopes(attribute.g)
+
+
 def _separate_results(onnx: Any, graph: Any) -> None:
     """Copy a value that a branch yields twice, as ONNX Runtime fills in only one of the two."""
-    branches = [part.g for node in graph.node for part in node.attribute if part.HasField("g")]
-    for branch in branches:
-        _separate_results(onnx, branch)
+    for branch in list(scopes(graph))[1:]:
         for index, result in enumerate(branch.output):
             if any(earlier.name == result.name for earlier in branch.output[:index]):
                 copy = f"{result.name}/copy_{index}"

@@ -3,13 +3,13 @@
 A run shows that only on such a CPU. So the check reads the graph that the runtime has optimized instead.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..passes.errors import VerificationError
 from ..passes.export.saturation import can_saturate
+from .onnx_conversion import scopes
 
 # Which input of each integer kernel is its weight.
 _WEIGHT_INPUT = {
@@ -29,7 +29,7 @@ def keep_float_layers(onnx: Any, graph: Any) -> None:
     ONNX Runtime would take the layer for a quantized one, and round its weights itself, to the full range.
     """
     makers, stored = _makers(graph), _initializers(graph)
-    for scope in _scopes(graph):
+    for scope in scopes(graph):
         for index, node in reversed(list(enumerate(scope.node))):
             if node.op_type not in _LAYERS:
                 continue
@@ -43,7 +43,7 @@ def keep_float_layers(onnx: Any, graph: Any) -> None:
 
 def check_saturation(onnx: Any, optimized: Any) -> None:
     makers, stored = _makers(optimized), _initializers(optimized)
-    for node in (node for scope in _scopes(optimized) for node in scope.node):
+    for node in (node for scope in scopes(optimized) for node in scope.node):
         weight = (
             stored.get(node.input[_WEIGHT_INPUT[node.op_type]]) if node.op_type in _WEIGHT_INPUT else None
         )
@@ -63,21 +63,12 @@ def check_saturation(onnx: Any, optimized: Any) -> None:
             )
 
 
-def _scopes(graph: Any) -> Iterator[Any]:
-    """The graph, and those of its branches and loops."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _scopes(attribute.g)
-
-
 def _makers(graph: Any) -> dict[str, Any]:
-    return {name: node for scope in _scopes(graph) for node in scope.node for name in node.output}
+    return {name: node for scope in scopes(graph) for node in scope.node for name in node.output}
 
 
 def _initializers(graph: Any) -> dict[str, Any]:
-    return {tensor.name: tensor for scope in _scopes(graph) for tensor in scope.initializer}
+    return {tensor.name: tensor for scope in scopes(graph) for tensor in scope.initializer}
 
 
 def _kind(name: str, makers: dict[str, Any]) -> str | None:

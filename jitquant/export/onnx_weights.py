@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .onnx_conversion import scopes
+
 
 class _Stored(NamedTuple):
     levels: np.ndarray
@@ -21,7 +23,8 @@ class _Stored(NamedTuple):
 
 def store_as_integers(onnx: Any, graph: Any, weights: Iterable[torch.Tensor]) -> None:
     known = dict(form for weight in weights for form in _forms(weight))
-    _store(onnx, graph, known)
+    for scope in list(scopes(graph)):
+        _store(onnx, scope, known)
 
 
 def _forms(weight: torch.Tensor) -> Iterator[tuple[Hashable, _Stored]]:
@@ -45,11 +48,8 @@ def _key(values: np.ndarray) -> Hashable:
 def _store(onnx: Any, graph: Any, known: dict[Hashable, _Stored]) -> None:
     constants = [(tensor.name, tensor, graph.initializer, tensor) for tensor in graph.initializer]
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _store(onnx, attribute.g, known)
-            elif node.op_type == "Constant" and attribute.HasField("t"):
-                constants.append((node.output[0], attribute.t, graph.node, node))
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            constants.append((node.output[0], node.attribute[0].t, graph.node, node))
     # Layers that share a weight share its integers.
     parts: dict[Hashable, list[str]] = {}
     for name, tensor, home, holder in constants:

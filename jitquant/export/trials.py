@@ -13,11 +13,9 @@ _TRIALS_PER_METHOD = 4
 def trial_calls(model: ScriptModule, inputs: Inputs) -> list[Call]:
     """The first few calls of each method, with positional arguments only."""
     trials = []
-    for method, samples in by_method(model, inputs).items():
+    for method, samples in (by_method(model, inputs) or {"forward": []}).items():
         first = list(itertools.islice(calls(model, {method: samples}), _TRIALS_PER_METHOD))
         if not first:
             raise CalibrationError(f"There are no inputs to try {method} on. Give at least one sample.")
         trials += [call.positional(model).copy() for call in first]
-    if not trials:
-        raise CalibrationError("There are no inputs to try the export on. Give at least one sample.")
     return trials

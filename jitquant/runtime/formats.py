@@ -41,8 +41,7 @@ _BY_FIRST_BYTES = {
 
 
 def is_archive(file: File) -> bool:
-    # The very first versions of torch described the model in JSON.
-    return bool(_members(file).keys() & {"constants.pkl", "model.json"})
+    return "constants.pkl" in _members(file)
 
 
 def damage_in(file: File) -> str | None:

@@ -21,6 +21,7 @@ _UNKNOWN_OP = re.compile(r"\s*Unknown builtin op: (\w+)::(\w+)")
 _UNKNOWN_CLASS = re.compile(
     r"\s*(?:Unknown type name '|Tried to deserialize class )__torch__\.torch\.classes\.(\w+)\.(\w+)"
 )
+_SUFFIXES = (".so", ".dylib", ".dll", ".py")
 _TORCH_NAMESPACES = ("aten", "prim", "quantized", "onednn", "mkldnn", "prepacked")
 
 
@@ -90,12 +91,7 @@ def import_for(error: Exception, name: str) -> bool:
 def load_op_library(source: str) -> None:
     """Register the ops of a shared library, a Python file or a module that the user has named."""
     path = Path(source).expanduser()
-    is_path = not all(map(str.isidentifier, source.split("."))) or path.suffix in (
-        ".so",
-        ".dylib",
-        ".dll",
-        ".py",
-    )
+    is_path = not all(map(str.isidentifier, source.split("."))) or path.suffix in _SUFFIXES
     if is_path and not path.is_file():
         raise ConfigError(f"There is no op library at {source}. Give a file's path, or a module's name.")
     try:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..passes.ir import Constant, Value
+from ..passes.analysis.flow import closure
+from ..passes.ir import Constant, Value, constant
 
 _SIZES = ("aten::size", "aten::numel")
 
@@ -38,17 +39,9 @@ def sources_of(value: Value) -> Sources:
 
 def follows_weights(value: Value) -> bool:
     """Whether a layer's result, or its size, goes into this value."""
-    pending, seen = [value], set[Value]()
-    while pending:
-        if (value := pending.pop()) in seen:
-            continue
-        seen.add(value)
-        if not isinstance(value, Constant):
-            pending += value.node.inputs
-        elif isinstance(value.data, torch.Tensor) and value.data.is_floating_point():
-            if sum(size > 1 for size in value.data.shape) > 1:
-                return True
-    return False
+    tensors = [constant(source) for source in closure([value], lambda each: each.node.inputs)]
+    floats = [x for x in tensors if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    return any(sum(size > 1 for size in x.shape) > 1 for x in floats)
 
 
 def _is_written(value: Value) -> bool:
@@ -59,7 +52,7 @@ def _is_written(value: Value) -> bool:
 
 
 def _is_limit(value: Value) -> bool:
-    data = value.data if isinstance(value, Constant) else None
+    data = constant(value)
     if isinstance(data, torch.Tensor) and data.dim() == 0:
         data = data.item()
     return isinstance(data, int | float) and data > 1

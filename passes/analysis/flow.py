@@ -59,14 +59,14 @@ class Flow:
 
     def after(self, values: Iterable[Value], follows: Filter = lambda edge: True) -> set[Value]:
         """These values, and all that is computed from them along the edges that ``follows`` accepts."""
-        return _closure(values, lambda value: (e.result for e in self.out_of[value] if follows(e)))
+        return closure(values, lambda value: (e.result for e in self.out_of[value] if follows(e)))
 
     def before(self, values: Iterable[Value], follows: Filter = lambda edge: True) -> set[Value]:
         """These values, and all that they are computed from along the edges that ``follows`` accepts."""
-        return _closure(values, lambda value: (e.source for e in self.into[value] if follows(e)))
+        return closure(values, lambda value: (e.source for e in self.into[value] if follows(e)))
 
 
-def _closure(values: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+def closure(values: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
     reached = set(values)
     pending = list(reached)
     while pending:
@@ -100,7 +100,7 @@ def _edges(node: Node) -> Iterator[Edge]:
 
 def bases(value: Value) -> set[Value]:
     """The value, and the tensors and containers that it may be a view or an item of."""
-    return {base for base in _closure([value], _taken_from) if types.is_mutable(base.type)}
+    return {base for base in closure([value], _taken_from) if types.is_mutable(base.type)}
 
 
 def _taken_from(value: Value) -> list[Value]:

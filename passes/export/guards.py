@@ -13,7 +13,6 @@ from torch import Tensor
 from ..errors import ModelError
 from ..ir import Block, Builder, Constant, Node, Value, constant, types
 from ..program import Program
-from ..simplify.dead_code import remove_dead_code
 from ..simplify.freeze import fold_constants
 
 _RAISE = "prim::RaiseException"
@@ -34,7 +33,6 @@ def keep_guards(program: Program, first_dtype: torch.dtype) -> None:
     depend = _and_one if first_dtype == torch.bool else _times_one
     results.set_input(index, Builder(results).inline(depend, results.inputs[index], one))
     fold_constants(program)
-    remove_dead_code(program)
 
 
 def _may_raise(block: Block) -> bool:

@@ -16,6 +16,7 @@ import torch
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
+from ..analysis.flow import closure
 from ..ir import Block, Constant, Node, Value, constant, types, writer
 from ..ir.data import identity, tensors_in
 from ..ir.graph import GET_STATE
@@ -141,12 +142,7 @@ def _growth(arguments: list[Any], results: list[Any]) -> int:
 
 def _weight_sources(program: Program) -> set[Node]:
     """The nodes that a weight is computed from."""
-    pending = [
+    weights = [
         node.arg(name) for node in program.walk() if (entry := table.lookup(node)) for name in entry.weights
     ]
-    sources: set[Node] = set()
-    while pending:
-        if (node := pending.pop().node) not in sources:
-            sources.add(node)
-            pending += node.inputs
-    return sources
+    return {value.node for value in closure(weights, lambda value: value.node.inputs)}

@@ -3,18 +3,15 @@
 ARM_CXX ?= aarch64-linux-gnu-g++
 TIDY ?= clang-tidy
 
-FLAGS = -std=c++17 -ffp-contract=off -Wall -Wextra -Werror -I.
+# The library's own flags, and a variable with those of each instruction set.
+include $(OUT)/flags.mk
+FLAGS = $(filter-out -O2 -fPIC -fvisibility=hidden,$(LIBRARY)) -Werror
 # With forced inlining, a sanitizing compiler would take minutes.
 QUICK = -Dflatten=noinline -Dalways_inline=noinline
 SANITIZED = -Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all $(QUICK)
 EMULATED = -DJITQUANT_EMULATED -DSIMDE_NO_INLINE -Wno-psabi
 
 X86_SETS = PLAIN AVX2 AVX_VNNI AVX512_VNNI AMX
-AVX2 = -mavx2 -mfma
-AVX_VNNI = $(AVX2) -mavxvnni
-AVX512_VNNI = -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
-AMX = $(AVX512_VNNI) -mamx-tile -mamx-int8
-NEON_DOT = -march=armv8.2-a+dotprod
 TEST = $(patsubst %.cpp,%.o,$(wildcard layers/*.cpp tests/*.cpp))
 
 all: tidy clang $(OUT)/x86/test $(OUT)/arm/test

@@ -1,37 +1,45 @@
-// What layers/ asks of an instruction set: plain descriptions of work, and the table of kernels that do it.
-// Nothing here is checked. Every set gives the same bits, unless a kernel says otherwise.
+// The interface between layers/ and the kernels: parameter structs, and a table of kernels for each ISA.
+// Kernels do not check their arguments. Every ISA gives the same bits, unless a comment says otherwise.
+//
+// A GEMM multiplies M rows of K quantized inputs by the weights of N output channels. docs/kernels.md
+// explains the terms.
 #pragma once
 
 #include <cstdint>
 
 namespace turbo {
 
-// A quad is the four neighbouring bytes that one lane of a dot product takes. A panel is the weights of 16
-// output channels, stored as one line after another. A line has one quad of each channel.
-constexpr int kQuad = 4;
-constexpr int kPanel = 16;
-constexpr int kLine = kPanel * kQuad;
-constexpr int kWidestVector = 64;
-// The most channels that a kernel takes at once.
-constexpr int kWideStrip = 4 * kPanel;
+// A K group is the kKR consecutive bytes along K that one lane of a dot-product instruction reads. An NR
+// block holds the weights of kNR output channels as a sequence of packed rows. A packed row holds one K group
+// of each of those channels.
+constexpr int kKR = 4;
+constexpr int kNR = 16;
+constexpr int kPackedRowBytes = kNR * kKR;
 
-// A panel of 4-bit weights has five lines for each group of 32 features. Four hold two quads each, the
-// earlier in the low half of each byte. The fifth has each channel's zero point and scale, as bfloat16.
-constexpr int kGroup = 32;
-constexpr int kGroupLines = 5;
+constexpr int kCacheLine = 64;
+constexpr int kMaxVectorBytes = 64;
+// An N tile is the output channels that a microkernel computes at once. This is the widest on any ISA.
+constexpr int kMaxNTile = 4 * kNR;
 
-// Smaller products gain nothing from a matrix unit.
-constexpr int kLeastUnitRows = 6;
-constexpr int kLeastUnitQuads = 16;
+// 4-bit weights are quantized in groups of 32 features, and each group takes five packed rows. The first four
+// hold two K groups each, with the earlier one in the low nibbles. The fifth holds each channel's zero point
+// and scale as bfloat16.
+constexpr int kInt4GroupSize = 32;
+constexpr int kInt4GroupRows = 5;
 
-constexpr int kRotationBlock = 64;
-// The level of zero in a row that is quantized by its own range.
-constexpr int kRowZeroPoint = 128;
+// A GEMM with fewer rows or K groups than these gains nothing from AMX.
+constexpr int kMinAmxRows = 6;
+constexpr int kMinAmxKGroups = 16;
+
+// The Hadamard rotation transforms blocks of at most this many features.
+constexpr int kHadamardBlock = 64;
+// Dynamic quantization is symmetric about this zero point.
+constexpr int kDynamicZeroPoint = 128;
 
 constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
 
-enum class Curve : uint8_t {
+enum class ActivationKind : uint8_t {
   kNone,
   kClamp,
   kLeakyRelu,
@@ -45,210 +53,234 @@ enum class Curve : uint8_t {
   kGeluTanh,
 };
 
+// An activation function. `alpha` and `beta` are the bounds of kClamp, and `alpha` is also the parameter of
+// kLeakyRelu and kElu.
 struct Activation {
-  Curve curve = Curve::kNone;
+  ActivationKind kind = ActivationKind::kNone;
   float alpha = 0;
   float beta = 0;
 };
 
-// What becomes of a value, in this order. The residual and the gate are laid out like the result.
-struct Finish {
+// The steps that turn a float value into an element of the output, in the order of these fields. The residual
+// and the gate have the layout of the output.
+struct Epilogue {
   const void* residual = nullptr;
   bool residual_is_float = false;
-  float residual_gain = 1;
+  float residual_multiplier = 1;
   Activation activation;
+  // If this is set, the activated value is multiplied by it.
   const float* gate = nullptr;
-  // Adds the residual here instead.
+  // If this is true, the residual is added at this point and not before the activation.
   bool residual_last = false;
-  float gain = 1;
-  float offset = 0;
-  float low = 0;
-  float high = 0;
-  void* result = nullptr;
-  bool result_is_float = false;
+  // The value becomes `clamp(value * multiplier + addend, output_min, output_max)`. A quantized output is
+  // then rounded to the nearest integer.
+  float multiplier = 1;
+  float addend = 0;
+  float output_min = 0;
+  float output_max = 0;
+  void* output = nullptr;
+  bool output_is_float = false;
 };
 
-// Neighbouring quads of a row, which begin `offset` bytes from its source and cover some taps of the window.
-struct Run {
+// Consecutive K groups that are also contiguous in the input. They start `offset` bytes after a row's
+// pointer, and cover the taps from `first_tap` up to `end_tap`. A tap is one position in a convolution's
+// window.
+struct KSegment {
   int64_t offset;
-  int first_quad;
-  int quads;
+  int first_k_group;
+  int k_groups;
   int first_tap;
   int end_tap;
 };
 
-// Rows that meet the same weights. A target is the index of a row's first channel in the result.
-struct Span {
-  const uint8_t* const* sources;
-  const int64_t* targets;
+// Rows of a GEMM that share their K segments. `input_rows` is an indirection buffer with a pointer for each
+// row, and `output_offsets` holds the index of each row's first channel in the output.
+struct MBlock {
+  const uint8_t* const* input_rows;
+  const int64_t* output_offsets;
   int rows;
-  const Run* runs;
-  int run_count;
-  // For rows that were quantized by their own ranges.
-  const float* steps = nullptr;
-  // For 4-bit weights: the sum of the signed levels of each group of each row.
+  const KSegment* k_segments;
+  int k_segment_count;
+  // Dynamically quantized rows have one scale each.
+  const float* row_scales = nullptr;
+  // 4-bit weights need the sum of each row's signed values in each quantization group.
   const float* group_sums = nullptr;
-  // Unless it is zero, each row is so many bytes after the last and is one run, and there is no other span.
-  int64_t pitch = 0;
+  // A nonzero stride promises that the rows are this many bytes apart, that they have one K segment, and that
+  // the GEMM has no other M block. AMX needs all three.
+  int64_t row_stride = 0;
 };
 
-// Whole panels, of which the last may be partly used. Row t of `tap_sums` adds up the taps before t.
-struct Panels {
-  const int8_t* lines;
-  int64_t lines_per_panel;
+// The packed weights of some output channels, as whole NR blocks of which the last may be partly used. Row t
+// of `tap_sums` holds each channel's sum of weights over the taps before t.
+struct NrBlocks {
+  const int8_t* packed_rows;
+  int64_t packed_rows_per_block;
   const float* scale;
   const float* bias;
   const int32_t* tap_sums;
-  int64_t tap_sums_pitch;
+  int64_t tap_sums_stride;
   int64_t channels;
+  // This is true if the sum of each pair of adjacent weights is at most 128 in magnitude, so that AVX2's
+  // 16-bit intermediate sums cannot saturate.
   bool is_pair_safe;
 };
 
-// Finishes `sum * scale * scale_gain + bias * bias_gain + bias_offset` for each row and channel.
-struct Product {
-  const Span* spans;
-  int span_count;
-  Panels panels;
-  int64_t source_shift;
-  int64_t target_shift;
+// For each row and channel, a GEMM passes this value to the epilogue:
+// `accumulator * scale * scale_multiplier + bias * bias_multiplier + bias_addend`.
+struct GemmParams {
+  const MBlock* m_blocks;
+  int m_block_count;
+  NrBlocks nr_blocks;
+  // These are added to every input pointer and to every output offset.
+  int64_t input_base;
+  int64_t output_base;
+  // This is the zero point of the input.
   int zero_point;
-  float scale_gain;
-  float bias_gain;
-  float bias_offset;
-  Finish finish;
+  float scale_multiplier;
+  float bias_multiplier;
+  float bias_addend;
+  Epilogue epilogue;
 };
 
-// Four pixels whose channels become the four bytes of a row of quads.
-struct QuadSources {
-  const uint8_t* pixels[kQuad];
+// Four pixels to interleave, so that each channel's four values form one K group.
+struct InterleaveSources {
+  const uint8_t* pixels[kKR];
 };
 
-// Takes `channels` channels from `first_channel` on, and writes them every `pitch` bytes. It reads nothing
-// across `end`, if that is set, and may write four vectors past the last row.
-struct Interleaving {
-  const QuadSources* sources;
+// Interleaves `channels` channels from `first_channel` on, for each of `count` sources, and writes the
+// results `row_stride` bytes apart. If `end` is set, no read crosses it. The kernel may write up to four
+// vectors past the last row.
+struct InterleaveParams {
+  const InterleaveSources* sources;
   int64_t count;
   int64_t first_channel;
   int channels;
   const uint8_t* end;
-  uint8_t* quads;
-  int64_t pitch;
+  uint8_t* output;
+  int64_t row_stride;
 };
 
-// The windows that have a depthwise kernel of their own: squares, whose taps are neighbours.
+// A square window without dilation. The sliding depthwise kernel is compiled for each window in this list.
 struct SquareWindow {
   int taps;
   int stride;
 };
 constexpr SquareWindow kSquareWindows[] = {{3, 1}, {3, 2}, {5, 1}, {5, 2}, {7, 1}};
-constexpr int kMostSlidingPixels = 56;
+constexpr int kMaxSlidingPixels = 56;
 
-// A rectangle of a depthwise layer's output, at most kMostSlidingPixels wide. Each of its rows has one source
-// for each row of the window. A source is a whole row of the input, and a panel may be read past its end.
-struct Sliding {
-  // An index into kSquareWindows.
+// A rectangle of a depthwise convolution's output, at most kMaxSlidingPixels wide. For each output row,
+// `input_rows` points to one whole input row for each row of the window. The kernel may read up to kNR bytes
+// past the end of an input row.
+struct SlidingWindowParams {
+  // This is an index into kSquareWindows.
   int window;
-  const uint8_t* const* sources;
-  const int64_t* targets;
+  const uint8_t* const* input_rows;
+  const int64_t* output_offsets;
   int64_t height;
   int64_t width;
-  // Where the first window starts, which may be in the padding.
+  // The first window starts at this input column, which is negative if it is in the padding.
   int64_t first_column;
   int64_t input_width;
 };
 
-// A matrix of floats or levels. A `repeated` one has one value for each row.
-struct Operand {
+// A matrix of floats or quantized values. If `is_broadcast` is true, it has one value for each row.
+struct ElementwiseOperand {
   const void* data = nullptr;
   bool is_float = false;
-  bool is_repeated = false;
-  int64_t pitch = 0;
+  bool is_broadcast = false;
+  int64_t row_stride = 0;
   float scale = 1;
   int zero_point = 0;
 };
 
-// Finishes `x * factor + addend`, where the last two may have no data.
-struct Combination {
-  Operand x;
-  Operand factor;
-  Operand addend;
+// The elementwise kernel passes `x * factor + addend` to the epilogue. It skips a factor or an addend whose
+// data is null.
+struct ElementwiseParams {
+  ElementwiseOperand x;
+  ElementwiseOperand factor;
+  ElementwiseOperand addend;
   int64_t rows;
   int64_t columns;
-  int64_t target;
-  int64_t target_pitch;
+  int64_t output_offset;
+  int64_t output_stride;
 };
 
-struct Pixels {
+// The input pixels that one output pixel is computed from, as offsets into a channels-last image.
+struct PixelList {
   const uint8_t* image;
   const int64_t* offsets;
   int64_t count;
   int64_t channels;
 };
 
-// How a row of floats is transformed before it is quantized: by `factors`, if any, and then by rotation.
+// Before a row of floats is quantized, it is multiplied by the smoothing `factors` if there are any, and then
+// it gets a Hadamard rotation if `is_rotated` is true.
 struct RowTransform {
   const float* factors;
   bool is_rotated;
   int64_t features;
 };
 
-// Floats, or booleans for a mask, with any strides.
+// A matrix with any strides. It holds floats, or booleans for a mask.
 template <class Element>
-struct Matrix {
+struct MatrixView {
   const Element* data = nullptr;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
 };
 
-// Packed keys and values, and rows of scores, are padded to a multiple of this.
-constexpr int kWidestTile = 32;
+// Packed keys, packed values and rows of scores are padded to a multiple of this.
+constexpr int kMaxAttentionTile = 32;
+// Attention on packed keys and values takes this many queries at once.
 constexpr int kQueryBlock = 6;
 
-// Some queries of one head. A score is `scale * query . key` plus the biases, or -infinity where it is
-// hidden.
-struct Attention {
-  Matrix<float> queries;
-  Matrix<float> keys;
-  Matrix<float> values;
-  Matrix<float> biases[2];
-  // A key is hidden where this is `hiding_flag`.
-  Matrix<uint8_t> flags;
-  bool hiding_flag;
-  // If so, query i sees only the keys up to `first_query + i`.
+// Attention for some queries of one head. A score is `scale * dot(query, key)` plus the biases, or -infinity
+// if the key is masked.
+struct AttentionParams {
+  MatrixView<float> queries;
+  MatrixView<float> keys;
+  MatrixView<float> values;
+  MatrixView<float> biases[2];
+  // A key is masked where `bool_mask` equals `masked_value`.
+  MatrixView<uint8_t> bool_mask;
+  bool masked_value;
+  // If this is true, query i attends only to the keys up to `first_query + i`.
   bool is_causal;
   int64_t first_query;
   int64_t query_count;
   int64_t key_count;
-  int64_t features;
-  int64_t value_features;
+  int64_t head_dim;
+  int64_t value_dim;
   float scale;
-  // Each query's highest score must be above this. If it is -infinity, the query may give zeros instead.
-  float least_top;
-  bool blind_gives_zeros;
-  float* result;
-  int64_t result_pitch;
-  // Scratch. The last two have kQueryBlock rows.
+  // The kernel fails unless each query's highest score is above `min_row_max`. With `zero_masked_rows`, a
+  // query whose keys are all masked gives zeros instead.
+  float min_row_max;
+  bool zero_masked_rows;
+  float* output;
+  int64_t output_stride;
+  // These point to scratch memory. The last two have kQueryBlock rows.
   float* packed_keys;
   float* packed_values;
-  float* block_of_queries;
+  float* query_block;
   float* scores;
 };
 
-// One row of a layer norm, or of an RMS norm, of `x + residual`. Only `x` and `result` are required.
-struct Normalization {
+// One row of a layer norm of `x + residual`, or of an RMS norm if `is_centred` is false. `sum` receives
+// `x + residual`. All pointers but `x` and `output` may be null.
+struct NormParams {
   const float* x;
   const float* residual;
   const float* weight;
   const float* bias;
   float* sum;
-  float* result;
+  float* output;
   int64_t features;
   float eps;
   bool is_centred;
 };
 
-// One sample's step of an LSTM or a GRU. Gates come in torch's order. Only an LSTM has a cell, which is
-// updated.
+// One time step of an LSTM or a GRU, for one sample. The gates are in torch's order. The kernel updates
+// `hidden` in place, and also `cell`, which only an LSTM has.
 struct RecurrentStep {
   const float* input_gates;
   const float* hidden_gates;
@@ -257,50 +289,54 @@ struct RecurrentStep {
   int64_t features;
 };
 
+// The kernels of one ISA.
 struct Kernels {
   const char* name;
-  int tile_rows;
-  // If so, `multiply` is several times faster for a span that has a pitch.
-  bool has_matrix_unit;
+  // A GEMM microkernel computes this many rows at once.
+  int mr;
+  // If this is true, `gemm_int8` is several times faster for an M block that has a row stride.
+  bool has_amx;
 
-  void (*multiply)(const Product& product);
-  // A row has a quad for each channel, and a run is one quad.
-  void (*multiply_depthwise)(const Product& product);
-  // The product has no spans.
-  void (*slide_depthwise)(const Product& product, const Sliding& task);
-  // Rows are signed, and have no runs.
-  void (*multiply_4bit)(const Product& product);
-  void (*interleave)(const Interleaving& task);
-  // Gives the count of multiply-adds that it did.
+  void (*gemm_int8)(const GemmParams& gemm);
+  // Each input row has its own K group for each channel, and each K segment is one K group.
+  void (*gemm_depthwise)(const GemmParams& gemm);
+  // This takes the weights and the epilogue from `gemm`, and ignores its M blocks.
+  void (*depthwise_sliding)(const GemmParams& gemm, const SlidingWindowParams& sliding);
+  // The input rows are signed and contiguous, so the K segments are ignored.
+  void (*gemm_int4)(const GemmParams& gemm);
+  void (*interleave)(const InterleaveParams& params);
+  // This benchmark returns the number of multiply-adds that it did.
   int64_t (*multiply_at_peak)(int64_t rounds);
 
-  void (*combine)(const Combination& task, const Finish& finish);
+  void (*elementwise)(const ElementwiseParams& params, const Epilogue& epilogue);
 
-  void (*maximum_of)(const Pixels& pixels, uint8_t* maxima);
-  // Takes at most 2^23 pixels at a time.
-  void (*add_up)(const Pixels& pixels, int64_t* sums);
-  // Finishes the sum of `weight * (level - zero_point)`.
-  void (*blend)(const Pixels& pixels, const float* weights, int zero_point, const Finish& finish,
-                int64_t target);
+  void (*max_pixels)(const PixelList& pixels, uint8_t* maxima);
+  // This adds each channel's values to `sums`. It takes at most 2^23 pixels in one call.
+  void (*sum_pixels)(const PixelList& pixels, int64_t* sums);
+  // This passes the sum of `weight * (value - zero_point)` over the pixels to the epilogue.
+  void (*weighted_sum_pixels)(const PixelList& pixels, const float* weights, int zero_point,
+                              const Epilogue& epilogue, int64_t output_offset);
 
-  // `y` may be `x`.
+  // The output `y` may be the same array as `x`.
   void (*transform_row)(const float* x, const RowTransform& transform, float* y);
-  // Gives the row's step, or NaN. The features are a multiple of kRotationBlock.
-  float (*quantize_row)(const float* x, int64_t features, uint8_t* levels);
-  // Makes the levels signed, and adds up each group.
-  void (*sum_groups)(uint8_t* levels, int64_t groups, float* sums);
+  // This returns the row's scale, or NaN if the row is not finite. `features` must be a multiple of
+  // kHadamardBlock.
+  float (*quantize_row)(const float* x, int64_t features, uint8_t* quantized);
+  // This converts a quantized row to int8 in place, and writes the sum of each quantization group.
+  void (*sum_int4_groups)(uint8_t* quantized, int64_t groups, float* sums);
 
-  // Gives the largest magnitude among the keys, or infinity unless all keys and values are finite.
-  float (*pack_keys)(const Attention& task);
-  // These three give false, and no result, where they meet NaN or infinity. The second packs nothing, and
-  // needs contiguous rows of queries, keys and values.
-  bool (*attend)(const Attention& task, float largest_key);
-  bool (*attend_directly)(const Attention& task);
-  bool (*normalize)(const Normalization& row);
-  // Rotary embedding of one row of `2 * half` features.
-  void (*turn_pairs)(const float* x, const float* cos, const float* sin, int64_t half, float* y);
-  void (*step_lstm)(const RecurrentStep& step);
-  void (*step_gru)(const RecurrentStep& step);
+  // This packs the keys and values, and returns the largest magnitude among the keys. It returns infinity if
+  // a key or a value is not finite, or if the values are large enough to overflow a sum.
+  float (*pack_kv)(const AttentionParams& params);
+  // These three return false if they meet NaN or infinity, and their output is then invalid.
+  // `attention_unpacked` needs no `pack_kv`, but each query, key and value must be contiguous.
+  bool (*attention_packed)(const AttentionParams& params, float key_absmax);
+  bool (*attention_unpacked)(const AttentionParams& params);
+  bool (*normalize)(const NormParams& row);
+  // This applies rotary position embedding (RoPE) to one row of `2 * half` features.
+  void (*rope)(const float* x, const float* cos, const float* sin, int64_t half, float* y);
+  void (*lstm_step)(const RecurrentStep& step);
+  void (*gru_step)(const RecurrentStep& step);
 };
 
 }  // namespace turbo

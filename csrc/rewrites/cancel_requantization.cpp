@@ -45,7 +45,7 @@ bool keeps_qparams(const Node* node) {
   return kinds.contains(name_of(node));
 }
 
-// These kernels give quint8 whatever they are given; the others follow their operand.
+// These kernels always return quint8. The others return the dtype of their first operand.
 bool always_gives_quint8(const Node* node) {
   return name_of(node).starts_with("quantized::linear") || name_of(node).starts_with("quantized::conv");
 }

@@ -26,7 +26,7 @@ const char* fused_form(const Node* node) {
   return found == forms.end() || node->schema().is_mutable() ? nullptr : found->second;
 }
 
-// The attribute path that a packed weight is read from, or "" if it is computed.
+// Returns the attribute path that a packed weight is read from, or "" if it is computed.
 std::string attribute_path(Value* value) {
   Node* node = value->node();
   return node->kind() == c10::prim::GetAttr ? attribute_path(node->input()) + "." + node->s(c10::attr::name) : "";

@@ -10,7 +10,7 @@
 namespace jitquant {
 namespace {
 
-// A clone is dense and has its own memory. These users cannot tell.
+// These ops give the same result for a tensor and its clone, whose strides and storage may differ.
 bool only_reads_values(const torch::jit::Use& use) {
   static const std::unordered_set<std::string_view> readers = {
       "aten::quantize_per_tensor", "aten::dequantize", "aten::linear", "aten::conv1d", "aten::conv2d",

@@ -1,5 +1,5 @@
-// Rewrites of a lowered graph that gain speed. Correctness never rests on them.
-// Each edits the graph in place and says whether it changed anything.
+// Rewrites that make a lowered graph faster. A graph is correct with or without them.
+// Each edits the graph in place and returns whether it changed anything.
 #pragma once
 
 #include <torch/csrc/jit/ir/alias_analysis.h>
@@ -23,17 +23,17 @@ bool cancel_requantization(const std::shared_ptr<Graph>& graph);
 bool fuse_relu(const Methods& methods);
 bool remove_copies(const std::shared_ptr<Graph>& graph);
 
-// Every node in program order, nested ones included.
+// Returns every node in program order, including those in nested blocks.
 std::vector<Node*> all_nodes(Block* block);
 
 inline std::string_view name_of(const Node* node) {
   return node->kind().toQualString();
 }
 
-// The input that the node's schema calls `name`, or null.
+// Returns the input that the node's schema calls `name`, or null.
 Value* find_input(Node* node, const char* name);
 
-// Alias analysis, plus the writes that torch's schemas leave out.
+// Torch's alias analysis, extended with the in-place writes that its schemas do not declare.
 class Writes {
  public:
   explicit Writes(const std::shared_ptr<Graph>& graph);

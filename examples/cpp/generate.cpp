@@ -1,5 +1,5 @@
-// Continues a prompt with a quantized language model, without Python. The archive brings all that
-// this takes: its tokenizer as an extra file, and the decoding loop as its `generate` method.
+// Continues a prompt with a quantized language model, without Python. The archive holds all that
+// is needed: its tokenizer as an extra file, and the decoding loop as its `generate` method.
 
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/script.h>
@@ -15,7 +15,7 @@
 int main(int argc, char** argv) try {
   std::vector<std::string> arguments(argv + 1, argv + argc);
   if (auto library = take_option(arguments, "--library")) load_library(*library);
-  // What is not given keeps the method's default.
+  // An option that is not given keeps the method's default.
   torch::jit::Kwargs options;
   if (auto temperature = take_option(arguments, "--temperature")) {
     options["temperature"] = parse_number<double>(*temperature, "--temperature");

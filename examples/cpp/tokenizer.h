@@ -13,13 +13,13 @@
 
 class Tokenizer {
  public:
-  // Takes what a tokenizer.json holds, and throws if that asks for anything that is not implemented.
-  // Its padding and truncation are passed over: they are left from the last batch that it prepared.
+  // Takes the text of a tokenizer.json, and throws if it needs a feature that is not implemented.
+  // Its padding and truncation settings are ignored, as they only record the last encoded batch.
   explicit Tokenizer(const std::string& description);
 
   std::vector<int64_t> encode(std::string_view text) const;
 
-  // A token's bytes, which may be a part of a character. A special token has none.
+  // Returns a token's bytes, which may be a part of a character. A special token has none.
   std::string decode(int64_t id) const;
 
  private:
@@ -32,9 +32,9 @@ class Tokenizer {
   void encode_added(std::string_view text, size_t pass, std::vector<int64_t>& ids) const;
   void encode_word(std::string_view word, std::vector<int64_t>& ids) const;
 
-  // Those that match the raw text are found first, and then those that match the normalized text.
+  // Added tokens that match the raw text are found first, and then those that match the normalized text.
   std::array<AddedTokens, 2> added_;
-  // Each splits the pieces that the one before it left.
+  // Each pattern splits the pieces that the one before it left.
   std::vector<std::string> patterns_;
   std::array<std::optional<int64_t>, 256> byte_ids_;
   std::map<std::pair<int64_t, int64_t>, Merge> merges_;

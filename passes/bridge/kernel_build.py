@@ -51,7 +51,7 @@ def build(destination: Path, torch_home: Path, every_set: bool = False) -> None:
     for path in sorted(root.glob("ops/*.cpp")):
         units.append(["-isystem", str(torch_home / "include"), f"ops/{path.name}"])
     for name, flags in {"plain": [], **sets}.items():
-        units.append([f"-DJITQUANT_SET_{name.upper()}", *flags, "compute/kernels.cpp"])
+        units.append([f"-DJITQUANT_ISA_{name.upper()}", *flags, "compute/kernels.cpp"])
 
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         objects = [Path(scratch, f"{index}.o") for index in range(len(units))]

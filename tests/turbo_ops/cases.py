@@ -1,13 +1,13 @@
-"""Seeded calls of each op. A method of ``Draw`` that has an op's name gives arguments for it."""
+"""Seeded calls of each quantized op. A method that has an op's name returns random arguments for that op."""
 
 import math
 import random
 
 import torch
-from turbo_ops import meanings
-from turbo_ops.meanings import NarrowWeights, Weights
+from turbo_ops import reference_ops
+from turbo_ops.reference_ops import Int4Weights, Int8Weights
 
-# Around each width of a vector and of a tile.
+# These counts lie around each width of a vector and of a tile.
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 70, 130)
 _SETTINGS = {
     "clamp": [(0.0, 6.0), (-0.5, 0.25), (-math.inf, 1.0), (-1.0, math.inf), (0.5, 0.5)],
@@ -16,8 +16,8 @@ _SETTINGS = {
 }
 
 
-class Draw(random.Random):
-    """With ``exact``, scales are powers of two and activations are straight, so no float is ever rounded."""
+class RandomArguments(random.Random):
+    """With ``exact``, scales are powers of two and activations are piecewise linear, so no float is ever rounded."""
 
     def __init__(self, seed, exact=False):
         super().__init__(seed)
@@ -27,7 +27,7 @@ class Draw(random.Random):
     def chance(self, probability=0.5):
         return self.random() < probability
 
-    def step(self, about):
+    def scale(self, about):
         return (
             2.0 ** round(math.log2(about))
             if self.exact
@@ -62,20 +62,20 @@ class Draw(random.Random):
         view = room[tuple(slice(gap, None, gap) for gap in gaps)]
         return view.permute([order.index(axis) for axis in range(x.dim())]).copy_(x)
 
-    def levels(self, shape):
+    def quantized(self, shape):
         return self.strided(self.integers(0, 255, shape, torch.uint8))
 
     def operand(self, shape, may_be_float=False):
-        x = self.strided(self.floats(*shape)) if may_be_float and self.chance(0.3) else self.levels(shape)
-        return x, self.step(0.02), self.zero_point()
+        x = self.strided(self.floats(*shape)) if may_be_float and self.chance(0.3) else self.quantized(shape)
+        return x, self.scale(0.02), self.zero_point()
 
     def activation(self):
-        straight = ["none", "relu", "clamp", "leaky_relu"]
-        name = self.choice(straight if self.exact else [*meanings.ACTIVATIONS, "none", "relu"])
+        piecewise_linear = ["none", "relu", "clamp", "leaky_relu"]
+        name = self.choice(piecewise_linear if self.exact else [*reference_ops.ACTIVATIONS, "none", "relu"])
         return name, *self.choice(_SETTINGS.get(name, [(0.0, 0.0)]))
 
-    def out(self):
-        return (None, 0) if self.chance(0.35) else (self.step(0.04), self.zero_point())
+    def output_qparams(self):
+        return (None, 0) if self.chance(0.35) else (self.scale(0.04), self.zero_point())
 
     def batch(self):
         return self.choice([0, 1, 1, 1, 1, 2, 2, 3])
@@ -104,36 +104,38 @@ class Draw(random.Random):
             return [self.choice(choices)] * axes
         return [self.choice(choices) for _ in range(axes)]
 
-    def weights(self, shape, groups=1, input_step=0.02):
-        # Weights of up to 64 pair safely, and take another path on AVX2.
+    def weights(self, shape, groups=1, input_scale=0.02):
+        # Weights up to 64 in magnitude cannot saturate, and take another path on AVX2.
         most = self.choice([64, 128])
-        levels = self.integers(-most, min(most, 127), shape, torch.int8)
-        about = 1 / (math.sqrt(math.prod(shape[1:])) * 3000 * input_step)
-        scale = torch.tensor([self.step(about * self.choice([1, 2])) for _ in range(shape[0])])
-        return Weights(self.strided(levels), self.strided(scale), self.strided(self.floats(shape[0])), groups)
+        values = self.integers(-most, min(most, 127), shape, torch.int8)
+        about = 1 / (math.sqrt(math.prod(shape[1:])) * 3000 * input_scale)
+        scale = torch.tensor([self.scale(about * self.choice([1, 2])) for _ in range(shape[0])])
+        return Int8Weights(
+            self.strided(values), self.strided(scale), self.strided(self.floats(shape[0])), groups
+        )
 
     def matrix(self, outputs, features):
         if self.chance():
             return self.weights((outputs, features))
-        levels = self.integers(0, 255, (outputs, (features + 1) // 2), torch.uint8)
+        values = self.integers(0, 255, (outputs, (features + 1) // 2), torch.uint8)
         if features % 2:
-            levels[:, -1] %= 16
+            values[:, -1] %= 16
         groups = (outputs, (features + 31) // 32)
         scale, zero_point = self.floats(*groups) / (4 * math.sqrt(features)), self.floats(*groups) * 2 + 8
-        narrow = map(self.strided, (levels, scale.bfloat16(), zero_point.bfloat16()))
-        return NarrowWeights(*narrow, self.floats(outputs), features)
+        tensors = map(self.strided, (values, scale.bfloat16(), zero_point.bfloat16()))
+        return Int4Weights(*tensors, self.floats(outputs), features)
 
-    def finish(self, shape):
-        """What follows a static layer whose result has this shape."""
-        finish = (*self.activation(), *self.out())
+    def post_ops(self, shape):
+        """The post-op arguments of a static layer whose output has this shape."""
+        post_ops = (*self.activation(), *self.output_qparams())
         if self.chance():
-            return finish
-        return *finish, *self.operand(self.broadcast_with(shape), may_be_float=True), self.chance()
+            return post_ops
+        return *post_ops, *self.operand(self.broadcast_with(shape), may_be_float=True), self.chance()
 
     def quantize(self):
         return (
             self.strided(self.floats(*self.shape())),
-            self.step(self.choice([0.005, 0.06])),
+            self.scale(self.choice([0.005, 0.06])),
             self.zero_point(),
         )
 
@@ -141,26 +143,25 @@ class Draw(random.Random):
         return self.operand(self.shape())
 
     def activate(self):
-        return *self.operand(self.shape(), may_be_float=True), *self.activation(), *self.out()
+        return *self.operand(self.shape(), may_be_float=True), *self.activation(), *self.output_qparams()
 
     def add(self):
         shape = self.shape()
         first, second = (self.operand(self.broadcast_from(shape), may_be_float=True) for _ in range(2))
-        return *first, *second, *self.activation(), *self.out()
+        return *first, *second, *self.activation(), *self.output_qparams()
 
     multiply = add
 
     def affine(self):
         shape = self.shape()
         gain, bias = (self.strided(self.floats(*self.broadcast_with(shape))) for _ in range(2))
-        return *self.operand(shape, may_be_float=True), gain, bias, *self.activation(), *self.out()
-
-    def lookup(self):
-        return self.levels(self.shape()), self.levels([256])
+        return *self.operand(shape, may_be_float=True), gain, bias, *self.activation(), *self.output_qparams()
 
     def shuffle_channels(self):
         pixels = self.randint(1, 5), self.randint(1, 5)
-        return (self.levels([self.randint(0, 2), self.choice([1, 2, 2, 3]), self.choice(CHANNELS), *pixels]),)
+        return (
+            self.quantized([self.randint(0, 2), self.choice([1, 2, 2, 3]), self.choice(CHANNELS), *pixels]),
+        )
 
     def cat(self):
         shape = self.shape() or [3]
@@ -169,7 +170,7 @@ class Draw(random.Random):
             shape[dim] = self.choice([0, 1, 3, 16, 21])
             parts.append(self.operand(shape, may_be_float=True))
         tensors, scales, zero_points = map(list, zip(*parts, strict=True))
-        return tensors, scales, zero_points, dim, *self.choice([parts[0][1:], (self.step(0.04), 100)])
+        return tensors, scales, zero_points, dim, *self.choice([parts[0][1:], (self.scale(0.04), 100)])
 
     def _window(self, dilations):
         axes = self.choice([1, 2, 2])
@@ -180,16 +181,16 @@ class Draw(random.Random):
 
     def max_pool(self):
         shape, *window = self._window([1, 1, 2, 3])
-        return self.levels(shape), *window, self.chance()
+        return self.quantized(shape), *window, self.chance()
 
     def avg_pool(self):
         shape, *window, _ = self._window([1])
         divisor = 4 if self.exact else self.choice([None, None, None, 5])
-        return *self.operand(shape), *window, self.chance(), self.chance(), divisor, *self.out()
+        return *self.operand(shape), *window, self.chance(), self.chance(), divisor, *self.output_qparams()
 
     def adaptive_avg_pool(self):
         size = self.each_axis(self.choice([1, 2, 2]), [1, 1, 2, 3, 7])
-        return *self.operand(self.image([1] * len(size))), size, *self.out()
+        return *self.operand(self.image([1] * len(size))), size, *self.output_qparams()
 
     def resize(self):
         axes, mode = self.choice([1, 2, 2]), self.choice(["nearest", "linear"])
@@ -199,7 +200,7 @@ class Draw(random.Random):
             close = [1.1, 2.2] if mode == "linear" else []
             size, factors = None, self.each_axis(axes, [0.5, 0.7, 1.0, 1.5, 2.0, 2.0, 2.6, 3.0, *close])
         x = self.operand(self.image([2 if factors else 1] * axes, batched=True))
-        return *x, size, factors, mode, mode == "linear" and self.chance(), *self.out()
+        return *x, size, factors, mode, mode == "linear" and self.chance(), *self.output_qparams()
 
     def rows(self):
         return self.choice(
@@ -211,11 +212,11 @@ class Draw(random.Random):
         return (
             *self.operand([*rows, features]),
             self.weights((outputs, features)),
-            *self.finish([*rows, outputs]),
+            *self.post_ops([*rows, outputs]),
         )
 
     def _channels(self):
-        """Groups, and the inputs and outputs of each: dense, a stem, depthwise or grouped."""
+        """Groups, and the inputs and outputs of each: dense, with few inputs, depthwise or grouped."""
         return self.choice(
             [
                 (1, self.choice(CHANNELS), self.choice(CHANNELS)),
@@ -232,10 +233,10 @@ class Draw(random.Random):
             self.each_axis(axes, [1, 1, 1, 2, 2, 3]),
         )
         dilation = self.each_axis(axes, [1, 1, 1, 2, 3])
-        spans = [d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True)]
-        # A padding of a whole span leaves windows that see nothing else.
-        padding = [self.choice([0, span // 2, span // 2, span]) for span in spans]
-        least, extra = [span - 2 * p for span, p in zip(spans, padding, strict=True)], None
+        extents = [d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True)]
+        # A padding as wide as the window leaves some windows entirely in the padding.
+        padding = [self.choice([0, extent // 2, extent // 2, extent]) for extent in extents]
+        least, extra = [extent - 2 * p for extent, p in zip(extents, padding, strict=True)], None
         if self.chance(0.25):
             least = [math.ceil((1 - room) / s) + 1 for room, s in zip(least, stride, strict=True)]
             extra = [self.randrange(max(s, d)) for s, d in zip(stride, dilation, strict=True)]
@@ -250,20 +251,20 @@ class Draw(random.Random):
         )
         shape = [*x[0].shape[: -axes - 1], groups * outputs]
         for axis, length in enumerate(x[0].shape[-axes:]):
-            slack = 2 * padding[axis] - spans[axis]
+            slack = 2 * padding[axis] - extents[axis]
             shape.append(
                 (length - 1) * stride[axis] - slack + extra[axis]
                 if extra
                 else (length + slack) // stride[axis] + 1
             )
-        return *layer, *self.finish(shape)
+        return *layer, *self.post_ops(shape)
 
     def dynamic_linear(self):
         features, outputs, gated = self.choice([*CHANNELS, 100, 255]), self.choice(CHANNELS), self.chance(0.3)
         rows, rotated = self.rows(), self.chance()
         factors = self.choice([None, self.strided(self.floats(features))])
         x = self.floats(*rows, features) * (self.floats(*rows, 1) > -1.5)
-        # Which way a near tie goes rests on the order of float sums, so rows that have one are drawn again.
+        # How a near tie rounds depends on the order of float sums, so rows that have one are replaced.
         while (ties := _near_ties(x, factors, rotated)).any():
             x = torch.where(ties, self.floats(*rows, features), x)
         residual = self.choice([None, self.strided(self.floats(*self.broadcast_with([*rows, outputs])))])
@@ -278,5 +279,5 @@ class Draw(random.Random):
 
 
 def _near_ties(x, factors, rotated):
-    steps, _ = meanings.row_steps(x, factors, rotated)
-    return ((steps % 1 - 0.5).abs() < 2e-4).any(-1, keepdim=True)
+    scaled, _ = reference_ops.scaled_rows(x, factors, rotated)
+    return ((scaled % 1 - 0.5).abs() < 2e-4).any(-1, keepdim=True)

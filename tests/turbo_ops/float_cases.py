@@ -1,10 +1,10 @@
-"""Seeded calls of the float ops, and what each means in torch's own ops."""
+"""Seeded calls of the float ops, and a reference implementation of each in torch's own ops."""
 
 import math
 
 import torch
 import torch.nn.functional as F
-from turbo_ops.cases import CHANNELS, Draw
+from turbo_ops.cases import CHANNELS, RandomArguments
 
 from jitquant.passes.ops import transformer_blocks as bodies
 
@@ -12,8 +12,8 @@ LENGTHS = (1, 1, 2, 3, 5, 6, 7, 13, 16, 17, 33, 70, 101)
 FILLS = (-math.inf, -1e9, -1e4, torch.finfo(torch.float32).min)
 
 
-class FloatDraw(Draw):
-    """A method that has an op's name gives arguments that the op must take."""
+class RandomFloatArguments(RandomArguments):
+    """A method that has an op's name returns random arguments that the op must accept."""
 
     def heads(self, batch, heads, length, features, dense_rows=False):
         """An operand and its view: a tensor as it is, or one from whose columns the heads are cut."""
@@ -41,7 +41,7 @@ class FloatDraw(Draw):
         return [self.choice([1, size, size]) for size in scores[self.randint(0, 2) :]]
 
     def visible(self, scores):
-        """At random, or up to some length, as under padding. It may leave a query no key."""
+        """A boolean mask that is random or, like a padding mask, a prefix. It may mask all keys of a query."""
         shape = self.mask_shape(scores)
         if self.chance():
             return self.strided(self.floats(*shape) > -0.5)
@@ -51,7 +51,7 @@ class FloatDraw(Draw):
         if self.chance(0.3):
             return self.strided(self.floats(*self.mask_shape(scores)) * 3)
         visible = self.visible(scores)
-        # Beside a middling fill, float32 keeps too little of a score for two orders of sums to agree.
+        # Added to a fill of moderate size, a score keeps too few bits for two orders of summation to agree.
         fill = self.choice(fills)
         if fill in (-1e4, -1e9):
             visible = visible | (torch.arange(visible.size(-1)) == 0)

@@ -1,4 +1,4 @@
-"""Holds each float op to its body. It must take the calls that it is for, and decline any that it would get wrong."""
+"""Compares each float op with its reference. An op must accept valid calls, and decline any that it would get wrong."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from turbo_ops import float_cases
-from turbo_ops.float_cases import FloatDraw
+from turbo_ops.float_cases import RandomFloatArguments
 
 pytestmark = pytest.mark.usefixtures("kernel_library")
 
@@ -16,7 +16,7 @@ COUNTS = {"attention": 300, "eager_attention": 200, "rotary": 60, "append": 40, 
 
 @functools.cache
 def cases(name):
-    return [getattr(FloatDraw(f"{name} {seed}"), name)() for seed in range(COUNTS[name])]
+    return [getattr(RandomFloatArguments(f"{name} {seed}"), name)() for seed in range(COUNTS[name])]
 
 
 def assert_same(actual, expected, title=""):
@@ -26,38 +26,38 @@ def assert_same(actual, expected, title=""):
 
 
 @pytest.mark.parametrize("name", COUNTS)
-def test_an_op_gives_what_its_body_does(name):
+def test_an_op_matches_its_reference(name):
     for seed, arguments in enumerate(cases(name)):
         assert_same(getattr(OPS, name)(*arguments), getattr(float_cases, name)(*arguments), f"seed {seed}")
 
 
-def spoilt(draw, argument):
+def corrupted(rng, argument):
     """The argument with another shape, type or setting, or with a value that is not finite."""
     if isinstance(argument, list):
-        return [size + draw.choice([0, 0, 0, 1, -1, 2**62]) for size in argument]
+        return [size + rng.choice([0, 0, 0, 1, -1, 2**62]) for size in argument]
     if type(argument) is int:
-        return draw.choice([-1, 0, argument + 1])
+        return rng.choice([-1, 0, argument + 1])
     if not isinstance(argument, torch.Tensor) or not argument.numel():
         return argument
-    if argument.is_floating_point() and draw.chance():
-        wild = draw.choice([math.nan, math.inf, -math.inf])
+    if argument.is_floating_point() and rng.chance():
+        wild = rng.choice([math.nan, math.inf, -math.inf])
         return (
             argument.flatten()
-            .index_fill(0, torch.tensor(draw.randrange(argument.numel())), wild)
+            .index_fill(0, torch.tensor(rng.randrange(argument.numel())), wild)
             .view(argument.shape)
         )
-    axis = draw.randrange(argument.dim())
+    axis = rng.randrange(argument.dim())
     longer = torch.cat([argument, argument], axis)
-    return draw.choice([argument.double(), argument[None], argument[0], longer, argument.narrow(axis, 0, 0)])
+    return rng.choice([argument.double(), argument[None], argument[0], longer, argument.narrow(axis, 0, 0)])
 
 
 @pytest.mark.parametrize("name", COUNTS)
-def test_a_spoilt_call_is_declined_or_right(name):
+def test_a_corrupted_call_is_declined_or_right(name):
     declined = 0
     for seed, arguments in enumerate(cases(name) * 2):
-        draw, arguments = FloatDraw(seed), list(arguments)
-        index = draw.randrange(len(arguments))
-        arguments[index] = spoilt(draw, arguments[index])
+        rng, arguments = RandomFloatArguments(seed), list(arguments)
+        index = rng.randrange(len(arguments))
+        arguments[index] = corrupted(rng, arguments[index])
         actual = getattr(OPS, name)(*arguments)
         if actual is None or (isinstance(actual, tuple) and actual[0] is None):
             declined += 1
@@ -76,7 +76,7 @@ def test_a_key_under_a_mask_counts_if_its_score_makes_up_for_that(queries):
 
 
 @pytest.mark.parametrize("queries", [1, 20])
-def test_a_query_that_sees_no_key_gives_zeros_or_is_left_to_the_body(queries):
+def test_a_query_that_sees_no_key_gives_zeros_or_is_declined(queries):
     query, key = torch.randn(1, 2, queries, 8), torch.randn(1, 2, 40, 8)
     operands, hidden = (query, [], key, [], key, []), torch.ones(queries, 40, dtype=torch.bool)
     assert torch.equal(OPS.attention(*operands, ~hidden, False, None, False), torch.zeros_like(query))
@@ -84,7 +84,7 @@ def test_a_query_that_sees_no_key_gives_zeros_or_is_left_to_the_body(queries):
         assert OPS.eager_attention(*operands, 1.0, None, None, hidden, fill, False) is None
 
 
-def test_a_layer_norm_keeps_a_spread_that_is_small_beside_the_mean():
+def test_a_layer_norm_is_accurate_when_the_variance_is_small_beside_the_mean():
     x = 1e4 + torch.randn(5, 300) / 100
     y, _ = OPS.normalize(x, None, [300], None, None, 1e-12, True, False)
     assert_same(y, torch.layer_norm(x.double(), [300], eps=1e-12).float())

@@ -1,265 +1,273 @@
-// Attention in float32: for many queries on packed keys and values, and for a few on a cache as it lies.
+// Attention in float32. With many queries it runs on packed keys and values. With a few, as in decoding, it
+// reads the KV cache in place.
 #pragma once
 
 #include <cmath>
 
-#include "compute/float_sums.h"
-#include "compute/scores.h"
+#include "compute/attention_softmax.h"
+#include "compute/reductions.h"
 #include "kernels.h"
 
-namespace turbo::JITQUANT_SET {
+namespace turbo::JITQUANT_ISA {
 
-// A panel is kTileWidth keys, or features of the values, stored as one line for each step of the product.
-constexpr int kLineVectors = kSumVectors > 2 ? kSumVectors : 2;
-constexpr int kTileWidth = kLineVectors * kLanes;
-static_assert(kWidestTile % kTileWidth == 0);
+// Keys and values are packed in tiles. A tile of keys is [head_dim, kKvTileWidth keys], and a tile of values
+// is [key_count, kKvTileWidth features].
+constexpr int kKvTileVectors = kSumVectors > 2 ? kSumVectors : 2;
+constexpr int kKvTileWidth = kKvTileVectors * kLanes;
+static_assert(kMaxAttentionTile % kKvTileWidth == 0);
 
-JITQUANT_INLINE int lanes_before(int64_t end, int64_t at) {
-  return end - at < kLanes ? static_cast<int>(end - at) : kLanes;
+JITQUANT_INLINE int lanes_before(int64_t end, int64_t pos) {
+  return end - pos < kLanes ? static_cast<int>(end - pos) : kLanes;
 }
 
 template <int kDistance = 1>
 JITQUANT_INLINE void transpose(Floats (&rows)[kLanes]) {
   if constexpr (kDistance < kLanes) {
-    const Ints is_later = (lane_numbers() & kDistance) != 0;
+    const Ints is_later = (lane_indices() & kDistance) != 0;
     JITQUANT_UNROLL for (int row = 0; row < kLanes; ++row) {
       if ((row & kDistance) == 0) {
         const Floats upper = rows[row];
         const Floats lower = rows[row + kDistance];
-        rows[row] = is_later ? exchange<kDistance>(lower) : upper;
-        rows[row + kDistance] = is_later ? lower : exchange<kDistance>(upper);
+        rows[row] = is_later ? swap_lanes<kDistance>(lower) : upper;
+        rows[row + kDistance] = is_later ? lower : swap_lanes<kDistance>(upper);
       }
     }
     transpose<2 * kDistance>(rows);
   }
 }
 
-// Writes the features of kLanes keys from `first` on, as one vector of each line of their panel.
-JITQUANT_INLINE void pack_some_keys(const Attention& task, int64_t first, Largest& largest) {
-  const Matrix<float> keys = task.keys;
-  const int64_t last = task.key_count - 1;
-  float* const lines =
-      task.packed_keys + first / kTileWidth * kTileWidth * task.features + first % kTileWidth;
-  for_each_vector(task.features, [&](int64_t feature, int count) {
+// Transposes kLanes keys from `first` on into their tile, where they fill one vector of each row.
+JITQUANT_INLINE void pack_key_vector(const AttentionParams& params, int64_t first, AbsMax& absmax) {
+  const MatrixView<float> keys = params.keys;
+  const int64_t last = params.key_count - 1;
+  float* const packed =
+      params.packed_keys + first / kKvTileWidth * kKvTileWidth * params.head_dim + first % kKvTileWidth;
+  for_each_vector(params.head_dim, [&](int64_t feature, int count) {
     Floats square[kLanes];
     JITQUANT_UNROLL for (int row = 0; row < kLanes; ++row) {
-      // Any finite key will do as padding, since its bias hides it.
-      const float* source = keys.data + (first + row < last ? first + row : last) * keys.row_stride;
+      // The last key is repeated as padding. Any finite key would do, because the padding is masked.
+      const float* src = keys.data + (first + row < last ? first + row : last) * keys.row_stride;
       square[row] = keys.column_stride == 1
-                        ? load_floats(source + feature, count)
-                        : gather(source + feature * keys.column_stride, keys.column_stride, count);
-      largest.see(square[row]);
+                        ? load_floats(src + feature, count)
+                        : gather(src + feature * keys.column_stride, keys.column_stride, count);
+      absmax.update(square[row]);
     }
     transpose(square);
-    JITQUANT_UNROLL for (int line = 0; line < kLanes; ++line) {
-      if (line < count) {
-        store(lines + (feature + line) * kTileWidth, square[line]);
+    JITQUANT_UNROLL for (int index = 0; index < kLanes; ++index) {
+      if (index < count) {
+        store(packed + (feature + index) * kKvTileWidth, square[index]);
       }
     }
   });
 }
 
-JITQUANT_KERNEL float pack_keys(const Attention& task) {
-  Largest key;
-  for (int64_t first = 0; first < round_up(task.key_count, kTileWidth); first += kLanes) {
-    pack_some_keys(task, first, key);
+JITQUANT_KERNEL float pack_kv(const AttentionParams& params) {
+  AbsMax key;
+  for (int64_t first = 0; first < round_up(params.key_count, kKvTileWidth); first += kLanes) {
+    pack_key_vector(params, first, key);
   }
-  Largest value;
-  const int64_t depth = task.key_count;
-  const int64_t features = task.value_features;
+  AbsMax value;
+  const int64_t depth = params.key_count;
+  const int64_t value_dim = params.value_dim;
   for (int64_t row = 0; row < depth; ++row) {
-    float* const lines = task.packed_values + row * kTileWidth;
-    const auto write = [&](int64_t at, Floats some, int /*count*/) {
-      const int64_t column = at & (kTileWidth - 1);
-      value.see(some);
-      store(lines + (at - column) * depth + column, some);
+    float* const packed = params.packed_values + row * kKvTileWidth;
+    const auto write = [&](int64_t pos, Floats chunk, int /*count*/) {
+      const int64_t column = pos & (kKvTileWidth - 1);
+      value.update(chunk);
+      store(packed + (pos - column) * depth + column, chunk);
     };
-    read_row(task.values, row, features, write);
-    for (int64_t at = round_up(features, kLanes); at % kTileWidth != 0; at += kLanes) {
-      write(at, Floats{}, kLanes);
+    read_row(params.values, row, value_dim, write);
+    for (int64_t pos = round_up(value_dim, kLanes); pos % kKvTileWidth != 0; pos += kLanes) {
+      write(pos, Floats{}, kLanes);
     }
   }
-  // A sum of values is divided only at the end, and must not overflow before.
+  // The weighted sum of the values is normalized only at the end, and must not overflow before that.
   return value.value() < 1e30F && key.value() < INFINITY ? key.value() : INFINITY;
 }
 
-// Calls `finish(row, column, sums)` for each vector of the product of kRows rows and one panel.
-template <int kRows, class Finisher>
-JITQUANT_INLINE void multiply_floats(const float* rows, int64_t pitch, const float* panel, int64_t depth,
-                                     Finisher finish) {
-  Floats sums[kRows][kLineVectors] = {};
+// Multiplies kRows rows by one packed tile, and calls `consume(row, column, acc)` for each vector of the
+// product.
+template <int kRows, class Consume>
+JITQUANT_INLINE void sgemm_microkernel(const float* rows, int64_t row_stride, const float* tile,
+                                       int64_t depth, Consume consume) {
+  Floats acc[kRows][kKvTileVectors] = {};
 #pragma GCC unroll 2
-  for (int64_t step = 0; step < depth; ++step, panel += kTileWidth) {
+  for (int64_t k = 0; k < depth; ++k, tile += kKvTileWidth) {
     JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Floats x = splat(rows[row * pitch + step]);
-      JITQUANT_UNROLL for (int part = 0; part < kLineVectors; ++part) {
-        sums[row][part] = multiply_add(x, load<Floats>(panel + int64_t{part} * kLanes), sums[row][part]);
+      const Floats x = splat(rows[row * row_stride + k]);
+      JITQUANT_UNROLL for (int part = 0; part < kKvTileVectors; ++part) {
+        acc[row][part] = fmadd(x, load<Floats>(tile + int64_t{part} * kLanes), acc[row][part]);
       }
     }
   }
   JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) {
-    JITQUANT_UNROLL for (int part = 0; part < kLineVectors; ++part) {
-      finish(row, part * kLanes, sums[row][part]);
+    JITQUANT_UNROLL for (int part = 0; part < kKvTileVectors; ++part) {
+      consume(row, part * kLanes, acc[row][part]);
     }
   }
 }
 
-// How many leading keys may have a share, given rows of biases and a bound on the scores without them.
-inline int64_t keys_that_matter(const float* biases, int rows, int64_t length, float bound) {
+// Returns how many leading keys can have a nonzero softmax weight, given the additive masks and a bound on
+// the magnitude of the unmasked scores. The keys after those are skipped.
+inline int64_t count_relevant_keys(const float* biases, int rows, int64_t length, float bound) {
   Ints ends{};
   for (int row = 0; row < rows; ++row, biases += length) {
-    const float top = highest_of(biases, length);
-    // The last term covers the rounding of a score beside a large bias.
-    const float least = top - (2 * bound + kNegligible + 1) - std::fabs(top) / 1024;
-    for (int at = 0; at < length; at += kLanes) {
-      const Ints end = (load<Floats>(biases + at) > least) & (Ints{} + at + kLanes);
+    const float highest = row_max(biases, length);
+    // The last term allows for the rounding of a score that is added to a large bias.
+    const float threshold = highest - (2 * bound + kSoftmaxCutoff + 1) - std::fabs(highest) / 1024;
+    for (int pos = 0; pos < length; pos += kLanes) {
+      const Ints end = (load<Floats>(biases + pos) > threshold) & (Ints{} + pos + kLanes);
       ends = end > ends ? end : ends;
     }
   }
-  return static_cast<int64_t>(greatest_lane(to_floats(ends)));
+  return static_cast<int64_t>(horizontal_max(to_floats(ends)));
 }
 
 template <int kRows>
-JITQUANT_KERNEL bool attend_block(const Attention& task, int64_t first, float largest_key) {
+JITQUANT_KERNEL bool attend_query_block(const AttentionParams& params, int64_t first, float key_absmax) {
   if constexpr (kRows > 1) {
-    if (task.query_count - first < kRows) {
-      return attend_block<kRows - 1>(task, first, largest_key);
+    if (params.query_count - first < kRows) {
+      return attend_query_block<kRows - 1>(params, first, key_absmax);
     }
   }
-  const int64_t features = task.features;
-  const int64_t seen = keys_seen_by(task, first + kRows - 1);
-  const int64_t pitch = round_up(seen, kTileWidth);
-  float* const queries = task.block_of_queries;
-  float* const scores = task.scores;
-  Largest query;
+  const int64_t head_dim = params.head_dim;
+  const int64_t visible = visible_key_count(params, first + kRows - 1);
+  const int64_t row_stride = round_up(visible, kKvTileWidth);
+  float* const queries = params.query_block;
+  float* const scores = params.scores;
+  AbsMax query;
   Floats bias_total{};
   for (int row = 0; row < kRows; ++row) {
-    read_row(task.queries, first + row, features, [&](int64_t at, Floats some, int /*count*/) {
-      query.see(some);
-      store(queries + row * features + at, some);
+    read_row(params.queries, first + row, head_dim, [&](int64_t pos, Floats chunk, int /*count*/) {
+      query.update(chunk);
+      store(queries + row * head_dim + pos, chunk);
     });
-    write_biases(task, first + row, pitch, scores + row * pitch, bias_total);
+    write_additive_mask(params, first + row, row_stride, scores + row * row_stride, bias_total);
   }
-  const float largest_product = static_cast<float>(features) * query.value() * largest_key;
-  const float bound = largest_product * std::fabs(task.scale);
-  const bool is_finite = largest_product < 1e30F && bound < 1e30F && add_lanes(bias_total) < INFINITY;
+  const float max_dot = static_cast<float>(head_dim) * query.value() * key_absmax;
+  const float bound = max_dot * std::fabs(params.scale);
+  const bool is_finite = max_dot < 1e30F && bound < 1e30F && horizontal_sum(bias_total) < INFINITY;
   if (!is_finite) {
     return false;
   }
 
-  const int64_t needed = has_masks(task) ? keys_that_matter(scores, kRows, pitch, bound) : seen;
-  const int64_t length = round_up(needed, kTileWidth);
-  const Floats scale = splat(task.scale);
-  for (int64_t key = 0; key < length; key += kTileWidth) {
-    const auto add_to_bias = [=](int row, int column, Floats sums) {
-      float* target = scores + row * pitch + key + column;
-      store(target, sums * scale + load<Floats>(target));
+  const int64_t needed = has_masks(params) ? count_relevant_keys(scores, kRows, row_stride, bound) : visible;
+  const int64_t length = round_up(needed, kKvTileWidth);
+  const Floats scale = splat(params.scale);
+  for (int64_t key = 0; key < length; key += kKvTileWidth) {
+    const auto add_to_bias = [=](int row, int column, Floats acc) {
+      float* dst = scores + row * row_stride + key + column;
+      store(dst, acc * scale + load<Floats>(dst));
     };
-    multiply_floats<kRows>(queries, features, task.packed_keys + key * features, features, add_to_bias);
+    sgemm_microkernel<kRows>(queries, head_dim, params.packed_keys + key * head_dim, head_dim, add_to_bias);
   }
-  float gains[kRows];
-  if (!to_shares(task, pitch, length, gains)) {
+  float inverse_sums[kRows];
+  if (!softmax_rows(params, row_stride, length, inverse_sums)) {
     return false;
   }
-  const int64_t result_pitch = task.result_pitch;
-  for (int64_t feature = 0; feature < task.value_features; feature += kTileWidth) {
-    float* const result = task.result + first * result_pitch + feature;
-    const int64_t columns = task.value_features - feature;
-    const auto write = [&](int row, int column, Floats sums) {
+  const int64_t output_stride = params.output_stride;
+  for (int64_t feature = 0; feature < params.value_dim; feature += kKvTileWidth) {
+    float* const output = params.output + first * output_stride + feature;
+    const int64_t columns = params.value_dim - feature;
+    const auto write = [&](int row, int column, Floats acc) {
       if (column < columns) {
-        store_floats(result + row * result_pitch + column, sums * gains[row], lanes_before(columns, column));
+        store_floats(output + row * output_stride + column, acc * inverse_sums[row],
+                     lanes_before(columns, column));
       }
     };
-    const float* panel = task.packed_values + feature * task.key_count;
-    multiply_floats<kRows>(scores, pitch, panel, needed < seen ? needed : seen, write);
+    const float* tile = params.packed_values + feature * params.key_count;
+    sgemm_microkernel<kRows>(scores, row_stride, tile, needed < visible ? needed : visible, write);
   }
   return true;
 }
 
-inline bool attend(const Attention& task, float largest_key) {
-  for (int64_t first = 0; first < task.query_count; first += kQueryBlock) {
-    if (!attend_block<kQueryBlock>(task, first, largest_key)) {
+inline bool attention_packed(const AttentionParams& params, float key_absmax) {
+  for (int64_t first = 0; first < params.query_count; first += kQueryBlock) {
+    if (!attend_query_block<kQueryBlock>(params, first, key_absmax)) {
       return false;
     }
   }
   return true;
 }
 
-// Writes kVectors vectors of the sum of `shares[key] * gain * values[key]`. The last has `count` lanes.
+// Writes kVectors vectors of the softmax-weighted sum of the values. Each vector has `count` lanes in use.
 template <int kVectors>
-JITQUANT_INLINE void mix_values(const Attention& task, int64_t feature, int count, float gain, float* result,
-                                Largest& written) {
-  Floats sums[kVectors] = {};
-  const float* values = task.values.data + feature;
-  for (int64_t key = 0; key < task.key_count; ++key) {
-    const Floats share = splat(task.scores[key]);
-    const float* row = values + key * task.values.row_stride;
+JITQUANT_INLINE void weighted_sum_values(const AttentionParams& params, int64_t feature, int count,
+                                         float inverse_sum, float* output, AbsMax& absmax) {
+  Floats acc[kVectors] = {};
+  const float* values = params.values.data + feature;
+  for (int64_t key = 0; key < params.key_count; ++key) {
+    const Floats weight = splat(params.scores[key]);
+    const float* row = values + key * params.values.row_stride;
     JITQUANT_UNROLL for (int part = 0; part < kVectors; ++part) {
-      sums[part] = multiply_add(share, load_floats(row + int64_t{part} * kLanes, count), sums[part]);
+      acc[part] = fmadd(weight, load_floats(row + int64_t{part} * kLanes, count), acc[part]);
     }
   }
   JITQUANT_UNROLL for (int part = 0; part < kVectors; ++part) {
-    written.see(sums[part]);
-    store_floats(result + feature + int64_t{part} * kLanes, sums[part] * gain, count);
+    absmax.update(acc[part]);
+    store_floats(output + feature + int64_t{part} * kLanes, acc[part] * inverse_sum, count);
   }
 }
 
-// Adds one query's scaled products to its biases. Gives zero, unless one of them is NaN or infinite.
-JITQUANT_INLINE float add_products(const Attention& task, int64_t query) {
+// Adds one query's scaled dot products to its additive mask. Returns zero if all are finite, and NaN
+// otherwise.
+JITQUANT_INLINE float add_query_key_scores(const AttentionParams& params, int64_t query) {
   constexpr int kKeys = 4;
-  const float* features = task.queries.data + query * task.queries.row_stride;
-  const int64_t last = task.key_count - 1;
-  float nothing = 0;
+  const float* query_row = params.queries.data + query * params.queries.row_stride;
+  const int64_t last = params.key_count - 1;
+  float nan_check = 0;
   for (int64_t first = 0; first <= last; first += kKeys) {
     const float* keys[kKeys];
     JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
-      keys[key] = task.keys.data + (first + key < last ? first + key : last) * task.keys.row_stride;
+      keys[key] = params.keys.data + (first + key < last ? first + key : last) * params.keys.row_stride;
     }
-    const auto add = [&](Several<kKeys> products, int64_t at, int count) {
-      const Floats some = load_floats(features + at, count);
+    const auto add = [&](MultiSum<kKeys> products, int64_t pos, int count) {
+      const Floats chunk = load_floats(query_row + pos, count);
       JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
-        products.sums[key] = multiply_add(some, load_floats(keys[key] + at, count), products.sums[key]);
+        products.sums[key] = fmadd(chunk, load_floats(keys[key] + pos, count), products.sums[key]);
       }
       return products;
     };
-    const auto products = sums_along<Several<kKeys>>(task.features, add);
+    const auto products = partial_sums_of_row<MultiSum<kKeys>>(params.head_dim, add);
     JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
-      const float score = add_lanes(products.sums[key]) * task.scale;
-      nothing += score * 0;
-      task.scores[first + key] += score;
+      const float score = horizontal_sum(products.sums[key]) * params.scale;
+      nan_check += score * 0;
+      params.scores[first + key] += score;
     }
   }
-  return nothing;
+  return nan_check;
 }
 
-JITQUANT_KERNEL bool attend_directly(const Attention& given) {
-  constexpr int kWide = kLanes == 16 ? 4 : 8;
-  const Attention task = given;
-  const int64_t length = round_up(task.key_count, kPartialSums);
-  Largest values;
+JITQUANT_KERNEL bool attention_unpacked(const AttentionParams& given) {
+  constexpr int kWideVectors = kLanes == 16 ? 4 : 8;
+  const AttentionParams params = given;
+  const int64_t length = round_up(params.key_count, kPartialSums);
+  AbsMax values;
   Floats bias_total{};
-  float nothing = 0;
-  for (int64_t query = 0; query < task.query_count; ++query) {
-    write_biases(task, query, length, task.scores, bias_total);
-    nothing += add_products(task, query);
-    float gains[1];
-    if (!to_shares(task, length, length, gains)) {
+  float nan_check = 0;
+  for (int64_t query = 0; query < params.query_count; ++query) {
+    write_additive_mask(params, query, length, params.scores, bias_total);
+    nan_check += add_query_key_scores(params, query);
+    float inverse_sums[1];
+    if (!softmax_rows(params, length, length, inverse_sums)) {
       return false;
     }
-    const float gain = gains[0];
-    float* result = task.result + query * task.result_pitch;
+    const float inverse_sum = inverse_sums[0];
+    float* output = params.output + query * params.output_stride;
     int64_t feature = 0;
-    for (; feature + int64_t{kWide} * kLanes <= task.value_features; feature += int64_t{kWide} * kLanes) {
-      mix_values<kWide>(task, feature, kLanes, gain, result, values);
+    for (; feature + int64_t{kWideVectors} * kLanes <= params.value_dim;
+         feature += int64_t{kWideVectors} * kLanes) {
+      weighted_sum_values<kWideVectors>(params, feature, kLanes, inverse_sum, output, values);
     }
-    for (; feature + int64_t{2} * kLanes <= task.value_features; feature += int64_t{2} * kLanes) {
-      mix_values<2>(task, feature, kLanes, gain, result, values);
+    for (; feature + int64_t{2} * kLanes <= params.value_dim; feature += int64_t{2} * kLanes) {
+      weighted_sum_values<2>(params, feature, kLanes, inverse_sum, output, values);
     }
-    for (; feature < task.value_features; feature += kLanes) {
-      mix_values<1>(task, feature, lanes_before(task.value_features, feature), gain, result, values);
+    for (; feature < params.value_dim; feature += kLanes) {
+      weighted_sum_values<1>(params, feature, lanes_before(params.value_dim, feature), inverse_sum, output,
+                             values);
     }
   }
-  return nothing == 0 && values.value() < INFINITY && add_lanes(bias_total) < INFINITY;
+  return nan_check == 0 && values.value() < INFINITY && horizontal_sum(bias_total) < INFINITY;
 }
 
-}  // namespace turbo::JITQUANT_SET
+}  // namespace turbo::JITQUANT_ISA

@@ -1,52 +1,55 @@
-// Compiled once for each instruction set, with that set's flags.
+// Fills the table of kernels. This file is compiled once for each ISA, with that ISA's flags.
 #include "compute/attention.h"
-#include "compute/combine.h"
-#include "compute/float_rows.h"
-#include "compute/peak.h"
-#include "compute/pixels.h"
-#include "compute/product.h"
-#include "compute/rows.h"
-#include "compute/sliding.h"
+#include "compute/depthwise_sliding.h"
+#include "compute/dynamic_quantization.h"
+#include "compute/elementwise.h"
+#include "compute/gemm.h"
+#include "compute/interleave.h"
+#include "compute/norms.h"
+#include "compute/peak_throughput.h"
+#include "compute/pool_resize.h"
+#include "compute/recurrent.h"
+#include "compute/rope.h"
 
-#ifdef JITQUANT_HAS_MATRIX_UNIT
-#include "compute/matrix_unit.h"
+#ifdef JITQUANT_HAS_AMX
+#include "compute/gemm_amx.h"
 #endif
 
 #define JITQUANT_QUOTE(name) #name
-#define JITQUANT_NAME_OF(set) JITQUANT_QUOTE(set)
+#define JITQUANT_NAME_OF(isa) JITQUANT_QUOTE(isa)
 
-namespace turbo::JITQUANT_SET {
+namespace turbo::JITQUANT_ISA {
 
 Kernels make_kernels() {
   Kernels kernels{};
-  kernels.name = JITQUANT_NAME_OF(JITQUANT_SET);
-  kernels.tile_rows = kTileRows;
-  kernels.multiply = multiply<WholeSums<SharedQuads>>;
-  kernels.multiply_depthwise = multiply<WholeSums<OwnQuads>>;
-  kernels.slide_depthwise = slide_depthwise;
-  kernels.multiply_4bit = multiply<GroupSums>;
+  kernels.name = JITQUANT_NAME_OF(JITQUANT_ISA);
+  kernels.mr = kMR;
+  kernels.gemm_int8 = run_gemm<Int8Microkernel<BroadcastInput>>;
+  kernels.gemm_depthwise = run_gemm<Int8Microkernel<DepthwiseInput>>;
+  kernels.depthwise_sliding = depthwise_sliding;
+  kernels.gemm_int4 = run_gemm<Int4Microkernel>;
   kernels.interleave = interleave_pixels;
   kernels.multiply_at_peak = multiply_at_peak;
-  kernels.combine = combine;
-  kernels.maximum_of = maximum_of<>;
-  kernels.add_up = add_up;
-  kernels.blend = blend;
+  kernels.elementwise = elementwise;
+  kernels.max_pixels = max_pixels<>;
+  kernels.sum_pixels = sum_pixels;
+  kernels.weighted_sum_pixels = weighted_sum_pixels;
   kernels.transform_row = transform_row;
   kernels.quantize_row = quantize_row;
-  kernels.sum_groups = sum_groups;
-  kernels.pack_keys = pack_keys;
-  kernels.attend = attend;
-  kernels.attend_directly = attend_directly;
+  kernels.sum_int4_groups = sum_int4_groups;
+  kernels.pack_kv = pack_kv;
+  kernels.attention_packed = attention_packed;
+  kernels.attention_unpacked = attention_unpacked;
   kernels.normalize = normalize;
-  kernels.turn_pairs = turn_pairs;
-  kernels.step_lstm = step_lstm;
-  kernels.step_gru = step_gru;
-#ifdef JITQUANT_HAS_MATRIX_UNIT
-  kernels.has_matrix_unit = true;
-  kernels.tile_rows = kMatrixRows;
-  kernels.multiply = multiply_on_unit;
+  kernels.rope = rope;
+  kernels.lstm_step = lstm_step;
+  kernels.gru_step = gru_step;
+#ifdef JITQUANT_HAS_AMX
+  kernels.has_amx = true;
+  kernels.mr = kTmmRows;
+  kernels.gemm_int8 = run_gemm_amx;
 #endif
   return kernels;
 }
 
-}  // namespace turbo::JITQUANT_SET
+}  // namespace turbo::JITQUANT_ISA

@@ -4,60 +4,61 @@
 #include <atomic>
 #include <cstring>
 
-#include "layers/instruction_sets.h"
+#include "layers/isa.h"
 #include "layers/threads.h"
 
 namespace turbo {
 namespace {
 
-// Up to this many queries for a head of keys, packing that costs more than it saves.
-constexpr int64_t kMostDirectQueries = 6;
-// The queries of a head go to threads in pieces of this many, each of which may have to pack the keys again.
-constexpr int64_t kQueriesOfPiece = 16 * kQueryBlock;
-// Kernels count keys in floats.
-constexpr int64_t kMostKeys = 1 << 23;
-// A fill that is this far below the highest score gets no share, like -infinity.
+// With at most this many queries for each key head, packing the keys and values costs more than it saves.
+constexpr int64_t kMaxUnpackedQueries = 6;
+// A head's queries are given to threads in chunks of this size. Each chunk may have to pack the keys again.
+constexpr int64_t kQueriesPerChunk = 16 * kQueryBlock;
+// The kernels hold key indices in floats, which are exact up to this count.
+constexpr int64_t kMaxKeys = 1 << 23;
+// A fill value this far below the highest score gets a softmax weight of zero, as -infinity does.
 constexpr float kFillMargin = 64;
 
 template <class Element>
-Matrix<Element> matrix_of(const Heads<const Element>& x, int64_t batch, int64_t head, int64_t first_row = 0) {
+MatrixView<Element> matrix_of(const HeadTensor<const Element>& x, int64_t batch, int64_t head,
+                              int64_t first_row = 0) {
   if (x.data == nullptr) {
     return {};
   }
   return {x.row(batch, head, first_row), x.strides[kPosition], x.has_dense_rows() ? 1 : x.strides[kFeature]};
 }
 
-// What is the same for all heads and queries.
-Attention common_task(const AttentionLayer& layer) {
-  Attention task{};
-  task.hiding_flag = layer.hiding_flag;
-  task.is_causal = layer.is_causal;
-  task.key_count = layer.keys.sizes[kPosition];
-  task.features = layer.keys.sizes[kFeature];
-  task.value_features = layer.values.sizes[kFeature];
-  task.scale = layer.scale;
-  task.least_top = layer.fill + kFillMargin;
-  task.blind_gives_zeros = layer.blind_gives_zeros;
-  return task;
+// Returns the parameters that are the same for all heads and queries.
+AttentionParams common_params(const AttentionLayer& layer) {
+  AttentionParams params{};
+  params.masked_value = layer.masked_value;
+  params.is_causal = layer.is_causal;
+  params.key_count = layer.keys.sizes[kPosition];
+  params.head_dim = layer.keys.sizes[kFeature];
+  params.value_dim = layer.values.sizes[kFeature];
+  params.scale = layer.scale;
+  params.min_row_max = layer.fill + kFillMargin;
+  params.zero_masked_rows = layer.zero_masked_rows;
+  return params;
 }
 
-// Points the task to new scratch memory, and gives its owner.
-Scratch<float> lend_scratch(Attention& task, bool is_direct) {
-  const int64_t padded_keys = round_up(task.key_count, kWidestTile);
-  const int64_t keys = is_direct ? 0 : padded_keys * task.features;
-  const int64_t values = is_direct ? 0 : task.key_count * round_up(task.value_features, kWidestTile);
+// Points the parameters to new scratch memory, and returns the object that owns it.
+Scratch<float> allocate_scratch(AttentionParams& params, bool is_unpacked) {
+  const int64_t padded_keys = round_up(params.key_count, kMaxAttentionTile);
+  const int64_t keys = is_unpacked ? 0 : padded_keys * params.head_dim;
+  const int64_t values = is_unpacked ? 0 : params.key_count * round_up(params.value_dim, kMaxAttentionTile);
   const int64_t scores = kQueryBlock * padded_keys;
-  Scratch<float> scratch(keys + values + scores + kQueryBlock * task.features + kWidestTile);
-  task.packed_keys = scratch.data();
-  task.packed_values = task.packed_keys + keys;
-  task.scores = task.packed_values + values;
-  task.block_of_queries = task.scores + scores;
+  Scratch<float> scratch(keys + values + scores + kQueryBlock * params.head_dim + kMaxAttentionTile);
+  params.packed_keys = scratch.data();
+  params.packed_values = params.packed_keys + keys;
+  params.scores = params.packed_values + values;
+  params.query_block = params.scores + scores;
   return scratch;
 }
 
 }  // namespace
 
-std::optional<HeadSizes> AttentionLayer::fit() {
+std::optional<HeadSizes> AttentionLayer::broadcast_operands() {
   const auto [batch, heads, positions, features] = queries.sizes;
   const int64_t key_heads = keys.sizes[kHead];
   const int64_t key_count = keys.sizes[kPosition];
@@ -67,103 +68,104 @@ std::optional<HeadSizes> AttentionLayer::fit() {
     return std::nullopt;
   }
   if (queries.elements() == 0 || keys.elements() == 0 || values.elements() == 0 || repeats < 1 ||
-      repeats > heads || key_count > kMostKeys) {
+      repeats > heads || key_count > kMaxKeys) {
     return std::nullopt;
   }
-  const int64_t shared = key_heads * repeats;
-  if (shared != 1 && (is_grouped ? heads % shared != 0 : heads != shared)) {
+  const int64_t kv_heads = key_heads * repeats;
+  if (kv_heads != 1 && (is_grouped ? heads % kv_heads != 0 : heads != kv_heads)) {
     return std::nullopt;
   }
-  const int64_t value_features = values.sizes[kFeature];
-  const bool is_alike = keys.sizes[kFeature] == features && values.sizes[kPosition] == key_count &&
-                        values.sizes[kHead] == key_heads;
+  const int64_t value_dim = values.sizes[kFeature];
+  const bool sizes_match = keys.sizes[kFeature] == features && values.sizes[kPosition] == key_count &&
+                           values.sizes[kHead] == key_heads;
   const auto fits_scores = [scores = HeadLayout{rank, {batch, heads, positions, key_count}}](auto& mask) {
     return mask.data == nullptr || mask.broadcast_to(scores);
   };
-  if (!is_alike || !keys.broadcast_to({rank, {batch, key_heads, key_count, features}}) ||
-      !values.broadcast_to({rank, {batch, key_heads, key_count, value_features}}) ||
-      !fits_scores(biases[0]) || !fits_scores(biases[1]) || !fits_scores(flags)) {
+  if (!sizes_match || !keys.broadcast_to({rank, {batch, key_heads, key_count, features}}) ||
+      !values.broadcast_to({rank, {batch, key_heads, key_count, value_dim}}) || !fits_scores(biases[0]) ||
+      !fits_scores(biases[1]) || !fits_scores(bool_mask)) {
     return std::nullopt;
   }
-  return HeadSizes{batch, heads, positions, value_features};
+  return HeadSizes{batch, heads, positions, value_dim};
 }
 
-bool AttentionLayer::run(const Heads<float>& result) const {
+bool AttentionLayer::run(const HeadTensor<float>& output) const {
   const int64_t heads = queries.sizes[kHead];
   const int64_t positions = queries.sizes[kPosition];
   const int64_t group = heads / keys.sizes[kHead];
-  const bool is_direct = (positions == 1 || group * positions <= kMostDirectQueries) &&
-                         queries.has_dense_rows() && keys.has_dense_rows() && values.has_dense_rows();
-  const int64_t pieces = divide_up(positions, kQueriesOfPiece);
+  const bool is_unpacked = (positions == 1 || group * positions <= kMaxUnpackedQueries) &&
+                           queries.has_dense_rows() && keys.has_dense_rows() && values.has_dense_rows();
+  const int64_t chunks = divide_up(positions, kQueriesPerChunk);
   const int64_t cycles = queries.elements() * keys.sizes[kPosition] / 4;
-  std::atomic<bool> is_right = true;
-  in_parallel(cycles, [&](Share share) {
-    const auto [begin, end] = share.of(queries.sizes[kBatch] * heads * pieces);
-    Attention task = common_task(*this);
-    const Scratch<float> scratch = lend_scratch(task, is_direct);
-    task.result_pitch = result.strides[kPosition];
-    float largest_key = 0;
-    for (int64_t index = begin; index < end && is_right.load(std::memory_order_relaxed); ++index) {
-      const int64_t batch = index / pieces / heads;
-      const int64_t head = index / pieces % heads;
-      const int64_t first = index % pieces * kQueriesOfPiece;
-      task.first_query = first;
-      task.query_count = std::min(kQueriesOfPiece, positions - first);
-      task.queries = matrix_of(queries, batch, head, first);
-      task.keys = matrix_of(keys, batch, head / group);
-      task.values = matrix_of(values, batch, head / group);
-      task.biases[0] = matrix_of(biases[0], batch, head, first);
-      task.biases[1] = matrix_of(biases[1], batch, head, first);
-      task.flags = matrix_of(flags, batch, head, first);
-      task.result = result.row(batch, head, first);
-      if (!is_direct && (index == begin || index % (pieces * group) == 0)) {
-        largest_key = kernels().pack_keys(task);
+  std::atomic<bool> succeeded = true;
+  parallel_run(cycles, [&](Shard shard) {
+    const auto [begin, end] = shard.range_of(queries.sizes[kBatch] * heads * chunks);
+    AttentionParams params = common_params(*this);
+    const Scratch<float> scratch = allocate_scratch(params, is_unpacked);
+    params.output_stride = output.strides[kPosition];
+    float key_absmax = 0;
+    for (int64_t index = begin; index < end && succeeded.load(std::memory_order_relaxed); ++index) {
+      const int64_t batch = index / chunks / heads;
+      const int64_t head = index / chunks % heads;
+      const int64_t first = index % chunks * kQueriesPerChunk;
+      params.first_query = first;
+      params.query_count = std::min(kQueriesPerChunk, positions - first);
+      params.queries = matrix_of(queries, batch, head, first);
+      params.keys = matrix_of(keys, batch, head / group);
+      params.values = matrix_of(values, batch, head / group);
+      params.biases[0] = matrix_of(biases[0], batch, head, first);
+      params.biases[1] = matrix_of(biases[1], batch, head, first);
+      params.bool_mask = matrix_of(bool_mask, batch, head, first);
+      params.output = output.row(batch, head, first);
+      if (!is_unpacked && (index == begin || index % (chunks * group) == 0)) {
+        key_absmax = kernels().pack_kv(params);
       }
-      if (!(is_direct ? kernels().attend_directly(task) : kernels().attend(task, largest_key))) {
-        is_right = false;
+      if (!(is_unpacked ? kernels().attention_unpacked(params)
+                        : kernels().attention_packed(params, key_absmax))) {
+        succeeded = false;
       }
     }
   });
-  return is_right;
+  return succeeded;
 }
 
-void embed_positions(const Heads<const float>& x, const Heads<const float>& cos,
-                     const Heads<const float>& sin, const Heads<float>& result) {
+void apply_rope(const HeadTensor<const float>& x, const HeadTensor<const float>& cos,
+                const HeadTensor<const float>& sin, const HeadTensor<float>& output) {
   const int64_t heads = x.sizes[kHead];
   const int64_t positions = x.sizes[kPosition];
   const int64_t features = x.sizes[kFeature];
-  in_parallel(x.elements() / 2, [&](Share share) {
-    const auto [begin, end] = share.of(x.sizes[kBatch] * positions);
-    const auto turn_pairs = kernels().turn_pairs;
+  parallel_run(x.elements() / 2, [&](Shard shard) {
+    const auto [begin, end] = shard.range_of(x.sizes[kBatch] * positions);
+    const auto rope = kernels().rope;
     for (int64_t index = begin; index < end; ++index) {
       const int64_t batch = index / positions;
-      const int64_t at = index % positions;
+      const int64_t pos = index % positions;
       for (int64_t head = 0; head < heads; ++head) {
-        turn_pairs(x.row(batch, head, at), cos.row(batch, head, at), sin.row(batch, head, at), features / 2,
-                   result.row(batch, head, at));
+        rope(x.row(batch, head, pos), cos.row(batch, head, pos), sin.row(batch, head, pos), features / 2,
+             output.row(batch, head, pos));
       }
     }
   });
 }
 
-void append_positions(const Heads<const float>& cache, const Heads<const float>& x,
-                      const Heads<float>& result) {
-  const int64_t heads = result.sizes[kHead];
-  const int64_t features = result.sizes[kFeature];
-  const auto copy = [=](const Heads<const float>& part, int64_t batch, int64_t head, float* target) {
+void append_kv_cache(const HeadTensor<const float>& cache, const HeadTensor<const float>& x,
+                     const HeadTensor<float>& output) {
+  const int64_t heads = output.sizes[kHead];
+  const int64_t features = output.sizes[kFeature];
+  const auto copy = [=](const HeadTensor<const float>& part, int64_t batch, int64_t head, float* dst) {
     const int64_t positions = part.sizes[kPosition];
-    const int64_t run = part.strides[kPosition] == features ? positions : 1;
-    for (int64_t at = 0; at < positions; at += run) {
-      std::memcpy(target + at * features, part.row(batch, head, at), run * features * sizeof(float));
+    const int64_t rows_per_copy = part.strides[kPosition] == features ? positions : 1;
+    for (int64_t pos = 0; pos < positions; pos += rows_per_copy) {
+      std::memcpy(dst + pos * features, part.row(batch, head, pos), rows_per_copy * features * sizeof(float));
     }
   };
-  in_parallel(result.elements() / 2, [&](Share share) {
-    const auto [begin, end] = share.of(result.sizes[kBatch] * heads);
+  parallel_run(output.elements() / 2, [&](Shard shard) {
+    const auto [begin, end] = shard.range_of(output.sizes[kBatch] * heads);
     for (int64_t index = begin; index < end; ++index) {
       const int64_t batch = index / heads;
       const int64_t head = index % heads;
-      copy(cache, batch, head, result.row(batch, head, 0));
-      copy(x, batch, head, result.row(batch, head, cache.sizes[kPosition]));
+      copy(cache, batch, head, output.row(batch, head, 0));
+      copy(x, batch, head, output.row(batch, head, cache.sizes[kPosition]));
     }
   });
 }

@@ -1,43 +1,48 @@
-// Attention in float32, with the rotary embedding and the cache that come before it.
+// Attention in float32, with the RoPE and the KV cache that come before it.
 #pragma once
 
 #include <cmath>
 #include <optional>
 
-#include "layers/heads.h"
+#include "layers/head_layout.h"
 
 namespace turbo {
 
-// Masks have the axes (batch, head, query, key), and are absent without data. `Attention` explains the rest.
+// A mask has the axes (batch, head, query, key), and is absent if its data is null. `AttentionParams`
+// explains the fields that it shares with this struct.
 struct AttentionLayer {
-  Heads<const float> queries;
-  Heads<const float> keys;
-  Heads<const float> values;
-  Heads<const float> biases[2];
-  Heads<const uint8_t> flags;
-  bool hiding_flag = false;
+  HeadTensor<const float> queries;
+  HeadTensor<const float> keys;
+  HeadTensor<const float> values;
+  HeadTensor<const float> biases[2];
+  HeadTensor<const uint8_t> bool_mask;
+  bool masked_value = false;
   bool is_causal = false;
   float scale = 1;
-  // The score of a hidden key.
+  // A masked key gets this score.
   float fill = -INFINITY;
-  bool blind_gives_zeros = false;
-  // Each head of the keys and values stands for this many.
+  bool zero_masked_rows = false;
+  // Each head of the keys and values is repeated this many times.
   int64_t repeats = 1;
-  // Whether any number of query heads may share one of those.
+  // If this is true, any number of query heads may share a repeated head, as with torch's `enable_gqa`.
   bool is_grouped = false;
 
-  // Broadcasts the operands, and gives the result's sizes. Gives none if they do not fit, or one is empty.
-  std::optional<HeadSizes> fit();
-  // Needs `fit` first. Gives false, and no result, if it meets NaN or infinity.
-  [[nodiscard]] bool run(const Heads<float>& result) const;
+  // Broadcasts the operands, and returns the sizes of the output. Returns nothing if their sizes do not match
+  // or one is empty.
+  std::optional<HeadSizes> broadcast_operands();
+  // Call `broadcast_operands` first. Returns false if it meets NaN or infinity, and the output is then
+  // invalid.
+  [[nodiscard]] bool run(const HeadTensor<float>& output) const;
 };
 
-// `x * cos + cat(-second half of x, first half) * sin`. All have equal sizes and dense rows.
-void embed_positions(const Heads<const float>& x, const Heads<const float>& cos,
-                     const Heads<const float>& sin, const Heads<float>& result);
+// Computes `x * cos + cat(-second half of x, first half of x) * sin`. All four tensors must have equal sizes
+// and contiguous rows.
+void apply_rope(const HeadTensor<const float>& x, const HeadTensor<const float>& cos,
+                const HeadTensor<const float>& sin, const HeadTensor<float>& output);
 
-// Joins two tensors with dense rows along their positions, into a result whose positions are dense too.
-void append_positions(const Heads<const float>& cache, const Heads<const float>& x,
-                      const Heads<float>& result);
+// Concatenates two tensors along the position axis. Their rows must be contiguous, and so must each head of
+// the output.
+void append_kv_cache(const HeadTensor<const float>& cache, const HeadTensor<const float>& x,
+                     const HeadTensor<float>& output);
 
 }  // namespace turbo

@@ -1,247 +1,264 @@
+// Convolution as a GEMM whose rows are output pixels. Most layers read their input through an indirection
+// buffer, and the others copy it with im2col.
 #include "layers/convolution.h"
 
 #include <cstring>
 
-#include "layers/sharing.h"
+#include "layers/gemm_partition.h"
 
 namespace turbo {
 
 namespace {
 
-// A rectangle of output pixels, in every image, whose windows meet the input with the same taps.
-struct Region {
-  Segment down;
-  Segment across;
-  std::vector<Run> runs;
+// A rectangle of output pixels, in every image of the batch, whose windows have the same taps inside the
+// input.
+struct OutputRegion {
+  OutputSegment vertical;
+  OutputSegment horizontal;
+  std::vector<KSegment> k_segments;
   int64_t pixels;
 };
 
-// Neighbouring taps of a row are one run, where their channels lie side by side.
-std::vector<Run> runs_of(const Convolution& layer, const Segment& down, const Segment& across) {
+// Adjacent taps in a row of the window form one K segment, if their channels are contiguous in the input.
+std::vector<KSegment> k_segments_of(const ConvolutionLayer& layer, const OutputSegment& vertical,
+                                    const OutputSegment& horizontal) {
   const WeightShape& shape = layer.weights.shape();
-  const int64_t inputs = shape.bank_inputs();
-  const bool is_adjacent = inputs == layer.x.channels && across.taps.step == 1 && across.tap_distance == 1;
-  const int64_t length = is_adjacent ? across.taps.count : 1;
-  std::vector<Run> runs;
-  runs.reserve(down.taps.count * across.taps.count);
-  for (int64_t y = 0; y < down.taps.count; ++y) {
-    for (int64_t x = 0; x < across.taps.count; x += length) {
-      const int64_t pixel = y * down.tap_distance * layer.x.width + x * across.tap_distance;
-      const int64_t tap = down.taps[y] * shape.width + across.taps[x];
-      runs.push_back({pixel * layer.x.channels, static_cast<int>(tap * inputs / kQuad),
-                      static_cast<int>(length * inputs / kQuad), static_cast<int>(tap),
-                      static_cast<int>(tap + length)});
+  const int64_t inputs = shape.merged_group_inputs();
+  const bool is_adjacent =
+      inputs == layer.x.channels && horizontal.taps.step == 1 && horizontal.tap_distance == 1;
+  const int64_t length = is_adjacent ? horizontal.taps.count : 1;
+  std::vector<KSegment> k_segments;
+  k_segments.reserve(vertical.taps.count * horizontal.taps.count);
+  for (int64_t y = 0; y < vertical.taps.count; ++y) {
+    for (int64_t x = 0; x < horizontal.taps.count; x += length) {
+      const int64_t pixel = y * vertical.tap_distance * layer.x.width + x * horizontal.tap_distance;
+      const int64_t tap = vertical.taps[y] * shape.width + horizontal.taps[x];
+      k_segments.push_back({pixel * layer.x.channels, static_cast<int>(tap * inputs / kKR),
+                            static_cast<int>(length * inputs / kKR), static_cast<int>(tap),
+                            static_cast<int>(tap + length)});
     }
   }
-  return runs;
+  return k_segments;
 }
 
-std::vector<Region> regions_of(const Convolution& layer) {
-  const std::vector<Segment> columns = segments_of(layer.across);
-  std::vector<Region> regions;
-  for (const Segment& down : segments_of(layer.down)) {
-    for (const Segment& across : columns) {
-      const int64_t pixels = layer.x.batch * down.outputs.count * across.outputs.count;
-      regions.push_back({down, across, runs_of(layer, down, across), pixels});
+std::vector<OutputRegion> regions_of(const ConvolutionLayer& layer) {
+  const std::vector<OutputSegment> columns = segments_of(layer.horizontal);
+  std::vector<OutputRegion> regions;
+  for (const OutputSegment& vertical : segments_of(layer.vertical)) {
+    for (const OutputSegment& horizontal : columns) {
+      const int64_t pixels = layer.x.batch * vertical.outputs.count * horizontal.outputs.count;
+      regions.push_back({vertical, horizontal, k_segments_of(layer, vertical, horizontal), pixels});
     }
   }
   return regions;
 }
 
-// Whether each output pixel reads just the input pixel of the same index.
-bool is_pointwise(const Convolution& layer) {
-  const auto keeps_places = [](const Axis& axis) {
+// Returns whether each output pixel reads only the input pixel with the same index.
+bool is_pointwise(const ConvolutionLayer& layer) {
+  const auto is_identity = [](const WindowAxis& axis) {
     return axis.taps == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
   };
-  return keeps_places(layer.down) && keeps_places(layer.across);
+  return is_identity(layer.vertical) && is_identity(layer.horizontal);
 }
 
-// Rows that are not whole quads, as a stem's are not, or that are gated, are made in the nearest cache. So
-// are windows for a matrix unit, which needs its rows evenly spaced.
-bool gathers_rows(const Convolution& layer) {
+// im2col copies the rows to a buffer in the cache. A layer needs it if its input channels are not whole K
+// groups, as with an RGB image, or if it has a gate. AMX needs it too, because its rows must be evenly
+// spaced.
+bool uses_im2col(const ConvolutionLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
-  const bool suits_unit = kernels().has_matrix_unit && layer.output_pixels() >= kLeastUnitRows &&
-                          shape.lines_per_panel() >= kLeastUnitQuads && shape.bank_size() >= 2 * kPanel &&
-                          !layer.down.is_transposed && !layer.across.is_transposed;
-  return shape.bank_inputs() % kQuad != 0 || layer.gate.factors != nullptr ||
-         (suits_unit && !is_pointwise(layer));
+  const bool suits_amx = kernels().has_amx && layer.output_pixels() >= kMinAmxRows &&
+                         shape.packed_rows_per_block() >= kMinAmxKGroups &&
+                         shape.merged_group_outputs() >= 2 * kNR && !layer.vertical.is_transposed &&
+                         !layer.horizontal.is_transposed;
+  return shape.merged_group_inputs() % kKR != 0 || layer.gate.factors != nullptr ||
+         (suits_amx && !is_pointwise(layer));
 }
 
-// An odd number of cache lines, so that rows do not compete for one place in the cache.
-int64_t pitch_for(int64_t bytes) {
-  return bytes <= kLine ? round_up(bytes, kQuad) : (divide_up(bytes, kLine) | 1) * kLine;
+// Pads a long row to an odd number of cache lines, so that rows do not map to the same cache sets.
+int64_t padded_row_stride(int64_t bytes) {
+  return bytes <= kCacheLine ? round_up(bytes, kKR) : (divide_up(bytes, kCacheLine) | 1) * kCacheLine;
 }
 
-// Collects one thread's pixels, and multiplies them a block at a time.
-class Block {
+// Collects the output pixels of one partition, and runs a GEMM whenever it has a full block of rows.
+class ConvolutionWorker {
  public:
-  Block(const Convolution& layer, const Part& part)
+  ConvolutionWorker(const ConvolutionLayer& layer, const GemmPartition& partition)
       : layer_(layer),
         shape_(layer.weights.shape()),
-        inputs_(shape_.bank_inputs()),
-        banks_(shape_.banks()),
-        channels_(part.channels),
-        capacity_(part.block_rows(layer.x.channels)),
-        is_gathered_(gathers_rows(layer)),
-        patch_pitch_(pitch_for(shape_.taps() * inputs_ + kCopied)),
-        product_(product_of(layer.gate.factors == nullptr ? layer.x.grid : layer.gate.grid, layer.tail)),
-        sources_(2 * capacity_),
-        targets_(capacity_),
-        patches_(is_gathered_ ? capacity_ * patch_pitch_ : 0),
+        inputs_(shape_.merged_group_inputs()),
+        merged_groups_(shape_.merged_groups()),
+        channels_(partition.channels),
+        capacity_(partition.block_rows(layer.x.channels)),
+        uses_im2col_(uses_im2col(layer)),
+        im2col_stride_(padded_row_stride(shape_.taps() * inputs_ + kCopyBytes)),
+        gemm_(make_gemm_params(layer.gate.factors == nullptr ? layer.x.qparams : layer.gate.qparams,
+                               layer.post_ops)),
+        input_rows_(2 * capacity_),
+        output_offsets_(capacity_),
+        im2col_buffer_(uses_im2col_ ? capacity_ * im2col_stride_ : 0),
         sums_(layer.sums) {
-    for (int64_t row = 0; is_gathered_ && row < capacity_; ++row) {
-      sources_[capacity_ + row] = &patches_[row * patch_pitch_];
+    for (int64_t row = 0; uses_im2col_ && row < capacity_; ++row) {
+      input_rows_[capacity_ + row] = &im2col_buffer_[row * im2col_stride_];
     }
   }
 
-  void add(const Region& region, Range pixels) {
-    const Segment& down = region.down;
-    const Segment& across = region.across;
-    const Image& x = layer_.x;
+  void add(const OutputRegion& region, Range pixels) {
+    const OutputSegment& vertical = region.vertical;
+    const OutputSegment& horizontal = region.horizontal;
+    const ImageView& x = layer_.x;
     for (int64_t pixel = pixels.begin; pixel < pixels.end;) {
       const int64_t first = rows_;
       const int64_t last = std::min(capacity_, first + pixels.end - pixel);
-      int64_t column = pixel % across.outputs.count;
-      int64_t row = pixel / across.outputs.count % down.outputs.count;
-      int64_t image = pixel / across.outputs.count / down.outputs.count;
+      int64_t column = pixel % horizontal.outputs.count;
+      int64_t row = pixel / horizontal.outputs.count % vertical.outputs.count;
+      int64_t image = pixel / horizontal.outputs.count / vertical.outputs.count;
       while (rows_ < last) {
-        const int64_t count = std::min(last - rows_, across.outputs.count - column);
-        const int64_t source = (image * x.height + down.sources[row]) * x.width + across.sources[column];
-        const int64_t target =
-            (image * layer_.down.output + down.outputs[row]) * layer_.across.output + across.outputs[column];
-        add_row({source * x.channels, count, across.sources.step * x.channels},
-                {target * shape_.outputs, count, across.outputs.step * shape_.outputs});
+        const int64_t count = std::min(last - rows_, horizontal.outputs.count - column);
+        const int64_t input_pixel =
+            (image * x.height + vertical.inputs[row]) * x.width + horizontal.inputs[column];
+        const int64_t output_pixel =
+            (image * layer_.vertical.output + vertical.outputs[row]) * layer_.horizontal.output +
+            horizontal.outputs[column];
+        add_row({input_pixel * x.channels, count, horizontal.inputs.step * x.channels},
+                {output_pixel * shape_.outputs, count, horizontal.outputs.step * shape_.outputs});
         column = 0;
-        if (++row == down.outputs.count) {
+        if (++row == vertical.outputs.count) {
           row = 0;
           ++image;
         }
       }
-      spans_.push_back({&sources_[first], &targets_[first], static_cast<int>(last - first),
-                        region.runs.data(), static_cast<int>(region.runs.size())});
-      spans_.back().pitch = is_pointwise(layer_) ? x.channels : 0;
+      m_blocks_.push_back({&input_rows_[first], &output_offsets_[first], static_cast<int>(last - first),
+                           region.k_segments.data(), static_cast<int>(region.k_segments.size())});
+      m_blocks_.back().row_stride = is_pointwise(layer_) ? x.channels : 0;
       pixel += last - first;
       if (rows_ == capacity_) {
-        multiply();
+        flush();
       }
     }
   }
 
-  void multiply() {
+  void flush() {
     if (rows_ == 0) {
       return;
     }
-    const Run whole_patch{0, 0, static_cast<int>(shape_.lines_per_panel()), 0,
-                          static_cast<int>(shape_.taps())};
-    Span patches{&sources_[capacity_], targets_.data(), static_cast<int>(rows_), &whole_patch, 1};
-    patches.pitch = patch_pitch_;
-    Product product = product_;
-    product.spans = is_gathered_ ? &patches : spans_.data();
-    product.span_count = is_gathered_ ? 1 : static_cast<int>(spans_.size());
-    for (int64_t bank = 0; bank < banks_; ++bank) {
-      if (is_gathered_) {
-        gather(bank);
+    const KSegment whole_row{0, 0, static_cast<int>(shape_.packed_rows_per_block()), 0,
+                             static_cast<int>(shape_.taps())};
+    MBlock im2col_block{&input_rows_[capacity_], output_offsets_.data(), static_cast<int>(rows_), &whole_row,
+                        1};
+    im2col_block.row_stride = im2col_stride_;
+    GemmParams gemm = gemm_;
+    gemm.m_blocks = uses_im2col_ ? &im2col_block : m_blocks_.data();
+    gemm.m_block_count = uses_im2col_ ? 1 : static_cast<int>(m_blocks_.size());
+    for (int64_t merged_group = 0; merged_group < merged_groups_; ++merged_group) {
+      if (uses_im2col_) {
+        im2col(merged_group);
       }
-      product.panels = layer_.weights.panels(bank, channels_);
-      product.source_shift = is_gathered_ ? 0 : bank * inputs_;
-      product.target_shift = bank * (shape_.outputs / banks_) + channels_.begin;
-      kernels().multiply(product);
-      sums_.add(targets_.data(), rows_, {product.target_shift, product.target_shift + channels_.size()});
+      gemm.nr_blocks = layer_.weights.nr_blocks(merged_group, channels_);
+      gemm.input_base = uses_im2col_ ? 0 : merged_group * inputs_;
+      gemm.output_base = merged_group * (shape_.outputs / merged_groups_) + channels_.begin;
+      kernels().gemm_int8(gemm);
+      sums_.add(output_offsets_.data(), rows_, {gemm.output_base, gemm.output_base + channels_.size()});
     }
     rows_ = 0;
-    spans_.clear();
+    m_blocks_.clear();
   }
 
  private:
-  // Patches are copied this many bytes at a time, where reading on does no harm.
-  static constexpr int64_t kCopied = 16;
+  // im2col copies this many bytes at a time, where it is safe to read past the end of a K segment.
+  static constexpr int64_t kCopyBytes = 16;
 
-  void add_row(const Progression sources, const Progression targets) {
-    const uint8_t* levels = layer_.x.levels;
-    const uint8_t** source = &sources_[rows_];
-    int64_t* target = &targets_[rows_];
-    for (int64_t index = 0; index < sources.count; ++index) {
-      source[index] = levels + sources[index];
-      target[index] = targets[index];
+  void add_row(const StridedRange inputs, const StridedRange outputs) {
+    const uint8_t* data = layer_.x.data;
+    const uint8_t** input_rows = &input_rows_[rows_];
+    int64_t* output_offsets = &output_offsets_[rows_];
+    for (int64_t index = 0; index < inputs.count; ++index) {
+      input_rows[index] = data + inputs[index];
+      output_offsets[index] = outputs[index];
     }
-    rows_ += sources.count;
+    rows_ += inputs.count;
   }
 
-  void gather(int64_t bank) {
+  void im2col(int64_t merged_group) {
     if (layer_.gate.factors != nullptr) {
-      return gather_gated();
+      return im2col_gated();
     }
-    uint8_t* patch = patches_.data();
-    for (const Span& span : spans_) {
-      gather_span(span, bank * inputs_, patch);
-      patch += span.rows * patch_pitch_;
+    uint8_t* im2col_row = im2col_buffer_.data();
+    for (const MBlock& m_block : m_blocks_) {
+      im2col_m_block(m_block, merged_group * inputs_, im2col_row);
+      im2col_row += m_block.rows * im2col_stride_;
     }
   }
 
-  void gather_span(const Span span, int64_t shift, uint8_t* patch) const {
+  void im2col_m_block(const MBlock m_block, int64_t channel_offset, uint8_t* im2col_row) const {
     const int64_t inputs = inputs_;
-    const int64_t pitch = patch_pitch_;
-    const int64_t length = span.run_count == 0 ? 0 : (span.runs->end_tap - span.runs->first_tap) * inputs;
-    const bool is_whole = span.run_count * length == shape_.taps() * inputs_;
+    const int64_t row_stride = im2col_stride_;
+    const int64_t length = m_block.k_segment_count == 0
+                               ? 0
+                               : (m_block.k_segments->end_tap - m_block.k_segments->first_tap) * inputs;
+    const bool is_whole = m_block.k_segment_count * length == shape_.taps() * inputs_;
     if (!is_whole) {
-      std::memset(patch, layer_.x.grid.zero_point, span.rows * pitch);
+      std::memset(im2col_row, layer_.x.qparams.zero_point, m_block.rows * row_stride);
     }
-    for (const Run* run = span.runs; run != span.runs + span.run_count; ++run) {
-      const int64_t offset = run->offset + shift;
-      uint8_t* target = patch + run->first_tap * inputs;
-      // Sources rise, and what is written past a run is overwritten by the next.
-      if (is_whole && length <= 3 * kCopied &&
-          layer_.x.end() - span.sources[span.rows - 1] >= offset + length + kCopied) {
-        for (int64_t at = 0; at < length; at += kCopied) {
-          copy_from_rows(span, offset + at, kCopied, target + at, pitch);
+    for (const KSegment* k_segment = m_block.k_segments;
+         k_segment != m_block.k_segments + m_block.k_segment_count; ++k_segment) {
+      const int64_t offset = k_segment->offset + channel_offset;
+      uint8_t* dst = im2col_row + k_segment->first_tap * inputs;
+      // The last row has the highest address, so only it is checked. Bytes written past a K segment are
+      // overwritten by the next one.
+      if (is_whole && length <= 3 * kCopyBytes &&
+          layer_.x.end() - m_block.input_rows[m_block.rows - 1] >= offset + length + kCopyBytes) {
+        for (int64_t pos = 0; pos < length; pos += kCopyBytes) {
+          copy_from_rows(m_block, offset + pos, kCopyBytes, dst + pos, row_stride);
         }
       } else {
-        copy_from_rows(span, offset, length, target, pitch);
+        copy_from_rows(m_block, offset, length, dst, row_stride);
       }
     }
   }
 
-  static void copy_from_rows(const Span span, int64_t offset, int64_t length, uint8_t* target,
-                             int64_t pitch) {
-    for (int row = 0; row < span.rows; ++row, target += pitch) {
-      std::memcpy(target, span.sources[row] + offset, length);
+  static void copy_from_rows(const MBlock m_block, int64_t offset, int64_t length, uint8_t* dst,
+                             int64_t row_stride) {
+    for (int row = 0; row < m_block.rows; ++row, dst += row_stride) {
+      std::memcpy(dst, m_block.input_rows[row] + offset, length);
     }
   }
 
-  void gather_gated() {
-    const Image& x = layer_.x;
-    const Finish finish = finish_of({}, {patches_.data(), false, layer_.gate.grid});
-    const int64_t first_pixel = (sources_[0] - x.levels) / x.channels;
+  void im2col_gated() {
+    const ImageView& x = layer_.x;
+    const Epilogue epilogue = make_epilogue({}, {im2col_buffer_.data(), false, layer_.gate.qparams});
+    const int64_t first_pixel = (input_rows_[0] - x.data) / x.channels;
     for (int64_t row = 0, count = 0; row < rows_; row += count) {
       const int64_t image = (first_pixel + row) / (x.height * x.width);
       count = std::min(rows_, (image + 1) * x.height * x.width - first_pixel) - row;
-      const Operand levels{sources_[row], false, false, x.channels, x.grid.scale, x.grid.zero_point};
-      const Operand factors{layer_.gate.factors + image * x.channels, true};
-      kernels().combine({levels, factors, {}, count, x.channels, row * patch_pitch_, patch_pitch_}, finish);
+      const ElementwiseOperand input{input_rows_[row], false,           false,
+                                     x.channels,       x.qparams.scale, x.qparams.zero_point};
+      const ElementwiseOperand factors{layer_.gate.factors + image * x.channels, true};
+      kernels().elementwise({input, factors, {}, count, x.channels, row * im2col_stride_, im2col_stride_},
+                            epilogue);
     }
   }
 
-  const Convolution& layer_;
+  const ConvolutionLayer& layer_;
   const WeightShape& shape_;
   const int64_t inputs_;
-  const int64_t banks_;
+  const int64_t merged_groups_;
   const Range channels_;
   const int64_t capacity_;
-  const bool is_gathered_;
-  const int64_t patch_pitch_;
-  const Product product_;
-  // Those in the image, and then those of the patches.
-  Scratch<const uint8_t*> sources_;
-  Scratch<int64_t> targets_;
-  Scratch<uint8_t> patches_;
-  ChannelSums::Share sums_;
-  std::vector<Span> spans_;
+  const bool uses_im2col_;
+  const int64_t im2col_stride_;
+  const GemmParams gemm_;
+  // The first half points into the image, and the second half into the im2col buffer.
+  Scratch<const uint8_t*> input_rows_;
+  Scratch<int64_t> output_offsets_;
+  Scratch<uint8_t> im2col_buffer_;
+  ChannelSums::ThreadSums sums_;
+  std::vector<MBlock> m_blocks_;
   int64_t rows_ = 0;
 };
 
 }  // namespace
 
-void convolve(const Convolution& layer) {
+void convolve(const ConvolutionLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
   const int64_t pixels = layer.output_pixels();
   if (pixels == 0) {
@@ -250,17 +267,18 @@ void convolve(const Convolution& layer) {
   if (shape.is_depthwise()) {
     return convolve_depthwise(layer);
   }
-  const std::vector<Region> regions = regions_of(layer);
-  for_each_part(pixels, shape.bank_size(), shape, gathers_rows(layer), [&](const Part& part) {
-    Block block(layer, part);
+  const std::vector<OutputRegion> regions = regions_of(layer);
+  const auto run_partition = [&](const GemmPartition& partition) {
+    ConvolutionWorker worker(layer, partition);
     int64_t before = 0;
-    for (const Region& region : regions) {
-      block.add(region, {std::max<int64_t>(part.rows.begin - before, 0),
-                         std::min(part.rows.end - before, region.pixels)});
+    for (const OutputRegion& region : regions) {
+      worker.add(region, {std::max<int64_t>(partition.rows.begin - before, 0),
+                          std::min(partition.rows.end - before, region.pixels)});
       before += region.pixels;
     }
-    block.multiply();
-  });
+    worker.flush();
+  };
+  for_each_partition(pixels, shape.merged_group_outputs(), shape, uses_im2col(layer), run_partition);
 }
 
 }  // namespace turbo

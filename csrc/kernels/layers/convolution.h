@@ -1,39 +1,41 @@
-// Convolutions of levels. A linear layer is the pointwise convolution of an image of one row.
+// Convolutions of quantized images. A linear layer runs as a 1x1 convolution of an image with one row.
 #pragma once
 
-#include "layers/means.h"
-#include "layers/tail.h"
-#include "layers/weights.h"
-#include "layers/windows.h"
+#include "layers/channel_sums.h"
+#include "layers/packed_weights.h"
+#include "layers/post_ops.h"
+#include "layers/window_geometry.h"
 
 namespace turbo {
 
-// A factor for each channel of each image, and the grid on which the products are rounded.
-struct Gate {
+// The gate of a squeeze-and-excite block. The input is multiplied by one factor for each channel of each
+// image, and is then requantized with `qparams`.
+struct ChannelGate {
   const float* factors = nullptr;
-  Grid grid;
+  QParams qparams;
 };
 
-struct Convolution {
-  Image x;
-  Axis down;
-  Axis across;
-  Weights weights;
-  Tail tail;
-  // Only for a pointwise layer with no groups.
-  Gate gate;
-  // If set, these receive the result's levels as they are written.
+struct ConvolutionLayer {
+  ImageView x;
+  WindowAxis vertical;
+  WindowAxis horizontal;
+  PackedWeights weights;
+  PostOps post_ops;
+  // Only a 1x1 convolution without groups may have a gate.
+  ChannelGate gate;
+  // If this is set, the quantized output is added to it as it is written.
   ChannelSums* sums = nullptr;
 
-  int64_t output_pixels() const { return x.batch * down.output * across.output; }
+  int64_t output_pixels() const { return x.batch * vertical.output * horizontal.output; }
 };
 
-void convolve(const Convolution& layer);
+void convolve(const ConvolutionLayer& layer);
 
-// What `convolve` calls for depthwise weights.
-void convolve_depthwise(const Convolution& layer);
+// `convolve` calls this for depthwise weights.
+void convolve_depthwise(const ConvolutionLayer& layer);
 
-// What that tries first. It gives false, and does nothing, unless the window is one of kSquareWindows.
-bool convolve_by_sliding(const Convolution& layer);
+// `convolve_depthwise` tries this first. It returns false and does nothing unless the window is in
+// kSquareWindows.
+bool try_depthwise_sliding(const ConvolutionLayer& layer);
 
 }  // namespace turbo

@@ -1,73 +1,79 @@
-// Depthwise convolution by any window. Four rows of the input are interleaved, a few pixels and channels at a
-// time, so that one dot product takes four taps of each channel.
+// Depthwise convolution for any window. Four rows of the input are interleaved, a few pixels and channels at
+// a time, so that one dot-product instruction covers four taps of each channel.
 #include <array>
 
 #include "layers/convolution.h"
-#include "layers/sharing.h"
+#include "layers/gemm_partition.h"
 
 namespace turbo {
 
 namespace {
 
 constexpr int64_t kSliceChannels = 64;
-// The quads of this many pixels of one slice stay in the nearest cache.
-constexpr int64_t kBlockQuads = 80;
-constexpr int64_t kLeastColumns = 20;
+// This many interleaved K groups for each channel of one slice fit in the L1 cache.
+constexpr int64_t kBlockKGroups = 80;
+constexpr int64_t kMinColumns = 20;
 
-// How the output is cut into blocks, and where a block's quads lie: by row, by plane, and then by column.
-// A plane is four rows of the window.
-struct Blocking {
-  int64_t planes;
-  int64_t quads_across;
-  // Neighbouring pixels use the same columns of quads, unless strides and dilations leave little to share.
-  bool shares_columns;
+// The size of the blocks that the output is split into, and the layout of a block's interleaved K groups,
+// which is [output row, row group, column]. A row group is four rows of the window.
+struct DepthwiseBlocking {
+  int64_t row_groups;
+  int64_t horizontal_k_groups;
+  // Adjacent output pixels reuse the same columns of K groups, unless the stride and the dilation leave
+  // little overlap.
+  bool reuses_columns;
   int64_t pixel_step;
-  int64_t quad_step;
+  int64_t k_group_step;
   int64_t width;
   int64_t height;
 
-  explicit Blocking(const Convolution& layer)
-      : planes(layer.weights.shape().quads_down()), quads_across(layer.weights.shape().quads_across()) {
-    const Axis& across = layer.across;
-    pixel_step = across.stride;
-    quad_step = across.dilation * (layer.down.taps == 1 ? kQuad : 1);
-    const int64_t usual = std::min(kLeastColumns, across.output);
-    shares_columns = !across.is_transposed && columns_for(usual) <= usual * quads_across;
-    if (!shares_columns) {
-      pixel_step = quads_across;
-      quad_step = 1;
+  explicit DepthwiseBlocking(const ConvolutionLayer& layer)
+      : row_groups(layer.weights.shape().vertical_k_groups()),
+        horizontal_k_groups(layer.weights.shape().horizontal_k_groups()) {
+    const WindowAxis& horizontal = layer.horizontal;
+    pixel_step = horizontal.stride;
+    k_group_step = horizontal.dilation * (layer.vertical.taps == 1 ? kKR : 1);
+    const int64_t usual = std::min(kMinColumns, horizontal.output);
+    reuses_columns = !horizontal.is_transposed && columns_for(usual) <= usual * horizontal_k_groups;
+    if (!reuses_columns) {
+      pixel_step = horizontal_k_groups;
+      k_group_step = 1;
     }
-    const int64_t fitting = (kBlockQuads / planes - columns_for(1)) / pixel_step + 1;
-    width = even_part(across.output, std::max(kLeastColumns, fitting));
-    height = even_part(layer.down.output, std::max<int64_t>(1, kBlockQuads / (planes * columns())));
+    const int64_t fitting = (kBlockKGroups / row_groups - columns_for(1)) / pixel_step + 1;
+    width = balanced_block_size(horizontal.output, std::max(kMinColumns, fitting));
+    height = balanced_block_size(layer.vertical.output,
+                                 std::max<int64_t>(1, kBlockKGroups / (row_groups * columns())));
   }
 
   int64_t columns_for(int64_t pixels) const {
-    return (pixels - 1) * pixel_step + (quads_across - 1) * quad_step + 1;
+    return (pixels - 1) * pixel_step + (horizontal_k_groups - 1) * k_group_step + 1;
   }
   int64_t columns() const { return columns_for(width); }
-  int64_t quads() const { return height * planes * columns(); }
+  int64_t k_groups() const { return height * row_groups * columns(); }
 };
 
-class Worker {
+class DepthwiseWorker {
  public:
-  Worker(const Convolution& layer, const Blocking& blocking)
+  DepthwiseWorker(const ConvolutionLayer& layer, const DepthwiseBlocking& blocking)
       : layer_(layer),
         blocking_(blocking),
-        pitch_(kQuad * std::min(kSliceChannels, round_up(layer.x.channels, kPanel))),
-        product_(product_of(layer.x.grid, layer.tail)),
-        padding_(layer.x.channels + kWidestVector, static_cast<uint8_t>(layer.x.grid.zero_point)),
+        column_stride_(kKR * std::min(kSliceChannels, round_up(layer.x.channels, kNR))),
+        gemm_(make_gemm_params(layer.x.qparams, layer.post_ops)),
+        padding_(layer.x.channels + kMaxVectorBytes, static_cast<uint8_t>(layer.x.qparams.zero_point)),
         column_offsets_(blocking.columns()),
-        quad_sources_(blocking.quads()),
-        quads_(blocking.quads() * pitch_ + kQuad * kWidestVector),
-        sources_(blocking.height * blocking.width),
-        targets_(blocking.height * blocking.width),
+        interleave_sources_(blocking.k_groups()),
+        interleaved_(blocking.k_groups() * column_stride_ + kKR * kMaxVectorBytes),
+        input_rows_(blocking.height * blocking.width),
+        output_offsets_(blocking.height * blocking.width),
         sums_(layer.sums) {
-    for (int64_t plane = 0; plane < blocking.planes; ++plane) {
-      for (int64_t quad = 0; quad < blocking.quads_across; ++quad) {
-        const int64_t offset = (plane * blocking.columns() + quad * blocking.quad_step) * pitch_;
-        // Padding is read like any level, so the first run stands for the whole window.
-        runs_.push_back({offset, static_cast<int>(runs_.size()), 1, 0, runs_.empty() ? 1 : 0});
+    for (int64_t row_group = 0; row_group < blocking.row_groups; ++row_group) {
+      for (int64_t k_group = 0; k_group < blocking.horizontal_k_groups; ++k_group) {
+        const int64_t offset =
+            (row_group * blocking.columns() + k_group * blocking.k_group_step) * column_stride_;
+        // Padding is read like any other input, so the first K segment cancels the zero point for the whole
+        // window.
+        k_segments_.push_back(
+            {offset, static_cast<int>(k_segments_.size()), 1, 0, k_segments_.empty() ? 1 : 0});
       }
     }
   }
@@ -76,148 +82,151 @@ class Worker {
     if (columns.begin != located_column_) {
       locate_columns(columns.begin);
     }
-    const int64_t quad_count = locate_quads(image, rows);
+    const int64_t k_group_count = locate_k_groups(image, rows);
     const int64_t pixels = locate_pixels(image, rows, columns);
-    const Span span{sources_.data(), targets_.data(), static_cast<int>(pixels), runs_.data(),
-                    static_cast<int>(runs_.size())};
-    Product product = product_;
-    product.spans = &span;
-    product.span_count = 1;
+    const MBlock m_block{input_rows_.data(), output_offsets_.data(), static_cast<int>(pixels),
+                         k_segments_.data(), static_cast<int>(k_segments_.size())};
+    GemmParams gemm = gemm_;
+    gemm.m_blocks = &m_block;
+    gemm.m_block_count = 1;
     const int64_t channels = layer_.x.channels;
     for (int64_t first = 0; first < channels; first += kSliceChannels) {
       const Range slice{first, std::min(channels, first + kSliceChannels)};
-      kernels().interleave({quad_sources_.data(), quad_count, first, static_cast<int>(slice.size()),
-                            is_near_end_ ? layer_.x.end() : nullptr, quads_.data(), pitch_});
-      product.panels = layer_.weights.panels(0, slice);
-      product.target_shift = first;
-      kernels().multiply_depthwise(product);
+      kernels().interleave({interleave_sources_.data(), k_group_count, first, static_cast<int>(slice.size()),
+                            is_near_end_ ? layer_.x.end() : nullptr, interleaved_.data(), column_stride_});
+      gemm.nr_blocks = layer_.weights.nr_blocks(0, slice);
+      gemm.output_base = first;
+      kernels().gemm_depthwise(gemm);
     }
-    sums_.add(targets_.data(), pixels, {0, channels});
+    sums_.add(output_offsets_.data(), pixels, {0, channels});
   }
 
  private:
-  using Lanes = std::array<int64_t, kQuad>;
+  using KGroupOffsets = std::array<int64_t, kKR>;
 
-  // Where each byte of each column's quads is in a row of the input, or -1.
+  // Finds, for each byte of each column's K group, its offset in an input row, or -1 if it is in the padding.
   void locate_columns(int64_t first_pixel) {
-    const Axis& across = layer_.across;
-    const bool is_one_row = layer_.down.taps == 1;
+    const WindowAxis& horizontal = layer_.horizontal;
+    const bool is_one_row = layer_.vertical.taps == 1;
     for (int64_t column = 0; column < blocking_.columns(); ++column) {
-      for (int lane = 0; lane < kQuad; ++lane) {
-        const int64_t later_taps = is_one_row ? lane : 0;
-        int64_t x = first_pixel * across.stride - across.padding + column + later_taps * across.dilation;
-        if (!blocking_.shares_columns) {
-          const int64_t tap = column % blocking_.quads_across * (is_one_row ? kQuad : 1) + later_taps;
-          x = across.source(first_pixel + column / blocking_.quads_across, tap);
+      for (int byte = 0; byte < kKR; ++byte) {
+        const int64_t later_taps = is_one_row ? byte : 0;
+        int64_t x =
+            first_pixel * horizontal.stride - horizontal.padding + column + later_taps * horizontal.dilation;
+        if (!blocking_.reuses_columns) {
+          const int64_t tap = column % blocking_.horizontal_k_groups * (is_one_row ? kKR : 1) + later_taps;
+          x = horizontal.input_index(first_pixel + column / blocking_.horizontal_k_groups, tap);
         }
-        column_offsets_[column][lane] = x >= 0 && x < across.input ? x * layer_.x.channels : -1;
+        column_offsets_[column][byte] = x >= 0 && x < horizontal.input ? x * layer_.x.channels : -1;
       }
     }
     located_column_ = first_pixel;
   }
 
-  int64_t locate_quads(int64_t image, Range rows) {
-    const Image& x = layer_.x;
+  int64_t locate_k_groups(int64_t image, Range rows) {
+    const ImageView& x = layer_.x;
     const int64_t row_size = x.width * x.channels;
     const uint8_t* padding = padding_.data();
-    const Lanes* offsets = column_offsets_.data();
+    const KGroupOffsets* offsets = column_offsets_.data();
     const int64_t columns = blocking_.columns();
-    QuadSources* sources = quad_sources_.data();
+    InterleaveSources* sources = interleave_sources_.data();
     is_near_end_ = false;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (int64_t plane = 0; plane < blocking_.planes; ++plane, sources += columns) {
-        for (int lane = 0; lane < kQuad; ++lane) {
-          const int64_t y = layer_.down.source(row, layer_.down.taps == 1 ? 0 : plane * kQuad + lane);
+      for (int64_t row_group = 0; row_group < blocking_.row_groups; ++row_group, sources += columns) {
+        for (int byte = 0; byte < kKR; ++byte) {
+          const int64_t y =
+              layer_.vertical.input_index(row, layer_.vertical.taps == 1 ? 0 : row_group * kKR + byte);
           if (y < 0) {
             std::for_each(sources, sources + columns,
-                          [=](QuadSources& quad) { quad.pixels[lane] = padding; });
+                          [=](InterleaveSources& k_group) { k_group.pixels[byte] = padding; });
             continue;
           }
-          const uint8_t* start = x.levels + (image * x.height + y) * row_size;
-          is_near_end_ |= x.end() - start < row_size + kWidestVector;
+          const uint8_t* start = x.data + (image * x.height + y) * row_size;
+          is_near_end_ |= x.end() - start < row_size + kMaxVectorBytes;
 #pragma GCC unroll 4
           for (int64_t column = 0; column < columns; ++column) {
-            const int64_t offset = offsets[column][lane];
-            sources[column].pixels[lane] = offset < 0 ? padding : start + offset;
+            const int64_t offset = offsets[column][byte];
+            sources[column].pixels[byte] = offset < 0 ? padding : start + offset;
           }
         }
       }
     }
-    return sources - quad_sources_.data();
+    return sources - interleave_sources_.data();
   }
 
   int64_t locate_pixels(int64_t image, Range rows, Range columns) {
     const int64_t channels = layer_.x.channels;
-    const int64_t step = blocking_.pixel_step * pitch_;
-    const uint8_t** sources = sources_.data();
-    int64_t* targets = targets_.data();
+    const int64_t step = blocking_.pixel_step * column_stride_;
+    const uint8_t** input_rows = input_rows_.data();
+    int64_t* output_offsets = output_offsets_.data();
     int64_t pixel = 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const uint8_t* quads = &quads_[(row - rows.begin) * blocking_.planes * blocking_.columns() * pitch_];
-      const int64_t first = (image * layer_.down.output + row) * layer_.across.output + columns.begin;
+      const uint8_t* k_groups =
+          &interleaved_[(row - rows.begin) * blocking_.row_groups * blocking_.columns() * column_stride_];
+      const int64_t first = (image * layer_.vertical.output + row) * layer_.horizontal.output + columns.begin;
       for (int64_t column = 0; column < columns.size(); ++column, ++pixel) {
-        sources[pixel] = quads + column * step;
-        targets[pixel] = (first + column) * channels;
+        input_rows[pixel] = k_groups + column * step;
+        output_offsets[pixel] = (first + column) * channels;
       }
     }
     return pixel;
   }
 
-  const Convolution& layer_;
-  const Blocking& blocking_;
-  const int64_t pitch_;
-  const Product product_;
-  // One pixel, which stands for all the padding.
+  const ConvolutionLayer& layer_;
+  const DepthwiseBlocking& blocking_;
+  const int64_t column_stride_;
+  const GemmParams gemm_;
+  // This is one pixel of zero points, which is read in place of all padding.
   const std::vector<uint8_t> padding_;
-  std::vector<Run> runs_;
-  Scratch<Lanes> column_offsets_;
-  Scratch<QuadSources> quad_sources_;
-  Scratch<uint8_t> quads_;
-  Scratch<const uint8_t*> sources_;
-  Scratch<int64_t> targets_;
-  ChannelSums::Share sums_;
+  std::vector<KSegment> k_segments_;
+  Scratch<KGroupOffsets> column_offsets_;
+  Scratch<InterleaveSources> interleave_sources_;
+  Scratch<uint8_t> interleaved_;
+  Scratch<const uint8_t*> input_rows_;
+  Scratch<int64_t> output_offsets_;
+  ChannelSums::ThreadSums sums_;
   int64_t located_column_ = -1;
   bool is_near_end_ = false;
 };
 
-void convolve_with_channels_repeated(Convolution layer, int64_t times) {
+void convolve_with_channels_repeated(ConvolutionLayer layer, int64_t multiplier) {
   const int64_t count = layer.x.pixels() * layer.x.channels;
-  const Scratch<uint8_t> repeated(count * times);
-  const uint8_t* levels = layer.x.levels;
+  const Scratch<uint8_t> repeated(count * multiplier);
+  const uint8_t* quantized = layer.x.data;
   uint8_t* copies = repeated.data();
-  for (int64_t copy = 0; copy < times; ++copy) {
+  for (int64_t copy = 0; copy < multiplier; ++copy) {
     for (int64_t index = 0; index < count; ++index) {
-      copies[index * times + copy] = levels[index];
+      copies[index * multiplier + copy] = quantized[index];
     }
   }
-  layer.x.levels = copies;
-  layer.x.channels *= times;
+  layer.x.data = copies;
+  layer.x.channels *= multiplier;
   convolve_depthwise(layer);
 }
 
 }  // namespace
 
-void convolve_depthwise(const Convolution& layer) {
+void convolve_depthwise(const ConvolutionLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
   if (shape.outputs != layer.x.channels) {
     return convolve_with_channels_repeated(layer, shape.outputs / layer.x.channels);
   }
-  if (convolve_by_sliding(layer)) {
+  if (try_depthwise_sliding(layer)) {
     return;
   }
-  const Blocking blocking(layer);
-  const int64_t height = layer.down.output;
+  const DepthwiseBlocking blocking(layer);
+  const int64_t height = layer.vertical.output;
   const int64_t all_rows = layer.x.batch * height;
-  const int64_t strips = divide_up(layer.across.output, blocking.width);
-  const int64_t blocks = std::max(all_rows / blocking.height, strips);
-  in_pieces(product_cycles(layer.output_pixels(), shape), blocks, [&](Share share) {
-    const bool shares_rows = all_rows >= strips;
-    const Range rows = (shares_rows ? share : Share{}).of(all_rows);
-    const Range own_strips = (shares_rows ? Share{} : share).of(strips);
-    Worker worker(layer, blocking);
-    for (int64_t strip = own_strips.begin; strip < own_strips.end; ++strip) {
-      const Range columns{strip * blocking.width,
-                          std::min(layer.across.output, (strip + 1) * blocking.width)};
+  const int64_t column_blocks = divide_up(layer.horizontal.output, blocking.width);
+  const int64_t blocks = std::max(all_rows / blocking.height, column_blocks);
+  parallel_run_with_stealing(gemm_cycles(layer.output_pixels(), shape), blocks, [&](Shard shard) {
+    const bool splits_rows = all_rows >= column_blocks;
+    const Range rows = (splits_rows ? shard : Shard{}).range_of(all_rows);
+    const Range own_blocks = (splits_rows ? Shard{} : shard).range_of(column_blocks);
+    DepthwiseWorker worker(layer, blocking);
+    for (int64_t column_block = own_blocks.begin; column_block < own_blocks.end; ++column_block) {
+      const Range columns{column_block * blocking.width,
+                          std::min(layer.horizontal.output, (column_block + 1) * blocking.width)};
       for (int64_t row = rows.begin, count = 0; row < rows.end; row += count) {
         count = std::min({blocking.height, rows.end - row, height - row % height});
         worker.run(row / height, {row % height, row % height + count}, columns);

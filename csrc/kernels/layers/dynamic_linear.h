@@ -1,30 +1,33 @@
-// Linear layers from floats to floats, which quantize each row by its own range, and tables of their weights.
+// Linear layers that take and return floats and quantize each row dynamically, and embeddings that use the
+// same packed weights.
 #pragma once
 
-#include "layers/tail.h"
-#include "layers/weights.h"
+#include "layers/packed_weights.h"
+#include "layers/post_ops.h"
 
 namespace turbo {
 
-// All matrices are dense. The result is `activation(product) + residual`.
-struct DynamicLinear {
+// All matrices are contiguous. The output is `activation(linear(x)) + residual`.
+struct DynamicLinearLayer {
   const float* x;
   int64_t rows;
   RowTransform transform;
-  Weights weights;
+  PackedWeights weights;
   Activation activation;
-  // Multiplies the first half of the product, once activated, by the second. Only if `can_gate`.
+  // If this is true, the activated first half of the outputs is multiplied by the second half, as in SwiGLU.
+  // It requires `can_fuse_gate`.
   bool is_gated;
   const float* residual;
   float* y;
 
-  static bool can_gate(const WeightShape& shape) { return shape.outputs % (2 * kPanel) == 0; }
+  static bool can_fuse_gate(const WeightShape& shape) { return shape.outputs % (2 * kNR) == 0; }
 };
 
-void multiply_dynamically(const DynamicLinear& layer);
+void run_dynamic_linear(const DynamicLinearLayer& layer);
 
-// Writes the rows at these indices, which it checks, as they were before the transform was folded in.
-void look_up_rows(const Weights& table, const RowTransform& transform, const int64_t* indices, int64_t count,
-                  float* rows);
+// Checks the indices, and writes the dequantized rows of the weights at them. It undoes the transform that
+// was folded into the weights.
+void run_embedding(const PackedWeights& weights, const RowTransform& transform, const int64_t* indices,
+                   int64_t count, float* rows);
 
 }  // namespace turbo

@@ -5,7 +5,8 @@
 
 namespace turbo {
 
-// Normalizes dense rows, of which `first` describes the first. Gives false if one holds NaN or infinity.
-[[nodiscard]] bool normalize_rows(const Normalization& first, int64_t rows);
+// Normalizes contiguous rows, of which `first` describes the first. Returns false if a row holds NaN or
+// infinity.
+[[nodiscard]] bool normalize_rows(const NormParams& first, int64_t rows);
 
 }  // namespace turbo

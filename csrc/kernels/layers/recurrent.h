@@ -1,25 +1,25 @@
-// The steps of one direction of one LSTM or GRU layer.
+// Runs all time steps of one direction of one LSTM or GRU layer.
 #pragma once
 
-#include "layers/weights.h"
+#include "layers/packed_weights.h"
 
 namespace turbo {
 
-// All arrays are dense. The states start as given, and end as they are after the last step.
+// All arrays are contiguous. `hidden` and `cell` hold the initial state, and are updated in place.
 struct RecurrentLayer {
-  // [steps, batch, gates * features]: what each step's input adds to the gates.
+  // The input's projection for each step, as [steps, batch, gates * features].
   const float* input_gates;
   int64_t steps;
   int64_t batch;
-  Weights hidden_weights;
+  PackedWeights hidden_weights;
   bool is_reversed;
   float* hidden;
-  // Null for a GRU.
+  // This is null for a GRU.
   float* cell;
-  // [steps, batch, features]: the hidden state after each step.
+  // The hidden state after each step, as [steps, batch, features].
   float* y;
 };
 
-void run_steps(const RecurrentLayer& layer);
+void run_recurrent(const RecurrentLayer& layer);
 
 }  // namespace turbo

@@ -1,4 +1,4 @@
-// How a bad argument is refused.
+// Argument checks, which throw std::invalid_argument with a message that is joined from several parts.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ inline std::ostream& operator<<(std::ostream& out, const Sizes& sizes) {
 }
 
 template <class... Parts>
-[[noreturn]] __attribute__((noinline, cold)) void refuse(const Parts&... parts) {
+[[noreturn]] __attribute__((noinline, cold)) void throw_invalid_argument(const Parts&... parts) {
   std::ostringstream message;
   message << "jitquant: ";
   (message << ... << parts);
@@ -29,9 +29,9 @@ template <class... Parts>
 }
 
 template <class... Parts>
-void require(bool holds, const Parts&... parts) {
-  if (!holds) {
-    refuse(parts...);
+void require(bool condition, const Parts&... parts) {
+  if (!condition) {
+    throw_invalid_argument(parts...);
   }
 }
 

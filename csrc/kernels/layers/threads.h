@@ -1,4 +1,4 @@
-// Shares work among threads, and gives each its scratch memory.
+// Runs work on several threads, and provides scratch memory.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 
 namespace turbo {
 
-// The host defines these two: ops/threads.cpp with torch's threads, and the tests with their own.
+// The program that links the layers defines these two. ops/threads.cpp uses torch's thread pool, and the
+// tests use std::thread.
 int thread_count();
 void run_on_threads(int count, const std::function<void(int index)>& task);
 
@@ -22,67 +23,68 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
-// One thread's part of some work.
-struct Share {
+// One of `count` equal parts of some work.
+struct Shard {
   int index = 0;
   int count = 1;
 
-  // This share of `total` things. It starts at a multiple of `unit`, and may be empty.
-  Range of(int64_t total, int64_t unit = 1) const {
+  // Returns this shard's range of `total` items. The range starts at a multiple of `unit`, and may be empty.
+  Range range_of(int64_t total, int64_t unit = 1) const {
     const int64_t units = divide_up(total, unit);
     return {std::min(total, units * index / count * unit),
             std::min(total, units * (index + 1) / count * unit)};
   }
 };
 
-// How many threads gain from work of roughly this cost.
+// Returns how many threads are worth using for work that takes roughly this many cycles.
 inline int threads_for(int64_t cycles) {
-  constexpr int64_t kLeastCyclesPerThread = 8000;
-  return static_cast<int>(std::clamp<int64_t>(cycles / kLeastCyclesPerThread, 1, thread_count()));
+  constexpr int64_t kMinCyclesPerThread = 8000;
+  return static_cast<int>(std::clamp<int64_t>(cycles / kMinCyclesPerThread, 1, thread_count()));
 }
 
-// Calls `task(share)` once on each of those threads.
+// Calls `task(shard)` once on each of `threads_for(cycles)` threads.
 template <class Task>
-void in_parallel(int64_t cycles, const Task& task) {
+void parallel_run(int64_t cycles, const Task& task) {
   const int count = threads_for(cycles);
   if (count == 1) {
-    task(Share{});
+    task(Shard{});
   } else {
-    run_on_threads(count, [&](int index) { task(Share{index, count}); });
+    run_on_threads(count, [&](int index) { task(Shard{index, count}); });
   }
 }
 
-// The same, in up to `most` smaller shares. A thread does its own first, as their data is likely in its
-// cache, and then helps the others, as cores differ in speed.
+// Like `parallel_run`, but with work stealing among up to `max_shards` smaller shards. A thread runs its own
+// shards first, because their data is likely to be in its cache. It then takes those of other threads,
+// because cores differ in speed.
 template <class Task>
-void in_pieces(int64_t cycles, int64_t most, const Task& task) {
-  constexpr int64_t kLeastCyclesPerPiece = 20000;
-  constexpr int64_t kMostPiecesPerThread = 8;
+void parallel_run_with_stealing(int64_t cycles, int64_t max_shards, const Task& task) {
+  constexpr int64_t kMinCyclesPerShard = 20000;
+  constexpr int64_t kMaxShardsPerThread = 8;
   const int threads = threads_for(cycles);
-  const auto each = static_cast<int>(
-      std::min(std::min(cycles / kLeastCyclesPerPiece, most) / threads, kMostPiecesPerThread));
-  if (threads == 1 || each <= 1) {
-    return in_parallel(cycles, task);
+  const auto shards_per_thread = static_cast<int>(
+      std::min(std::min(cycles / kMinCyclesPerShard, max_shards) / threads, kMaxShardsPerThread));
+  if (threads == 1 || shards_per_thread <= 1) {
+    return parallel_run(cycles, task);
   }
   std::vector<std::atomic<int>> taken(threads);
   run_on_threads(threads, [&](int thread) {
     for (int turn = 0; turn < threads; ++turn) {
       const int owner = (thread + turn) % threads;
-      for (int piece = taken[owner]++; piece < each; piece = taken[owner]++) {
-        task(Share{owner * each + piece, threads * each});
+      for (int shard = taken[owner]++; shard < shards_per_thread; shard = taken[owner]++) {
+        task(Shard{owner * shards_per_thread + shard, threads * shards_per_thread});
       }
     }
   });
 }
 
-// Memory that is not cleared, and starts on a cache line.
+// Uninitialized memory that is aligned to a cache line.
 template <class Element>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : memory_(new char[count * sizeof(Element) + kWidestVector]) {
-    size_t room = count * sizeof(Element) + kWidestVector;
+  explicit Scratch(int64_t count) : memory_(new char[count * sizeof(Element) + kCacheLine]) {
+    size_t space = count * sizeof(Element) + kCacheLine;
     void* start = memory_.get();
-    data_ = static_cast<Element*>(std::align(kWidestVector, count * sizeof(Element), start, room));
+    data_ = static_cast<Element*>(std::align(kCacheLine, count * sizeof(Element), start, space));
   }
 
   Element* data() const { return data_; }

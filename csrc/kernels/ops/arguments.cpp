@@ -6,7 +6,7 @@
 
 namespace turbo {
 
-std::string take_text(StringHandle handle) {
+std::string take_string(StringHandle handle) {
   const char* characters = nullptr;
   size_t length = 0;
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
@@ -17,63 +17,64 @@ std::string take_text(StringHandle handle) {
 }
 
 Activation activation_of(StringHandle name, double alpha, double beta) {
-  static constexpr std::pair<std::string_view, Curve> kCurves[] = {
-      {"none", Curve::kNone},
-      {"clamp", Curve::kClamp},
-      {"leaky_relu", Curve::kLeakyRelu},
-      {"elu", Curve::kElu},
-      {"sigmoid", Curve::kSigmoid},
-      {"hardsigmoid", Curve::kHardSigmoid},
-      {"hardswish", Curve::kHardSwish},
-      {"silu", Curve::kSilu},
-      {"tanh", Curve::kTanh},
-      {"gelu", Curve::kGelu},
-      {"gelu_tanh", Curve::kGeluTanh},
+  static constexpr std::pair<std::string_view, ActivationKind> kKinds[] = {
+      {"none", ActivationKind::kNone},
+      {"clamp", ActivationKind::kClamp},
+      {"leaky_relu", ActivationKind::kLeakyRelu},
+      {"elu", ActivationKind::kElu},
+      {"sigmoid", ActivationKind::kSigmoid},
+      {"hardsigmoid", ActivationKind::kHardSigmoid},
+      {"hardswish", ActivationKind::kHardSwish},
+      {"silu", ActivationKind::kSilu},
+      {"tanh", ActivationKind::kTanh},
+      {"gelu", ActivationKind::kGelu},
+      {"gelu_tanh", ActivationKind::kGeluTanh},
   };
-  const std::string text = take_text(name);
+  const std::string text = take_string(name);
   require(!std::isnan(alpha) && !std::isnan(beta), "an activation's alpha and beta must be numbers.");
   if (text == "relu") {
-    return {Curve::kClamp, 0, INFINITY};
+    return {ActivationKind::kClamp, 0, INFINITY};
   }
-  for (const auto& [known, curve] : kCurves) {
+  for (const auto& [known, kind] : kKinds) {
     if (text == known) {
-      return {curve, static_cast<float>(alpha), static_cast<float>(beta)};
+      return {kind, static_cast<float>(alpha), static_cast<float>(beta)};
     }
   }
-  refuse("there is no activation named \"", text, "\".");
+  throw_invalid_argument("there is no activation named \"", text, "\".");
 }
 
-Grid grid_of(double scale, int64_t zero_point) {
+QParams qparams_of(double scale, int64_t zero_point) {
   require(scale >= FLT_MIN && scale <= FLT_MAX, "a scale must be a positive float32, not ", scale, ".");
   require(zero_point >= 0 && zero_point <= UINT8_MAX, "a zero point is from 0 to 255, not ", zero_point, ".");
   return {static_cast<float>(scale), static_cast<int>(zero_point)};
 }
 
-Values values_of(const Tensor& tensor, double scale, int64_t zero_point, const char* name) {
+MaybeQuantized values_of(const Tensor& tensor, double scale, int64_t zero_point, const char* name) {
   Array array(tensor);
-  if (array.dtype() == kFloats) {
+  if (array.dtype() == kFloat32) {
     return {std::move(array), {}};
   }
-  if (array.dtype() != kLevels) {
-    refuse(name, " must have the dtype Byte or Float, but has ", toString(array.dtype()), ".");
+  if (array.dtype() != kUInt8) {
+    throw_invalid_argument(name, " must have the dtype Byte or Float, but has ", toString(array.dtype()),
+                           ".");
   }
-  return {std::move(array), grid_of(scale, zero_point)};
+  return {std::move(array), qparams_of(scale, zero_point)};
 }
 
-Wanted::Wanted(std::optional<double> scale, int64_t zero_point) {
+OutputSpec::OutputSpec(std::optional<double> scale, int64_t zero_point) {
   if (scale) {
-    grid_ = grid_of(*scale, zero_point);
+    qparams_ = qparams_of(*scale, zero_point);
   }
 }
 
-Values Wanted::make(const Sizes& sizes, const Sizes& strides) const {
-  return {Array::empty(sizes, grid_ ? kLevels : kFloats, strides), grid_.value_or(Grid{})};
+MaybeQuantized OutputSpec::make(const Sizes& sizes, const Sizes& strides) const {
+  return {Array::empty(sizes, qparams_ ? kUInt8 : kFloat32, strides), qparams_.value_or(QParams{})};
 }
 
-Packed::Packed(const Tensor& tensor)
-    : bytes(Array(tensor, kLevels, "packed").contiguous()), weights(bytes.data<uint8_t>(), bytes.count()) {}
+PackedArgument::PackedArgument(const Tensor& tensor)
+    : bytes(Array(tensor, kUInt8, "packed").contiguous()), weights(bytes.data<uint8_t>(), bytes.count()) {}
 
-Sizes Packed::result_sizes(const Array& rows) const {
+Sizes PackedArgument::result_sizes(const Array& rows) const {
   const WeightShape& shape = weights.shape();
   require(shape.window_axes == 0, "a linear layer cannot take the weights of a convolution.");
   Sizes sizes = rows.sizes();

@@ -1,59 +1,60 @@
-// Checks the groups of arguments that many ops have.
+// Checks and converts the arguments that many ops have in common.
 #pragma once
 
 #include <optional>
 
-#include "layers/weights.h"
+#include "layers/packed_weights.h"
 #include "ops/array.h"
 
-// Parts of schemas.
+// These are pieces of op schemas.
 #define JITQUANT_OPERAND_SCHEMA(name) "Tensor " name ", float " name "_scale, int " name "_zero_point"
 #define JITQUANT_ACTIVATION_SCHEMA "str activation, float alpha, float beta"
 #define JITQUANT_OUTPUT_SCHEMA "float? scale, int zero_point"
 
 namespace turbo {
 
-// The text of a handle, which this frees. Ops take handles, as torch leaks the std::string that it would
-// make.
-std::string take_text(StringHandle handle);
+// Returns the text of a string handle, and frees the handle. Ops take handles because torch leaks the
+// std::string that it would otherwise create.
+std::string take_string(StringHandle handle);
 
 Activation activation_of(StringHandle name, double alpha, double beta);
 
-Grid grid_of(double scale, int64_t zero_point);
+QParams qparams_of(double scale, int64_t zero_point);
 
-// Floats, or levels with their grid.
-struct Values {
+// A float tensor, or a quantized one with its qparams.
+struct MaybeQuantized {
   Array array;
-  Grid grid;
+  QParams qparams;
 
-  Input input() const { return {array.data(), array.dtype() == kFloats, grid}; }
-  Output output() const { return {array.data(), array.dtype() == kFloats, grid}; }
+  InputView input() const { return {array.data(), array.dtype() == kFloat32, qparams}; }
+  OutputView output() const { return {array.data(), array.dtype() == kFloat32, qparams}; }
 };
 
-// Takes levels or floats.
-Values values_of(const Tensor& tensor, double scale, int64_t zero_point, const char* name);
+// Throws unless the tensor is uint8 or float32.
+MaybeQuantized values_of(const Tensor& tensor, double scale, int64_t zero_point, const char* name);
 
-// What an op is asked to give: levels on a grid, or else floats.
-class Wanted {
+// The kind of output that an op must return: quantized if it has qparams, and float otherwise.
+class OutputSpec {
  public:
-  Wanted() = default;
-  explicit Wanted(const Grid& grid) : grid_(grid) {}
-  Wanted(std::optional<double> scale, int64_t zero_point);
+  OutputSpec() = default;
+  explicit OutputSpec(const QParams& qparams) : qparams_(qparams) {}
+  OutputSpec(std::optional<double> scale, int64_t zero_point);
 
-  Values make(const Sizes& sizes, const Sizes& strides) const;
+  MaybeQuantized make(const Sizes& sizes, const Sizes& strides) const;
 
  private:
-  std::optional<Grid> grid_;
+  std::optional<QParams> qparams_;
 };
 
-// A packed tensor, and the view of it that lives no longer.
-struct Packed {
+// A tensor of packed weights, and a view of it that is valid while this object lives.
+struct PackedArgument {
   Array bytes;
-  Weights weights;
+  PackedWeights weights;
 
-  explicit Packed(const Tensor& tensor);
+  explicit PackedArgument(const Tensor& tensor);
 
-  // The sizes of a linear layer's result. Refuses other weights, and rows of another width.
+  // Returns the sizes of a linear layer's output. Throws if the weights are a convolution's, or if the rows
+  // have the wrong number of features.
   Sizes result_sizes(const Array& rows) const;
 };
 

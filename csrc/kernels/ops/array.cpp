@@ -18,12 +18,14 @@ Array::Array(const Tensor& tensor)
       dtype_(tensor.scalar_type()),
       sizes_(to_sizes(tensor.sizes())),
       strides_(to_sizes(tensor.strides())),
-      // Asking for writable data would copy a tensor that is copied on write. Only new arrays are written.
+      // Asking for mutable data would copy a copy-on-write tensor. The ops write only to arrays that they
+      // create.
       data_(const_cast<void*>(tensor.const_data_ptr())) {}
 
 Array::Array(const Tensor& tensor, ScalarType dtype, const char* name) : Array(tensor) {
   if (dtype_ != dtype) {
-    refuse(name, " must have the dtype ", toString(dtype), ", but has ", toString(dtype_), ".");
+    throw_invalid_argument(name, " must have the dtype ", toString(dtype), ", but has ", toString(dtype_),
+                           ".");
   }
 }
 

@@ -1,18 +1,19 @@
-// A tensor whose dtype, sizes and strides have been read, and the layouts that the layers want.
+// Array wraps a tensor, caches its dtype, sizes and strides, and converts it to the layouts that layers/
+// needs.
 #pragma once
 
-#include "layers/pointwise.h"
+#include "layers/elementwise.h"
 #include "ops/torch.h"
 
 namespace turbo {
 
-constexpr ScalarType kLevels = ScalarType::Byte;
-constexpr ScalarType kFloats = ScalarType::Float;
+constexpr ScalarType kUInt8 = ScalarType::Byte;
+constexpr ScalarType kFloat32 = ScalarType::Float;
 
 class Array {
  public:
   explicit Array(const Tensor& tensor);
-  // Refuses another dtype, by the argument's name.
+  // Throws if the tensor has another dtype. The message names the argument.
   Array(const Tensor& tensor, ScalarType dtype, const char* name);
 
   static Array empty(const Sizes& sizes, ScalarType dtype, const Sizes& strides);
@@ -30,13 +31,13 @@ class Array {
     return static_cast<Element*>(data_);
   }
 
-  // This array, or a copy if its elements do not lie so already.
+  // These return this array if it already has the layout, and a copy otherwise.
   Array with_strides(const Sizes& strides) const;
   Array contiguous() const;
-  // A view of some of one axis. Its `tensor` is still the whole.
+  // Returns a view of part of one axis. The view's `tensor()` is still the whole tensor.
   Array narrowed(int64_t axis, int64_t first, int64_t size) const;
 
-  // Refuses other sizes, by the argument's name.
+  // Throws if the array has other sizes. The message names the argument.
   const Array& require_sizes(const Sizes& sizes, const char* name) const;
 
  private:

@@ -1,4 +1,4 @@
-// Attention, rotary embedding and the growing cache.
+// The ops for attention, RoPE and appending to a KV cache.
 #include "layers/attention.h"
 
 #include <cfloat>
@@ -8,14 +8,14 @@
 namespace turbo {
 namespace {
 
-bool read(Heads<const float>& heads, Tensor& x, const Sizes& view) {
+bool read(HeadTensor<const float>& heads, Tensor& x, const Sizes& view) {
   const auto viewed = viewed_heads(x, view);
   heads = viewed.value_or(heads);
   return viewed.has_value();
 }
 
 template <class Element>
-bool read_mask(Heads<const Element>& heads, const MaybeTensor& mask, ScalarType type) {
+bool read_mask(HeadTensor<const Element>& heads, const MaybeTensor& mask, ScalarType type) {
   if (!mask) {
     return true;
   }
@@ -23,10 +23,10 @@ bool read_mask(Heads<const Element>& heads, const MaybeTensor& mask, ScalarType 
   return heads.data != nullptr;
 }
 
-// With a shape, the result is `transpose(1, 2)` of the usual one, dense, and reshaped unless the shape is
-// empty.
-MaybeTensor attend(AttentionLayer& layer, bool heads_inside, std::optional<Sizes>& shape) {
-  const auto sizes = layer.fit();
+// If there is a shape, the output is transposed on axes 1 and 2 and made contiguous. It is then reshaped,
+// unless the shape is empty.
+MaybeTensor run_attention(AttentionLayer& layer, bool heads_inside, std::optional<Sizes>& shape) {
+  const auto sizes = layer.broadcast_operands();
   if (!sizes || (shape && layer.queries.rank != 4)) {
     return std::nullopt;
   }
@@ -34,10 +34,10 @@ MaybeTensor attend(AttentionLayer& layer, bool heads_inside, std::optional<Sizes
   if (shape && shape->empty()) {
     *shape = {layout.sizes[kBatch], layout.sizes[kPosition], layout.sizes[kHead], layout.sizes[kFeature]};
   }
-  if (shape && !settle_sizes(shape->data(), static_cast<int64_t>(shape->size()), layout.elements())) {
+  if (shape && !infer_size(shape->data(), static_cast<int64_t>(shape->size()), layout.elements())) {
     return std::nullopt;
   }
-  Tensor y = shape ? Array::empty(*shape, kFloats).tensor() : empty_floats(layout);
+  Tensor y = shape ? Array::empty(*shape, kFloat32).tensor() : empty_floats(layout);
   return layer.run(writable(y, layout)) ? MaybeTensor(std::move(y)) : std::nullopt;
 }
 
@@ -50,16 +50,16 @@ MaybeTensor attention(Tensor query, const Sizes& query_view, Tensor key, const S
       !read(layer.values, value, value_view) || (mask && (is_causal || mask->dim() < 2))) {
     return std::nullopt;
   }
-  if (!read_mask(layer.biases[0], mask, kFloats) && !read_mask(layer.flags, mask, ScalarType::Bool)) {
+  if (!read_mask(layer.biases[0], mask, kFloat32) && !read_mask(layer.bool_mask, mask, ScalarType::Bool)) {
     return std::nullopt;
   }
   layer.is_causal = is_causal;
   layer.scale =
       static_cast<float>(scale.value_or(1 / std::sqrt(static_cast<double>(layer.queries.sizes[kFeature]))));
-  layer.blind_gives_zeros = true;
+  layer.zero_masked_rows = true;
   layer.repeats = repeats;
   layer.is_grouped = enable_gqa;
-  return attend(layer, layer.queries.has_heads_inside(), shape);
+  return run_attention(layer, layer.queries.has_heads_inside(), shape);
 }
 
 MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, const Sizes& key_view,
@@ -68,27 +68,27 @@ MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, c
                             bool is_key_transposed, int64_t repeats, std::optional<Sizes> shape) {
   AttentionLayer layer;
   if (!read(layer.queries, query, query_view) || !read(layer.keys, key, key_view) ||
-      !read(layer.values, value, value_view) || !read_mask(layer.biases[0], bias, kFloats) ||
-      !read_mask(layer.biases[1], second_bias, kFloats) ||
-      !read_mask(layer.flags, hidden, ScalarType::Bool) ||
+      !read(layer.values, value, value_view) || !read_mask(layer.biases[0], bias, kFloat32) ||
+      !read_mask(layer.biases[1], second_bias, kFloat32) ||
+      !read_mask(layer.bool_mask, hidden, ScalarType::Bool) ||
       (std::isfinite(fill) && std::fabs(fill) > FLT_MAX)) {
     return std::nullopt;
   }
   if (is_key_transposed) {
     layer.keys.swap_last_axes();
   }
-  layer.hiding_flag = true;
+  layer.masked_value = true;
   layer.fill = hidden ? static_cast<float>(fill) : -INFINITY;
   layer.scale = static_cast<float>(scale);
   layer.repeats = repeats;
-  return attend(layer, false, shape);
+  return run_attention(layer, false, shape);
 }
 
 MaybeTensor rotary(Tensor x, const Sizes& x_view, Tensor cos, Tensor sin, int64_t axis,
                    std::optional<int64_t> half) {
-  Heads<const float> heads;
-  Heads<const float> cosines;
-  Heads<const float> sines;
+  HeadTensor<const float> heads;
+  HeadTensor<const float> cosines;
+  HeadTensor<const float> sines;
   if (!read(heads, x, x_view) || !read(cosines, cos, {}) || !read(sines, sin, {})) {
     return std::nullopt;
   }
@@ -101,25 +101,26 @@ MaybeTensor rotary(Tensor x, const Sizes& x_view, Tensor cos, Tensor sin, int64_
   }
   const HeadLayout layout = dense_layout(heads.rank, heads.sizes, heads.has_heads_inside());
   Tensor y = empty_floats(layout);
-  embed_positions(heads, cosines, sines, writable(y, layout));
+  apply_rope(heads, cosines, sines, writable(y, layout));
   return y;
 }
 
 MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
-  Heads<const float> earlier;
-  Heads<const float> later;
-  if (!read(earlier, cache, {}) || !read(later, x, x_view) || earlier.rank != 4 || later.rank != 4) {
+  HeadTensor<const float> cached;
+  HeadTensor<const float> appended;
+  if (!read(cached, cache, {}) || !read(appended, x, x_view) || cached.rank != 4 || appended.rank != 4) {
     return std::nullopt;
   }
-  HeadSizes sizes = earlier.sizes;
-  sizes[kPosition] = later.sizes[kPosition];
-  if (sizes != later.sizes || later.elements() == 0 || !earlier.has_dense_rows() || !later.has_dense_rows()) {
+  HeadSizes sizes = cached.sizes;
+  sizes[kPosition] = appended.sizes[kPosition];
+  if (sizes != appended.sizes || appended.elements() == 0 || !cached.has_dense_rows() ||
+      !appended.has_dense_rows()) {
     return std::nullopt;
   }
-  sizes[kPosition] += earlier.sizes[kPosition];
+  sizes[kPosition] += cached.sizes[kPosition];
   const HeadLayout layout = dense_layout(4, sizes, false);
   Tensor y = empty_floats(layout);
-  append_positions(earlier, later, writable(y, layout));
+  append_kv_cache(cached, appended, writable(y, layout));
   return y;
 }
 
@@ -127,16 +128,16 @@ const Op kOps[] = {
     {"attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] value_view, "
      "Tensor? mask, bool is_causal, float? scale, bool enable_gqa, int repeats=1, int[]? shape=None) -> "
      "Tensor?",
-     TORCH_BOX(&attention), kEveryDevice},
+     TORCH_BOX(&attention), kAnyDevice},
     {"eager_attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] "
      "value_view, "
      "float scale, Tensor? bias, Tensor? second_bias, Tensor? hidden, float fill, bool "
      "is_key_transposed=True, "
      "int repeats=1, int[]? shape=None) -> Tensor?",
-     TORCH_BOX(&eager_attention), kEveryDevice},
+     TORCH_BOX(&eager_attention), kAnyDevice},
     {"rotary(Tensor x, int[] x_view, Tensor cos, Tensor sin, int axis, int? half) -> Tensor?",
-     TORCH_BOX(&rotary), kEveryDevice},
-    {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kEveryDevice},
+     TORCH_BOX(&rotary), kAnyDevice},
+    {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kAnyDevice},
 };
 
 }  // namespace

@@ -1,21 +1,21 @@
-// The ops of layers that take floats or indices.
+// The dynamically quantized linear op and the embedding op.
 #include "layers/dynamic_linear.h"
 
-#include "ops/pointwise.h"
+#include "ops/elementwise.h"
 
 namespace turbo {
 
 namespace {
 
-// A RowTransform, with the factors that it points to.
-struct Transform {
+// A RowTransform, and the array that keeps its factors alive.
+struct RowTransformArgument {
   std::optional<Array> factors;
   RowTransform row;
 
-  Transform(const std::optional<Tensor>& tensor, bool is_rotated, int64_t features)
+  RowTransformArgument(const std::optional<Tensor>& tensor, bool is_rotated, int64_t features)
       : row{nullptr, is_rotated, features} {
     if (tensor) {
-      factors = Array(*tensor, kFloats, "factors").require_sizes({features}, "factors").contiguous();
+      factors = Array(*tensor, kFloat32, "factors").require_sizes({features}, "factors").contiguous();
       row.factors = factors->data<float>();
     }
   }
@@ -24,51 +24,54 @@ struct Transform {
 Tensor dynamic_linear(const Tensor& x, const Tensor& packed, const std::optional<Tensor>& factors,
                       bool is_rotated, StringHandle name, double alpha, double beta, bool is_gated,
                       const std::optional<Tensor>& residual) {
-  Ending ending{activation_of(name, alpha, beta), {}, {}, true};
+  PostOpArguments post_op_arguments{activation_of(name, alpha, beta), {}, {}, true};
   if (residual) {
-    ending.residual = {Array(*residual, kFloats, "residual"), {}};
+    post_op_arguments.residual = {Array(*residual, kFloat32, "residual"), {}};
   }
-  const Packed weights(packed);
+  const PackedArgument weights(packed);
   const WeightShape& shape = weights.weights.shape();
-  const Array rows = Array(x, kFloats, "x").contiguous();
+  const Array rows = Array(x, kFloat32, "x").contiguous();
   Sizes sizes = weights.result_sizes(rows);
-  const Transform transform(factors, is_rotated, shape.inputs);
-  const auto multiply = [&](const Ending& how, bool gates) {
-    return how.run(sizes, contiguous_strides(sizes), [&](const Tail& tail) {
-      multiply_dynamically({rows.data<float>(), rows.count() / shape.inputs, transform.row, weights.weights,
-                            tail.activation, gates, static_cast<const float*>(tail.residual.data),
-                            static_cast<float*>(tail.output.data)});
+  const RowTransformArgument transform(factors, is_rotated, shape.inputs);
+  const auto run_layer = [&](const PostOpArguments& arguments, bool fuses_gate) {
+    return arguments.run(sizes, contiguous_strides(sizes), [&](const PostOps& post_ops) {
+      run_dynamic_linear({rows.data<float>(), rows.count() / shape.inputs, transform.row, weights.weights,
+                          post_ops.activation, fuses_gate, static_cast<const float*>(post_ops.residual.data),
+                          static_cast<float*>(post_ops.output.data)});
     });
   };
   if (!is_gated) {
-    return multiply(ending, false).array.tensor();
+    return run_layer(post_op_arguments, false).array.tensor();
   }
   require(shape.outputs % 2 == 0, "a gated layer needs an even number of outputs, not ", shape.outputs, ".");
   const int64_t half = shape.outputs / 2;
-  if (DynamicLinear::can_gate(shape)) {
+  if (DynamicLinearLayer::can_fuse_gate(shape)) {
     sizes.back() = half;
-    return multiply(ending, true).array.tensor();
+    return run_layer(post_op_arguments, true).array.tensor();
   }
-  const Array both = multiply({}, false).array;
-  const Values gate =
-      combined({both.narrowed(both.rank() - 1, 0, half), {}}, nullptr, nullptr, ending.activation, {});
-  const Values gated{both.narrowed(both.rank() - 1, half, half), {}};
-  return combined(gate, &gated, ending.residual ? &*ending.residual : nullptr, {}, {}).array.tensor();
+  const Array both = run_layer({}, false).array;
+  const MaybeQuantized gate = elementwise_op({both.narrowed(both.rank() - 1, 0, half), {}}, nullptr, nullptr,
+                                             post_op_arguments.activation, {});
+  const MaybeQuantized gated{both.narrowed(both.rank() - 1, half, half), {}};
+  return elementwise_op(gate, &gated, post_op_arguments.residual ? &*post_op_arguments.residual : nullptr, {},
+                        {})
+      .array.tensor();
 }
 
 Tensor embedding(const Tensor& indices, const Tensor& packed, const std::optional<Tensor>& factors,
                  bool is_rotated) {
-  const Packed table(packed);
-  const WeightShape& shape = table.weights.shape();
-  require(shape.window_axes == 0, "a table cannot be the weights of a convolution.");
-  const Transform transform(factors, is_rotated, shape.inputs);
-  const bool is_narrow = Array(indices).dtype() == ScalarType::Int;
-  const Tensor wide = is_narrow ? torch::stable::to(indices, ScalarType::Long) : indices;
-  const Array places = Array(wide, ScalarType::Long, "indices").contiguous();
-  Sizes sizes = places.sizes();
+  const PackedArgument weights(packed);
+  const WeightShape& shape = weights.weights.shape();
+  require(shape.window_axes == 0, "an embedding cannot take the weights of a convolution.");
+  const RowTransformArgument transform(factors, is_rotated, shape.inputs);
+  const bool is_int32 = Array(indices).dtype() == ScalarType::Int;
+  const Tensor long_indices = is_int32 ? torch::stable::to(indices, ScalarType::Long) : indices;
+  const Array index_array = Array(long_indices, ScalarType::Long, "indices").contiguous();
+  Sizes sizes = index_array.sizes();
   sizes.push_back(shape.inputs);
-  const Array rows = Array::empty(sizes, kFloats);
-  look_up_rows(table.weights, transform.row, places.data<int64_t>(), places.count(), rows.data<float>());
+  const Array rows = Array::empty(sizes, kFloat32);
+  run_embedding(weights.weights, transform.row, index_array.data<int64_t>(), index_array.count(),
+                rows.data<float>());
   return rows.tensor();
 }
 

@@ -2,17 +2,17 @@
 
 namespace turbo {
 
-bool is_plain(const Tensor& x, ScalarType type) {
+bool is_strided_cpu(const Tensor& x, ScalarType type) {
   int32_t layout = 0;
   return x.defined() && aoti_torch_get_layout(x.get(), &layout) == AOTI_TORCH_SUCCESS &&
          layout == aoti_torch_layout_strided() && x.is_cpu() && x.scalar_type() == type;
 }
 
-std::optional<Heads<const float>> viewed_heads(Tensor& x, const Sizes& view) {
+std::optional<HeadTensor<const float>> viewed_heads(Tensor& x, const Sizes& view) {
   if (view.empty()) {
-    return heads_of<float>(x, kFloats);
+    return heads_of<float>(x, kFloat32);
   }
-  if (view.size() != 7 || !is_plain(x) || x.numel() == 0 || x.dim() == 0) {
+  if (view.size() != 7 || !is_strided_cpu(x) || x.numel() == 0 || x.dim() == 0) {
     return std::nullopt;
   }
   const int64_t axis = view[0];
@@ -25,7 +25,7 @@ std::optional<Heads<const float>> viewed_heads(Tensor& x, const Sizes& view) {
     return std::nullopt;
   }
   make_contiguous(x);
-  return Heads<const float>{*layout, static_cast<const float*>(x.const_data_ptr()) + start};
+  return HeadTensor<const float>{*layout, static_cast<const float*>(x.const_data_ptr()) + start};
 }
 
 void make_contiguous(Tensor& x) {
@@ -35,11 +35,11 @@ void make_contiguous(Tensor& x) {
 }
 
 Tensor empty_floats(const HeadLayout& layout) {
-  const auto own = [&](const HeadSizes& all) { return Sizes(all.end() - layout.rank, all.end()); };
-  return Array::empty(own(layout.sizes), kFloats, own(layout.strides)).tensor();
+  const auto range = [&](const HeadSizes& all) { return Sizes(all.end() - layout.rank, all.end()); };
+  return Array::empty(range(layout.sizes), kFloat32, range(layout.strides)).tensor();
 }
 
-Heads<float> writable(const Tensor& x, const HeadLayout& layout) {
+HeadTensor<float> writable(const Tensor& x, const HeadLayout& layout) {
   return {layout, static_cast<float*>(x.mutable_data_ptr())};
 }
 

@@ -1,29 +1,27 @@
-// What the float ops share. Such an op declines a call that it has no kernel for, by giving None.
+// Helpers for the float ops. A float op returns None for a call that it has no kernel for, and the model then
+// runs torch's ops instead. It is registered with kAnyDevice, so that it can do so on any device.
 #pragma once
 
 #include <algorithm>
 #include <optional>
 
-#include "layers/heads.h"
+#include "layers/head_layout.h"
 #include "ops/array.h"
 
 namespace turbo {
 
-// Such an op runs on any device, so that it can decline.
-constexpr const char* kEveryDevice = "CompositeExplicitAutograd";
-
 using MaybeTensor = std::optional<Tensor>;
 
-// Whether this is a strided CPU tensor of that type, whose memory holds its elements as they are.
-bool is_plain(const Tensor& x, ScalarType type = kFloats);
+// Returns whether `x` is a strided CPU tensor of that dtype.
+bool is_strided_cpu(const Tensor& x, ScalarType type = kFloat32);
 
 template <class Element>
-std::optional<Heads<const Element>> heads_of(const Tensor& x, ScalarType type) {
+std::optional<HeadTensor<const Element>> heads_of(const Tensor& x, ScalarType type) {
   const auto rank = static_cast<int>(x.dim());
-  if (rank > 4 || !is_plain(x, type)) {
+  if (rank > 4 || !is_strided_cpu(x, type)) {
     return std::nullopt;
   }
-  Heads<const Element> heads;
+  HeadTensor<const Element> heads;
   heads.rank = rank;
   std::copy_n(x.sizes().data(), rank, heads.sizes.end() - rank);
   std::copy_n(x.strides().data(), rank, heads.strides.end() - rank);
@@ -31,13 +29,13 @@ std::optional<Heads<const Element>> heads_of(const Tensor& x, ScalarType type) {
   return heads;
 }
 
-// The floats of `x`, or with a view of seven integers those of
+// Returns `x` as an attention operand. A `view` of seven integers selects
 // `x.narrow(axis, start, width).reshape(batch, positions, heads, features).transpose(1, 2)`.
-// `x` may be replaced by a copy, which must then outlive the result.
-std::optional<Heads<const float>> viewed_heads(Tensor& x, const Sizes& view = {});
+// `x` may be replaced by a contiguous copy, so it must outlive the result.
+std::optional<HeadTensor<const float>> viewed_heads(Tensor& x, const Sizes& view = {});
 
 void make_contiguous(Tensor& x);
 Tensor empty_floats(const HeadLayout& layout);
-Heads<float> writable(const Tensor& x, const HeadLayout& layout);
+HeadTensor<float> writable(const Tensor& x, const HeadLayout& layout);
 
 }  // namespace turbo

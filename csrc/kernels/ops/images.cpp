@@ -4,15 +4,15 @@ namespace turbo {
 
 namespace {
 
-// Far above any real use, and low enough that no product of a size and a setting overflows.
-constexpr int64_t kMostSetting = int64_t{1} << 28;
+// This limit is far above any real use, and low enough that no product of a size and a setting overflows.
+constexpr int64_t kMaxSetting = int64_t{1} << 28;
 
 }  // namespace
 
 ImageArray::ImageArray(const Tensor& x, double scale, int64_t zero_point, int64_t axes)
-    : ImageArray({Array(x, kLevels, "x"), grid_of(scale, zero_point)}, axes) {}
+    : ImageArray({Array(x, kUInt8, "x"), qparams_of(scale, zero_point)}, axes) {}
 
-ImageArray::ImageArray(const Values& values, int64_t axes) : axes_(axes), array_(values.array) {
+ImageArray::ImageArray(const MaybeQuantized& values, int64_t axes) : axes_(axes), array_(values.array) {
   const Sizes& sizes = values.array.sizes();
   const int64_t rank = values.array.rank();
   require(axes == 1 || axes == 2, "images have 1 or 2 spatial axes, not ", axes, ".");
@@ -23,8 +23,8 @@ ImageArray::ImageArray(const Values& values, int64_t axes) : axes_(axes), array_
   const int64_t height = axes == 2 ? sizes[rank - 2] : 1;
   const int64_t width = sizes[rank - 1];
   require(batch == 0 || (height > 0 && width > 0), "x has no pixels: its sizes are ", sizes, ".");
-  require(height <= kMostSetting && width <= kMostSetting, "a side has at most ", kMostSetting, " pixels.");
-  image_ = {array_.data<uint8_t>(), values.grid, batch, height, width, sizes[rank - axes - 1]};
+  require(height <= kMaxSetting && width <= kMaxSetting, "a side has at most ", kMaxSetting, " pixels.");
+  image_ = {array_.data<uint8_t>(), values.qparams, batch, height, width, sizes[rank - axes - 1]};
 }
 
 Sizes ImageArray::sizes_for(int64_t channels, int64_t height, int64_t width) const {
@@ -45,30 +45,31 @@ Sizes ImageArray::strides_for(const Sizes& sizes) const {
   return strides;
 }
 
-std::array<int64_t, 2> ImageArray::per_axis(const Sizes& setting, int64_t least, const char* name) const {
-  const auto is_valid = [=](int64_t entry) { return entry >= least && entry <= kMostSetting; };
+std::array<int64_t, 2> ImageArray::per_axis(const Sizes& setting, int64_t minimum, const char* name) const {
+  const auto is_valid = [=](int64_t entry) { return entry >= minimum && entry <= kMaxSetting; };
   require(
       static_cast<int64_t>(setting.size()) == axes_ && std::all_of(setting.begin(), setting.end(), is_valid),
-      name, " must have ", axes_, " entries from ", least, " to ", kMostSetting, ", but is ", setting, ".");
-  return {axes_ == 2 ? setting[0] : least, setting.back()};
+      name, " must have ", axes_, " entries from ", minimum, " to ", kMaxSetting, ", but is ", setting, ".");
+  return {axes_ == 2 ? setting[0] : minimum, setting.back()};
 }
 
-std::array<Axis, 2> ImageArray::windows(const Sizes& taps, const Sizes& stride, const Sizes& padding,
-                                        const Sizes& dilation) const {
+std::array<WindowAxis, 2> ImageArray::windows(const Sizes& taps, const Sizes& stride, const Sizes& padding,
+                                              const Sizes& dilation) const {
   const auto sizes = per_axis(taps, 1, "the window");
   const auto strides = per_axis(stride, 1, "stride");
   const auto paddings = per_axis(padding, 0, "padding");
   const auto dilations = per_axis(dilation, 1, "dilation");
-  return {Axis{image_.height, 0, sizes[0], strides[0], paddings[0], dilations[0]},
-          Axis{image_.width, 0, sizes[1], strides[1], paddings[1], dilations[1]}};
+  return {WindowAxis{image_.height, 0, sizes[0], strides[0], paddings[0], dilations[0]},
+          WindowAxis{image_.width, 0, sizes[1], strides[1], paddings[1], dilations[1]}};
 }
 
-int64_t window_count(const Axis& axis, bool rounds_up) {
-  const int64_t room = axis.input + 2 * axis.padding - axis.span() + (rounds_up ? axis.stride - 1 : 0);
+int64_t window_count(const WindowAxis& axis, bool ceil_mode) {
+  const int64_t room =
+      axis.input + 2 * axis.padding - axis.dilated_size() + (ceil_mode ? axis.stride - 1 : 0);
   require(room >= 0, "an input of size ", axis.input, " with padding ", axis.padding,
-          " is too small for a window that spans ", axis.span(), ".");
+          " is too small for a window that spans ", axis.dilated_size(), ".");
   const int64_t last = room / axis.stride;
-  const bool starts_past_input = rounds_up && last * axis.stride >= axis.input + axis.padding;
+  const bool starts_past_input = ceil_mode && last * axis.stride >= axis.input + axis.padding;
   return starts_past_input ? last : last + 1;
 }
 

@@ -1,5 +1,5 @@
 // The ops that describe the library itself.
-#include "layers/instruction_sets.h"
+#include "layers/isa.h"
 #include "layers/require.h"
 #include "ops/torch.h"
 
@@ -7,9 +7,8 @@ namespace turbo {
 
 namespace {
 
-// It goes up when ops are added. A released op never changes.
+// The version goes up when ops are added. A released op never changes.
 constexpr int64_t kVersion = 1;
-constexpr const char* kAnyDevice = "CompositeExplicitAutograd";
 
 int64_t version() { return kVersion; }
 
@@ -23,8 +22,8 @@ std::string instruction_set() { return kernels().name; }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels& set : available_kernels()) {
-    names.emplace_back(set.name);
+  for (const Kernels& isa : available_kernels()) {
+    names.emplace_back(isa.name);
   }
   return names;
 }

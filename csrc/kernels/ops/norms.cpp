@@ -17,37 +17,37 @@ const float* floats_of(MaybeTensor& x) {
 }
 
 bool is_vector(const MaybeTensor& x, int64_t features) {
-  return !x || (is_plain(*x) && x->dim() == 1 && x->numel() == features);
+  return !x || (is_strided_cpu(*x) && x->dim() == 1 && x->numel() == features);
 }
 
-// Torch would keep that layout, and whoever gets the result may count on it.
+// Torch's own ops would keep this layout, and later ops may rely on it.
 bool has_channels_last(const Tensor& x) { return x.dim() > 3 && x.size(1) > 1 && x.stride(1) == 1; }
 
-// The results are the norm and, if it is kept, the sum. Both are contiguous. An empty `shape` asks for no
-// check.
+// Returns the normalized tensor and, with `keeps_sum`, `x + residual`. Both are contiguous. An empty `shape`
+// skips the check of the normalized shape.
 std::tuple<MaybeTensor, MaybeTensor> normalize(const Tensor& x, MaybeTensor residual, const Sizes& shape,
                                                MaybeTensor weight, MaybeTensor bias, double eps,
                                                bool is_centred, bool keeps_sum) {
-  if (!is_plain(x) || x.dim() == 0 || x.numel() == 0 || (keeps_sum && !residual)) {
+  if (!is_strided_cpu(x) || x.dim() == 0 || x.numel() == 0 || (keeps_sum && !residual)) {
     return {};
   }
   const int64_t features = x.size(x.dim() - 1);
   const bool has_shape = shape.empty() || (shape.size() == 1 && shape[0] == features);
   if (!has_shape || !is_vector(weight, features) || !is_vector(bias, features) ||
-      (residual && !(is_plain(*residual) && residual->sizes().equals(x.sizes()))) ||
+      (residual && !(is_strided_cpu(*residual) && residual->sizes().equals(x.sizes()))) ||
       ((keeps_sum || !is_centred) && has_channels_last(x))) {
     return {};
   }
   const Array rows = Array(x).contiguous();
-  const Array y = Array::empty(rows.sizes(), kFloats);
-  MaybeTensor sum = keeps_sum ? MaybeTensor(Array::empty(rows.sizes(), kFloats).tensor()) : std::nullopt;
-  Normalization first{};
+  const Array y = Array::empty(rows.sizes(), kFloat32);
+  MaybeTensor sum = keeps_sum ? MaybeTensor(Array::empty(rows.sizes(), kFloat32).tensor()) : std::nullopt;
+  NormParams first{};
   first.x = rows.data<float>();
   first.residual = floats_of(residual);
   first.weight = floats_of(weight);
   first.bias = floats_of(bias);
   first.sum = sum ? static_cast<float*>(sum->mutable_data_ptr()) : nullptr;
-  first.result = y.data<float>();
+  first.output = y.data<float>();
   first.features = features;
   first.eps = static_cast<float>(eps);
   first.is_centred = is_centred;
@@ -61,7 +61,7 @@ const Op kOps[] = {
     {"normalize(Tensor x, Tensor? residual, int[] shape, Tensor? weight, Tensor? bias, float eps, bool "
      "is_centred, "
      "bool keeps_sum) -> (Tensor?, Tensor?)",
-     TORCH_BOX(&normalize), kEveryDevice},
+     TORCH_BOX(&normalize), kAnyDevice},
 };
 
 }  // namespace

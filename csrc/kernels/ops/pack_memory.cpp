@@ -14,9 +14,9 @@ namespace {
 constexpr int64_t kHugePage = int64_t{2} << 20;
 constexpr int64_t kSlab = 16 * kHugePage;
 // Smaller packs stay in the cache, and a small model should not pay for a whole huge page.
-constexpr int64_t kLeastInSlab = int64_t{128} << 10;
+constexpr int64_t kMinInSlab = int64_t{128} << 10;
 
-// Whole pages that are mapped, and that no pack has taken.
+// Mapped pages that no pack has taken yet.
 class Slab {
  public:
   // The caller owns the pages, and unmaps them.
@@ -32,7 +32,7 @@ class Slab {
 
  private:
   void renew(int64_t bytes) {
-    // The extra huge page lets the slab start on one.
+    // The extra huge page leaves room to align the slab.
     void* mapped =
         mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(mapped != MAP_FAILED, "there is no memory for ", bytes, " bytes of weights.");
@@ -62,13 +62,13 @@ char* take_pages(int64_t bytes) {
 }  // namespace
 
 Array empty_pack(int64_t bytes) {
-  if (bytes < kLeastInSlab) {
-    return Array::empty({bytes}, kLevels);
+  if (bytes < kMinInSlab) {
+    return Array::empty({bytes}, kUInt8);
   }
   const int64_t mapped = round_up(bytes, sysconf(_SC_PAGESIZE));
   const auto unmap = [mapped](void* start) { munmap(start, mapped); };
   const torch::stable::Device cpu(torch::headeronly::DeviceType::CPU);
-  return Array(torch::stable::from_blob(take_pages(mapped), {bytes}, {1}, cpu, kLevels, unmap));
+  return Array(torch::stable::from_blob(take_pages(mapped), {bytes}, {1}, cpu, kUInt8, unmap));
 }
 
 }  // namespace turbo

@@ -10,22 +10,23 @@ namespace turbo {
 namespace {
 
 Array copy_of_state(const Tensor& tensor, const Sizes& sizes, const char* name) {
-  const Array given = Array(tensor, kFloats, name).require_sizes(sizes, name).contiguous();
-  Array state = Array::empty(sizes, kFloats);
+  const Array given = Array(tensor, kFloat32, name).require_sizes(sizes, name).contiguous();
+  Array state = Array::empty(sizes, kFloat32);
   std::copy_n(given.data<float>(), given.count(), state.data<float>());
   return state;
 }
 
-// Gives the hidden state after each step, and both states after the last. Only an LSTM has a cell state.
+// Returns the hidden state after each step, and the final hidden and cell states. Only an LSTM has a cell
+// state.
 std::tuple<Tensor, Tensor, std::optional<Tensor>> recurrent(const Tensor& gates, const Tensor& hidden,
                                                             const std::optional<Tensor>& cell,
                                                             const Tensor& packed, bool is_reversed) {
-  const Packed weights(packed);
+  const PackedArgument weights(packed);
   const WeightShape& shape = weights.weights.shape();
   const int64_t count = cell ? 4 : 3;
   require(shape.window_axes == 0 && shape.groups == 1 && shape.outputs == count * shape.inputs,
           "the weights of this recurrent layer must have ", count, " rows for each column.");
-  const Array inputs = Array(gates, kFloats, "gates").contiguous();
+  const Array inputs = Array(gates, kFloat32, "gates").contiguous();
   require(inputs.rank() == 3 && inputs.sizes()[0] > 0,
           "a recurrent layer needs a sequence of one batch or more, but its gates have the sizes ",
           inputs.sizes(), ".");
@@ -37,10 +38,11 @@ std::tuple<Tensor, Tensor, std::optional<Tensor>> recurrent(const Tensor& gates,
   if (cell) {
     last_cell = copy_of_state(*cell, {batch, shape.inputs}, "the cell state");
   }
-  const Array y = Array::empty({steps, batch, shape.inputs}, kFloats);
+  const Array y = Array::empty({steps, batch, shape.inputs}, kFloat32);
   if (batch > 0) {
-    run_steps({inputs.data<float>(), steps, batch, weights.weights, is_reversed, last_hidden.data<float>(),
-               last_cell ? last_cell->data<float>() : nullptr, y.data<float>()});
+    run_recurrent({inputs.data<float>(), steps, batch, weights.weights, is_reversed,
+                   last_hidden.data<float>(), last_cell ? last_cell->data<float>() : nullptr,
+                   y.data<float>()});
   }
   return {y.tensor(), last_hidden.tensor(), last_cell ? std::optional(last_cell->tensor()) : std::nullopt};
 }

@@ -1,4 +1,4 @@
-// LibTorch's stable ABI, as it was in the first version that has all that we use.
+// Includes LibTorch's stable ABI, at the oldest version that has everything that the library uses.
 #pragma once
 
 #ifndef TORCH_TARGET_VERSION
@@ -17,14 +17,19 @@ namespace turbo {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-// Registers an op for as long as this lives. By default it runs only if all its tensors are on the CPU.
+// An op with this dispatch key is called for tensors on any device.
+constexpr const char* kAnyDevice = "CompositeExplicitAutograd";
+
+// Registers an op for the lifetime of this object. By default the op runs only if all its tensors are on the
+// CPU.
 class Op {
  public:
   using Boxed = void (*)(StableIValue*, uint64_t, uint64_t);
 
   Op(const std::string& schema, Boxed kernel, const char* dispatch_key = "CPU")
       : implementation_(Library::Kind::IMPL, kNamespace, dispatch_key, __FILE__, __LINE__) {
-    // The C calls, as their wrapper would throw and print where another copy of the library already serves.
+    // This calls the C API, because its C++ wrapper throws and prints if another copy of the library has
+    // already registered the op.
     TorchLibraryHandle fragment = nullptr;
     aoti_torch_library_init_fragment(kNamespace, __FILE__, __LINE__, &fragment);
     definition_.reset(fragment);

@@ -1,68 +1,70 @@
-// AVX-512 with Intel's matrix unit, which has eight registers that each hold a matrix.
+// AVX-512 with Intel AMX, which has eight tile (TMM) registers that each hold a matrix.
 #pragma once
 
-#define JITQUANT_SET amx
-#define JITQUANT_HAS_MATRIX_UNIT
+#define JITQUANT_ISA amx
+#define JITQUANT_HAS_AMX
 
 #include "simd/avx512.h"
 
 #ifdef JITQUANT_EMULATED
-#include "tests/matrix_emulation.h"
+#include "tests/amx_emulation.h"
 #endif
 
 namespace turbo::amx {
 
-constexpr int kMatrices = 8;
-// A matrix has at most this many rows, of one vector each.
-constexpr int kMatrixRows = 16;
+constexpr int kTmmRegisters = 8;
+// A TMM register has at most this many rows of 64 bytes.
+constexpr int kTmmRows = 16;
 
-struct MatrixShapes {
+// The operand of `ldtilecfg`, which sets the shape of each TMM register.
+struct TileConfig {
   uint8_t palette = 1;
   uint8_t reserved[15] = {};
-  uint16_t row_bytes[2 * kMatrices] = {};
-  uint8_t rows[2 * kMatrices] = {};
+  uint16_t row_bytes[2 * kTmmRegisters] = {};
+  uint8_t rows[2 * kTmmRegisters] = {};
 };
 
 #ifdef JITQUANT_EMULATED
-inline void shape_matrices(const MatrixShapes& shapes) {
-  emulation::shape_matrices(shapes.rows, shapes.row_bytes);
+inline void tile_load_config(const TileConfig& config) {
+  emulation::tile_load_config(config.rows, config.row_bytes);
 }
-using emulation::clear_matrix;
-using emulation::load_matrix;
-using emulation::multiply_matrices;
-using emulation::release_matrices;
-using emulation::store_matrix;
+using emulation::tile_dpbusd;
+using emulation::tile_load;
+using emulation::tile_release;
+using emulation::tile_store;
+using emulation::tile_zero;
 #else
-// GCC's intrinsics take no constant as a register's number, and do not say that they touch memory.
-JITQUANT_INLINE void shape_matrices(const MatrixShapes& shapes) {
-  asm volatile("ldtilecfg %0" : : "m"(shapes));
+// These use assembly because GCC's intrinsics do not accept a template constant as a register number, and do
+// not declare that they access memory.
+JITQUANT_INLINE void tile_load_config(const TileConfig& config) {
+  asm volatile("ldtilecfg %0" : : "m"(config));
 }
-JITQUANT_INLINE void release_matrices() { asm volatile("tilerelease"); }
+JITQUANT_INLINE void tile_release() { asm volatile("tilerelease"); }
 
-template <int kMatrix>
-JITQUANT_INLINE void clear_matrix() {
-  asm volatile("tilezero %%tmm%c0" : : "i"(kMatrix));
+template <int kTmm>
+JITQUANT_INLINE void tile_zero() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(kTmm));
 }
 
-// What `kIsPassing` does not displace other lines from the nearest cache.
-template <int kMatrix, bool kIsPassing>
-JITQUANT_INLINE void load_matrix(const void* source, int64_t pitch) {
-  if constexpr (kIsPassing) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(pitch), "i"(kMatrix) : "memory");
+// A streaming load does not evict other data from the L1 cache.
+template <int kTmm, bool kIsStreaming>
+JITQUANT_INLINE void tile_load(const void* src, int64_t row_stride) {
+  if constexpr (kIsStreaming) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(src), "r"(row_stride), "i"(kTmm) : "memory");
   } else {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(source), "r"(pitch), "i"(kMatrix) : "memory");
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(src), "r"(row_stride), "i"(kTmm) : "memory");
   }
 }
 
-template <int kMatrix>
-JITQUANT_INLINE void store_matrix(void* target, int64_t pitch) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(target), "r"(pitch), "i"(kMatrix) : "memory");
+template <int kTmm>
+JITQUANT_INLINE void tile_store(void* dst, int64_t row_stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(dst), "r"(row_stride), "i"(kTmm) : "memory");
 }
 
-// For each quad of each row of levels, does what `dot` does with that quad's row of weights.
-template <int kSums, int kLevels, int kWeights>
-JITQUANT_INLINE void multiply_matrices() {
-  asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLevels), "i"(kWeights));
+// Adds the matrix product of the unsigned inputs and the signed weights to the accumulators.
+template <int kAccTmm, int kInputTmm, int kWeightsTmm>
+JITQUANT_INLINE void tile_dpbusd() {
+  asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kAccTmm), "i"(kInputTmm), "i"(kWeightsTmm));
 }
 #endif
 

@@ -3,58 +3,58 @@
 
 #include "simd/x86.h"
 
-#ifdef JITQUANT_SET_AVX_VNNI
-#define JITQUANT_SET avx_vnni
+#ifdef JITQUANT_ISA_AVX_VNNI
+#define JITQUANT_ISA avx_vnni
 #else
-#define JITQUANT_SET avx2
+#define JITQUANT_ISA avx2
 #endif
 
-namespace turbo::JITQUANT_SET {
+namespace turbo::JITQUANT_ISA {
 
 constexpr int kLanes = 8;
-constexpr int kTileVectors = 2;
-constexpr int kLevelShift = 0;
+constexpr int kNTileVectors = 2;
+constexpr int kDotInputOffset = 0;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 using Bytes = uint8_t __attribute__((vector_size(32)));
 
-#ifdef JITQUANT_SET_AVX_VNNI
-constexpr int kTileRows = 6;
-constexpr bool kSaturates = false;
+#ifdef JITQUANT_ISA_AVX_VNNI
+constexpr int kMR = 6;
+constexpr bool kDotSaturates = false;
 
-JITQUANT_INLINE Ints dot(Ints sums, Ints x, Ints w) {
+JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
 #ifdef JITQUANT_EMULATED
-  return Ints(_mm256_dpbusd_epi32(__m256i(sums), __m256i(x), __m256i(w)));
+  return Ints(_mm256_dpbusd_epi32(__m256i(acc), __m256i(x), __m256i(w)));
 #else
-  // With the intrinsic, GCC copies each sum to another register and back.
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(x), "x"(w));
-  return sums;
+  // With the intrinsic, GCC copies each accumulator to another register and back.
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(x), "x"(w));
+  return acc;
 #endif
 }
 #else
-constexpr int kTileRows = 5;
-constexpr bool kSaturates = true;
+constexpr int kMR = 5;
+constexpr bool kDotSaturates = true;
 
-JITQUANT_INLINE Ints dot(Ints sums, Ints x, Ints w) {
+JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(x), __m256i(w));
-  const __m256i quads = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  const __m256i dots = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 #ifdef JITQUANT_EMULATED
-  return Ints(_mm256_add_epi32(__m256i(sums), quads));
+  return Ints(_mm256_add_epi32(__m256i(acc), dots));
 #else
-  // With the intrinsic, GCC puts off the additions until it runs out of registers.
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(quads));
-  return sums;
+  // With the intrinsic, GCC delays the additions until it runs out of registers.
+  asm("vpaddd %1, %0, %0" : "+x"(acc) : "x"(dots));
+  return acc;
 #endif
 }
 #endif
 
-JITQUANT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-JITQUANT_INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
-JITQUANT_INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+JITQUANT_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
 template <int kDistance>
-JITQUANT_INLINE Floats exchange(Floats x) {
+JITQUANT_INLINE Floats swap_lanes(Floats x) {
   if constexpr (kDistance == 4) {
     return _mm256_permute2f128_ps(x, x, 1);
   } else {
@@ -62,23 +62,23 @@ JITQUANT_INLINE Floats exchange(Floats x) {
   }
 }
 
-JITQUANT_INLINE Ints widen(const uint8_t* source) {
-  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(src))));
 }
 
-JITQUANT_INLINE void store_levels(uint8_t* target, Floats x) {
+JITQUANT_INLINE void store_u8(uint8_t* dst, Floats x) {
   const __m256i ints = _mm256_cvtps_epi32(x);
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
-  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packus_epi16(shorts, shorts));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(dst), _mm_packus_epi16(shorts, shorts));
 }
 
-JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second) {
+JITQUANT_INLINE void store_u8(uint8_t* dst, Floats first, Floats second) {
   const __m256i shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
   const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm_shuffle_epi32(bytes, 0xD8));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(dst), _mm_shuffle_epi32(bytes, 0xD8));
 }
 
-JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
+JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&k_groups)[4]) {
   const __m256i ab_low = _mm256_unpacklo_epi8(__m256i(a), __m256i(b));
   const __m256i ab_high = _mm256_unpackhi_epi8(__m256i(a), __m256i(b));
   const __m256i cd_low = _mm256_unpacklo_epi8(__m256i(c), __m256i(d));
@@ -87,26 +87,26 @@ JITQUANT_INLINE void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quad
   const __m256i second = _mm256_unpackhi_epi16(ab_low, cd_low);
   const __m256i third = _mm256_unpacklo_epi16(ab_high, cd_high);
   const __m256i fourth = _mm256_unpackhi_epi16(ab_high, cd_high);
-  // Unpacking stays within each half of a vector.
-  quads[0] = Bytes(_mm256_permute2x128_si256(first, second, 0x20));
-  quads[1] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x20));
-  quads[2] = Bytes(_mm256_permute2x128_si256(first, second, 0x31));
-  quads[3] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x31));
+  // Unpack instructions work within each 128-bit half, so the halves must be reordered.
+  k_groups[0] = Bytes(_mm256_permute2x128_si256(first, second, 0x20));
+  k_groups[1] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x20));
+  k_groups[2] = Bytes(_mm256_permute2x128_si256(first, second, 0x31));
+  k_groups[3] = Bytes(_mm256_permute2x128_si256(third, fourth, 0x31));
 }
 
 template <int kRows>
-JITQUANT_INLINE Ints stack(const uint8_t* const* rows, int64_t at) {
+JITQUANT_INLINE Ints load_interleaved(const uint8_t* const* rows, int64_t pos) {
   const auto row = [&](int index) {
-    int64_t levels = 0;
-    std::memcpy(&levels, rows[index < kRows ? index : index - 1] + at, sizeof levels);
-    return _mm256_set1_epi64x(levels);
+    int64_t quantized = 0;
+    std::memcpy(&quantized, rows[index < kRows ? index : index - 1] + pos, sizeof quantized);
+    return _mm256_set1_epi64x(quantized);
   };
-  // Each half gets all the levels of two rows, since a shuffle stays within it.
+  // A byte shuffle works within each 128-bit half, so both halves get all the bytes of two rows.
   const auto pair = [&](int first, Ints order) {
     return Ints(_mm256_shuffle_epi8(_mm256_blend_epi32(row(first), row(first + 1), 0xCC), __m256i(order)));
   };
   const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7};
-  // An index of 0x80 gives zero.
+  // A shuffle index of 0x80 gives zero.
   const Ints low = pair(0, (lanes * 0x0101 + 0x0800) | ~0x7F7FFFFF);
   if constexpr (kRows <= 2) {
     return low;
@@ -115,4 +115,4 @@ JITQUANT_INLINE Ints stack(const uint8_t* const* rows, int64_t at) {
   }
 }
 
-}  // namespace turbo::JITQUANT_SET
+}  // namespace turbo::JITQUANT_ISA

@@ -1,79 +1,79 @@
-// No instruction set at all: loops over lanes, for any CPU.
+// The portable fallback, which uses no intrinsics and runs on any CPU.
 #pragma once
 
 #include <cmath>
 
-#define JITQUANT_SET plain
+#define JITQUANT_ISA plain
 
-namespace turbo::JITQUANT_SET {
+namespace turbo::JITQUANT_ISA {
 
 constexpr int kLanes = 4;
-constexpr int kTileRows = 2;
-constexpr int kTileVectors = 4;
-constexpr int kLevelShift = 0;
-constexpr bool kSaturates = false;
+constexpr int kMR = 2;
+constexpr int kNTileVectors = 4;
+constexpr int kDotInputOffset = 0;
+constexpr bool kDotSaturates = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Bytes = uint8_t __attribute__((vector_size(16)));
 
-JITQUANT_INLINE Ints dot(Ints sums, Ints x, Ints w) {
+JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(16)));
   using Wrapping = uint32_t __attribute__((vector_size(16)));
   // One product fits in 16 bits, and most CPUs multiply those in vectors.
   const auto even = Wrapping(Shorts(Halves(x) & 0xFF) * (Shorts(Halves(w) << 8) >> 8));
   const auto odd = Wrapping(Shorts(Halves(x) >> 8) * (Shorts(w) >> 8));
-  const Ints quads =
+  const Ints dots =
       (Ints(even << 16) >> 16) + (Ints(even) >> 16) + (Ints(odd << 16) >> 16) + (Ints(odd) >> 16);
-  return Ints(Wrapping(sums) + Wrapping(quads));
+  return Ints(Wrapping(acc) + Wrapping(dots));
 }
 
-inline Floats multiply_add(Floats a, Floats b, Floats c) {
+inline Floats fmadd(Floats a, Floats b, Floats c) {
   for (int lane = 0; lane < kLanes; ++lane) {
     c[lane] = std::fma(a[lane], b[lane], c[lane]);
   }
   return c;
 }
 
-JITQUANT_INLINE Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
-JITQUANT_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
+JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
+JITQUANT_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 template <int kDistance>
-JITQUANT_INLINE Floats exchange(Floats x) {
+JITQUANT_INLINE Floats swap_lanes(Floats x) {
   return Floats{x[0 ^ kDistance], x[1 ^ kDistance], x[2 ^ kDistance], x[3 ^ kDistance]};
 }
 
-JITQUANT_INLINE Ints widen(const uint8_t* source) { return Ints{source[0], source[1], source[2], source[3]}; }
+JITQUANT_INLINE Ints widen_u8(const uint8_t* src) { return Ints{src[0], src[1], src[2], src[3]}; }
 
-inline void store_levels(uint8_t* target, Floats x) {
-  // From 2^23 on a float has no fraction, so the sum is rounded, and its last byte is the level.
-  const auto rounded = Ints(greater(x, Floats{}) + 0x1p23F);
+inline void store_u8(uint8_t* dst, Floats x) {
+  // A float of 2^23 or more has no fraction, so this addition rounds, and its low byte is the integer.
+  const auto rounded = Ints(maximum(x, Floats{}) + 0x1p23F);
   for (int lane = 0; lane < kLanes; ++lane) {
-    target[lane] = static_cast<uint8_t>(rounded[lane]);
+    dst[lane] = static_cast<uint8_t>(rounded[lane]);
   }
 }
 
 template <class... Others>
-JITQUANT_INLINE void store_levels(uint8_t* target, Floats first, Floats second, Others... others) {
-  store_levels(target, first);
-  store_levels(target + kLanes, second, others...);
+JITQUANT_INLINE void store_u8(uint8_t* dst, Floats first, Floats second, Others... others) {
+  store_u8(dst, first);
+  store_u8(dst + kLanes, second, others...);
 }
 
-inline void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&quads)[4]) {
+inline void interleave(Bytes a, Bytes b, Bytes c, Bytes d, Bytes (&k_groups)[4]) {
   for (int index = 0; index < 4 * kLanes; ++index) {
-    const uint8_t quad[] = {a[index], b[index], c[index], d[index]};
-    std::memcpy(reinterpret_cast<uint8_t*>(quads) + sizeof quad * index, quad, sizeof quad);
+    const uint8_t k_group[] = {a[index], b[index], c[index], d[index]};
+    std::memcpy(reinterpret_cast<uint8_t*>(k_groups) + sizeof k_group * index, k_group, sizeof k_group);
   }
 }
 
 template <int kRows>
-inline Ints stack(const uint8_t* const* rows, int64_t at) {
-  Bytes quads{};
+inline Ints load_interleaved(const uint8_t* const* rows, int64_t pos) {
+  Bytes k_groups{};
   for (int index = 0; index < kRows * kLanes; ++index) {
-    quads[index % kLanes * 4 + index / kLanes] = rows[index / kLanes][at + index % kLanes];
+    k_groups[index % kLanes * 4 + index / kLanes] = rows[index / kLanes][pos + index % kLanes];
   }
-  return Ints(quads);
+  return Ints(k_groups);
 }
 
-}  // namespace turbo::JITQUANT_SET
+}  // namespace turbo::JITQUANT_ISA

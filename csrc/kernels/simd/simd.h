@@ -1,58 +1,59 @@
-// Picks the header of one instruction set, and builds on it what needs no instruction of its own.
+// Includes the header of one ISA, and defines the helpers that can be written once for all ISAs.
 //
-// Each header names its namespace in JITQUANT_SET, and has:
-//   kLanes                   how many floats a vector holds
-//   kTileRows, kTileVectors  the most sums that fit in the registers
-//   kLevelShift              what `dot` takes off each level, given that the caller flips those bits
-//   kSaturates               whether `dot` adds two neighbouring products in 16 bits
-//   Floats, Ints, Bytes      vectors of one size, with the compiler's operators
-//   dot(sums, x, w)          sums, plus the four products of the bytes in each lane; `w` is signed
-//   multiply_add(a, b, c)    a * b + c, rounded once
-//   lesser, greater          of each pair of floats; the second, if either is NaN
-//   exchange<d>(x)           the floats that are d lanes apart, swapped
-//   widen(p)                 kLanes bytes as integers
-//   store_levels(p, x...)    1, 2 or kTileVectors vectors, at most 255, as bytes: ties to even, NaN as 0
-//   interleave(a, b, c, d)   four vectors in which each quad has a byte of each operand
-//   stack<n>(rows, at)       kLanes bytes from each of n rows, as the first n bytes of each quad
-//   load_bytes, store_bytes  the first few bytes of a vector; only if it defines JITQUANT_HAS_MASKS
+// Each ISA's header names its namespace in JITQUANT_ISA, and defines these primitives:
+//   kLanes                   the number of floats in a vector
+//   kMR, kNTileVectors       the rows and vectors of the largest tile of accumulators that fits in registers
+//   kDotInputOffset          what callers subtract from each input of `dot4`, by flipping its top bit
+//   kDotSaturates            whether `dot4` adds two adjacent products in 16 bits, which can saturate
+//   Floats, Ints, Bytes      vector types of one size, which have the compiler's operators
+//   dot4(acc, x, w)          `acc` plus the dot product of the four bytes in each lane; `w` is signed
+//   fmadd(a, b, c)           a * b + c, rounded once
+//   minimum, maximum         of two float vectors; they give the second operand if either is NaN
+//   swap_lanes<d>(x)         `x` with each lane i replaced by lane i ^ d
+//   widen_u8(p)              kLanes bytes, zero-extended to 32 bits
+//   store_u8(p, x...)        stores 1, 2 or kNTileVectors float vectors as bytes; no value may exceed 255,
+//                            ties round to even, and negative values and NaN become 0
+//   interleave(a, b, c, d)   four vectors in which each K group has one byte of each operand
+//   load_interleaved<n>      kLanes bytes from each of n rows, as the first n bytes of each K group
+//   load_bytes, store_bytes  masked access to a vector's first bytes, if JITQUANT_HAS_MASKS is defined
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
 #define JITQUANT_INLINE inline
-#define JITQUANT_USUALLY(condition) (__builtin_expect(static_cast<long>(condition), 1) != 0)
-// A function that stays apart from its callers, with all that it calls inlined.
+#define JITQUANT_LIKELY(condition) (__builtin_expect(static_cast<long>(condition), 1) != 0)
+// A kernel is never inlined into its callers, and everything that it calls is inlined into it.
 #define JITQUANT_KERNEL inline __attribute__((noinline, flatten))
 #define JITQUANT_UNROLL _Pragma("GCC unroll 16")
 
-#if defined(JITQUANT_SET_AMX)
+#if defined(JITQUANT_ISA_AMX)
 #include "simd/amx.h"
-#elif defined(JITQUANT_SET_AVX512_VNNI)
+#elif defined(JITQUANT_ISA_AVX512_VNNI)
 #include "simd/avx512.h"
-#elif defined(JITQUANT_SET_AVX2) || defined(JITQUANT_SET_AVX_VNNI)
+#elif defined(JITQUANT_ISA_AVX2) || defined(JITQUANT_ISA_AVX_VNNI)
 #include "simd/avx2.h"
-#elif defined(JITQUANT_SET_NEON_DOT)
+#elif defined(JITQUANT_ISA_NEON_DOT)
 #include "simd/neon.h"
 #else
 #include "simd/plain.h"
 #endif
 
-namespace turbo::JITQUANT_SET {
+namespace turbo::JITQUANT_ISA {
 
 constexpr int kVectorBytes = sizeof(Bytes);
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 
 template <class Vector>
-JITQUANT_INLINE Vector load(const void* source) {
+JITQUANT_INLINE Vector load(const void* src) {
   Vector x;
-  std::memcpy(&x, source, sizeof x);
+  std::memcpy(&x, src, sizeof x);
   return x;
 }
 
 template <class Vector>
-JITQUANT_INLINE void store(void* target, Vector x) {
-  std::memcpy(target, &x, sizeof x);
+JITQUANT_INLINE void store(void* dst, Vector x) {
+  std::memcpy(dst, &x, sizeof x);
 }
 
 #ifdef JITQUANT_HAS_MASKS
@@ -61,72 +62,73 @@ constexpr bool kHasMasks = true;
 constexpr bool kHasMasks = false;
 
 // A call to memcpy would cost more than the few bytes that it moves.
-JITQUANT_INLINE void copy_few(uint8_t* target, const uint8_t* source, int count) {
+JITQUANT_INLINE void copy_small(uint8_t* dst, const uint8_t* src, int count) {
   JITQUANT_UNROLL for (int piece = kVectorBytes; piece > 0; piece /= 2) {
     if ((count & piece) != 0) {
-      std::memcpy(target, source, piece);
-      target += piece;
-      source += piece;
+      std::memcpy(dst, src, piece);
+      dst += piece;
+      src += piece;
     }
   }
 }
 
-JITQUANT_INLINE Bytes load_bytes(const void* source, int count) {
+JITQUANT_INLINE Bytes load_bytes(const void* src, int count) {
   uint8_t bytes[kVectorBytes] = {};
-  copy_few(bytes, static_cast<const uint8_t*>(source), count);
+  copy_small(bytes, static_cast<const uint8_t*>(src), count);
   return load<Bytes>(bytes);
 }
 
-JITQUANT_INLINE void store_bytes(void* target, Bytes x, int count) {
+JITQUANT_INLINE void store_bytes(void* dst, Bytes x, int count) {
   uint8_t bytes[kVectorBytes];
   store(bytes, x);
-  copy_few(static_cast<uint8_t*>(target), bytes, count);
+  copy_small(static_cast<uint8_t*>(dst), bytes, count);
 }
 #endif
 
 // Subtracting zero changes no float, not even -0, so the compiler leaves only the broadcast.
 JITQUANT_INLINE Floats splat(float value) { return value - Floats{}; }
-JITQUANT_INLINE Ints splat_quad(const void* source) { return Ints{} + load<int32_t>(source); }
+JITQUANT_INLINE Ints splat_k_group(const void* src) { return Ints{} + load<int32_t>(src); }
 JITQUANT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-JITQUANT_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
+JITQUANT_INLINE Floats absolute(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 
-// NaN stays NaN.
+// This propagates NaN.
 JITQUANT_INLINE Floats clamp(Floats x, float low, float high) {
-  return lesser(splat(high), greater(splat(low), x));
+  return minimum(splat(high), maximum(splat(low), x));
 }
 
-// These four touch only `count` elements, from 1 to kLanes. The other lanes read as zero.
-JITQUANT_INLINE Floats load_floats(const float* source, int count) {
-  return count == kLanes ? load<Floats>(source) : Floats(load_bytes(source, 4 * count));
+// These four functions access only `count` elements, from 1 to kLanes. A load sets the other lanes to zero.
+JITQUANT_INLINE Floats load_floats(const float* src, int count) {
+  return count == kLanes ? load<Floats>(src) : Floats(load_bytes(src, 4 * count));
 }
 
-JITQUANT_INLINE void store_floats(float* target, Floats x, int count) {
+JITQUANT_INLINE void store_floats(float* dst, Floats x, int count) {
   if (count == kLanes) {
-    store(target, x);
+    store(dst, x);
   } else {
-    store_bytes(target, Bytes(x), 4 * count);
+    store_bytes(dst, Bytes(x), 4 * count);
   }
 }
 
-JITQUANT_INLINE Ints load_levels(const uint8_t* source, int count) {
+JITQUANT_INLINE Ints load_u8(const uint8_t* src, int count) {
   if (count == kLanes) {
-    return widen(source);
+    return widen_u8(src);
   }
-  const Bytes bytes = load_bytes(source, count);
-  return widen(reinterpret_cast<const uint8_t*>(&bytes));
+  const Bytes bytes = load_bytes(src, count);
+  return widen_u8(reinterpret_cast<const uint8_t*>(&bytes));
 }
 
-JITQUANT_INLINE void store_some_levels(uint8_t* target, Floats x, int count) {
+JITQUANT_INLINE void store_u8_partial(uint8_t* dst, Floats x, int count) {
   if (count == kLanes) {
-    store_levels(target, x);
+    store_u8(dst, x);
   } else {
     Bytes bytes{};
-    store_levels(reinterpret_cast<uint8_t*>(&bytes), x);
-    store_bytes(target, bytes, count);
+    store_u8(reinterpret_cast<uint8_t*>(&bytes), x);
+    store_bytes(dst, bytes, count);
   }
 }
 
-// Calls `visit(index, count)` for each vector of a row. All but the last have a constant count.
+// Calls `visit(index, count)` for each vector of a row. `count` is the constant kLanes in all calls but the
+// last, so the compiler drops the code for partial vectors there.
 template <class Visit>
 JITQUANT_INLINE void for_each_vector(int64_t length, Visit visit) {
   int64_t index = 0;
@@ -138,14 +140,14 @@ JITQUANT_INLINE void for_each_vector(int64_t length, Visit visit) {
   }
 }
 
-// Every lane of the result is all lanes of `x`, joined.
-template <int kDistance = 1, class Join>
-JITQUANT_INLINE Floats reduce(Floats x, Join join) {
+// Reduces the lanes of `x` with `combine`, and returns the result in every lane.
+template <int kDistance = 1, class Combine>
+JITQUANT_INLINE Floats reduce(Floats x, Combine combine) {
   if constexpr (kDistance < kLanes) {
-    return reduce<2 * kDistance>(join(x, exchange<kDistance>(x)), join);
+    return reduce<2 * kDistance>(combine(x, swap_lanes<kDistance>(x)), combine);
   } else {
     return x;
   }
 }
 
-}  // namespace turbo::JITQUANT_SET
+}  // namespace turbo::JITQUANT_ISA

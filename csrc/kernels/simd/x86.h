@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef JITQUANT_EMULATED
-#include "tests/emulation.h"
+#include "tests/x86_emulation.h"
 #elif defined(__clang__)
 #include <immintrin.h>
 #else

@@ -11,33 +11,33 @@ QUICK = -Dflatten=noinline -Dalways_inline=noinline
 SANITIZED = -Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all $(QUICK)
 EMULATED = -DJITQUANT_EMULATED -DSIMDE_NO_INLINE -Wno-psabi
 
-X86_SETS = PLAIN AVX2 AVX_VNNI AVX512_VNNI AMX
+X86_ISAS = PLAIN AVX2 AVX_VNNI AVX512_VNNI AMX
 TEST = $(patsubst %.cpp,%.o,$(wildcard layers/*.cpp tests/*.cpp))
 
 all: tidy clang $(OUT)/x86/test $(OUT)/arm/test
 
 # The x86 test is sanitized, and emulates all that lies beyond AVX2.
 $(OUT)/x86/%: COMPILE = $(CXX) $(FLAGS) $(SANITIZED) $(EMULATED)
-$(OUT)/x86/sets/A%.o: SET_FLAGS = $(AVX2)
-$(OUT)/x86/test: $(addprefix $(OUT)/x86/,$(TEST) $(X86_SETS:%=sets/%.o))
+$(OUT)/x86/isas/A%.o: ISA_FLAGS = $(AVX2)
+$(OUT)/x86/test: $(addprefix $(OUT)/x86/,$(TEST) $(X86_ISAS:%=isas/%.o))
 
 # The Arm test runs under qemu, with NEON compiled as it ships.
 $(OUT)/arm/%: COMPILE = $(ARM_CXX) $(FLAGS) -static
-$(OUT)/arm/sets/PLAIN.o: SET_FLAGS = $(QUICK)
-$(OUT)/arm/sets/NEON_DOT.o: SET_FLAGS = -O2 $(NEON_DOT)
-$(OUT)/arm/test: $(addprefix $(OUT)/arm/,$(TEST) sets/PLAIN.o sets/NEON_DOT.o)
+$(OUT)/arm/isas/PLAIN.o: ISA_FLAGS = $(QUICK)
+$(OUT)/arm/isas/NEON_DOT.o: ISA_FLAGS = -O2 $(NEON_DOT)
+$(OUT)/arm/test: $(addprefix $(OUT)/arm/,$(TEST) isas/PLAIN.o isas/NEON_DOT.o)
 
 # clang-tidy shows that Clang takes the rest, but does not look into assembly.
 $(OUT)/clang/%: COMPILE = clang++ $(FLAGS) $(QUICK)
-$(OUT)/clang/sets/%.o: SET_FLAGS = $($*)
-clang: $(X86_SETS:%=$(OUT)/clang/sets/%.o)
+$(OUT)/clang/isas/%.o: ISA_FLAGS = $($*)
+clang: $(X86_ISAS:%=$(OUT)/clang/isas/%.o)
 
 define rules
 $(OUT)/$1/test:
 	$$(COMPILE) -pthread $$^ -o $$@
-$(OUT)/$1/sets/%.o: compute/kernels.cpp
+$(OUT)/$1/isas/%.o: compute/kernels.cpp
 	@mkdir -p $$(@D)
-	$$(COMPILE) $$(SET_FLAGS) -DJITQUANT_SET_$$* -MMD -c $$< -o $$@
+	$$(COMPILE) $$(ISA_FLAGS) -DJITQUANT_ISA_$$* -MMD -c $$< -o $$@
 $(OUT)/$1/%.o: %.cpp
 	@mkdir -p $$(@D)
 	$$(COMPILE) -MMD -c $$< -o $$@
@@ -46,10 +46,10 @@ $(foreach build,x86 arm clang,$(eval $(call rules,$(build))))
 -include $(wildcard $(OUT)/*/*/*.d)
 
 TIDIED_FILES = $(addprefix tidy/,$(wildcard layers/*.cpp ops/*.cpp))
-TIDIED_SETS = $(addprefix tidy/,PLAIN AVX2 AMX NEON_DOT)
-tidy: $(TIDIED_FILES) $(TIDIED_SETS)
+TIDIED_ISAS = $(addprefix tidy/,PLAIN AVX2 AMX NEON_DOT)
+tidy: $(TIDIED_FILES) $(TIDIED_ISAS)
 $(TIDIED_FILES): tidy/%:
 	$(TIDY) --quiet $* -- $(FLAGS) -isystem $(TORCH)/include
 tidy/NEON_DOT: TARGET = --target=aarch64-linux-gnu
-$(TIDIED_SETS): tidy/%:
-	$(TIDY) --quiet compute/kernels.cpp -- $(FLAGS) $(TARGET) $($*) -DJITQUANT_SET_$*
+$(TIDIED_ISAS): tidy/%:
+	$(TIDY) --quiet compute/kernels.cpp -- $(FLAGS) $(TARGET) $($*) -DJITQUANT_ISA_$*

@@ -1,4 +1,4 @@
-// Runs every test on the instruction set that is named, and prints a digest of each test's results.
+// Runs every test on the ISA that the argument names, and prints a digest of each test's outputs.
 #include <algorithm>
 #include <cmath>
 #include <iostream>
@@ -6,10 +6,10 @@
 #include <string>
 #include <thread>
 
-#include "layers/instruction_sets.h"
+#include "layers/isa.h"
 #include "layers/require.h"
 #include "layers/threads.h"
-#include "tests/trial.h"
+#include "tests/harness.h"
 
 namespace turbo {
 
@@ -18,13 +18,13 @@ namespace {
 int threads = 1;
 uint64_t digest = 0;
 
-struct Entry {
+struct RegisteredTest {
   int seeds;
-  void (*run)(tests::Trial&);
+  void (*run)(tests::Rng&);
 };
 
-std::map<std::string, Entry>& entries() {
-  static std::map<std::string, Entry> by_name;
+std::map<std::string, RegisteredTest>& registered_tests() {
+  static std::map<std::string, RegisteredTest> by_name;
   return by_name;
 }
 
@@ -34,13 +34,13 @@ void add_to_digest(const void* data, size_t size) {
   }
 }
 
-bool passes(const std::string& name, const Entry& entry) {
+bool passes(const std::string& name, const RegisteredTest& test) {
   digest = 1;
-  for (int seed = 0; seed < entry.seeds; ++seed) {
+  for (int seed = 0; seed < test.seeds; ++seed) {
     threads = 1 + seed % 3;
-    tests::Trial trial(seed);
+    tests::Rng rng(seed);
     try {
-      entry.run(trial);
+      test.run(rng);
     } catch (const std::exception& error) {
       std::cerr << name << " fails on " << kernels().name << " with seed " << seed << ": " << error.what()
                 << '\n';
@@ -65,25 +65,25 @@ void run_on_threads(int count, const std::function<void(int index)>& task) {
   }
 }
 
-tests::Test::Test(const char* name, int seeds, void (*run)(Trial&)) { entries()[name] = {seeds, run}; }
+tests::Test::Test(const char* name, int seeds, void (*run)(Rng&)) { registered_tests()[name] = {seeds, run}; }
 
 void tests::expect(bool holds, const char* what) { require(holds, "expected ", what); }
 
-void tests::expect_close(const Buffer& actual, const Reals& expected) {
-  expect(expected.size() == actual.floats.size() + actual.levels.size(), "as many values");
-  // Sums cancel, so the error of floats goes by the largest value.
+void tests::expect_close(const Buffer& actual, const Doubles& expected) {
+  expect(expected.size() == actual.floats.size() + actual.quantized.size(), "as many values");
+  // Sums can cancel, so the tolerance for floats is relative to the largest value.
   double largest = 0;
   for (const double value : expected) {
     largest = std::max(largest, std::abs(value));
   }
-  const Grid grid = actual.grid;
-  // A curve whose result is rounded to levels is right only to one part in 10^4.
-  const double allowed = actual.is_float ? 1e-5 * (2 + largest) : grid.scale / 2 + 1e-4 * (1 + largest);
-  const double low = actual.is_float ? -INFINITY : -grid.zero_point * double{grid.scale};
-  const double high = actual.is_float ? INFINITY : (255 - grid.zero_point) * double{grid.scale};
+  const QParams qparams = actual.qparams;
+  // An activation function with a quantized output is accurate only to one part in 10^4.
+  const double allowed = actual.is_float ? 1e-5 * (2 + largest) : qparams.scale / 2 + 1e-4 * (1 + largest);
+  const double low = actual.is_float ? -INFINITY : -qparams.zero_point * double{qparams.scale};
+  const double high = actual.is_float ? INFINITY : (255 - qparams.zero_point) * double{qparams.scale};
   for (int64_t index = 0; index < static_cast<int64_t>(expected.size()); ++index) {
     const double wanted = std::clamp(expected[index], low, high);
-    const double found = actual.real(index);
+    const double found = actual.dequantized(index);
     require(std::abs(found - wanted) <= allowed, "value ", index, " is ", found, ", not ", wanted);
   }
   add_to_digest(actual.data(), expected.size() * (actual.is_float ? sizeof(float) : 1));
@@ -96,8 +96,8 @@ int main(int argc, char** argv) try {
   setenv("JITQUANT_MAX_ISA", argv[1], 1);
   turbo::require(std::string(turbo::kernels().name) == argv[1], "this build or this CPU lacks ", argv[1]);
   bool all_pass = true;
-  for (const auto& [name, entry] : turbo::entries()) {
-    all_pass &= turbo::passes(name, entry);
+  for (const auto& [name, test] : turbo::registered_tests()) {
+    all_pass &= turbo::passes(name, test);
   }
   return all_pass ? 0 : 1;
 } catch (const std::exception& error) {

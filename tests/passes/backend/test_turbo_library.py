@@ -118,7 +118,7 @@ def test_a_set_that_the_compiler_lacks_is_left_out_aloud(tmp_path, monkeypatch, 
     kernel_build.build(tmp_path / "library", tmp_path)
     assert "too old for avx_vnni" in capsys.readouterr().err
     words = (tmp_path / "library").read_text().split()
-    sets = [word.removeprefix("-DJITQUANT_SET_") for word in words if word.startswith("-DJITQUANT_SET_")]
+    sets = [word.removeprefix("-DJITQUANT_ISA_") for word in words if word.startswith("-DJITQUANT_ISA_")]
     assert sets == ["PLAIN", "AVX2", "AVX512_VNNI", "AMX"]
     assert {word for word in words if "WITHOUT" in word} == {"-DJITQUANT_WITHOUT_AVX_VNNI"}
     assert not [word for word in words if "rpath" in word]

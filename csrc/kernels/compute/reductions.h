@@ -1,0 +1,92 @@
+// Sums and maxima of floats, in an order that gives the same bits for any vector width.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace turbo::JITQUANT_ISA {
+
+// A row is summed in this many partial sums. Element i goes to partial sum `i % kPartialSums`.
+constexpr int kPartialSums = 16;
+constexpr int kSumVectors = kPartialSums / kLanes;
+
+JITQUANT_INLINE Ints lane_indices() {
+  Ints numbers{};
+  JITQUANT_UNROLL for (int lane = 0; lane < kLanes; ++lane) { numbers[lane] = lane; }
+  return numbers;
+}
+
+// Keeps the first `count` lanes of `x`, and sets the others to zero.
+JITQUANT_INLINE Floats first_lanes(Floats x, int count) {
+  if (count == kLanes) {
+    return x;
+  }
+  return lane_indices() < count ? x : Floats{};
+}
+
+// Adds the lanes that are farthest apart first, which continues the order in which `partial_sums_of_row` adds
+// whole vectors.
+template <int kDistance = kLanes / 2>
+JITQUANT_INLINE float horizontal_sum(Floats x) {
+  if constexpr (kDistance > 0) {
+    return horizontal_sum<kDistance / 2>(x + swap_lanes<kDistance>(x));
+  } else {
+    return x[0];
+  }
+}
+
+// Several sums that are accumulated in one pass over a row.
+template <int kCount>
+struct MultiSum {
+  Floats sums[kCount];
+
+  void operator+=(const MultiSum& other) {
+    JITQUANT_UNROLL for (int index = 0; index < kCount; ++index) { sums[index] += other.sums[index]; }
+  }
+};
+
+// Calls `sums = add(sums, index, count)` for each vector of a row. `add` must not change the lanes from
+// `count` on. The caller completes the sum with `horizontal_sum`.
+template <class Sums, class Add>
+JITQUANT_INLINE Sums partial_sums_of_row(int64_t length, Add add) {
+  Sums sums[kSumVectors] = {};
+  int64_t start = 0;
+  for (; start + kPartialSums <= length; start += kPartialSums) {
+    JITQUANT_UNROLL for (int part = 0; part < kSumVectors; ++part) {
+      sums[part] = add(sums[part], start + int64_t{part} * kLanes, kLanes);
+    }
+  }
+  JITQUANT_UNROLL for (int part = 0; part < kSumVectors; ++part) {
+    const int64_t pos = start + int64_t{part} * kLanes;
+    if (pos < length) {
+      sums[part] = add(sums[part], pos, length - pos < kLanes ? static_cast<int>(length - pos) : kLanes);
+    }
+  }
+  JITQUANT_UNROLL for (int distance = kSumVectors / 2; distance > 0; distance /= 2) {
+    JITQUANT_UNROLL for (int part = 0; part < distance; ++part) { sums[part] += sums[part + distance]; }
+  }
+  return sums[0];
+}
+
+template <class Add>
+JITQUANT_INLINE float sum_row(int64_t length, Add add) {
+  return horizontal_sum(partial_sums_of_row<Floats>(length, add));
+}
+
+JITQUANT_INLINE float horizontal_max(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return maximum(a, b); })[0];
+}
+
+// Tracks the largest absolute value. It compares bit patterns as integers, so infinity is above every finite
+// value, and NaN is above infinity.
+class AbsMax {
+ public:
+  JITQUANT_INLINE void update(Floats x) { absmax_ = larger(absmax_, absolute(x)); }
+  [[nodiscard]] JITQUANT_INLINE float value() const { return reduce(absmax_, larger)[0]; }
+
+ private:
+  static Floats larger(Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
+
+  Floats absmax_{};
+};
+
+}  // namespace turbo::JITQUANT_ISA

@@ -48,7 +48,6 @@ from .targets.rewrites.reuse_memory import reuse_memory
 from .targets.rewrites.share_ranges import share_concatenated_ranges
 from .targets.rewrites.simplify_sizes import simplify_sizes
 from .targets.rewrites.transposed import rewrite_transposed_convolutions
-from .targets.rewrites.trim_traces import trim_traces
 from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
 from .targets.turbo.absorb_views import absorb_views
@@ -116,7 +115,7 @@ PARTS = (
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
-    *_register(group_heads, trim_traces, remove_replaced_ops, needs=Stage.LOWERED),
+    *_register(group_heads, remove_replaced_ops, needs=Stage.LOWERED),
     *_register(absorb_views, needs=Stage.LOWERED),
     *_register(absorb_conversions, fuse_excitations, keep_channels_innermost, needs=Stage.LOWERED),
     *_register(insert_taps, insert_gains, needs=Stage.PLANNED),

@@ -9,6 +9,9 @@ A view whose sizes nobody asks for can then be left to the kernel that reads it.
 from collections.abc import Hashable
 from types import EllipsisType
 
+import torch
+
+from ...analysis import effects
 from ...analysis.aliasing import Aliases
 from ...analysis.sizes import stated_size
 from ...ir import Builder, Constant, Node, Value, types
@@ -18,8 +21,13 @@ from ...ops import kinds
 from ...ops.geometry import NO_END
 from ...program import Program
 from ...simplify.freeze import fold_constants
-from .trim_traces import remove_tracing_ops
 
+_ON_INTEGERS = {
+    "aten::add": "aten::add.int",
+    "aten::sub": "aten::sub.int",
+    "aten::mul": "aten::mul.int",
+    "aten::floor_divide": "aten::floordiv.int",
+}
 _ON_SIZES = kinds.aten("size add sub mul floordiv")
 _ITEM_OF_SHAPE = op("aten::__getitem__", op("aten::size", operand("x")).named("shape"), known("axis"))
 _SPLIT = op(("aten::split", "aten::split_with_sizes", "aten::chunk"), operand("x"), Pattern(), known("axis"))
@@ -29,7 +37,7 @@ _RESHAPED_AGAIN = op("aten::reshape", either(op("aten::contiguous", _RESHAPED), 
 
 def simplify_sizes(program: Program) -> bool:
     """Compute sizes as integers, each once, and from the op that stated them."""
-    changed = remove_tracing_ops(program, ("aten::Int", "aten::ScalarImplicit"))
+    changed = _compute_with_integers(program)
     changed |= _ask_for_single_sizes(program)
     aliases, seen = Aliases(program), dict[Hashable, Node]()
     for node in program.walk():
@@ -42,6 +50,38 @@ def simplify_sizes(program: Program) -> bool:
     if changed:
         fold_constants(program)
     return changed
+
+
+def _compute_with_integers(program: Program) -> bool:
+    """A trace does its arithmetic on sizes with 0-d tensors, which takes a tenth of a decoding step."""
+    aliases, changed = Aliases(program), False
+    integers: dict[Value, Value] = {}
+    for node in program.walk():
+        if node.kind in ("aten::Int", "aten::ScalarImplicit") and node.inputs[0] in integers:
+            node.replace_with(integers[node.inputs[0]])
+            changed = True
+        elif (integer := _as_integer(node, integers)) is not None and not aliases.is_written(node.output):
+            integers[node.output] = integer
+    return changed
+
+
+def _as_integer(node: Node, integers: dict[Value, Value]) -> Value | None:
+    """The integer that a node's 0-d result holds, computed beside it."""
+    if node.kind == "prim::NumToTensor":
+        return node.inputs[0] if node.inputs[0].type == types.INT else None
+    if node.kind not in _ON_INTEGERS or len(node.inputs) < 2 or node.inputs[0] not in integers:
+        return None
+    other = integers.get(node.inputs[1]) or _integer_constant(node.inputs[1])
+    if other is None or (node.has_arg("alpha") and node.const("alpha") != 1) or effects.written_inputs(node):
+        return None
+    return Builder(node).op(_ON_INTEGERS[node.kind], integers[node.inputs[0]], other)
+
+
+def _integer_constant(value: Value) -> Constant | None:
+    data = value.data if isinstance(value, Constant) else None
+    if isinstance(data, torch.Tensor) and data.dtype == torch.int64 and data.dim() == 0:
+        return Constant(int(data))
+    return Constant(data) if type(data) is int else None
 
 
 def _ask_for_single_sizes(program: Program) -> bool:

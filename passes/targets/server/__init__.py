@@ -19,7 +19,7 @@ from ..rewrites.group_heads import group_heads
 from ..rewrites.merge_linears import merge_linears
 from ..rewrites.reuse_memory import reuse_memory
 from ..rewrites.share_ranges import share_concatenated_ranges
-from ..rewrites.trim_traces import trim_traces
+from ..rewrites.simplify_sizes import simplify_sizes
 from . import convolution, levels, linear, matmul, movement, onednn, per_sample, residuals
 
 OLDEST_TORCH = (2, 7)
@@ -59,14 +59,8 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         engine="x86",
         call_time=50.0,
         symmetric_weights=True,
-        before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges],
-        after_lowering=[
-            residuals.reuse_residuals,
-            reuse_memory,
-            matmul.offer_matmul,
-            group_heads,
-            trim_traces,
-        ],
+        before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges, simplify_sizes],
+        after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
         conversions=(levels.quantize, levels.dequantize),
         costs=Costs(slow_path=onednn_slow_path),
         namespaces=NAMESPACES,

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from ...analysis import effects
 from ...analysis.aliasing import Aliases
 from ...analysis.sizes import is_size_of
+from ...backend import shared_heads
 from ...ir import Block, Builder, Constant, Node, Value, types
 from ...ir.patterns import Found, Pattern, either, op, operand
 from ...lowering.layout import relax_views
@@ -128,7 +129,7 @@ def _read_attention_in_place(call: Node, aliases: Aliases) -> None:
     if key is None or aliases.is_written(call.arg("key")):
         _read_in_place(call, "value", value, aliases)
         return
-    shared = heads.shared(key, value, aliases)
+    shared = shared_heads.shared(key, value, aliases)
     if shared is not None:
         key, value, repeats = shared
         call.set_arg("repeats", repeats)
@@ -169,7 +170,7 @@ def _appended(x: Value, aliases: Aliases) -> Value:
 def _sink_into_fallbacks(program: Program) -> None:
     aliases = Aliases(program)
     for node in reversed(list(program.walk())):
-        if not _only_rearranges(node) or heads.reads_what_may_change(node, aliases):
+        if not _only_rearranges(node) or shared_heads.reads_what_may_change(node, aliases):
             continue
         homes = {_fallback_of(user, node.block) for value in node.outputs for user in value.users}
         home = homes.pop() if len(homes) == 1 else None

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ...analysis.aliasing import Aliases
-from ...analysis.sizes import is_size_of, listed
-from ...ir import Constant, Node, Value, constant
-from ...ir.patterns import Found, Pattern, either, is_same, known, op, operand
+from ...analysis.sizes import listed
+from ...backend.shared_heads import first_unwritten
+from ...ir import Constant, Value
+from ...ir.patterns import Pattern, either, is_same, known, op, operand
 
 
 def maybe_contiguous(x: Pattern) -> Pattern:
@@ -28,16 +29,12 @@ _HEADS = maybe_contiguous(turned(op("aten::reshape", maybe_contiguous(_X), opera
 _NARROWED = op("aten::narrow", _X, known("axis"), known("start"), known("width"))
 _SPLIT = op(("aten::split", "aten::split_with_sizes"), _X, known("widths"), known("axis"))
 _TRANSPOSED = either(*(op("aten::transpose", _X, a, b) for a, b in ((2, 3), (3, 2), (-1, -2), (-2, -1))))
-_INTERLEAVED = op("aten::repeat_interleave.self_int", _X, operand("repeats"), either(1, -3))
-_EXPANDED = op(
-    "aten::reshape", op("aten::expand", op("aten::unsqueeze", _X, 2), operand("wide")), operand("shape")
-)
 _JOINED = op("aten::cat", op("prim::ListConstruct", operand("old"), operand("new")), either(2, -2))
 
 
 def source(heads: Value, aliases: Aliases) -> tuple[Value, list[Any]]:
     """The tensor that heads were cut from, and the kernel's ``view`` of it, which is empty for no cut."""
-    found = _first(_HEADS, heads, aliases)
+    found = first_unwritten(_HEADS, heads, aliases)
     sizes = listed(found["shape"]) if found else None
     if found is None or sizes is None or len(sizes) != 4:
         return heads, []
@@ -47,11 +44,11 @@ def source(heads: Value, aliases: Aliases) -> tuple[Value, list[Any]]:
 
 def _columns(x: Value, aliases: Aliases) -> tuple[Value, int, int, int] | None:
     """The tensor that ``x`` is a part of, with the axis, the start and the width of that part."""
-    found = _first(_NARROWED, x, aliases)
+    found = first_unwritten(_NARROWED, x, aliases)
     if found is not None and not found["start"].is_tensor:
         return found["x"], found.const("axis"), found.const("start"), found.const("width")
     parts = x.made_by("prim::ListUnpack")
-    found = _first(_SPLIT, parts.inputs[0], aliases) if parts else None
+    found = first_unwritten(_SPLIT, parts.inputs[0], aliases) if parts else None
     if parts is None or found is None:
         return None
     index, widths = parts.outputs.index(x), found.const("widths")
@@ -66,37 +63,13 @@ def untransposed(transposed_key: Value) -> Value | None:
     return found["x"] if found else None
 
 
-def shared(key: Value, value: Value, aliases: Aliases) -> tuple[Value, Value, Value] | None:
-    """The key and the value before each of their heads was repeated, and how often it was."""
-    keys, values = _before_repeating(key, aliases), _before_repeating(value, aliases)
-    if keys is None or values is None or not is_same(keys[1], values[1]):
-        return None
-    return keys[0], values[0], keys[1]
-
-
-def _before_repeating(repeated: Value, aliases: Aliases) -> tuple[Value, Value] | None:
-    if found := _first(_INTERLEAVED, repeated, aliases):
-        return found["x"], found["repeats"]
-    found = _first(_EXPANDED, repeated, aliases)
-    if found is None:
-        return None
-    x, wide, shape = found["x"], listed(found["wide"]) or (), listed(found["shape"]) or ()
-    if (len(wide), len(shape)) != (5, 4):
-        return None
-    kept = zip((wide[0], wide[1], wide[3], wide[4]), range(4), strict=True)
-    if not all(constant(size) == -1 or is_size_of(size, x, axis) for size, axis in kept):
-        return None
-    # The number of elements then settles the heads.
-    return (x, wide[2]) if all(is_size_of(shape[axis], x, axis) for axis in (0, 2, 3)) else None
-
-
 def cache_and_news(x: Value, aliases: Aliases) -> tuple[Value, Value] | None:
     """The two tensors that were joined along their positions."""
-    found = _first(_JOINED, x, aliases)
+    found = first_unwritten(_JOINED, x, aliases)
     if found is None:
         return None
     # Hugging Face first copies a cache, by joining it to an empty vector.
-    copied = _first(_JOINED, found["old"], aliases)
+    copied = first_unwritten(_JOINED, found["old"], aliases)
     if copied is not None and _is_empty_float_vector(copied["old"]):
         return copied["new"], found["new"]
     if _is_empty_float_vector(found["old"]):
@@ -113,20 +86,3 @@ def _is_empty_float_vector(x: Value) -> bool:
 def _casts_to_float32(x: Value) -> bool:
     cast = x.made_by("aten::to")
     return cast is not None and cast.has_arg("dtype") and is_same(cast.arg("dtype"), Constant(torch.float32))
-
-
-def _first(pattern: Pattern, value: Value, aliases: Aliases) -> Found | None:
-    """The first match, unless something may write to one of its values before the kernel reads them."""
-    found = pattern.first(value)
-    if found is None or aliases.is_written(value):
-        return None
-    return None if any(reads_what_may_change(node, aliases) for node in found.nodes) else found
-
-
-def reads_what_may_change(node: Node, aliases: Aliases) -> bool:
-    """Whether the op might give something else later. Nothing can edit a list that is built for it alone."""
-    values: list[Value] = []
-    for value in node.inputs:
-        is_private = value.made_by("prim::ListConstruct") and value.users == [node]
-        values += value.node.inputs if is_private else [value]
-    return any(map(aliases.is_written, values))

@@ -26,6 +26,12 @@ class SharedHeads(nn.Module):
         return F.scaled_dot_product_attention(self.query(x), self.repeated(keys), self.repeated(values), mask)
 
 
+class InterleavedHeads(SharedHeads):
+    def repeated(self, x):
+        return x.repeat_interleave(3, 1)
+
+
+@pytest.mark.parametrize("heads", [SharedHeads, InterleavedHeads])
 @pytest.mark.parametrize(
     ("batch", "queries", "mask", "copies"),
     [
@@ -36,8 +42,8 @@ class SharedHeads(nn.Module):
         (1, 1, (1, 5), 2),
     ],
 )
-def test_a_decoding_step_does_not_copy_shared_heads(batch, queries, mask, copies):
-    model = script(SharedHeads())
+def test_a_decoding_step_does_not_copy_shared_heads(heads, batch, queries, mask, copies):
+    model = script(heads())
     arguments = noise(2, 6, queries, 8), noise(batch, 2, 5, 8), noise(batch, 2, 5, 8), noise(*mask)
     result, reference = (jitquant.quantize(model, cost_model=False, debug=debug) for debug in (False, True))
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -61,3 +67,12 @@ def test_a_trace_does_its_arithmetic_on_sizes_with_integers():
     )
     assert (ops(result)["aten::floordiv"], ops(result)["aten::floor_divide"]) == (2, 1)
     assert all(sqnr(model(x), result(x)) > 35 for x in (noise(1, 8), noise(2, 8), noise(7, 8)))
+
+
+def test_a_trace_with_static_layers_computes_its_sizes_as_integers_too():
+    model, x = Halves(8, 8), noise(64, 8)
+    result = jitquant.quantize(
+        torchscript.trace(model, x), [x], config=[jitquant.Rule("static")], cost_model=False
+    )
+    assert (ops(result)["aten::floordiv"], ops(result)["aten::floor_divide"]) == (2, 1)
+    assert sqnr(model(x[:7]), result(x[:7])) > 30

@@ -175,7 +175,7 @@ class NoForward(nn.Module):
         (lambda m: jitquant.quantize({"weight": 1}), ValueError, "dict"),
         (lambda m: jitquant.quantize("missing.pt"), ValueError, "no model file"),
         (lambda m: jitquant.quantize(m, []), ValueError, "empty"),
-        (lambda m: jitquant.quantize(m, [(noise(1), noise(1))]), ValueError, r"2 value\(s\).*forward\(x\)"),
+        (lambda m: jitquant.quantize(m, [(noise(1), noise(1))]), ValueError, r"forward\(x\).*2 value\(s\)"),
         (lambda m: jitquant.quantize(m, [{"y": noise(1)}]), ValueError, "the keys y"),
         (lambda m: jitquant.quantize(m, images(), target="gpu"), ValueError, "no target 'gpu'"),
     ],

@@ -3,21 +3,25 @@
 from dataclasses import replace
 
 from .accuracy.balance import balance_windows
-from .accuracy.bases import smooth_rotated_inputs
 from .accuracy.bias import correct_bias
 from .accuracy.ranges import search_ranges
 from .accuracy.rounding import compensate_rounding
-from .accuracy.scaling import equalize_channels, smooth_activations
+from .accuracy.scaling import equalize_channels, smooth_activations, smooth_rotated_inputs
 from .bridge import rewrites
 from .calibration.observe import insert_observers
-from .choosing.cost_model import apply_cost_model
-from .choosing.inputs import protect_inputs
-from .choosing.narrow import narrow_weights
+from .choosing.choose import (
+    apply_cost_model,
+    choose_schemes,
+    keep_scores_apart,
+    narrow_weights,
+    protect_gradients,
+    protect_inputs,
+    protect_ranges,
+    rotate_rows,
+)
 from .choosing.pixel_rows import linearize_pixel_rows
 from .choosing.pooled_convolutions import linearize_pooled_convolutions
-from .choosing.protect import keep_scores_apart, protect_gradients, protect_ranges
-from .choosing.row_kernels import rotate_rows, tie_tables
-from .choosing.schemes import choose_schemes
+from .choosing.tie_tables import tie_tables
 from .lowering.guard_gradients import guard_gradients
 from .lowering.guard_inputs import guard_inputs
 from .lowering.layout import preserve_layout

@@ -187,7 +187,7 @@ def test_bad_input(call, error, message):
 
 def test_a_newer_format_is_refused():
     prepared = jitquant.prepare_jit(script(Network()), QCONFIGS)
-    prepared._jitquant_manifest = prepared._jitquant_manifest.replace('"format":1', '"format":99', 1)
+    prepared._jitquant_manifest = prepared._jitquant_manifest.replace('"format":2', '"format":99', 1)
     with pytest.raises(jitquant.ModelError, match="newer jitquant"):
         jitquant.convert_jit(prepared)
 

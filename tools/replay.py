@@ -17,6 +17,7 @@ import io
 import itertools
 import json
 import os
+import re
 import sys
 import warnings
 import zipfile
@@ -72,7 +73,8 @@ def _plan(model: ScriptModule) -> list[str]:
 def _exact_ir(model: ScriptModule) -> list[str]:
     rounded = printer.show_data
     with mock.patch.object(printer, "show_data", lambda x: repr(x) if isinstance(x, float) else rounded(x)):
-        return str(flatten(model)).splitlines()
+        # Torch numbers its warnings as it compiles them.
+        return re.sub(r"(?<=aten::warn)\[\d+\]", "", str(flatten(model))).splitlines()
 
 
 def _output(archive: io.BytesIO, calibration: Any) -> list[str]:

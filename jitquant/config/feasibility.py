@@ -23,13 +23,11 @@ def check_requests(program: Program, target: Target) -> None:
     notices: dict[str, list[str]] = defaultdict(list)
     for node in program.walk():
         request, entry = program.requests.get(node.name), table.lookup(node)
-        if entry is None or request is None or not (request.literal or request.pinned):
+        if entry is None or request is None or request.is_automatic:
             continue
         if entry.name == "linear" and request.weight_format == FITTED_INT4 and target.lowers:
             check_linear_bits(target, request.bits, f"The rule for {node.name}")
-        if request.scheme in entry.schemes_for(request) or (
-            request.scheme is Scheme.STATIC and entry.weights
-        ):
+        if entry.can_run_at(request.precision) or (request.scheme is Scheme.STATIC and entry.weights):
             try:
                 for notice in _adaptations(node, entry, request, target):
                     notices[notice].append(node.name)
@@ -104,7 +102,6 @@ def _trap(node: Node, entry: Op, request: Request, target: Target) -> str | None
     kernel = target.kernels.get((entry.name, request.scheme))
     if kernel is None:
         return "it has no such kernel"
-    if entry.weights and (reason := target.format_refusal(entry.name, request.scheme, request)):
+    if entry.weights and (reason := target.format_refusal(entry.name, request)):
         return reason
-    candidate = Candidate(node, (), (), None, None, None, request)
-    return next((trap.reason for trap in kernel.traps if trap.applies(candidate)), None)
+    return kernel.refusal(Candidate(node, request))

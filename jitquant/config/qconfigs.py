@@ -10,7 +10,8 @@ from ..passes.calibration.recorders import script
 from ..passes.errors import ConfigError
 from ..passes.ir import types
 from ..passes.quant import observer_traits
-from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
+from ..passes.quant.precision import Precision
+from ..passes.quant.request import Origin, Request, weight_only_format
 from ..qconfig import QConfig, get_default_qconfig
 from .rules import is_qconfig
 
@@ -24,22 +25,24 @@ def to_request(qconfig: Any, dynamic: bool) -> Request:
     activation, weight = (scripted_observer(qconfig, role) for role in ("activation", "weight"))
     if bits := _table_bits(activation) or _table_bits(weight):
         weight_format = weight_only_format(bits)
-        return Request(Scheme.WEIGHT_ONLY, weight=weight, weight_format=weight_format, origin=Origin.QCONFIG)
+        return Request(
+            Precision.WEIGHT_ONLY, weight=weight, weight_format=weight_format, origin=Origin.QCONFIG
+        )
     dynamic = dynamic or getattr(activation, "is_dynamic", False)
     if observer_traits.dtype(weight) == torch.float16 and (
         dynamic or observer_traits.dtype(activation) not in _EIGHT_BIT
     ):
-        return Request(Scheme.FLOAT16, weight=weight, origin=Origin.QCONFIG)
+        return Request(Precision.FLOAT16, weight=weight, origin=Origin.QCONFIG)
     if dynamic:
         # Torch's dynamic layers always reduce the range. Only our dynamic observer can ask otherwise.
         asks = getattr(activation, "is_dynamic", False) and hasattr(activation, "symmetric")
         return Request(
-            Scheme.DYNAMIC,
+            Precision.DYNAMIC,
             weight=weight,
             origin=Origin.QCONFIG,
             reduce_range=bool(activation.reduce_range) if asks else True,
         )
-    return Request(Scheme.STATIC, activation, weight, reduce_range=True, origin=Origin.QCONFIG)
+    return Request(Precision.STATIC, activation, weight, reduce_range=True, origin=Origin.QCONFIG)
 
 
 def is_default(qconfig: Any) -> bool:

@@ -6,21 +6,22 @@ from dataclasses import replace
 from ..observers import HistogramObserver
 from ..passes import Program
 from ..passes.calibration.recorders import script
-from ..passes.choosing.automatic import automatic_requests
+from ..passes.choosing.choose import initial_requests
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import channel_axes, table
-from ..passes.ops.traits import Trait
 from ..passes.planning.passes import target_of
 from ..passes.quant.formats import FITTED_INT4
+from ..passes.quant.precision import Precision
 from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
+from ..passes.reasons import NO_REASON, Reason
 from . import Rule
 from .forms import StockRule
 from .qconfigs import to_request
-from .rules import PER_ROW_SCHEMES, Catalog, is_qconfig
+from .rules import Catalog, is_qconfig
 
-_FLOAT = Request(Scheme.FLOAT, origin=Origin.RULE, reason="the configuration leaves it in float")
+_FLOAT = Request(Precision.FLOAT, origin=Origin.RULE, reason=Reason("the configuration leaves it in float"))
 
 
 def request_automatically(program: Program, calibrated: bool, rules: Sequence[Rule] = ()) -> None:
@@ -32,7 +33,7 @@ def request_automatically(program: Program, calibrated: bool, rules: Sequence[Ru
     program.requests.update(automatic)
     _request(program, chosen, calibrated, dynamic=False)
     for name, request in automatic.items():
-        if not program.requests[name].literal:
+        if not program.requests[name].from_qconfig:
             program.requests[name] = replace(program.requests[name], activation=request.activation)
 
 
@@ -56,7 +57,7 @@ def choose_rules(program: Program, rules: Sequence[Rule]) -> tuple[dict[Node, Ru
 
 
 def _automatic(program: Program, calibrated: bool) -> dict[str, Request]:
-    return automatic_requests(program, script(HistogramObserver()) if calibrated else None)
+    return initial_requests(program, script(HistogramObserver()) if calibrated else None)
 
 
 def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynamic: bool) -> None:
@@ -86,45 +87,38 @@ def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
         return automatic
     # An embedding table has one 8-bit form, whatever the layers around it use.
     if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
-        return Request(Scheme.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
+        return Request(Precision.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
     if rule.use == "static":
-        return replace(automatic, scheme=Scheme.STATIC, origin=Origin.RULE, reason="")
-    per_row = rule.use in PER_ROW_SCHEMES
-    return Request(
-        Scheme.DYNAMIC if per_row else Scheme(rule.use),
-        per_row=per_row,
-        weight_format=FITTED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None,
-        origin=Origin.RULE,
-        # A convolution on one pixel will become a linear layer.
-        rotated=rule.use == "dynamic-rotated" and channel_axes.is_plain_layer(node),
-        spares_convolutions=per_row and rule.use != "dynamic-per-sample",
-    )
+        return replace(automatic, precision=Precision.STATIC, origin=Origin.RULE, reason=NO_REASON)
+    precision = Precision(rule.use)
+    # A convolution may yet become a linear layer.
+    if precision is Precision.ROTATED and not channel_axes.is_plain_layer(node):
+        precision = Precision.PER_ROW
+    weight_format = FITTED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None
+    return Request(precision, weight_format=weight_format, origin=Origin.RULE)
 
 
-def scheme_name(scheme: Scheme, per_row: bool, rotated: bool, per_sample: bool) -> str | None:
-    """What a rule uses to ask for this. ``per_sample`` is for a convolution."""
-    if scheme is Scheme.FLOAT:
-        return None
-    if not per_row:
-        return str(scheme)
-    if per_sample:
-        return "dynamic-per-sample"
-    return "dynamic-rotated" if rotated else "dynamic-per-row"
+def rule_name(precision: Precision) -> str | None:
+    """What a rule uses to ask for this precision. A float fallback has no rule, and is chosen again."""
+    names = {
+        Precision.FLOAT: None,
+        Precision.STATIC_WITH_FALLBACK: "auto",
+        Precision.WEIGHT_ONLY_ROTATED: "weight-only",
+    }
+    return names.get(precision, precision.value)
 
 
 def rules_for(program: Program) -> list[Rule]:
-    """Rules that pin each layer to the scheme that it now has."""
+    """Rules that fix each layer at the precision that it now has."""
     rules = []
     for node in program.walk():
         request, entry = program.requests.get(node.name), table.lookup(node)
-        if request and entry and entry.weights and not request.literal and not entry.refusal(node):
-            lacks_static = request.scheme is Scheme.STATIC and Scheme.STATIC not in entry.schemes
-            scheme = entry.schemes[0] if lacks_static else request.scheme
-            # A kernel that takes rows rotates them unasked.
-            rotated = request.rotated and not target_of(program).takes_rows(entry.name, scheme)
-            per_sample = request.per_sample and entry.has(Trait.RANGES_SAMPLES)
-            use = scheme_name(scheme, request.per_row, rotated, per_sample)
-            # No rule asks for a float path beside a static layer. It is chosen again.
-            use = "auto" if channel_axes.falls_back(node, request) else use
-            rules.append(Rule(use, name=node.name, bits=request.bits))
+        if request and entry and entry.weights and not request.from_qconfig and not entry.refusal(node):
+            precision = request.precision
+            if request.scheme is Scheme.STATIC and Scheme.STATIC not in entry.schemes:
+                precision = Precision(entry.schemes[0])
+            elif precision is Precision.ROTATED and target_of(program).takes_rows(entry.name, Scheme.DYNAMIC):
+                # This kernel rotates unasked, and a recipe that asks would slow other targets down.
+                precision = Precision.PER_ROW
+            rules.append(Rule(rule_name(precision), name=node.name, bits=request.bits))
     return rules

@@ -13,11 +13,12 @@ from ..passes import Program
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.ops import kinds, table
+from ..passes.quant.precision import Precision, Scheme
 
-PER_ROW_SCHEMES = ("dynamic-per-row", "dynamic-rotated", "dynamic-per-sample")
-SCHEME_NAMES = ("auto", "static", "dynamic", *PER_ROW_SCHEMES, "float16", "weight-only")
+_DYNAMIC = tuple(precision.value for precision in Precision if precision.scheme is Scheme.DYNAMIC)
+SCHEME_NAMES = ("auto", "static", *_DYNAMIC, "float16", "weight-only")
 SELECTORS = ("path", "regex", "module_type", "op", "method", "name")
-_NARROW_SCHEMES = ("dynamic", *PER_ROW_SCHEMES, "weight-only")
+_NARROW_SCHEMES = (*_DYNAMIC, "weight-only")
 
 # Spellings that are gone by the time rules are applied.
 _CANONICAL_OPS = {"iadd": "add", "imul": "mul", "relu6": "hardtanh", "concat": "cat", "concatenate": "cat"}

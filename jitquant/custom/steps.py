@@ -21,7 +21,7 @@ from ..passes.errors import ConfigError, ModelError
 from ..passes.ir import Builder, Node, types
 from ..passes.ir.graph import GET_STATE
 from ..passes.program import custom_calls, manifest
-from ..passes.quant.evidence import result_key
+from ..passes.quant.statistics import result_key
 from ..qconfig import QConfig
 from .mappings import Classes, CustomModules, check_complete, known_classes
 from .rebuild import qconfig_of, rebuild, updated
@@ -105,7 +105,7 @@ def convert(program: Program, prepared: ScriptModule | None, swaps: Sequence[Swa
                 _replace_module(program, swap.path, _quantized(target, swap, None, calls))
             continue
         for node in calls:
-            seen = program.evidence.observations.get(result_key(node.name))
+            seen = program.ranges.get(result_key(node.name))
             if seen is not None and seen.dtype is not None:
                 path = program.unused_path(f"{swap.path}_quantized")
                 slot = program.state[path] = _quantized(target, swap, seen.observer, [node])

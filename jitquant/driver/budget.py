@@ -11,11 +11,12 @@ from ..passes import Program, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.backend.reference_target import REFERENCE
 from ..passes.bridge import introspection
-from ..passes.choosing.settled import ladder, widen
+from ..passes.choosing.candidates import higher_precisions
 from ..passes.errors import BudgetError, ConfigError
 from ..passes.measure.sensitivity import SWITCH, isolate
 from ..passes.notices import notify
 from ..passes.quant.request import Origin, Request, Scheme
+from ..passes.reasons import Reason
 from ..runtime.calls import Call, inference
 from ..runtime.closeness import output_errors
 from ..runtime.devices import taking_any_device
@@ -101,7 +102,16 @@ def _ladders(program: Program, samples: Sequence[Call], judge: "_Judge") -> dict
             return {name: [requests[name], widened[name]] for name in ranked}
         requests.update({name: replace(each, origin=Origin.AUTOMATIC) for name, each in widened.items()})
         judge.verdicts.clear()
-    return {name: ladder(nodes[name], requests[name], program) for name in rank_layers(program, samples)}
+    return {
+        name: [requests[name], *higher_precisions(nodes[name], widen(requests[name]), program)]
+        for name in rank_layers(program, samples)
+    }
+
+
+def widen(present: Request) -> Request:
+    return replace(
+        present, weight_format=None, origin=Origin.RULE, reason=Reason("the accuracy budget needs it")
+    )
 
 
 def _refine(
@@ -167,7 +177,7 @@ class _Judge:
         self.shortfall = ""
 
     def holds(self, raised: dict[str, Request]) -> bool:
-        key = frozenset((name, r.scheme, r.per_row, r.rotated, r.weight_format) for name, r in raised.items())
+        key = frozenset((name, r.precision, r.weight_format) for name, r in raised.items())
         if key not in self.verdicts:
             trial = self.program.copy()
             trial.requests.update(raised)

@@ -49,7 +49,7 @@ def harms(
     run(program, pipelines.INFLUENCES)
     survey = _Survey(program, judged, logit_widths, last_ops)
     steps = max((len(call.steps) for call in samples if isinstance(call, Run)), default=1)
-    if steps * sum(each.elements for each in program.evidence.runs.values()) <= _MOST_VALUES:
+    if steps * sum(each.elements for each in program.statistics.runs.values()) <= _MOST_VALUES:
         try:
             # One NaN in the model's outputs spoils every gradient.
             if any((by_op := survey.by_gradients(samples)).values()):

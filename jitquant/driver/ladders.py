@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from ..passes import Program, pipelines, run
+from ..passes.choosing.candidates import higher_precisions
 from ..passes.choosing.cost_model import time_under
-from ..passes.choosing.settled import ladder
 from ..passes.ops import channel_axes
 from ..passes.quant.plan import Plan
-from ..passes.quant.request import Request, Scheme
+from ..passes.quant.request import IN_FLOAT, Request, Scheme
 from .easing import Ladder, Rung
 from .harm import Harms
 
@@ -30,7 +30,7 @@ def free_layers(chosen: Program, plan: Plan) -> list[_Layers]:
             decision = plan.decisions[plan.decisions[name].merged_into or name]
             if decision.weight_bytes and decision.scheme is not Scheme.FLOAT:
                 shared = nodes[name].inputs[0] if channel_axes.is_linear(nodes[name]) else name
-                siblings[shared, nodes[name].block, request.scheme, request.per_row].append(name)
+                siblings[shared, nodes[name].block, request.precision].append(name)
     return [tuple(names) for names in siblings.values()]
 
 
@@ -38,7 +38,10 @@ def measured_ladders(chosen: Program, plan: Plan, present: Harms, survey: Survey
     """The ladders of the free layers, whose ``present`` harms are known. All climb at once to be measured."""
     nodes, prices = chosen.named_nodes(), Prices(chosen, plan)
     requests = {
-        layers: ladder(nodes[layers[0]], chosen.requests[layers[0]], chosen)
+        layers: [
+            chosen.requests[layers[0]],
+            *higher_precisions(nodes[layers[0]], chosen.requests[layers[0]], chosen),
+        ]
         for layers in free_layers(chosen, plan)
     }
     harms = {(layers, 0): sum(present[name] for name in layers) for layers in requests}
@@ -64,7 +67,7 @@ def _harms(chosen: Program, rungs: dict[_Layers, Request], survey: Survey) -> di
         return harms
     trial = chosen.copy()
     # The others need not be rounded, nor run twice.
-    trial.requests = dict.fromkeys(trial.requests, Request(Scheme.FLOAT))
+    trial.requests = dict.fromkeys(trial.requests, IN_FLOAT)
     trial.requests |= {name: request for layers, request in rounding.items() for name in layers}
     run(trial, pipelines.PLAN)
     measured, schemes = survey(trial), {d.name: d.scheme for d in trial.plan.quantized()}

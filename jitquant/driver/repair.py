@@ -11,14 +11,13 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..config.requests import scheme_name
 from ..passes import Program, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.errors import VerificationError
 from ..passes.ir import Node
 from ..passes.ops import table
-from ..passes.ops.traits import Trait
 from ..passes.quant.request import Origin, Request
+from ..passes.reasons import Reason
 from ..runtime.soundness import Verdict
 from ..runtime.validation_set import spread
 from . import easing, harm, safety_net, stages
@@ -74,7 +73,13 @@ class Draft:
             request, entry = self.chosen.requests.get(name), table.lookup(node)
             if request and request.is_automatic and entry and entry.weights and not entry.refusal(node):
                 new = eased.get(name, request)
-                program.requests[name] = replace(new, activation=request.activation, origin=Origin.RULE)
+                program.requests[name] = replace(
+                    program.requests[name],
+                    precision=new.precision,
+                    weight_format=new.weight_format,
+                    reason=new.reason,
+                    origin=Origin.RULE,
+                )
         return program
 
 
@@ -220,7 +225,7 @@ class _Search:
     def eased(self, count: int) -> dict[str, Request]:
         last_steps = {step.ladder.layers: step for step in self.steps[:count]}
         return {
-            name: replace(step.rung.request, activation=None, reason=self.reason(step))
+            name: replace(step.rung.request, activation=None, reason=Reason.plain(self.reason(step)))
             for layers, step in last_steps.items()
             for name in layers
         }
@@ -248,8 +253,7 @@ class _Search:
 
 def _spelled(request: Request, layer: Node) -> str:
     """The name by which a rule asks for this."""
-    per_sample = request.per_sample and table.has(layer, Trait.RANGES_SAMPLES)
-    return scheme_name(request.scheme, request.per_row, request.rotated, per_sample) or "float"
+    return str(request.precision)
 
 
 def _percent(share: float) -> str:

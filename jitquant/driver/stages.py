@@ -50,7 +50,7 @@ def _has_quantized_ops(module: ScriptModule) -> bool:
 
 
 def check_calibrated(program: Program) -> None:
-    if program.evidence.observations and not program.evidence.calibrated:
+    if program.ranges and not program.statistics.runs:
         raise CalibrationError(
             "Nothing was calibrated: the prepared model was never run. Run it on some typical inputs "
             "before converting it, or use dynamic quantization, which needs no data."

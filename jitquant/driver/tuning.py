@@ -28,7 +28,7 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
         trial = program.copy()
         trial.options = replace(program.options, cost_margin=margin)
         stages.plan(trial)
-        key = tuple((d.name, d.scheme, d.per_row, d.weight_format) for d in trial.plan.quantized())
+        key = tuple((d.name, d.precision, d.weight_format) for d in trial.plan.quantized())
         if key not in candidates:
             candidates[key] = margin, stages.finish(trial)
     modules = {margin: module for margin, module in candidates.values()}

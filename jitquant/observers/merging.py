@@ -25,8 +25,6 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "log_power": torch.add,
     "row_count": torch.add,
     "left_out": torch.add,
-    # Stored models may hold sampled rows, which nothing reads.
-    "hashed_rows": lambda ours, _: ours,
 }
 
 

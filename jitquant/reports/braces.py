@@ -22,6 +22,11 @@ def family(name: str) -> str:
     return re.sub(r"[0-9]+", "*", name)
 
 
+def op_of(name: str) -> str:
+    """``linear`` for ``encode/layers.0:linear#1``."""
+    return name.rpartition(":")[2].partition("#")[0].rpartition("/")[2]
+
+
 def patterns(names: Iterable[str], width: int) -> list[str]:
     """Patterns for these names, in their order, and no wider than ``width`` where the names allow it."""
     found: list[_Pattern] = [tuple((token,) for token in _TOKEN.findall(name)) for name in names]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ class Comparison:
         return sorted(self.layers, key=lambda layer: layer.own_sqnr)
 
     def to_json(self) -> dict[str, Any]:
-        return text.as_json(asdict(self))
+        return text.as_json(self)
 
     def save_report(
         self,

@@ -1,17 +1,17 @@
 """What happens to each op, and why."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import api, tracing
 from ..passes import pipelines, run
 from ..passes.errors import ConfigError
 from ..passes.program import manifest
-from ..passes.quant.plan import Decision, Plan
+from ..passes.quant.plan import Plan
 from ..runtime import models
 from ..runtime.feeding import Calibration
-from . import folding, text
-from .summary import float_lines, plan_of, summarize_in_full
+from . import braces, folding, text
+from .summary import plan_of, summarize, totals
 
 # A listing with no more lines than this is not folded.
 _SCREEN_LINES = 50
@@ -21,7 +21,8 @@ _SCREEN_LINES = 50
 class ExplainedOp:
     """One op, with those ``fused`` into its kernel. ``reason`` says why it has no better scheme.
 
-    ``rounding`` tells of weights under 8 bits, and of rotation.
+    ``precision`` refines ``scheme``, as in "dynamic-per-row". ``rounding`` tells of weights under 8 bits, and
+    of rotation.
     """
 
     name: str
@@ -34,7 +35,8 @@ class ExplainedOp:
     fused: tuple[str, ...]
     macs: int
     weight_bytes: int
-    rounding: str = ""
+    rounding: str
+    precision: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,28 +53,29 @@ class Explanation:
     weight_share: float | None
     summary: tuple[str, ...]
     ops: tuple[ExplainedOp, ...]
-    repair: str = ""
+    repair: str
+    _plan: Plan = field(compare=False)
 
     @classmethod
     def _of(cls, plan: Plan, dry_run: bool) -> "Explanation":
         ops = tuple(
             ExplainedOp(
-                d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, d.reason, (*d.fused, *d.members),
-                d.macs, d.weight_bytes, _rounding(d),
+                d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, str(d.reason),
+                (*d.fused, *d.members), d.macs, d.weight_bytes, folding.rounding_of(d), str(d.precision),
             )
             for d in plan.decisions.values()
         )  # fmt: skip
         shares = plan.quantized_share("macs"), plan.quantized_share("weight_bytes")
-        return cls(plan.target, dry_run, *shares, tuple(summarize_in_full(plan)), ops, plan.repair)
+        return cls(plan.target, dry_run, *shares, tuple(summarize(plan, None)), ops, plan.repair, plan)
 
     def to_json(self) -> dict[str, Any]:
-        return text.as_json(asdict(self))
+        return text.as_json(self)
 
     def in_full(self) -> str:
         """The text with a line for every op."""
         rows = [
             (
-                " + ".join([op.name, *(name.rpartition(":")[2].partition("#")[0] for name in op.fused)]),
+                " + ".join([op.name, *(braces.op_of(name) for name in op.fused)]),
                 op.scheme,
                 "; ".join(filter(None, (op.kernel, op.rounding, op.reason))),
             )
@@ -86,20 +89,12 @@ class Explanation:
         if len(in_full.splitlines()) <= _SCREEN_LINES:
             return in_full
         # The folded listing counts the layers that stay in float, by reason.
-        listed = float_lines([op.reason for op in self.ops if op.scheme == "float" and op.weight_bytes])
-        totals = "\n".join(text.printable(line) for line in self.summary if line not in listed)
-        return folding.folded(self.ops, (self._heading + totals).splitlines())
+        first, *rest = totals(self._plan)
+        return folding.folded(list(self._plan.decisions.values()), [self._heading + first, *rest])
 
     @property
     def _heading(self) -> str:
         return f"{'Dry run for' if self.dry_run else 'Quantized for'} {self.target}: "
-
-
-def _rounding(decision: Decision) -> str:
-    notes = [str(decision.weight_format)] if decision.weight_format and decision.weight_format.fitted else []
-    if decision.rotated:
-        notes.append("smoothed and rotated" if decision.rescaled else "rotated")
-    return ", ".join(notes)
 
 
 def explain(model: models.Model, calibration: Calibration | None = None, **options: Any) -> Explanation:

@@ -8,33 +8,25 @@ Ops with the same scheme, kernel and reason stand under one heading, and their n
         layers.7.down:linear
 """
 
-from __future__ import annotations
-
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from ..passes.ir import namespaces
-from ..passes.quant.plan import MERGED_INTO
+from ..passes.quant.plan import Decision
 from . import braces, plumbing, reasons
 from .text import printable
-
-if TYPE_CHECKING:
-    from .explanation import ExplainedOp
 
 _WIDTH = 100
 _INDENT = "    "
 _GAP = "   "
 
 
-def folded(ops: Sequence[ExplainedOp], totals: Iterable[str]) -> str:
+def folded(ops: Sequence[Decision], totals: Iterable[str]) -> str:
     """The groups of ops, then the lines of ``totals``, and last how many ops were left out."""
     shown = plumbing.without_plumbing(ops)
-    names = {name for op in ops for name in (op.name, *op.fused)}
     groups = defaultdict(list)
     for op in shown:
-        groups[_scheme(op), op.kernel, op.rounding, reasons.gist(_reason(op), names)].append(op)
+        groups[_scheme(op), op.kernel, rounding_of(op), reasons.gist(op.reason)].append(op)
     lines = []
     # What stays in float comes last, where a terminal leaves it in view.
     for group in sorted(groups.values(), key=lambda group: _scheme(group[0]) == "float"):
@@ -49,29 +41,29 @@ def folded(ops: Sequence[ExplainedOp], totals: Iterable[str]) -> str:
     return "\n".join(lines).lstrip("\n")
 
 
-def _scheme(op: ExplainedOp) -> str:
+def rounding_of(op: Decision) -> str:
+    """What is unusual in how the op's weights are quantized."""
+    notes = [str(op.weight_format)] if op.weight_format and op.weight_format.fitted else []
+    if op.precision.is_rotated:
+        notes.append("smoothed and rotated" if op.rescaled else "rotated")
+    return ", ".join(notes)
+
+
+def _scheme(op: Decision) -> str:
     # The plan calls what is left of a merged layer float, though its weights are in the other layer's kernel.
-    return "merged" if plumbing.is_merged(op) else op.scheme
+    return "merged" if op.merged_into else str(op.scheme)
 
 
-def _reason(op: ExplainedOp) -> str:
-    if plumbing.is_merged(op) and not op.reason.startswith(MERGED_INTO):
-        return MERGED_INTO + "an earlier layer with the same input"
-    return op.reason
-
-
-def _heading(group: Sequence[ExplainedOp]) -> str:
+def _heading(group: Sequence[Decision]) -> str:
     first = group[0]
-    details = first.kernel, first.rounding, reasons.merged([_reason(op) for op in group])
+    details = first.kernel, rounding_of(first), reasons.merged([op.reason for op in group])
     return f"{_scheme(first)}, {len(group)} op(s): {'; '.join(filter(None, details))}".removesuffix(": ")
 
 
-def _patterns(group: Sequence[ExplainedOp]) -> list[str]:
+def _patterns(group: Sequence[Decision]) -> list[str]:
     names_by_tail = defaultdict(list)
     for op in group:
-        # The name of a composite op says what it is made of.
-        fused = () if op.kind.startswith(f"{namespaces.COMPOSITES}::") else op.fused
-        names_by_tail["".join(f" + {reasons.op_of(name)}" for name in fused)].append(op.name)
+        names_by_tail["".join(f" + {braces.op_of(name)}" for name in op.fused)].append(op.name)
     return [
         printable(pattern + tail)
         for tail, names in names_by_tail.items()

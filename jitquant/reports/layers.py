@@ -16,13 +16,13 @@ from torch.jit import ScriptModule
 from .. import api
 from ..config import Rule
 from ..config.forms import StockRule
-from ..config.requests import scheme_name
+from ..config.requests import rule_name
 from ..driver import safety_net
 from ..passes import Program, pipelines
 from ..passes.measure.noise import Noise
 from ..passes.measure.shadow import read_meter
 from ..passes.measure.taps import OPERAND, RESULT, drain_taps
-from ..passes.ops import kinds, table
+from ..passes.ops import table
 from ..passes.program.runner import build
 from ..passes.quant.formats import AFFINE_INT4, FITTED_INT4
 from ..passes.quant.plan import Decision, Plan
@@ -105,8 +105,7 @@ def _pinning(plan: Plan) -> list[Rule]:
         # A layer that was merged into another shares its scheme.
         decision = plan.decisions.get(own.merged_into or name, own)
         if decision.weight_bytes:
-            is_convolution = decision.kind in kinds.CONVOLUTIONS
-            use = scheme_name(decision.scheme, decision.per_row, decision.rotated, is_convolution)
+            use = rule_name(decision.precision)
             is_narrow = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4
             bits = 4 if is_narrow or decision.weight_format == FITTED_INT4 else 8
             rules.append(StockRule(use, name=name, bits=bits))

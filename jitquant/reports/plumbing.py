@@ -1,17 +1,12 @@
 """Tells the ops that a short listing must show from the plumbing between them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ..passes.ops import kinds, table
 from ..passes.ops.traits import Trait
+from ..passes.quant.plan import Decision
+from ..passes.quant.precision import Scheme
 from .braces import family
-from .reasons import op_of
-
-if TYPE_CHECKING:
-    from .explanation import ExplainedOp
 
 # These may hold weights that the plan does not count, as no scheme applies to them.
 _OTHER_LAYERS = kinds.aten(
@@ -21,17 +16,17 @@ _OTHER_LAYERS = kinds.aten(
 ) | {"prim::CallMethod", "prim::PythonOp"}
 
 
-def without_plumbing(ops: Sequence[ExplainedOp]) -> list[ExplainedOp]:
+def without_plumbing(ops: Sequence[Decision]) -> list[Decision]:
     """The layers, the ops that have a kernel, and the float ops whose twins in other blocks have one."""
     entries = table.entries()
     moves = {kind for entry in entries if entry.name == "shape" for kind in entry.kinds}
     layers = _OTHER_LAYERS.union(
         *(entry.kinds for entry in entries if entry.weights or entry.has(Trait.NORM))
     )
-    with_kernels = {_twins(op) for op in ops if op.kernel or op.scheme != "float"}
+    with_kernels = {_twins(op) for op in ops if op.kernel or op.scheme is not Scheme.FLOAT}
 
-    def matters(op: ExplainedOp) -> bool:
-        if op.weight_bytes or op.macs or op.kind in layers or is_merged(op):
+    def matters(op: Decision) -> bool:
+        if op.weight_bytes or op.macs or op.kind in layers or op.merged_into:
             return True
         # Nothing is known of an op that is not torch's own, so it may be a layer.
         if not op.kind.startswith(("aten::", "prim::")):
@@ -41,11 +36,6 @@ def without_plumbing(ops: Sequence[ExplainedOp]) -> list[ExplainedOp]:
     return list(filter(matters, ops))
 
 
-def is_merged(op: ExplainedOp) -> bool:
-    """Whether this was a layer, and now only takes its part of another layer's result."""
-    return op.kind in ("aten::narrow", "aten::contiguous") and op_of(op.name) in ("linear", "conv2d")
-
-
-def _twins(op: ExplainedOp) -> str:
+def _twins(op: Decision) -> str:
     """What an op shares with its twins in other blocks. Without module paths, only its kind is known."""
     return family(op.name) if op.path else op.kind

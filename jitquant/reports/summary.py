@@ -1,7 +1,6 @@
 """What a quantized model says about itself."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 
 from torch.jit import ScriptModule
 
@@ -24,40 +23,21 @@ def plan_of(model: ScriptModule) -> Plan:
     return stored.read_plan(manifest.read(model)["plan"])
 
 
-def summarize(plan: Plan) -> list[str]:
+def summarize(plan: Plan, most_reasons: int | None = _MOST_REASONS) -> list[str]:
     """A few lines: what was quantized, and the most common reasons why layers with weights were not."""
-    reasons = _float_reasons(plan)
-    if len(set(reasons)) <= _MOST_REASONS:
-        return _totals(plan) + float_lines(reasons)
     alike = defaultdict(list)
-    for reason in reasons:
-        alike[gist(reason, plan.decisions)].append(reason)
+    for decision in plan.decisions.values():
+        if decision.scheme is Scheme.FLOAT and decision.weight_bytes:
+            alike[gist(decision.reason)].append(decision.reason)
     groups = sorted(alike.values(), key=len, reverse=True)
-    lines = [_float_line(len(group), merged(group)) for group in groups[:_MOST_REASONS]]
-    if others := sum(map(len, groups[_MOST_REASONS:])):
+    shown = groups[:most_reasons]
+    lines = [f"{len(group)} layer(s) stay in float: {merged(group)}" for group in shown]
+    if others := sum(map(len, groups[len(shown) :])):
         lines.append(f"{others} layer(s) stay in float for other reasons, which `jitquant inspect` gives")
-    return _totals(plan) + lines
+    return totals(plan) + lines
 
 
-def summarize_in_full(plan: Plan) -> list[str]:
-    """As ``summarize``, with a line for every reason."""
-    return _totals(plan) + float_lines(_float_reasons(plan))
-
-
-def float_lines(reasons: Sequence[str]) -> list[str]:
-    """A line for each distinct reason, given that of every layer that stays in float."""
-    return [_float_line(count, reason) for reason, count in Counter(reasons).most_common()]
-
-
-def _float_line(count: int, reason: str) -> str:
-    return f"{count} layer(s) stay in float: {reason}"
-
-
-def _float_reasons(plan: Plan) -> list[str]:
-    return [d.reason for d in plan.decisions.values() if d.scheme is Scheme.FLOAT and d.weight_bytes]
-
-
-def _totals(plan: Plan) -> list[str]:
+def totals(plan: Plan) -> list[str]:
     counts = Counter(decision.scheme for decision in plan.quantized())
     lines = [
         ", ".join(f"{count} {scheme}" for scheme, count in counts.items()) + " ops"

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 JSON_FORMAT = 1
@@ -12,11 +13,14 @@ _MOST_DECIBELS = 200.0
 _MOST_LIKE_SHAPES = 4
 
 
-def as_json(content: dict[str, Any]) -> dict[str, Any]:
+def as_json(content: Any) -> dict[str, Any]:
+    """For a dict, or for a dataclass, whose private fields are left out."""
     return {"format": JSON_FORMAT, **_finite(content)}
 
 
 def _finite(data: Any) -> Any:
+    if is_dataclass(data):
+        data = {name: value for name, value in vars(data).items() if not name.startswith("_")}
     if isinstance(data, dict):
         return {key: _finite(item) for key, item in data.items()}
     if isinstance(data, list | tuple):

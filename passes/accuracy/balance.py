@@ -18,7 +18,7 @@ def balance_windows(program: Program) -> bool:
     users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
         node = nodes[name]
-        if not channel_axes.is_plain_layer(node) or program.requests[name].literal or users[nearest] > 1:
+        if not channel_axes.is_plain_layer(node) or program.requests[name].from_qconfig or users[nearest] > 1:
             continue
         steps = nearest.steps() if len(nearest.shape) > 2 else None
         if steps is not None and steps.levels[0, 0].numel() > 1:

@@ -15,11 +15,12 @@ import torch
 from ..analysis.flow import Flow
 from ..hazards.inputs import input_values
 from ..ir import Constant
+from ..layer_error import mean_error
 from ..ops import channel_axes
 from ..program import Program
-from ..quant.evidence import operand_key
+from ..quant.precision import Precision
 from ..quant.request import Scheme
-from .trials import mean_error
+from ..quant.statistics import operand_key
 
 
 def correct_bias(program: Program) -> bool:
@@ -27,19 +28,21 @@ def correct_bias(program: Program) -> bool:
     nodes, changed = program.named_nodes(), False
     users, given = program.weight_uses(), input_values(program, Flow(program))
     for name, (rounded, *_) in program.weights.items():
-        node, profile = nodes[name], program.evidence.profiles.get(operand_key(name, 0))
+        node, profile = nodes[name], program.statistics.profiles.get(operand_key(name, 0))
         if profile is None or users[rounded] > 1:
             continue
         decision = program.plan.decisions[name]
         is_fitted = decision.weight_format is not None and decision.weight_format.fitted
-        is_per_sample = decision.per_row and not channel_axes.is_linear(node)
-        if program.requests[name].literal or not (
+        is_per_sample = decision.precision is Precision.PER_SAMPLE
+        if program.requests[name].from_qconfig or not (
             decision.scheme is Scheme.STATIC or is_fitted or is_per_sample
         ):
             continue
         if not channel_axes.is_plain_layer(node):
             continue
-        if node.inputs[0] in given and (is_per_sample or program.requests[name].falls_back):
+        if node.inputs[0] in given and (
+            is_per_sample or decision.precision is Precision.STATIC_WITH_FALLBACK
+        ):
             continue
         weight, bias = node.const("weight"), node.const("bias")
         errors = rounded.dequantize().sub_(weight)

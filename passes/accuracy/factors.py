@@ -1,142 +1,152 @@
-"""Chooses the factor s by which each channel of an activation is divided.
+"""Chooses the factor by which each channel of an activation is divided, and the weights multiplied.
 
-With ``a`` a channel's magnitude and ``w`` that of the weights that read it, s is ``a^alpha / w^beta``.
+With ``a`` a channel's magnitude and ``w`` that of the weights that read it, a factor is ``a^alpha / w^beta``.
+A few exponents are tried, and the best is kept if it clearly lowers the layers' error.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..ir import Node
-from ..ops import channel_axes
+from ..layer_error import TINY, ExpectedError, SimulatedError, stacked_weight
 from ..program import Program
-from ..quant.evidence import operand_key
-from ..quant.request import Scheme
-from .trials import LayerTrial
+from ..quant.formats import WeightFormat
+from ..quant.precision import Precision, Scheme
+from ..quant.rotation import Basis
+from ..quant.statistics import operand_key
+
+_Choice = TypeVar("_Choice")
 
 # A channel that fires rarely may go well past what calibration saw of it. A static range must leave
-# room for that, and only the loudest channels are known well enough to be scaled by their range.
+# room for that, and only the largest channels are known well enough to be scaled by their range.
 HEADROOM = 2.0
-_LOUD = 0.9
+_WELL_KNOWN = 0.9
 
 _EXPONENTS = [(alpha / 4, beta / 4) for alpha in range(1, 4) for beta in range(4 - alpha + 1)]
 _STRENGTHS = (0.25, 0.5, 0.75)
+# Before a rotation, one half evens out input and weight, and less than that is safer.
+_ROTATED_STRENGTHS = (0.25, 0.5)
 _LARGEST_FACTOR = 64.0
-_WORTHWHILE_NOISE = 0.9
+_WORTHWHILE_ERROR = 0.9
 _WORTHWHILE_SPREAD = 2.0
-_SAMPLED_OUTPUTS = 256
+
+
+def _best(choices: Sequence[_Choice], error: Callable[[_Choice], float], present: float) -> _Choice | None:
+    errors = list(map(error, choices))
+    return choices[errors.index(min(errors))] if min(errors) < _WORTHWHILE_ERROR * present else None
 
 
 def smoothing(layers: Sequence[Node], program: Program) -> Tensor | None:
-    """For dynamic layers, which cannot clip: the strength with the least measured error, if any gains.
-
-    With no rows to measure on, activations and weights share the difficulty equally.
-    """
-    if not (readers := _readers(layers, program)):
+    """For dynamic layers, which cannot clip. Without rows to simulate, input and weights share alike."""
+    if not (expected := _expected(layers, program)):
         return None
-    activation, weight = _magnitudes(readers)
+    activation, weight = _magnitudes(list(expected.values()))
     ratio = _floored(activation) / _floored(weight)
     even = _centered(ratio.sqrt())
     if even.max() <= _WORTHWHILE_SPREAD * even.min():
         return None
-    if not (trials := [trial for layer in layers if (trial := LayerTrial.of(layer, program))]):
+    if not (simulated := [each for layer in layers if (each := SimulatedError.of([layer], program))]):
         return even
-    candidates = [_centered(ratio**strength) for strength in _STRENGTHS]
-    errors = [sum(trial.error(factor) for trial in trials) for factor in candidates]
-    unscaled = sum(trial.error() for trial in trials)
-    return candidates[errors.index(min(errors))] if min(errors) < _WORTHWHILE_NOISE * unscaled else None
+
+    def error(factor: Tensor | None) -> float:
+        return sum(each.noise_share(factor) for each in simulated)
+
+    return _best([_centered(ratio**strength) for strength in _STRENGTHS], error, error(None))
 
 
 def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
-    """For static layers: the exponents that a model of the rounding noise likes best, if any gain."""
-    readers = _readers(layers, program)
-    per_sample = [
-        layer for layer in layers if channel_axes.has_sample_ranges(layer, program.requests[layer.name])
-    ]
-    if not (any(reader.is_static for reader in readers) or (readers and per_sample)):
+    """For layers whose channels all share one range: static ones, and convolutions that are per sample."""
+    expected, requests = _expected(layers, program), program.requests
+    static = [layer for layer in expected if requests[layer.name].scheme is Scheme.STATIC]
+    if not (static or (expected and any(requests[x.name].precision is Precision.PER_SAMPLE for x in layers))):
         return None
-    activation, weight = _magnitudes(readers)
-    activation, weight = activation.clamp(min=activation.quantile(_LOUD).clamp(min=1e-4)), _floored(weight)
-    candidates = [_centered(activation**alpha / weight**beta) for alpha, beta in _EXPONENTS]
-    noises = [sum(reader.noise(factor, HEADROOM) for reader in readers) for factor in candidates]
-    unscaled = sum(reader.noise(torch.ones_like(weight), 1.0) for reader in readers)
-    best = candidates[noises.index(min(noises))]
-    return best if min(noises) < _WORTHWHILE_NOISE * unscaled and not _hurts(best, layers, program) else None
+    activation, weight = _magnitudes(list(expected.values()))
+    activation, weight = (
+        activation.clamp(min=activation.quantile(_WELL_KNOWN).clamp(min=1e-4)),
+        _floored(weight),
+    )
+
+    def error(factor: Tensor, headroom: float = HEADROOM) -> float:
+        return sum(each.noise_share(factor, headroom if x in static else 1.0) for x, each in expected.items())
+
+    factors = [_centered(activation**alpha / weight**beta) for alpha, beta in _EXPONENTS]
+    best = _best(factors, error, error(torch.ones_like(weight), 1.0))
+    return None if best is None or _hurts(best, list(expected), program) else best
 
 
 def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
-    """Whether the measured error of the quantized layers clearly rises. False if none can be measured.
-
-    Synthetic rows tell it only roughly, so a close case is left to the noise model.
-    """
+    """Whether the simulated error clearly rises. It is only rough, so a close case is left to the formula."""
     before = after = 0.0
     for layer in layers:
-        is_rounded = program.requests[layer.name].scheme in (Scheme.STATIC, Scheme.DYNAMIC)
-        if is_rounded and (trial := LayerTrial.of(layer, program)):
-            low, high = program.evidence.profiles[operand_key(layer.name, 0)].scaled(1 / factor).limits
-            before += trial.error()
-            after += trial.error(factor, (HEADROOM * low, HEADROOM * high))
-    return _WORTHWHILE_NOISE * after > before
+        if simulated := SimulatedError.of([layer], program):
+            low, high = program.statistics.profiles[operand_key(layer.name, 0)].scaled(1 / factor).limits
+            before += simulated.noise_share()
+            after += simulated.noise_share(factor, (HEADROOM * low, HEADROOM * high))
+    return _WORTHWHILE_ERROR * after > before
 
 
-@dataclass(frozen=True)
-class _Reader:
-    """What the noise of one quantized layer depends on. ``peaks`` is per output and input channel."""
+def rotation(
+    ops: Sequence[Node], program: Program, format: WeightFormat | None = None
+) -> tuple[Basis, float] | None:
+    """For rotated ops that share one: the plain rotation or a smoothed one, and its error.
 
-    magnitude: Tensor
-    power: Tensor
-    peaks: Tensor
-    energy: Tensor
-    taps: int
-    is_depthwise: bool
-    is_static: bool
-
-    def noise(self, factor: Tensor, headroom: float) -> float:
-        """The rounding noise of activations and of weights, in proportion to the output's power."""
-        step = (self.magnitude / factor).max() * (headroom if self.is_static else 1.0) / 255
-        noise = step.square() * (self.energy * factor.square()).sum()
-        # A depthwise weight has a scale for each input channel, which absorbs the factor.
-        if not self.is_depthwise:
-            weight_steps = (self.peaks * factor).amax(1) / 100
-            noise += weight_steps.square().sum() * self.taps * (self.power / factor.square()).sum()
-        return float(noise / (self.energy * self.power).sum().clamp(min=1e-30))
-
-
-def _readers(layers: Sequence[Node], program: Program) -> list[_Reader]:
-    readers = []
-    for layer in layers:
-        request, profile = program.requests[layer.name], program.evidence.profiles[operand_key(layer.name, 0)]
-        weight = layer.const("weight").detach()
-        groups = layer.const("groups") if layer.has_arg("groups") else 1
-        taps = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-        # A sample of the output channels tells as much about the noise as all of them.
-        sample = taps[:, :: max(1, taps.shape[1] // _SAMPLED_OUTPUTS)].float().transpose(0, 1).flatten(1, 2)
-        if request.scheme in (Scheme.STATIC, Scheme.DYNAMIC) and profile.magnitude.any() and sample.any():
-            readers.append(
-                _Reader(
-                    profile.magnitude,
-                    profile.power,
-                    sample.abs().amax(2),
-                    sample.square().sum((0, 2)),
-                    sample.shape[2],
-                    is_depthwise=weight.shape[1] == 1,
-                    is_static=request.scheme is Scheme.STATIC,
-                )
-            )
-    return readers
+    Rotation evens out the features within a block, but the noise still grows with the norms of input and
+    weight. Their product is least if each feature is as large in one as in the other. That suits the largest
+    rows and may ruin the rest, so the simulation holds each row against its own result.
+    """
+    if (simulated := SimulatedError.of(ops, program, format)) is None:
+        return None
+    keys = {op: operand_key(op.name, 0) for op in ops if op.name in program.statistics.rows}
+    profiles = {
+        op: program.statistics.profiles[key] for op, key in keys.items() if key in program.statistics.profiles
+    }
+    power = torch.stack([profile.power for profile in profiles.values()]).mean(0)
+    spread = (power - simulated.corrected_mean.square()).clamp(min=0).sqrt()
+    ratio = _relative(torch.linalg.vector_norm(stacked_weight(list(profiles)).float(), dim=0)) / _relative(
+        spread
+    )
+    plain, error = Basis.plain(len(ratio)), functools.cache(simulated.rotated_noise_share)
+    basis = (
+        _best([Basis.smoothed(ratio**strength) for strength in _ROTATED_STRENGTHS], error, error(plain))
+        or plain
+    )
+    # Fitted weights weigh each rotated feature by its power. Few rows tell that only roughly.
+    power = basis.of_rows(simulated.rows.flatten(1) - simulated.corrected_mean).square()
+    shares = (power / power.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
+    return replace(basis, importance=shares + 0.25 if shares.isfinite().all() else None), error(basis)
 
 
-def _magnitudes(readers: Sequence[_Reader]) -> tuple[Tensor, Tensor]:
+def _expected(layers: Sequence[Node], program: Program) -> dict[Node, ExpectedError]:
+    """For those of the layers that are quantized, and whose input and weight are not all zeros."""
+    quantized = [x for x in layers if program.requests[x.name].scheme in (Scheme.STATIC, Scheme.DYNAMIC)]
+    errors = {layer: error.sampled() for layer in quantized if (error := ExpectedError.of(layer, program))}
+    return {
+        layer: error
+        for layer, error in errors.items()
+        if error.profile.magnitude.any() and error.weight.any()
+    }
+
+
+def _magnitudes(layers: Sequence[ExpectedError]) -> tuple[Tensor, Tensor]:
     """Per input channel, of the activations and of the weights, each relative to its greatest."""
-    activations = [reader.magnitude / reader.magnitude.max() for reader in readers]
-    weights = [reader.peaks.amax(0) / reader.peaks.max() for reader in readers]
+    activations = [each.profile.magnitude / each.profile.magnitude.max() for each in layers]
+    weights = [each.peaks.amax(0) / each.peaks.max() for each in layers]
     return torch.stack(activations).amax(0), torch.stack(weights).amax(0)
 
 
 def _floored(magnitudes: Tensor) -> Tensor:
+    """A small channel may not stay so in use. None counts as less than a quarter of the median."""
     return magnitudes.clamp(min=magnitudes.median().clamp(min=1e-4) / 4)
+
+
+def _relative(magnitudes: Tensor) -> Tensor:
+    typical = magnitudes.median().clamp(min=1e-3 * float(magnitudes.max()) + TINY)
+    return (magnitudes / typical).clamp(min=0.25)
 
 
 def _centered(factor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def compensate_rounding(program: Program) -> bool:
     nodes, changed = program.named_nodes(), False
     users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
-        gram = program.evidence.grams.get(name)
+        gram = program.statistics.grams.get(name)
         if gram is None or users[nearest] > 1:
             continue
         steps, entry, weight = nearest.steps(), table.lookup(nodes[name]), nodes[name].const("weight")

@@ -4,32 +4,35 @@ Dividing an activation's channel by s, and multiplying the weights that read it 
 float result. But one wide channel no longer sets the step for all the others. ``factors`` picks s.
 
 ``equalize_channels`` folds the division into the layers that make the activation, through any ops
-that commute with it. ``smooth_activations`` serves the remaining linear layers with a multiply.
+that commute with it. ``smooth_activations`` serves the remaining linear layers with a multiply, and
+``smooth_rotated_inputs`` makes the division a part of a layer's rotation.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
+from ..analysis.disjoint_sets import DisjointSets
 from ..ir import Builder, Constant, Node, Role, Value
 from ..ir.data import identity
 from ..ops import channel_axes, geometry, table
 from ..ops.channel_axes import layer_axis
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.evidence import operand_key, result_key
-from ..quant.request import Origin, Request, Scheme
+from ..quant.precision import Precision
+from ..quant.request import IN_FLOAT, Request, Scheme
+from ..quant.rotation import Basis
+from ..quant.statistics import Statistics, is_result_key, op_of, operand_key, result_key
+from ..reasons import Reason
 from . import factors
 
-_SMOOTHING = Request(
-    Scheme.FLOAT, origin=Origin.COMPILER, reason="it smooths the input of the linear layers after it"
-)
+_SMOOTHING = Request(Precision.FLOAT, reason=Reason("it smooths the input of the linear layers after it"))
 
 
 @dataclass
@@ -67,8 +70,8 @@ def smooth_activations(program: Program) -> bool:
             and scaler.is_reader(node)
             and not scaler.aliases.is_written(node.inputs[0])
         ):
-            request, run = program.requests[node.name], program.evidence.runs.get(node.name)
-            if request.rotated:
+            request, run = program.requests[node.name], program.statistics.runs.get(node.name)
+            if request.precision.is_rotated:
                 continue
             # A layer that sees a single row is too quick to bear another op.
             if request.scheme is Scheme.DYNAMIC and run is not None and math.prod(run.input_shape[:-1]) > 1:
@@ -97,10 +100,46 @@ def smooth_activations(program: Program) -> bool:
     return changed
 
 
+def smooth_rotated_inputs(program: Program) -> bool:
+    """Move the outliers of a rotated layer's input into its weight, if that lowers its error."""
+    changed = False
+    for ops in _with_one_rotation(program):
+        if found := factors.rotation(ops, program):
+            basis, _ = found
+            is_smoothed = basis.factors is not Basis.plain(len(basis.factors)).factors
+            for op in ops:
+                request = program.requests[op.name]
+                program.requests[op.name] = replace(
+                    request, rotation=basis, rescaled=request.rescaled or is_smoothed
+                )
+            changed = True
+    return changed
+
+
+def _with_one_rotation(program: Program) -> list[list[Node]]:
+    """The rotated ops, grouped by their weight, and by their input where that is rotated ahead of them."""
+    in_kernel = program.target is not None and program.target.takes_rows("linear", Scheme.DYNAMIC)
+    sets, rotated = DisjointSets(), list[Node]()
+    for node in program.walk():
+        if not program.requests.get(node.name, IN_FLOAT).precision.is_rotated:
+            continue
+        if table.has(node, Trait.LAYER) and not channel_axes.is_linear(node):
+            continue
+        for weight in table.describe(node).matrices(node):
+            rotated.append(node)
+            sets.merge([node, identity(weight)])
+            if not in_kernel:
+                sets.merge([node, (node.inputs[0], weight.shape[1])])
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in rotated:
+        groups[sets.find(node)].append(node)
+    return list(groups.values())
+
+
 def _gain_of(node: Node, factor: Tensor, program: Program) -> Constant | None:
     """The constant in a product that scales each channel, as an RMS norm ends with."""
     request = program.requests.get(node.name)
-    if (node.kind, node.overload) != ("aten::mul", "Tensor") or (request and request.literal):
+    if (node.kind, node.overload) != ("aten::mul", "Tensor") or (request and request.from_qconfig):
         return None
     constants = (x for x in node.inputs if isinstance(x, Constant) and x.data.is_floating_point())
     return next((gain for gain in constants if gain.data.shape == factor.shape), None)
@@ -108,7 +147,7 @@ def _gain_of(node: Node, factor: Tensor, program: Program) -> Constant | None:
 
 class _Scaler:
     def __init__(self, program: Program) -> None:
-        self.program, self.evidence = program, program.evidence
+        self.program = program
         self.aliases = Aliases(program)
         self.uses: dict[Hashable, int] = defaultdict(int)
         for node in program.walk():
@@ -120,16 +159,16 @@ class _Scaler:
         entry, request = table.lookup(node), self.program.requests.get(node.name)
         if not channel_axes.is_plain_layer(node) or entry is None or entry.refusal(node):
             return False
-        return not (request and request.literal) and self.uses[identity(node.const("weight"))] <= 1
+        return not (request and request.from_qconfig) and self.uses[identity(node.const("weight"))] <= 1
 
     def is_reader(self, node: Node) -> bool:
-        return self.is_layer(node) and operand_key(node.name, 0) in self.evidence.profiles
+        return self.is_layer(node) and operand_key(node.name, 0) in self.program.statistics.profiles
 
     def is_maker(self, node: Node, axis: int) -> bool:
         if node.kind == "aten::layer_norm":
             is_affine = all(isinstance(node.const(name), Tensor) for name in ("weight", "bias"))
             request = self.program.requests.get(node.name)
-            return axis == -1 and is_affine and not (request and request.literal)
+            return axis == -1 and is_affine and not (request and request.from_qconfig)
         return self.is_layer(node) and layer_axis(node) == axis
 
     def region(self, reader: Node) -> tuple[_Region, bool]:
@@ -164,7 +203,9 @@ class _Scaler:
     def commutes(self, node: Node, axis: int) -> bool:
         """Whether scaling the channels of the op's operands scales its result alike."""
         request = self.program.requests.get(node.name)
-        if (request and request.literal) or any(isinstance(v, Constant) and v.is_tensor for v in node.inputs):
+        if (request and request.from_qconfig) or any(
+            isinstance(v, Constant) and v.is_tensor for v in node.inputs
+        ):
             return False
         if node.kind == "aten::flatten":
             pool = node.inputs[0].made_by("aten::adaptive_avg_pool2d")
@@ -185,15 +226,57 @@ class _Scaler:
             else channel_axes.scale_output_channels(maker, gain)
         )
         maker.set_arg("weight", Constant(scaled))
-        self.evidence.rescaled |= {maker.name}
+        self.mark_rescaled([maker.name])
         if bias is not None:
             maker.set_arg("bias", Constant(bias * gain))
 
     def apply(self, region: _Region, factor: Tensor) -> None:
+        gain, keys = factor.reciprocal(), list(_keys(region))
         for reader in region.readers:
             reader.set_arg("weight", Constant(_scale_input_channels(reader, factor)))
-            self.evidence.scale_input(reader.name, factor.reciprocal())
-        self.evidence.rescale(list(_keys(region)), factor.reciprocal(), factors.HEADROOM)
+        self.program.statistics = _rescaled(self.program.statistics, region.readers, keys, gain)
+        self.mark_rescaled(map(op_of, keys))
+        self.renew_ranges(keys)
+
+    def mark_rescaled(self, names: Iterable[str]) -> None:
+        requests = self.program.requests
+        requests.update({name: replace(requests[name], rescaled=True) for name in names if name in requests})
+
+    def renew_ranges(self, keys: Sequence[str]) -> None:
+        """Their histograms no longer hold, so the ranges of rescaled tensors become their padded extremes."""
+        ranges, profiles = self.program.ranges, self.program.statistics.profiles
+        old = {key: ranges.pop(key) for key in keys if key in ranges}
+        new = {
+            key: seen.with_limits(*(factors.HEADROOM * end for end in profiles[key].limits))
+            for key, seen in old.items()
+            if key in profiles and seen.finite
+        }
+        # An operand may share the range of an earlier result, which then covers both. The reverse does not
+        # hold, as a pool in between narrows the range.
+        results = {old[key]: seen for key, seen in new.items() if is_result_key(key)}
+        ranges.update(new | {key: results[seen] for key, seen in old.items() if seen in results})
+
+
+def _rescaled(
+    statistics: Statistics, readers: Sequence[Node], keys: Sequence[str], gain: Tensor
+) -> Statistics:
+    """The statistics once the channels of the tensors that these layers read are multiplied by ``gain``."""
+
+    def per_tap(matrix: Tensor) -> Tensor:
+        return gain.repeat_interleave(matrix.shape[1] // len(gain))
+
+    names = [reader.name for reader in readers]
+    profiles = {key: statistics.profiles[key] for key in keys if key in statistics.profiles}
+    rows, grams = (
+        {name: each[name] for name in names if name in each} for each in (statistics.rows, statistics.grams)
+    )
+    return statistics.updated(
+        profiles={
+            key: old.scaled(gain) if old.mean.shape == gain.shape else None for key, old in profiles.items()
+        },
+        rows={name: old * per_tap(old) for name, old in rows.items()},
+        grams={name: old * per_tap(old) * per_tap(old)[:, None] for name, old in grams.items()},
+    )
 
 
 def _keys(region: _Region) -> Iterable[str]:
@@ -206,7 +289,7 @@ def _keys(region: _Region) -> Iterable[str]:
 
 
 def _input_width(layer: Node) -> int:
-    return int(layer.const("weight").shape[1] * (layer.const("groups") if layer.has_arg("groups") else 1))
+    return int(layer.const("weight").shape[1] * geometry.groups(layer))
 
 
 def _output_width(maker: Node) -> int:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from ..ir import Node, Value
 from ..program import Program
+from ..reasons import Reason
 from .flow import Flow, bases, has_slope
 
-REASON = "the program takes a gradient through it"
+REASON = Reason("the program takes a gradient through it")
 
 
 def differentiated(program: Program) -> set[Node]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from ..ir import Node
 from ..ops import geometry
 from ..ops.geometry import Window
-from ..quant.evidence import Run
+from ..quant.statistics import Run
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from ..ir import Builder, Node, Value
 from ..ops import composite_table, geometry
 from ..ops.inference import Features
-from ..quant.evidence import Run
 from ..quant.qparams import QParams
 from ..quant.request import Request
+from ..quant.statistics import Run
 from ..quant.weights import Weight
 from .packing import Packer
 

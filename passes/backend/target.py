@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value
-from ..quant.evidence import Run
 from ..quant.formats import WeightFormat
 from ..quant.limits import Pairing, WeightLimits
+from ..quant.precision import Precision
 from ..quant.qparams import QParams
 from ..quant.request import USUAL_FORMATS, Request, Scheme
+from ..quant.statistics import Run
 from .costs import Costs
 from .deployment import Version
 from .library import Library
@@ -27,12 +28,12 @@ class Candidate:
     ``last_run`` is the run of the last of them all."""
 
     node: Node
-    tail: Sequence[Node]
-    inputs: Sequence[QParams]
-    output: QParams | None
-    rank: int | None
-    run: Run | None
     request: Request
+    tail: Sequence[Node] = ()
+    inputs: Sequence[QParams] = ()
+    output: QParams | None = None
+    rank: int | None = None
+    run: Run | None = None
     last_run: Run | None = None
 
 
@@ -79,6 +80,10 @@ class Kernel:
     takes_rows: bool = False
     float_tails: Callable[[Node], Iterable[Sequence[Node]]] = lambda layer: ()
     gives_levels: bool = False
+
+    def refusal(self, op: Candidate) -> str | None:
+        """The reason of the first trap that applies."""
+        return next((trap.reason for trap in self.traps if trap.applies(op)), None)
 
 
 @dataclass
@@ -132,17 +137,20 @@ class Target:
         kernel = self.kernels.get((entry, scheme))
         return next((each for each in kernel.formats if each.bits == bits), None) if kernel else None
 
-    def adapted(self, entry: str, scheme: Scheme, request: Request) -> Request:
+    def adapted(self, entry: str, request: Request) -> Request:
         """The request as a kernel that takes rows will carry it out. Any other takes it as it is."""
-        if not self.takes_rows(entry, scheme):
+        if not self.takes_rows(entry, request.scheme):
             return request
-        if scheme is Scheme.DYNAMIC:
-            return replace(request, per_row=True, reduce_range=False)
-        return replace(request, weight=None, weight_format=self.format_with(request.bits, entry, scheme))
+        if request.scheme is Scheme.DYNAMIC:
+            precision = Precision.ROTATED if request.precision.is_rotated else Precision.PER_ROW
+            return replace(request, precision=precision, reduce_range=False)
+        return replace(
+            request, weight=None, weight_format=self.format_with(request.bits, entry, request.scheme)
+        )
 
-    def format_refusal(self, entry: str, scheme: Scheme, request: Request) -> str | None:
+    def format_refusal(self, entry: str, request: Request) -> str | None:
         """Why the kernel for an entry cannot take the weights asked for. A reference graph takes any."""
-        wanted = self.adapted(entry, scheme, request).format_under(scheme)
+        wanted, scheme = self.adapted(entry, request).format, request.scheme
         if wanted is None or not self.lowers:
             return None
         if wanted in (self.kernels[entry, scheme].formats or USUAL_FORMATS[scheme]):

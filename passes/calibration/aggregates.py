@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from ..program import migrations
 from .recorders import SCOPE
 
 # A profile has five numbers for each channel, from which five values could be solved.
@@ -77,12 +78,10 @@ class Aggregates(nn.Module):
 def recorded(recorder: ScriptModule) -> dict[str, Tensor]:
     """A recorder's buffers and aggregates, on the CPU. What has a name in both is their sum."""
     state = {name: buffer.cpu() for name, buffer in recorder.state_dict().items()}
-    if hasattr(recorder, "aggregates"):
-        for name, tensor in recorder.aggregates.tensors.items():
-            state[name] = state[name] + tensor.cpu() if name in state else tensor.cpu()
-    elif any(name in state and state[name].any() for name in ("sums", "observer.counts")):
-        # Before there were aggregates, a recorder saved all that it had.
-        state["pooled"] = torch.tensor(True)
+    if not hasattr(recorder, "aggregates"):
+        return migrations.recorder_state(state)
+    for name, tensor in recorder.aggregates.tensors.items():
+        state[name] = state[name] + tensor.cpu() if name in state else tensor.cpu()
     return state
 
 

@@ -11,10 +11,10 @@ from ..notices import notify
 from ..ops import table
 from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
 from ..ops.traits import Trait
-from ..program import Program
-from ..quant.evidence import operand_key, result_key
+from ..program import Program, migrations
 from ..quant.plan import Plan
 from ..quant.request import Scheme
+from ..quant.statistics import Statistics, operand_key, result_key
 from . import aggregates, gauges, profilers, synthetic_rows
 from .recorders import SCOPE, call_module, script
 
@@ -46,7 +46,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
 
     for decision in plan.quantized():
         node, last = nodes[decision.name], nodes[decision.last]
-        if program.requests[decision.name].literal:
+        if program.requests[decision.name].from_qconfig:
             continue
         if (axis := layer_axis(node)) is not None:
             key = operand_key(node.name, 0)
@@ -69,7 +69,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
 def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
     """The key, value and reader of what joins and 8-bit sums take, and of what layers give to a pole."""
     automatic = {
-        name for name, request in program.requests.items() if request.activation and not request.literal
+        name for name, request in program.requests.items() if request.activation and not request.from_qconfig
     }
     if not automatic:
         return
@@ -99,9 +99,9 @@ def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> d
     return {key: paths[value, reader.block] for key, value, reader in gauged}
 
 
-def read_profilers(program: Program, content: Mapping[str, Any], modules: Mapping[str, Any]) -> None:
-    """Add what they hold to the evidence of a frozen program."""
-    evidence, profiled = program.evidence, content["profilers"] | content.get("products", {})
+def read_profilers(program: Program, content: Mapping[str, Any], modules: Mapping[str, Any]) -> Statistics:
+    """The statistics of a frozen program, with what the profilers hold."""
+    profiled = content["profilers"] | content["products"]
     paths = {*profiled.values(), *content["grams"].values()}
     states = {path: aggregates.recorded(modules[path]) for path in paths}
     if thin := sum("left_out" in state for state in states.values()):
@@ -111,12 +111,15 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
             "run. Give each shard more samples, or merge the shards before saving."
         )
     read = {path: profilers.read_profile(states[path]) for path in set(profiled.values())}
-    evidence.profiles = {key: profile for key, path in profiled.items() if (profile := read[path])}
     grams = {name: states[path] for name, path in content["grams"].items()}
-    evidence.grams = {
-        name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)
-    }
+    extents = {key: gauges.read_gauge(modules[path]) for key, path in (content["gauges"] or {}).items()}
+    statistics = Statistics(
+        runs=program.statistics.runs,
+        profiles={key: profile for key, path in profiled.items() if (profile := read[path])},
+        extents={key: extent for key, extent in extents.items() if extent is not None},
+        grams={name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)},
+    )
+    if content["gauges"] is None:
+        statistics = statistics.updated(extents=migrations.extents_from_ranges(program.ranges))
     by_key = {key: states[path] for key, path in content["profilers"].items()}
-    evidence.rows = dict(synthetic_rows.of_layers(program, by_key))
-    extents = {key: gauges.read_gauge(modules[path]) for key, path in content.get("gauges", {}).items()}
-    evidence.extents = {key: extent for key, extent in extents.items() if extent is not None}
+    return statistics.updated(rows=dict(synthetic_rows.of_layers(program, statistics, by_key)))

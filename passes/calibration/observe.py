@@ -33,9 +33,11 @@ from ..planning.planner import make_plan
 from ..program import Program, custom_calls, manifest, placement
 from ..program.flatten import flatten
 from ..quant import stored
-from ..quant.evidence import Evidence, Observation, op_of, operand_key, result_key
 from ..quant.plan import Plan
+from ..quant.precision import Precision
+from ..quant.ranges import ObservedRange, Ranges
 from ..quant.request import Request, Scheme
+from ..quant.statistics import Statistics, op_of, operand_key, result_key
 from ..simplify.freeze import freeze
 from . import probes
 from .aggregates import recorders_of
@@ -52,9 +54,7 @@ def insert_observers(program: Program) -> bool:
     """Make the program record the shapes and ranges that planning needs."""
     # Observe all that could be static, so that one calibration serves any choice of schemes.
     hopes = {
-        name: replace(request, scheme=Scheme.STATIC)
-        if request.activation and not request.literal
-        else request
+        name: request.at(Precision.STATIC) if request.activation and not request.from_qconfig else request
         for name, request in program.requests.items()
     }
     plan = make_plan(replace(program, requests=hopes), REFERENCE, hopeful=True)
@@ -187,7 +187,7 @@ def setup_of(prepared: torch.jit.ScriptModule) -> dict[str, Any]:
 
 
 def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = ()) -> Program:
-    """The float program of a prepared model, with its requests and its evidence."""
+    """The float program of a prepared model, with its requests and its statistics."""
     content = manifest.read(prepared)
     if manifest.stage_of(prepared) is not manifest.Stage.PREPARED:
         raise ModelError("This model has no observers. Pass it through prepare_jit first.")
@@ -199,24 +199,27 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
     modules = dict(prepared.named_modules(remove_duplicate=False))
     recorders = dict(recorders_of(prepared))
     initial = {f"{SCOPE}.initial.{index}": path for index, path in enumerate(content["initial"])}
-    program = flatten(prepared, [*initial, *preserved], [*recorders, *content.get("custom", ())])
+    program = flatten(prepared, [*initial, *preserved], [*recorders, *content["custom"]])
     for copy_path, path in initial.items():
         program.state[path] = program.state.pop(copy_path)
         program.preserved.remove(copy_path)
 
     _restore_ops(program, content, modules)
-    runs = dict(zip((op[0] for op in content["ops"]), probes.read_ledger(modules[_LEDGER]), strict=True))
-    seen = {path: probes.read_probe(modules[path]) for path in set(content["probes"].values())}
-    program.evidence = Evidence(
-        any(runs.values()),
-        {name: run for name, run in runs.items() if run},
-        {key: seen[path] for key, path in content["probes"].items()},
-    )
-    start_from_extremes(program)
     freeze(program)
-    read_profilers(program, content, modules)
-    _lend_to_helper_methods(program)
+    read_statistics(program, prepared)
     return program
+
+
+def read_statistics(program: Program, prepared: torch.jit.ScriptModule) -> None:
+    """Give a float program the statistics and ranges that its prepared form has recorded."""
+    content, modules = manifest.read(prepared), dict(prepared.named_modules(remove_duplicate=False))
+    runs = zip((op[0] for op in content["ops"]), probes.read_ledger(modules[_LEDGER]), strict=True)
+    seen = {path: probes.read_probe(modules[path]) for path in set(content["probes"].values())}
+    program.statistics = Statistics(runs={name: run for name, run in runs if run})
+    program.ranges = Ranges({key: seen[path] for key, path in content["probes"].items()})
+    _start_from_extremes(program)
+    program.statistics = read_profilers(program, content, modules)
+    _lend_to_helper_methods(program)
 
 
 def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, Any]) -> None:
@@ -249,33 +252,39 @@ def _lend_to_helper_methods(program: Program) -> None:
 
     Only a method with convolutions does so. Linear layers are safer run dynamically.
     """
-    evidence = program.evidence
+    runs = program.statistics.runs
     ran: dict[str, list[str]] = defaultdict(list)
     for node in program.walk():
-        if node.origin and node.name in evidence.runs:
+        if node.origin and node.name in runs:
             ran[node.origin].append(node.name)
     called = {origins.method(origin) for origin in ran}
     for method_name, method in program.methods.items():
         nodes = [node for node in method.body.walk() if node.name]
-        if method_name not in called or any(node.name in evidence.runs for node in nodes):
+        if method_name not in called or any(node.name in runs for node in nodes):
             continue
         if any(node.kind.startswith("aten::conv") for node in nodes):
             for node in nodes:
                 if len(twins := ran.get(node.origin, [])) == 1:
-                    evidence.lend(twins[0], node.name)
+                    _lend(program, twins[0], node.name)
 
 
-def start_from_extremes(program: Program) -> None:
+def _lend(program: Program, source: str, destination: str) -> None:
+    program.statistics = program.statistics.updated(runs={destination: program.statistics.runs[source]})
+    program.move_result(source, destination)
+    if (seen := program.ranges.get(operand_key(source, 0))) is not None:
+        program.ranges[operand_key(destination, 0)] = seen
+
+
+def _start_from_extremes(program: Program) -> None:
     """Give the tensors that no qconfig watches the range from their least to their greatest value."""
-    observations = program.evidence.observations
-    owners: dict[Observation, str] = {}
-    for key, seen in observations.items():
+    owners: dict[ObservedRange, str] = {}
+    for key, seen in program.ranges.items():
         owners.setdefault(seen, op_of(key))
     plain = {
-        seen: seen.with_range(min(float(seen.observer.min_val), 0), max(float(seen.observer.max_val), 0))
+        seen: seen.with_limits(min(float(seen.observer.min_val), 0), max(float(seen.observer.max_val), 0))
         for seen, owner in owners.items()
         if (request := program.requests.get(owner))
-        and not request.literal
+        and not request.from_qconfig
         and hasattr(seen.observer, "counts")
     }
-    observations.update({key: plain[seen] for key, seen in observations.items() if seen in plain})
+    program.ranges.update({key: plain[seen] for key, seen in program.ranges.items() if seen in plain})

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ir import types
-from ..quant.evidence import Observation, Run
+from ..quant.ranges import ObservedRange
+from ..quant.statistics import Run
 from .aggregates import Aggregates, recorded
 
 MAX_RANK = 6
@@ -118,10 +119,10 @@ def probe_for(observer: nn.Module) -> Probe:
     return HistogramProbe(observer) if is_histogram else Probe(observer)
 
 
-def read_probe(probe: torch.jit.ScriptModule) -> Observation:
+def read_probe(probe: torch.jit.ScriptModule) -> ObservedRange:
     code, non_finite = probe.seen.tolist()
     observer = probe.observer
     if hasattr(probe, "aggregates") and not probe.aggregates.is_pooled():
         observer = copy.deepcopy(observer)
         observer.counts = recorded(probe)["observer.counts"]
-    return Observation(observer, types.dtype_of_code(code) if code else None, not non_finite)
+    return ObservedRange(observer, types.dtype_of_code(code) if code else None, not non_finite)

@@ -12,8 +12,7 @@ from ..ir import Node
 from ..ops import geometry
 from ..ops.channel_axes import is_dynamic_linear, is_linear, is_plain_layer
 from ..program import Program
-from ..quant.evidence import operand_key
-from ..quant.statistics import Profile
+from ..quant.statistics import Profile, Statistics, operand_key
 
 _ROWS = 128
 # The patches of a layer with this many values in each take 8 MiB.
@@ -21,11 +20,13 @@ _WIDEST_PATCH = 2**14
 _TINY = 1e-30
 
 
-def of_layers(program: Program, states: Mapping[str, Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def of_layers(
+    program: Program, statistics: Statistics, states: Mapping[str, Mapping[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
     """The name and rows of each profiled layer. ``states`` is what the profiler of each operand recorded."""
     for name, node in program.named_nodes().items():
-        key, run = operand_key(name, 0), program.evidence.runs.get(name)
-        if (profile := program.evidence.profiles.get(key)) is None or run is None:
+        key, run = operand_key(name, 0), statistics.runs.get(name)
+        if (profile := statistics.profiles.get(key)) is None or run is None:
             continue
         if is_dynamic_linear(node):
             yield name, _rows_like(profile, states[key])

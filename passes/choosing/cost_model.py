@@ -5,21 +5,21 @@ The figures here are those of float kernels and of memory. Each target has its o
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Iterator
 
 from ..analysis.disjoint_sets import DisjointSets
 from ..backend.costs import Convolution
 from ..backend.target import Target
 from ..ir import Node
-from ..ops import channel_axes, geometry, kinds, table, work
+from ..ops import geometry, kinds, table, work
 from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
-from ..quant.evidence import Run
-from ..quant.request import Request, Scheme
+from ..quant.precision import Precision
+from ..quant.request import IN_FLOAT, Request, Scheme
 from ..quant.rotation import BLOCK
+from ..quant.statistics import Run
 
 # What one core gets through in a microsecond.
 _FLOAT_MACS = 35e3
@@ -33,24 +33,24 @@ _ASSUMED_ROWS = 32
 _ASSUMED_OUTPUTS = 2**17
 # A kernel's work for each pixel outweighs two conversion calls from about here.
 _MANY_PIXELS = 1000
+# Protecting the layers behind the first may cost this share of all layers' time, or so many microseconds.
+_AFFORDABLE_SHARE = 0.03
+_AFFORDABLE_TIME = 250.0
+# A float fallback's input is dequantized, searched for both extremes, and quantized again.
+_FALLBACK_PASSES = 4
 
-_TOO_SMALL = "it is too small for 8 bits to be faster"
 
-
-def apply_cost_model(program: Program) -> bool:
-    """Leave in float the ops that 8 bits would slow down."""
-    target, margin = program.target, program.options.cost_margin
-    if target is None or not margin:
-        return False
-    changed = _avoid_slow_kernels(program, target)
+def layers_too_small(program: Program) -> list[Node]:
+    """The automatic layers of each quantized region that would be slower than float, with its conversions."""
+    target, found = target_of(program), []
     for region, conversions in _regions(program, target):
         requests = {node: program.requests[node.name] for node in region}
         times = [_times(node, request, program, target) for node, request in requests.items()]
         in_float, in_int8 = map(sum, zip(*times, strict=True))
-        if margin * (in_int8 + conversions) > in_float and all(r.is_automatic for r in requests.values()):
-            program.requests.update({node.name: _cheaper(node, program) for node in region})
-            changed = True
-    return changed
+        is_slower = program.options.cost_margin * (in_int8 + conversions) > in_float
+        if is_slower and all(request.is_automatic for request in requests.values()):
+            found += region
+    return found
 
 
 def time_under(layer: Node, request: Request, program: Program) -> float:
@@ -63,23 +63,40 @@ def time_under(layer: Node, request: Request, program: Program) -> float:
 
 def is_worthwhile(layer: Node, request: Request, program: Program) -> bool:
     """Whether a layer would beat float under a request that needs no conversions around it."""
-    in_float = time_under(layer, Request(Scheme.FLOAT), program)
+    in_float = time_under(layer, IN_FLOAT, program)
     return program.options.cost_margin * time_under(layer, request, program) < in_float
 
 
-def _avoid_slow_kernels(program: Program, target: Target) -> bool:
-    """Leave in float each op that loses more than converting its input and its result would cost."""
-    changed, reason = False, f"the {target.name} target's kernel is slower than float at its shape"
+def is_affordable(requests: dict[Node, Request], program: Program) -> bool:
+    """Whether these layers still beat float under new requests, and cost little more time and room."""
+    if any(r.scheme is Scheme.FLOAT or not is_worthwhile(layer, r, program) for layer, r in requests.items()):
+        return False
+    nodes = [node for node in program.walk() if node.name in program.requests]
+    stored_twice = [layer for layer, r in requests.items() if r.precision is Precision.STATIC_WITH_FALLBACK]
+    if _weight_count(stored_twice) > _AFFORDABLE_SHARE * _weight_count(nodes):
+        return False
+    present = {node: time_under(node, program.requests[node.name], program) for node in nodes}
+    extra = sum(time_under(layer, request, program) - present[layer] for layer, request in requests.items())
+    for layer in stored_twice:
+        elements = math.prod(program.statistics.runs[layer.name].input_shape)
+        extra += _FALLBACK_PASSES * target_of(program).costs.to_convert(elements)
+    return extra <= max(_AFFORDABLE_SHARE * sum(present.values()), _AFFORDABLE_TIME)
+
+
+def _weight_count(nodes: list[Node]) -> int:
+    return sum(matrix.numel() for node in nodes for matrix in table.describe(node).matrices(node))
+
+
+def ops_with_slow_kernels(program: Program) -> Iterator[Node]:
+    """The automatic ops that lose more than converting their input and their result would cost."""
+    target = target_of(program)
     for node in program.walk():
-        request, run = program.requests.get(node.name), program.evidence.runs.get(node.name)
+        request, run = program.requests.get(node.name), program.statistics.runs.get(node.name)
         if request is None or run is None or not request.is_automatic:
             continue
-        if request.scheme is not Scheme.STATIC and not channel_axes.has_sample_ranges(node, request):
-            continue
-        if _has_too_few_channels(node, run, target) or _is_slow_convolution(node, run, program, target):
-            program.requests[node.name] = replace(request, scheme=Scheme.FLOAT, reason=reason)
-            changed = True
-    return changed
+        if request.scheme is Scheme.STATIC or request.precision is Precision.PER_SAMPLE:
+            if _has_too_few_channels(node, run, target) or _is_slow_convolution(node, run, program, target):
+                yield node
 
 
 def _has_too_few_channels(node: Node, run: Run, target: Target) -> bool:
@@ -110,16 +127,6 @@ def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target)
     return program.options.cost_margin * in_int8 > in_float + conversions + target.call_time
 
 
-def _cheaper(node: Node, program: Program) -> Request:
-    """The request for a layer too small to be static: dynamic, which needs no conversions, or float."""
-    request = program.requests[node.name]
-    if channel_axes.is_dynamic_linear(node):
-        dynamic = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="that is faster at its size")
-        if is_worthwhile(node, dynamic, program):
-            return dynamic
-    return replace(request, scheme=Scheme.FLOAT, reason=_TOO_SMALL)
-
-
 def _is_layer(node: Node) -> bool:
     entry = table.lookup(node)
     if entry is None or entry.float_call is None or entry.refusal(node):
@@ -139,7 +146,7 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
         request = program.requests.get(node.name)
         if request and request.scheme in (Scheme.STATIC, Scheme.DYNAMIC) and _is_layer(node):
             layers[regions.find(node.name)].append(node)
-            run, sites = program.evidence.runs.get(node.name), plan.decisions[node.name].inputs
+            run, sites = program.statistics.runs.get(node.name), plan.decisions[node.name].inputs
             if run and sites and sites[0] not in made:
                 entering[regions.find(node.name)][sites[0]] = math.prod(run.input_shape)
     return [
@@ -149,10 +156,10 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
 
 def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
     """A layer's time in float, and as the request would have it."""
-    entry, run, costs = table.lookup(node), program.evidence.runs.get(node.name), target.costs
+    entry, run, costs = table.lookup(node), program.statistics.runs.get(node.name), target.costs
     assert entry is not None and entry.float_call is not None
     weight = node.const("weight")
-    if run is None and entry.has(Trait.RANGES_SAMPLES) and not program.evidence.calibrated:
+    if run is None and entry.has(Trait.RANGES_SAMPLES) and not program.statistics.runs:
         run = _assumed_run(node)
     macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
     outputs = run.elements if run and geometry.spatial_axes(node) else 0
@@ -160,13 +167,13 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     if request.scheme is Scheme.FLOAT16:
         return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
-    if run and channel_axes.has_sample_ranges(node, request):
+    if run and request.precision is Precision.PER_SAMPLE:
         in_int8 += target.call_time + costs.to_range_samples(run)
     elif request.scheme is Scheme.DYNAMIC:
-        ranges_rows = request.per_row and macs > weight.numel()
+        ranges_rows = request.precision.is_per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
         in_int8 += macs / len(weight) / costs.conversions_per_microsecond
-        if request.rotated and not target.takes_rows(entry.name, request.scheme):
+        if request.precision.is_rotated and not target.takes_rows(entry.name, request.scheme):
             in_int8 += _ROTATION_CALL + macs / len(weight) * (BLOCK / _FLOAT_MACS + 1 / _FLOAT_PRODUCTS)
     else:
         in_int8 += target.call_time

@@ -14,6 +14,7 @@ from ..analysis import shapes
 from ..backend.pointwise_convolutions import linear_for
 from ..ir import Builder, Node, Role, Value
 from ..program import Program
+from ..quant.precision import Precision
 from ..quant.request import Scheme
 
 
@@ -29,18 +30,17 @@ def linearize_pixel_rows(program: Program) -> bool:
     convolutions = [
         node
         for node in program.walk()
-        if (request := program.requests.get(node.name)) and request.scheme is Scheme.DYNAMIC
-        if request.per_row and not request.per_sample and can_take_rows(node, program)
+        if (request := program.requests.get(node.name)) and can_take_rows(node, program)
+        if request.precision in (Precision.PER_ROW, Precision.ROTATED)
     ]
     flat: dict[int, Tensor] = {}
     for conv in convolutions:
         build = Builder(conv)
         linear = linear_for(conv, _moved(build, conv.inputs[0], -3, -1), flat)
         conv.replace_with(_moved(build, linear.output, -1, -3))
-        if (run := program.evidence.runs.get(linear.name)) is not None:
-            program.evidence.runs[linear.name] = replace(
-                run, shape=_as_rows(run.shape), input_shape=_as_rows(run.input_shape)
-            )
+        if (run := program.statistics.runs.get(linear.name)) is not None:
+            rows_run = replace(run, shape=_as_rows(run.shape), input_shape=_as_rows(run.input_shape))
+            program.statistics = program.statistics.updated(runs={linear.name: rows_run})
     return bool(convolutions)
 
 

@@ -21,7 +21,7 @@ def linearize_pooled_convolutions(program: Program) -> bool:
     pooled = [
         node
         for node in program.walk()
-        if (request := program.requests.get(node.name)) and not request.literal
+        if (request := program.requests.get(node.name)) and not request.from_qconfig
         if shapes.is_pointwise_convolution(node) and shapes.pooled_from(node.inputs[0]) is not None
     ]
     flat: dict[int, Tensor] = {}
@@ -30,9 +30,8 @@ def linearize_pooled_convolutions(program: Program) -> bool:
         linear = linear_for(conv, build.op("aten::flatten.using_ints", conv.inputs[0], -3), flat)
         linear.rank = None
         conv.replace_with(build.op("aten::unflatten.int", linear.output, -1, [len(weight), 1, 1]))
-        if (run := program.evidence.runs.get(linear.name)) is not None:
+        if (run := program.statistics.runs.get(linear.name)) is not None:
             ranks = range(run.ranks.start - 2, run.ranks.stop - 2)
-            program.evidence.runs[linear.name] = replace(
-                run, ranks=ranks, shape=run.shape[:-2], input_shape=run.input_shape[:-2]
-            )
+            flat_run = replace(run, ranks=ranks, shape=run.shape[:-2], input_shape=run.input_shape[:-2])
+            program.statistics = program.statistics.updated(runs={linear.name: flat_run})
     return bool(pooled)

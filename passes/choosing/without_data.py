@@ -4,8 +4,6 @@ Nothing will check the result, so these are only the convolutions that pretraine
 ones on images, which read the model's input or other convolutions' rectified results.
 """
 
-from dataclasses import replace
-
 import torch
 
 from ..analysis import effects
@@ -23,23 +21,17 @@ _TRUSTED_MAKERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::b
 _MOST_SPREAD = 16.0
 
 
-def range_samples(program: Program) -> bool:
-    """Give automatic convolutions a range for each sample, or the reason that they need data."""
+def convolutions(program: Program) -> list[tuple[Node, str | None]]:
+    """The convolutions that could run per sample, each with the reason why it needs data, if it does."""
     target = program.target
     if target is None or not target.lowers or ("conv", Scheme.DYNAMIC) not in target.kernels:
-        return False
-    convolutions = [node for node in program.walk() if _lacks_data(node, program)]
-    if not convolutions:
-        return False
+        return []
+    found = [node for node in program.walk() if _lacks_data(node, program)]
+    if not found:
+        return []
     flow = Flow(program)
     features = flow.after(node.output for node in program.walk() if table.has(node, Trait.LAYER))
-    for conv in convolutions:
-        request = program.requests[conv.name]
-        if doubt := _doubt(conv, flow, features):
-            program.requests[conv.name] = replace(request, reason=f"it needs calibration data, as {doubt}")
-        else:
-            program.requests[conv.name] = replace(request, scheme=Scheme.DYNAMIC, per_row=True, reason="")
-    return True
+    return [(conv, _obstacle(conv, flow, features)) for conv in found]
 
 
 def _lacks_data(node: Node, program: Program) -> bool:
@@ -49,7 +41,7 @@ def _lacks_data(node: Node, program: Program) -> bool:
     return request.is_automatic and request.activation is None and bool(node.const("weight").numel())
 
 
-def _doubt(conv: Node, flow: Flow, features: set[Value]) -> str | None:
+def _obstacle(conv: Node, flow: Flow, features: set[Value]) -> str | None:
     """Why one range may not hold a sample. ``features`` are the values that any layer leads to."""
     if geometry.spatial_axes(conv) == 1:
         return "one range may lose the quiet parts of a sequence"

@@ -7,6 +7,7 @@ from ..analysis.flow import Edge
 from ..ir import Node, Value
 from ..ops import table
 from ..ops.traits import Trait
+from ..reasons import Reason
 
 
 @dataclass
@@ -17,13 +18,13 @@ class Findings:
     that holds for every call, and an ``exact`` layer must not round its input or its weight at all.
     """
 
-    unrounded: dict[Node, str] = field(default_factory=dict)
-    unranged: dict[Node, str] = field(default_factory=dict)
-    exact: dict[Node, str] = field(default_factory=dict)
+    unrounded: dict[Node, Reason] = field(default_factory=dict)
+    unranged: dict[Node, Reason] = field(default_factory=dict)
+    exact: dict[Node, Reason] = field(default_factory=dict)
 
     def keep_unrounded(self, values: Iterable[Value], reason: str) -> None:
         for value in values:
-            self.unrounded.setdefault(value.node, reason)
+            self.unrounded.setdefault(value.node, Reason(reason))
 
 
 def is_layer(node: Node) -> bool:

@@ -14,9 +14,10 @@ from ..ir import Constant, Node, Value, constant, types
 from ..ops import kinds, table
 from ..ops.traits import Trait
 from ..program import Program
+from ..reasons import Reason
 from .findings import Findings, is_layer
 
-_REASON = "its values grow with the size of the input"
+_REASON = Reason("its values grow with the size of the input")
 
 _SIZES = kinds.aten("size numel len") | {"prim::shape"}
 _GIVES_POSITIONS_TOO = kinds.aten("max min topk sort")

@@ -7,15 +7,14 @@ from ..ir import Constant, Node, Value
 from ..ops import table
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.evidence import Evidence, operand_key, result_key
-from ..quant.statistics import Extent
+from ..quant.statistics import Extent, operand_key, result_key
+from ..reasons import Reason
 from .channels import worst_output_sqnr
 from .findings import Findings, is_layer, only_moves
 
 # In decibels. A residual branch may well be faint beside its stream, so a sum need only not lose it.
 _LEAST_JOINED_SQNR = 25.0
 _LEAST_SUMMED_SQNR = 12.0
-_TYPICAL_PEAK = 4.0
 
 
 def operands(node: Node) -> list[Value]:
@@ -28,56 +27,50 @@ def operands(node: Node) -> list[Value]:
 
 def unequal_parts(program: Program, flow: Flow) -> Findings:
     """The joins and sums that would lose an operand, and the layers that would lose it after them."""
-    evidence, findings = program.evidence, Findings()
+    findings = Findings()
     joined, summed = list[Value](), list[Value]()
     for node in program.walk():
-        extents = _extents(node, evidence)
+        extents = _extents(node, program)
         known = [extent for extent in extents if extent is not None]
-        if known and loses_a_part(node, _step(node, known, evidence), evidence):
+        if known and loses_a_part(node, _step(node, known, program), program):
             (joined if table.has(node, Trait.JOINS) else summed).append(node.output)
-        elif table.has(node, Trait.JOINS) and len(known) < len(extents) and node.name in evidence.runs:
-            findings.unrounded[node] = "calibration did not measure all of its operands"
+        elif (
+            table.has(node, Trait.JOINS)
+            and len(known) < len(extents)
+            and node.name in program.statistics.runs
+        ):
+            findings.unrounded[node] = Reason("calibration did not measure all of its operands")
     mixed = flow.after(joined, _keeps_proportions)
     # Other ops may even the parts out or lay them over each other, so there the channels decide.
     maybe_mixed = flow.after(joined + summed, lambda edge: not is_layer(edge.node))
     findings.keep_unrounded([*mixed, *summed], "one range would be too coarse for a part of its result")
     for node in program.walk():
         if is_layer(node) and node.inputs[0] in maybe_mixed:
-            if node.inputs[0] in mixed or worst_output_sqnr(node, evidence) < _LEAST_SUMMED_SQNR:
-                findings.exact[node] = "one range would be too coarse for a part of its input"
+            if node.inputs[0] in mixed or worst_output_sqnr(node, program) < _LEAST_SUMMED_SQNR:
+                findings.exact[node] = Reason("one range would be too coarse for a part of its input")
     return findings
 
 
-def loses_a_part(node: Node, step: float, evidence: Evidence) -> bool:
+def loses_a_part(node: Node, step: float, program: Program) -> bool:
     """Whether this step is too coarse for an operand, which a range of its own would serve better."""
     least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.JOINS) else _LEAST_SUMMED_SQNR
-    for extent in _extents(node, evidence):
+    for extent in _extents(node, program):
         if extent is not None and extent.power > 0 and step > 2 * extent.step:
             if 10 * math.log10(extent.power * 12 / step**2) < least_sqnr:
                 return True
     return False
 
 
-def _extents(node: Node, evidence: Evidence) -> list[Extent | None]:
-    return [_extent(value, operand_key(node.name, i), evidence) for i, value in enumerate(operands(node))]
+def _extents(node: Node, program: Program) -> list[Extent | None]:
+    return [_extent(value, operand_key(node.name, i), program) for i, value in enumerate(operands(node))]
 
 
-def _extent(value: Value, key: str, evidence: Evidence) -> Extent | None:
-    if isinstance(value, Constant):
-        return Extent.of(value.data)
-    if key in evidence.extents:
-        return evidence.extents[key]
-    # Earlier releases prepared models without gauges.
-    seen = evidence.observations.get(key)
-    if seen is None or seen.dtype is None or not seen.finite:
-        return None
-    low, high = seen.qparams.limits
-    return Extent(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2)
+def _extent(value: Value, key: str, program: Program) -> Extent | None:
+    return Extent.of(value.data) if isinstance(value, Constant) else program.statistics.extents.get(key)
 
 
-def _step(node: Node, parts: list[Extent], evidence: Evidence) -> float:
-    seen = evidence.observations.get(result_key(node.name))
-    if seen is not None and seen.dtype is not None and seen.finite:
+def _step(node: Node, parts: list[Extent], program: Program) -> float:
+    if seen := program.ranges.usable(result_key(node.name)):
         return seen.qparams.scale
     return Extent(min(part.low for part in parts), max(part.high for part in parts), 0.0).step
 

@@ -10,7 +10,8 @@ from ..ir import Constant, Node, Value, constant
 from ..ops import kinds, table
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.evidence import operand_key
+from ..quant.statistics import operand_key
+from ..reasons import Reason
 from .findings import Findings, is_layer, only_moves
 
 # Values that are at most this many times the least of them stay several steps away from zero.
@@ -132,10 +133,11 @@ def magnified_layers(program: Program, flow: Flow) -> Findings:
     """The layers before a steep pole, unless calibration saw the values stay well away from it."""
     findings = Findings()
     for pole in poles(program):
-        if (seen := program.evidence.extents.get(pole.key)) is not None:
+        if (seen := program.statistics.extents.get(pole.key)) is not None:
             least, most = sorted((seen.low - pole.place, seen.high - pole.place), key=abs)
             if least * most > 0 and abs(most) <= _SAFE_SPREAD * abs(least):
                 continue
-        reason = f"the {pole.node.kind.removeprefix('aten::')} after it would magnify its rounding near zero"
+        op = pole.node.kind.removeprefix("aten::")
+        reason = Reason.plain(f"the {op} after it would magnify its rounding near zero")
         findings.exact.update(dict.fromkeys(layers_before(pole, flow), reason))
     return findings

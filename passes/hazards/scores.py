@@ -5,7 +5,8 @@ from ..ir import Node
 from ..ops import kinds, table
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.evidence import result_key
+from ..quant.statistics import result_key
+from ..reasons import Reason
 from .findings import Findings, is_layer, only_moves
 
 # Below this a sigmoid has under 12 of its 256 fixed steps.
@@ -23,7 +24,7 @@ def last_layers(program: Program, flow: Flow) -> Findings:
     returned = flow.before(results, lambda edge: only_moves(edge) or table.has(edge.node, Trait.SUMMARIZES))
     inputs = [node.inputs[0] for node in program.walk() if _has_weights(node)]
     hidden = flow.before(inputs, has_slope)
-    automatic = {name for name, request in program.requests.items() if not request.literal}
+    automatic = {name for name, request in program.requests.items() if not request.from_qconfig}
     candidates = returned | (unactivated - hidden)
     scores = [value for value in candidates if is_layer(value.node) and value.node.name in automatic]
     findings = Findings()
@@ -38,9 +39,9 @@ def faint_sigmoids(program: Program) -> Findings:
     findings = Findings()
     for node in program.walk():
         if node.kind == "aten::sigmoid":
-            profile = program.evidence.profiles.get(result_key(node.inputs[0].node.name))
+            profile = program.statistics.profiles.get(result_key(node.inputs[0].node.name))
             if profile is not None and profile.high.max() < _LOW_LOGIT:
-                findings.unrounded[node] = "its results are too near zero for its fixed range"
+                findings.unrounded[node] = Reason("its results are too near zero for its fixed range")
     return findings
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ..reasons import NO_REASON
 from . import origins, types
 from .signatures import Signature
 from .types import Type
@@ -84,6 +85,15 @@ class Role(Enum):
     ROWS_AS_PIXELS = auto()
     # An op that an emitter marks as its own, where the model might hold one of the same kind.
     KERNEL = auto()
+    # What is left of a linear layer that was merged into the one that it serves: a slice of that result.
+    MERGED = auto()
+
+
+class Members(NamedTuple):
+    """The ops that a composite op stands for, and their multiply-adds in one call."""
+
+    names: tuple[str, ...] = ()
+    macs: int = 0
 
 
 class Node:
@@ -92,11 +102,12 @@ class Node:
     ``path`` is the module whose code holds the op, and ``name`` identifies the op in its program.
     ``origin`` is equal for copies of one op that sit in several public methods. ``rank`` is the
     rank of the first input, where the op's original spelling enforced one. A node with a ``role``
-    may name the op that it ``serves``.
+    may name the op that it ``serves``. A composite op has ``members``, and an op that nearly ends one has the
+    reason for that ``near_miss``.
     """
 
     __slots__ = (
-        "attrs", "block", "blocks", "inputs", "kind", "name", "next",
+        "attrs", "block", "blocks", "inputs", "kind", "members", "name", "near_miss", "next",
         "origin", "outputs", "path", "prev", "rank", "role", "serves", "signature",
     )  # fmt: skip
 
@@ -122,6 +133,7 @@ class Node:
         self.rank: int | None = None
         self.role = Role.PLAIN
         self.serves = ""
+        self.members, self.near_miss = Members(), NO_REASON
         self.blocks: list[Block] = []
         self.outputs = [Value(type_, self) for type_ in output_types]
         self.inputs: tuple[Value, ...] = ()
@@ -193,6 +205,7 @@ class Node:
         """Take over the identity of the op that this node replaces."""
         self.path, self.name, self.origin, self.rank = other.path, other.name, other.origin, other.rank
         self.role, self.serves = other.role, other.serves
+        self.members, self.near_miss = other.members, other.near_miss
 
     def share_origin(self, before: Node) -> None:
         """Mark the nodes between ``before`` and this one as the parts of its replacement."""

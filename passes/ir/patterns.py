@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..reasons import NO_REASON, Reason
 from .graph import Constant, Node, Value, constant
 from .printer import show_data
 from .signatures import REQUIRED
@@ -53,12 +54,14 @@ class Found:
 class Miss:
     """Why a pattern does not hold, from the attempt that found the most ``ops``."""
 
-    reason: str = ""
+    reason: Reason = NO_REASON
     ops: int = -1
 
-    def _note(self, found: Found, reason: str) -> None:
+    def _note(self, found: Found, text: str, node: Node | None = None, after: str = "") -> None:
+        """The reason is ``text``, then the node's name if there is one, and then ``after``."""
         if len(found.nodes) > self.ops:
-            self.reason, self.ops = reason, len(found.nodes)
+            subject = NO_REASON if node is None else Reason("{op}", op=_label(node))
+            self.reason, self.ops = subject.within(text, after), len(found.nodes)
 
 
 class Pattern:
@@ -151,7 +154,7 @@ class _Literal(Pattern):
             yield found
         else:
             actual = show_data(value.data) if isinstance(value, Constant) else "a computed value"
-            miss._note(found, f"{_label(found.nodes[-1])} has {actual} in place of {self.data!r}")
+            miss._note(found, "", found.nodes[-1], f" has {actual} in place of {self.data!r}")
 
 
 @dataclass(eq=False)
@@ -240,12 +243,12 @@ class _Op(Pattern):
             if found.values[self] is value:
                 yield found
             else:
-                miss._note(found, f"{_label(node)} is not the {self.kinds[0]} that it uses elsewhere")
+                miss._note(found, "", node, f" is not the {self.kinds[0]} that it uses elsewhere")
             return
         is_kind = node.kind in self.kinds or f"{node.kind}.{node.overload}" in self.kinds
         arguments = self._arguments(node) if is_kind and value is node.outputs[0] else None
         if arguments is None:
-            miss._note(found, f"it has {_label(node)} in place of {self.kinds[0].partition('.')[0]}")
+            miss._note(found, "it has ", node, f" in place of {self.kinds[0].partition('.')[0]}")
             return
         found = replace(found._with(self, value), nodes=tuple(dict.fromkeys((*found.nodes, node))))
         for inputs in _operand_orders(node):

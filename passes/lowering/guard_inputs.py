@@ -29,7 +29,7 @@ def guard_inputs(program: Program) -> bool:
     """Raise on a tensor that is not on the CPU, and on NaN or infinity that rounding would hide."""
     nodes, target = program.named_nodes(), target_of(program)
     quantized = {nodes[decision.name]: decision for decision in program.plan.quantized()}
-    automatic = [node for node in quantized if not program.requests[node.name].literal]
+    automatic = [node for node in quantized if not program.requests[node.name].from_qconfig]
     # Kernels on plain bytes are not picked by their input's device, so torch does not check it for them.
     unchecked = list(quantized) if target.conversions else automatic
     if not unchecked:
@@ -44,7 +44,7 @@ def guard_inputs(program: Program) -> bool:
 
 def _hides_nan(decision: Decision) -> bool:
     if decision.scheme is Scheme.DYNAMIC:
-        return not decision.per_row or decision.output is not None
+        return not decision.precision.is_per_row or decision.output is not None
     return decision.scheme is Scheme.STATIC
 
 

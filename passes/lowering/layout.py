@@ -39,7 +39,7 @@ def preserve_layout(program: Program) -> bool:
     aliases = Aliases(program)
     relax_views(program, aliases)
     # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
-    literal = any(program.requests[name].literal for name in static)
+    literal = any(program.requests[name].from_qconfig for name in static)
     for method in program.methods.values():
         _Restorer(method.body, static, aliases).run(exact_results=not literal)
     return True

@@ -28,8 +28,9 @@ from ..planning.float_kernels import float_kernel
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.plan import Decision
+from ..quant.precision import Precision
 from ..quant.qparams import QParams
-from ..quant.request import Request, Scheme
+from ..quant.request import IN_FLOAT, Scheme
 from ..simplify.dead_code import remove_dead_code
 from . import fallbacks
 from .rotations import Rotations
@@ -112,13 +113,13 @@ class _Lowering:
             output=sites[decision.output].qparams if decision.output else None,
         )
         kernel = target_of(program).kernels[entry.name, decision.scheme]
-        if decision.rotated and not kernel.takes_rows:
+        if decision.precision.is_rotated and not kernel.takes_rows:
             match = self.rotations.applied(match)
         emitted = kernel.emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
         decision.kernel = _main_kernel(before, anchor, kernel.label)
         self.rewire(group, values, decision)
-        if decision.output is not None and channel_axes.falls_back(head, match.request):
+        if decision.output is not None and decision.precision is Precision.STATIC_WITH_FALLBACK:
             fallbacks.keep_levels(values[0])
 
     def replace_float(self, decision: Decision) -> None:
@@ -144,8 +145,8 @@ class _Lowering:
             output=None,
             weights=weights,
             rank=self.ranks[node.name],
-            run=self.program.evidence.runs.get(node.name),
-            request=self.program.requests.get(node.name, Request(Scheme.FLOAT)),
+            run=self.program.statistics.runs.get(node.name),
+            request=self.program.requests.get(node.name, IN_FLOAT),
             packer=self.packer,
             batches=self.batches,
             least_rank=self.least_ranks[node.name],

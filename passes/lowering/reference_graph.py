@@ -15,11 +15,12 @@ import torch
 
 from ..backend import refusals, rows, samples
 from ..ir import Builder, Constant, Node, Role, Value
-from ..ops import channel_axes, geometry, table
+from ..ops import geometry, table
 from ..ops.entry import Op, results
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.plan import Decision
+from ..quant.precision import Precision
 from ..quant.request import Scheme
 from ..quant.rotation import RotatedWeight
 from ..quant.weights import Weight
@@ -114,7 +115,7 @@ class _Writer:
         basis = weight.basis if isinstance(weight, RotatedWeight) else None
         if (basis and in_float) or (target and target.takes_rows(entry.name, Scheme.DYNAMIC)):
             return rows.symmetric_round_trip(build, x, basis)
-        if request.per_row:
+        if request.precision.is_per_row:
             return rows.round_trip(build, x, basis)
         return build.inline(_round_dynamically, x, request.reduce_range)
 
@@ -148,8 +149,7 @@ class _Writer:
     def round_result(self, result: Value, group: list[Node], decision: Decision, dtype: torch.dtype) -> None:
         users, build, site = result.users, Builder.after(result.node), decision.output
         y = result if site is None else self.round_trip(build, result, site)
-        request = self.program.requests[decision.name]
-        if decision.scheme is Scheme.STATIC and channel_axes.falls_back(group[0], request):
+        if decision.precision is Precision.STATIC_WITH_FALLBACK:
             (weight,), qparams = self.program.weights[decision.name], self.sites[decision.inputs[0]].qparams
             y = fallbacks.with_fallback(build, y, group, weight, qparams)
             y = self.round_trip(build, y, site) if site is not None and site in self.read_sites else y

@@ -52,8 +52,8 @@ class _Rounder:
         limits = target_of(self.program).weight_limits(entry.name, decision.scheme, node)
         if wanted.is_float:
             return self.once(HalfWeight.of, matrix)
-        if decision.rotated:
-            basis = self.program.evidence.bases.get(decision.name) or Basis.plain(matrix.shape[1])
+        if decision.precision.is_rotated:
+            basis = self.program.requests[decision.name].rotation or Basis.plain(matrix.shape[1])
             return self.once(_rotated, matrix, basis, wanted, limits)
         if wanted.fitted:
             return self.once(FittedWeight.of, matrix, wanted)
@@ -99,7 +99,7 @@ def _rotated(matrix: torch.Tensor, basis: Basis, wanted: WeightFormat, limits: W
 
 
 def _declared_top(request: Request) -> int:
-    if request.scheme is not Scheme.STATIC or not request.literal:
+    if request.scheme is not Scheme.STATIC or not request.from_qconfig:
         return LEVELS
     return getattr(request.activation, "quant_max", None) or LEVELS
 

@@ -3,7 +3,7 @@
 import torch
 
 from ..ir import Node, Value
-from ..quant.request import Request, Scheme
+from ..quant.request import Scheme
 from . import geometry, kinds, table
 from .traits import Trait
 
@@ -23,16 +23,6 @@ def is_linear(node: Node) -> bool:
 def is_dynamic_linear(node: Node) -> bool:
     """Whether the op is a linear layer that can take its input's range at run time."""
     return is_linear(node) and Scheme.DYNAMIC in table.describe(node).schemes
-
-
-def has_sample_ranges(node: Node, request: Request) -> bool:
-    """Whether the op is a convolution that is asked to take a range for each sample."""
-    return request.scheme is Scheme.DYNAMIC and request.per_sample and table.has(node, Trait.RANGES_SAMPLES)
-
-
-def falls_back(node: Node, request: Request) -> bool:
-    """Whether the op is a layer that is asked to run in float on the samples outside its range."""
-    return request.scheme is Scheme.STATIC and request.falls_back and table.has(node, Trait.LAYER)
 
 
 def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:

@@ -7,8 +7,8 @@ from enum import Enum, auto
 import torch
 
 from ..ir import Builder, Constant, Node, Value
+from ..quant.precision import Precision, Scheme
 from ..quant.qparams import QParams
-from ..quant.request import Request, Scheme
 from .inference import DtypeRule, FeaturesRule, RankRule, WorkRule
 from .traits import NO_TRAITS, Trait
 
@@ -76,11 +76,11 @@ class Op:
         """Whether the weight is a table to look rows up in, so that weight-only is its first scheme."""
         return self.schemes[:1] == (Scheme.WEIGHT_ONLY,)
 
-    def schemes_for(self, request: Request) -> tuple[Scheme, ...]:
-        """The schemes that are open to the op under a request."""
-        if self.has(Trait.RANGES_SAMPLES) and not request.per_sample:
-            return tuple(scheme for scheme in self.schemes if scheme is not Scheme.DYNAMIC)
-        return self.schemes
+    def can_run_at(self, precision: Precision) -> bool:
+        """Whether the op has a form at this precision. A convolution is dynamic only per sample."""
+        if self.has(Trait.RANGES_SAMPLES) and precision.scheme is Scheme.DYNAMIC:
+            return precision is Precision.PER_SAMPLE and Scheme.DYNAMIC in self.schemes
+        return precision.scheme in self.schemes
 
     def activations(self, node: Node) -> list[Value]:
         values = [node.inputs[index] for index in self.operands]

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from ..ir import Constant, Node, Value, constant, types
-from ..quant.evidence import Run
+from ..quant.statistics import Run
 from . import geometry
 
 

@@ -3,7 +3,7 @@
 import math
 
 from ..ir import Node
-from ..quant.evidence import Run
+from ..quant.statistics import Run
 from . import table
 
 

@@ -8,38 +8,37 @@ from ..ir import Node
 from ..ops import composite_table, table
 from ..program import Program
 from ..quant.plan import Plan
-from ..quant.request import Origin, Request, Scheme
+from ..quant.request import IN_FLOAT, Scheme
+from ..reasons import Reason
 
 
 def plan_float_kernels(program: Program, target: Target, plan: Plan) -> None:
     """Add to ``plan`` the float kernels, the members of composite ops, and the near misses."""
-    evidence, nodes = program.evidence, program.named_nodes()
+    nodes = program.named_nodes()
     offered: dict[str, Kernel] = {}
     for name, decision in plan.decisions.items():
-        if members := evidence.members.get(name):
+        if (members := nodes[name].members).names:
             decision.members, decision.macs = list(members.names), members.macs
-        if name in evidence.unfused:
-            decision.reason = "; ".join(filter(None, (evidence.unfused[name], decision.reason)))
+        if near_miss := nodes[name].near_miss:
+            decision.reason = near_miss.within("", f"; {decision.reason}" if decision.reason else "")
         if decision.scheme is Scheme.FLOAT and (kernel := float_kernel(target, nodes[name])):
             offered[name] = kernel
         elif decision.members:
-            decision.reason = f"the {target.name} target has no kernel for it"
+            decision.reason = Reason.plain(f"the {target.name} target has no kernel for it")
     if not offered:
         return
     facts, differentiated = TensorFacts(Aliases(program), program.walk()), gradients.differentiated(program)
     for name, kernel in offered.items():
         node, decision = nodes[name], plan.decisions[name]
-        request = program.requests.get(name, Request(Scheme.FLOAT))
-        if (request.origin is Origin.RULE and request.scheme is Scheme.FLOAT) or node in differentiated:
+        request, run = program.requests.get(name, IN_FLOAT), program.statistics.runs.get(name)
+        if request.is_left_alone or node in differentiated:
             continue
-        rank, run = facts.rank(node.inputs[0], node), evidence.runs.get(name)
-        candidate = Candidate(node, (), (), None, rank, run, request, run)
-        trap = next((trap for trap in kernel.traps if trap.applies(candidate)), None)
-        decision.has_float_kernel = trap is None
-        if trap is not None:
-            decision.reason = trap.reason
-        elif decision.members:
-            decision.reason = ""
+        refusal = kernel.refusal(
+            Candidate(node, request, rank=facts.rank(node.inputs[0], node), run=run, last_run=run)
+        )
+        decision.has_float_kernel = refusal is None
+        if refusal or decision.members:
+            decision.reason = Reason.plain(refusal or "")
 
 
 def float_kernel(target: Target, node: Node) -> Kernel | None:

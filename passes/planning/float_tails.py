@@ -31,7 +31,7 @@ class FloatTails:
             request, entry = self.program.requests.get(node.name), table.lookup(node)
             if target and entry and request and request.scheme is Scheme.DYNAMIC and not entry.refusal(node):
                 kernel = target.kernels.get((entry.name, Scheme.DYNAMIC))
-                if kernel and Scheme.DYNAMIC in entry.schemes_for(request):
+                if kernel and entry.can_run_at(request.precision):
                     layers |= dict.fromkeys(self.longest(node, kernel, layers), node)
         return layers
 

@@ -15,14 +15,16 @@ from functools import partial
 from ..analysis import effects, gradients
 from ..analysis.aliasing import Aliases
 from ..ir import Builder, Constant, Node, Value, types
+from ..ir.graph import Members
 from ..ir.patterns import Found, Miss
 from ..ir.rules import Rules
 from ..ir.signatures import REQUIRED, Argument
 from ..ops import composite_table, table, work
 from ..ops.composite import Composite
 from ..program import Program
-from ..quant.evidence import Members, Run
-from ..quant.request import Origin, Request, Scheme
+from ..quant.request import Origin, Scheme
+from ..quant.statistics import Run
+from ..reasons import Reason
 from ..simplify.idle_casts import remove_idle_casts
 from .float_tails import FloatTails
 
@@ -51,11 +53,9 @@ def fuse(program: Program, composites: Sequence[Composite]) -> bool:
         if not node.erased:
             fuser.visit(node, spellings)
     program.name_nodes()
-    for node, (members, run) in fuser.fused.items():
-        program.requests[node.name] = Request(Scheme.FLOAT)
-        program.evidence.members[node.name] = members
-        if run is not None:
-            program.evidence.runs[node.name] = run
+    program.statistics = program.statistics.updated(
+        runs={node.name: run for node, run in fuser.fused.items()}
+    )
     return changed or bool(fuser.fused)
 
 
@@ -73,7 +73,7 @@ class _Fuser:
         self.differentiated = gradients.differentiated(program)
         self.layers_of_tails = FloatTails(program, self.aliases, self.differentiated).foreseen()
         self.order: dict[Node, float] = {node: index for index, node in enumerate(program.walk())}
-        self.fused: dict[Node, tuple[Members, Run | None]] = {}
+        self.fused: dict[Node, Run | None] = {}
 
     def visit(self, node: Node, spellings: "dict[str, Rules[_Fuser, Node]]") -> None:
         nearest: list[tuple[str, Miss]] = []
@@ -84,7 +84,7 @@ class _Fuser:
             nearest += [(name, miss) for miss in misses]
         if nearest:
             name, miss = max(nearest, key=lambda named: named[1].ops)
-            self.program.evidence.unfused[node.name] = f"not fused as {name}: {miss.reason}"
+            node.near_miss = miss.reason.within(f"not fused as {name}: ")
 
     def fuse(self, found: Found, composite: Composite) -> Node | Miss:
         """The composite op that has taken the place of what was found, or why none can."""
@@ -95,7 +95,9 @@ class _Fuser:
             value = _operand(found, argument)
             if value is None:
                 # Less near than a whole match: commuted operands may still fit.
-                return Miss(f"its {argument.name} is no {types.show(argument.type)}", len(members) - 1)
+                return Miss(
+                    Reason.plain(f"its {argument.name} is no {types.show(argument.type)}"), len(members) - 1
+                )
             operands.append(value)
         anchor = self.first_need(members, results)
         if reason := next(self.objections(members, operands, results, anchor), None):
@@ -105,7 +107,7 @@ class _Fuser:
             signature.kind, operands, [v.type for v in results], signature
         )
         self.order[node] = self.order[anchor] - 0.5
-        self.fused[node] = self.summary(members), self.run_of(members, operands[0])
+        node.members, self.fused[node] = self.summary(members), self.run_of(members, operands[0])
         for old, new in zip(results, node.outputs, strict=True):
             old.replace_uses(new)
         for member in reversed(members):
@@ -113,13 +115,13 @@ class _Fuser:
         return node
 
     def summary(self, members: list[Node]) -> Members:
-        runs = self.program.evidence.runs
+        runs = self.program.statistics.runs
         macs = sum(work.multiply_adds(member, runs.get(member.name)) for member in members)
         return Members(tuple(member.name for member in members if member.name), macs)
 
     def run_of(self, members: list[Node], first_operand: Value) -> Run | None:
         """What calibration would have seen of the composite. It records each op's first input only."""
-        runs = self.program.evidence.runs
+        runs = self.program.statistics.runs
         last = runs.get(members[-1].name)
         if last is None:
             return None
@@ -140,48 +142,48 @@ class _Fuser:
 
     def objections(
         self, members: list[Node], operands: list[Value], results: list[Value], anchor: Node
-    ) -> Iterator[str]:
+    ) -> Iterator[Reason]:
         """The reasons why these ops cannot run as one, just before ``anchor``."""
         for member in members:
             if member.block is not members[-1].block:
-                yield f"{member.name} is outside the branch or loop that holds the rest"
+                yield Reason("{op} is outside the branch or loop that holds the rest", op=member.name)
             if effects.has_effects(member):
-                yield f"{member.name} has side effects"
+                yield Reason("{op} has side effects", op=member.name)
             if member in self.differentiated:
                 yield gradients.REASON
             if reason := self.claim_on(member):
                 yield reason
             for value in member.outputs:
                 if value not in results and not set(value.users) <= set(members):
-                    yield f"the result of {member.name} is used elsewhere too"
+                    yield Reason("the result of {op} is used elsewhere too", op=member.name)
         for value in operands:
             if value.node in members or self.order.get(value.node, -1) >= self.order[anchor]:
-                yield "one of its results is needed before all its operands are there"
+                yield Reason("one of its results is needed before all its operands are there")
             if not isinstance(value, Constant) and any(self.is_view_of(each, value) for each in results):
-                yield "its result may share memory with an operand"
+                yield Reason("its result may share memory with an operand")
         if any(map(effects.has_effects, _span(members))):
             if any(self.aliases.is_written(value) for member in members for value in member.inputs):
-                yield "one of its tensors may be written to between its ops"
+                yield Reason("one of its tensors may be written to between its ops")
 
     def is_view_of(self, result: Value, operand: Value) -> bool:
         return not effects.returns_fresh_tensors(result.node) and self.aliases.may_alias(result, operand)
 
-    def claim_on(self, member: Node) -> str | None:
+    def claim_on(self, member: Node) -> Reason | None:
         """Why an op must stay apart: the user said how it is to run, or it is or ends a quantized layer."""
         if layer := self.layers_of_tails.get(member):
-            return f"{member.name} runs in the kernel of {layer.name}"
+            return Reason("it ends a layer, and runs in the kernel of {op}", op=layer.name)
         request, entry = self.program.requests.get(member.name), table.lookup(member)
         if request is None:
             return None
         is_users = request.origin in (Origin.RULE, Origin.QCONFIG)
         if request.scheme is Scheme.FLOAT:
-            return f"{member.name} is to be left as it is" if is_users else None
-        if entry is None or request.scheme not in entry.schemes_for(request):
+            return Reason("{op} is to be left as it is", op=member.name) if is_users else None
+        if entry is None or not entry.can_run_at(request.precision):
             return None
         target = self.program.target
         has_kernel = target is None or (entry.name, request.scheme) in target.kernels
         if entry.weights or (has_kernel and is_users):
-            return f"{member.name} is to be quantized"
+            return Reason("{op} is to be quantized", op=member.name)
         return None
 
 

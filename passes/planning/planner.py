@@ -16,27 +16,31 @@ from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..backend.deployment import show_version
 from ..backend.target import Candidate, Kernel, Target
-from ..ir import Block, Constant, Node, Value, namespaces
-from ..ops import channel_axes, table, work
+from ..ir import Block, Constant, Node, Role, Value, namespaces
+from ..ops import table, work
 from ..ops.entry import Derivation, Op, Worth, results, shared
 from ..program import Program
 from ..quant import observer_traits
-from ..quant.evidence import Observation, operand_key, result_key
-from ..quant.plan import MERGED_INTO, Decision, Plan, Site
+from ..quant.plan import MERGED, Decision, Plan, Site
+from ..quant.precision import Precision
 from ..quant.qparams import QParams
+from ..quant.ranges import ObservedRange
 from ..quant.request import Request, Scheme
+from ..quant.statistics import operand_key, result_key
+from ..reasons import Reason
 from .chains import fusions, is_unary
 from .float_tails import FloatTails
 from .readers import values_before_static_layers
 
 _CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
-_FLOAT_INPUT = "its input is in float"
+_FLOAT_INPUT = Reason("its input is in float")
 _UNKNOWN = Site(QParams(1.0, 0))
-_NOT_ASKED = Request(Scheme.FLOAT, reason="the configuration leaves it in float")
+_NOT_ASKED = Request(Precision.FLOAT, reason=Reason("the configuration leaves it in float"))
 
 
-def make_plan(program: Program, target: Target, hopeful: bool = False) -> Plan:
-    planner = _Planner(program, target, hopeful)
+def make_plan(program: Program, target: Target, hopeful: bool = False, why_unseen: str = "") -> Plan:
+    """``why_unseen`` says why a tensor has no range, if the ranges do not come from calibration."""
+    planner = _Planner(program, target, hopeful, why_unseen)
     for name, method in program.methods.items():
         planner.plan_method(name, method.body)
     planner.drop_needless_outputs()
@@ -46,8 +50,8 @@ def make_plan(program: Program, target: Target, hopeful: bool = False) -> Plan:
 class _Refusal(Exception):
     """Why a scheme cannot be used. After a ``final`` refusal no other scheme is tried."""
 
-    def __init__(self, reason: str, final: bool = False) -> None:
-        self.reason, self.final = reason, final
+    def __init__(self, reason: Reason | str, final: bool = False) -> None:
+        self.reason, self.final = Reason.plain(reason) if isinstance(reason, str) else reason, final
 
 
 @dataclass
@@ -69,9 +73,9 @@ class _Group:
 
 
 class _Planner:
-    def __init__(self, program: Program, target: Target, hopeful: bool) -> None:
-        self.program, self.target, self.hopeful = program, target, hopeful
-        self.evidence = program.evidence
+    def __init__(self, program: Program, target: Target, hopeful: bool, why_unseen: str) -> None:
+        self.program, self.target, self.hopeful, self.why_unseen = program, target, hopeful, why_unseen
+        self.runs = program.statistics.runs
         self.aliases = Aliases(program)
         self.differentiated = gradients.differentiated(program)
         self.float_tails = FloatTails(program, self.aliases, self.differentiated)
@@ -86,33 +90,44 @@ class _Planner:
     def plan_method(self, method: str, body: Block) -> None:
         self.facts = TensorFacts(self.aliases, body.walk())
         for node in body.walk():
-            was_merged = self.program.requests.get(node.name, _NOT_ASKED).reason.startswith(MERGED_INTO)
-            if node.name and (was_merged or node not in self.absorbed):
+            if node.name and (node.role is Role.MERGED or node not in self.absorbed):
                 decision = self.plan.decisions[node.name] = Decision(node.name, node.kind, node.path, method)
-                decision.macs = work.multiply_adds(node, self.evidence.runs.get(node.name))
+                decision.macs = work.multiply_adds(node, self.runs.get(node.name))
                 self.decide(node, decision)
 
     def decide(self, node: Node, decision: Decision) -> None:
         entry, request = table.lookup(node), self.program.requests.get(node.name, _NOT_ASKED)
+        if node.role is Role.MERGED:
+            decision.merged_into, decision.reason = node.serves, Reason(MERGED, op=node.serves)
+            return
         decision.reason = request.reason
         if entry is None:
-            decision.reason = _no_entry(node)
+            decision.reason = Reason.plain(_no_entry(node))
             return
         decision.weight_bytes = sum(m.numel() * m.element_size() for m in entry.matrices(node))
         if request.scheme is Scheme.FLOAT:
             return
         reasons = []
-        for scheme in _schemes(request, entry):
+        for attempt in self.attempts(request, entry):
             try:
                 self.check_legal(node, entry)
-                self.commit(self.best_group(node, entry, request, scheme), scheme, decision)
+                self.commit(self.best_group(node, entry, attempt), decision)
                 break
             except _Refusal as refusal:
                 reasons.append(refusal.reason)
                 if refusal.final:
                     break
         if reasons or decision.scheme is Scheme.FLOAT:
-            decision.reason = reasons[0] if reasons else f"it has no {request.scheme} form"
+            decision.reason = reasons[0] if reasons else Reason(f"it has no {request.scheme} form")
+
+    def attempts(self, request: Request, entry: Op) -> list[Request]:
+        """The requests to try, in order. What cannot be static may still be dynamic."""
+        attempts = [request]
+        if request.scheme is Scheme.STATIC:
+            may_rotate = not request.from_qconfig and "rotate_rows" not in self.program.options.skipped
+            rotates = may_rotate and self.target.takes_rows(entry.name, Scheme.DYNAMIC)
+            attempts.append(request.at(Precision.ROTATED if rotates else Precision.DYNAMIC))
+        return [attempt for attempt in attempts if entry.can_run_at(attempt.precision)]
 
     def check_legal(self, node: Node, entry: Op) -> None:
         if node in self.differentiated:
@@ -126,18 +141,19 @@ class _Planner:
                 raise _Refusal("its weight holds inf or NaN", final=True)
         if reason := entry.refusal(node):
             raise _Refusal(reason, final=True)
-        seen = self.evidence.observations.get(operand_key(node.name, 0))
+        seen = self.program.ranges.get(operand_key(node.name, 0))
         if seen is not None and not seen.finite:
             raise _Refusal("calibration saw inf or NaN in its input", final=True)
 
-    def best_group(self, node: Node, entry: Op, request: Request, scheme: Scheme) -> _Group:
+    def best_group(self, node: Node, entry: Op, request: Request) -> _Group:
         """The longest fusion that the target can run. The lone op comes last, and may be refused."""
+        scheme = request.scheme
         kernel = self.target.kernels.get((entry.name, scheme))
         if kernel is None:
             raise _Refusal(f"the {self.target.name} target has no {scheme} kernel for it")
-        if entry.weights and (reason := self.target.format_refusal(entry.name, scheme, request)):
+        if entry.weights and (reason := self.target.format_refusal(entry.name, request)):
             raise _Refusal(reason)
-        request = self.target.adapted(entry.name, scheme, request)
+        request = self.target.adapted(entry.name, request)
         if scheme is Scheme.DYNAMIC and (handed_on := self.handing_on_levels(node, entry, request, kernel)):
             return handed_on
         if scheme is Scheme.DYNAMIC and (tail := self.float_tails.longest(node, kernel, self.absorbed)):
@@ -145,9 +161,9 @@ class _Planner:
         if kernel.gives_levels:
             return self.group(_Group(node, entry, request), scheme, kernel)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
-        clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.literal else []
+        clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.from_qconfig else []
         for tail in fusions(node, [*kernel.tails, *clamps], self.program.requests, self.absorbed):
-            if channel_axes.falls_back(node, request) and not all(map(is_unary, tail)):
+            if request.precision is Precision.STATIC_WITH_FALLBACK and not all(map(is_unary, tail)):
                 continue
             try:
                 return self.group(_Group(node, entry, request, tail), scheme, kernel)
@@ -178,16 +194,16 @@ class _Planner:
             node = group.node
             candidate = Candidate(
                 node,
+                group.request,
                 group.tail,
                 [self.site(group, key).qparams for key in group.inputs],
                 self.site(group, group.output).qparams if group.output else None,
                 self.facts.rank(node.inputs[0], node),
-                self.evidence.runs.get(node.name),
-                group.request,
-                self.evidence.runs.get(group.last.name),
+                self.runs.get(node.name),
+                self.runs.get(group.last.name),
             )
-            if trap := next((trap for trap in kernel.traps if trap.applies(candidate)), None):
-                raise _Refusal(trap.reason)
+            if reason := kernel.refusal(candidate):
+                raise _Refusal(reason)
         return group
 
     def site(self, group: _Group, key: str) -> Site:
@@ -196,7 +212,7 @@ class _Planner:
     def find_inputs(self, group: _Group, kernel: Kernel) -> None:
         node, worth = group.node, group.entry.worth
         if worth is Worth.IF_ASKED:
-            worth = Worth.ALWAYS if group.request.literal else Worth.IF_PRODUCED
+            worth = Worth.ALWAYS if group.request.from_qconfig else Worth.IF_PRODUCED
         first = node.inputs[0]
         if not first.is_tensor and (
             not first.made_by("prim::ListConstruct") or self.aliases.is_edited(first)
@@ -206,7 +222,7 @@ class _Planner:
             key = self.available(value, node, worth)
             if key is None and worth is Worth.ALWAYS:
                 key = operand_key(node.name, index)
-                group.sites[key] = self.observed(self.evidence.observations.get(key), node)
+                group.sites[key] = self.observed(self.program.ranges.get(key), node)
                 if not self.holds(group.sites[key], value):
                     raise _Refusal("an op before it leaves the range that calibration recorded")
             if key is None and self.can_join(value, group):
@@ -229,9 +245,9 @@ class _Planner:
 
     def can_join(self, value: Value, group: _Group) -> bool:
         """Whether a float operand among a concatenation's 8-bit ones can be quantized to its range."""
-        if group.entry.name != "cat" or group.request.literal:
+        if group.entry.name != "cat" or group.request.from_qconfig:
             return False
-        runs = [self.evidence.runs.get(name) for name in (value.node.name, group.node.name)]
+        runs = [self.runs.get(name) for name in (value.node.name, group.node.name)]
         is_alike = self.hopeful or (all(runs) and len({run.dtype for run in runs if run}) == 1)
         return is_alike and any(operand in self.produced for operand in group.entry.activations(group.node))
 
@@ -277,17 +293,20 @@ class _Planner:
             group.sites[group.output] = self.observed(seen, last)
             self.check_fits(last, group.sites[group.output])
 
-    def why_unrounded(self, group: _Group) -> str | None:
-        reasons = (self.evidence.unrounded.get(node.name) for node in (group.node, *group.tail))
+    def why_unrounded(self, group: _Group) -> Reason | None:
+        reasons = (
+            self.program.requests.get(node.name, _NOT_ASKED).float_output
+            for node in (group.node, *group.tail)
+        )
         return next(filter(None, reasons), None)
 
     def can_spare_rounding(self, group: _Group, kernel: Kernel) -> bool:
         """Whether the group can give floats. On the reference target any layer can."""
         is_reference_layer = not self.target.lowers and bool(group.entry.weights)
-        return self.can_give_floats(group, kernel) or (is_reference_layer and not group.request.literal)
+        return self.can_give_floats(group, kernel) or (is_reference_layer and not group.request.from_qconfig)
 
     def can_give_floats(self, group: _Group, kernel: Kernel) -> bool:
-        if not kernel.float_output or group.request.literal:
+        if not kernel.float_output or group.request.from_qconfig:
             return False
         if group.entry.weights and len(group.inputs) <= 1:
             return True
@@ -315,38 +334,37 @@ class _Planner:
                 value = value.node.inputs[0]
         return True
 
-    def observation_of(self, node: Node) -> Observation | None:
+    def observation_of(self, node: Node) -> ObservedRange | None:
         """What was seen of a result, whether for its own sake or as another op's operand."""
         keys = [result_key(node.name), *_operand_keys(node.outputs[0])]
         if len(users := effects.data_users(node.outputs[0])) == 1 and users[0].kind in _CLAMPS:
             keys.append(result_key(users[0].name))
         if _derivation(node) is shared:
             keys.append(result_key(node.inputs[0].node.name))
-        return next((self.evidence.observations[k] for k in keys if k in self.evidence.observations), None)
+        return next((self.program.ranges[k] for k in keys if k in self.program.ranges), None)
 
-    def observed(self, seen: Observation | None, node: Node) -> Site:
+    def observed(self, seen: ObservedRange | None, node: Node) -> Site:
         if self.hopeful:
             return _UNKNOWN
-        if node.name not in self.evidence.runs:
-            raise _Refusal(self.evidence.why_unseen or "calibration never ran it")
+        if node.name not in self.runs:
+            raise _Refusal(self.why_unseen or "calibration never ran it")
         if seen is None or seen.dtype is None:
-            raise _Refusal(self.evidence.why_unseen or "calibration saw no float values there")
+            raise _Refusal(self.why_unseen or "calibration saw no float values there")
         if not seen.finite:
             raise _Refusal("calibration saw inf or NaN there")
         return Site(seen.qparams, str(seen.dtype).removeprefix("torch."))
 
-    def commit(self, group: _Group, scheme: Scheme, decision: Decision) -> None:
-        decision.scheme, decision.inputs, decision.output = scheme, group.inputs, group.output
-        decision.per_row = scheme is Scheme.DYNAMIC and group.request.per_row
-        decision.weight_format = group.request.format_under(scheme) if decision.weight_bytes else None
-        decision.rescaled = decision.name in self.evidence.rescaled
-        decision.rotated = group.request.rotated and (decision.per_row or scheme is Scheme.WEIGHT_ONLY)
+    def commit(self, group: _Group, decision: Decision) -> None:
+        request, scheme = group.request, group.request.scheme
+        decision.precision, decision.inputs, decision.output = request.precision, group.inputs, group.output
+        decision.weight_format = request.format if decision.weight_bytes else None
+        decision.rescaled = request.rescaled
         decision.fused = [node.name for node in group.tail]
         self.absorbed.update(group.tail)
         self.plan.sites.update(group.sites)
         self.note_per_channel_sites(group)
         # Other ops must not read its clipped operand, nor round its float path's result without need.
-        falls_back = channel_axes.falls_back(group.node, group.request)
+        falls_back = request.precision is Precision.STATIC_WITH_FALLBACK
         # A value that is written to may differ at its next use, so each use quantizes it anew.
         for value, key in zip(group.operands, group.inputs, strict=True):
             is_private = falls_back or self.aliases.is_written(value)
@@ -381,14 +399,8 @@ class _Planner:
                 decision.output = None
         for decision in self.incidental.values():
             if decision.output in needless:
-                decision.scheme, decision.reason = Scheme.FLOAT, _FLOAT_INPUT
+                decision.precision, decision.reason = Precision.FLOAT, _FLOAT_INPUT
                 decision.inputs, decision.output = [], None
-
-
-def _schemes(request: Request, entry: Op) -> list[Scheme]:
-    """The schemes to try, in order. What cannot be static may still be dynamic."""
-    order = [Scheme.STATIC, Scheme.DYNAMIC] if request.scheme is Scheme.STATIC else [request.scheme]
-    return [scheme for scheme in order if scheme in entry.schemes_for(request)]
 
 
 def _derivation(node: Node) -> Derivation | None:

@@ -4,7 +4,7 @@ from ..analysis.flow import Edge, Flow
 from ..ir import Node, Value
 from ..ops import table
 from ..program import Program
-from ..quant.request import Scheme
+from ..quant.precision import Precision
 
 
 def values_before_static_layers(program: Program) -> set[Value]:
@@ -14,7 +14,7 @@ def values_before_static_layers(program: Program) -> set[Value]:
 
     def is_static(layer: Node) -> bool:
         request = program.requests.get(layer.name)
-        return request is not None and request.scheme is Scheme.STATIC and not request.falls_back
+        return request is not None and request.precision is Precision.STATIC
 
     def is_between_layers(edge: Edge) -> bool:
         return not table.describe(edge.node).weights

@@ -18,12 +18,13 @@ import torch
 from ..errors import ModelError
 from ..ir import Node
 from ..quant import stored
+from . import migrations
 
 if TYPE_CHECKING:
     from .program import Program
 
 ATTRIBUTE = "_jitquant_manifest"
-FORMAT = 1
+FORMAT = 2
 
 
 class Stage(str, Enum):
@@ -46,7 +47,7 @@ def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
             f"This model was made by a newer jitquant (format {content['format']}; this one reads "
             f"up to {FORMAT}). Upgrade jitquant."
         )
-    return content
+    return migrations.manifest_from_format_1(content) if content.get("format") == 1 else content
 
 
 def note_repair(result: torch.jit.ScriptModule, text: str) -> None:

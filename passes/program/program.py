@@ -18,9 +18,10 @@ from ..ir.data import Method, tensors_in
 from ..ir.graph import GET_STATE, SET_STATE
 from ..notices import quiet
 from ..ops import composite_table
-from ..quant.evidence import Evidence
 from ..quant.plan import Plan
+from ..quant.ranges import Ranges
 from ..quant.request import Request
+from ..quant.statistics import Statistics, result_key
 from . import custom_calls, manifest
 from .float_roundings import is_round_trip, write_in_float
 from .options import Options
@@ -37,8 +38,8 @@ _BYTES_PER_NODE = 2**15
 class Program:
     """A model as flat methods over named state, with all that is known about how to quantize it.
 
-    The tables ``requests``, ``evidence``, ``plan`` and ``weights`` are keyed by ``Node.name``, and
-    the pipeline fills them in that order. Attributes in ``preserved`` stay variables, and those in
+    The tables ``requests``, ``statistics``, ``ranges``, ``plan`` and ``weights`` are keyed by ``Node.name``,
+    and the pipeline fills them in that order. Attributes in ``preserved`` stay variables, and those in
     ``carried`` are kept even if their uses were folded away. No method reads those in ``for_host``,
     which are there for the host program. ``custom`` describes the custom modules by path, for the manifest.
     """
@@ -54,7 +55,8 @@ class Program:
     target: Target | None = None
     options: Options = field(default_factory=Options)
     requests: dict[str, Request] = field(default_factory=dict)
-    evidence: Evidence = field(default_factory=Evidence)
+    statistics: Statistics = field(default_factory=Statistics)
+    ranges: Ranges = field(default_factory=Ranges)
     plan: Plan = field(default_factory=Plan)
     weights: dict[str, list[Weight]] = field(default_factory=dict)
 
@@ -101,10 +103,18 @@ class Program:
             carried=set(self.carried),
             for_host=set(self.for_host),
             requests=dict(self.requests),
-            evidence=self.evidence.copy(),
+            ranges=Ranges(self.ranges),
             plan=copy.deepcopy(self.plan),
             weights=dict(self.weights),
         )
+
+    def move_result(self, source: str, destination: str) -> None:
+        """Note that the op ``destination`` now computes what ``source`` did."""
+        old, new = result_key(source), result_key(destination)
+        self.statistics = self.statistics.updated(profiles={new: self.statistics.profiles.get(old)})
+        self.ranges.pop(new, None)
+        if old in self.ranges:
+            self.ranges[new] = self.ranges[old]
 
     def unused_path(self, wanted: str) -> str:
         """``wanted``, with a number added if the state has that path already."""

@@ -4,55 +4,62 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..reasons import NO_REASON, Reason
 from .formats import WeightFormat
+from .precision import Precision, Scheme
 from .qparams import QParams
-from .request import Scheme
 
-# Stored plans tell a merged layer by this reason, which ends in the other layer's name.
-MERGED_INTO = "it is computed as a part of "
+MERGED = "it is computed as a part of {op}"
 
 
 @dataclass
 class Decision:
-    """One op, or a group of ops that become one kernel: this one and those named in ``fused``.
+    """How one op runs, together with the ops of its epilogue.
 
-    ``inputs`` and ``output`` are keys of ``Plan.sites``. A static op with no ``output`` gives floats.
-    ``reason`` says why the op did not get the scheme that was asked for. ``macs`` is the number of
-    multiply-adds in one call, which is 0 without calibration. A ``rescaled`` layer's channels were
-    equalized or smoothed, so its ranges and weights are not the float model's. ``members`` are the ops
-    that a composite op has replaced. With ``has_float_kernel`` the target runs an op that stays in float.
-    An op with no rounded weights has no ``weight_format``. A ``rotated`` one's weight and input rows are
-    rounded in a Hadamard basis, and if it is ``rescaled`` too, that basis smooths them first.
+    Attributes:
+        reason: Why the op has no lower precision, or no kernel.
+        fused: The ops that the same kernel applies to the op's result.
+        members: The ops that a composite op has replaced.
+        merged_into: The layer that computes this one's result along with its own.
+        inputs: The keys in ``Plan.sites`` of its quantized operands.
+        output: The key of its quantized result, or None if it gives floats.
+        kernel: The kernel's name, once the op is lowered.
+        has_float_kernel: The op stays in float, and the target has a kernel for that.
+        macs: The multiply-adds in one call, which are 0 without calibration.
+        weight_bytes: The size of its weights in float.
+        rescaled: Its channels were equalized or smoothed, so its weights are not the float model's.
     """
 
     name: str
     kind: str
     path: str
     method: str
-    scheme: Scheme = Scheme.FLOAT
-    reason: str = ""
+    precision: Precision = Precision.FLOAT
+    weight_format: WeightFormat | None = None
+    reason: Reason = NO_REASON
     fused: list[str] = field(default_factory=list)
+    members: list[str] = field(default_factory=list)
+    merged_into: str | None = None
     inputs: list[str] = field(default_factory=list)
     output: str | None = None
     kernel: str = ""
+    has_float_kernel: bool = False
     macs: int = 0
     weight_bytes: int = 0
-    per_row: bool = False
     rescaled: bool = False
-    members: list[str] = field(default_factory=list)
-    has_float_kernel: bool = False
-    weight_format: WeightFormat | None = None
-    rotated: bool = False
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.precision.scheme
+
+    @property
+    def ops(self) -> list[str]:
+        return [self.name, *self.fused]
 
     @property
     def last(self) -> str:
-        """The op whose result is the group's."""
-        return self.fused[-1] if self.fused else self.name
-
-    @property
-    def merged_into(self) -> str | None:
-        """The layer that computes this one's result along with its own, if there is one."""
-        return self.reason.removeprefix(MERGED_INTO) if self.reason.startswith(MERGED_INTO) else None
+        """The op whose result the kernel gives."""
+        return self.ops[-1]
 
 
 @dataclass

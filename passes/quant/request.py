@@ -1,24 +1,15 @@
-"""What the user asks for one op."""
+"""What is asked of one op: first by the user's configuration, and then by the passes that refine it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import torch
 
+from ..reasons import NO_REASON, Reason
 from . import observer_traits
 from .formats import AFFINE_INT4, AFFINE_INT8, FLOAT16, INT8, WeightFormat
-
-
-class Scheme(str, Enum):
-    STATIC = "static"
-    DYNAMIC = "dynamic"
-    FLOAT16 = "float16"
-    WEIGHT_ONLY = "weight-only"
-    FLOAT = "float"
-
-    def __str__(self) -> str:
-        return self.value
-
+from .precision import Precision, Scheme
+from .rotation import Basis
 
 # The formats that a kernel takes unless it lists its own. A request gets the first unless it names one.
 USUAL_FORMATS = {
@@ -30,56 +21,64 @@ USUAL_FORMATS = {
 
 
 def weight_only_format(bits: int) -> WeightFormat | None:
-    """What a request names for weight-only levels of this width, which is nothing for the usual one."""
+    """The format that a request names for a table of this width. The usual width needs none."""
     return None if bits == 8 else WeightFormat(bits, symmetric=False)
 
 
 class Origin(Enum):
-    """Who chose a request's scheme, and so what the compiler may still change."""
+    """Who chose a request's precision, and so what the compiler may still change."""
 
-    # Nobody yet: the passes that choose schemes may pick another.
     AUTOMATIC = "automatic"
-    # A pass or the accuracy budget, for good.
-    COMPILER = "compiler"
-    # The user, by name. The compiler still picks the scales.
+    """Nobody has yet, so the compiler may pick another."""
     RULE = "rule"
-    # The user's observers, or training. It is carried out as given, with no tricks.
+    """A rule fixes it. The compiler still picks the scales."""
     QCONFIG = "qconfig"
+    """The user's observers or training give it. It is carried out as given, with no accuracy passes."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """``activation`` and ``weight`` are scripted observers, copied for each tensor that they watch.
+    """The planner grants a request if the target has a kernel for it.
 
-    Without a ``weight`` observer the compiler picks weight scales. ``reduce_range`` and
-    ``per_row`` are for dynamic ops, and ``reason`` goes into the plan. Without a ``weight_format`` the
-    weights get the usual one of whichever scheme the op ends up with. ``rotated`` is for a dynamic
-    linear layer or a table: see ``rotation``. A convolution takes ``per_row`` to mean a range for each
-    sample, unless the request ``spares_convolutions``, as the rules for rows do. A static convolution that
-    ``falls_back`` runs in float on the samples that its input's range does not hold.
+    Attributes:
+        activation: A scripted observer, which is copied for each tensor that it watches.
+        weight: The observer of the weight. Without one, the compiler picks the weight's scales.
+        reduce_range: A dynamic op uses only 7 bits of its input.
+        weight_format: Without one, the weights get the usual format of the scheme.
+        float_output: Why the op's result must not be quantized, if it must not.
+        rescaled: The op's channels were equalized or smoothed.
+        rotation: The rotation that smoothing chose for a rotated op.
     """
 
-    scheme: Scheme
+    precision: Precision
     activation: torch.jit.ScriptModule | None = None
     weight: torch.jit.ScriptModule | None = None
     reduce_range: bool = False
-    per_row: bool = False
     weight_format: WeightFormat | None = None
     origin: Origin = Origin.AUTOMATIC
-    reason: str = ""
-    rotated: bool = False
-    spares_convolutions: bool = False
-    falls_back: bool = False
+    reason: Reason = NO_REASON
+    float_output: Reason = NO_REASON
+    rescaled: bool = False
+    rotation: Basis | None = None
 
-    def format_under(self, scheme: Scheme) -> WeightFormat | None:
-        """The format of the weights if the op runs under ``scheme``, or None where they stay as they are."""
-        if scheme is Scheme.FLOAT:
+    def at(self, precision: Precision, reason: Reason | None = None) -> "Request":
+        """This request at another precision, with a new reason if one is given."""
+        return replace(self, precision=precision, reason=self.reason if reason is None else reason)
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.precision.scheme
+
+    @property
+    def format(self) -> WeightFormat | None:
+        """The format of the op's weights, or None if they stay as they are."""
+        if self.scheme is Scheme.FLOAT:
             return None
-        if scheme is Scheme.FLOAT16:
+        if self.scheme is Scheme.FLOAT16:
             return FLOAT16
         if self.weight_format is not None:
             return self.weight_format
-        return AFFINE_INT8 if self.may_have_zero_points else USUAL_FORMATS[scheme][0]
+        return AFFINE_INT8 if self.may_have_zero_points else USUAL_FORMATS[self.scheme][0]
 
     @property
     def may_have_zero_points(self) -> bool:
@@ -89,23 +88,22 @@ class Request:
         return not (observer_traits.is_signed(self.weight) and observer_traits.is_symmetric(self.weight))
 
     @property
-    def per_sample(self) -> bool:
-        """Whether a convolution may be dynamic, which it is only with a range for each sample."""
-        return self.per_row and not self.spares_convolutions
-
-    @property
     def bits(self) -> int:
         """The width that is asked for integer weights."""
         return 8 if self.weight_format is None else self.weight_format.bits
 
     @property
-    def literal(self) -> bool:
+    def from_qconfig(self) -> bool:
         return self.origin is Origin.QCONFIG
-
-    @property
-    def pinned(self) -> bool:
-        return self.origin in (Origin.COMPILER, Origin.RULE)
 
     @property
     def is_automatic(self) -> bool:
         return self.origin is Origin.AUTOMATIC
+
+    @property
+    def is_left_alone(self) -> bool:
+        """Whether the user has asked that the op stay exactly as it is."""
+        return self.origin is Origin.RULE and self.precision is Precision.FLOAT
+
+
+IN_FLOAT = Request(Precision.FLOAT)

@@ -1,12 +1,47 @@
-"""What calibration keeps of a tensor's values, beyond its range."""
+"""What calibration measured. It is read-only, and holds no decisions."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .qparams import LEVELS
+
+
+# Manifests store these keys, so their spelling is a format.
+def operand_key(op: str, index: int) -> str:
+    return f"{op}<{index}"
+
+
+def result_key(op: str) -> str:
+    return f"{op}>"
+
+
+def is_result_key(key: str) -> bool:
+    return key.endswith(">")
+
+
+def op_of(key: str) -> str:
+    return key[:-1] if is_result_key(key) else key.rpartition("<")[0]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One op's calls. Shapes are the greatest size seen on each axis; a mixed dtype is None."""
+
+    dtype: torch.dtype | None
+    ranks: range
+    shape: tuple[int, ...]
+    input_shape: tuple[int, ...]
+    input_is_broadcast: bool
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -55,3 +90,35 @@ class Extent:
     def step(self) -> float:
         """That of a range of its own."""
         return (max(self.high, 0.0) - min(self.low, 0.0)) / LEVELS
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A pass that changes what a tensor holds makes new statistics for it, with ``updated``.
+
+    Attributes:
+        runs: The shapes of each op that ran, by op name.
+        profiles: Per-channel statistics, by ``operand_key`` and ``result_key``.
+        extents: Per-tensor statistics, by the same keys.
+        grams: The Gram matrix of a layer's input, by op name.
+        rows: Synthetic rows with the statistics of a layer's input. Those of a convolution are patches.
+    """
+
+    runs: Mapping[str, Run] = field(default_factory=dict)
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
+    extents: Mapping[str, Extent] = field(default_factory=dict)
+    grams: Mapping[str, Tensor] = field(default_factory=dict)
+    rows: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for table in fields(self):
+            if isinstance(entries := getattr(self, table.name), dict):
+                object.__setattr__(self, table.name, MappingProxyType(entries))
+
+    def updated(self, **changes: Mapping[str, Any]) -> "Statistics":
+        """A copy with new entries in some tables. None removes an entry."""
+        tables = {name: dict(getattr(self, name)) | dict(entries) for name, entries in changes.items()}
+        for name, entries in changes.items():
+            for key in [key for key, entry in entries.items() if entry is None]:
+                del tables[name][key]
+        return replace(self, **tables)

@@ -45,7 +45,7 @@ def fold_batch_norm(program: Program) -> bool:
                 folded[key] = (sources, *_fold(layer, norm))
             layer.set_arg("weight", folded[key][1])
             layer.set_arg("bias", folded[key][2])
-            program.evidence.move_result(norm.name, layer.name)
+            program.move_result(norm.name, layer.name)
             norm.replace_with(layer.output)
     return bool(folded)
 
@@ -69,7 +69,7 @@ def refusal(norm: Node) -> str | None:
 
 def _is_batched(layer: Node, program: Program) -> bool:
     """A linear layer is as likely to see a sequence as a batch, so it takes calibration's word."""
-    run = program.evidence.runs.get(layer.name)
+    run = program.statistics.runs.get(layer.name)
     if run is not None:
         return list(run.ranks) == [layer.const("weight").dim()]
     return geometry.spatial_axes(layer) > 0

@@ -21,14 +21,18 @@ from ..planning.float_kernels import plan_float_kernels
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
-from ..quant.evidence import Evidence, Observation, Run, operand_key, result_key
 from ..quant.plan import Decision, Plan
+from ..quant.precision import Precision
 from ..quant.qparams import LEVELS, QParams
+from ..quant.ranges import ObservedRange, Ranges
 from ..quant.request import Origin, Request, Scheme
+from ..quant.statistics import Run, Statistics, operand_key, result_key
+from ..reasons import Reason
 from .grids import PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
 
 _NOT_SIMULATED = "training did not simulate its rounding"
+_STAYS_FLOAT = Request(Precision.FLOAT, reason=Reason(_NOT_SIMULATED))
 # The planner wants to know that an op ran. No sample is at hand, so kernels get no shapes.
 _ANY_RUN = Run(torch.float32, range(1, 7), (), (), False)
 
@@ -72,13 +76,14 @@ class Adoption:
         """Turn what was learned into requests and evidence."""
         program.name_nodes(afresh=True)
         _request(program, self._learned)
-        program.evidence = _evidence(program, self._roundings)
+        program.statistics = Statistics(runs=dict.fromkeys(program.named_nodes(), _ANY_RUN))
+        program.ranges = _ranges(program, self._roundings)
         return True
 
     def plan_as_trained(self, program: Program) -> bool:
         """Plan until every op rounds where, and as, it did in training."""
         _Adopter(program, self._roundings, self._simulates_all).settle()
-        program.evidence.runs.clear()
+        program.statistics = Statistics()
         plan_float_kernels(program, target_of(program), program.plan)
         return True
 
@@ -99,37 +104,36 @@ def _request(program: Program, learned: LearnedWeights) -> None:
         if (entry := table.lookup(node)) is None:
             continue
         if not entry.weights:
-            program.requests[name] = Request(Scheme.STATIC, origin=Origin.QCONFIG)
+            program.requests[name] = Request(Precision.STATIC, origin=Origin.QCONFIG)
         elif not table.has(node, Trait.LAYER) or node.const("weight") is ...:
-            program.requests[name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
+            program.requests[name] = _STAYS_FLOAT
         elif isinstance(observer := learned.observer(node, entry, target_of(program)), str):
-            program.requests[name] = Request(Scheme.FLOAT, reason=observer)
+            program.requests[name] = Request(Precision.FLOAT, reason=Reason.plain(observer))
         else:
-            program.requests[name] = Request(Scheme.STATIC, weight=script(observer), origin=Origin.QCONFIG)
+            program.requests[name] = Request(Precision.STATIC, weight=script(observer), origin=Origin.QCONFIG)
 
 
-def _evidence(program: Program, roundings: dict[Node, _Rounding]) -> Evidence:
-    evidence, aliases = Evidence(calibrated=True, why_unseen=_NOT_SIMULATED), Aliases(program)
-    on_grid: dict[Value, Observation] = {}
+def _ranges(program: Program, roundings: dict[Node, _Rounding]) -> Ranges:
+    ranges, aliases = Ranges(), Aliases(program)
+    on_grid: dict[Value, ObservedRange] = {}
     for name, node in program.named_nodes().items():
-        evidence.runs[name] = _ANY_RUN
         if node in roundings:
             qparams = roundings[node].qparams
             observer = Learned(torch.tensor([qparams.scale]), torch.tensor([qparams.zero_point]), qparams.top)
-            seen = Observation(script(observer), torch.float32, finite=True)
+            seen = ObservedRange(script(observer), torch.float32, finite=True)
             if not aliases.is_written(node.output):
                 on_grid[node.output] = seen
             if effects.only_data_user(node.inputs[0]) is node:
-                evidence.observations[result_key(node.inputs[0].node.name)] = seen
+                ranges[result_key(node.inputs[0].node.name)] = seen
         elif entry := table.lookup(node):
             for index, operand in enumerate(entry.activations(node)):
                 if operand in on_grid:
-                    evidence.observations[operand_key(name, index)] = on_grid[operand]
+                    ranges[operand_key(name, index)] = on_grid[operand]
                     if entry.has(Trait.KEEPS_GRID):
                         on_grid.update(
                             {r: on_grid[operand] for r in results(node) if not aliases.is_written(r)}
                         )
-    return evidence
+    return ranges
 
 
 class _Adopter:
@@ -141,11 +145,11 @@ class _Adopter:
 
     def settle(self) -> None:
         while True:
-            self.plan = make_plan(self.program, target_of(self.program))
+            self.plan = make_plan(self.program, target_of(self.program), why_unseen=_NOT_SIMULATED)
             self.static = {name for d in self.plan.quantized() for name in (d.name, *d.fused)}
             if strays := [d for d in self.plan.quantized() if not self.is_faithful(d)]:
                 for decision in strays:
-                    self.program.requests[decision.name] = Request(Scheme.FLOAT, reason=_NOT_SIMULATED)
+                    self.program.requests[decision.name] = _STAYS_FLOAT
             elif lost := [
                 node for node in self.roundings if node in self.standing and not self.is_taken_over(node)
             ]:

@@ -30,7 +30,7 @@ from ..ops.traits import Trait
 from ..planning.planner import make_plan
 from ..program import Program, manifest, placement
 from ..quant.plan import Decision
-from ..quant.request import Scheme
+from ..quant.request import IN_FLOAT, Scheme
 from .switches import let_statistics_freeze, round_if
 from .twins import Twins
 
@@ -56,14 +56,14 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
         request, entry = deployed.requests.get(name), table.lookup(node)
         if request is None or entry is None or request.scheme is Scheme.FLOAT:
             continue
-        if request.scheme is not Scheme.STATIC or not request.literal:
+        if request.scheme is not Scheme.STATIC or not request.from_qconfig:
             raise ConfigError(
                 f"Training simulates static quantization only, so {name} needs None or a qconfig of "
                 "fake-quantizers, such as jitquant.get_default_qat_qconfig()."
             )
         # The scalar kernels derive their qparams in ways that a fake-quantizer cannot follow.
         if twins.of(node) is None or entry.derive is chosen_by_kernel:
-            deployed.requests[name] = type(request)(Scheme.FLOAT)
+            deployed.requests[name] = IN_FLOAT
     deployed.plan = make_plan(deployed, REFERENCE, hopeful=True)
     simulator = _Simulator(program, deployed, twins, fixed)
     for decision in deployed.plan.quantized():

@@ -39,7 +39,7 @@ def test_min_sqnr_raises_only_the_layer_that_needs_it():
     assert quality(model, plain, data) < 30
     assert quality(model, reload(result), data) >= 36
     assert floats(result) == ["2:conv1d"]
-    assert "budget" in plan_of(result).decisions["2:conv1d"].reason
+    assert "budget" in str(plan_of(result).decisions["2:conv1d"].reason)
 
 
 def test_layers_are_ranked_by_their_error_at_the_outputs():

@@ -15,7 +15,8 @@ from jitquant import Rule, cli
 from jitquant.driver import easing, harm
 from jitquant.driver.easing import Ladder, Rung
 from jitquant.passes.errors import JitquantWarning, VerificationError
-from jitquant.passes.quant.request import Request, Scheme
+from jitquant.passes.quant.precision import Precision
+from jitquant.passes.quant.request import Request
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.calls import Call
 from jitquant.runtime.soundness import verdicts
@@ -47,7 +48,7 @@ def quantized(model, data, **options):
 
 
 def eased(result):
-    return [d.name for d in plan_of(result).decisions.values() if d.reason.startswith("repair")]
+    return [d.name for d in plan_of(result).decisions.values() if str(d.reason).startswith("repair")]
 
 
 @far
@@ -68,7 +69,7 @@ def test_the_plan_the_dry_run_and_the_report_say_what_was_eased(tmp_path):
     explanation = jitquant.explain(result)
     assert explanation.repair.startswith("repair eased 1 layer(s) to float, as forward had ")
     assert explanation.repair in explanation.summary and "more time" in explanation.repair
-    assert "of the outputs' noise" in plan_of(result).decisions["frail:conv1d"].reason
+    assert "of the outputs' noise" in str(plan_of(result).decisions["frail:conv1d"].reason)
     assert jitquant.explain(model, data, cost_model=False).repair == explanation.repair
     assert plan_of(quantized(model, data, debug=True)).repair == explanation.repair
     comparison = jitquant.compare(model, result, data[:2])
@@ -129,7 +130,9 @@ def test_a_linear_layer_takes_the_lowest_rung_that_is_enough():
         x[:, 0] = 200
     result = jitquant.quantize(script(layer), data, skip_passes=["smooth_activations"])
     (decision,) = plan_of(result).quantized()
-    assert decision.rotated and decision.reason.startswith("repair eased it from dynamic-per-row")
+    assert decision.precision.is_rotated and str(decision.reason).startswith(
+        "repair eased it from dynamic-per-row"
+    )
     assert sqnr(layer(data[0]), result(data[0])) > 20
 
 
@@ -227,7 +230,7 @@ def test_a_terminal_is_shown_a_bar(monkeypatch):
 
 def test_steps_go_by_noise_removed_for_time_and_may_skip_a_rung():
     def ladder(name, *rungs):
-        return Ladder((name,), tuple(Rung(Request(Scheme.FLOAT), *rung) for rung in rungs))
+        return Ladder((name,), tuple(Rung(Request(Precision.FLOAT), *rung) for rung in rungs))
 
     ladders = [ladder("dear", (8, 10), (0, 50)), ladder("cheap", (4, 1), (3.9, 1.5), (1, 2), (0, 12))]
     taken = [(step.ladder.layers, step.harm, step.time) for step in easing.steps(ladders, 13, 11)]

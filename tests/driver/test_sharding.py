@@ -111,7 +111,7 @@ def test_two_gloo_processes_give_the_qparams_of_one_and_one_repair(tmp_path):
     for rank in range(2):
         assert_same(torchscript.load(tmp_path / f"rank{rank}.pt"), finished(network(), growing()))
     first, second = (plan_of(torchscript.load(tmp_path / f"repaired{rank}.pt")) for rank in range(2))
-    assert first == second and "repair" in first.decisions["b:conv1d"].reason
+    assert first == second and "repair" in str(first.decisions["b:conv1d"].reason)
 
 
 def test_samples_are_streamed():

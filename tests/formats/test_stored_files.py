@@ -53,7 +53,7 @@ def test_a_frozen_result_with_packs_of_layout_1_gives_what_its_source_gives():
 def test_a_recipe_of_format_1_replays():
     result = jitquant.quantize(HERE / "float.pt", SAMPLES, config=HERE / "recipe.1.json", target="portable")
     assert_is_quantized(result)
-    assert plan_of(result).decisions["3:linear"].per_row
+    assert plan_of(result).decisions["3:linear"].precision.is_per_row
 
 
 def test_a_shard_of_format_1_merges_with_a_new_one():
@@ -85,7 +85,7 @@ def test_a_prepared_model_with_sampled_rows_converts_and_merges_into_one_without
     assert_is_quantized(jitquant.quantize(stored, cost_model=False, effort="high"))
     fresh = jitquant.prepare(HERE / "float.pt", effort="high")
     jitquant.merge_calibration(fresh, stored)
-    old, new = (read_observers(model).evidence for model in (stored, reload(fresh)))
+    old, new = (read_observers(model).statistics for model in (stored, reload(fresh)))
     torch.testing.assert_close(new.grams, old.grams)
     torch.testing.assert_close(*([vars(p) for _, p in sorted(e.profiles.items())] for e in (new, old)))
     hashed = next(x for name, x in stored.state_dict().items() if name.endswith("sampler.hashed_rows"))
@@ -129,7 +129,7 @@ def test_shards_are_compared_by_what_their_manifests_mean():
     prepared = edited("prepared.1.pt", respell)
     jitquant.merge_calibration(prepared, torchscript.load(HERE / "prepared.1.pt"))
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
-    other = edited("prepared.1.pt", lambda content: content["requests"][0].update(per_row=True))
+    other = edited("prepared.1.pt", lambda content: content["requests"][0].update(scheme="dynamic"))
     with pytest.raises(jitquant.CalibrationError, match="different settings"):
         jitquant.merge_calibration(prepared, other)
 

@@ -10,14 +10,15 @@ from torch import nn
 
 from jitquant import Explanation, Rule, explain
 from jitquant.passes import torchscript
-from jitquant.passes.quant.plan import Decision, Plan
+from jitquant.passes.quant.plan import MERGED, Decision, Plan
+from jitquant.passes.quant.precision import Precision
+from jitquant.passes.reasons import Reason
 from jitquant.reports.braces import patterns
-from jitquant.reports.explanation import ExplainedOp
 from jitquant.reports.summary import summarize
 from jitquant.reports.text import call
 
 PLAIN = {"target": "portable", "cost_model": False}
-EASED = "repair eased it from static, where it made {} of the outputs' noise, for {} more time"
+RAISED = "repair raised it from static, where it made {:.1%} of the outputs' noise, for {:.1%} more time"
 
 
 def expanded(pattern):
@@ -90,28 +91,30 @@ def test_a_small_model_is_listed_in_full():
     assert str(explanation).split()[:3] == ["op", "scheme", "kernel,"]
 
 
-def op(name, **fields):
+def op(name, reason="", **fields):
     path, _, kind = name.rpartition(":")
-    plain = ExplainedOp(name, path, "forward", f"aten::{kind.partition('#')[0]}", "float", "", "", (), 0, 0)
-    return replace(plain, **fields)
+    reason = Reason(reason) if isinstance(reason, str) else reason
+    return replace(
+        Decision(name, f"aten::{kind.partition('#')[0]}", path, "forward", reason=reason), **fields
+    )
 
 
-def among_plumbing(*ops):
+def among_plumbing(*ops, **fields):
     plumbing = [op(f"layers.{index}:view") for index in range(60)]
-    return Explanation("server", False, None, None, ("some ops",), (*ops, *plumbing))
+    return Explanation._of(Plan("server", {op.name: op for op in (*ops, *plumbing)}, **fields), dry_run=False)
 
 
 def test_each_difference_between_blocks_is_seen():
-    usual = {"scheme": "dynamic", "kernel": "fast", "weight_bytes": 4}
+    usual = {"precision": Precision.PER_ROW, "kernel": "fast", "weight_bytes": 4}
     odd = {
-        1: {"scheme": "static"},
+        1: {"precision": Precision.STATIC},
         2: {"kernel": "slow"},
-        3: {"rounding": "rotated"},
+        3: {"precision": Precision.ROTATED},
         4: {"reason": "calibration never ran it"},
-        5: {"reason": EASED.format("12%", "under 0.1%")},
-        6: {"reason": EASED.format("3.5%", "0.1%")},
-        7: {"reason": EASED.format("9.0%", "2.0%")},
-        8: {"reason": EASED.format("9.0%", "2.0%").replace("static", "float16")},
+        5: {"reason": Reason(RAISED, (0.12, 0.0))},
+        6: {"reason": Reason(RAISED, (0.035, 0.001))},
+        7: {"reason": Reason(RAISED, (0.09, 0.02))},
+        8: {"reason": Reason(RAISED.replace("static", "float16"), (0.09, 0.02))},
     }
     ops = [op(f"layers.{index}.up:linear", **usual | odd.get(index, {})) for index in range(12)]
     shown = headings(among_plumbing(*ops))
@@ -121,12 +124,14 @@ def test_each_difference_between_blocks_is_seen():
         3,
     ]
     assert shown["layers.0.up:linear"] == "dynamic, 4 op(s): fast"
-    assert shown["layers.6.up:linear"].endswith(EASED.format("3.5% to 12%", "under 0.1% to 2.0%"))
+    assert shown["layers.6.up:linear"].endswith(
+        "3.5% to 12.0% of the outputs' noise, for 0.0% to 2.0% more time"
+    )
 
 
 @pytest.mark.parametrize(("first", "second"), [("a.0:add", "a.1:add"), ("add", "add#1")])
 def test_a_float_op_is_shown_if_its_twin_has_a_kernel(first, second):
-    twins = op(first, scheme="static", kernel="quantized::add"), op(second, reason="why")
+    twins = op(first, precision=Precision.STATIC, kernel="quantized::add"), op(second, reason="why")
     assert headings(among_plumbing(*twins, op("a.0:mul"))).keys() == {first, second}
 
 
@@ -138,9 +143,12 @@ def test_layers_whose_weights_are_not_counted_are_shown():
 def test_merged_layers_are_not_called_float():
     ops = []
     for index in range(3):
-        query = op(f"a.{index}.q:linear", scheme="dynamic", weight_bytes=4)
+        query = op(f"a.{index}.q:linear", precision=Precision.PER_ROW, weight_bytes=4)
         part = op(
-            f"a.{index}.k:linear", kind="aten::narrow", reason=f"it is computed as a part of {query.name}"
+            f"a.{index}.k:linear",
+            kind="aten::narrow",
+            reason=Reason(MERGED, op=query.name),
+            merged_into=query.name,
         )
         ops += [query, part]
     assert headings(among_plumbing(*ops))["a.1.k:linear"] == (
@@ -149,8 +157,10 @@ def test_merged_layers_are_not_called_float():
 
 
 def test_names_stay_text():
-    explanation = among_plumbing(op("a\x1b[2J\n:linear", reason="b\x1b[2J\n"))
-    text = str(replace(explanation, summary=("c\x1b[2J\n",)))
+    explanation = among_plumbing(
+        op("a\x1b[2J\n:linear", reason=Reason.plain("{b\x1b[2J\n")), repair="c\x1b[2J\n"
+    )
+    text = str(explanation)
     assert "\x1b" not in text and all(f"{letter}\\x1b[2J\\n" in text for letter in "abc")
 
 
@@ -168,16 +178,20 @@ def test_patterns_give_exactly_the_names():
 
 
 def test_the_summary_stays_short():
-    reasons = [EASED.format(f"{share}%", "1.0%") for share in range(10, 30)] + [*"aabcde"]
+    reasons = [Reason(RAISED, (share / 100, 0.01)) for share in range(10, 30)] + [*map(Reason, "aabcde")]
     layers = [
         Decision(f"l{n}", "aten::linear", "", "forward", reason=r, weight_bytes=4)
         for n, r in enumerate(reasons)
     ]
     plan = Plan("server", {layer.name: layer for layer in layers})
     lines = summarize(plan)
-    assert lines[1] == "20 layer(s) stay in float: " + EASED.format("10% to 29%", "1.0%")
+    assert (
+        lines[1].startswith("20 layer(s) stay in float")
+        and "10.0% to 29.0% of" in lines[1]
+        and "for 1.0% more" in lines[1]
+    )
     assert [int(line.split()[0]) for line in lines[1:]] == [20, 2, 1, 1, 2]
-    assert len(Explanation._of(plan, dry_run=False).to_json()["summary"]) == 1 + len(set(reasons))
+    assert len(Explanation._of(plan, dry_run=False).to_json()["summary"]) == 1 + 6
 
 
 def test_a_call_with_a_cache_counts_its_like_shapes():

@@ -33,7 +33,9 @@ def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kern
 def has_transposed_kernel(node: Node, request: Request) -> bool:
     """Whether qnnpack's kernel is right: up to two dimensions, and with one scale for the whole weight."""
     return (
-        request.literal and not hasattr(request.weight, "ch_axis") and node.kind != "aten::conv_transpose3d"
+        request.from_qconfig
+        and not hasattr(request.weight, "ch_axis")
+        and node.kind != "aten::conv_transpose3d"
     )
 
 

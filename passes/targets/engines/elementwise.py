@@ -191,7 +191,7 @@ def is_idle_clamp(match: Match) -> bool:
     """Whether rounding to the result's range has clamped already."""
     assert match.output is not None
     (low, high), (lowest, highest) = _clamp_limits(match), match.output.limits
-    return not match.request.literal and max(low - lowest, highest - high) <= match.output.scale / 2
+    return not match.request.from_qconfig and max(low - lowest, highest - high) <= match.output.scale / 2
 
 
 def _clamp(qnnpack: bool, match: Match) -> Value:

@@ -101,7 +101,7 @@ def _linear(engines: frozenset[str], match: Match) -> Value:
 
 
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
-    if match.request.per_row:
+    if match.request.precision.is_per_row:
         return _linear_per_row(engines, match)
     if (scales := _scales_to_apply_afterwards(engines, match)) is not None:
         return _linear_scaled_afterwards(engines, match, scales)
@@ -137,7 +137,7 @@ def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
     packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to="per row")
 
     def many_rows(match: Match) -> Value:
-        rows = Rows.of(match.build, x, match.request.rotated)
+        rows = Rows.of(match.build, x, match.request.precision.is_rotated)
         unit = rows.normalized(match.build)
         products = _on_any_rank(match, engines, unit, "quantized::linear_dynamic", packed)
         return rows.restore(match, scaled(match.build, products, scales))
@@ -166,7 +166,7 @@ def _biases(match: Match) -> list[Tensor]:
 
 def _ranges_rows(match: Match) -> bool:
     """Whether a recurrent layer has a range for each row. A qconfig asks for torch's own kernel."""
-    return match.request.scheme is Scheme.DYNAMIC and not match.request.literal
+    return match.request.scheme is Scheme.DYNAMIC and not match.request.from_qconfig
 
 
 def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:

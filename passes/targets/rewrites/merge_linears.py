@@ -9,19 +9,19 @@ The input is then quantized once, and one wide kernel runs in place of several n
 
 from collections import defaultdict
 from collections.abc import Container, Hashable
+from dataclasses import replace
 
 import torch
 
 from ...analysis import effects
 from ...analysis.aliasing import Aliases
-from ...choosing.settled import merged_into
-from ...ir import Builder, Node, Value, signatures
+from ...ir import Builder, Node, Role, Value, signatures
 from ...ir.data import identity
 from ...ops import kinds, table
 from ...ops.traits import Trait
 from ...program import Program
-from ...quant.evidence import result_key
 from ...quant.request import Request, Scheme
+from ...quant.statistics import result_key
 
 _VIEWS = kinds.aten("view reshape transpose permute")
 
@@ -50,13 +50,13 @@ def merging_key(node: Node, program: Program, aliases: Aliases) -> Hashable | No
     request = program.requests.get(node.name)
     if request is None or not _can_merge(node, request) or aliases.is_written(node.inputs[0]):
         return None
-    settings = request.scheme, request.per_row, request.rotated, request.weight_format
+    settings = request.precision, request.weight_format
     return node.inputs[0], node.block, node.const("weight").dtype, settings
 
 
 def _can_merge(node: Node, request: Request) -> bool:
     entry = table.lookup(node)
-    if entry is None or entry.name != "linear" or request.literal or entry.refusal(node):
+    if entry is None or entry.name != "linear" or request.from_qconfig or entry.refusal(node):
         return False
     if (bias := node.const("bias")) is not None and bias.shape != node.const("weight").shape[:1]:
         return False
@@ -90,8 +90,10 @@ def merge(
     bias = torch.cat(biases) if any(node.const("bias") is not None for node in group) else None
     merged = Builder(first).invoke("aten::linear", first.inputs[0], joined[identity(weights)], bias)
     merged.inherit(first)
-    program.evidence.widen(first.name, sum(map(len, weights)))
-    program.evidence.observations.pop(result_key(first.name), None)
+    if run := program.statistics.runs.get(first.name):
+        wide_run = replace(run, shape=(*run.shape[:-1], sum(map(len, weights))))
+        program.statistics = program.statistics.updated(runs={first.name: wide_run})
+    program.ranges.pop(result_key(first.name), None)
     start = 0
     for node, weight in zip(group, weights, strict=True):
         build = Builder(node)
@@ -100,7 +102,8 @@ def merge(
             part = build.invoke("aten::contiguous", part.output)
         if node is not first:
             part.inherit(node)
-            program.requests[node.name] = merged_into(merged)
+            part.role, part.serves = Role.MERGED, merged.name
+            del program.requests[node.name]
         node.replace_with(part.output)
         start += len(weight)
 

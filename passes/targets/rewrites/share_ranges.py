@@ -6,38 +6,39 @@ from ...ir import Node, Value
 from ...ops import table
 from ...ops.traits import Trait
 from ...program import Program
-from ...quant.evidence import result_key
 from ...quant.request import Scheme
+from ...quant.statistics import result_key
 
 _Group = tuple[list[Node], list[Node]]
 
 
 def share_concatenated_ranges(program: Program) -> bool:
     """Give an operand that only concatenations use their range, which it would be rounded to anyway."""
-    observations, changed = program.evidence.observations, False
+    ranges, changed = program.ranges, False
     for cats, makers in _groups(program):
-        seen = [observations.get(result_key(cat.name)) for cat in cats]
-        usable = [each for each in seen if each is not None and each.finite and each.dtype is not None]
+        usable = [seen for cat in cats if (seen := ranges.usable(result_key(cat.name)))]
         if len(usable) == len(cats) and all(_may_share(cat, program) for cat in cats):
             low, high = (
                 pick(each.qparams.limits[end] for each in usable) for end, pick in enumerate((min, max))
             )
-            common = usable[0].with_range(low, high)
-            if any(loses_a_part(cat, common.qparams.scale, program.evidence) for cat in cats):
+            common = usable[0].with_limits(low, high)
+            if any(loses_a_part(cat, common.qparams.scale, program) for cat in cats):
                 continue
             for node in (*cats, *makers):
-                own = observations.get(result_key(node.name))
+                own = ranges.get(result_key(node.name))
                 if own and own.finite and own.dtype == common.dtype and _may_share(node, program):
-                    observations[result_key(node.name)] = common
+                    ranges[result_key(node.name)] = common
             changed = True
     return changed
 
 
 def _may_share(node: Node, program: Program) -> bool:
     request = program.requests.get(node.name)
-    if node.name in program.evidence.unrounded:
-        return False
-    return request is not None and request.scheme is Scheme.STATIC and not request.literal
+    return (
+        request is not None
+        and request.scheme is Scheme.STATIC
+        and not (request.from_qconfig or request.float_output)
+    )
 
 
 def _groups(program: Program) -> list[_Group]:

@@ -11,6 +11,7 @@ a shuffle then interleaves the phases. Padding crops the result.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,9 @@ from ...backend import refusals
 from ...ir import Builder, Node, Role, Value
 from ...ops import channel_axes, geometry, kinds, table
 from ...program import Program
+from ...quant.precision import Precision
 from ...quant.request import Request, Scheme
+from ...reasons import NO_REASON
 
 
 def rewrite_transposed_convolutions(
@@ -32,7 +35,7 @@ def rewrite_transposed_convolutions(
         request, entry = program.requests.get(node.name), table.lookup(node)
         if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS or entry is None or entry.refusal(node):
             continue
-        run = program.evidence.runs.get(node.name)
+        run = program.statistics.runs.get(node.name)
         if run and request and request.scheme is Scheme.STATIC and not (keep and keep(node, request)):
             _rewrite(node, program, request)
             changed = True
@@ -89,7 +92,9 @@ def _rewrite(node: Node, program: Program, request: Request) -> None:
         if start.outputs[0].is_tensor:
             start.name = f"{node.name}/{len(program.requests)}"
             start.role, start.serves = Role.SHUFFLE, node.name
-            program.requests[start.name] = request
+            program.requests[start.name] = replace(
+                request, precision=Precision.STATIC, float_output=NO_REASON
+            )
     if replaced is not node:
         replaced.replace_with(y)
     node.replace_with(y)

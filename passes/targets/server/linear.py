@@ -54,14 +54,18 @@ def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
 
 def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
     """A dynamic layer. Where one range will do, fbgemm's fused kernel beats quantizing op by op."""
-    if fused is not None and not match.request.per_row:
+    if fused is not None and not match.request.precision.is_per_row:
         result = fused.emit(match)
         assert isinstance(result, Value)
         return result
     build = match.build
     refusals.require_float32(build, match.node.inputs[0])
     if fused is None:
-        return _per_row(onednn, None, match) if match.request.per_row else _per_tensor(onednn, match)
+        return (
+            _per_row(onednn, None, match)
+            if match.request.precision.is_per_row
+            else _per_tensor(onednn, match)
+        )
     holder = match.packer.hold(
         build, packed_weights.Dynamic, match.packer.tensor(match.weights[0], "as_qint8")
     )
@@ -72,7 +76,7 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
 
 
 def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
-    rows = Rows.of(match.build, match.node.inputs[0], match.request.rotated)
+    rows = Rows.of(match.build, match.node.inputs[0], match.request.precision.is_rotated)
     rounded = levels.truncate(match.build, _levels_and_a_half(match, rows))
     return rows.restore(match, _products(onednn, holder, match, rounded, rows.qparams))
 

@@ -22,6 +22,7 @@ from ...ir.patterns import Found, Pattern, either, op, operand
 from ...lowering.layout import relax_views
 from ...ops import table
 from ...program import Program
+from ...reasons import Reason
 from ...simplify.dead_code import remove_dead_code
 from . import blocks, calls, heads
 
@@ -182,8 +183,8 @@ def _explain_fallbacks(program: Program) -> None:
     for node in program.walk():
         decision, branch = program.plan.decisions.get(node.name), node.block.owner
         call = _call_behind(branch) if branch else None
-        if decision is not None and call is not None:
-            decision.reason = f"{call.kind} takes it in"
+        if decision is not None and call is not None and not decision.merged_into:
+            decision.reason = Reason(f"{call.kind} takes it in")
 
 
 def _only_rearranges(node: Node) -> bool:

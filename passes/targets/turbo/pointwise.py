@@ -14,8 +14,8 @@ from ...ir import Role, Value
 from ...ops.batch_norm import gain_and_bias
 from ...ops.inference import Features
 from ...program import Program
-from ...quant.evidence import result_key
 from ...quant.request import Scheme
+from ...quant.statistics import result_key
 from . import calls
 
 
@@ -43,15 +43,17 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 
 def narrow_leaky_ranges(program: Program) -> bool:
     """Give each leaky ReLU the range that it leaves of its operand's, for a kernel that it is fused onto."""
-    observations = program.evidence.observations
     for node in program.walk():
         request = program.requests.get(node.name)
-        if node.kind != "aten::leaky_relu" or request is None or request.literal:
+        if node.kind != "aten::leaky_relu" or request is None or request.from_qconfig:
             continue
-        slope, seen = node.const("negative_slope"), observations.get(result_key(node.inputs[0].node.name))
-        if slope is not ... and 0 <= slope <= 1 and seen is not None and seen.finite and seen.dtype:
+        slope, seen = (
+            node.const("negative_slope"),
+            program.ranges.usable(result_key(node.inputs[0].node.name)),
+        )
+        if slope is not ... and 0 <= slope <= 1 and seen is not None:
             low, high = seen.qparams.limits
-            observations.setdefault(result_key(node.name), seen.with_range(slope * low, high))
+            program.ranges.setdefault(result_key(node.name), seen.with_limits(slope * low, high))
     return False
 
 

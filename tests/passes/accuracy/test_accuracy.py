@@ -156,7 +156,7 @@ def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
 def test_a_layer_that_smoothing_makes_even_still_spares_a_loud_rows_batch():
     model, data = script(Outliers(residual=False, width=256)), samples(2, 64, 256)
     result = jitquant.quantize(model, data, target="portable")
-    assert plan_of(result).decisions["linear:linear"].per_row
+    assert plan_of(result).decisions["linear:linear"].precision.is_per_row
     x = data[0].clone()
     x[0, 0, 5] = 1e4
     assert sqnr(model(x)[1], result(x)[1]) == pytest.approx(sqnr(model(x)[1], result(data[0])[1]), abs=0.5)
@@ -198,7 +198,7 @@ def test_compensate_rounding_gains_on_correlated_input(layer):
 
     def error():
         rows = (program.weights[node.name][0].dequantize() - node.const("weight")).flatten(1)
-        return float((rows @ program.evidence.grams[node.name] * rows).sum().detach())
+        return float((rows @ program.statistics.grams[node.name] * rows).sum().detach())
 
     nearest = error()
     assert jitquant.passes.run(program, ["compensate_rounding"])
@@ -218,7 +218,10 @@ class Block(nn.Module):
 
 
 def schemes(result):
-    return {name: str(d.scheme) + " per row" * d.per_row for name, d in plan_of(result).decisions.items()}
+    return {
+        name: str(d.scheme) + " per row" * d.precision.is_per_row
+        for name, d in plan_of(result).decisions.items()
+    }
 
 
 def test_schemes_follow_the_statistics():
@@ -303,4 +306,4 @@ class Overwritten(nn.Module):
 
 def test_a_profile_shows_what_was_written_before_the_layer():
     program, _ = api.planned(script(Overwritten()), samples(4, 8), **skipping("smooth_activations"))
-    assert program.evidence.profiles["second:linear<0"].mean[0] == 50
+    assert program.statistics.profiles["second:linear<0"].mean[0] == 50

@@ -56,7 +56,7 @@ def test_each_patch_gives_one_pixel_of_the_result(conv, shape):
     """Each channel is constant, so that pixels differ only in which taps lie in the padding."""
     x = torch.ones(shape) * torch.arange(1, conv.in_channels + 1).view(-1, *[1] * len(conv.kernel_size))
     program, _ = api.planned(script(conv), [x], **EVERY_LAYER)
-    (patches,) = program.evidence.rows.values()
+    (patches,) = program.statistics.rows.values()
     weight = conv.weight.view(conv.groups, 6 // conv.groups, -1)
     pixels = torch.einsum("rgk,gok->rgo", patches.view(len(patches), conv.groups, -1), weight).flatten(1)
     wanted = conv(x).movedim(-len(conv.kernel_size) - 1, -1).reshape(-1, 6)
@@ -79,4 +79,4 @@ def test_a_prepared_model_observes_a_layer_that_is_tied_to_a_table():
     model[1].weight = model[0].weight
     data = [torch.randint(50, (4, 8)) for _ in range(4)]
     program, _ = api.planned(jitquant.prepare(torchscript.trace(model.eval(), data[0])), data)
-    assert "1:linear" in program.evidence.rows
+    assert "1:linear" in program.statistics.rows

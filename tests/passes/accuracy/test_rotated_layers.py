@@ -63,7 +63,7 @@ def test_shards_in_any_order_give_the_result_of_one_run_in_flat_memory():
 def test_a_model_prepared_for_any_target_is_smoothed_too():
     layer, rows = with_outliers()
     (decision,) = plan_of(turbo(jitquant.prepare(layer), [rows(64)])).quantized()
-    assert decision.rotated and decision.rescaled
+    assert decision.precision.is_rotated and decision.rescaled
 
 
 def test_four_bits_shrink_the_file_and_spare_the_last_layer():
@@ -99,7 +99,7 @@ class Branches(nn.Module):
 @pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU(), nn.ReLU(inplace=True)])
 def test_the_layer_that_suffers_most_keeps_eight_bits(activation):
     decisions = plan_of(turbo(script(Branches(activation)), [noise(64, 64)], weight_bits=4)).decisions
-    assert "times the usual noise" in decisions["faint:linear"].reason
+    assert "times the usual noise" in str(decisions["faint:linear"].reason)
     assert [decisions[f"{name}:linear"].weight_format.bits for name in ("wide", "faint")] == [4, 8]
 
 

@@ -15,10 +15,11 @@ from jitquant import ConfigError, ModelError, extend, passes
 from jitquant.passes import torchscript
 from jitquant.passes.analysis import effects
 from jitquant.passes.bridge import holders
-from jitquant.passes.choosing import settled
+from jitquant.passes.choosing.candidates import higher_precisions
 from jitquant.passes.ir import signatures, types
 from jitquant.passes.ops import table
 from jitquant.passes.quant.limits import pair_bound
+from jitquant.passes.quant.precision import Precision
 from jitquant.passes.quant.request import Request, Scheme
 from jitquant.passes.targets import server
 from jitquant.passes.targets.rewrites.merge_linears import merge_linears
@@ -31,7 +32,7 @@ def ask_for(weight_format, layers=lambda name: True):
     def ask_for_a_format(program):
         for name, request in program.requests.items():
             if name.endswith("linear") and layers(name):
-                dynamic = {"scheme": Scheme.DYNAMIC, "per_row": True}
+                dynamic = {"precision": Precision.PER_ROW}
                 program.requests[name] = dataclasses.replace(request, **dynamic, weight_format=weight_format)
         return False
 
@@ -71,7 +72,7 @@ def test_a_format_that_a_kernel_lacks_stays_float_with_a_reason():
     ask_for(FOUR_BITS)
     first = jitquant.explain(mlp(), target="x86", **EVERY_LAYER).ops[0]
     assert first.scheme == "float"
-    assert first.reason == "the x86 target has no dynamic kernel for 4-bit weights in groups of 16"
+    assert str(first.reason) == "the x86 target has no dynamic kernel for 4-bit weights in groups of 16"
 
 
 @pytest.mark.parametrize("bounds_pairs", [False, True])
@@ -114,9 +115,8 @@ def test_a_budget_first_raises_a_narrow_layer_to_eight_bits():
     program = passes.flatten(torchscript.script(mlp()))
     layer = next(node for node in program.walk() if node.kind == "aten::linear")
     program.target = extend.find_target("reference")
-    ladder = settled.ladder(layer, Request(Scheme.DYNAMIC, per_row=True, weight_format=FOUR_BITS), program)
-    assert [str(rung.format_under(rung.scheme)) for rung in ladder] == [
-        "4-bit weights in groups of 16",
+    higher = higher_precisions(layer, Request(Precision.PER_ROW, weight_format=FOUR_BITS), program)
+    assert [str(request.format) for request in higher] == [
         "8-bit weights",
         "float16 weights",
         "None",

@@ -79,8 +79,8 @@ def test_one_record_is_one_row_whatever_axes_follow_its_channels():
 @pytest.mark.filterwarnings("ignore:A saved prepared model left out")
 def test_a_gram_matrix_is_saved_only_if_it_spans_more_than_its_rows(count, is_saved):
     prepared = calibrated(script(nn.Linear(32, 8)), torch.randn(count, 32).repeat(3, 1))
-    assert read_observers(prepared).evidence.grams
-    evidence = read_observers(reload(prepared)).evidence
+    assert read_observers(prepared).statistics.grams
+    evidence = read_observers(reload(prepared)).statistics
     assert evidence.profiles and bool(evidence.grams) == is_saved
 
 
@@ -88,7 +88,7 @@ def test_rows_of_few_values_are_saved_once_they_are_many():
     masks = (torch.rand(2, 1, 8, 8) > 0.5).float()
     prepared = reload(calibrated(script(nn.Conv2d(1, 4, 3)), masks, "normal"))
     torch.testing.assert_close(
-        read_observers(prepared).evidence.profiles["conv2d<0"].mean, masks.mean()[None]
+        read_observers(prepared).statistics.profiles["conv2d<0"].mean, masks.mean()[None]
     )
 
 

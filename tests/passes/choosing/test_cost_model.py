@@ -35,7 +35,7 @@ def test_a_layer_on_a_targets_slow_path_stays_float_alone(layer, is_slow_on, tar
     plan = decisions(model, samples(1, 512, *shape, count=1), target)
     middle, last = (d for d in plan.values() if d.path in ("2", "4"))
     assert last.scheme == "static"
-    assert (middle.scheme == "float") == (target in is_slow_on) == ("slower than float" in middle.reason)
+    assert (middle.scheme == "float") == (target in is_slow_on) == ("slower than float" in str(middle.reason))
 
 
 class Maps(nn.Module):

@@ -23,7 +23,11 @@ def test_uneven_channels_get_a_range_for_each_pixel_and_a_recipe_replays_it(tmp_
     model, data, recipe = uneven_block(), samples(1, 16, 14, 14), tmp_path / "recipe.json"
     result = reload(jitquant.quantize(model, data, target="turbo", save_recipe=recipe))
     decision = plan_of(result).decisions["2:conv2d"]
-    assert decision.per_row and decision.rotated and "uneven input channels" in decision.reason
+    assert (
+        decision.precision.is_per_row
+        and decision.precision.is_rotated
+        and "uneven input channels" in str(decision.reason)
+    )
     assert not {"aten::conv2d", "aten::hardswish"} & set(ops(result))
     x = noise(3, 16, 9, 5)
     assert sqnr(model(x), result(x)) > 26

@@ -41,7 +41,7 @@ def schemes(result):
 
 
 def assert_floats_have_reasons(result):
-    assert all(d.reason for d in plan_of(result).decisions.values() if d.scheme == "float")
+    assert all(str(d.reason) for d in plan_of(result).decisions.values() if d.scheme == "float")
 
 
 JOINS = {

@@ -57,7 +57,7 @@ def test_a_rule_that_does_not_fire_says_why(pattern, reason):
     rules, misses = Rules(), []
     rules.matching(pattern)(lambda context, found: Miss("the rule declines"))
     assert rules.apply(None, root_of(gated), misses) is None
-    assert [miss.reason for miss in misses] == [reason]
+    assert [str(miss.reason) for miss in misses] == [reason]
 
 
 def test_the_first_rule_that_fires_wins():

@@ -57,7 +57,7 @@ def test_what_a_program_differentiates_stays_float(kind, target):
     assert sqnr(model(x), result(x)) > 30
     layers = [decision for decision in plan_of(result).decisions.values() if decision.kind == "aten::linear"]
     assert all((layer.scheme == "float") == layer.path.startswith("potential") for layer in layers)
-    assert "gradient" in plan_of(result).decisions["potential.0:linear"].reason
+    assert "gradient" in str(plan_of(result).decisions["potential.0:linear"].reason)
 
 
 def test_a_program_that_differentiates_can_be_calibrated():

@@ -10,10 +10,11 @@ from torch import nn
 import jitquant
 from jitquant import Rule, passes
 from jitquant.passes.backend.packing import using_engine
+from jitquant.passes.choosing.candidates import higher_precisions
 from jitquant.passes.choosing.cost_model import time_under
-from jitquant.passes.choosing.settled import ladder
 from jitquant.passes.program.options import Options
-from jitquant.passes.quant.request import Request, Scheme
+from jitquant.passes.quant.precision import Precision
+from jitquant.passes.quant.request import Request
 from jitquant.passes.targets import registry
 from jitquant.reports.summary import plan_of
 
@@ -85,7 +86,7 @@ def test_a_shared_input_is_rotated_once_unless_it_changes(target, writes, rotati
 def test_a_rotated_layer_is_not_merged_with_a_plain_one():
     rules = [*PER_ROW, Rule("dynamic-rotated", path="b")]
     plan = plan_of(jitquant.quantize(script(Siblings()), target="server", config=rules))
-    assert [decision.rotated for decision in plan.quantized()] == [False, True]
+    assert [decision.precision.is_rotated for decision in plan.quantized()] == [False, True]
 
 
 def test_layers_that_share_an_input_are_smoothed_alike():
@@ -95,7 +96,7 @@ def test_layers_that_share_an_input_are_smoothed_alike():
     model.b.weight.data /= loudness
     prepared, x = jitquant.prepare(model.eval(), config=ROTATED), noise(9, 128) * loudness
     result = jitquant.quantize(prepared, [noise(64, 128) * loudness], target="portable")
-    assert all(d.rotated and d.rescaled for d in plan_of(result).quantized())
+    assert all(d.precision.is_rotated and d.rescaled for d in plan_of(result).quantized())
     assert ops(result)["aten::matmul"] == 1
     assert all(sqnr(*pair) > 36 for pair in zip(model(x), result(x), strict=True))
 
@@ -116,8 +117,11 @@ def test_the_ladder_offers_rotation_at_a_price_and_only_where_it_beats_float():
         passes.run(program, passes.pipelines.SIMPLIFY)
         program.target, program.options = registry.find(target), Options(cost_margin=1.0, **options)
         (layer,) = program.named_nodes().values()
-        steps = ladder(layer, Request(Scheme.DYNAMIC, per_row=True), program)
-        return {"rotated" if r.rotated else str(r.scheme): time_under(layer, r, program) for r in steps}
+        steps = [per_row := Request(Precision.PER_ROW), *higher_precisions(layer, per_row, program)]
+        return {
+            "rotated" if r.precision.is_rotated else str(r.scheme): time_under(layer, r, program)
+            for r in steps
+        }
 
     times = rungs(768)
     assert list(times) == sorted(times, key=times.get) == ["dynamic", "rotated", "float16", "float"]
@@ -142,4 +146,4 @@ def test_without_data_a_linear_layer_is_rotated(target):
     for rows in (x, x[:1]):
         assert sqnr(model(rows), default(rows)) > sqnr(model(rows), plain(rows)) + 3
     calibrated = jitquant.quantize(model, [x], target=target, cost_model=False, repair=False)
-    assert not plan_of(calibrated).decisions["linear"].rotated
+    assert not plan_of(calibrated).decisions["linear"].precision.is_rotated

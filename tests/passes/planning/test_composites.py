@@ -209,7 +209,7 @@ def test_a_near_miss_stays_apart_and_says_why(function, reason):
 
     program = fused(script(Calls()))
     assert not composites(program)
-    (given,) = program.evidence.unfused.values()
+    (given,) = [str(node.near_miss) for node in program.walk() if node.near_miss]
     assert reason in given
 
 

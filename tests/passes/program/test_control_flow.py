@@ -136,7 +136,7 @@ def test_a_convolution_that_calibration_never_ran_stays_float_and_the_plan_says_
     model = define(BRANCH, a=nn.Conv1d(8, 8, 1), b=nn.Conv1d(8, 8, 1))
     quantized = check(model, [x + 1 for x in samples(2, 8, 8)], [noise(2, 8, 8) - 1], share=0.5)
     decision = plan_of(quantized).decisions["b:conv1d"]
-    assert (decision.scheme, decision.reason) == (Scheme.FLOAT, "calibration never ran it")
+    assert (decision.scheme, str(decision.reason)) == (Scheme.FLOAT, "calibration never ran it")
 
 
 @torch.jit._script.interface  # noqa: TID251

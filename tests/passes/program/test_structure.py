@@ -74,7 +74,9 @@ def test_computed_weights(check, expression):
 def test_a_weight_computed_from_the_input_stays_float(check):
     source = "def forward(self, x):\n  return F.linear(x, self.a(x))"
     quantized = check(define(source, **linears()), samples(16, 8))
-    assert plan_of(quantized).decisions["linear"].reason == "its weight is computed or changed at run time"
+    assert (
+        str(plan_of(quantized).decisions["linear"].reason) == "its weight is computed or changed at run time"
+    )
 
 
 @pytest.mark.parametrize(

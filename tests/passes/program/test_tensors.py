@@ -124,7 +124,7 @@ def test_a_float64_table_and_head_are_quantized_around_an_lstm_that_is_not(check
     layers = nn.ModuleDict({"table": nn.Embedding(32, 8), "lstm": nn.LSTM(8, 4), "head": nn.Linear(4, 64)})
     model = returning("self.head(self.lstm(self.table(x))[0])", **layers.double())
     plan = plan_of(check(model, [torch.randint(32, (4, 6))], share=0.3))
-    assert "only float32" in plan.decisions["lstm:lstm"].reason
+    assert "only float32" in str(plan.decisions["lstm:lstm"].reason)
     assert (
         plan_of(jitquant.quantize(model, cost_model=False)).decisions["table:embedding"].scheme
         == "weight-only"

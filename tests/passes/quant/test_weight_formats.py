@@ -6,11 +6,13 @@ from support import needs_engine, reload
 from torch import nn
 
 import jitquant
-from jitquant.passes.program import manifest
+from jitquant.passes.program import migrations
 from jitquant.passes.quant import stored
 from jitquant.passes.quant.formats import AFFINE_INT4, AFFINE_INT8, FLOAT16, INT8, WeightFormat
-from jitquant.passes.quant.request import Request, Scheme
+from jitquant.passes.quant.precision import Precision
+from jitquant.passes.quant.request import Request
 from jitquant.passes.quant.weights import GroupedWeight
+from jitquant.reports.summary import plan_of
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -31,11 +33,10 @@ def test_each_group_is_rounded_by_its_own_range(shape, group_size, symmetric):
 
 
 @pytest.mark.parametrize("weight_format", [None, AFFINE_INT4, INT8, AFFINE_INT8, WeightFormat(4, 32)])
-def test_a_request_keeps_its_format_and_adds_a_field_only_for_a_new_one(weight_format):
-    request = Request(Scheme.WEIGHT_ONLY, weight_format=weight_format)
+def test_a_request_keeps_its_format(weight_format):
+    request = Request(Precision.WEIGHT_ONLY, weight_format=weight_format)
     row = json.loads(json.dumps(stored.write_request(request, str)))
     assert stored.read_request(row, str) == request
-    assert ("weight_format" in row) == (weight_format not in (None, AFFINE_INT4))
 
 
 class Tables(nn.Module):
@@ -52,10 +53,12 @@ class Tables(nn.Module):
 def test_a_plan_gives_its_formats_even_as_the_first_release_wrote_it():
     uses = [("weight-only", "narrow", 4), ("dynamic", "first", 8), ("float16", "second", 8)]
     rules = [jitquant.Rule(use, path=name, bits=bits) for use, name, bits in uses]
-    content = manifest.read(reload(jitquant.quantize(Tables().eval(), target="fbgemm", config=rules)))["plan"]
-    older = {key: value for key, value in content.items() if key not in ("weight_formats", "libraries")}
-    for plan in map(stored.read_plan, (content, older)):
-        formats = [decision.weight_format for decision in plan.decisions.values()]
+    plan = plan_of(reload(jitquant.quantize(Tables().eval(), target="fbgemm", config=rules)))
+    columns = ["name", "kind", "path", "method", "scheme", "kernel", "weight_bytes"]
+    rows = [[getattr(decision, name) for name in columns] for decision in plan.decisions.values()]
+    older = {"plan": {"target": "fbgemm", "columns": columns, "decisions": rows, "sites": {}}}
+    for each in (plan, stored.read_plan(migrations.manifest_from_format_1(older)["plan"])):
+        formats = [decision.weight_format for decision in each.decisions.values()]
         assert formats == [AFFINE_INT4, AFFINE_INT8, None, INT8, FLOAT16]
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule
-from jitquant.passes.quant import stored
+from jitquant.passes.program import migrations
 from jitquant.passes.quant.request import Scheme
 from jitquant.reports.summary import plan_of
 
@@ -21,7 +21,9 @@ EVERY_TARGET = pytest.mark.parametrize("target", ["reference", SERVER, "turbo"])
 
 def per_sample(model, target, **options):
     result = reload(jitquant.quantize(model, target=target, config=PER_SAMPLE, **options))
-    assert {(d.scheme, d.per_row) for d in plan_of(result).quantized()} == {(Scheme.DYNAMIC, True)}
+    assert {(d.scheme, d.precision.is_per_row) for d in plan_of(result).quantized()} == {
+        (Scheme.DYNAMIC, True)
+    }
     return result
 
 
@@ -117,7 +119,8 @@ def test_the_rules_for_rows_and_older_prepared_models_leave_convolutions_in_floa
         prepared = jitquant.prepare(model, config=[Rule(use)])
         result = jitquant.quantize(reload(prepared), [noise(2, 4, 5, 5)], target="reference")
         assert bool(plan_of(result).quantized()) == (use == "dynamic-per-sample")
-    assert not stored.read_request({"scheme": "dynamic", "per_row": True}, str).per_sample
+    older = migrations.manifest_from_format_1({"requests": [{"scheme": "dynamic", "per_row": True}]})
+    assert older["requests"][0]["precision"] == "dynamic-per-row"
 
 
 def test_an_engine_says_that_it_has_no_such_kernel():
@@ -175,7 +178,7 @@ def test_without_data_only_trusted_convolutions_that_gain_are_quantized(target):
     for name, layer in layers.items():
         model.add_module(name, layer)
     result = jitquant.quantize(script(model), target=target)
-    reasons = {d.path: d.reason for d in plan_of(result).decisions.values()}
+    reasons = {d.path: str(d.reason) for d in plan_of(result).decisions.values()}
     assert [d.path for d in plan_of(result).quantized()] == ["stem", "dense"]
     for path, word in {"grouped": "group", "curved": "silu", "tiny": "small", "sequence": "sequence"}.items():
         assert word in reasons[path]

@@ -150,13 +150,13 @@ def test_linears_that_share_an_input_are_merged(scheme):
     result = lowered(Attention(), [x], config=[Rule(scheme, op="linear")])
     assert (ops(result)[CONV], ops(result)["aten::to"]) == (1, 2)
     assert result(x)[1].is_contiguous()
-    assert "part of q:linear" in plan_of(result).decisions["k:linear"].reason
+    assert "part of q:linear" in str(plan_of(result).decisions["k:linear"].reason)
 
 
 def test_the_cost_model_leaves_small_layers_in_float():
     decisions = plan_of(lowered(LargeAndSmall(), samples(1, 64, 32, 32, count=2), cost_model=True)).decisions
     assert decisions["large:conv2d"].scheme == "static"
-    assert (decisions["small:linear"].scheme, decisions["small:linear"].reason) == (
+    assert (decisions["small:linear"].scheme, str(decisions["small:linear"].reason)) == (
         "float",
         "it is too small for 8 bits to be faster",
     )

@@ -94,14 +94,14 @@ def test_a_middling_layer_with_one_row_gets_the_kernel_with_the_least_set_up():
     (decision,) = plan_of(result).quantized()
     with Watcher() as watcher:
         result(noise(1, 384))
-    assert decision.per_row and "quantized" in watcher.ops and "onednn" not in watcher.ops
+    assert decision.precision.is_per_row and "quantized" in watcher.ops and "onednn" not in watcher.ops
 
 
 def test_a_registered_kernel_is_kept_without_quantized_dtypes():
     jitquant.extend.register_kernel("server", "linear", Kernel("mine", None, [Trap("it is mine", bool)]))
     options = {"config": STATIC, "quantized_dtypes": False}
     result = lowered(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), samples(4, 8), **options)
-    assert plan_of(result).decisions["0:linear"].reason == "it is mine"
+    assert str(plan_of(result).decisions["0:linear"].reason) == "it is mine"
 
 
 @pytest.mark.parametrize("model", [Residual, lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU())])

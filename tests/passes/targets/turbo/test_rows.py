@@ -132,7 +132,11 @@ def test_a_dynamic_qconfig_gets_row_ranges_and_no_rotation():
     model, x = script(nn.Linear(8, 8)), noise(2, 8) * torch.tensor([[1e-3], [1e3]])
     result = turbo(model, config={"": jitquant.default_dynamic_qconfig})
     (decision,) = plan_of(result).quantized()
-    assert decision.per_row and not decision.rotated and sqnr(model(x)[0], result(x)[0]) > 60
+    assert (
+        decision.precision.is_per_row
+        and not decision.precision.is_rotated
+        and sqnr(model(x)[0], result(x)[0]) > 60
+    )
 
 
 def test_a_half_model_keeps_its_dtype():

@@ -1,19 +1,20 @@
-"""Chooses the layers and tables whose weights get fewer than 8 bits, if the user asks for that."""
+"""Finds the layers and tables that can have weights of fewer than 8 bits, and those that should not."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 
-from ..accuracy.bases import Trial
+from ..accuracy import factors
 from ..analysis.flow import Flow
 from ..ir import Node, Value
 from ..ir.data import identity
+from ..layer_error import correlation_gain
 from ..ops import table
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.formats import WeightFormat
 from ..quant.request import Scheme
+from ..reasons import Reason
 
 # A layer suffers if its error is this many times the median. The worst are spared, up to a share of weights.
 _SUFFERING = 1.5
@@ -22,23 +23,18 @@ _MOST_SPARED = 0.05
 _LARGE_TABLE = 0.1
 
 
-def narrow_weights(program: Program) -> bool:
-    """Give automatic layers weights of ``weight_bits``, but for the last ones and those that suffer most."""
-    if program.options.weight_bits == 8:
-        return False
-    formats = dict(_narrow_formats(program))
-    reasons = dict(_by_role(list(formats), program))
+def formats(program: Program) -> dict[Node, WeightFormat]:
+    """The format of ``weight_bits`` for each automatic op whose kernel has one."""
+    return dict(_narrow_formats(program))
+
+
+def reasons_for_8_bits(formats: dict[Node, WeightFormat], program: Program) -> dict[Node, Reason]:
+    reasons = {node: Reason(text) for node, text in _by_role(list(formats), program)}
     reasons |= _suffering({node: each for node, each in formats.items() if node not in reasons}, program)
-    # A weight that ops share is stored once only if all of them round it alike.
-    shared = {identity(node.const("weight")): node for node in reasons}
-    for node, narrow in formats.items():
-        request, twin = program.requests[node.name], shared.get(identity(node.const("weight")))
-        if twin is None:
-            program.requests[node.name] = replace(request, weight_format=narrow)
-        else:
-            reason = reasons.get(node) or f"it shares them with {twin.name}"
-            program.requests[node.name] = replace(request, reason=f"its weights keep 8 bits, as {reason}")
-    return bool(formats)
+    # A weight that ops share is stored once only if all of them quantize it alike.
+    owners = {identity(node.const("weight")): node.name for node in reasons}
+    sharers = {node: owner for node in formats if (owner := owners.get(identity(node.const("weight"))))}
+    return {node: Reason("it shares them with {op}", op=owner) for node, owner in sharers.items()} | reasons
 
 
 def _narrow_formats(program: Program) -> Iterator[tuple[Node, WeightFormat]]:
@@ -69,25 +65,27 @@ def _by_role(nodes: list[Node], program: Program) -> Iterator[tuple[Node, str]]:
             yield node, "the table is small"
 
 
-def _suffering(formats: dict[Node, WeightFormat], program: Program) -> dict[Node, str]:
+def _suffering(formats: dict[Node, WeightFormat], program: Program) -> dict[Node, Reason]:
     """The layers that lose most on the synthetic rows. Those with one input go together, to be merged."""
     siblings: dict[Value, list[Node]] = defaultdict(list)
     errors: dict[Node, float] = {}
     for node, narrow in formats.items():
         if program.requests[node.name].scheme is Scheme.DYNAMIC and (
-            trial := Trial.of([node], program, narrow)
+            found := factors.rotation([node], program, narrow)
         ):
             siblings[node.inputs[0]].append(node)
-            errors[node] = trial.best_basis()[1]
+            errors[node] = found[1] / correlation_gain(node, program)
     if not errors:
         return {}
     typical, room = statistics.median(errors.values()), _MOST_SPARED * _size(list(formats))
     ranked = [(statistics.mean(errors[node] for node in group), group) for group in siblings.values()]
-    reasons: dict[Node, str] = {}
+    reasons: dict[Node, Reason] = {}
     for error, group in sorted(ranked, key=lambda pair: -pair[0]):
         if error > _SUFFERING * typical > 0 and _size(group) <= room:
             room -= _size(group)
-            reasons |= dict.fromkeys(group, f"fewer cost it {error / typical:.1f} times the usual noise")
+            reasons |= dict.fromkeys(
+                group, Reason("fewer cost it {:.1f} times the usual noise", (error / typical,))
+            )
     return reasons
 
 

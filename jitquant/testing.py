@@ -18,14 +18,41 @@ from .passes.ir.signatures import Argument
 from .passes.lowering import guard_gradients
 from .passes.quant.qparams import LEVELS
 from .passes.simplify.dead_code import remove_dead_code
+from .reports.braces import op_of
+from .reports.explanation import ExplainedOp, explain
+from .reports.plumbing import without_plumbing
+from .reports.summary import plan_of
 from .runtime.closeness import output_error
 from .runtime.extras import require
 
-__all__ = ["assert_graph", "assert_op_counts", "assert_sqnr", "graph_text", "op_counts", "sqnr"]
+__all__ = [
+    "assert_graph",
+    "assert_layers",
+    "assert_op_counts",
+    "assert_sqnr",
+    "graph_text",
+    "layer_text",
+    "op_counts",
+    "sqnr",
+]
 
 _QPARAM = re.compile(r"(?:^|_)(scale|zero_point|zp)(?:_i)?$")
+_BITS = re.compile(r"\d+-bit weights")
 _HELD = {"packed": "packed", "for_one_row": "packed", "is_matrix": "has_vnni"}
 _QUALIFIER = re.compile(r"__torch__\.(?:\w+\.)*")
+
+
+def layer_text(result: ScriptModule) -> str:
+    """One line for each layer of a result: its name and fused ops, then its precision and its kernel.
+
+    Layers that stay in float are listed too, and views and copies are not. The text has no reasons and no
+    measured figures, so new weights or new calibration data change it only if they change a decision.
+    """
+    explanation = explain(result)
+    if explanation.dry_run:
+        raise ModelError("This model is not quantized. Give the result of jitquant.quantize.")
+    layers = {op.name: op.merged_into for op in without_plumbing(list(plan_of(result).decisions.values()))}
+    return _ascii("\n".join(_layer_line(op, layers[op.name]) for op in explanation.ops if op.name in layers))
 
 
 def graph_text(model: ScriptModule | Program, method: str | None = None) -> str:
@@ -40,8 +67,7 @@ def graph_text(model: ScriptModule | Program, method: str | None = None) -> str:
         _hide_computed_numbers(node, has_levels)
         _hide_holder(node)
     text = "\n\n".join(show_block(name, program.methods[name].body) for name in sorted(program.methods))
-    # expecttest can write only ASCII back into a source file.
-    return _QUALIFIER.sub("", text).encode("ascii", "backslashreplace").decode()
+    return _ascii(_QUALIFIER.sub("", text))
 
 
 def op_counts(model: ScriptModule | Program, method: str | None = None) -> Counter[str]:
@@ -58,6 +84,12 @@ def sqnr(expected: Any, actual: Any) -> float:
     return error.sqnr
 
 
+def assert_layers(result: ScriptModule, expected: str, *, skip: int = 0) -> None:
+    """Check ``layer_text`` against a triple-quoted literal, in the way of ``assert_graph``."""
+    __tracebackhide__ = True
+    _assert_text(layer_text(result), expected, skip + 1)
+
+
 def assert_graph(
     model: ScriptModule | Program, expected: str, *, method: str | None = None, skip: int = 0
 ) -> None:
@@ -66,10 +98,7 @@ def assert_graph(
     ``skip`` is the number of helper functions between the literal and this call.
     """
     __tracebackhide__ = True
-    expecttest = require("expecttest", "testing")
-    actual = graph_text(model, method)
-    if actual != textwrap.dedent(expected).strip():
-        expecttest.assert_expected_inline(actual + "\n", expected, skip=skip + 1)
+    _assert_text(graph_text(model, method), expected, skip + 1)
 
 
 def assert_op_counts(
@@ -90,6 +119,27 @@ def assert_sqnr(expected: Any, actual: Any, at_least: float) -> None:
     __tracebackhide__ = True
     if not (measured := sqnr(expected, actual)) >= at_least:
         raise AssertionError(f"The SQNR is {measured:.1f} dB, below {at_least:g} dB.")
+
+
+def _assert_text(actual: str, expected: str, skip: int) -> None:
+    __tracebackhide__ = True
+    expecttest = require("expecttest", "testing")
+    if actual != textwrap.dedent(expected).strip():
+        expecttest.assert_expected_inline(actual + "\n", expected, skip=skip + 1)
+
+
+def _ascii(text: str) -> str:
+    """expecttest can write only ASCII back into a source file."""
+    return text.encode("ascii", "backslashreplace").decode()
+
+
+def _layer_line(op: ExplainedOp, merged_into: str | None) -> str:
+    """Columns are not aligned, so that a change to one layer changes one line."""
+    precision = ", ".join([op.precision, *_BITS.findall(op.rounding)])
+    group = " + ".join([op.name, *map(op_of, op.fused)])
+    return "  ".join(
+        filter(None, (group, f"merged into {merged_into}" if merged_into else precision, op.kernel))
+    )
 
 
 def _program(model: ScriptModule | Program, method: str | None) -> Program:

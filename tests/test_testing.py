@@ -1,15 +1,18 @@
 import runpy
+from collections import OrderedDict
 from typing import NamedTuple
 
 import pytest
 import torch
 from networks import cnn, mlp, tagger
-from support import STATIC_INPUTS, reload, samples, script
+from support import EVERY_LAYER, STATIC_INPUTS, batch_norm, reload, samples, script
 from torch import nn
+from transformers_by_hand import WIDTH, Bert
 
 import jitquant
-from jitquant import passes, testing
+from jitquant import Rule, passes, testing
 from jitquant.passes import torchscript
+from jitquant.passes.targets import server
 
 
 def portable(model, inputs):
@@ -71,6 +74,8 @@ def test_text_is_ascii_without_mangled_names():
     named = nn.Sequential()
     named.add_module("größe", nn.ReLU())
     assert testing.graph_text(torchscript.trace(named, torch.ones(1))).isascii()
+    named.add_module("höhe", nn.Linear(4, 4))
+    assert testing.layer_text(portable(script(named), samples(2, 4))).startswith("h\\xf6he:linear")
     assert "__torch__" not in testing.graph_text(script(Paired()))
 
 
@@ -81,17 +86,110 @@ def test_a_program_is_left_as_it_was():
     assert str(program) == before
 
 
-def test_accepting_rewrites_the_literal(tmp_path, monkeypatch):
+class BasicBlock(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1), batch_norm(nn.BatchNorm2d, outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1), batch_norm(nn.BatchNorm2d, outputs)
+        self.downsample = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return torch.relu(self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x))
+
+
+def resnet():
+    parts = {
+        "stem": nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        "blocks": nn.Sequential(BasicBlock(16, 16, 1), BasicBlock(16, 32, 2)),
+        "head": nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)),
+    }
+    return script(nn.Sequential(OrderedDict(parts)))
+
+
+def encoder():
+    return torchscript.trace(Bert(is_eager=True).eval(), torch.ones(2, 8, WIDTH))
+
+
+@pytest.mark.skipif(not server.is_available(), reason="needs oneDNN on x86-64")
+def test_the_layers_of_a_resnet():
+    config = [Rule(None, path="head.2")]
+    testing.assert_layers(
+        jitquant.quantize(resnet(), samples(1, 3, 18, 18), target="server", config=config, **EVERY_LAYER),
+        """\
+stem.0:conv2d + relu  static  onednn::qconv_pointwise
+stem.2:max_pool2d  static  aten::maximum
+blocks.0.conv1:conv2d + relu  static  onednn::qconv_pointwise
+blocks.0.conv2:conv2d + add + relu  static  onednn::qconv2d_pointwise
+blocks.1.conv1:conv2d + relu  static  onednn::qconv_pointwise
+blocks.1.conv2:conv2d  static  onednn::qconv_pointwise
+blocks.1.downsample:conv2d + add + relu  static  onednn::qconv2d_pointwise
+head.2:linear  float
+""",
+    )
+
+
+def test_the_layers_of_a_transformer(kernel_library):
+    options = {"target": "turbo", "cost_model": False, "config": [Rule(None, path="embed")]}
+    testing.assert_layers(
+        jitquant.quantize(encoder(), samples(2, 8, WIDTH), **options),
+        """\
+embed:linear  float
+q:linear  dynamic-rotated  jitquant_turbo::dynamic_linear
+k:linear  merged into q:linear
+v:linear  merged into q:linear
+attend:eager_attention + matmul + mul + add + softmax + matmul  float  jitquant_turbo::eager_attention
+out:linear + add  dynamic-rotated  jitquant_turbo::dynamic_linear
+first:layer_norm  float  jitquant_turbo::normalize
+up:linear + gelu  dynamic-rotated  jitquant_turbo::dynamic_linear
+down:linear + add  dynamic-rotated  jitquant_turbo::dynamic_linear
+second:layer_norm  float  jitquant_turbo::normalize
+""",
+    )
+
+
+def test_layers_show_the_bits_of_their_weights(kernel_library):
+    testing.assert_layers(
+        jitquant.quantize(mlp(), target="turbo", cost_model=False, weight_bits=4),
+        """\
+0:linear + relu  dynamic-rotated, 4-bit weights  jitquant_turbo::dynamic_linear
+2:linear  dynamic-rotated  jitquant_turbo::dynamic_linear
+""",
+    )
+
+
+@pytest.mark.parametrize(
+    "network, shape, target, gain",
+    [(resnet, (1, 3, 18, 18), "auto", 3), (encoder, (2, 8, WIDTH), "turbo", torch.logspace(-1, 2, WIDTH))],
+)
+def test_layers_ignore_weights_data_and_saving(network, shape, target, gain):
+    """The uneven gains get the encoder's first layer smoothed."""
+    first, second = (
+        jitquant.quantize(network(), [each * x for x in samples(*shape)], target=target, **EVERY_LAYER)
+        for each in (1, gain)
+    )
+    assert testing.layer_text(first) == testing.layer_text(reload(second))
+
+
+def test_a_float_model_has_no_layers_to_pin():
+    with pytest.raises(jitquant.ModelError, match="not quantized"):
+        testing.layer_text(mlp())
+
+
+@pytest.mark.parametrize(
+    "assertion, line",
+    [("assert_graph", "quantized::linear_relu(%"), ("assert_layers", "0:linear + relu  static")],
+)
+def test_accepting_rewrites_the_literal(assertion, line, tmp_path, monkeypatch):
     source = tmp_path / "pinned.py"
-    source.write_text('from jitquant.testing import assert_graph\nassert_graph(model, """old""")\n')
-    scope = {"model": mlp()}
+    source.write_text(f'from jitquant import testing\ntesting.{assertion}(model, """old""")\n')
+    scope = {"model": portable(mlp(), samples(2, 16))}
     monkeypatch.delenv("EXPECTTEST_ACCEPT", raising=False)
     with pytest.raises(AssertionError, match="EXPECTTEST_ACCEPT"):
         runpy.run_path(str(source), scope)
     with monkeypatch.context() as accepting:
         accepting.setenv("EXPECTTEST_ACCEPT", "1")
         runpy.run_path(str(source), scope)
-    assert "aten::linear(%0, float32[32, 16]" in source.read_text()
+    assert line in source.read_text()
     runpy.run_path(str(source), scope)
 
 

@@ -155,7 +155,7 @@ def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
 
 def test_a_layer_that_smoothing_makes_even_still_spares_a_loud_rows_batch():
     model, data = script(Outliers(residual=False, width=256)), samples(2, 64, 256)
-    result = jitquant.quantize(model, data, target="portable")
+    result = jitquant.quantize(model, data, target="portable", repair=False)
     assert plan_of(result).decisions["linear:linear"].precision.is_per_row
     x = data[0].clone()
     x[0, 0, 5] = 1e4
@@ -273,7 +273,8 @@ class Deep(nn.Module):
 @pytest.mark.parametrize("target", ["auto", "portable"])
 def test_a_loud_channel_does_not_drown_a_residual_stream(target):
     model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
-    assert sqnr(model(x), jitquant.quantize(model, [x], target=target, cost_model=False)(x)) > 30
+    result = jitquant.quantize(model, [x], target=target, cost_model=False, repair=False)
+    assert sqnr(model(x), result(x)) > 30
 
 
 def test_an_equalized_tensor_does_not_take_the_range_of_its_average():

@@ -12,7 +12,7 @@ from jitquant.reports.summary import plan_of
 
 
 def turbo(model, calibration=None, **options):
-    return jitquant.quantize(model, calibration, target="turbo", cost_model=False, **options)
+    return jitquant.quantize(model, calibration, target="turbo", cost_model=False, repair=False, **options)
 
 
 def bits(result):

@@ -21,7 +21,7 @@ def uneven_block():
 
 def test_uneven_channels_get_a_range_for_each_pixel_and_a_recipe_replays_it(tmp_path):
     model, data, recipe = uneven_block(), samples(1, 16, 14, 14), tmp_path / "recipe.json"
-    result = reload(jitquant.quantize(model, data, target="turbo", save_recipe=recipe))
+    result = reload(jitquant.quantize(model, data, target="turbo", repair=False, save_recipe=recipe))
     decision = plan_of(result).decisions["2:conv2d"]
     assert (
         decision.precision.is_per_row

@@ -33,7 +33,8 @@ def quantized(model, data, route, **options):
     traced = torchscript.trace(model.eval(), data[0], check_trace=False)
     if route == "drop-in":
         return reload(drop_in(traced, data))
-    return reload(jitquant.quantize(traced, data, target=route, cost_model=False, **STATIC_INPUTS, **options))
+    options = {"cost_model": False, "repair": False, **STATIC_INPUTS, **options}
+    return reload(jitquant.quantize(traced, data, target=route, **options))
 
 
 def schemes(result):
@@ -293,5 +294,5 @@ def test_uneven_channels_reach_a_dynamic_layer_unrounded(target):
     model[1].weight.data = torch.logspace(-1.25, 1.25, 512)
     model[3].weight.data /= model[1].weight.data
     data = samples(32, 512)
-    result = jitquant.quantize(torchscript.trace(model, data[0]), data, target=target)
+    result = jitquant.quantize(torchscript.trace(model, data[0]), data, target=target, repair=False)
     assert len(plan_of(result).quantized()) == 2 and sqnr(model(data[0]), result(data[0])) > 28

@@ -1,10 +1,23 @@
 """The forms that keep a result fast at shapes that calibration did not see. The benchmark times them."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
-from support import STATIC_INPUTS, after, needs_engine, noise, ops, reload, samples, saved, script, sqnr
+from support import (
+    STATIC_INPUTS,
+    after,
+    needs_engine,
+    noise,
+    ops,
+    python,
+    reload,
+    samples,
+    saved,
+    script,
+    sqnr,
+)
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,6 +38,7 @@ from jitquant.reports.summary import plan_of
 pytestmark = pytest.mark.skipif(not server.is_available(), reason="needs oneDNN on x86-64")
 
 CONV, MATMUL = "onednn::qconv_pointwise", "onednn::qlinear_pointwise"
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def yes() -> bool:
@@ -65,7 +79,7 @@ def kinds_run(model, x):
 
 
 def quantized(model, data, **options):
-    options = {"cost_model": False, **options}
+    options = {"cost_model": False, "repair": False, **options}
     assert safety_net.kernel_faults(*api.planned(script(model), data, **options)) == []
     return reload(jitquant.quantize(model.eval(), data, **options))
 
@@ -148,12 +162,27 @@ def test_the_plain_weight_gives_what_the_packed_one_does(cpu, model, axes):
     assert "aten::to_mkldnn" in kinds_run(results[1], x) and torch.equal(results[0](x), results[1](x))
 
 
-def test_the_probes_agree_with_torch_about_this_cpu():
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        assert packed_weights._has_wide_vectors()
-        assert packed_weights._has_vnni() or not torch.cpu._is_vnni_supported()
-    elif not torch.cpu._is_avx512_supported():
-        assert not packed_weights._has_wide_vectors()
+PROBE = """
+from jitquant.passes.targets.server import packed_weights
+print(packed_weights._has_vnni(), packed_weights._has_wide_vectors())
+"""
+
+
+@pytest.mark.skipif(not CPU_INFO.exists(), reason="needs Linux's list of the CPU's features")
+@pytest.mark.parametrize(
+    ("cap", "vnni_flags", "wide_flags"),
+    [
+        # With AVX-512, oneDNN has the kernels that pick layouts by shape even where the CPU lacks VNNI.
+        ("DEFAULT", {"avx_vnni", "avx512bw"}, {"avx512bw"}),
+        ("AVX2_VNNI", {"avx_vnni"}, set()),
+        ("AVX2", set(), set()),
+    ],
+)
+def test_the_probes_agree_with_linux_about_this_cpu(cap, vnni_flags, wide_flags):
+    """oneDNN reads its cap once, so each needs a process. A cap makes this CPU stand in for a lesser one."""
+    flags = set(CPU_INFO.read_text().split())
+    done = python("-c", PROBE, ONEDNN_MAX_CPU_ISA=cap)
+    assert done.stdout.split() == [str(bool(flags & vnni_flags)), str(bool(flags & wide_flags))], done.stderr
 
 
 @pytest.mark.parametrize("target", ["server", "portable"])
@@ -179,7 +208,7 @@ def test_one_quiet_row_keeps_its_precision(target):
 def test_a_loud_row_spares_its_batch(target, rows):
     model = nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512)).eval()
     data = [torch.randn(rows, 512) * gain for gain in (0.1, 0.3, 1.0, 1.0, 1.0, 8.0)]
-    result, x = jitquant.quantize(model, data, target=target), torch.randn(8, 512)
+    result, x = jitquant.quantize(model, data, target=target, repair=False), torch.randn(8, 512)
     x[0, 0] = 1000
     assert plan_of(result).quantized() and sqnr(model(x)[1:], result(x)[1:]) > 25
 

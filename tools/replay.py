@@ -154,7 +154,7 @@ def record_zoo(arguments: list[str]) -> int:
 
     for name, _, target in (argument.partition(":") for argument in arguments or QUICK):
         torch.manual_seed(0)
-        model, samples = MODELS[name]()
+        model, samples, _ = MODELS[name]()
         for each in [target] if target else ZOO_TARGETS:
             with recording(f"zoo {name} on {each}"):
                 jitquant.quantize(model, samples, target=each)

@@ -1,7 +1,7 @@
-"""The zoo's models. Each builder gives a compiled float model and a few tuples of arguments.
+"""The zoo's models. Each builder gives a compiled float model, and two sets of samples for it.
 
-The language models and Silero are trained. The others have random weights and see noise, which
-shows what can be quantized but says nothing of accuracy.
+MobileNetV3-large, the language models and Silero are trained. The others have random weights and see
+noise, so their figures show a change in the compiler, but not how accurate a trained model would be.
 """
 
 import importlib.util
@@ -9,28 +9,45 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from jitquant.passes import torchscript
+import jitquant
 
-Entry = tuple[ScriptModule, list[tuple[Any, ...]]]
+Samples = list[tuple[Any, ...]]
 
-SAMPLES = 4
+SAMPLES, PHOTOGRAPHS = 4, 16
 SENTENCES = (
     "The ferry left the harbour an hour late, and nobody on board seemed to mind.",
     "It is a slow, clumsy film with two good scenes.",
     "Add the flour a spoonful at a time, then let the dough rest overnight in a cold place.",
     "Prices rose by three per cent in March, the largest step since the survey began.",
 )
+HELD_OUT_SENTENCES = (
+    "She repaired the old radio with a borrowed soldering iron, and it worked on the first try.",
+    "What a warm, funny and generous piece of theatre this is.",
+    "The river freezes in December, so the villagers cross it on foot until the thaw.",
+    "I asked for a refund twice, and the shop never answered.",
+    "Turn left at the library, and the station is the second building on your right.",
+    "The match was dull, and the home side deserved to lose it.",
+    "A leaf turns sunlight, water and carbon dioxide into sugar.",
+    "Every chapter of this book is a delight, and I was sorry to reach the end.",
+)
 
 
-def scripted(model: nn.Module, sample: Callable[[], tuple[Any, ...]]) -> Entry:
-    return torchscript.script(model.eval()), [sample() for _ in range(SAMPLES)]
+class Entry(NamedTuple):
+    model: ScriptModule
+    calibration: Samples
+    held_out: Samples
+
+
+def scripted(model: nn.Module, sample: Callable[[], tuple[Any, ...]], tests: int = SAMPLES) -> Entry:
+    calibration, held_out = ([sample() for _ in range(count)] for count in (SAMPLES, tests))
+    return Entry(jitquant.script(model.eval()), calibration, held_out)
 
 
 def settled(model: nn.Module, images: Tensor) -> nn.Module:
@@ -51,6 +68,18 @@ def classifier(name: str) -> Entry:
     return scripted(model, lambda: (torch.randn(1, 3, 224, 224),))
 
 
+def trained_classifier(checkpoint: str) -> Entry:
+    import photographs
+    import timm
+
+    calibration, held_out = (
+        [(photographs.imagenet_input(crop),) for crop in photographs.crops(names, PHOTOGRAPHS)]
+        for names in (photographs.CALIBRATION, photographs.HELD_OUT)
+    )
+    model = timm.create_model(checkpoint, pretrained=True).eval()
+    return Entry(jitquant.trace(model, calibration[0], check_trace=False), calibration, held_out)
+
+
 class InAnyOrder(nn.Module):
     """A detector's scores and each coordinate of its boxes, sorted, as rounding reorders near ties."""
 
@@ -67,9 +96,14 @@ def detector() -> Entry:
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
     model = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=5)
-    return scripted(
-        InAnyOrder(settled(model, torch.rand(4, 3, 320, 320))), lambda: ([torch.rand(3, 320, 320)],)
-    )
+    # Each ReLU that cuts its input in half makes an untrained net magnify rounding. The detections would
+    # then change by chance, and so would what repair does, from one CPU to the next.
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            nn.init.constant_(module.bias, 2.0)
+    net = InAnyOrder(settled(model, torch.rand(4, 3, 320, 320)))
+    # One box that is swapped for another is a large error, so it takes many samples to average them.
+    return scripted(net, lambda: ([torch.rand(3, 320, 320)],), tests=24)
 
 
 def double_conv(inputs: int, outputs: int) -> nn.Module:
@@ -169,28 +203,39 @@ def language_model(kind: str, checkpoint: str, **options: Any) -> Entry:
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     net = getattr(transformers, kind).from_pretrained(checkpoint, attn_implementation="eager")
-    tokens = tokenizer(list(SENTENCES), return_tensors="pt", padding="max_length", max_length=32)
-    samples = list(zip(tokens["input_ids"].split(1), tokens["attention_mask"].split(1), strict=True))
-    return torchscript.trace(FirstOutput(net, **options).eval(), samples[0], check_trace=False), samples
+
+    def samples(sentences: tuple[str, ...]) -> Samples:
+        tokens = tokenizer(list(sentences), return_tensors="pt", padding="max_length", max_length=32)
+        return list(zip(tokens["input_ids"].split(1), tokens["attention_mask"].split(1), strict=True))
+
+    calibration = samples(SENTENCES)
+    model = jitquant.trace(FirstOutput(net, **options).eval(), calibration[0], check_trace=False)
+    return Entry(model, calibration, samples(HELD_OUT_SENTENCES))
+
+
+def buzz(pitch: float) -> Samples:
+    """A second of sound that swells like speech, in the chunks that Silero takes."""
+    time = torch.arange(512 * 32) / 16000
+    tone = sum(torch.sin(2 * math.pi * pitch * overtone * time) / overtone for overtone in range(1, 20))
+    audio = 0.2 * tone * torch.sin(2 * math.pi * 2 * time) ** 2 + 0.01 * torch.randn_like(time)
+    return [(chunk[None], 16000) for chunk in audio.split(512)]
 
 
 def silero() -> Entry:
-    """A stateful archive that comes without source. It hears a buzz that swells like speech."""
+    """A stateful archive that comes without source."""
     package = importlib.util.find_spec("silero_vad")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("The zoo needs the silero-vad package.")
-    time = torch.arange(512 * 32) / 16000
-    buzz = sum(torch.sin(2 * math.pi * 140 * overtone * time) / overtone for overtone in range(1, 20))
-    audio = 0.2 * buzz * torch.sin(2 * math.pi * 2 * time) ** 2 + 0.01 * torch.randn_like(time)
-    model = torchscript.load(Path(package.origin).parent / "data" / "silero_vad.jit")
-    return model, [(chunk[None], 16000) for chunk in audio.split(512)]
+    model = jitquant.load(Path(package.origin).parent / "data" / "silero_vad.jit")
+    return Entry(model, buzz(140), buzz(120) + buzz(170))
 
 
 CLASSIFIERS = "resnet18 mobilenet_v2 mobilenet_v3_small efficientnet_b0 shufflenet_v2_x1_0 densenet121"
 
 MODELS: dict[str, Callable[[], Entry]] = {
     **{name: partial(classifier, name) for name in (*CLASSIFIERS.split(), "convnext_tiny", "vit_b_32")},
-    "ssdlite320": detector,
+    "mobilenet_v3_large": partial(trained_classifier, "mobilenetv3_large_100.ra_in1k"),
+    "ssdlite": detector,
     "unet": unet,
     "lstm_tagger": tagger,
     "dlrm": dlrm,
@@ -205,14 +250,17 @@ MODELS: dict[str, Callable[[], Entry]] = {
     "silero_vad": silero,
 }
 
-# These need no download, and little time.
+# These take a few minutes together.
 QUICK = (
     "resnet18",
-    "mobilenet_v3_small",
-    "ssdlite320",
+    "mobilenet_v2",
+    "mobilenet_v3_large",
+    "ssdlite",
     "unet",
     "lstm_tagger",
     "dlrm",
     "transformer_encoder",
+    "minilm",
+    "distilgpt2",
     "silero_vad",
 )

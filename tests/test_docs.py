@@ -1,12 +1,17 @@
-"""The examples in the docs run."""
+"""The examples in the docs run, and their tables are those of the benchmark's results.
+
+Pages are found by what they hold, so they may be renamed or moved.
+"""
 
 import inspect
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import tiny_pretrained as tiny
 import torch
+from benchmarks import tables
 from networks import Residual
 from PIL import Image
 from support import ROOT, noise
@@ -15,9 +20,23 @@ import jitquant
 from jitquant import cli
 from jitquant.passes import torchscript
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_COMMANDS = ("quickstart", "command-line", "reports", "deployment")
-WITH_PRETRAINED = {"hugging-face": tiny.classifier, "generators": tiny.llama}
+PAGES = tables.pages()
+# The tiny model that takes the place of each model on the hub.
+STAND_INS = {
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": tiny.classifier,
+    "sentence-transformers/all-MiniLM-L6-v2": tiny.embedder,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.llama,
+}
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def on_pages(condition):
+    pages = list(filter(condition, PAGES))
+    assert pages, "no page has what this test checks"
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 def blocks(page, language):
@@ -29,27 +48,39 @@ def commands(page):
     return [shlex.split(line)[1:] for line in lines if line.startswith("jitquant ")]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if blocks(page, "python") and page.stem not in WITH_PRETRAINED],
-    ids=lambda page: page.name,
-)
+def uses_the_hub(page):
+    return any("--hf" in command for command in commands(page))
+
+
+def run_commands(lines):
+    """Make the samples that each command reads, as text or as photographs, and run it."""
+    for line in lines:
+        for option, path in zip(line, map(Path, line[1:]), strict=False):
+            if option not in ("--calibration", "--inputs") or path.exists():
+                continue
+            if path.suffix:
+                path.write_text("\n".join(tiny.sentences(4)))
+            else:
+                path.mkdir()
+                Image.effect_noise((40, 30), 60).save(path / "a.jpg")
+        assert cli.main(line) == 0, line
+
+
+@on_pages(lambda page: blocks(page, "python") and not uses_the_hub(page))
 @pytest.mark.parametrize("seed", [1, 2])
 def test_python_examples(page, seed, tmp_path, monkeypatch):
     run_python(page, seed, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("name, family", WITH_PRETRAINED.items())
-def test_pages_about_pretrained_models(name, family, tmp_path, monkeypatch):
-    page = ROOT / "docs" / f"{name}.md"
+@on_pages(uses_the_hub)
+def test_pages_about_pretrained_models(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A folder with a model's name takes the place of the hub.
-    tiny.save(family, tmp_path / commands(page)[0][1])
-    for file in ("reviews.csv", "other_reviews.txt", "prompts.txt"):
-        (tmp_path / file).write_text("\n".join(tiny.sentences(4)))
-    for command in commands(page):
-        assert cli.main(command) == 0, command
-    run_python(page, 1, tmp_path, monkeypatch)
+    for name in {command[1] for command in commands(page) if "--hf" in command}:
+        tiny.save(STAND_INS[name], tmp_path / name)
+    run_commands(command for command in commands(page) if "--hf" in command)
+    for seed in (1, 2):
+        run_python(page, seed, tmp_path, monkeypatch)
 
 
 def run_python(page, seed, tmp_path, monkeypatch):
@@ -59,7 +90,7 @@ def run_python(page, seed, tmp_path, monkeypatch):
     source = ""
     for block in blocks(page, "python"):
         source += "\n" * (block.string.count("\n", 0, block.start(1)) - source.count("\n")) + block[1]
-    name = f"{page.stem.replace('-', '_')}_page_{seed}"
+    name = re.sub(r"\W", "_", f"{name_of(page)} {seed}")
     (tmp_path / f"{name}.py").write_text(source, "utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -68,9 +99,10 @@ def run_python(page, seed, tmp_path, monkeypatch):
             value()
 
 
-def test_the_architecture_page_shows_the_real_graphs():
-    page, scope = ROOT / "docs" / "architecture.md", {}
-    exec(blocks(page, "python")[0][1], scope)
+@on_pages(lambda page: any("dump=after" in block[1] for block in blocks(page, "python")))
+def test_the_graphs_after_each_pass_are_real(page):
+    scope = {}
+    exec(next(block[1] for block in blocks(page, "python") if "dump=after" in block[1]), scope)
     graphs = [re.sub(r"0\.0\d+", "<scale>", text).strip() for text in scope["after"].values()]
     shown = [block[1].strip() for block in blocks(page, "text") if block[1].startswith("forward")]
     # The page leaves out the guard on gradients, which comes just before the return.
@@ -81,16 +113,14 @@ def test_the_architecture_page_shows_the_real_graphs():
     assert len(shown) == 4 and [graph for graph in shown if graph not in graphs] == []
 
 
-def test_commands(tmp_path, monkeypatch):
+@on_pages(lambda page: any("--hf" not in command for command in commands(page)))
+def test_commands_on_archives(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torchscript.trace(Residual().eval(), noise(1, 3, 8, 8)).save("model.pt")
-    for folder in ("photos", "other_photos"):
-        (tmp_path / folder).mkdir()
-        Image.effect_noise((40, 30), 60).save(f"{folder}/a.jpg")
-    lines = [command for name in WITH_COMMANDS for command in commands(ROOT / "docs" / f"{name}.md")]
-    assert len(lines) >= 8
-    for line in lines:
-        assert cli.main(line) == 0, line
+    model = torchscript.trace(Residual().eval(), noise(1, 3, 8, 8))
+    model.save("model.pt")
+    # A page may go on from this result without making it.
+    run_commands(["quantize model.pt --calibration photos --imagenet -o model.int8.pt".split()])
+    run_commands(command for command in commands(page) if "--hf" not in command)
 
 
 def leads_somewhere(page, link):
@@ -104,7 +134,7 @@ def leads_somewhere(page, link):
 
 def test_links_lead_somewhere():
     broken = [
-        f"{page.name}: {link}"
+        f"{name_of(page)}: {link}"
         for page in PAGES
         for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", page.read_text("utf-8"))
         if not leads_somewhere(page, link)
@@ -112,11 +142,32 @@ def test_links_lead_somewhere():
     assert not broken
 
 
-def test_the_api_page_names_each_argument_of_quantize():
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    assert [name for name in inspect.signature(jitquant.quantize).parameters if f"`{name}`" not in page] == []
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        pytest.param(
+            [f"`{name}`" for name in inspect.signature(jitquant.quantize).parameters], id="quantize"
+        ),
+        pytest.param([rf"`{name}\b" for name in jitquant.__all__], id="jitquant"),
+    ],
+)
+def test_one_page_has_every_public_name(patterns):
+    texts = [page.read_text("utf-8") for page in PAGES]
+    assert min(([each for each in patterns if not re.search(each, text)] for text in texts), key=len) == []
 
 
-def test_the_api_page_names_everything_public():
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    assert [name for name in jitquant.__all__ if not re.search(rf"`{name}\b", page)] == []
+@on_pages(lambda page: "<!-- benchmark" in page.read_text("utf-8"))
+def test_the_tables_are_those_of_the_results(page):
+    text = page.read_text("utf-8")
+    assert text == tables.filled(text, tables.read()), "run tools/benchmark --tables"
+
+
+def test_every_table_is_shown():
+    shown = {marks[2] for page in PAGES for marks in tables.MARKED.finditer(page.read_text("utf-8"))}
+    assert shown == set(tables.TABLES)
+
+
+@on_pages(lambda page: "<!-- benchmark: setup" in page.read_text("utf-8"))
+def test_the_page_of_benchmarks_has_no_figure_outside_its_tables(page):
+    prose = tables.MARKED.sub("", page.read_text("utf-8"))
+    assert re.findall(r"\b\d[\d.,]* ?(?:%|(?:x|s|ms|µs|dB|MB|GB|times|seconds)\b)", prose) == []

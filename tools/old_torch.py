@@ -15,13 +15,14 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from zoo import kernel_library
 
 import jitquant
 from jitquant.passes.backend.packing import using_engine
 from jitquant.testing import sqnr
 
 TARGETS = {"server": "x86", "portable": "x86", "x86": "x86", "fbgemm": "fbgemm"}
-TARGETS |= {"onednn": "onednn", "qnnpack": "qnnpack", "reference": "x86"}
+TARGETS |= {"onednn": "onednn", "qnnpack": "qnnpack", "reference": "x86", "turbo": "x86"}
 # Old kernels round some values the other way, so the results differ but must be as accurate.
 DECIBELS_ALLOWED = 3.0
 
@@ -31,6 +32,8 @@ for path in pathlib.Path(sys.argv[1]).glob("*.pt"):
     engine, inputs = torch.load(path.with_suffix(".in"))
     torch.backends.quantized.engine = engine
     try:
+        if path.stem.endswith("turbo"):
+            torch.ops.load_library(sys.argv[2])
         model = torch.jit.load(path)
         torch.save([model(x) for x in 3 * inputs][-len(inputs):], path.with_suffix(".out"))
     except Exception as error:
@@ -98,7 +101,7 @@ def main() -> int:
                 wanted = [model(x) for x in inputs]
                 with using_engine(engine):
                     expected[path] = wanted, sqnr(wanted, [result(x) for x in inputs])
-        subprocess.run([python, "-W", "ignore", "-c", RUN_IN_OLD_TORCH, folder], check=True)
+        subprocess.run([python, "-W", "ignore", "-c", RUN_IN_OLD_TORCH, folder, kernel_library()], check=True)
         failures = 0
         for path, (wanted, here) in expected.items():
             output = path.with_suffix(".out")

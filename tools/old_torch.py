@@ -106,7 +106,7 @@ def main() -> int:
         for path, (wanted, here) in expected.items():
             output = path.with_suffix(".out")
             there = sqnr(wanted, torch.load(output)) if output.exists() else float("nan")
-            failures += not there > here - DECIBELS_ALLOWED
+            failures += not there >= here - DECIBELS_ALLOWED
             print(f"{path.stem}: {here:.1f} dB here, {there:.1f} dB in torch {version.strip()}")
     print(f"{failures} of {len(expected)} results failed")
     return int(failures > 0)

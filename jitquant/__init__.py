@@ -32,6 +32,7 @@ from .observers import (
     RecordingObserver,
 )
 from .on_device import quantize_ondevice_dynamic_jit
+from .options import Options
 from .passes.backend import turbo_library as _turbo_library
 from .passes.bridge import process as _process
 from .passes.errors import (
@@ -94,6 +95,7 @@ __all__ = [
     "ModelError",
     "MovingAverageMinMaxObserver",
     "MovingAveragePerChannelMinMaxObserver",
+    "Options",
     "PassError",
     "PerChannelMinMaxObserver",
     "PercentileObserver",

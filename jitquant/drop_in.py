@@ -192,7 +192,7 @@ def _planned(program: Program, swaps: Sequence[Swap], prepared: ScriptModule | N
     steps.convert(program, prepared, swaps, program.target)
     # As in torch, a first layer rounds its input to a fixed range, and a last one its result.
     skipped = frozenset({"protect_inputs", "guard_inputs", "keep_scores_apart"})
-    program.options = replace(program.options, skipped=skipped)
+    program.settings = replace(program.settings, skipped=skipped)
     stages.plan(program)
     return program
 

@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from torch.jit import ScriptModule
 
-from . import drafting
+from . import compiler
 from .config import Rule
 from .config.qconfigs import is_default
 from .config.rules import Catalog
-from .driver import safety_net, stages
-from .driver.settings import Settings
+from .driver import running, stages
+from .driver.validation import Validator
+from .options import Options
 from .passes import Program
 from .passes.calibration.recorders import SCOPE
 from .passes.program import manifest
@@ -45,22 +46,21 @@ def checked(
         return result
     rules = vars(prepared).get(_RULES, ())
     model = unquantized.to_module(share_weights=True)
-    net = safety_net.SafetyNet(model, planned, thinned(safety_net.samples_for(unquantized, kept)))
-    outputs = safety_net.outputs(safety_net.float_copy(result, planned), net.samples)
-    verdicts = net.verdicts(outputs)
-    if not verdicts or verdicts[0].margin >= 0:
+    validator = Validator(model, planned, thinned(running.samples_for(unquantized, kept)))
+    errors = validator.errors(running.float_copy(result, planned))
+    if not (failed := [verdict for verdict in validator.verdicts(errors) if not verdict.is_met]):
         return result
     # Custom modules are the user's own work, like a hand-made qconfig.
     if planned.custom or not any(is_default(rule.use) for rule in rules):
-        net.warn(planned, net.poor(outputs, planned))
+        if poor := validator.poor(errors, planned):
+            validator.warn(planned, poor)
         return result
-    config = _automatic(rules, model)
-    again = drafting.with_observers(model, Settings(config=config, preserved_attrs=preserved))
-    for call in safety_net.replayable(unquantized, kept.calls(has_state)):
+    again = compiler.prepare(model, Options(config=_automatic(rules, model), preserved_attrs=preserved))
+    for call in running.replayable(unquantized, kept.calls(has_state)):
         call.on(again)
-    settings = Settings(target=planned.plan.target, cost_model=False, preserved_attrs=preserved)
-    repaired = drafting.quantized(again, None, settings, debug).result
-    manifest.note_repair(repaired, f"under the default qconfig {verdicts[0]}, so its choices were made anew")
+    options = Options(target=planned.plan.target, cost_model=False, preserved_attrs=preserved, debug=debug)
+    repaired = compiler.quantize(again, None, options).module
+    manifest.note_repair(repaired, f"under the default qconfig {failed[0]}, so its choices were made anew")
     return repaired
 
 

@@ -22,8 +22,8 @@ from .reports.braces import op_of
 from .reports.explanation import ExplainedOp, explain
 from .reports.plumbing import without_plumbing
 from .reports.summary import plan_of
-from .runtime.closeness import output_error
 from .runtime.extras import require
+from .runtime.metrics import total_noise
 
 __all__ = [
     "assert_graph",
@@ -78,7 +78,7 @@ def op_counts(model: ScriptModule | Program, method: str | None = None) -> Count
 def sqnr(expected: Any, actual: Any) -> float:
     """The signal-to-noise ratio in decibels, over all float tensors in two results."""
     with torch.no_grad():
-        error = output_error(expected, actual)
+        error = total_noise(expected, actual)
     if not error.signal and not error.noise:
         raise ValueError("The expected result has no non-zero float values, so it has no SQNR.")
     return error.sqnr

@@ -1,5 +1,7 @@
 """What jitquant raises and warns."""
 
+PLEASE_REPORT = "This is a fault in jitquant or in torch's kernel; please report it."
+
 
 class JitquantError(Exception):
     """Base of every error whose message is written for the user."""

@@ -113,9 +113,7 @@ class SimulatedError:
     is_table: bool
 
     @classmethod
-    def of(
-        cls, ops: Sequence[Node], program: Program, format: WeightFormat | None = None
-    ) -> "SimulatedError | None":
+    def of(cls, ops: Sequence[Node], program: Program) -> "SimulatedError | None":
         """For ops that are quantized alike, stacked as one. None unless calibration saw enough rows."""
         layers = [op for op in ops if op.name in program.statistics.rows]
         layers = [op for op in layers if operand_key(op.name, 0) in program.statistics.profiles]
@@ -124,12 +122,12 @@ class SimulatedError:
             return None
         first, key = layers[0], operand_key(layers[0].name, 0)
         request, profile = program.requests[first.name], program.statistics.profiles[key]
-        format = format or request.weight_format or INT8
+        format = request.weight_format or INT8
         weight = _grouped(first, stacked_weight(layers))
         limits = None
         if request.scheme is Scheme.STATIC:
             limits = seen.qparams.limits if (seen := program.ranges.usable(key)) else profile.limits
-        is_corrected = format.fitted and len(ops) == 1 and "correct_bias" not in program.options.skipped
+        is_corrected = format.fitted and len(ops) == 1 and "correct_bias" not in program.settings.skipped
         return cls(
             torch.cat(rows).view(-1, *weight.shape[1:]),
             weight[:: max(1, len(weight) // _SIMULATED_OUTPUTS)].float(),

@@ -30,7 +30,7 @@ from .lowering.lower import emit_kernels
 from .lowering.reference_graph import insert_quantization
 from .lowering.round_weights import quantize_weights
 from .measure.influence import insert_gains
-from .measure.shadow import shadow
+from .measure.shadow import dequantize_weights, shadow
 from .measure.taps import insert_taps
 from .planning.fuse import fuse_composites, fuse_for_target
 from .planning.passes import plan, target_of
@@ -169,16 +169,15 @@ OPTIONAL = (
 # The float graph as the passes have rewritten it.
 UNROUNDED = ("preserve_layout",)
 # The arithmetic of the result, without what hides its layout and guards its gradients.
-SIMULATED = (*ROUND, "insert_quantization")
+SIMULATED = (*ROUND, "insert_quantization", as_pass(dequantize_weights))
 # Only lowering knows which kernel an op gets.
 DRY_RUN = (*REFERENCE, *LOWER)
-# What each op loses on exact inputs: with its weights at their nearest levels, and as in the result.
-NEAREST_ERRORS = ("quantize_weights", "shadow", "insert_quantization")
+# What each op loses on exact inputs.
 OWN_ERRORS = ("shadow", *SIMULATED)
 # What each op's rounding adds to the outputs.
 INFLUENCES = (as_pass(insert_gains), *SIMULATED)
 # How far each kernel strays from the reference graph.
-KERNEL_ERRORS = (*REFERENCE, "shadow", *LOWER)
+KERNEL_ERRORS = (*REFERENCE, "shadow", *LOWER, as_pass(dequantize_weights))
 # The tensors around each op, in float and after all earlier rounding.
 EXACT_TENSORS = (as_pass(insert_taps),)
 ROUNDED_TENSORS = (*EXACT_TENSORS, *SIMULATED)

@@ -2,12 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-from support import STATIC_INPUTS, reload, sqnr
+from support import STATIC_INPUTS, decided, reload, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import Rule, api
-from jitquant.driver import safety_net
+from jitquant import Rule
+from jitquant.driver import diagnosis
 from jitquant.passes import torchscript
 
 CONV, SUM = "onednn::qconv_pointwise", "onednn::qconv2d_pointwise"
@@ -18,7 +18,7 @@ def lowered(model, data, least=25, **options):
     """The result, once each kernel has been held against the reference graph."""
     model = model if isinstance(model, torch.jit.ScriptModule) else torchscript.trace(model.eval(), data[0])
     options = {"target": "server", "cost_model": False, **STATIC_INPUTS, **options}
-    assert safety_net.kernel_faults(*api.planned(model, data, **options)) == []
+    assert diagnosis.kernel_faults(*decided(model, data, **options)) == []
     result = jitquant.quantize(model, data, **options)
     assert sqnr(model(data[0]), reload(result)(data[0])) > least
     return result

@@ -9,7 +9,7 @@ import torch.nn.functional as F  # noqa: F401 (the compiled sources use it)
 from rounding import SOURCE_FILE
 from torch import nn
 
-from jitquant.driver import safety_net
+from jitquant.driver import diagnosis
 from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.targets import registry
@@ -59,7 +59,7 @@ def faults(planned, calls):
     found = []
     for engine in engines_for(planned.target.name):
         with using_engine(engine):
-            found += [f"{name} under {engine}" for name in safety_net.kernel_faults(planned, calls)]
+            found += [f"{name} under {engine}" for name in diagnosis.kernel_faults(planned, calls)]
     return found
 
 

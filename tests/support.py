@@ -13,9 +13,11 @@ import torch
 from torch import nn
 
 import jitquant
-from jitquant import passes
+from jitquant import compiler, passes
 from jitquant.passes import torchscript
-from jitquant.runtime.closeness import output_error
+from jitquant.runtime import judge, thresholds
+from jitquant.runtime.calls import Call
+from jitquant.runtime.metrics import errors_between, total_noise
 
 ROOT = Path(__file__).resolve().parent.parent
 # Options of ``quantize`` for a test of static layers, in a model so small that they read its input.
@@ -58,7 +60,7 @@ def reload(model):
 
 
 def sqnr(expected, actual):
-    return output_error(expected, actual).sqnr
+    return total_noise(expected, actual).sqnr
 
 
 def ops(model):
@@ -103,3 +105,15 @@ def python(*arguments, **environment):
     """Run Python in another process, with this checkout importable."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     return subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, text=True)
+
+
+def decided(model, calibration=None, **options):
+    """The float program with its final plan, and the calls that its result would be validated on."""
+    trial = compiler.decide(model, calibration, jitquant.Options(**options))
+    return trial.program, trial.validator.samples
+
+
+def verdicts(expected, actual, logit_widths=None):
+    """How the outputs of these results stand to the tolerance of repair."""
+    errors = errors_between([Call("forward", (), {})] * len(expected), expected, actual, logit_widths)
+    return judge.verdicts(errors, thresholds.REQUIRED)

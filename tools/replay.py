@@ -32,14 +32,14 @@ import torch
 from torch.jit import ScriptModule
 
 import jitquant
-from jitquant import drafting
+from jitquant import compiler
 from jitquant.driver import stages
 from jitquant.passes import flatten
 from jitquant.passes.ir import printer
 from jitquant.passes.program import manifest
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.calls import calls
-from jitquant.runtime.closeness import leaves
+from jitquant.runtime.outputs import leaves
 
 Record = dict[str, list[str]]
 
@@ -115,9 +115,9 @@ def recording(name: str) -> Iterator[None]:
 
         return recorded
 
-    quantized = then(drafting.quantized, lambda made, model, data, *rest: write(made.result, data))
-    delivered = then(stages.deliver, lambda made, *rest: None if drafting.is_prepared(made) else write(made))
-    with mock.patch.object(drafting, "quantized", quantized), mock.patch.object(stages, "deliver", delivered):
+    quantized = then(compiler.quantize, lambda made, model, data, *rest: write(made.module, data))
+    delivered = then(stages.deliver, lambda made, *rest: None if compiler.is_prepared(made) else write(made))
+    with mock.patch.object(compiler, "quantize", quantized), mock.patch.object(stages, "deliver", delivered):
         yield
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import errno
 import json
+import logging
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ import torch
 
 from .. import __version__
 from ..passes.errors import BudgetError, JitquantError, PassError, VerificationError
+from ..passes.log import logger
 from ..reports.text import as_json
 from ..runtime import libraries
 from . import bench, compare, export, inspect, library, opt, quantize
@@ -65,11 +67,18 @@ def _parser() -> argparse.ArgumentParser:
             help="first load the custom ops of a shared library, a .py file or a module; may be repeated",
         )  # fmt: skip
         own.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+        own.add_argument(
+            "-v", "--verbose", action="count", default=0,
+            help="log each stage and trial with its time; give it twice for each pass too",
+        )  # fmt: skip
         own.set_defaults(run=command.run)
     return parser
 
 
 def _outcome(options: argparse.Namespace) -> Outcome:
+    if options.verbose:
+        logging.basicConfig(format="jitquant: %(message)s")
+        logger.setLevel(logging.INFO if options.verbose == 1 else logging.DEBUG)
     if options.threads:
         torch.set_num_threads(min(options.threads, os.cpu_count() or 1))
     try:

@@ -12,8 +12,9 @@ import difflib
 import itertools
 from pathlib import Path
 
-from .. import api
+from .. import compiler
 from ..data.overwriting import check_outputs
+from ..options import Options
 from ..passes import PASSES, Program, flatten, pipelines, run_on_module
 from ..passes.errors import ConfigError
 from ..passes.program.runner import find_pass
@@ -81,7 +82,9 @@ def run(options: argparse.Namespace) -> Outcome:
 def _start(options: argparse.Namespace) -> Program:
     settings, model = plan_options.given(options), archives.load(options.model)
     if options.planned:
-        return api.planned(model, sample_options.read(options, model), progress=True, **settings)[0]
+        return compiler.decide(
+            model, sample_options.read(options, model), Options(progress=True, **settings)
+        ).program
     if options.samples or settings.keys() - {"target", "preserved_attrs"}:
         raise ConfigError("Samples and planning options take effect only with --planned.")
     program = flatten(model, settings.get("preserved_attrs", ()))

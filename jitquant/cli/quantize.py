@@ -16,17 +16,18 @@ from typing import Any
 
 from torch.jit import ScriptModule
 
-from .. import drafting
+from .. import compiler
 from ..data.overwriting import check_outputs
-from ..driver.settings import Settings
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import settings_for_onnx
+from ..options import Options
 from ..passes.errors import CalibrationError
-from ..reports import compare, explain, summary, text
+from ..reports import explain, summary, text
+from ..reports.comparison import compare_as_planned
 from ..runtime import archives
 from ..runtime.files import write
-from ..runtime.soundness import Verdict
+from ..runtime.judge import Verdict
 from . import model_options, plan_options, sample_options
 from .outcome import Outcome
 
@@ -59,8 +60,8 @@ def run(options: argparse.Namespace) -> Outcome:
         )
     subject = model_options.load(options, options.model, may_generate=suffix != ".onnx")
     model, inputs = subject.model, subject.samples
-    debug = settings.pop("debug")
-    result, verdicts = drafting.quantized(model, inputs, Settings(progress=True, **settings), debug)
+    winner = compiler.quantize(model, inputs, Options(progress=True, **settings))
+    result, verdicts = winner.module, winner.verdicts if winner.validator.samples else None
     _write(subject.served(result), options, suffix, subject)
 
     before, after = subject.size_bytes, options.output.stat().st_size
@@ -78,7 +79,7 @@ def run(options: argparse.Namespace) -> Outcome:
         "explanation": explain(result).to_json(),
     }
     if options.report and inputs:
-        comparison = compare(model, result, inputs, progress=True)
+        comparison = compare_as_planned(model, result, inputs, winner.program, progress=True)
         title = f"{options.output.name} against {options.model.name}, on its calibration data"
         comparison.save_report(options.report, title=title, min_sqnr=settings.get("min_sqnr"))
         lines.append(f"{options.report}: {text.decibels(comparison.sqnr)} on the calibration data")

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..passes.errors import CalibrationError
 from ..passes.ir.data import tensors_in
 from ..passes.notices import notify
-from ..runtime import models
+from ..runtime import models, thresholds
 from ..runtime.binding import Parameters
 from ..runtime.calls import Call, describe, last_line, signature_of
-from ..runtime.closeness import output_error
+from ..runtime.metrics import total_noise
 from .arguments import matches, warn_if_label_is_in_doubt
 from .arrays import ARRAYS, Array, to_tensor
 
@@ -28,8 +28,6 @@ LAYOUTS = {
     "one-sample": (False, True),
 }
 
-# Two results that agree this well came from the same computation, even in a quantized model.
-_SAME_SQNR = 20.0
 # The most of an array that is read to try a second layout.
 _MOST_TRIED_ELEMENTS = 1 << 22
 
@@ -196,7 +194,7 @@ def _agree(first: Any, second: Any) -> bool | None:
     if expected.shape != actual.shape:
         return None
     if expected.numel():
-        return not output_error(expected, actual).sqnr < _SAME_SQNR
+        return not total_noise(expected, actual).sqnr < thresholds.REQUIRED.sqnr
     return torch.equal(_sorted_values(first, floats=False), _sorted_values(second, floats=False)) or None
 
 

@@ -26,7 +26,7 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
     candidates: dict[tuple[object, ...], tuple[float, ScriptModule]] = {}
     for margin in _MARGINS:
         trial = program.copy()
-        trial.options = replace(program.options, cost_margin=margin)
+        trial.settings = replace(program.settings, cost_margin=margin)
         stages.plan(trial)
         key = tuple((d.name, d.precision, d.weight_format) for d in trial.plan.quantized())
         if key not in candidates:

@@ -21,7 +21,7 @@ from ..passes.ir import namespaces
 from ..passes.notices import quiet
 from ..passes.program import manifest
 from ..reports.outputs import OutputMeter
-from ..runtime import engines, models
+from ..runtime import engines, models, thresholds
 from ..runtime.calls import Call, Inputs, inference, last_line, signature_of
 from ..runtime.files import write
 from .trials import trial_calls
@@ -31,9 +31,6 @@ FORMATS = ("zip", "flatbuffer")
 _PHONE_TARGETS = ("qnnpack", "portable", "reference")
 _X86_ONLY = ("mkldnn", "fbgemm", "_fp16")
 _REMEDY = 'Quantize the float model again with target="qnnpack" (--target qnnpack), or "portable".'
-
-# Both sides run the same kernels. Only the folding of float layers may move a value.
-_LEAST_SQNR = 50.0
 
 
 @dataclass(frozen=True)
@@ -145,7 +142,7 @@ def _check(lite: Any, model: ScriptModule, trials: Sequence[Call]) -> float | No
                 f"{call.method} raises in the lite interpreter, so nothing was written: {last_line(error)}"
             ) from error
         meter.add(call.method, expected, actual)
-    if meter.exact_share < 1 or (meter.sqnr is not None and meter.sqnr < _LEAST_SQNR):
+    if meter.exact_share < 1 or (meter.sqnr is not None and meter.sqnr < thresholds.SAME_MODEL):
         raise VerificationError(
             f"The lite interpreter gives other results than torch, so nothing was written: "
             f"{meter.describe()}. A model that draws random numbers cannot be checked."

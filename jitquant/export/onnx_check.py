@@ -14,13 +14,12 @@ from torch.jit import ScriptModule
 from ..passes.errors import VerificationError
 from ..passes.ir.data import tensors_in
 from ..reports.outputs import OutputMeter
-from ..runtime import models
+from ..runtime import models, thresholds
 from ..runtime.calls import Call
 from ..runtime.extras import require
 from .isolation import Worker, WorkerError
 from .onnx_interface import Feed, feed_of
 
-_CLOSE_SQNR = 40.0
 # A runtime rounds biases too, and some values the other way. In a deep model that grows to a few times
 # the noise that rounding the activations makes.
 _MARGIN_DECIBELS = 10.0
@@ -110,7 +109,7 @@ def check(session: Session, cases: Sequence[Case]) -> float | None:
     for case in cases:
         meter.add("output", case.rounded, session.run(case.feed))
         rounding.add("output", case.rounded, case.unrounded)
-    least = min(_CLOSE_SQNR, (rounding.sqnr or _CLOSE_SQNR) - _MARGIN_DECIBELS)
+    least = min(thresholds.FLOAT_KERNEL, (rounding.sqnr or thresholds.FLOAT_KERNEL) - _MARGIN_DECIBELS)
     if (
         meter.sqnr is not None and meter.sqnr < least
     ) or meter.exact_share < _LEAST_EXACT_SHARE * rounding.exact_share:

@@ -20,6 +20,7 @@ from torch.jit import ScriptModule
 from .. import tracing
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
+from ..runtime import thresholds
 from ..runtime.calls import last_line
 from ..runtime.extras import require
 from ..tracing import Arguments
@@ -30,7 +31,6 @@ from .pretrained import Pretrained
 
 # The lengths of the examples, which differ so that tracing varies each alone.
 _PROMPT, _CONTINUATION = 7, 5
-_SAME_SQNR = 50.0
 
 
 def trace_decoder(pretrained: Pretrained) -> ScriptModule:
@@ -91,7 +91,7 @@ class _Steps:
         real = tokens[1:, cache[0][1].bool()]
         encoded = [x[1:] for x in cache[1 + len(self.shapes) :][:2]]
         whole = self._decode(model, real, torch.ones_like(real), self._filled([]), encoded, self._filled([]))
-        if Noise.between(whole[0, -1], logits[1, -1]).sqnr < _SAME_SQNR:
+        if Noise.between(whole[0, -1], logits[1, -1]).sqnr < thresholds.SAME_MODEL:
             raise ValueError("its logits after steps and padding differ from those of one pass")
 
     def begin(self, model: Any, start: Batch) -> list[Tensor]:

@@ -1,13 +1,14 @@
 """Builds a model's generator from its generation config, and the calls that calibrate its core."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
+from tqdm.auto import trange
 
 from ..passes import Program, flatten, torchscript
 from ..passes.bridge.assembler import Slot, SlotRole
@@ -23,13 +24,15 @@ from . import generation_config, rotary
 from .decoders import call_of, opening_of
 from .generation_config import ARGUMENTS, Settings
 from .generator import Decoder, EncoderDecoder, Length, Parts
-from .inputs import Batch, Batches
+from .inputs import Batches
 from .pretrained import Pretrained
 from .sampling import Sampling
 from .search import BeamSearch, GreedySearch
 from .stepper import Stepper
 
 _CALIBRATED_TOKENS = 24
+# The head is often the largest layer, so calibration runs it only on the last positions of a prompt.
+_CALIBRATED_LOGITS = 32
 _DEFAULT_NEW_TOKENS = 32
 
 
@@ -132,46 +135,60 @@ def _source_sizes(pretrained: Pretrained) -> tuple[range, str]:
     return range(sys.maxsize), ""
 
 
-def calls_for(pretrained: Pretrained, core: ScriptModule, batches: Batches) -> dict[str, Iterable[Arguments]]:
-    """Samples for the float ``core``: for each batch, a prompt and then a single step."""
-    calls: dict[str, Iterable[Arguments]] = {"forward": _Decoding(pretrained, core, batches)}
-    if pretrained.model.config.is_encoder_decoder:
-        calls["begin"] = Batches(batches, lambda batch: opening_of(pretrained, batch))
-    return calls
+class Decoding:
+    """The calls that calibrate the float ``core``: for each batch, a prompt and then a single step.
 
-
-class _Decoding:
-    """Makes each call when it is needed, as caches are large."""
+    Each call is made up when it is needed, as caches are large.
+    """
 
     def __init__(self, pretrained: Pretrained, core: Any, batches: Batches) -> None:
         self._pretrained, self._core, self._batches = pretrained, core, batches
+        self._has_encoder = pretrained.model.config.is_encoder_decoder
         self._generator = _generator(pretrained, core)
+        self._answers: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
         return 2 * len(self._batches)
 
     def __iter__(self) -> Iterator[Arguments]:
-        for batch in self._batches:
+        for index in range(len(self._batches)):
             with inference():
-                calls = self._calls(opening_of(self._pretrained, batch))
+                calls = self._calls(index, self._core, first=0)
             yield from calls
 
-    def _calls(self, start: Batch) -> tuple[Arguments, Arguments]:
-        cache = self._core.begin(**start)
-        tokens = self._tokens(start, cache)
-        mask = torch.ones_like(tokens)
-        prompt = call_of(tokens, mask, cache, 0)
-        logits, grown = self._core(**call_of(tokens, mask, cache, -1))
+    def calibrate(self, prepared: Any, progress: bool) -> None:
+        """Make the calls on a prepared core, whose own outputs serve as the cache."""
+        for index in trange(
+            len(self._batches), desc="calibrating", leave=False, disable=None if progress else True
+        ):
+            _, step = self._calls(index, prepared, first=-_CALIBRATED_LOGITS)
+            # A step adds only one row to the statistics, so one is enough to show its shapes.
+            if index == 0:
+                prepared(**step)
+
+    def tokens(self, index: int, cache: list[Tensor] | None = None) -> Tensor:
+        """The user's text, or what the float model answers to the user's input."""
+        if index in self._answers:
+            return self._answers[index]
+        start = opening_of(self._pretrained, self._batches[index])
+        if not self._has_encoder:
+            return start["source"]
+        with inference():
+            opened = self._generator._start(cache or self._core.begin(**start), None)
+            room = (_max_positions(self._pretrained) or sys.maxsize) - opened.tokens.size(1)
+            count, greedy = min(_CALIBRATED_TOKENS, room), Sampling(0.0, 0, 1.0, 0.0)
+            # The last token is left for the step.
+            self._answers[index] = self._generator._search(start["source"], opened, count, None, greedy, 1)[
+                :, :-1
+            ]
+        return self._answers[index]
+
+    def _calls(self, index: int, core: Any, first: int) -> tuple[Arguments, Arguments]:
+        """The prompt, which this runs on ``core``, and the step that follows it."""
+        start = opening_of(self._pretrained, self._batches[index])
+        cache = (core if self._has_encoder else self._core).begin(**start)
+        tokens = self.tokens(index, cache)
+        prompt = call_of(tokens, torch.ones_like(tokens), cache, first)
+        logits, grown = core(**prompt)
         token = logits[:, -1:].argmax(2)
         return prompt, call_of(token, torch.ones_like(token), grown + cache[len(grown) :], -1)
-
-    def _tokens(self, start: Batch, cache: list[Tensor]) -> Tensor:
-        """The user's text, or what the float model answers to the user's input."""
-        if not self._pretrained.model.config.is_encoder_decoder:
-            return start["source"]
-        opened = self._generator._start(cache, None)
-        room = (_max_positions(self._pretrained) or sys.maxsize) - opened.tokens.size(1)
-        count, greedy = min(_CALIBRATED_TOKENS, room), Sampling(0.0, 0, 1.0, 0.0)
-        tokens: Tensor = self._generator._search(start["source"], opened, count, None, greedy, 1)
-        # The last token is left for the step.
-        return tokens[:, :-1]

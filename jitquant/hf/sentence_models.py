@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
 from ..passes.notices import notify
+from ..runtime import thresholds
 from ..runtime.extras import require
 from . import tokenization
 
@@ -25,7 +26,6 @@ Batch = dict[str, Tensor]
 Read = Callable[[str], Any]
 
 SETTINGS_FILE = "config_sentence_transformers.json"
-_SAME_SQNR = 50.0
 _ONE_CHUNK = 2**30
 # A model's own files could otherwise name a kernel to download, or ask for a pickle to be run.
 _LOADING = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False, "weights_only": True}
@@ -135,7 +135,7 @@ class Pipeline:
             with torch.no_grad():
                 tensors = {name: x for name, x in batch.items() if isinstance(x, Tensor)}
                 actual = traced(**tensors)[self._kind.output].flatten()
-            if expected.shape != actual.shape or Noise.between(expected, actual).sqnr < _SAME_SQNR:
+            if expected.shape != actual.shape or Noise.between(expected, actual).sqnr < thresholds.SAME_MODEL:
                 raise ModelError(
                     f"A trace of the modules of {self._name} does not give what {self._kind.method} gives "
                     "in sentence-transformers. Load it in Python, and give a module to jitquant.quantize."

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
-from ..passes.errors import VerificationError
+from ..passes.errors import PLEASE_REPORT, VerificationError
 from ..passes.measure.noise import Noise
+from ..runtime import thresholds
 from ..runtime.calls import Call, inference, last_line
-from ..runtime.closeness import PLEASE_REPORT, POOR_SQNR
 from ..runtime.feeding import Validated
 from ..runtime.validation_set import SAMPLES, spread
 from . import generation, rotary
@@ -21,6 +21,7 @@ from .inputs import Batch, Batches
 from .pretrained import Pretrained
 
 _STEPS = 4
+_FEW_TOKENS, _FEW_LOGITS = 64, 32
 _WRITTEN_SAMPLES, _WRITTEN_TOKENS = 2, 16
 
 
@@ -28,15 +29,21 @@ _WRITTEN_SAMPLES, _WRITTEN_TOKENS = 2, 16
 class Rollout(Call):
     """The core on its own cache: ``begin`` on the arguments, and then ``forward`` on each of ``pieces``.
 
-    The tokens are fixed beforehand, so that one other choice does not make all later logits differ.
+    The tokens are fixed beforehand, so that one other choice does not make all later logits differ. Logits
+    count from position ``first`` of each piece.
     """
 
     pieces: tuple[Tensor, ...]
+    first: int = 0
+
+    def shortened(self) -> "Rollout":
+        prompt, *steps = self.pieces
+        return replace(self, pieces=(prompt[:, :_FEW_TOKENS], *steps[:1]), first=-_FEW_LOGITS)
 
     def invoke(self, model: Any) -> dict[str, Tensor]:
         cache, logits = model.begin(**self.kwargs), []
         for tokens in self.pieces:
-            own, grown = model(**call_of(tokens, torch.ones_like(tokens), cache, 0))
+            own, grown = model(**call_of(tokens, torch.ones_like(tokens), cache, self.first))
             cache = grown + cache[len(grown) :]
             logits.append(own)
         return {"logits": torch.cat(logits, 1)}
@@ -44,20 +51,23 @@ class Rollout(Call):
 
 def calibration_for(pretrained: Pretrained, core: ScriptModule, batches: Batches) -> Validated:
     """The calls that calibrate the float ``core``, with the rollouts that its result is judged on."""
+    decoding = generation.Decoding(pretrained, core, batches)
+    samples: dict[str, Iterable[Any]] = {"forward": decoding}
+    if pretrained.model.config.is_encoder_decoder:
+        samples["begin"] = Batches(batches, lambda batch: opening_of(pretrained, batch))
 
     def rollouts() -> list[Call]:
-        chosen = spread((Call("forward", (index,), {}) for index in range(len(batches))), SAMPLES)
-        return [
-            _rollout(pretrained, core, batches[call.args[0]], pretrained.most_positions) for call in chosen
+        chosen = [
+            call.args[0]
+            for call in spread((Call("", (index,), {}) for index in range(len(batches))), SAMPLES)
         ]
+        return [_rollout(pretrained, batches[index], decoding.tokens(index)) for index in chosen]
 
-    return Validated(generation.calls_for(pretrained, core, batches), rollouts)
+    return Validated(samples, decoding.calibrate, rollouts)
 
 
-def _rollout(pretrained: Pretrained, core: ScriptModule, batch: Batch, most_tokens: int | None) -> Rollout:
-    """The tokens of a batch's calibration calls, of which the last few are fed one at a time."""
-    calls = generation.calls_for(pretrained, core, Batches([batch], lambda each: each))["forward"]
-    tokens = torch.cat([call["tokens"] for call in calls], 1)[:, :most_tokens]
+def _rollout(pretrained: Pretrained, batch: Batch, tokens: Tensor) -> Rollout:
+    """The last few tokens are fed one at a time."""
     steps = min(_STEPS, tokens.size(1) - 1)
     pieces = tokens.split([tokens.size(1) - steps, *[1] * steps], 1)
     return Rollout("forward", (), opening_of(pretrained, batch), tuple(pieces))
@@ -68,8 +78,10 @@ def check_written(pretrained: Pretrained, batches: Iterable[Batch], written: Scr
     core = generation.core_of(pretrained, written)
     # Where rotary frequencies change, the generator rightly computes its cache again, and the core does not.
     limits = (_WRITTEN_TOKENS, pretrained.most_positions, rotary.short_positions(pretrained.model))
-    for batch in itertools.islice(batches, _WRITTEN_SAMPLES):
-        rollout = _rollout(pretrained, core, batch, min(filter(None, limits)))
+    first = list(itertools.islice(batches, _WRITTEN_SAMPLES))
+    decoding = generation.Decoding(pretrained, core, Batches(first, lambda batch: batch))
+    for index, batch in enumerate(first):
+        rollout = _rollout(pretrained, batch, decoding.tokens(index)[:, : min(filter(None, limits))])
         expected = rollout.on(core)["logits"]
         try:
             with inference():
@@ -78,7 +90,7 @@ def check_written(pretrained: Pretrained, batches: Iterable[Batch], written: Scr
             raise VerificationError(f"The generator raises: {last_line(error)} {PLEASE_REPORT}") from error
         for method, logits in found.items():
             error_db = Noise.between(expected[:, -logits.size(1) :], logits).sqnr
-            if error_db < POOR_SQNR:
+            if error_db < thresholds.USABLE.sqnr:
                 raise VerificationError(
                     f"The generator's {method} has {error_db:.1f} dB against its own core. {PLEASE_REPORT}"
                 )

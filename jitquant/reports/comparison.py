@@ -10,8 +10,10 @@ import torch
 from torch.jit import ScriptModule
 
 from .. import tracing
+from ..passes import Program
 from ..passes.errors import CalibrationError, ConfigError
 from ..passes.program import manifest
+from ..passes.quant.plan import Plan
 from ..runtime import archives, models
 from ..runtime.calls import Call, Inputs, shown_calls
 from ..runtime.files import write
@@ -19,7 +21,6 @@ from ..runtime.shapes import DistinctShapes, Shapes, led_by, shapes_of
 from . import output_table, page, text, timing
 from .explanation import Explanation, explain
 from .layers import Layer, measure_layers, replanned
-from .meanings import Meanings
 from .outputs import Output, OutputMeter
 from .summary import plan_of
 
@@ -122,6 +123,18 @@ def compare(
             and on up to three of other shapes for each method.
         layers: Measure each layer, which takes longer.
     """
+    return compare_as_planned(float_model, quantized, inputs, None, layers, progress)
+
+
+def compare_as_planned(
+    float_model: models.Model,
+    quantized: models.Model,
+    inputs: Inputs,
+    planned: Program | None,
+    layers: bool = True,
+    progress: bool = False,
+) -> Comparison:
+    """``compare``. Given the ``planned`` program that ``quantized`` was built from, it need not calibrate again."""
     source, inputs = tracing.compiled(float_model, inputs)
     other, inputs = tracing.compiled(quantized, inputs)
     pair = [models.private_copy(source), models.private_copy(other)]
@@ -130,7 +143,7 @@ def compare(
     if stages[0] is manifest.Stage.QUANTIZED and stages[1] is not manifest.Stage.QUANTIZED:
         raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
     sizes = len(archives.archive_of(original)), len(archives.archive_of(result))
-    meter, first_meter, count = OutputMeter(Meanings(original)), OutputMeter(), 0
+    meter, first_meter, count = OutputMeter(original), OutputMeter(), 0
     first: list[Call] = []
     first_expected = []
     distinct = DistinctShapes()
@@ -153,7 +166,8 @@ def compare(
     if layers and stages[1] is not manifest.Stage.QUANTIZED:
         notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")
     elif layers:
-        measured, doubts = _layers(source, result, first, first_expected, first_meter.sqnr)
+        planned = planned or replanned(source, plan_of(result), first)
+        measured, doubts = _layers(planned, plan_of(result), first, first_expected, first_meter.sqnr)
         notes += doubts
     timed = _timed(pair, led_by(first[0], distinct.calls()))
     return Comparison(
@@ -179,17 +193,16 @@ def _timed(pair: Sequence[ScriptModule], calls: Sequence[Call]) -> list[TimedSha
 
 
 def _layers(
-    original: ScriptModule,
-    result: ScriptModule,
+    program: Program | None,
+    plan: Plan,
     calls: Sequence[Call],
     expected: list[Any],
     sqnr: float | None,
 ) -> tuple[list[Layer], list[str]]:
     """The layers, and what the reader should know before trusting them."""
-    program = replanned(original, plan_of(result), calls)
     if program is None:
         return [], ["The plan names ops that the float model lacks, so there are no figures for layers."]
-    layers, outputs = measure_layers(program, calls)
+    layers, outputs = measure_layers(program, plan, calls)
     meter = OutputMeter()
     for call, wanted, given in zip(calls, expected, outputs, strict=True):
         meter.add(call.method, wanted, given)

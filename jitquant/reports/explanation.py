@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import api, tracing
+from .. import compiler, tracing
+from ..options import Options
 from ..passes import pipelines, run
 from ..passes.errors import ConfigError
 from ..passes.program import manifest
@@ -111,6 +112,6 @@ def explain(model: models.Model, calibration: Calibration | None = None, **optio
                 "out, or give the float model."
             )
         return Explanation._of(plan_of(module), dry_run=False)
-    program, _ = api.planned(module, calibration, **options)
+    program = compiler.decide(module, calibration, Options(**options)).program
     run(program, pipelines.DRY_RUN)
     return Explanation._of(program.plan, dry_run=True)

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from .. import api
+from .. import compiler
 from ..config import Rule
 from ..config.forms import StockRule
 from ..config.requests import rule_name
-from ..driver import safety_net
+from ..driver import running
+from ..options import Options
 from ..passes import Program, pipelines
 from ..passes.measure.noise import Noise
 from ..passes.measure.shadow import read_meter
@@ -29,7 +30,7 @@ from ..passes.quant.plan import Decision, Plan
 from ..passes.quant.qparams import QParams
 from ..passes.quant.request import Scheme
 from ..runtime.calls import Call
-from ..runtime.closeness import output_error
+from ..runtime.metrics import total_noise
 from .text import bounded
 
 _RESCALING = ("equalize_channels", "smooth_activations", "smooth_rotated_inputs")
@@ -78,15 +79,14 @@ def replanned(model: ScriptModule, plan: Plan, calls: Sequence[Call]) -> Program
         samples[call.method].append(call.positional(model).args)
     was_calibrated = bool(plan.sites) or any(decision.macs for decision in plan.decisions.values())
     was_rescaled = any(decision.rescaled for decision in plan.decisions.values())
-    program, _ = api.planned(
-        model,
-        samples if was_calibrated else None,
+    options = Options(
         target=plan.target,
         config=_pinning(plan),
         cost_model=False,
         repair=False,
         skip_passes=() if was_rescaled else _RESCALING,
     )
+    program = compiler.decide(model, samples if was_calibrated else None, options).program
     nodes = program.named_nodes()
     if not all({d.name, *d.fused} <= nodes.keys() and d.name in program.requests for d in plan.quantized()):
         return None
@@ -112,17 +112,17 @@ def _pinning(plan: Plan) -> list[Rule]:
     return rules
 
 
-def measure_layers(program: Program, calls: Sequence[Call]) -> tuple[list[Layer], list[Any]]:
-    """The layers that ran, and the reference graph's outputs."""
+def measure_layers(program: Program, lowered: Plan, calls: Sequence[Call]) -> tuple[list[Layer], list[Any]]:
+    """The layers that ran, and the reference graph's outputs. The ``lowered`` plan names their kernels."""
     plan = program.plan
     exact, rounded = build(program, pipelines.EXACT_TENSORS), build(program, pipelines.ROUNDED_TENSORS)
     shadowed = build(program, pipelines.OWN_ERRORS)
-    meters = {decision.name: _LayerMeter(decision, plan) for decision in plan.quantized()}
+    meters = {decision.name: _LayerMeter(decision, plan) for decision in lowered.quantized()}
     outputs = []
     for call in calls:
         call.on(exact)
         call.on(shadowed)
-        outputs += safety_net.outputs(rounded, [call])
+        outputs += running.outputs(rounded, [call])
         expected, actual = drain_taps(exact, plan), drain_taps(rounded, plan)
         for (name, role), tensors in expected.items():
             meters[name].add(role, tensors, actual[name, role])
@@ -144,7 +144,7 @@ class _LayerMeter:
         for tensor in expected if role in self.ranges else ():
             self.ranges[role].add(tensor)
         if role == RESULT:
-            self.accumulated += output_error(expected, actual)
+            self.accumulated += total_noise(expected, actual)
 
     def layer(self, own: Noise) -> Layer:
         decision, accumulated = self.decision, self.accumulated

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from ..runtime.outputs import EMBEDDINGS, LOGITS
 from . import braces, text
-from .meanings import EMBEDDINGS, LOGITS
 from .outputs import Output
 
 # Fewer outputs than this are more likely to be separate heads than a cache.

@@ -1,17 +1,33 @@
-"""Measures each of a model's outputs against another model's."""
+"""Each output's figures, as reports and exports give them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor
+from torch.jit import ScriptModule
 
-from ..passes.errors import ModelError
-from ..passes.measure.noise import Noise
-from ..runtime.closeness import leaves
+from ..driver import stages
+from ..passes.errors import JitquantError, ModelError
+from ..passes.measure.logits import logit_widths
+from ..passes.program import manifest
 from ..runtime.detections import with_detections_matched
-from .meanings import EMBEDDINGS, LOGITS, Meanings, may_be_projection
-from .row_meters import CosineMeter, LogitMeter
+from ..runtime.metrics import OutputError
+from ..runtime.outputs import (
+    EMBEDDINGS,
+    LOGITS,
+    are_logits,
+    are_probabilities,
+    has_rows,
+    kind_by_name,
+    leaves,
+)
 from .text import bounded, decibels, percent
+
+# Narrower rows are more often amounts, such as the corners of a box.
+_NARROWEST_EMBEDDING = 32
+# Wider rows from a linear layer are those of a vocabulary.
+_WIDEST_PROJECTION = 4096
 
 
 @dataclass(frozen=True)
@@ -39,10 +55,10 @@ class Output:
 
 
 class OutputMeter:
-    """With ``meanings``, logits and embeddings get their own figures too."""
+    """Given the float model, it also finds its logits and embeddings, which have figures of their own."""
 
-    def __init__(self, meanings: Meanings | None = None) -> None:
-        self._meanings = meanings
+    def __init__(self, float_model: ScriptModule | None = None) -> None:
+        self._model = float_model
         self._tallies: dict[str, _Tally] = {}
 
     def add(self, method: str, expected: Any, actual: Any) -> None:
@@ -53,7 +69,33 @@ class OutputMeter:
                 "Compare a result with the model that it was made from."
             )
         for name, tensor in wanted.items():
-            self._tallies.setdefault(name, _Tally(name, self._meanings)).add(tensor, given.get(name))
+            if name not in self._tallies:
+                self._tallies[name] = _Tally(name, tensor.is_floating_point())
+            tally = self._tallies[name]
+            if tally.kind is None and tensor.dim() and tensor.numel():
+                tally.kind = self._kind(name, tensor)
+            tally.add(tensor, given.get(name))
+
+    def _kind(self, name: str, values: Tensor) -> str:
+        if self._model is None or not values.is_floating_point():
+            return ""
+        if kind_by_name(name) == EMBEDDINGS:
+            return EMBEDDINGS if _rows_of(values).shape[-1] > 1 else ""
+        if are_logits(name, values, self._logit_widths or ()):
+            return LOGITS
+        is_wide = has_rows(values) and values.dim() > 1 and values.shape[-1] >= _NARROWEST_EMBEDDING
+        is_known = self._logit_widths is not None and not kind_by_name(name)
+        return EMBEDDINGS if is_wide and is_known and not are_probabilities(values) else ""
+
+    @functools.cached_property
+    def _logit_widths(self) -> frozenset[int] | None:
+        """None if the model's layers cannot be seen, which must not keep it from being compared."""
+        if self._model is None or manifest.stage_of(self._model) is manifest.Stage.QUANTIZED:
+            return None
+        try:
+            return logit_widths(stages.simplify(self._model))
+        except JitquantError:
+            return None
 
     def outputs(self) -> tuple[Output, ...]:
         return tuple(tally.output() for tally in self._tallies.values())
@@ -77,45 +119,65 @@ class OutputMeter:
 
 
 class _Tally:
-    def __init__(self, name: str, meanings: Meanings | None) -> None:
-        self.name, self.meanings = name, meanings
+    """An output's error, with its top choices and the directions of its rows."""
+
+    def __init__(self, name: str, is_float: bool) -> None:
+        self.name, self.error = name, OutputError(is_float)
         self.kind: str | None = None
-        self.cosines, self.logits = CosineMeter(), LogitMeter()
-        self.is_float = False
-        self.noise = Noise()
-        self.agreed = self.votes = self.reshaped = 0
+        self.reshaped = self.choices = self.same_choices = self.directions = 0
+        self.cosine_sum, self.worst_cosine = 0.0, 1.0
 
-    def add(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
-        if actual is not None and actual.shape != expected.shape:
-            actual = None
+    def add(self, expected: Tensor, actual: Tensor | None) -> None:
+        actual = actual if actual is not None and actual.shape == expected.shape else None
         self.reshaped += actual is None
-        if not expected.is_floating_point():
-            self._vote(expected, actual)
-            return
-        self.is_float = True
-        if expected.dim() in (2, 3) and expected.shape[-1] > 1:
-            self._vote(expected.argmax(-1), None if actual is None else actual.argmax(-1))
-        self.noise += Noise.between(expected, actual)
-        if self.meanings and expected.dim() and expected.numel():
-            if self.kind is None:
-                self.kind = self.meanings.kind(self.name, expected)
-            self._add_rows(expected, actual)
+        if expected.numel():
+            self.error.add(expected, actual, is_logits=self.kind == LOGITS)
+        if has_rows(expected) and (expected.dim() > 1 or self.kind == LOGITS):
+            self.choices += expected.numel() // expected.shape[-1]
+            self.same_choices += (
+                0 if actual is None else int((expected.argmax(-1) == actual.argmax(-1)).sum())
+            )
+        if expected.numel() and (self.kind == EMBEDDINGS or self._may_be_projection(expected)):
+            self._add_cosines(expected, actual)
 
-    def _add_rows(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
-        if self.kind == LOGITS:
-            self.logits.add(expected, actual)
-        if self.kind == EMBEDDINGS or (self.kind == LOGITS and may_be_projection(self.name, expected)):
-            self.cosines.add(expected, actual)
+    def _may_be_projection(self, values: Tensor) -> bool:
+        """Whether logits may be embeddings after all. Only a name tells a classifier from a projection."""
+        is_unnamed = self.kind == LOGITS and not kind_by_name(self.name)
+        return is_unnamed and _NARROWEST_EMBEDDING <= values.shape[-1] <= _WIDEST_PROJECTION
 
-    def _vote(self, expected: torch.Tensor, actual: torch.Tensor | None) -> None:
-        self.votes += expected.numel()
-        self.agreed += 0 if actual is None else int((expected == actual).sum())
+    def _add_cosines(self, expected: Tensor, actual: Tensor | None) -> None:
+        wanted = _rows_of(expected).double()
+        given = 0 * wanted if actual is None else _rows_of(actual).double()
+        lengths = wanted.norm(dim=1)
+        cosines = (wanted * given).sum(1) / (lengths * given.norm(dim=1))
+        # A row of zeros, as padding may be, has no direction to keep. One that has lost its own scores 0.
+        cosines = cosines[lengths.isfinite() & (lengths > 0)].nan_to_num(0.0, 0.0, 0.0).clamp(-1, 1)
+        if len(cosines):
+            self.directions, self.cosine_sum = (
+                self.directions + len(cosines),
+                self.cosine_sum + float(cosines.sum()),
+            )
+            self.worst_cosine = min(self.worst_cosine, float(cosines.min()))
 
     def output(self) -> Output:
-        agreement = self.agreed / self.votes if self.votes else None
-        if not self.is_float:
-            return Output(self.name, None, None, agreement, self.reshaped)
-        return Output(
-            self.name, bounded(self.noise.sqnr), self.noise.largest, agreement, self.reshaped,
-            self.kind or "", self.cosines.mean, self.cosines.worst, self.logits.kl, self.logits.top_agreement,
-        )  # fmt: skip
+        error = self.error
+        if not error.is_float:
+            return Output(
+                self.name,
+                None,
+                None,
+                1 - error.differing / error.values if error.values else None,
+                self.reshaped,
+            )
+        agreement = self.same_choices / self.choices if self.choices else None
+        cosines = (self.cosine_sum / self.directions, self.worst_cosine) if self.directions else (None, None)
+        logits = (
+            (error.divergence.kl, agreement) if self.kind == LOGITS and error.divergence else (None, None)
+        )
+        figures = bounded(error.noise.sqnr), error.noise.largest, agreement
+        return Output(self.name, *figures, self.reshaped, self.kind or "", *cosines, *logits)
+
+
+def _rows_of(embeddings: Tensor) -> Tensor:
+    """A matrix with a row for each vector. A feature map counts as one vector."""
+    return embeddings.flatten(1) if embeddings.dim() > 3 else embeddings.reshape(-1, embeddings.shape[-1])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from ..runtime.closeness import POOR_SQNR
+from ..runtime import thresholds
 from . import output_table, text
 from .layers import Range
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from .comparison import Comparison
 
 _FORMAT = 1
-_GOOD_SQNR = 25.0
 _CHARTED = 12
 _DETAILED = 6
 
@@ -74,9 +73,9 @@ def _verdict(comparison: Comparison, min_sqnr: float | None) -> _Verdict:
         return _Verdict("poor", f"Fails: {score}, below the {min_sqnr:g} dB asked for", mend)
     if min_sqnr is not None:
         return _Verdict("good", f"Passes: {score}, against the {min_sqnr:g} dB asked for", own_metric)
-    if sqnr < POOR_SQNR:
+    if sqnr < thresholds.USABLE.sqnr:
         return _Verdict("poor", f"Far from the float model: {score}", mend)
-    if sqnr < _GOOD_SQNR:
+    if sqnr < thresholds.CLOSE:
         return _Verdict("fair", f"Noticeably different from the float model: {score}", own_metric)
     return _Verdict("good", f"Close to the float model: {score}", own_metric)
 

@@ -51,6 +51,10 @@ class Call:
         rest = signature.arguments[len(self.args) :]
         return Call(self.method, (*self.args, *(self.kwargs.get(a.name, a.default) for a in rest)), {})
 
+    def shortened(self) -> "Call":
+        """A quicker call that runs the same ops, where there is one."""
+        return self
+
     def on(self, model: ScriptModule) -> Any:
         """Run for inference."""
         with inference(model):

@@ -16,11 +16,20 @@ Calibration = Inputs | Callable[[Any], Any]
 
 
 class Validated(dict[str, Iterable[Any]]):
-    """Samples for each method, whose result is to be validated on other calls than theirs."""
+    """Samples for each method, with two shortcuts for a model whose calls take its own earlier outputs.
 
-    def __init__(self, samples: Mapping[str, Iterable[Any]], validation: Callable[[], list[Call]]) -> None:
+    ``calibrate`` makes the same calls on the model that it is given, so nothing is run twice. ``validation``
+    gives the calls that the quantized model is judged on.
+    """
+
+    def __init__(
+        self,
+        samples: Mapping[str, Iterable[Any]],
+        calibrate: Callable[[Any, bool], None],
+        validation: Callable[[], list[Call]],
+    ) -> None:
         super().__init__(samples)
-        self.validation = validation
+        self.calibrate, self.validation = calibrate, validation
 
 
 def feed(
@@ -35,12 +44,13 @@ def feed(
 
     ``watch`` is shown each call before it runs.
     """
-    recorder = _Recorder(prepared, keep, watch)
-    if callable(calibration) and not isinstance(calibration, Iterable):
-        with inference(prepared):
+    recorder = _Recorder(prepared, 0 if isinstance(calibration, Validated) else keep, watch)
+    with inference(prepared):
+        if isinstance(calibration, Validated):
+            calibration.calibrate(recorder, progress)
+        elif callable(calibration) and not isinstance(calibration, Iterable):
             calibration(recorder)
-    else:
-        with inference(prepared):
+        else:
             for call in shown_calls(prepared, calibration, "calibrating", progress):
                 recorder._run(call.copy(prepared))
     if not (recorder._count or may_be_empty):

@@ -13,10 +13,9 @@ from torch.jit import ScriptModule
 
 from ..passes import Program
 from ..passes.measure.noise import Noise
+from . import thresholds
 from .calls import Call
-from .closeness import Outputs, leaves
-
-_UNCHANGED_SQNR = 60.0
+from .outputs import Outputs, leaves
 
 _Runner = Callable[[Call], Any]
 
@@ -128,7 +127,7 @@ def _changes(
     """The outputs that changed at padded positions, and whether anything else did."""
 
     def differs(name: str, where: Any) -> bool:
-        return Noise.between(before[name][where], after[name][where]).sqnr < _UNCHANGED_SQNR
+        return Noise.between(before[name][where], after[name][where]).sqnr < thresholds.SAME_OPS
 
     if any(name not in after or after[name].shape != x.shape for name, x in before.items()):
         return frozenset(), True

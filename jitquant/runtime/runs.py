@@ -12,10 +12,11 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from .calls import Call
-from .closeness import Outputs, leaves
+from .outputs import Outputs, leaves
 
 # Calibration's float graph is rewritten, so a state that the user's own model gave differs by rounding.
 _SAME_STATE = 1e-4
+_FEW_STEPS = 32
 
 
 class Step(NamedTuple):
@@ -96,8 +97,8 @@ class Run(Call):
         arguments = tuple((step.call.args, step.call.kwargs) for step in steps)
         return cls(steps[0].call.method, arguments, {}, tuple(steps), caches)
 
-    def first(self, count: int) -> "Run":
-        return replace(self, steps=self.steps[:count])
+    def shortened(self) -> "Run":
+        return replace(self, steps=self.steps[:_FEW_STEPS]) if len(self.steps) > _FEW_STEPS else self
 
     def invoke(self, model: ScriptModule) -> Outputs:
         parts: dict[str, list[Tensor]] = defaultdict(list)

@@ -12,8 +12,9 @@ from ..passes import Program
 from ..passes.errors import CalibrationError, ModelError
 from ..passes.ir import Builder
 from ..passes.measure.noise import Noise
+from ..runtime import thresholds
 from ..runtime.calls import describe, inference, last_line
-from ..runtime.closeness import leaves
+from ..runtime.outputs import leaves
 from . import interface
 from .entry import Arguments, Entry, twin_of
 from .peeks import raiser_of
@@ -21,9 +22,6 @@ from .recording import Recording, copies_of, record, repeatable, run_eagerly, te
 from .sources import Sources, follows_weights, sources_of
 from .variations import variations
 
-# A module may take other steps while it is traced, which round otherwise.
-_SAME_SQNR = 60.0
-_SAME_SQNR_IN_16_BITS = 25.0
 REMEDY = (
     "Write that part so that it traces or scripts. If your inputs never differ in this way, trace the "
     "model with jitquant.trace(model, example) and pass the result."
@@ -148,7 +146,9 @@ def difference(expected: Any, actual: Any) -> str | None:
 def _is_same(want: Tensor, got: Tensor) -> bool:
     if not want.is_floating_point():
         return torch.equal(want, got)
-    return Noise.between(want, got).sqnr >= (_SAME_SQNR if want.itemsize > 2 else _SAME_SQNR_IN_16_BITS)
+    return Noise.between(want, got).sqnr >= (
+        thresholds.SAME_OPS if want.itemsize > 2 else thresholds.SAME_OPS_IN_16_BITS
+    )
 
 
 def _cause(module: nn.Module, entry: Entry, recording: Recording, arguments: Arguments) -> str:

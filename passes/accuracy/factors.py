@@ -15,7 +15,6 @@ from torch import Tensor
 from ..ir import Node
 from ..layer_error import TINY, ExpectedError, SimulatedError, stacked_weight
 from ..program import Program
-from ..quant.formats import WeightFormat
 from ..quant.precision import Precision, Scheme
 from ..quant.rotation import Basis
 from ..quant.statistics import operand_key
@@ -90,16 +89,14 @@ def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
     return _WORTHWHILE_ERROR * after > before
 
 
-def rotation(
-    ops: Sequence[Node], program: Program, format: WeightFormat | None = None
-) -> tuple[Basis, float] | None:
+def rotation(ops: Sequence[Node], program: Program) -> tuple[Basis, float] | None:
     """For rotated ops that share one: the plain rotation or a smoothed one, and its error.
 
     Rotation evens out the features within a block, but the noise still grows with the norms of input and
     weight. Their product is least if each feature is as large in one as in the other. That suits the largest
     rows and may ruin the rest, so the simulation holds each row against its own result.
     """
-    if (simulated := SimulatedError.of(ops, program, format)) is None:
+    if (simulated := SimulatedError.of(ops, program)) is None:
         return None
     keys = {op: operand_key(op.name, 0) for op in ops if op.name in program.statistics.rows}
     profiles = {

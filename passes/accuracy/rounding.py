@@ -34,7 +34,8 @@ def compensate_rounding(program: Program) -> bool:
                 weight, gram = nearest.basis.of_weight(weight), nearest.basis.of_gram(gram)
             scheme = program.plan.decisions[name].scheme
             limits = target_of(program).weight_limits(entry.name, scheme, nodes[name])
-            program.weights[name] = [nearest.with_levels(_levels(weight, steps, gram, limits))]
+            levels = program.weight_cache.call(name, _levels, weight, steps, gram, limits)
+            program.weights[name] = [nearest.with_levels(levels)]
             changed = True
     return changed
 

@@ -51,7 +51,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if (axis := layer_axis(node)) is not None:
             key = operand_key(node.name, 0)
             attach(key, next(iter(decision.inputs), key), node.inputs[0], axis, Builder(node))
-            if program.options.grams and profilers.has_gram(node):
+            if program.settings.grams and profilers.has_gram(node):
                 path = grams[node.name] = f"{SCOPE}.grams.{len(grams)}"
                 program.state[path] = Slot.of_module(script(profilers.GramProfiler(node)))
                 call_module(program, Builder(node), path, node.inputs[0])

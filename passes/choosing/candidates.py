@@ -20,7 +20,7 @@ def higher_precisions(layer: Node, present: Request, program: Program) -> list[R
     if channel_axes.is_dynamic_linear(layer):
         if not present.precision.is_per_row:
             found.append(wide.at(Precision.PER_ROW))
-        may_rotate = not present.precision.is_rotated and "rotate_rows" not in program.options.skipped
+        may_rotate = not present.precision.is_rotated and "rotate_rows" not in program.settings.skipped
         if may_rotate and is_worthwhile(layer, wide.at(Precision.ROTATED), program):
             found.append(wide.at(Precision.ROTATED))
         if ("linear", Scheme.FLOAT16) in target_of(program).kernels:

@@ -163,7 +163,7 @@ def protect_inputs(program: Program) -> bool:
     _grant(program, _without_fixed_ranges(given, Reason("it reads the model's input"), program))
     reason = Reason("its input grows with the model's")
     later = _without_fixed_ranges(inputs.scaled_by_input(program, flow), reason, program)
-    if later and program.options.cost_margin and cost_model.is_affordable(later, program):
+    if later and program.settings.cost_margin and cost_model.is_affordable(later, program):
         _grant(program, later)
     return True
 
@@ -207,7 +207,7 @@ def _grant(program: Program, requests: dict[Node, Request]) -> None:
 
 def apply_cost_model(program: Program) -> bool:
     """Leave in float the ops that 8 bits would slow down."""
-    if program.target is None or not program.options.cost_margin:
+    if program.target is None or not program.settings.cost_margin:
         return False
     before = dict(program.requests)
     slow = Reason.plain(f"the {program.target.name} target's kernel is slower than float at its shape")
@@ -247,18 +247,12 @@ def rotate_rows(program: Program) -> bool:
 
 def narrow_weights(program: Program) -> bool:
     """Give automatic layers weights of ``weight_bits``, but for the last layers and small tables."""
-    if program.options.weight_bits == 8:
+    if program.settings.weight_bits == 8:
         return False
     formats = low_bits.formats(program)
-    reasons = low_bits.reasons_for_8_bits(formats, program)
     for node, weight_format in formats.items():
-        request = program.requests[node.name]
-        if node in reasons:
-            program.requests[node.name] = replace(
-                request, reason=reasons[node].within("its weights keep 8 bits, as ")
-            )
-        else:
-            program.requests[node.name] = replace(request, weight_format=weight_format)
+        program.requests[node.name] = replace(program.requests[node.name], weight_format=weight_format)
+    low_bits.keep_8_bits(dict(low_bits.by_role(list(formats), program)), program)
     return bool(formats)
 
 

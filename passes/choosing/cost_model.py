@@ -47,7 +47,7 @@ def layers_too_small(program: Program) -> list[Node]:
         requests = {node: program.requests[node.name] for node in region}
         times = [_times(node, request, program, target) for node, request in requests.items()]
         in_float, in_int8 = map(sum, zip(*times, strict=True))
-        is_slower = program.options.cost_margin * (in_int8 + conversions) > in_float
+        is_slower = program.settings.cost_margin * (in_int8 + conversions) > in_float
         if is_slower and all(request.is_automatic for request in requests.values()):
             found += region
     return found
@@ -64,7 +64,7 @@ def time_under(layer: Node, request: Request, program: Program) -> float:
 def is_worthwhile(layer: Node, request: Request, program: Program) -> bool:
     """Whether a layer would beat float under a request that needs no conversions around it."""
     in_float = time_under(layer, IN_FLOAT, program)
-    return program.options.cost_margin * time_under(layer, request, program) < in_float
+    return program.settings.cost_margin * time_under(layer, request, program) < in_float
 
 
 def is_affordable(requests: dict[Node, Request], program: Program) -> bool:
@@ -124,7 +124,7 @@ def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target)
     if not conv.is_depthwise:
         in_float += conv.multiply_adds * (-conv.outputs % _FLOAT_LANES) / conv.outputs / _FLOAT_MACS
     conversions = target.costs.to_convert(inputs) + target.costs.to_convert(run.elements)
-    return program.options.cost_margin * in_int8 > in_float + conversions + target.call_time
+    return program.settings.cost_margin * in_int8 > in_float + conversions + target.call_time
 
 
 def _is_layer(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +22,8 @@ from ..quant.qparams import LEVELS, QParams
 from ..quant.request import Request, Scheme
 from ..quant.rotation import Basis, RotatedWeight
 from ..quant.weights import GroupedWeight, HalfWeight, QuantizedWeight, RowwiseTable, Weight
+
+_Weight = TypeVar("_Weight", bound=Weight)
 
 _ACCUMULATOR_LIMIT = 2.0**30
 
@@ -51,23 +53,25 @@ class _Rounder:
         assert wanted is not None
         limits = target_of(self.program).weight_limits(entry.name, decision.scheme, node)
         if wanted.is_float:
-            return self.once(HalfWeight.of, matrix)
+            return self.once(node, HalfWeight.of, matrix)
         if decision.precision.is_rotated:
             basis = self.program.requests[decision.name].rotation or Basis.plain(matrix.shape[1])
-            return self.once(_rotated, matrix, basis, wanted, limits)
+            return self.once(node, _rotated, matrix, basis, wanted, limits)
         if wanted.fitted:
-            return self.once(FittedWeight.of, matrix, wanted)
+            return self.once(node, FittedWeight.of, matrix, wanted)
         if entry.is_table and wanted in (AFFINE_INT8, AFFINE_INT4):
-            return self.once(RowwiseTable.of, matrix, wanted.bits)
+            return self.once(node, RowwiseTable.of, matrix, wanted.bits)
         if wanted in (INT8, AFFINE_INT8):
             return self.round_by_channel(matrix, node, decision, limits)
-        return self.once(GroupedWeight.of, matrix, wanted, limits.top_level(wanted.bits))
+        return self.once(node, GroupedWeight.of, matrix, wanted, limits.top_level(wanted.bits))
 
-    def once(self, make: Callable[..., Weight], matrix: torch.Tensor, *settings: Hashable) -> Weight:
+    def once(
+        self, node: Node, make: Callable[..., _Weight], matrix: torch.Tensor, *settings: Hashable
+    ) -> _Weight:
         key = make, identity(matrix), settings
         if key not in self.rounded:
-            self.rounded[key] = make(matrix, *settings)
-        weight: Weight = self.rounded[key]
+            self.rounded[key] = self.program.weight_cache.call(node.name, make, matrix, *settings)
+        weight: _Weight = self.rounded[key]
         return weight
 
     def round_by_channel(
@@ -81,10 +85,8 @@ class _Rounder:
         # A 7-bit qconfig did not reckon with the full-range results of sigmoid and the like.
         widen = limits.saturates and top > max(_declared_top(request), LEVELS // 2)
         floor = _scale_floor(node, operand)
-        key = identity(matrix), id(request.weight), widen, floor, limits
-        if key not in self.rounded:
-            self.rounded[key] = _round(node, matrix, request, widen, floor, limits)
-        weight: QuantizedWeight = self.rounded[key]
+        groups = node.const("groups") if node.kind in kinds.TRANSPOSED_CONVOLUTIONS else None
+        weight = self.once(node, _round, matrix, groups, request.weight, widen, floor, limits)
         if limits.can_saturate(weight.levels, top):
             self.at_risk.append(decision.name)
         return weight
@@ -105,21 +107,21 @@ def _declared_top(request: Request) -> int:
 
 
 def _round(
-    node: Node,
     matrix: torch.Tensor,
-    request: Request,
+    transposed_groups: int | None,
+    observer: torch.jit.ScriptModule | None,
     widen: bool,
     floor: tuple[float, ...],
     limits: WeightLimits,
 ) -> QuantizedWeight:
-    transposed = node.kind in kinds.TRANSPOSED_CONVOLUTIONS
-    if transposed and limits.scales_transposed_outputs:
-        return _round_transposed(node, matrix, request, floor, limits)
-    if request.weight is None:
+    transposed = transposed_groups is not None
+    if transposed_groups and limits.scales_transposed_outputs:
+        return _round_transposed(matrix, transposed_groups, observer, floor, limits)
+    if observer is None:
         scale, axis = limits.finest_scale(matrix), None if transposed else 0
         zero_point = torch.zeros_like(scale)
     else:
-        scale, zero_point, axis = _observe(request.weight, matrix)
+        scale, zero_point, axis = _observe(observer, matrix)
     axis = axis if limits.channel_scales else None
     floors = [limits.finest_scale(matrix)] if widen else []
     if floor:
@@ -132,14 +134,17 @@ def _round(
 
 
 def _round_transposed(
-    node: Node, matrix: torch.Tensor, request: Request, floor: tuple[float, ...], limits: WeightLimits
+    matrix: torch.Tensor,
+    groups: int,
+    observer: torch.jit.ScriptModule | None,
+    floor: tuple[float, ...],
+    limits: WeightLimits,
 ) -> QuantizedWeight:
     """The weight with a scale for each index of axis 1, which is an output channel of each group."""
-    groups = node.const("groups")
-    if request.weight is None:
-        scale = limits.finest_scale(channel_axes.by_output_channel(node))
+    if observer is None:
+        scale = limits.finest_scale(channel_axes.untransposed(matrix.detach(), groups))
     else:
-        scale = _observe(request.weight, matrix)[0].max().expand(groups * matrix.shape[1])
+        scale = _observe(observer, matrix)[0].max().expand(groups * matrix.shape[1])
     if floor:
         scale = torch.maximum(scale, torch.tensor(floor))
     scale = scale.reshape(groups, -1).amax(0)

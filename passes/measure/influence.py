@@ -31,7 +31,6 @@ class _Mixer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.mixed = [(0, torch.zeros(0), torch.zeros(0), 0.0)]
-        self.differentiates = True
 
     def forward(self, index: int, axis: int, exact: Tensor, rounded: Tensor) -> Tensor:
         if not exact.is_floating_point() or exact.is_nested or exact.numel() == 0:
@@ -41,9 +40,6 @@ class _Mixer(nn.Module):
         error = (rounded.detach() - exact.detach()).nan_to_num(0.0, 0.0, 0.0)
         signal = torch.linalg.vector_norm(exact.detach().float().nan_to_num(0.0, 0.0, 0.0))
         own = float(torch.linalg.vector_norm(error.float()) / signal.clamp(min=1e-30)) ** 2
-        if not self.differentiates:
-            self.mixed.append((index, torch.zeros(0), torch.zeros(0), own))
-            return exact
         rows = list(exact.size())
         if len(rows) >= -axis:
             rows[axis] = 1
@@ -88,11 +84,6 @@ def last_ops(program: Program) -> set[str]:
     decisions = program.plan.quantized()
     hidden = Flow(program).before(value for decision in decisions for value in nodes[decision.name].inputs)
     return {d.name for d in decisions if nodes[d.last].outputs[0] not in hidden}
-
-
-def measure_own_errors_only(module: torch.jit.ScriptModule) -> None:
-    """Have a module run without gains, and so without autograd."""
-    getattr(module, _MIXER).differentiates = False
 
 
 def drain_roundings(module: torch.jit.ScriptModule, plan: Plan) -> list[Rounding]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+# Large tensors are compared in parts of this many elements, which stay in the cache.
+CHUNK = 2**16
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -17,15 +20,19 @@ class Noise:
     @classmethod
     def between(cls, expected: Tensor, actual: Tensor | None) -> "Noise":
         """The noise in ``actual`` wherever ``expected`` is finite. With no ``actual``, all is lost."""
-        expected, actual = expected.detach(), None if actual is None else actual.detach()
-        finite = expected.isfinite()
+        wanted = expected.detach().flatten().split(CHUNK)
+        given = [None] * len(wanted) if actual is None else actual.detach().flatten().split(CHUNK)
+        return sum(map(cls._of_chunk, wanted, given), cls())
+
+    @classmethod
+    def _of_chunk(cls, expected: Tensor, actual: Tensor | None) -> "Noise":
+        wanted = expected.double()
+        error = wanted.abs() if actual is None else (wanted - actual.double()).abs_()
         # Picking elements takes many times as long as the rest.
-        if not finite.all():
-            expected, actual = expected[finite], None if actual is None else actual[finite]
-        wanted = expected.double().flatten()
+        if not math.isfinite(wanted.dot(wanted)):
+            wanted, error = wanted[wanted.isfinite()], error[wanted.isfinite()]
         if not wanted.numel():
             return cls()
-        error = wanted.abs() if actual is None else (wanted - actual.flatten().double()).abs_()
         error.nan_to_num_(nan=math.inf, posinf=math.inf)
         return cls(float(wanted.dot(wanted)), float(error.dot(error)), float(error.max()))
 

@@ -8,6 +8,7 @@ Later passes change only the planned op. On a float program, quantizing then sho
 loses by rounding; on a reference graph, lowering shows how far each kernel strays.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from ..bridge.assembler import Slot
 from ..calibration.recorders import call_module, script
-from ..ir import Builder, Node, Role, Value
+from ..ir import Builder, Constant, Node, Role, Value
 from ..ops.entry import results
 from ..program import Program
 from ..quant.plan import Decision, Plan
@@ -73,6 +74,15 @@ def shadow(program: Program) -> bool:
         for position, value in enumerate(measured[index]):
             call_module(program, build, _METER, index, position, twins[value], value)
     return bool(decisions)
+
+
+def dequantize_weights(program: Program) -> bool:
+    """Dequantize the weights of a reference graph once, and not in each call."""
+    nodes = [n for n in program.walk() if n.kind == "aten::dequantize" and isinstance(n.inputs[0], Constant)]
+    floats = functools.cache(lambda weight: Constant(weight.data.dequantize()))
+    for node in nodes:
+        node.replace_with(floats(node.inputs[0]))
+    return bool(nodes)
 
 
 def copy_beside(group: Sequence[Node]) -> dict[Value, Value]:

@@ -28,9 +28,15 @@ def is_dynamic_linear(node: Node) -> bool:
 def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:
     """The weight, or a tensor that is laid out like it, as (outputs, inputs per group, *kernel)."""
     weight: torch.Tensor = (layer.const("weight") if like_weight is None else like_weight).detach()
-    if layer.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
-        return weight
-    return torch.unflatten(weight, 0, (layer.const("groups"), -1)).transpose(1, 2).flatten(0, 1)
+    return (
+        untransposed(weight, geometry.groups(layer))
+        if layer.kind in kinds.TRANSPOSED_CONVOLUTIONS
+        else weight
+    )
+
+
+def untransposed(weight: torch.Tensor, groups: int) -> torch.Tensor:
+    return torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def scale_output_channels(layer: Node, gain: torch.Tensor) -> torch.Tensor:

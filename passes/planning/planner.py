@@ -124,7 +124,7 @@ class _Planner:
         """The requests to try, in order. What cannot be static may still be dynamic."""
         attempts = [request]
         if request.scheme is Scheme.STATIC:
-            may_rotate = not request.from_qconfig and "rotate_rows" not in self.program.options.skipped
+            may_rotate = not request.from_qconfig and "rotate_rows" not in self.program.settings.skipped
             rotates = may_rotate and self.target.takes_rows(entry.name, Scheme.DYNAMIC)
             attempts.append(request.at(Precision.ROTATED if rotates else Precision.DYNAMIC))
         return [attempt for attempt in attempts if entry.can_run_at(attempt.precision)]

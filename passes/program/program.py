@@ -18,13 +18,14 @@ from ..ir.data import Method, tensors_in
 from ..ir.graph import GET_STATE, SET_STATE
 from ..notices import quiet
 from ..ops import composite_table
+from ..quant.cache import WeightCache
 from ..quant.plan import Plan
 from ..quant.ranges import Ranges
 from ..quant.request import Request
 from ..quant.statistics import Statistics, result_key
 from . import custom_calls, manifest
 from .float_roundings import is_round_trip, write_in_float
-from .options import Options
+from .settings import PassSettings
 
 if TYPE_CHECKING:
     from ..backend.target import Target
@@ -53,12 +54,13 @@ class Program:
     for_host: set[str] = field(default_factory=set)
     custom: dict[str, dict[str, Any]] = field(default_factory=dict)
     target: Target | None = None
-    options: Options = field(default_factory=Options)
+    settings: PassSettings = field(default_factory=PassSettings)
     requests: dict[str, Request] = field(default_factory=dict)
     statistics: Statistics = field(default_factory=Statistics)
     ranges: Ranges = field(default_factory=Ranges)
     plan: Plan = field(default_factory=Plan)
     weights: dict[str, list[Weight]] = field(default_factory=dict)
+    weight_cache: WeightCache = field(default_factory=WeightCache)
 
     def __str__(self) -> str:
         return "\n\n".join(show_block(name, method.body) for name, method in self.methods.items())
@@ -94,7 +96,7 @@ class Program:
             raise InvalidIR(f"several ops are named {twins[0]!r}")
 
     def copy(self) -> Program:
-        """A program that can be edited alone. Tensors are shared, as no pass writes to one."""
+        """A program that can be edited alone. It shares the weight cache, and tensors, which no pass writes to."""
         return replace(
             self,
             methods={name: Method(m.signature, m.body.copy()) for name, m in self.methods.items()},

@@ -1,6 +1,7 @@
 """Runs named passes in order, checking the IR after each."""
 
 import difflib
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import ConfigError, JitquantError, PassError
+from ..log import timed
 from ..notices import quiet
 from .flatten import flatten
 from .program import Program
@@ -128,11 +130,11 @@ def _resolve(passes: Iterable[str | Pass]) -> list[Pass]:
 
 
 def _apply(step: Pass, subject: Subject, dump: Dump | None) -> bool:
-    if isinstance(subject, Program) and step.name in subject.options.skipped:
+    if isinstance(subject, Program) and step.name in subject.settings.skipped:
         return False
     too_late = _check_order(step, subject)
     try:
-        with quiet(), torch.no_grad():
+        with timed(f"pass {step.name}", logging.DEBUG), quiet(), torch.no_grad():
             if isinstance(step.apply, Compound) and isinstance(subject, Program):
                 changed = step.apply(subject, dump)
             else:

@@ -4,12 +4,7 @@ from support import noise, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import drafting
-from jitquant.driver import budget
-from jitquant.driver.settings import Settings
-from jitquant.passes import pipelines, run
 from jitquant.reports.summary import plan_of
-from jitquant.runtime.shapes import DistinctShapes
 
 EVERYTHING = {"cost_model": False, "repair": False}
 
@@ -40,14 +35,6 @@ def test_min_sqnr_raises_only_the_layer_that_needs_it():
     assert quality(model, reload(result), data) >= 36
     assert floats(result) == ["2:conv1d"]
     assert "budget" in str(plan_of(result).decisions["2:conv1d"].reason)
-
-
-def test_layers_are_ranked_by_their_error_at_the_outputs():
-    settings = Settings(**EVERYTHING)
-    program, kept = drafting.observed(fragile(), [], samples(2, 4, 16), settings, DistinctShapes())
-    run(program, pipelines.CHOOSE)
-    ranked = budget.rank_layers(program, kept.samples(has_state=False))
-    assert ranked[0] == "2:conv1d" and sorted(ranked) == ["0:conv1d", "2:conv1d", "4:conv1d"]
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
@@ -105,7 +92,7 @@ def test_a_saved_recipe_replays_the_result(tmp_path):
         ({"evaluate": lambda m: "good", "max_drop": 1}, "one number"),
         ({"distributed": True, "min_sqnr": 30}, "on one rank"),
         ({"distributed": True, "tune": True}, "on one rank"),
-        ({"effort": "max"}, "normal, high"),
+        ({"effort": "max"}, "normal or high"),
         ({"skip_passes": ["lower"]}, "cannot be skipped"),
         ({"save_recipe": "/no/such/folder/recipe.json"}, "no such folder"),
         ({"target": "portable", "quantized_dtypes": False}, "Only the server target"),
@@ -150,8 +137,5 @@ class TwoMethods(nn.Module):
 
 def test_layers_are_ranked_on_samples_of_every_method():
     data = {"forward": samples(2, 4, 16), "other": samples(2, 4, 16)}
-    program, kept = drafting.observed(
-        script(TwoMethods()), [], data, Settings(min_sqnr=30, **EVERYTHING), DistinctShapes()
-    )
-    run(program, pipelines.CHOOSE)
-    assert budget.rank_layers(program, kept.samples(has_state=False))[0] == "other/fragile.2:conv1d"
+    result = jitquant.quantize(script(TwoMethods()), data, min_sqnr=36, **EVERYTHING)
+    assert floats(result) == ["other/fragile.2:conv1d"]

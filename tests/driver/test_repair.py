@@ -1,25 +1,25 @@
-"""Repair eases the layers that harm the outputs, and no others, and says so."""
+"""Repair raises the layers that harm the outputs, and no others, and says so."""
 
 import io
+import logging
 import warnings
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
 from sources import define
-from support import batch_norm, noise, reload, samples, script, sqnr
+from support import batch_norm, noise, reload, samples, script, sqnr, verdicts
 from torch import nn
 
 import jitquant
 from jitquant import Rule, cli
-from jitquant.driver import easing, harm
-from jitquant.driver.easing import Ladder, Rung
+from jitquant.driver import search, sensitivity, stages, tradeoffs
 from jitquant.passes.errors import JitquantWarning, VerificationError
+from jitquant.passes.lowering import round_weights
 from jitquant.passes.quant.precision import Precision
 from jitquant.passes.quant.request import Request
 from jitquant.reports.summary import plan_of
-from jitquant.runtime.calls import Call
-from jitquant.runtime.soundness import verdicts
 
 SHAPE = (2, 16, 32)
 CHAIN = "self.c(self.frail(self.a(x).relu()).relu())"
@@ -47,34 +47,34 @@ def quantized(model, data, **options):
     return jitquant.quantize(model, data, cost_model=False, **options)
 
 
-def eased(result):
+def raised(result):
     return [d.name for d in plan_of(result).decisions.values() if str(d.reason).startswith("repair")]
 
 
 @far
 @pytest.mark.parametrize("target", ["auto", "portable", "turbo", "reference"])
-def test_the_harmful_layer_is_eased_and_a_recipe_replays_that(target, tmp_path):
+def test_the_harmful_layer_is_raised_and_a_recipe_replays_that(target, tmp_path):
     model, data, x = chain(), samples(*SHAPE), noise(*SHAPE)
     plain = quantized(model, data, target=target, repair=False)
     result = quantized(model, iter(data), target=target, save_recipe=tmp_path / "recipe.json")
     assert sqnr(model(x), plain(x)) < 15 and sqnr(model(x), reload(result)(x)) > 25
-    assert eased(result) == ["frail:conv1d"] and not eased(plain) and not plan_of(plain).repair
+    assert raised(result) == ["frail:conv1d"] and not raised(plain) and not plan_of(plain).repair
     replayed = quantized(model, data, target=target, config=tmp_path / "recipe.json")
     assert torch.equal(replayed(x), result(x))
 
 
-def test_the_plan_the_dry_run_and_the_report_say_what_was_eased(tmp_path):
+def test_the_plan_the_dry_run_and_the_report_say_what_was_raised(tmp_path):
     model, data = chain(), samples(*SHAPE)
     result = reload(quantized(model, data))
     explanation = jitquant.explain(result)
-    assert explanation.repair.startswith("repair eased 1 layer(s) to float, as forward had ")
+    assert explanation.repair.startswith("repair raised 1 layer(s) to float, as forward had ")
     assert explanation.repair in explanation.summary and "more time" in explanation.repair
     assert "of the outputs' noise" in str(plan_of(result).decisions["frail:conv1d"].reason)
     assert jitquant.explain(model, data, cost_model=False).repair == explanation.repair
     assert plan_of(quantized(model, data, debug=True)).repair == explanation.repair
     comparison = jitquant.compare(model, result, data[:2])
     comparison.save_report(tmp_path / "report.html")
-    assert comparison.layers and "Repair eased 1 layer(s)" in (tmp_path / "report.html").read_text("utf-8")
+    assert comparison.layers and "Repair raised 1 layer(s)" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_sound_result_is_left_as_it_is():
@@ -88,7 +88,7 @@ def test_layers_are_chosen_by_their_effect_and_not_by_their_own_error():
     a, twins, other = (nn.Conv1d(16, 16, 1) for _ in range(3))
     layers = {"a": a, "twins": twinned(twins), "frail": frail(other)}
     model = define(f"def forward(self, x):\n  {body}", offset=a(torch.full([16, 1], 80.0)).detach(), **layers)
-    assert eased(quantized(model, samples(*SHAPE))) == ["a:conv1d"]
+    assert raised(quantized(model, samples(*SHAPE))) == ["a:conv1d"]
 
 
 @pytest.mark.parametrize(
@@ -105,20 +105,20 @@ def test_layers_are_chosen_by_their_effect_and_not_by_their_own_error():
 )
 def test_any_kind_of_output_or_model_is_repaired(body):
     result = quantized(chain(body, total=torch.zeros(SHAPE)), samples(*SHAPE))
-    assert "frail:conv1d" in eased(result) and plan_of(result).quantized()
+    assert "frail:conv1d" in raised(result) and plan_of(result).quantized()
 
 
 def test_each_method_is_judged_and_so_is_a_prepared_model():
     model = chain("return self.a(x)", f"def other(self, x):\n  return {CHAIN}")
     data = {"forward": samples(*SHAPE), "other": samples(*SHAPE)}
     with torch.inference_mode():
-        assert eased(quantized(jitquant.prepare(model), data)) == ["other/frail:conv1d"]
+        assert raised(quantized(jitquant.prepare(model), data)) == ["other/frail:conv1d"]
 
 
 def test_a_sample_too_large_for_autograd_is_still_repaired(monkeypatch):
-    monkeypatch.setattr(harm, "_MOST_VALUES", 0)
+    monkeypatch.setattr(sensitivity, "_MOST_VALUES", 0)
     monkeypatch.setattr(torch.autograd, "grad", None)
-    assert eased(quantized(chain(), samples(*SHAPE))) == ["frail:conv1d"]
+    assert raised(quantized(chain(), samples(*SHAPE))) == ["frail:conv1d"]
 
 
 def test_a_linear_layer_takes_the_lowest_rung_that_is_enough():
@@ -131,7 +131,7 @@ def test_a_linear_layer_takes_the_lowest_rung_that_is_enough():
     result = jitquant.quantize(script(layer), data, skip_passes=["smooth_activations"])
     (decision,) = plan_of(result).quantized()
     assert decision.precision.is_rotated and str(decision.reason).startswith(
-        "repair eased it from dynamic-per-row"
+        "repair raised it from dynamic-per-row"
     )
     assert sqnr(layer(data[0]), result(data[0])) > 20
 
@@ -140,12 +140,12 @@ def test_a_linear_layer_takes_the_lowest_rung_that_is_enough():
 def test_a_rule_wins_and_no_other_layer_pays_for_it(use):
     with pytest.warns(JitquantWarning, match=r"dB\)\. The layers that lose most are frail"):
         result = quantized(chain(), samples(*SHAPE), config=[Rule(use, path="frail")], target="portable")
-    assert not eased(result)
+    assert not raised(result)
 
 
 @far
 def test_a_budget_wins():
-    assert not eased(quantized(chain(), samples(*SHAPE), min_sqnr=-20))
+    assert not raised(quantized(chain(), samples(*SHAPE), min_sqnr=-20))
 
 
 def test_if_only_float_will_do_the_result_is_float_and_says_so():
@@ -158,12 +158,12 @@ def test_if_only_float_will_do_the_result_is_float_and_says_so():
 
 
 def test_harm_that_no_estimate_shows_is_still_repaired(monkeypatch):
-    monkeypatch.setattr(harm, "harms", lambda *_: defaultdict(float, {"c:conv1d": 1.0}))
+    monkeypatch.setattr(search, "sensitivities", lambda *_: defaultdict(float, {"c:conv1d": 1.0}))
     model, x = chain(), noise(*SHAPE)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No layer can be quantized")
         result = quantized(model, samples(*SHAPE))
-    assert "frail:conv1d" in eased(result) and sqnr(model(x), result(x)) > 20
+    assert "frail:conv1d" in raised(result) and sqnr(model(x), result(x)) > 20
 
 
 def test_no_result_is_given_if_even_float_is_under_the_floor():
@@ -201,7 +201,7 @@ def test_amounts_from_a_last_layer_are_not_taken_for_logits():
     layer = nn.Linear(64, 300)
     layer.weight.data *= 300
     result = quantized(script(nn.Sequential(nn.Linear(64, 64), layer)), samples(32, 64))
-    assert not eased(result)
+    assert not raised(result)
 
 
 def test_four_bits_stay_four_bits():
@@ -218,28 +218,42 @@ def test_the_command_can_turn_it_off(tmp_path, capsys):
     command = ["quantize", tmp_path / "model.pt", "--calibration", tmp_path / "samples.pt", "--no-cost-model"]
     for options, is_repaired in (([], True), (["--no-repair"], False)):
         assert cli.main(list(map(str, [*command, *options, "-o", tmp_path / "out.pt"]))) == 0
-        assert ("repair eased" in capsys.readouterr().out) == is_repaired
+        assert ("repair raised" in capsys.readouterr().out) == is_repaired
 
 
 def test_a_terminal_is_shown_a_bar(monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     monkeypatch.setattr("sys.stderr", terminal)
     quantized(chain(), samples(*SHAPE), progress=True)
-    assert "repairing" in terminal.getvalue()
+    assert "searching" in terminal.getvalue()
 
 
-def test_steps_go_by_noise_removed_for_time_and_may_skip_a_rung():
-    def ladder(name, *rungs):
-        return Ladder((name,), tuple(Rung(Request(Precision.FLOAT), *rung) for rung in rungs))
+def test_steps_go_by_noise_removed_for_time_and_may_skip_a_precision():
+    def choices(*figures):
+        return [tradeoffs.Choice(Request(Precision.FLOAT), *each) for each in figures]
 
-    ladders = [ladder("dear", (8, 10), (0, 50)), ladder("cheap", (4, 1), (3.9, 1.5), (1, 2), (0, 12))]
-    taken = [(step.ladder.layers, step.harm, step.time) for step in easing.steps(ladders, 13, 11)]
-    assert taken == [(("cheap",), 10, 12), (("dear",), 2, 52), (("cheap",), 1, 62)]
+    layers = {"dear": choices((8, 10), (0, 50)), "cheap": choices((4, 1), (3.9, 1.5), (1, 2), (0, 12))}
+    taken = [(step.layers, step.noise, step.cost) for step in tradeoffs.steps(layers, 13, 11)]
+    assert taken == [("cheap", 10, 12), ("dear", 2, 52), ("cheap", 1, 62)]
+
+
+def test_the_winning_trial_is_kept_and_no_weight_is_quantized_twice(monkeypatch, caplog):
+    calls = []
+    for module, name in ((stages, "finish"), (round_weights, "_round")):
+        monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name)))
+        calls.append(getattr(module, name))
+    with caplog.at_level(logging.DEBUG, "jitquant"):
+        result = quantized(chain(), samples(*SHAPE), skip_passes=["equalize_channels"], target="portable")
+    builds, weights = (each.call_count for each in calls)
+    assert raised(result) == ["frail:conv1d"] and (builds, weights) == (2, 2)
+    logged = [record.getMessage().rpartition(": ")[0] for record in caplog.records]
+    assert (
+        logged.count("calibration") == 1 and logged.count("pass lower") == 3 and "trial of 1 steps" in logged
+    )
 
 
 def margin(expected, actual):
-    calls = [Call("forward", (), {})] * len(expected)
-    return min((verdict.margin for verdict in verdicts(calls, expected, actual)), default=None)
+    return min((verdict.margin for verdict in verdicts(expected, actual)), default=None)
 
 
 def test_margins_put_each_kind_of_output_on_one_scale():
@@ -258,5 +272,5 @@ def test_the_floor_for_logits_falls_as_the_classes_grow(classes, floor):
     """Moving half of the logits up by 0.2 and half down diverges by about 0.02 nats."""
     wanted = torch.full((1, classes), 100.0)
     given = wanted + torch.tensor([0.2, -0.2]).repeat(classes // 2)
-    [verdict] = verdicts([Call("forward", (), {})], [wanted], [given], logit_widths=[classes])
+    [verdict] = verdicts([wanted], [given], logit_widths=[classes])
     assert 10 ** (verdict.margin / 10) == pytest.approx(floor / 0.02, rel=0.02)

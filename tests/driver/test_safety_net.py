@@ -139,8 +139,8 @@ def loud_images():
     [
         ("self.a(x), self.b(x)", r"\(forward\[1\] has -?\d\.\d dB\)"),
         ("{'loud': self.a(x), 'quiet': self.b(x)}", r"\(forward\['quiet'\] has"),
-        ("self.a(x), self.b(x).argmax(1)", r"\(forward\[1\] agrees on \d+%\)"),
-        ("self.b(x) > 1.0", r"\(forward agrees on \d+%\)"),
+        ("self.a(x), self.b(x).argmax(1)", r"\(forward\[1\] has \d+% agreement\)"),
+        ("self.b(x) > 1.0", r"\(forward has \d+% agreement\)"),
         ("self.a(x), float(self.b(x).std())", r"\(forward\[1\] has"),
         ("self.b(x) + 0.01 * torch.randn_like(x)", r"\(forward has"),
     ],

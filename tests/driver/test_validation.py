@@ -3,17 +3,14 @@
 import pytest
 import torch
 from sources import define
-from support import drop_in, noise, reload, samples, script, sqnr
+from support import drop_in, noise, reload, samples, script, sqnr, verdicts
 from torch import nn
 
 import jitquant
-from jitquant import drafting
-from jitquant.driver.settings import Settings
+from jitquant import compiler
 from jitquant.reports.summary import plan_of
 from jitquant.runtime import validation_set
-from jitquant.runtime.calls import Call
 from jitquant.runtime.feeding import feed
-from jitquant.runtime.soundness import verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore:No layer can be quantized")
 
@@ -143,7 +140,7 @@ def test_a_cache_counts_only_by_the_outputs_that_it_changes():
         for x in samples(1, 8):
             cache = model(x, cache)[1]
 
-    found = drafting.quantized(model, decode, Settings(cost_model=False)).verdicts
+    found = compiler.quantize(model, decode, jitquant.Options(cost_model=False)).verdicts
     assert [verdict.output for verdict in found] == ["forward[0]"]
 
 
@@ -206,7 +203,7 @@ def test_detections_are_matched_before_they_are_compared(form):
 
     def margin(rows, **changes):
         given = {name: x[rows] for name, x in (wanted | changes).items()}
-        found = verdicts([Call("forward", (), {})], [form(wanted)], [form(given)])
+        found = verdicts([form(wanted)], [form(given)])
         return min((verdict.margin for verdict in found), default=float("inf"))
 
     shuffled, jittered = torch.randperm(40), wanted["boxes"] + 0.3 * noise(40, 4)
@@ -220,7 +217,7 @@ def test_detections_are_matched_before_they_are_compared(form):
 
 def test_ordered_chances_are_not_taken_for_boxes():
     wanted = (0.01 * torch.rand(64, 5)).cumsum(1) + 0.5
-    (verdict,) = verdicts([Call("forward", (), {})], [wanted], [wanted + 0.002 * noise(64, 5)])
+    (verdict,) = verdicts([wanted], [wanted + 0.002 * noise(64, 5)])
     assert verdict.output == "forward" and verdict.margin > 20
 
 

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 import jitquant
 from jitquant.reports import comparison
-from jitquant.reports.meanings import Meanings
 from jitquant.reports.outputs import Output, OutputMeter
 
 
@@ -112,7 +111,7 @@ def test_a_cache_is_one_row_with_its_worst_figures(tmp_path):
 
 
 def measured(name, *pairs):
-    meter = OutputMeter(Meanings(script(nn.Identity())))
+    meter = OutputMeter(script(nn.Identity()))
     for expected, actual in pairs:
         meter.add("forward", {name: expected}, {name: actual})
     return meter.outputs()[0]

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from networks import cnn, mlp
-from support import feed, needs_engine, noise, samples, sqnr
+from support import decided, feed, needs_engine, noise, samples, sqnr
 
 import jitquant
-from jitquant import api
 from jitquant.passes import flatten, run, torchscript
 from jitquant.runtime.files import write
 
@@ -126,7 +125,7 @@ def test_portable_keeps_channel_scales_out_of_the_dynamic_kernel(scheme):
 @pytest.mark.parametrize(("target", "scales"), [("portable", 1), ("qnnpack", 32)])
 def test_a_portable_recurrent_layer_has_one_scale_for_each_weight(target, scales):
     model, x = torch.nn.LSTMCell(8, 8), torch.randn(3, 8)
-    program, _ = api.planned(torchscript.script(model), target=target)
+    program, _ = decided(torchscript.script(model), target=target)
     run(program, ["quantize_weights"])
     (weights,) = program.weights.values()
     assert [len(weight.scale) for weight in weights] == [scales] * 2

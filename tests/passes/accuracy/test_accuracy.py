@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import EVERY_LAYER, noise, samples, script, sqnr
+from support import EVERY_LAYER, decided, noise, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import Rule, api
+from jitquant import Rule
 from jitquant.passes import torchscript
 from jitquant.passes.quant.limits import pair_bound
 from jitquant.reports.summary import plan_of
@@ -29,7 +29,7 @@ def gain(name, model, data, **options):
 
 def planned_float(model, data):
     """The float program after the accuracy passes, which must not have changed its results."""
-    program, _ = api.planned(script(model), data, **EVERYTHING)
+    program, _ = decided(script(model), data, **EVERYTHING)
     torch.testing.assert_close(program.to_module()(data[0]), model(data[0]), rtol=1e-4, atol=1e-4)
     return program
 
@@ -140,7 +140,7 @@ class Gained(nn.Module):
 def test_smoothing_is_folded_into_a_gain():
     data = samples(2, 16, 32)
     assert gain("smooth_activations", Gained(), data) > 10
-    assert "linear:linear/smooth" not in api.planned(script(Gained()), data, **EVERYTHING)[0].named_nodes()
+    assert "linear:linear/smooth" not in decided(script(Gained()), data, **EVERYTHING)[0].named_nodes()
 
 
 def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
@@ -164,7 +164,7 @@ def test_a_layer_that_smoothing_makes_even_still_spares_a_loud_rows_batch():
 
 def test_balance_windows_keeps_each_windows_error_small():
     model = script(nn.Sequential(nn.Conv2d(9, 8, 3)))
-    program, _ = api.planned(model, samples(1, 9, 4, 4), **EVERYTHING)
+    program, _ = decided(model, samples(1, 9, 4, 4), **EVERYTHING)
 
     def steps_off(name):
         assert jitquant.passes.run(program, [name])
@@ -192,7 +192,7 @@ def test_compensate_rounding_gains_on_correlated_input(layer):
     model, mixing = nn.Sequential(layer()), torch.randn(4, 64)
     data = [noise(8, 8, 8, 4) @ mixing for _ in range(4)]
     data = data if isinstance(model[0], nn.Linear) else [x.permute(0, 3, 1, 2) for x in data]
-    program, _ = api.planned(script(model), data, effort="high", **EVERYTHING)
+    program, _ = decided(script(model), data, effort="high", **EVERYTHING)
     jitquant.passes.run(program, ["quantize_weights"])
     (node,) = [node for node in program.walk() if node.name in program.weights]
 
@@ -279,7 +279,7 @@ def test_a_loud_channel_does_not_drown_a_residual_stream(target):
 
 def test_an_equalized_tensor_does_not_take_the_range_of_its_average():
     model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
-    program, _ = api.planned(model, [x], **skipping("protect_ranges"))
+    program, _ = decided(model, [x], **skipping("protect_ranges"))
     assert program.plan.decisions["stem:conv2d"].rescaled
     sums = [node for node in program.walk() if node.kind == "aten::add"]
     assert len(sums) == 10
@@ -306,5 +306,5 @@ class Overwritten(nn.Module):
 
 
 def test_a_profile_shows_what_was_written_before_the_layer():
-    program, _ = api.planned(script(Overwritten()), samples(4, 8), **skipping("smooth_activations"))
+    program, _ = decided(script(Overwritten()), samples(4, 8), **skipping("smooth_activations"))
     assert program.statistics.profiles["second:linear<0"].mean[0] == 50

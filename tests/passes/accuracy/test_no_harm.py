@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import EVERY_LAYER, noise, script, sqnr
+from support import EVERY_LAYER, decided, noise, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import Rule, api
+from jitquant import Rule
 from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
@@ -55,7 +55,7 @@ def test_a_bias_is_not_corrected_for_taps_that_lie_in_the_padding():
 def test_each_patch_gives_one_pixel_of_the_result(conv, shape):
     """Each channel is constant, so that pixels differ only in which taps lie in the padding."""
     x = torch.ones(shape) * torch.arange(1, conv.in_channels + 1).view(-1, *[1] * len(conv.kernel_size))
-    program, _ = api.planned(script(conv), [x], **EVERY_LAYER)
+    program, _ = decided(script(conv), [x], **EVERY_LAYER)
     (patches,) = program.statistics.rows.values()
     weight = conv.weight.view(conv.groups, 6 // conv.groups, -1)
     pixels = torch.einsum("rgk,gok->rgo", patches.view(len(patches), conv.groups, -1), weight).flatten(1)
@@ -78,5 +78,5 @@ def test_a_prepared_model_observes_a_layer_that_is_tied_to_a_table():
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50))
     model[1].weight = model[0].weight
     data = [torch.randint(50, (4, 8)) for _ in range(4)]
-    program, _ = api.planned(jitquant.prepare(torchscript.trace(model.eval(), data[0])), data)
+    program, _ = decided(jitquant.prepare(torchscript.trace(model.eval(), data[0])), data)
     assert "1:linear" in program.statistics.rows

@@ -12,7 +12,7 @@ from jitquant import Rule, passes
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.choosing.candidates import higher_precisions
 from jitquant.passes.choosing.cost_model import time_under
-from jitquant.passes.program.options import Options
+from jitquant.passes.program.settings import PassSettings
 from jitquant.passes.quant.precision import Precision
 from jitquant.passes.quant.request import Request
 from jitquant.passes.targets import registry
@@ -115,7 +115,7 @@ def test_the_ladder_offers_rotation_at_a_price_and_only_where_it_beats_float():
     def rungs(width, target="server", **options):
         program = passes.flatten(script(nn.Linear(width, width)))
         passes.run(program, passes.pipelines.SIMPLIFY)
-        program.target, program.options = registry.find(target), Options(cost_margin=1.0, **options)
+        program.target, program.settings = registry.find(target), PassSettings(cost_margin=1.0, **options)
         (layer,) = program.named_nodes().values()
         steps = [per_row := Request(Precision.PER_ROW), *higher_precisions(layer, per_row, program)]
         return {

@@ -4,12 +4,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import after, needs_engine, ops, reload, samples, script, sqnr
+from support import after, decided, needs_engine, ops, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
 from jitquant import Rule, extend, passes
-from jitquant.driver import safety_net
+from jitquant.driver import diagnosis
 from jitquant.passes import pipelines, torchscript
 from jitquant.passes.ops import composite_table
 
@@ -320,8 +320,8 @@ class TestKernels:
 
     def test_the_safety_net_passes_a_kernel_that_is_right(self):
         options = target_with(add_rms_norm=extend.Kernel("right", by_its_body))
-        program, calls = jitquant.api.planned(Block().eval(), samples(2, 5, WIDTH, count=2), **options)
-        assert program.plan.with_float_kernels() and not safety_net.kernel_faults(program, calls)
+        program, calls = decided(Block().eval(), samples(2, 5, WIDTH, count=2), **options)
+        assert program.plan.with_float_kernels() and not diagnosis.kernel_faults(program, calls)
 
     def test_a_gradient_through_a_kernel_raises_rather_than_leave_it_out(self):
         def emit(match):

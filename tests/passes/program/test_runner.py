@@ -2,11 +2,11 @@ import dataclasses
 
 import pytest
 import torch
-from support import STATIC_INPUTS, batch_norm, reload, samples, script, sqnr
+from support import STATIC_INPUTS, batch_norm, decided, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import api, extend, passes
+from jitquant import extend, passes
 from jitquant.passes import pipelines
 from jitquant.passes.program import runner
 from jitquant.passes.program.stages import Stage
@@ -111,7 +111,7 @@ def test_each_pass_runs_alone_on_a_real_plan_and_has_a_summary(stages, name):
 def planned(model=None, target="portable"):
     inputs = [torch.arange(4)] if model else samples(2, 4, count=2)
     model = script(model or nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
-    return api.planned(model, inputs, target=target, cost_model=False, **STATIC_INPUTS)[0]
+    return decided(model, inputs, target=target, cost_model=False, **STATIC_INPUTS)[0]
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from sources import define
-from support import noise, reload, script, sqnr
+from support import decided, noise, reload, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import api
 from jitquant.driver import stages
 from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
@@ -102,7 +101,7 @@ def test_a_chain_of_views_that_is_longer_than_the_stack_is_deep(calibrated):
 @pytest.mark.parametrize("step", [1, -1])
 def test_samples_of_mixed_rank_are_recorded_by_the_highest(step):
     model, inputs = script(nn.Conv2d(16, 32, 3)), [noise(16, 9, 9), noise(2, 16, 8, 7)][::step]
-    run = api.planned(model, inputs, cost_model=False)[0].statistics.runs["conv2d"]
+    run = decided(model, inputs, cost_model=False)[0].statistics.runs["conv2d"]
     assert (run.ranks, run.input_shape, run.shape) == (range(3, 5), (2, 16, 8, 7), (2, 32, 6, 5))
     result = jitquant.quantize(model, inputs, cost_model=False)
     assert all(sqnr(model(x), result(x)) > 25 for x in inputs)
@@ -119,7 +118,7 @@ def test_shards_of_different_ranks_merge():
 
 def test_a_sample_of_high_rank_keeps_its_width_and_its_size():
     model, x = script(nn.Linear(16, 8)), noise(2, 1, 2, 3, 1, 2, 5, 16)
-    run = api.planned(model, [x], cost_model=False)[0].statistics.runs["linear"]
+    run = decided(model, [x], cost_model=False)[0].statistics.runs["linear"]
     assert (len(run.shape), run.shape[-2:], run.input_shape[-1], run.elements) == (8, (5, 8), 16, 960)
     assert sqnr(model(x), jitquant.quantize(model, [x], cost_model=False)(x)) > 25
 

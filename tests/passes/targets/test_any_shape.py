@@ -8,6 +8,7 @@ import torch
 from support import (
     STATIC_INPUTS,
     after,
+    decided,
     needs_engine,
     noise,
     ops,
@@ -23,8 +24,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import jitquant
-from jitquant import Rule, api
-from jitquant.driver import safety_net
+from jitquant import Rule
+from jitquant.driver import diagnosis
 from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.bridge import holders
@@ -80,7 +81,7 @@ def kinds_run(model, x):
 
 def quantized(model, data, **options):
     options = {"cost_model": False, "repair": False, **options}
-    assert safety_net.kernel_faults(*api.planned(script(model), data, **options)) == []
+    assert diagnosis.kernel_faults(*decided(script(model), data, **options)) == []
     return reload(jitquant.quantize(model.eval(), data, **options))
 
 

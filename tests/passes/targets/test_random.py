@@ -7,9 +7,9 @@ import pytest
 import torch
 from programs.trial import ROUTES, STYLES, Trial, play
 from sources import faults
-from support import reload
+from support import decided, reload
 
-from jitquant import api, passes
+from jitquant import passes
 from jitquant.driver import stages
 from jitquant.passes.quant.request import Scheme
 from jitquant.passes.targets import registry
@@ -42,7 +42,7 @@ def test_a_result_errs_only_by_rounding(seed):
 def test_lowering_matches_the_reference_graph(seed):
     trial = Trial.of(seed)
     samples = copy.deepcopy(trial.program.calibration)
-    planned, _ = api.planned(trial.scripted(), samples, target=trial.target, **STYLES[trial.style])
+    planned, _ = decided(trial.scripted(), samples, target=trial.target, **STYLES[trial.style])
     assert planned.plan.quantized()
     refused = play(trial.eager(), trial.program.calls)[1]
     calls = [

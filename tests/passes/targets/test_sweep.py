@@ -7,10 +7,10 @@ import pytest
 import torch
 from rounding import Rounding, beyond_rounding
 from sources import REFUSALS, TARGETS, define, eager, faults, listed
-from support import EVERY_LAYER, batch_norm, noise
+from support import EVERY_LAYER, batch_norm, decided, noise
 from torch import nn
 
-from jitquant import Rule, api
+from jitquant import Rule
 from jitquant.driver import stages
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.ops import table
@@ -137,7 +137,7 @@ def sweep(target, cases, shapes, **members):
     }
     assert len(calls) > len(cases) / 2
     calibration = {name: [tried[0].args] for name, tried in calls.items()}
-    planned, _ = api.planned(model, calibration, target=target, config=STATIC, **EVERY_LAYER)
+    planned, _ = decided(model, calibration, target=target, config=STATIC, **EVERY_LAYER)
     found = [
         *left_in_float(planned, calls),
         *faults(planned, [call for tried in calls.values() for call in tried]),
@@ -314,7 +314,7 @@ def test_transposed_convolutions(target, axes):
 
 
 def sweep_scheme(target, model, calls, calibration=None, **options):
-    planned, _ = api.planned(model, calibration, target=target, **EVERY_LAYER, **options)
+    planned, _ = decided(model, calibration, target=target, **EVERY_LAYER, **options)
     assert planned.plan.quantized_share("weight_bytes") == 1
     return faults(planned, [call for call in calls if accepts(model, call)])
 

@@ -5,11 +5,10 @@ import io
 import pytest
 import torch
 from sources import define, engines_for, every_target, faults
-from support import EVERY_LAYER, drop_in, needs_engine, ops, samples, saved, script, sqnr
+from support import EVERY_LAYER, decided, drop_in, needs_engine, ops, samples, saved, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import api
 from jitquant.observers import MinMaxObserver
 from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
@@ -24,7 +23,7 @@ def returning(expression, **members):
 
 
 def assert_right(target, model, inputs, at_least=30):
-    planned, calls = api.planned(model, inputs, target=target, **EVERY_LAYER)
+    planned, calls = decided(model, inputs, target=target, **EVERY_LAYER)
     assert planned.plan.quantized_share("weight_bytes") == 1
     assert not faults(planned, calls)
     with using_engine(planned.target.engine):

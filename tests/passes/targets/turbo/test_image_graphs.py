@@ -3,12 +3,12 @@
 import pytest
 import torch
 from sources import REFUSALS, define, eager
-from support import STATIC_INPUTS, batch_norm, noise, ops, reload, samples, sqnr
+from support import STATIC_INPUTS, batch_norm, decided, noise, ops, reload, samples, sqnr
 from torch import nn
 
 import jitquant
-from jitquant import Rule, api, passes
-from jitquant.driver import safety_net, stages
+from jitquant import Rule, passes
+from jitquant.driver import diagnosis, stages
 from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 from jitquant.testing import graph_text
@@ -35,9 +35,9 @@ def lowered(model, shape=IMAGES, other=OTHER_IMAGES, least=25, **options):
     """The result, once it has been held against the reference graph, and the float model at another shape."""
     data = samples(*shape, count=4)
     options = {"target": "turbo", "cost_model": False, **STATIC_INPUTS, **options}
-    planned, tried = api.planned(model, data, **options)
+    planned, tried = decided(model, data, **options)
     assert planned.plan.quantized_share("weight_bytes") in (None, 1)
-    assert safety_net.kernel_faults(planned, tried) == []
+    assert diagnosis.kernel_faults(planned, tried) == []
     result, x = reload(stages.finish(planned)), noise(*other)
     assert sqnr(model(x.clone()), result(x.clone())) > least
     return result

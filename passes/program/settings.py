@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
-    """Settings that passes read.
+class PassSettings:
+    """What passes need to know of the user's options.
 
     A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
     the cost model off. The runner passes over the passes in ``skipped``. With ``grams``, calibration

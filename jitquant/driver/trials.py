@@ -1,0 +1,85 @@
+"""One assignment of precisions, with its plan, and on demand its module and that module's errors."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch.jit import ScriptModule
+
+from ..passes import Program, pipelines, run
+from ..passes.log import timed
+from ..passes.ops import table
+from ..passes.program import manifest
+from ..passes.program.runner import Dump
+from ..passes.quant.precision import Precision
+from ..passes.quant.request import Origin, Request
+from ..runtime.judge import Verdict
+from ..runtime.metrics import Errors
+from . import stages
+from .validation import Validator
+
+
+@dataclass
+class Trial:
+    """Holds the program at three points: as ``measured``, with its precisions ``chosen``, and with its plan."""
+
+    measured: Program
+    chosen: Program
+    program: Program
+    validator: Validator
+    dump: Dump | None = None
+    debug: bool = False
+
+    @classmethod
+    def of(cls, measured: Program, chosen: Program, validator: Validator, dump: Dump | None) -> "Trial":
+        program = chosen.copy()
+        run(program, pipelines.PLAN, dump)
+        return cls(measured, chosen, program, validator, dump)
+
+    def raising(self, raised: Mapping[str, Request], dump: Dump | None = None) -> "Trial":
+        """The trial in which these layers have other precisions, and all others keep theirs.
+
+        Each layer is fixed as a recipe would fix it, and the rest is chosen anew. So a recipe replays it exactly.
+        """
+        chosen = self.measured.copy()
+        for name, node in self.chosen.named_nodes().items():
+            present, entry = self.chosen.requests.get(name), table.lookup(node)
+            if not (present and present.is_automatic and entry and entry.weights) or entry.refusal(node):
+                continue
+            new = raised.get(name, present)
+            if new.precision is not Precision.STATIC_WITH_FALLBACK:
+                request = chosen.requests[name].at(new.precision, new.reason)
+                chosen.requests[name] = replace(request, weight_format=new.weight_format, origin=Origin.RULE)
+        run(chosen, pipelines.CHOOSE, dump)
+        return Trial.of(self.measured, chosen, self.validator, dump)
+
+    @functools.cached_property
+    def module(self) -> ScriptModule:
+        with timed("building"):
+            return stages.finish(self.program.copy(), self.debug, self.dump)
+
+    @functools.cached_property
+    def errors(self) -> Errors:
+        module = self.module
+        with timed("validation"):
+            return self.validator.errors_of_saved(module, self.program)
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """How each output stands to the tolerance of repair, the worst first."""
+        return self.validator.verdicts(self.errors)
+
+    def check(self) -> None:
+        """Raise if the module is broken, and warn if it is merely far from the float model."""
+        if poor := self.validator.poor(self.errors, self.program):
+            self.validator.find_fault(self.program, poor)
+            self.validator.warn(self.program, poor)
+
+    def note_repair(self, summary: str) -> None:
+        self.program.plan.repair = summary
+        if "module" in vars(self):
+            manifest.note_repair(self.module, summary)
+
+    def release(self) -> None:
+        """Free the module's memory. It would be built again."""
+        vars(self).pop("module", None)

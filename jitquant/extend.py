@@ -8,7 +8,7 @@ from typing import Any
 
 from .passes import PASSES, Program, pipelines
 from .passes.backend.costs import Costs
-from .passes.backend.fused_kernels import with_fusion
+from .passes.backend.fusions import Block, then
 from .passes.backend.library import Library
 from .passes.backend.match import Match
 from .passes.backend.target import Emitter, Kernel, Target, Trap
@@ -25,6 +25,7 @@ from .passes.quant.request import Scheme
 from .passes.targets import registry
 
 __all__ = [
+    "Block",
     "Builder",
     "Costs",
     "Kernel",
@@ -49,6 +50,7 @@ __all__ = [
     "register_pass",
     "register_target",
     "shared",
+    "then",
 ]
 
 _OWN_PASSES, _OWN_TARGETS = frozenset(PASSES) - set(pipelines.PARTS), frozenset(registry.names())
@@ -105,7 +107,7 @@ def register_fusion(target: str, pattern: Sequence[str], emit: Emitter, traps: S
         raise ConfigError(f"The {found.name} target has no static kernel for {pattern[0]} to fuse onto.")
     if any(entry.name == pattern[0] and entry.derive for entry in table.entries()):
         raise ConfigError(f"A pattern must start with an op whose result is observed, unlike {pattern[0]}.")
-    registry.amend(found.name, key, lambda old: with_fusion(old, tuple(pattern[1:]), emit, traps))
+    registry.amend(found.name, key, lambda old: old.with_fusion(tuple(pattern[1:]), emit, traps))
 
 
 def register_pass(apply: Callable[[Program], bool], after: str | None = None) -> None:

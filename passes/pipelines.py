@@ -32,7 +32,7 @@ from .lowering.round_weights import quantize_weights
 from .measure.influence import insert_gains
 from .measure.shadow import dequantize_weights, shadow
 from .measure.taps import insert_taps
-from .planning.fuse import fuse_composites, fuse_for_target
+from .planning.composites import fuse_composites, fuse_for_target
 from .planning.passes import plan, target_of
 from .program import Program
 from .program.naming import name_new_ops, rename_ops
@@ -56,7 +56,7 @@ from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
 from .targets.turbo.absorb_views import absorb_views
 from .targets.turbo.conversions import absorb_conversions
-from .targets.turbo.excitation import fuse_excitations, keep_pooled_rows_flat
+from .targets.turbo.excitation import keep_pooled_rows_flat
 from .targets.turbo.join_linears import join_linears
 from .targets.turbo.layouts import keep_channels_innermost
 from .targets.turbo.pointwise import narrow_leaky_ranges
@@ -121,7 +121,7 @@ PARTS = (
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
     *_register(group_heads, remove_replaced_ops, needs=Stage.LOWERED),
     *_register(absorb_views, needs=Stage.LOWERED),
-    *_register(absorb_conversions, fuse_excitations, keep_channels_innermost, needs=Stage.LOWERED),
+    *_register(absorb_conversions, keep_channels_innermost, needs=Stage.LOWERED),
     *_register(insert_taps, insert_gains, needs=Stage.PLANNED),
 )
 

@@ -50,7 +50,9 @@ def describe(kernel: Kernel | None) -> list[str]:
     label = f"`{kernel.label}`" if "::" in kernel.label else kernel.label
     return [
         label,
-        ", ".join(map(" + ".join, kernel.tails)),
+        ", ".join(
+            dict.fromkeys(" + ".join(x) for x in (*kernel.tails, *kernel.float_tails) if isinstance(x, tuple))
+        ),
         "; ".join(dict.fromkeys(trap.reason for trap in kernel.traps)),
     ]
 

@@ -124,7 +124,8 @@ def goal_for(first: Trial, options: Options) -> Goal | None:
     return Goal() if options.repair and options.weight_bits == 8 else None
 
 
-# With 4-bit weights, a layer gets 8 bits if its error is this many times the median, up to a share of the weights.
+# With 4-bit weights, a layer gets 8 bits if its error is this many times the median, up to a share of the
+# weights.
 _OUTLIER_ERROR, _MOST_AT_8_BITS = 1.5, 0.05
 
 

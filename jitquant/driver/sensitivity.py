@@ -149,7 +149,8 @@ class _Analysis:
         if are_logits(name, output, self.logit_widths) and (
             most_kl := self.tolerance.most_kl(output.shape[-1])
         ):
-            # A small KL divergence is half the variance of the logits' errors, weighted by their probabilities.
+            # A small KL divergence is half the variance of the logits' errors, weighted by their
+            # probabilities.
             chances = output.float().softmax(-1).nan_to_num(0.0)
             spread = chances.sqrt() * self.signs(output)
             allowed = 2 * most_kl * output.numel() / output.shape[-1]

@@ -39,7 +39,8 @@ class Trial:
     def raising(self, raised: Mapping[str, Request], dump: Dump | None = None) -> "Trial":
         """The trial in which these layers have other precisions, and all others keep theirs.
 
-        Each layer is fixed as a recipe would fix it, and the rest is chosen anew. So a recipe replays it exactly.
+        Each layer is fixed as a recipe would fix it, and the rest is chosen anew. So a recipe replays it
+        exactly.
         """
         chosen = self.measured.copy()
         for name, node in self.chosen.named_nodes().items():

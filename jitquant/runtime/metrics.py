@@ -19,8 +19,8 @@ from .outputs import are_logits, leaves
 class Divergence:
     """The KL divergence of softmaxes, as a mean over rows, in nats.
 
-    SQNR misleads on logits. It counts an offset that softmax drops as signal, and the many unlikely classes as
-    much as the few that matter. ``from_uniform`` is the divergence of a model that knows nothing.
+    SQNR misleads on logits. It counts an offset that softmax drops as signal, and the many unlikely classes
+    as much as the few that matter. ``from_uniform`` is the divergence of a model that knows nothing.
     """
 
     kl: float = 0.0

@@ -1,7 +1,7 @@
 """What an emitter is given: one planned group, as it stands in the reference graph."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +71,7 @@ class Match:
     least_rank: int = 0
     features: Features | None = None
     tied_bias: torch.Tensor | None = None
+    dequantized: Mapping[Node, QParams] = field(default_factory=dict)
 
     @property
     def x(self) -> Value:
@@ -85,6 +86,11 @@ class Match:
     def output_args(self) -> tuple[float, int]:
         assert self.output is not None
         return self.output.scale, self.output.zero_point
+
+    def unconverted(self, x: Value) -> "Operand | Value":
+        """The quantized tensor that a float operand was just dequantized from, or else the operand."""
+        is_dequantized = x.made_by("aten::dequantize") and x.node in self.dequantized
+        return Operand(x.node.inputs[0], self.dequantized[x.node]) if is_dequantized else x
 
     def weight(self, form: type[_Weight]) -> _Weight:
         """The layer's only weight, as the class that the kernel's ``formats`` make it."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value
+from ..ops import table
 from ..quant.formats import WeightFormat
 from ..quant.limits import Pairing, WeightLimits
 from ..quant.precision import Precision
@@ -15,11 +16,12 @@ from ..quant.request import USUAL_FORMATS, Request, Scheme
 from ..quant.statistics import Run
 from .costs import Costs
 from .deployment import Version
+from .fusions import Block, Tail
 from .library import Library
+from .match import Match
 
 if TYPE_CHECKING:
     from ..program import Program
-    from .match import Match
 
 
 @dataclass(frozen=True)
@@ -46,31 +48,33 @@ class Trap:
 
 
 Conversion = Callable[[Builder, Value, QParams], Value]
-Emitter = Callable[["Match"], Value | Sequence[Value]]
+Emitter = Callable[[Match], Value | Sequence[Value]]
 
 
 @dataclass(frozen=True)
 class Kernel:
     """One way to run one entry of the op table.
 
-    ``tails`` are the sequences of entries that may be fused on, longest first. With
-    ``float_output`` the kernel can give floats where nothing quantized follows. ``label`` names the
-    kernel in the docs. Without ``channel_scales`` a weight gets one scale for all its channels.
-    ``formats`` are those of the weights that it takes, by default the usual ones of its scheme.
-    ``pairing`` says which of a layer's weights it pairs. One that ``mixes_operands`` can give floats
-    from several, and can add a layer's own input to its result. An ``incidental`` kernel is no reason to
-    round the result before it.
-
-    A kernel that ``takes_rows`` works in any ``rotation.Basis``. If it is dynamic, it always rounds each
-    row of its input by the row's largest magnitude, and is quick enough to stand in for a static one.
-    ``float_tails`` lists for a dynamic layer the float ops that may be fused on, most first. A dynamic kernel
-    that ``gives_levels`` can instead end as a static one does, with its ``tails`` and a fixed range.
+    Attributes:
+        label: Its name in the docs and in reports.
+        tails: The epilogues that it can apply before it quantizes its result, the longest first.
+        float_tails: Those that it can apply if it gives floats.
+        float_output: It can give floats where nothing quantized follows.
+        channel_scales: A weight may have a scale for each output channel.
+        formats: Those of the weights that it takes, by default the usual ones of its scheme.
+        pairing: Which two weights of a layer it adds up in 16 bits.
+        mixes_operands: It can give floats from several operands, and add a layer's own input to its result.
+        incidental: It is no reason to quantize the result before it. In float, it is used only where it
+            spares a conversion: on a quantized operand, or with ``float_output`` also before a static op.
+        takes_rows: It works under any Hadamard rotation. If it is dynamic, it quantizes each row of its input
+            by the row's largest magnitude, and is quick enough to stand in for a static kernel.
+        gives_levels: It is dynamic, but can end as a static kernel does, with ``tails`` and a fixed range.
     """
 
     label: str
     emit: Emitter
     traps: Sequence[Trap] = ()
-    tails: Sequence[tuple[str, ...]] = ()
+    tails: Sequence[Tail] = ()
     float_output: bool = False
     channel_scales: bool = True
     formats: Sequence[WeightFormat] = ()
@@ -78,12 +82,29 @@ class Kernel:
     mixes_operands: bool = False
     incidental: bool = False
     takes_rows: bool = False
-    float_tails: Callable[[Node], Iterable[Sequence[Node]]] = lambda layer: ()
+    float_tails: Sequence[Tail] = ()
     gives_levels: bool = False
 
     def refusal(self, op: Candidate) -> str | None:
         """The reason of the first trap that applies."""
         return next((trap.reason for trap in self.traps if trap.applies(op)), None)
+
+    def with_fusion(self, tail: tuple[str, ...], emit: Emitter, traps: Sequence[Trap] = ()) -> Kernel:
+        """A kernel that uses ``emit`` where the entries ``tail`` follow, unless one of ``traps`` applies."""
+
+        def is_ours(followers: Sequence[Node]) -> bool:
+            return tuple(table.describe(node).name for node in followers) == tail
+
+        def when_fused(trap: Trap) -> Trap:
+            return Trap(trap.reason, lambda op: is_ours(op.tail) and trap.applies(op))
+
+        longer = [each for each in self.tails if isinstance(each, tuple) and len(each) > len(tail)]
+        return replace(
+            self,
+            emit=lambda match: emit(match) if is_ours(match.tail) else self.emit(match),
+            traps=[*self.traps, *map(when_fused, traps)],
+            tails=[*longer, tail, *(each for each in self.tails if each not in longer)],
+        )
 
 
 @dataclass
@@ -107,6 +128,7 @@ class Target:
             That costs up to a bit, and keeps a result right under another engine or in ONNX.
         keeps_levels: Whether a result is to be rounded even if only float ops read it.
         simulates_in_float: Not even its reference graph holds quint8 or qint8 tensors.
+        blocks: The groups of several planned ops that it runs as one kernel.
     """
 
     name: str
@@ -127,6 +149,7 @@ class Target:
     bounds_pairs: bool = True
     keeps_levels: Callable[[Value], bool] = lambda result: False
     simulates_in_float: bool = False
+    blocks: list[Block] = field(default_factory=list)
 
     def takes_rows(self, entry: str, scheme: Scheme) -> bool:
         kernel = self.kernels.get((entry, scheme))

@@ -46,6 +46,11 @@ class Found:
     def const(self, name: str) -> Any:
         return constant(self[name])
 
+    def open_nodes(self) -> list[Node]:
+        """The ops that a ``reader`` matched, whose other inputs may be anything."""
+        stated = {value.node for key, value in self.values.items() if isinstance(key, _Op)}
+        return [node for node in self.nodes if node not in stated]
+
     def _with(self, key: str | Pattern, value: Value) -> Found:
         return Found(self.nodes, {**self.values, key: value})
 
@@ -141,6 +146,11 @@ def op(kinds: str | Iterable[str], /, *args: Any, **kwargs: Any) -> Pattern:
     return _Op((kinds,) if isinstance(kinds, str) else tuple(kinds), positional, named, is_open)
 
 
+def reader(of: Pattern, accepts: Callable[[Node], bool]) -> Pattern:
+    """The first result of any op that ``accepts`` takes, and that has ``of`` once among its inputs."""
+    return _Reader(of, accepts)
+
+
 def _as_pattern(argument: Any) -> Pattern:
     return argument if isinstance(argument, Pattern) else _Literal(argument)
 
@@ -217,6 +227,20 @@ class _Either(Pattern):
             return
         for choice in self.choices:
             yield from choice._match(value, found._with(self, value), miss)
+
+
+@dataclass(eq=False)
+class _Reader(Pattern):
+    of: Pattern
+    accepts: Callable[[Node], bool]
+
+    def _match(self, value: Value, found: Found, miss: Miss) -> Iterator[Found]:
+        node = value.node
+        if not isinstance(value, Constant) and value is node.outputs[0] and self.accepts(node):
+            found = replace(found, nodes=tuple(dict.fromkeys((*found.nodes, node))))
+            for x in node.inputs:
+                if x.is_tensor and node.inputs.count(x) == 1:
+                    yield from self.of._match(x, found, miss)
 
 
 @dataclass(eq=False)

@@ -40,8 +40,9 @@ def preserve_layout(program: Program) -> bool:
     relax_views(program, aliases)
     # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
     literal = any(program.requests[name].from_qconfig for name in static)
+    in_blocks = {name for group in program.plan.groups for name in group.members}
     for method in program.methods.values():
-        _Restorer(method.body, static, aliases).run(exact_results=not literal)
+        _Restorer(method.body, static, in_blocks, aliases).run(exact_results=not literal)
     return True
 
 
@@ -56,9 +57,9 @@ def relax_views(program: Program, aliases: Aliases) -> None:
 class _Restorer:
     """Walks back from each place that sees a layout, to the quantized ops that decide it."""
 
-    def __init__(self, body: Block, static: set[str], aliases: Aliases) -> None:
+    def __init__(self, body: Block, static: set[str], in_blocks: set[str], aliases: Aliases) -> None:
         self.facts = TensorFacts(aliases, body.walk())
-        self.static, self.aliases = static, aliases
+        self.static, self.aliases = static | in_blocks, aliases
         self.quantized: set[Value] = set()
         self.rearranged: set[Value] = set()
         self.results = list(body.results)

@@ -7,8 +7,6 @@
 Quantize and dequantize ops that no kernel takes in are left at the edges of each region.
 """
 
-from dataclasses import replace
-
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.features import prove_features
@@ -23,14 +21,15 @@ from ..errors import ConfigError
 from ..ir import Builder, Node, Role, Value, namespaces
 from ..ops import channel_axes, composite_table, table
 from ..ops.entry import results
-from ..planning.chains import is_unary
 from ..planning.float_kernels import float_kernel
+from ..planning.matcher import is_unary
 from ..planning.passes import target_of
 from ..program import Program
-from ..quant.plan import Decision
+from ..quant.plan import Decision, Group
 from ..quant.precision import Precision
 from ..quant.qparams import QParams
 from ..quant.request import IN_FLOAT, Scheme
+from ..quant.statistics import op_of
 from ..simplify.dead_code import remove_dead_code
 from . import fallbacks
 from .rotations import Rotations
@@ -45,10 +44,14 @@ def emit_kernels(program: Program) -> bool:
         _require(program, target.library)
     with using_engine(target.engine):
         lowering = _Lowering(program)
-        for decision in program.plan.quantized():
-            lowering.replace(decision)
-        for decision in program.plan.with_float_kernels():
-            lowering.replace_float(decision)
+        groups = {name: group for group in program.plan.groups for name in group.members}
+        for decision in (*program.plan.quantized(), *program.plan.with_float_kernels()):
+            if group := groups.get(decision.name):
+                lowering.replace_group(group)
+            elif decision.has_float_kernel:
+                lowering.replace_float(decision)
+            else:
+                lowering.replace(decision)
         for product in [node for node in program.walk() if node.role is Role.SMOOTHING]:
             refusals.guard_smoothing(product)
         composite_table.write_out(program.walk())
@@ -96,62 +99,79 @@ class _Lowering:
         }
 
     def replace(self, decision: Decision) -> None:
-        program, sites = self.program, self.program.plan.sites
-        group = [self.nodes[name] for name in (decision.name, *decision.fused)]
-        head, entry = group[0], table.lookup(group[0])
-        assert entry is not None
-        if decision.scheme is Scheme.DYNAMIC and entry.operands:
-            head.set_input(0, self.dynamic_roundings[head.name].inputs[0])
-        # A kernel runs as soon as it has all its operands.
-        anchor = next(node for node in reversed(group) if node is head or not is_unary(node))
+        match = self.match(decision)
+        kernel = target_of(self.program).kernels[table.describe(match.node).name, decision.scheme]
+        anchor, ops = match.build.anchor, [match.node, *match.tail]
         before = anchor.prev
-        operands = zip(_operands(group), decision.inputs, strict=False)
-        match = replace(
-            self.match(head, anchor),
-            tail=group[1:],
-            inputs=[Operand(_levels(value), sites[key].qparams) for value, key in operands],
-            output=sites[decision.output].qparams if decision.output else None,
-        )
-        kernel = target_of(program).kernels[entry.name, decision.scheme]
         if decision.precision.is_rotated and not kernel.takes_rows:
             match = self.rotations.applied(match)
         emitted = kernel.emit(match)
         values = [emitted] if isinstance(emitted, Value) else list(emitted)
         decision.kernel = _main_kernel(before, anchor, kernel.label)
-        self.rewire(group, values, decision)
+        self.rewire(ops, values, decision)
         if decision.output is not None and decision.precision is Precision.STATIC_WITH_FALLBACK:
             fallbacks.keep_levels(values[0])
 
     def replace_float(self, decision: Decision) -> None:
-        node = self.nodes[decision.name]
-        kernel, match = float_kernel(target_of(self.program), node), self.match(node, node)
+        match = self.match(decision)
+        kernel, last = float_kernel(target_of(self.program), match.node), self.nodes[decision.last]
         assert kernel is not None
         values = composite_table.unpacked(match.build, kernel.emit(match))
-        if len(values) != len(node.outputs):
+        if len(values) != len(last.outputs):
             raise ConfigError(
-                f"{node.name} has {len(node.outputs)} result(s), but its kernel gives {len(values)}."
+                f"{last.name} has {len(last.outputs)} result(s), but its kernel gives {len(values)}."
             )
         decision.kernel = kernel.label
-        node.replace_with(*values)
+        if match.tail:
+            self.rewire([match.node, *match.tail], values, decision)
+        else:
+            last.replace_with(*values)
 
-    def match(self, node: Node, anchor: Node) -> Match:
-        """What the emitter of a lone op in float is given."""
-        weights = self.program.weights.get(node.name, [])
+    def replace_group(self, group: Group) -> None:
+        """Emit a block's kernel, once. Members that give no result are left for dead code removal."""
+        decisions = [self.program.plan.decisions[name] for name in group.members]
+        if decisions[0].kernel:
+            return
+        (block,) = (block for block in target_of(self.program).blocks if block.name == group.block)
+        matches = list(map(self.match, decisions))
+        operands = {
+            name: self.nodes[op_of(key)].inputs[int(key.rpartition("<")[2])]
+            for name, key in group.operands.items()
+        }
+        values = block.emit(matches, operands)
+        kernel = next(value.node.kind for value in values if value is not None)
+        for decision, match, value in zip(decisions, matches, values, strict=True):
+            decision.kernel = kernel
+            if value is not None:
+                self.rewire([match.node, *match.tail], [value], decision)
+
+    def match(self, decision: Decision) -> Match:
+        """What an emitter is given."""
+        sites, ops = self.program.plan.sites, [self.nodes[name] for name in decision.ops]
+        head, weights = ops[0], self.program.weights.get(decision.name, [])
+        if decision.scheme is Scheme.DYNAMIC and table.describe(head).operands:
+            head.set_input(0, self.dynamic_roundings[head.name].inputs[0])
+        # A kernel runs as soon as it has all its operands.
+        anchor = next(node for node in reversed(ops) if node is head or not is_unary(node))
         return Match(
-            build=Builder(anchor, node),
-            node=node,
-            tail=[],
-            inputs=[],
-            output=None,
+            build=Builder(anchor, head),
+            node=head,
+            tail=ops[1:],
+            inputs=[
+                Operand(_levels(x), sites[key].qparams)
+                for x, key in zip(_operands(ops), decision.inputs, strict=False)
+            ],
+            output=sites[decision.output].qparams if decision.output else None,
             weights=weights,
-            rank=self.ranks[node.name],
-            run=self.program.statistics.runs.get(node.name),
-            request=self.program.requests.get(node.name, IN_FLOAT),
+            rank=self.ranks[head.name],
+            run=self.program.statistics.runs.get(head.name),
+            request=self.program.requests.get(head.name, IN_FLOAT),
             packer=self.packer,
             batches=self.batches,
-            least_rank=self.least_ranks[node.name],
-            features=self.features.get(node),
+            least_rank=self.least_ranks[head.name],
+            features=self.features.get(head),
             tied_bias=self.biases.get(weights[0]) if weights else None,
+            dequantized=self.roundings,
         )
 
     def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:

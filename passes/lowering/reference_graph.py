@@ -62,8 +62,11 @@ class _Writer:
         pending, internal = iter(sites), {node.outputs[0] for node in group}
         for node in group:
             entry = _entry(node)
+            # A float tail's other operand has no site, and stays in float.
             operands = [
-                value if value in internal else self.round_operand(value, next(pending), node)
+                self.round_operand(value, site, node)
+                if value not in internal and (site := next(pending, None))
+                else value
                 for value in entry.activations(node)
             ]
             entry.set_activations(node, operands)

@@ -102,7 +102,7 @@ def _metered(plan: Plan) -> list[Decision]:
 
 def group_of(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
     """The group's ops in program order, with the rounding of its results if that is there."""
-    group = [nodes[name] for name in (decision.name, *decision.fused)]
+    group = [nodes[name] for name in decision.ops]
     outputs = results(group[-1])
     if outputs[0].node is not group[-1]:
         group.append(outputs[0].node)

@@ -1,44 +1,38 @@
-"""Decides which of the ops that stay in float get a kernel of the target's."""
+"""Decides which of the ops that stay in float run on a kernel of the target's."""
 
-from ..analysis import effects, gradients
-from ..analysis.aliasing import Aliases
+import functools
+
+import torch
+
+from ..analysis import effects
 from ..analysis.tensors import TensorFacts
 from ..backend.target import Candidate, Kernel, Target
-from ..ir import Node
+from ..ir import Node, Value
 from ..ops import composite_table, table
-from ..program import Program
-from ..quant.plan import Plan
-from ..quant.request import IN_FLOAT, Scheme
-from ..reasons import Reason
+from ..ops.entry import results
+from ..quant.plan import Decision, Plan
+from ..quant.precision import Scheme
+from ..quant.request import IN_FLOAT
+from ..reasons import NO_REASON, Reason
+from .matcher import Matcher
 
 
-def plan_float_kernels(program: Program, target: Target, plan: Plan) -> None:
-    """Add to ``plan`` the float kernels, the members of composite ops, and the near misses."""
-    nodes = program.named_nodes()
-    offered: dict[str, Kernel] = {}
-    for name, decision in plan.decisions.items():
-        if (members := nodes[name].members).names:
-            decision.members, decision.macs = list(members.names), members.macs
-        if near_miss := nodes[name].near_miss:
-            decision.reason = near_miss.within("", f"; {decision.reason}" if decision.reason else "")
-        if decision.scheme is Scheme.FLOAT and (kernel := float_kernel(target, nodes[name])):
-            offered[name] = kernel
-        elif decision.members:
+def plan_float_kernels(matcher: Matcher, target: Target, plan: Plan) -> None:
+    """Add to ``plan`` the float kernels, the float tails of static ones, and the members of composite ops."""
+    planner = _FloatPlanner(matcher, target, plan)
+    for name, decision in list(plan.decisions.items()):
+        node = planner.nodes[name]
+        if node.members.names:
+            decision.members, decision.macs = list(node.members.names), node.members.macs
             decision.reason = Reason.plain(f"the {target.name} target has no kernel for it")
-    if not offered:
-        return
-    facts, differentiated = TensorFacts(Aliases(program), program.walk()), gradients.differentiated(program)
-    for name, kernel in offered.items():
-        node, decision = nodes[name], plan.decisions[name]
-        request, run = program.requests.get(name, IN_FLOAT), program.statistics.runs.get(name)
-        if request.is_left_alone or node in differentiated:
+        if node.near_miss:
+            decision.reason = node.near_miss.within("", f"; {decision.reason}" if decision.reason else "")
+        if name not in plan.decisions:
             continue
-        refusal = kernel.refusal(
-            Candidate(node, request, rank=facts.rank(node.inputs[0], node), run=run, last_run=run)
-        )
-        decision.has_float_kernel = refusal is None
-        if refusal or decision.members:
-            decision.reason = Reason.plain(refusal or "")
+        if decision.scheme is Scheme.STATIC and decision.output is None:
+            planner.extend(decision, target.kernels[table.describe(node).name, Scheme.STATIC])
+        elif decision.scheme is Scheme.FLOAT and (kernel := float_kernel(target, node)):
+            planner.offer(decision, kernel)
 
 
 def float_kernel(target: Target, node: Node) -> Kernel | None:
@@ -52,3 +46,78 @@ def float_kernel(target: Target, node: Node) -> Kernel | None:
     if entry is None or kernel is None or entry.refusal(node) or not effects.returns_fresh_tensors(node):
         return None
     return kernel
+
+
+class _FloatPlanner:
+    def __init__(self, matcher: Matcher, target: Target, plan: Plan) -> None:
+        self.matcher, self.program, self.plan = matcher, matcher.program, plan
+        self.nodes = self.program.named_nodes()
+        self.taken = {self.nodes[name] for decision in plan.quantized() for name in decision.ops}
+        self.static = {
+            self.nodes[name] for d in plan.quantized() if d.scheme is Scheme.STATIC for name in d.ops
+        }
+        self.quantized = {x for d in plan.quantized() if d.output for x in results(self.nodes[d.last])}
+
+    @functools.cached_property
+    def facts(self) -> TensorFacts:
+        return TensorFacts(self.matcher.aliases, self.program.walk())
+
+    def offer(self, decision: Decision, kernel: Kernel) -> None:
+        node, request = self.nodes[decision.name], self.program.requests.get(decision.name, IN_FLOAT)
+        if request.is_left_alone or node in self.matcher.differentiated:
+            return
+        run = self.program.statistics.runs.get(node.name)
+        candidate = Candidate(
+            node, request, rank=self.facts.rank(node.inputs[0], node), run=run, last_run=run
+        )
+        refusal = kernel.refusal(candidate)
+        if kernel.incidental:
+            if not refusal and self.is_plain([node]):
+                tail = self.longest_tail(decision, kernel)
+                if self.spares_a_conversion([node, *tail], kernel):
+                    decision.has_float_kernel = True
+                    self.fuse(decision, tail)
+            return
+        decision.has_float_kernel = refusal is None
+        if refusal or decision.members:
+            decision.reason = Reason.plain(refusal) if refusal else NO_REASON
+
+    def extend(self, decision: Decision, kernel: Kernel) -> None:
+        """Give a static kernel whose result is in float the float ops that follow it."""
+        if kernel.float_tails and all(self.plan.sites[key].dtype == "float32" for key in decision.inputs):
+            self.fuse(decision, self.longest_tail(decision, kernel))
+
+    def longest_tail(self, decision: Decision, kernel: Kernel) -> list[Node]:
+        """The most ops that can follow those that the decision has already."""
+        head, *own = (self.nodes[name] for name in decision.ops)
+        request, taken = (
+            self.program.requests.get(head.name, IN_FLOAT),
+            self.taken.difference(own) if own else self.taken,
+        )
+        tails = (
+            tail for tail in self.matcher.float_tails(head, kernel, request, taken) if tail[: len(own)] == own
+        )
+        return next((tail[len(own) :] for tail in tails if self.is_plain(tail[len(own) :])), [])
+
+    def fuse(self, decision: Decision, ops: list[Node]) -> None:
+        self.taken.update(ops, [self.nodes[decision.name]])
+        for node in ops:
+            decision.fused.append(node.name)
+            del self.plan.decisions[node.name]
+
+    def is_plain(self, ops: list[Node]) -> bool:
+        """Whether all that the ops read is float32, and is never written to."""
+        operands = [(x, node) for node in ops for x in table.describe(node).activations(node)]
+        return all(
+            self.is_float32(x, node) and not self.matcher.aliases.is_written(x) for x, node in operands
+        )
+
+    def is_float32(self, value: Value, user: Node) -> bool:
+        return self.facts.dtype(value, user) == torch.float32
+
+    def spares_a_conversion(self, ops: list[Node], kernel: Kernel) -> bool:
+        """Whether the kernel can read a quantized tensor, or write one for the static ops that follow."""
+        if not self.quantized.isdisjoint(ops[0].inputs):
+            return True
+        users = ops[-1].output.users
+        return kernel.float_output and bool(users) and self.static.issuperset(users)

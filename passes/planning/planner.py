@@ -1,7 +1,7 @@
 """Decides, op by op in program order, what is quantized and how.
 
 Before calibration the planner is hopeful, and its plan says what to observe. After calibration it has
-the evidence and the target's traps. The cost model then asks it for a trial plan, before the final one.
+the statistics and the target's traps. The cost model then asks it for a trial plan, before the final one.
 """
 
 import contextlib
@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 import torch
 
 from ..analysis import effects, gradients
-from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..backend.deployment import show_version
 from ..backend.target import Candidate, Kernel, Target
@@ -28,8 +27,7 @@ from ..quant.ranges import ObservedRange
 from ..quant.request import Request, Scheme
 from ..quant.statistics import operand_key, result_key
 from ..reasons import Reason
-from .chains import fusions, is_unary
-from .float_tails import FloatTails
+from .matcher import Matcher, is_unary
 from .readers import values_before_static_layers
 
 _CLAMPS = ("aten::relu", "aten::hardtanh", "aten::clamp")
@@ -76,9 +74,8 @@ class _Planner:
     def __init__(self, program: Program, target: Target, hopeful: bool, why_unseen: str) -> None:
         self.program, self.target, self.hopeful, self.why_unseen = program, target, hopeful, why_unseen
         self.runs = program.statistics.runs
-        self.aliases = Aliases(program)
-        self.differentiated = gradients.differentiated(program)
-        self.float_tails = FloatTails(program, self.aliases, self.differentiated)
+        self.matcher = Matcher(program)
+        self.aliases, self.differentiated = self.matcher.aliases, self.matcher.differentiated
         self.plan = Plan(target.name, oldest_torch=show_version(target.oldest_torch))
         self.absorbed: set[Node] = set()
         self.per_channel: set[str] = set()
@@ -156,13 +153,15 @@ class _Planner:
         request = self.target.adapted(entry.name, request)
         if scheme is Scheme.DYNAMIC and (handed_on := self.handing_on_levels(node, entry, request, kernel)):
             return handed_on
-        if scheme is Scheme.DYNAMIC and (tail := self.float_tails.longest(node, kernel, self.absorbed)):
+        if scheme is Scheme.DYNAMIC and (
+            tail := next(self.matcher.float_tails(node, kernel, request, self.absorbed), None)
+        ):
             return self.group(_Group(node, entry, request, tail), scheme, kernel)
         if kernel.gives_levels:
             return self.group(_Group(node, entry, request), scheme, kernel)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
         clamps = [("clamp",)] if self.hopeful and kernel.tails and not request.from_qconfig else []
-        for tail in fusions(node, [*kernel.tails, *clamps], self.program.requests, self.absorbed):
+        for tail in self.matcher.quantized_tails(node, [*kernel.tails, *clamps], self.absorbed):
             if request.precision is Precision.STATIC_WITH_FALLBACK and not all(map(is_unary, tail)):
                 continue
             try:
@@ -175,7 +174,7 @@ class _Planner:
         """A dynamic layer that rounds its result as a static one does, if only static layers read that."""
         if not kernel.gives_levels or node.output not in self.before_static_layers:
             return None
-        for tail in (*fusions(node, kernel.tails, self.program.requests, self.absorbed), []):
+        for tail in (*self.matcher.quantized_tails(node, kernel.tails, self.absorbed), []):
             with contextlib.suppress(_Refusal):
                 group = _Group(node, entry, request, tail)
                 self.find_output(group, kernel)

@@ -59,6 +59,7 @@ def _request(row: Row) -> Row:
 def _plan(plan: Row) -> Row:
     rows = [_decision(dict(zip(plan["columns"], cells, strict=True)), plan) for cells in plan["decisions"]]
     return plan | {
+        "groups": [],
         "columns": list(rows[0]) if rows else [],
         "decisions": [list(row.values()) for row in rows],
     }

@@ -63,6 +63,18 @@ class Decision:
 
 
 @dataclass
+class Group:
+    """The decisions of several ops, by name, that run as one kernel of the target's ``block``.
+
+    ``operands`` gives the ``operand_key`` of each value that the block's pattern has named.
+    """
+
+    block: str
+    members: list[str]
+    operands: dict[str, str]
+
+
+@dataclass
 class Site:
     """A tensor that is held in 8 bits, and the float dtype that it had."""
 
@@ -82,6 +94,7 @@ class Plan:
     target: str = ""
     decisions: dict[str, Decision] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
     oldest_torch: str = ""
     libraries: dict[str, int] = field(default_factory=dict)
     repair: str = ""

@@ -11,7 +11,7 @@ from torch.jit import ScriptModule
 
 from ..reasons import Reason
 from .formats import WeightFormat
-from .plan import Decision, Plan, Site
+from .plan import Decision, Group, Plan, Site
 from .precision import Precision
 from .qparams import Channels, QParams
 from .request import Origin, Request
@@ -61,6 +61,7 @@ def write_plan(plan: Plan) -> Row:
         "decisions": [
             [_cell(getattr(d, name)) for name in _DECISION_FIELDS] for d in plan.decisions.values()
         ],
+        "groups": list(map(asdict, plan.groups)),
         "sites": {key: _write_site(site) for key, site in plan.sites.items()},
     }
 
@@ -69,6 +70,7 @@ def read_plan(content: Row) -> Plan:
     rows = (dict(zip(content["columns"], cells, strict=True)) for cells in content["decisions"])
     tables = {
         "decisions": {row["name"]: Decision(**_read(row, _DECISION_FIELDS)) for row in rows},
+        "groups": [Group(**row) for row in content["groups"]],
         "sites": {key: _read_site(*cells) for key, cells in content["sites"].items()},
     }
     return Plan(**_read({**content, **tables}, tuple(field.name for field in fields(Plan))))

@@ -1,6 +1,6 @@
 """Plans a trained model so that it rounds exactly where, and as, its fake-quantizers did.
 
-Each fake-quantizer becomes evidence for the planner, and gives way to a stand-in that computes
+Each fake-quantizer becomes a range for the planner, and gives way to a stand-in that computes
 nothing (or clamps, if it used fewer than 256 levels). The plan is then held against the simulation.
 An op that would round where training did not stays float, a rounding that no kernel takes over
 comes back as a float op, and the planner runs again.
@@ -17,8 +17,7 @@ from ..ir import Builder, Constant, Node, Value
 from ..ops import table
 from ..ops.entry import results
 from ..ops.traits import Trait
-from ..planning.float_kernels import plan_float_kernels
-from ..planning.passes import target_of
+from ..planning.passes import plan_around_kernels, target_of
 from ..planning.planner import make_plan
 from ..program import Program
 from ..quant.plan import Decision, Plan
@@ -73,7 +72,7 @@ class Adoption:
         return True
 
     def adopt_learned_scales(self, program: Program) -> bool:
-        """Turn what was learned into requests and evidence."""
+        """Turn what was learned into requests and ranges."""
         program.name_nodes(afresh=True)
         _request(program, self._learned)
         program.statistics = Statistics(runs=dict.fromkeys(program.named_nodes(), _ANY_RUN))
@@ -84,7 +83,7 @@ class Adoption:
         """Plan until every op rounds where, and as, it did in training."""
         _Adopter(program, self._roundings, self._simulates_all).settle()
         program.statistics = Statistics()
-        plan_float_kernels(program, target_of(program), program.plan)
+        plan_around_kernels(program)
         return True
 
 

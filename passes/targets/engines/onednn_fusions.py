@@ -7,7 +7,6 @@
 from torch import Tensor
 
 from ...analysis import effects, liveness
-from ...backend.fused_kernels import with_fusion
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Node, Role, Value
@@ -25,7 +24,7 @@ _SUMS = ("quantized::conv2d_add", "quantized::conv2d_add_relu")
 def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme], Kernel]:
     linear, conv = kernels["linear", Scheme.STATIC], kernels["conv", Scheme.STATIC]
     for activation in ("leaky_relu", "tanh"):
-        linear = with_fusion(linear, (activation,), _linear_with_activation)
+        linear = linear.with_fusion((activation,), _linear_with_activation)
     traps = [
         Trap("only conv2d fuses with an addition", lambda op: op.node.kind != "aten::conv2d"),
         Trap("the convolution's result is broadcast", _is_broadcast),
@@ -35,7 +34,7 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
         Trap("it would reorder its weight slowly at other shapes", lambda op: may_change_layout(op.node)),
     ]
     for tail in (("add",), ("add", "relu")):
-        conv = with_fusion(conv, tail, _conv_with_sum, traps)
+        conv = conv.with_fusion(tail, _conv_with_sum, traps)
     return {("linear", Scheme.STATIC): linear, ("conv", Scheme.STATIC): conv}
 
 

@@ -68,7 +68,6 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         ],
         after_lowering=[
             absorb_conversions,
-            excitation.fuse_excitations,
             keep_channels_innermost,
             absorb_views,
         ],
@@ -79,4 +78,5 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         library=LIBRARY,
         keeps_levels=excitation.is_gated,
         simulates_in_float=True,
+        blocks=[excitation.BLOCK],
     )

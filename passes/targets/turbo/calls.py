@@ -22,9 +22,24 @@ ACTIVATIONS = (
     *("sigmoid", "hardsigmoid", "hardswish", "silu", "tanh", "gelu"),
 )
 ACTIVATION_TAILS = tuple((name,) for name in ACTIVATIONS)
+# A layer can also add a residual, before or after its activation.
+LAYER_TAILS = (
+    *(("add", name) for name in ACTIVATIONS),
+    *((name, "add") for name in ACTIVATIONS),
+    ("add",),
+    *ACTIVATION_TAILS,
+)
+# Beyond this many products, a sum may not fit 32 bits. It is the library's kMaxFilterSize.
+LARGEST_FILTER = 65_000
 
 SCALED_ELU = Trap("its ELU has a scale", lambda op: any(map(is_scaled_elu, (op.node, *op.tail))))
 VOLUMES = Trap("the turbo target has no 3-d kernels", lambda op: geometry.spatial_axes(op.node) == 3)
+CAST_BEFORE_SUM = Trap(
+    "its result is cast before the sum",
+    lambda op: (
+        any(node.kind == "aten::add" for node in op.tail) and op.node.const("weight").dtype != torch.float32
+    ),
+)
 ASYMMETRIC = Trap(
     "the turbo kernels take only symmetric, signed weights", lambda op: op.request.may_have_zero_points
 )
@@ -48,11 +63,6 @@ def operand(x: Operand | Value) -> tuple[Value, float, int]:
     if isinstance(x, Value):
         return x, _NO_SCALE, 0
     return x.value, x.qparams.scale, x.qparams.zero_point
-
-
-def is_float(x: Value, scale: Value, zero_point: Value) -> bool:
-    """Whether these arguments are what ``operand`` gives for floats."""
-    return bool(constant(scale) == _NO_SCALE)
 
 
 def output(qparams: QParams | None) -> tuple[float | None, int]:
@@ -82,6 +92,14 @@ def _with_settings(name: str, node: Node) -> Activation:
     if name == "gelu" and node.const("approximate") == "tanh":
         return Activation("gelu_tanh")
     return Activation(name)
+
+
+def residual_of(match: Match) -> tuple[Node, Value] | None:
+    """The sum in a layer's tail, and its other operand."""
+    for before, node in zip([match.node, *match.tail], match.tail, strict=False):
+        if node.kind == "aten::add":
+            return node, node.inputs[1] if node.inputs[0] is before.output else node.inputs[0]
+    return None
 
 
 def is_scaled_elu(node: Node) -> bool:

@@ -9,14 +9,19 @@ The convolution before it sums each channel as it writes, and the one after appl
     %y = convolution(%gated, ...)           %y = convolution(%x, ..., gate=%gate)
 """
 
-from ...analysis import effects
-from ...analysis.aliasing import Aliases
-from ...ir import Builder, Node, Value
-from ...ops import table
-from ...program import Program
-from . import calls, spatial
+from collections.abc import Container, Mapping, Sequence
 
-_CONVOLUTION, _WITH_MEAN = calls.op("convolution"), calls.op("convolution_with_mean")
+from ...analysis import effects
+from ...backend.fusions import Block, Member, chain, then
+from ...backend.match import Match
+from ...ir import Node, Value
+from ...ir.patterns import Found, Pattern, either, op, operand
+from ...ops import geometry, table
+from ...program import Program
+from ...quant.precision import Precision
+from . import calls, layers, spatial
+
+_LAYERS = ("conv", "conv_transpose")
 
 
 def is_gated(image: Value) -> bool:
@@ -53,48 +58,56 @@ def _image_of_rows(value: Value) -> Node | None:
     return node if node and not node.name else None
 
 
-def fuse_excitations(program: Program) -> bool:
-    """Let convolutions take in the global average after them, and the gate before them."""
-    aliases, changed = Aliases(program), False
-    for node in program.walk():
-        if node.kind == _CONVOLUTION:
-            changed |= _take_in_gate(node, aliases)
-            changed |= _take_in_mean(node)
-    return changed
+def _pattern() -> Pattern:
+    """A convolution with the gate before it, the global average after it, or both."""
+    gated = then(op("aten::mul.Tensor", operand("image").where(is_gated, ""), operand("gate")), *_LAYERS)
+    conv = either(gated, then(Pattern(), *_LAYERS))
+    result = either(*(chain(conv, tail) for tail in calls.LAYER_TAILS), conv).named("result")
+    mean = then(result, "adaptive_avg_pool", "mean").where(lambda y: spatial.is_global_average(y.node), "")
+    return either(mean, gated)
 
 
-def _take_in_mean(conv: Node) -> bool:
-    means = (user for user in conv.output.users if _is_float_mean(user, len(conv.const("stride"))))
-    mean = next((node for node in means if node.block is conv.block), None)
-    if mean is None:
+def _accepts(members: Sequence[Member], found: Found, quantized: Container[Value]) -> bool:
+    has_gate, has_mean = "gate" in found, "result" in found
+    if (
+        len(members) != 1 + has_gate + has_mean
+        or members[has_gate].decision.precision is not Precision.STATIC
+    ):
         return False
-    fused = Builder(conv).invoke(_WITH_MEAN, *conv.inputs)
-    mean.replace_with(fused.outputs[1])
-    conv.replace_with(fused.outputs[0])
+    conv, others = members[has_gate], [*members[:has_gate], *members[has_gate + 1 :]]
+    if any(
+        each.decision.fused or not (each.decision.inputs or each.decision.has_float_kernel) for each in others
+    ):
+        return False
+    if has_gate and not (found["image"] in quantized and members[0].node.output.users == [conv.node]):
+        return False
+    if has_mean:
+        mean = members[-1]
+        is_alike = spatial.averaged_axes(mean.node) == geometry.spatial_axes(conv.node)
+        return is_alike and found["result"] in quantized and mean.decision.output is None
     return True
 
 
-def _is_float_mean(node: Node, axes: int) -> bool:
-    if node.kind != calls.op("adaptive_avg_pool"):
-        return False
-    return bool(node.const("size") == [1] * axes and node.const("scale") is None)
+def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value | None]:
+    has_gate, has_mean = "gate" in operands, "result" in operands
+    conv = matches[has_gate]
+    x, gating = conv.inputs[0], {}
+    if has_gate:
+        gating = {
+            "gate": operands["gate"],
+            "gated_scale": x.qparams.scale,
+            "gated_zero_point": x.qparams.zero_point,
+        }
+    given = conv.unconverted(operands["image"]) if has_gate else x
+    name = calls.op("convolution_with_mean" if has_mean else "convolution")
+    y, *means = conv.build.invoke(
+        name, *calls.operand(given), *layers.convolution_arguments(conv), **gating
+    ).outputs
+    return [
+        *[None] * has_gate,
+        y,
+        *(spatial.shaped_as_result(conv.build, matches[-1].node, mean) for mean in means),
+    ]
 
 
-def _take_in_gate(conv: Node, aliases: Aliases) -> bool:
-    product = conv.arg("x").made_by(calls.op("multiply"))
-    if product is None or product.output.users != [conv] or product.block is not conv.block:
-        return False
-    image, gate = sorted((product.inputs[:3], product.inputs[3:6]), key=lambda x: not _has_mean(x[0]))
-    if product.const("activation") != "none" or not _has_mean(image[0]) or aliases.is_written(gate[0]):
-        return False
-    floats = gate[0] if calls.is_float(*gate) else Builder(product).op(calls.op("dequantize"), *gate)
-    settings = (floats, conv.arg("x_scale"), conv.arg("x_zero_point"))
-    conv.set_inputs([*image, *conv.inputs[3:]])
-    for name, setting in zip(("gate", "gated_scale", "gated_zero_point"), settings, strict=True):
-        conv.set_arg(name, setting)
-    product.erase()
-    return True
-
-
-def _has_mean(value: Value) -> bool:
-    return value.node.kind == _WITH_MEAN and value is value.node.outputs[0]
+BLOCK = Block("squeeze-and-excite", _pattern(), _accepts, _emit, further_results=["result"])

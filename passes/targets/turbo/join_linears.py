@@ -4,19 +4,24 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
+from ...analysis import effects
 from ...analysis.aliasing import Aliases
-from ...ir import Builder, Constant, Node, constant
+from ...backend.fusions import then
+from ...ir import Builder, Constant, Node, Value, constant
 from ...ir.data import identity
+from ...ir.patterns import op, operand
 from ...ops import channel_axes, composite_table, table
 from ...ops.composite import Composite
 from ...ops.entry import results
 from ...ops.transformer_blocks import gelu_tanh, written_out_gelu
-from ...planning.float_tails import FloatTails
-from ...planning.fuse import fuse
+from ...planning.composites import fuse
+from ...planning.matcher import Matcher
 from ...program import Program
 from ...quant.request import Scheme
 from ..rewrites.merge_linears import merge, merge_siblings, merging_key
-from . import rows
+from . import calls
+
+_GATE = op("aten::mul.Tensor", then(operand("x"), *calls.ACTIVATIONS), operand("other"))
 
 
 def join_linears(program: Program) -> bool:
@@ -32,7 +37,7 @@ def join_linears(program: Program) -> bool:
     for layer in layers:
         changed |= not layer.erased and _pair(layer, program, aliases, joined)
     # Quantizing an input again costs less than another pass over a result, or a second copy of a table.
-    apart = set(FloatTails(program, Aliases(program)).foreseen().values())
+    apart = set(Matcher(program).dynamic_tails().values())
     tables = {identity(node.const("weight")) for node in program.walk() if node.kind == "aten::embedding"}
     apart |= {layer for layer in layers if not layer.erased and identity(layer.const("weight")) in tables}
     return merge_siblings(program, apart) or changed
@@ -43,6 +48,14 @@ def _is_dynamic(node: Node, program: Program) -> bool:
     if request is None or request.scheme is not Scheme.DYNAMIC:
         return False
     return channel_axes.is_dynamic_linear(node) and not table.describe(node).refusal(node)
+
+
+def _gate_of(x: Value) -> tuple[Node, Node, Value] | None:
+    """For ``activation(x) * other``: the activation, the product and the other factor."""
+    activation = effects.only_data_user(x)
+    product = effects.only_data_user(activation.outputs[0]) if activation and activation.outputs else None
+    found = next((each for each in _GATE.find(product) if each["x"] is x), None) if product else None
+    return (activation, product, found["other"]) if activation and product and found else None
 
 
 def _respell_gelus(program: Program) -> bool:
@@ -79,7 +92,7 @@ def _narrow_halves(layer: Node) -> bool:
     if others or chunk.kind != "aten::chunk" or (chunk.const("chunks"), chunk.const("dim")) != (2, -1):
         return False
     halves, (half, is_odd) = results(chunk), divmod(len(layer.const("weight")), 2)
-    gating = rows.gate_of(halves[0]) if len(halves) == 2 else None
+    gating = _gate_of(halves[0]) if len(halves) == 2 else None
     if is_odd or gating is None or gating[2] is not halves[1]:
         return False
     build = Builder(chunk)
@@ -90,7 +103,7 @@ def _narrow_halves(layer: Node) -> bool:
 
 def _pair(gate: Node, program: Program, aliases: Aliases, joined: dict[Hashable, Tensor]) -> bool:
     """Merge the layers of ``activation(gate(x)) * up(x)``, with the gate's half first."""
-    gating, key = rows.gate_of(gate.output), merging_key(gate, program, aliases)
+    gating, key = _gate_of(gate.output), merging_key(gate, program, aliases)
     if gating is None or key is None:
         return False
     activation, product, other = gating

@@ -15,27 +15,22 @@ from ...quant.request import Request, Scheme
 from ...quant.weights import QuantizedWeight
 from . import calls
 
-# Beyond this many products, a sum may not fit 32 bits.
-_LARGEST_FILTER = 65_000
 # A group of one input and this many outputs runs on the matrix kernel, not the depthwise one.
 _MATRIX_OUTPUTS = 16
-
-_TAILS = (
-    *(("add", name) for name in calls.ACTIVATIONS),
-    *((name, "add") for name in calls.ACTIVATIONS),
-    ("add",),
-    *calls.ACTIVATION_TAILS,
-)
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     traps = [calls.ASYMMETRIC, calls.SCALED_ELU, OVERFLOWS]
-    layer = partial(Kernel, tails=_TAILS, float_output=True, mixes_operands=True, pairing=pairing)
-    convolution = layer(calls.op("convolution"), _convolution, [calls.VOLUMES, *traps])
+    layer = partial(Kernel, tails=calls.LAYER_TAILS, float_output=True, mixes_operands=True, pairing=pairing)
+    convolution = layer(
+        calls.op("convolution"), _convolution, [calls.VOLUMES, *traps], float_tails=calls.LAYER_TAILS
+    )
     return {
         ("conv", Scheme.STATIC): convolution,
         ("conv_transpose", Scheme.STATIC): convolution,
-        ("linear", Scheme.STATIC): layer(calls.op("linear"), _linear, traps),
+        ("linear", Scheme.STATIC): layer(
+            calls.op("linear"), _linear, traps, float_tails=calls.ACTIVATION_TAILS
+        ),
     }
 
 
@@ -61,29 +56,36 @@ def pairing(layer: Node) -> Pairing:
 
 
 def _is_too_large(op: Candidate) -> bool:
-    return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > _LARGEST_FILTER)
+    return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > calls.LARGEST_FILTER)
 
 
 OVERFLOWS = Trap("its sums could overflow 32 bits", _is_too_large)
 
 
 def _linear(match: Match) -> Value:
-    return match.build.op(calls.op("linear"), *calls.operand(match.inputs[0]), packed(match), *_finish(match))
+    arguments = *calls.operand(match.inputs[0]), packed(match), *_epilogue(match)
+    return match.build.op(calls.op("linear"), *arguments)
 
 
 def _convolution(match: Match) -> Value:
+    return match.build.op(
+        calls.op("convolution"), *calls.operand(match.inputs[0]), *convolution_arguments(match)
+    )
+
+
+def convolution_arguments(match: Match) -> list[object]:
+    """Those that follow the input."""
     node, axes = match.node, geometry.spatial_axes(match.node)
     settings = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
     output_padding = match.per_axis("output_padding", axes) if node.has_arg("output_padding") else None
-    arguments = (*calls.operand(match.inputs[0]), packed(match), *settings, output_padding)
-    return match.build.op(calls.op("convolution"), *arguments, *_finish(match))
+    return [packed(match), *settings, output_padding, *_epilogue(match)]
 
 
-def _finish(match: Match) -> list[object]:
+def _epilogue(match: Match) -> list[object]:
     """The arguments for the activation, the result and the residual."""
     arguments: list[object] = [*calls.activation(*match.tail), *calls.output(match.output)]
-    if len(match.inputs) > 1:
-        arguments += [*calls.operand(match.inputs[1]), match.tail[0].kind != "aten::add"]
+    if residual := calls.residual_of(match):
+        arguments += [*calls.operand(match.unconverted(residual[1])), match.tail[0].kind != "aten::add"]
     return arguments
 
 

@@ -5,7 +5,6 @@ is one call of it, with the activation and the residual sum.
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -17,11 +16,10 @@ from ...ir import Builder, Node, Value
 from ...ops import geometry
 from ...quant.request import Scheme
 from . import calls, layers
-from .rows import activation_of, combined, other_operand
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    traps = [calls.VOLUMES, calls.ASYMMETRIC, calls.SCALED_ELU, layers.OVERFLOWS]
+    traps = [calls.VOLUMES, calls.ASYMMETRIC, calls.SCALED_ELU, calls.CAST_BEFORE_SUM, layers.OVERFLOWS]
     kernel = Kernel(
         calls.op("convolution"),
         _convolution,
@@ -29,23 +27,10 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         calls.ACTIVATION_TAILS,
         float_output=True,
         pairing=layers.pairing,
-        float_tails=_tails,
+        float_tails=calls.LAYER_TAILS,
         gives_levels=True,
     )
     return {("conv", Scheme.DYNAMIC): kernel}
-
-
-def _tails(layer: Node) -> Iterator[list[Node]]:
-    """A residual sum with an activation on either side of it, or as many of these as there are."""
-    activation = activation_of(layer.output)
-    first = [activation] if activation else []
-    total = combined([layer, *first][-1].output, "add")
-    if total is not None and layer.const("weight").dtype == torch.float32:
-        if not first and (last := activation_of(total.output)):
-            yield [total, last]
-        yield [*first, total]
-    if first:
-        yield first
 
 
 def _convolution(match: Match) -> Value:
@@ -58,11 +43,11 @@ def _convolution(match: Match) -> Value:
         ending = *calls.activation(*tail), *calls.output(match.output), residual, residual_last
         return build.inline(_by_sample, *layer, *ending)
 
-    at = next((index for index, each in enumerate(match.tail) if each.kind == "aten::add"), None)
-    if at is None:
+    if (found := calls.residual_of(match)) is None:
         return call(match.build, match.tail)
-    total, before = match.tail[at], [node, *match.tail][at].output
-    residual = other_operand(total, before)
+    total, residual = found
+    at = match.tail.index(total)
+    before = [node, *match.tail][at].output
 
     def apart(build: Builder) -> Value:
         y = call(build, match.tail[:at])

@@ -1,5 +1,6 @@
 """Static arithmetic, activations, joins, and the ops that only move levels."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,10 +22,22 @@ from . import calls
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     finishing = partial(
-        Kernel, traps=[calls.SCALED_ELU], tails=calls.ACTIVATION_TAILS, float_output=True, mixes_operands=True
+        Kernel,
+        traps=[calls.SCALED_ELU],
+        tails=calls.ACTIVATION_TAILS,
+        float_tails=calls.ACTIVATION_TAILS,
+        float_output=True,
+        mixes_operands=True,
     )
     activation = Kernel(calls.op("activate"), _activation, [calls.SCALED_ELU], float_output=True)
-    scalar = Kernel(calls.op("affine"), _with_number, tails=RELU, float_output=True)
+    scalar = Kernel(
+        calls.op("affine"),
+        _with_number,
+        [calls.SCALED_ELU],
+        RELU,
+        float_output=True,
+        float_tails=calls.ACTIVATION_TAILS,
+    )
     table = {
         **dict.fromkeys(calls.ACTIVATIONS, activation),
         "add": finishing(calls.op("add"), partial(_binary, "add")),
@@ -38,7 +51,13 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         "shape": Kernel("the same aten op", _shape_op, incidental=True),
         "order": Kernel("the same aten op", same_op),
     }
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+    # The kernels compute in float32, so they can also run a float op that stands beside a conversion.
+    in_float = {
+        name: replace(table[name], tails=(), incidental=True) for name in (*calls.ACTIVATIONS, "add", "mul")
+    }
+    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()} | {
+        (name, Scheme.FLOAT): kernel for name, kernel in in_float.items()
+    }
 
 
 def narrow_leaky_ranges(program: Program) -> bool:
@@ -70,16 +89,20 @@ def _pad(match: Match) -> Value:
 
 
 def _binary(name: str, match: Match) -> Value:
-    first, second = map(calls.operand, match.inputs)
+    first, second = (calls.operand(match.unconverted(x)) for x in match.node.inputs[:2])
     finish = (*calls.activation(*match.tail), *calls.output(match.output))
     return match.build.op(calls.op(name), *first, *second, *finish)
 
 
 def _activation(match: Match) -> Value:
     activation = calls.activation(match.node)
-    if _changes_no_level(match, activation):
+    if match.inputs and _changes_no_level(match, activation):
         return match.x
-    arguments = (*calls.operand(match.inputs[0]), *activation, *calls.output(match.output))
+    arguments = (
+        *calls.operand(match.unconverted(match.node.inputs[0])),
+        *activation,
+        *calls.output(match.output),
+    )
     return match.build.op(calls.op("activate"), *arguments)
 
 

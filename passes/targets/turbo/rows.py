@@ -1,17 +1,17 @@
 """Dynamic linear layers and tables. They take one kind of pack, so a tied pair shares it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ...analysis import effects
 from ...backend import embeddings
+from ...backend.fusions import HEAD, Tail, then
 from ...backend.match import Match
 from ...backend.target import Kernel, Trap
-from ...ir import Builder, Node, Value
-from ...ops import table
+from ...ir import Builder, Value
+from ...ir.patterns import Pattern, known, op, operand
+from ...ops import channel_axes
 from ...quant.fitted import FittedWeight
 from ...quant.formats import FITTED_INT4, INT8
 from ...quant.request import Scheme
@@ -21,82 +21,51 @@ from . import calls
 
 _LINEAR, _EMBEDDING = calls.op("dynamic_linear"), calls.op("embedding")
 _FORMATS = (INT8, FITTED_INT4)
-_MOST_FEATURES = 65_000
 
 _TOO_WIDE = Trap(
-    f"its rows have over {_MOST_FEATURES:,} weights",
-    lambda op: op.node.const("weight").shape[-1] > _MOST_FEATURES,
+    f"its rows have over {calls.LARGEST_FILTER:,} weights",
+    lambda op: op.node.const("weight").shape[-1] > calls.LARGEST_FILTER,
+)
+
+
+def _ends_the_row(half: Value) -> bool:
+    return bool(2 * half.node.const("length") == len(half.node.inputs[0].node.const("weight")))
+
+
+def _gating() -> Pattern:
+    """``activation(first half) * second half``."""
+    y, half = operand(HEAD).where(lambda y: channel_axes.is_linear(y.node), ""), known("half")
+    first, second = op("aten::narrow", y, -1, 0, half), op("aten::narrow", y, -1, half, half)
+    return op("aten::mul.Tensor", then(first, *calls.ACTIVATIONS), second.where(_ends_the_row, ""))
+
+
+# A gate or an activation, then a residual sum, or as many of these as there are.
+_GATING = _gating()
+_TAILS: tuple[Tail, ...] = (
+    then(_GATING, "add"),
+    _GATING,
+    *(tail for tail in calls.LAYER_TAILS if tail[0] != "add" or len(tail) == 1),
 )
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    linear = Kernel(_LINEAR, _linear, [_TOO_WIDE], formats=_FORMATS, takes_rows=True, float_tails=_tails)
+    linear = Kernel(
+        _LINEAR,
+        _linear,
+        [_TOO_WIDE, calls.SCALED_ELU, calls.CAST_BEFORE_SUM],
+        formats=_FORMATS,
+        takes_rows=True,
+        float_tails=_TAILS,
+    )
     bags = "embedding_bag", Scheme.WEIGHT_ONLY
     return {
         # Torch's kernel takes plain bytes. The result may run on Arm, where that checks no indices.
         bags: embeddings.kernels(frozenset({"qnnpack"}))[bags],
         ("linear", Scheme.DYNAMIC): linear,
-        ("embedding", Scheme.WEIGHT_ONLY): replace(linear, label=_EMBEDDING, emit=_embedding),
+        ("embedding", Scheme.WEIGHT_ONLY): replace(
+            linear, label=_EMBEDDING, emit=_embedding, traps=[_TOO_WIDE], float_tails=()
+        ),
     }
-
-
-def activation_of(value: Value) -> Node | None:
-    """The value's only reader, if that is an activation that the kernel can apply."""
-    user = effects.only_data_user(value)
-    entry = table.lookup(user) if user else None
-    if user is None or entry is None or entry.name not in calls.ACTIVATIONS or entry.refusal(user):
-        return None
-    has_tensor_limits = any(setting.is_tensor for setting in user.inputs[1:])
-    return None if has_tensor_limits or calls.is_scaled_elu(user) else user
-
-
-def gate_of(value: Value) -> tuple[Node, Node, Value] | None:
-    """For ``activation(value) * other``: the activation, the product and the other factor."""
-    activation = activation_of(value)
-    product = activation and combined(activation.output, "mul")
-    if activation is None or product is None:
-        return None
-    return activation, product, other_operand(product, activation.output)
-
-
-def _tails(layer: Node) -> Iterator[list[Node]]:
-    """A gate or an activation, then a residual sum, or as many of these as there are."""
-    activation = activation_of(layer.output)
-    first = _gating(layer) or ([activation] if activation else [])
-    total = combined([layer, *first][-1].output, "add")
-    if total is not None and layer.const("weight").dtype == torch.float32:
-        yield [*first, total]
-    if first:
-        yield first
-
-
-def _gating(layer: Node) -> list[Node]:
-    """The ops of ``activation(first half) * second half``, in program order."""
-    half, is_odd = divmod(len(layer.const("weight")), 2)
-    parts = {
-        user.const("start"): user
-        for user in layer.output.users
-        if user.kind == "aten::narrow" and (user.const("dim"), user.const("length")) == (-1, half)
-    }
-    if is_odd or parts.keys() != {0, half}:
-        return []
-    gate = gate_of(parts[0].output)
-    if gate is None or gate[2] is not parts[half].output:
-        return []
-    return [parts[0], parts[half], *gate[:2]]
-
-
-def combined(value: Value, name: str) -> Node | None:
-    """The value's only reader, if that is the entry ``name`` on it and another tensor."""
-    user = effects.only_data_user(value)
-    entry = table.lookup(user) if user else None
-    if user is None or entry is None or entry.name != name or entry.refusal(user):
-        return None
-    return user if user.inputs.count(value) == 1 else None
-
-
-def other_operand(node: Node, value: Value) -> Value:
-    return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
 
 
 def _linear(match: Match) -> Value:
@@ -106,11 +75,9 @@ def _linear(match: Match) -> Value:
     def call(build: Builder, residual: Value | None = None) -> Value:
         return build.op(_LINEAR, *arguments, *calls.activation(*match.tail), is_gated, residual)
 
-    group = [match.node, *match.tail]
-    if group[-1].kind != "aten::add":
+    if (found := calls.residual_of(match)) is None:
         return call(match.build)
-    before, last = group[-2:]
-    residual = other_operand(last, before.output)
+    (last, residual), before = found, [match.node, *match.tail][-2]
     if residual.made_by(_LINEAR, _EMBEDDING):
         return call(match.build, residual)
 

@@ -2,13 +2,12 @@
 
 from ...analysis.aliasing import Aliases
 from ...analysis.tensors import TensorFacts
-from ...backend.match import Match, Operand
+from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Node, Value, constant
 from ...lowering.layout import picks_by_layout
 from ...ops import geometry
 from ...program import Program
-from ...quant.qparams import QParams
 from ...quant.request import Scheme
 from . import calls
 
@@ -27,7 +26,11 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         "mean": Kernel(adaptive, _average, [other_axes], float_output=True),
         "upsample": Kernel(calls.op("resize"), _resize, resize_traps, float_output=True),
     }
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+    partial = Trap("it averages only a part of the image", lambda op: not is_global_average(op.node))
+    in_float = Kernel(adaptive, _average, [partial], incidental=True)
+    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()} | {
+        (name, Scheme.FLOAT): in_float for name in ("adaptive_avg_pool", "mean")
+    }
 
 
 def note_ranks_of_means(program: Program) -> bool:
@@ -58,16 +61,22 @@ def is_global_average(node: Node) -> bool:
     return node.kind == "aten::mean" or node.const("output_size") in ([1], [1, 1])
 
 
-def average(build: Builder, node: Node, x: Operand, output: QParams | None) -> Value:
-    """The kernel for an op that has ``averaged_axes``."""
-    axes, is_mean = averaged_axes(node), node.kind == "aten::mean"
-    size = [1] * axes if is_mean else node.arg("output_size")
-    y = build.op(calls.op("adaptive_avg_pool"), *calls.operand(x), size, *calls.output(output))
-    return build.op("aten::flatten.using_ints", y, 1) if is_mean and not node.const("keepdim") else y
+def shaped_as_result(build: Builder, node: Node, pooled: Value) -> Value:
+    """A mean may drop the axes that it averages, which a pool keeps."""
+    drops_axes = node.kind == "aten::mean" and not node.const("keepdim")
+    return build.op("aten::flatten.using_ints", pooled, 1) if drops_axes else pooled
 
 
 def _average(match: Match) -> Value:
-    return average(match.build, match.node, match.inputs[0], match.output)
+    node, x = match.node, match.unconverted(match.node.inputs[0])
+    if isinstance(x, Value):
+        # The operand's layout had to be restored on the way.
+        return match.repeat(node, x).output
+    size = [1] * averaged_axes(node) if node.kind == "aten::mean" else node.arg("output_size")
+    pooled = match.build.op(
+        calls.op("adaptive_avg_pool"), *calls.operand(x), size, *calls.output(match.output)
+    )
+    return shaped_as_result(match.build, node, pooled)
 
 
 def _is_other_mean(op: Candidate) -> bool:

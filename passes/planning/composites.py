@@ -1,19 +1,16 @@
 """Gathers float ops into composite ops.
 
-    %1 = aten::pow(%x, 2)
-    %2 = aten::mean(%1, [-1], True)
-    %3 = aten::rsqrt(aten::add(%2, 1e-06))
-    %y = aten::mul(w, aten::mul(%x, %3))          %y = composite::rms_norm(%x, 1e-06, w, None)
-
-The members of each, and the reason for each near miss, are left in the evidence for the planner.
+%1 = aten::pow(%x, 2)
+%2 = aten::mean(%1, [-1], True)
+%3 = aten::rsqrt(aten::add(%2, 1e-06))
+%y = aten::mul(w, aten::mul(%x, %3))          %y = composite::rms_norm(%x, 1e-06, w, None)
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..analysis import effects, gradients
-from ..analysis.aliasing import Aliases
+from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, types
 from ..ir.graph import Members
 from ..ir.patterns import Found, Miss
@@ -26,7 +23,7 @@ from ..quant.request import Origin, Scheme
 from ..quant.statistics import Run
 from ..reasons import Reason
 from ..simplify.idle_casts import remove_idle_casts
-from .float_tails import FloatTails
+from .matcher import Matcher
 
 
 def fuse_composites(program: Program) -> bool:
@@ -68,11 +65,9 @@ def _rules(composite: Composite) -> "Rules[_Fuser, Node]":
 
 class _Fuser:
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self.aliases = Aliases(program)
-        self.differentiated = gradients.differentiated(program)
-        self.layers_of_tails = FloatTails(program, self.aliases, self.differentiated).foreseen()
-        self.order: dict[Node, float] = {node: index for index, node in enumerate(program.walk())}
+        self.program, self.matcher = program, Matcher(program)
+        self.aliases, self.order = self.matcher.aliases, self.matcher.order
+        self.layers_of_tails = self.matcher.dynamic_tails()
         self.fused: dict[Node, Run | None] = {}
 
     def visit(self, node: Node, spellings: "dict[str, Rules[_Fuser, Node]]") -> None:
@@ -88,7 +83,7 @@ class _Fuser:
 
     def fuse(self, found: Found, composite: Composite) -> Node | Miss:
         """The composite op that has taken the place of what was found, or why none can."""
-        members = sorted(found.nodes, key=self.order.__getitem__)
+        members = self.matcher.in_order(found.nodes)
         results = [found.root.outputs[0], *(found[name] for name in composite.further_results)]
         operands = []
         for argument in composite.signature.arguments:
@@ -144,18 +139,8 @@ class _Fuser:
         self, members: list[Node], operands: list[Value], results: list[Value], anchor: Node
     ) -> Iterator[Reason]:
         """The reasons why these ops cannot run as one, just before ``anchor``."""
-        for member in members:
-            if member.block is not members[-1].block:
-                yield Reason("{op} is outside the branch or loop that holds the rest", op=member.name)
-            if effects.has_effects(member):
-                yield Reason("{op} has side effects", op=member.name)
-            if member in self.differentiated:
-                yield gradients.REASON
-            if reason := self.claim_on(member):
-                yield reason
-            for value in member.outputs:
-                if value not in results and not set(value.users) <= set(members):
-                    yield Reason("the result of {op} is used elsewhere too", op=member.name)
+        yield from self.matcher.objections(members, results)
+        yield from filter(None, map(self.claim_on, members))
         for value in operands:
             if value.node in members or self.order.get(value.node, -1) >= self.order[anchor]:
                 yield Reason("one of its results is needed before all its operands are there")

@@ -16,7 +16,6 @@ import jitquant
 from jitquant import compiler, passes
 from jitquant.passes import torchscript
 from jitquant.runtime import judge, thresholds
-from jitquant.runtime.calls import Call
 from jitquant.runtime.metrics import errors_between, total_noise
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -115,5 +114,5 @@ def decided(model, calibration=None, **options):
 
 def verdicts(expected, actual, logit_widths=None):
     """How the outputs of these results stand to the tolerance of repair."""
-    errors = errors_between([Call("forward", (), {})] * len(expected), expected, actual, logit_widths)
+    errors = errors_between(["forward"] * len(expected), expected, actual, logit_widths)
     return judge.verdicts(errors, thresholds.REQUIRED)

@@ -145,9 +145,7 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize(
     "patterns",
     [
-        pytest.param(
-            [f"`{name}`" for name in inspect.signature(jitquant.quantize).parameters], id="quantize"
-        ),
+        pytest.param([f"`{name}`" for name in inspect.signature(jitquant.Options).parameters], id="quantize"),
         pytest.param([rf"`{name}\b" for name in jitquant.__all__], id="jitquant"),
     ],
 )

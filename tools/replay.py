@@ -163,7 +163,17 @@ def record_zoo(arguments: list[str]) -> int:
 
 def read(folder: Path) -> dict[str, Record]:
     entries = (json.loads(path.read_text()) for path in folder.glob("*.json"))
-    return {entry["key"]: entry["record"] for entry in entries}
+    return {entry["key"]: _renumbered(entry["record"]) for entry in entries}
+
+
+def _renumbered(record: Record) -> Record:
+    """Packed weights are numbered in the order of their use, as their own numbers mean nothing."""
+    numbers: dict[str, str] = {}
+
+    def renumbered(match: re.Match[str]) -> str:
+        return numbers.setdefault(match[0], f"_packed.{len(numbers)}")
+
+    return record | {"ir": [re.sub(r"_packed\.\d+", renumbered, line) for line in record.get("ir", [])]}
 
 
 def compare(before: dict[str, Record], after: dict[str, Record], lines: int) -> int:

@@ -36,6 +36,7 @@ class Goal:
         ample: Cheap steps go on up to this margin, which a model that needs no repair often has.
         most_retreats: How many more trials may go into finding fewer steps that are enough.
         least_saving: Those trials are made only while they could save this share of the time.
+        may_skip: A layer may be raised past a precision that is never tried.
     """
 
     name: str = "repair"
@@ -44,6 +45,7 @@ class Goal:
     ample: float = 12.0
     most_retreats: int = 2
     least_saving: float = 0.05
+    may_skip: bool = True
 
     def verdict(self, trial: Trial) -> Verdict:
         """That of the worst output."""
@@ -69,10 +71,18 @@ class Budget(Goal):
 
     def __init__(self, first: Trial, options: Options) -> None:
         tolerance = thresholds.REQUIRED if options.min_sqnr is None else Tolerance(options.min_sqnr)
-        super().__init__("the accuracy budget", tolerance, 0.0, -math.inf, most_retreats=8, least_saving=0.0)
+        super().__init__(
+            "the accuracy budget",
+            tolerance,
+            0.0,
+            -math.inf,
+            most_retreats=8,
+            least_saving=0.0,
+            may_skip=False,
+        )
         self.options, validator = options, first.validator
         if options.min_sqnr is not None:
-            outputs = errors_between(validator.samples, validator.expected, validator.expected).values()
+            outputs = errors_between(validator.methods, validator.expected, validator.expected).values()
             if not any(output.is_float and output.noise.signal for output in outputs):
                 raise ConfigError(
                     "min_sqnr has nothing to measure: the model's outputs hold no floats, or only zeros. "
@@ -132,7 +142,7 @@ _OUTLIER_ERROR, _MOST_AT_8_BITS = 1.5, 0.05
 def within_size(
     steps: Iterable[Step], choices: Choices, errors: Iterable[float], weights: int
 ) -> list[tuple[Step, float]]:
-    """The goal for 4-bit weights, which needs no trial: the steps to take, each with its error over the median.
+    """The goal for 4-bit weights, which needs no trial. Gives each step with its error over the median.
 
     A choice's cost is its number of 8-bit weights, and its noise is its error times its number of weights.
     """

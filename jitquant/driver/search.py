@@ -120,7 +120,7 @@ class _Search:
         self.noise = sum(present.values()) or _LEAST_NOISE
         self.time = tradeoffs.Times(first.chosen, first.program.plan).total
         self.choices = tradeoffs.measured_choices(first.chosen, first.program.plan, present, self.analyze)
-        self.steps = list(tradeoffs.steps(self.choices, self.noise, self.time))
+        self.steps = list(tradeoffs.steps(self.choices, self.noise, self.time, goal.may_skip))
         # A model with nothing quantized is not what the user came for, so that is the last resort.
         self.estimated = len(self.steps) - bool(self.steps and self.leaves_all_exact(self.steps))
         # A layer may do harm that no estimate shows, so the last steps leave every free layer in float.
@@ -138,7 +138,7 @@ class _Search:
         return all(d.name in exact for d in self.first.program.plan.quantized() if d.weight_bytes)
 
     def best(self) -> tuple[Outcome, Trial | None]:
-        """The fewest steps that meet the goal. If the user's rules allow none, the cheap steps if they help."""
+        """The fewest steps that meet the goal. If the user's rules prevent that, the cheap ones may help."""
         cheap, may_fall_short = self.cheap_count(), self.goal.may_fall_short(self.first)
         fixed = self.noise - sum(each[0].noise for each in self.choices.values())
         is_hopeless = may_fall_short and fixed > 1e-6 * self.noise and self.expected_margin(fixed, 0) < 0
@@ -237,9 +237,10 @@ class _Search:
     def outcome(self, count: int) -> tuple[Outcome, Trial | None]:
         start, raised = self.tried[0], self.raised(count)
         counts = Counter(request.precision for request in raised.values())
+        layers = ", ".join(f"{n} layer(s) to {precision}" for precision, n in counts.items())
         summary = (
-            f"{self.goal.name} raised {', '.join(f'{n} layer(s) to {precision}' for precision, n in counts.items())}, "
-            f"as {start.output} had {start.figure}. Now {self.tried[count]}, and the layers take an estimated "
+            f"{self.goal.name} raised {layers}, as {start.output} had {start.figure}. "
+            f"Now {self.tried[count]}, and the layers take an estimated "
             f"{self.time_after(count) / self.time - 1:.1%} more time"
         )
         return Outcome(raised, summary, start.margin), self.passed.get(count)

@@ -134,7 +134,7 @@ class _Analysis:
     def differentiable(
         self, method: str, outputs: dict[str, Tensor], roundings: list[Rounding]
     ) -> list[tuple[str, Tensor]]:
-        """The outputs to differentiate, by name. The last ops' results stand in for labels that have failed."""
+        """The outputs to differentiate, by name. The last ops' results stand in for failed labels."""
         chosen = [(name, x) for name, x in outputs.items() if name in self.margins and x.requires_grad]
         failed = {name for name, margin in self.margins.items() if margin < 0 and name.startswith(method)}
         if failed - {name for name, _ in chosen}:

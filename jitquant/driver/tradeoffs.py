@@ -1,4 +1,4 @@
-"""What each layer would gain and cost at each higher precision, and the order in which to take those steps."""
+"""What each layer would gain and cost at each higher precision, and the best order of those steps."""
 
 import heapq
 from collections import defaultdict
@@ -46,10 +46,11 @@ class Step:
     cost: float
 
 
-def steps(choices: Choices, noise: float, cost: float) -> Iterator[Step]:
+def steps(choices: Choices, noise: float, cost: float, may_skip: bool = True) -> Iterator[Step]:
     """The steps that lower the noise of a model, those that remove most for their cost first.
 
-    A step may skip precisions. But no layer goes past 8 bits until all have reached them.
+    A step may skip precisions. Unless ``may_skip``, those that lower the noise are steps of their own, just
+    before it. No layer goes past 8 bits until all have reached them.
     """
     groups = list(choices)
 
@@ -64,9 +65,12 @@ def steps(choices: Choices, noise: float, cost: float) -> Iterator[Step]:
     heapq.heapify(queue)
     while queue:
         *_, index, start, end = heapq.heappop(queue)
-        old, new = choices[groups[index]][start], choices[groups[index]][end]
-        noise, cost = max(noise - old.noise + new.noise, 1e-9 * noise), cost + new.cost - old.cost
-        yield Step(groups[index], new, noise, cost)
+        old, *between, last = choices[groups[index]][start : end + 1]
+        for new in (*(() if may_skip else between), last):
+            if new is last or new.noise < old.noise:
+                noise, cost = max(noise - old.noise + new.noise, 1e-9 * noise), cost + new.cost - old.cost
+                yield Step(groups[index], new, noise, cost)
+                old = new
         for move in best_move(index, end):
             heapq.heappush(queue, move)
 
@@ -98,7 +102,7 @@ def free_layers(chosen: Program, plan: Plan) -> list[Layers]:
 
 
 def measured_choices(chosen: Program, plan: Plan, present: Mapping[str, float], analyze: Analysis) -> Choices:
-    """The choices of the free layers, whose ``present`` noise is known. All are raised at once to be measured."""
+    """The choices of the free layers, whose ``present`` noise is known. All are measured at once."""
     nodes, times = chosen.named_nodes(), Times(chosen, plan)
     choices, higher = {}, {}
     for layers in free_layers(chosen, plan):

@@ -21,7 +21,7 @@ from .validation import Validator
 
 @dataclass
 class Trial:
-    """Holds the program at three points: as ``measured``, with its precisions ``chosen``, and with its plan."""
+    """Holds the program at three points: as ``measured``, with its precisions ``chosen``, and planned."""
 
     measured: Program
     chosen: Program

@@ -33,7 +33,7 @@ class Validator:
 
     def __init__(self, original: ScriptModule, program: Program, samples: Sequence[Call]) -> None:
         self.original, self.program, self.samples = original, program, samples
-        self._is_random = False
+        self.methods, self._is_random = [call.method for call in samples], False
 
     @functools.cached_property
     def logit_widths(self) -> frozenset[int]:
@@ -49,7 +49,7 @@ class Validator:
         """How far the float model's outputs move with other random numbers. Most models draw none."""
         if not (self.expected and self._is_random):
             return {}
-        return errors_between(self.samples, self.expected, self._float_outputs(seed=1)[0])
+        return errors_between(self.methods, self.expected, self._float_outputs(seed=1)[0])
 
     def _float_outputs(self, seed: int) -> tuple[list[Any], bool]:
         """The float model's outputs, and whether it drew random numbers for them."""
@@ -92,7 +92,7 @@ class Validator:
         return self._errors(actual)
 
     def _errors(self, actual: list[Any]) -> Errors:
-        errors = errors_between(self.samples, self.expected, actual, self.logit_widths) if actual else {}
+        errors = errors_between(self.methods, self.expected, actual, self.logit_widths) if actual else {}
         if changed := next(filter(None, (error.changed_dtype for error in errors.values())), None):
             raise VerificationError(f"An output changed from {changed[0]} to {changed[1]}. {PLEASE_REPORT}")
         return errors
@@ -109,7 +109,7 @@ class Validator:
         return [verdict for verdict in self.verdicts(errors, tolerance) if not verdict.is_met]
 
     def find_fault(self, planned: Program, failed: Sequence[Verdict]) -> None:
-        """Raise if a rewrite of the float graph or a kernel is to blame for these outputs, and not rounding."""
+        """Raise if a rewrite of the float graph or a kernel is to blame for these outputs."""
         with timed("checking the float graph"), self._on_target():
             unrounded = self.errors(build(planned, pipelines.UNROUNDED))
         floats = {name: error for name, error in unrounded.items() if error.is_float}

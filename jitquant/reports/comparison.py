@@ -134,7 +134,7 @@ def compare_as_planned(
     layers: bool = True,
     progress: bool = False,
 ) -> Comparison:
-    """``compare``. Given the ``planned`` program that ``quantized`` was built from, it need not calibrate again."""
+    """``compare``, which need not calibrate again if it has the program that ``quantized`` came from."""
     source, inputs = tracing.compiled(float_model, inputs)
     other, inputs = tracing.compiled(quantized, inputs)
     pair = [models.private_copy(source), models.private_copy(other)]

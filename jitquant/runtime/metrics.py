@@ -11,7 +11,6 @@ from torch import Tensor
 from ..passes.errors import PLEASE_REPORT, VerificationError
 from ..passes.measure.noise import CHUNK, Noise
 from .alignment import aligned
-from .calls import Call
 from .outputs import are_logits, leaves
 
 
@@ -77,7 +76,7 @@ class OutputError:
     foreground: int = 0
 
     def add(self, expected: Tensor, actual: Tensor | None, is_logits: bool = False) -> None:
-        """``actual`` is None if the output is missing or has another shape. It then counts as wholly wrong."""
+        """An output that is missing, or has another shape, is given as None. It counts as wholly wrong."""
         self.samples.append(Noise.between(expected, actual))
         self.noise += self.samples[-1]
         self.values += expected.numel()
@@ -102,17 +101,17 @@ Errors = dict[str, OutputError]
 
 
 def errors_between(
-    samples: Sequence[Call],
+    methods: Sequence[str],
     expected: Sequence[Any],
     actual: Sequence[Any],
     logit_widths: Collection[int] | None = None,
 ) -> Errors:
-    """The error of each output in two models' results. Without ``logit_widths``, none is taken for logits."""
+    """The error of each output in two models' results for calls of these methods.
+
+    Without ``logit_widths``, none is taken for logits."""
     errors: Errors = {}
-    results = zip(samples, expected, actual, strict=True)
-    for wanted, given in aligned(
-        [(leaves(call.method, a), leaves(call.method, b)) for call, a, b in results]
-    ):
+    results = zip(methods, expected, actual, strict=True)
+    for wanted, given in aligned([(leaves(method, a), leaves(method, b)) for method, a, b in results]):
         for name, tensor in wanted.items():
             is_logits = logit_widths is not None and name in given and are_logits(name, tensor, logit_widths)
             errors.setdefault(name, OutputError(tensor.is_floating_point())).add(

@@ -50,13 +50,13 @@ def leaves(method: str, result: Any, detach: bool = True) -> dict[str, Tensor]:
 
 
 def kind_by_name(name: str) -> str:
-    """``LOGITS``, ``EMBEDDINGS`` or nothing, by the innermost telling key of a name, or else by its method."""
+    """``LOGITS``, ``EMBEDDINGS`` or nothing, by the innermost telling key of a name, or by its method."""
     parts = reversed(name.split("["))
     return next((kind for part in parts for kind, words in _TELLING_WORDS.items() if words.search(part)), "")
 
 
 def has_rows(values: Tensor) -> bool:
-    """Whether the last axis may be one of classes or features. With over three axes it is an image or a cache."""
+    """Whether the last axis may be one of classes or features, unlike that of an image or a cache."""
     return (
         values.is_floating_point() and 1 <= values.dim() <= 3 and values.shape[-1] > 1 and values.numel() > 0
     )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .. import torchscript
+from ..bridge.assembler import Slot
 from ..ir import Builder
 from ..program import Program
 
@@ -14,6 +15,12 @@ SCOPE = "_jitquant"
 def script(module: torch.nn.Module) -> torch.jit.ScriptModule:
     scripted: torch.jit.ScriptModule = torchscript.script(module)
     return scripted
+
+
+def install(program: Program, path: str, recorder: torch.nn.Module) -> None:
+    """Give the program a recorder that its module will have at ``path``."""
+    program.state[path] = Slot.of_module(script(recorder))
+    program.preserved.add(path)
 
 
 def call_module(program: Program, build: Builder, path: str, *arguments: Any) -> None:

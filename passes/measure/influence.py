@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.flow import Flow
-from ..bridge.assembler import Slot
-from ..calibration.recorders import script
+from ..calibration.recorders import install
 from ..ir import Builder, types
 from ..ops import channel_axes
 from ..program import Program
 from ..quant.plan import Plan
-from .shadow import copy_beside, group_of
+from .shadow import run_beside
 
 _MIXER = "_jitquant_mixer"
 
@@ -60,22 +59,14 @@ class Rounding(NamedTuple):
 
 def insert_gains(program: Program) -> bool:
     """Run each quantized op on the side, and add its error to the float result with a gain of 0."""
-    nodes, decisions = program.named_nodes(), program.plan.quantized()
-    program.state[_MIXER] = Slot.of_module(script(_Mixer()))
-    program.preserved.add(_MIXER)
-    for index, decision in enumerate(decisions):
-        group = group_of(decision, nodes)
-        result, twins = group[-1].outputs[0], copy_beside(group)
-        axis = channel_axes.layer_axis(nodes[decision.name]) or -1
-        outside = {value: [user for user in value.users if user not in group] for value in twins}
-        if result.is_tensor:
-            build = Builder.after(group[-1])
+    install(program, _MIXER, _Mixer())
+    for index, group, twins in run_beside(program, program.plan.quantized()):
+        if (result := group[-1].outputs[0]).is_tensor:
+            build, users = Builder.after(group[-1]), twins[result].users
             mixer = build.state(_MIXER, program.state[_MIXER].type)
-            mixed = build.call_method(mixer, "forward", [index, axis, twins[result], result], types.TENSOR)
-            twins[result] = mixed
-        for value, twin in twins.items():
-            value.replace_uses(twin, outside[value])
-    return bool(decisions)
+            arguments = [index, channel_axes.layer_axis(group[0]) or -1, twins[result], result]
+            twins[result].replace_uses(build.call_method(mixer, "forward", arguments, types.TENSOR), users)
+    return bool(program.plan.quantized())
 
 
 def last_ops(program: Program) -> set[str]:

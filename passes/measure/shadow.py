@@ -10,13 +10,12 @@ loses by rounding; on a reference graph, lowering shows how far each kernel stra
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..bridge.assembler import Slot
-from ..calibration.recorders import call_module, script
+from ..calibration.recorders import call_module, install
 from ..ir import Builder, Constant, Node, Role, Value
 from ..ops.entry import results
 from ..program import Program
@@ -54,26 +53,40 @@ class _Meter(nn.Module):
 
 def shadow(program: Program) -> bool:
     """Run each op that has a kernel on the side, and meter its results against an untouched copy's."""
-    nodes, decisions = program.named_nodes(), _metered(program.plan)
-    # A model that was planned again to explain a result may lack one of its composite ops.
-    groups = {index: group_of(d, nodes) for index, d in enumerate(decisions) if d.name in nodes}
-    measured = {
-        index: group[-1].outputs if decisions[index].members else group[-1].outputs[:1]
-        for index, group in groups.items()
-    }
-    most_results = max(map(len, measured.values()), default=1)
-    program.state[_METER] = Slot.of_module(script(_Meter(len(decisions), most_results)))
-    program.preserved.add(_METER)
-    for index, group in groups.items():
-        build = Builder(group[0])
-        build.call_method(build.state(_METER, program.state[_METER].type), "begin", [index])
-        twins = copy_beside(group)
-        for value, twin in twins.items():
-            value.replace_uses(twin, [user for user in value.users if user not in group])
+    decisions, nodes = _metered(program.plan), program.named_nodes()
+    most_results = max(
+        (len(nodes[d.name].outputs) for d in decisions if d.members and d.name in nodes), default=1
+    )
+    install(program, _METER, _Meter(len(decisions), most_results))
+    for index, group, twins in run_beside(program, decisions):
+        first = Builder(twins[group[0].outputs[0]].node)
+        first.call_method(first.state(_METER, program.state[_METER].type), "begin", [index])
         build = Builder.after(group[-1])
-        for position, value in enumerate(measured[index]):
+        for position, value in enumerate(group[-1].outputs[: None if decisions[index].members else 1]):
             call_module(program, build, _METER, index, position, twins[value], value)
     return bool(decisions)
+
+
+def run_beside(
+    program: Program, decisions: Sequence[Decision]
+) -> Iterator[tuple[int, list[Node], dict[Value, Value]]]:
+    """Have an unnamed copy of each decision's ops feed the model in their place.
+
+    Gives each decision's index, its ops, and the copy's values by theirs.
+    """
+    nodes = program.named_nodes()
+    # A model that was planned again to explain a result may lack one of its composite ops.
+    groups = {index: _ops_of(d, nodes) for index, d in enumerate(decisions) if d.name in nodes}
+    for index, group in groups.items():
+        twins: dict[Value, Value] = {}
+        for node in group:
+            twin = node.copy([twins.get(value, value) for value in node.inputs])
+            twin.name = ""
+            twin.move_before(node)
+            twins.update(zip(node.outputs, twin.outputs, strict=True))
+        for value, twin_value in twins.items():
+            value.replace_uses(twin_value, [user for user in value.users if user not in group])
+        yield index, group, twins
 
 
 def dequantize_weights(program: Program) -> bool:
@@ -85,22 +98,11 @@ def dequantize_weights(program: Program) -> bool:
     return bool(nodes)
 
 
-def copy_beside(group: Sequence[Node]) -> dict[Value, Value]:
-    """The results of an unnamed copy of the group, which is put beside it, by those of the group."""
-    twins: dict[Value, Value] = {}
-    for node in group:
-        twin = node.copy([twins.get(value, value) for value in node.inputs])
-        twin.name = ""
-        twin.move_before(node)
-        twins.update(zip(node.outputs, twin.outputs, strict=True))
-    return twins
-
-
 def _metered(plan: Plan) -> list[Decision]:
     return [*plan.quantized(), *plan.with_float_kernels()]
 
 
-def group_of(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
+def _ops_of(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
     """The group's ops in program order, with the rounding of its results if that is there."""
     group = [nodes[name] for name in decision.ops]
     outputs = results(group[-1])

@@ -12,8 +12,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from ..bridge.assembler import Slot
-from ..calibration.recorders import call_module, script
+from ..calibration.recorders import call_module, install
 from ..ir import Builder
 from ..ops import table
 from ..ops.entry import results
@@ -40,8 +39,7 @@ class _Taps(nn.Module):
 def insert_taps(program: Program) -> bool:
     """Record the result of each quantized op, and the operand of each static one that has weights."""
     nodes, decisions = program.named_nodes(), program.plan.quantized()
-    program.state[_TAPS] = Slot.of_module(script(_Taps()))
-    program.preserved.add(_TAPS)
+    install(program, _TAPS, _Taps())
     for index, decision in enumerate(decisions):
         head, result = nodes[decision.name], results(nodes[decision.last])[0]
         if decision.inputs and (entry := table.lookup(head)) and entry.weights:

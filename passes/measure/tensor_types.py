@@ -10,8 +10,7 @@ from collections.abc import Callable
 from torch import nn
 from torch.jit import ScriptModule
 
-from ..bridge.assembler import Slot
-from ..calibration.recorders import call_module, script
+from ..calibration.recorders import call_module, install
 from ..ir import Builder, Constant, Node, Value, types
 from ..program import Program
 
@@ -41,8 +40,7 @@ def steady_answers(program: Program, trial: Trial) -> dict[Node, int]:
     A node is left out if ``trial`` does not reach it, or sees two answers.
     """
     logging = program.copy()
-    logging.state[_LOG] = Slot.of_module(script(_Log()))
-    logging.preserved.add(_LOG)
+    install(logging, _LOG, _Log())
     for index, node in enumerate(list(logging.walk())):
         build = Builder.after(node)
         if (answer := _answer(node, build)) is not None:

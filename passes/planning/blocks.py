@@ -14,7 +14,7 @@ def plan_blocks(matcher: Matcher, blocks: list[Block], plan: Plan) -> None:
     quantized = {value for d in plan.quantized() if d.output for value in results(nodes[d.last])}
 
     def group_of(block: Block, found: Found) -> Group | None:
-        """The group of the decisions that own the matched ops, if the block takes them as they are planned."""
+        """The decisions that own the matched ops, if the block takes them as they are planned."""
         if not all(node in owners for node in found.nodes):
             return None
         decisions = list({owners[node].name: owners[node] for node in matcher.in_order(found.nodes)}.values())

@@ -96,7 +96,7 @@ class Program:
             raise InvalidIR(f"several ops are named {twins[0]!r}")
 
     def copy(self) -> Program:
-        """A program that can be edited alone. It shares the weight cache, and tensors, which no pass writes to."""
+        """A program that can be edited alone. It shares the weight cache and all tensors."""
         return replace(
             self,
             methods={name: Method(m.signature, m.body.copy()) for name, m in self.methods.items()},

@@ -13,10 +13,10 @@ from .config import Rule, as_rules, requests, save_recipe
 from .config.feasibility import check_requests
 from .custom import steps
 from .custom.swaps import Swap, find_swaps, with_observed
-from .driver import goals, running, search, sharding, stages, tuning
+from .driver import goals, mixed_precision, phases, running, sharding, tuning
 from .driver.constant_samples import constant_calibration
 from .driver.trials import Trial
-from .driver.validation import Validator
+from .driver.validator import Validator
 from .options import Options
 from .passes import Program, pipelines, run
 from .passes.bridge import assembler
@@ -30,8 +30,8 @@ from .qat.convert import planned_as_trained, settled
 from .runtime import models, validation_set
 from .runtime.calls import Call
 from .runtime.devices import on_cpu, placed_like
+from .runtime.distinct_shapes import DistinctShapes
 from .runtime.feeding import Calibration, Validated, feed
-from .runtime.shapes import DistinctShapes
 from .runtime.validation_set import ValidationSet
 
 # A budget is a promise about the samples, so more of them are kept for it.
@@ -66,10 +66,10 @@ def decide(model: models.Model, calibration: Calibration | None, options: Option
     with timed("calibration"):
         program, validator = _measure(given, options)
     with timed("planning"):
-        first = search.first_trial(program, validator, options.dump)
+        first = mixed_precision.first_trial(program, validator, options.dump)
     winner = first
     if goal := goals.goal_for(first, options):
-        winner = search.search(first, goal, options.progress, options.distributed)
+        winner = mixed_precision.search(first, goal, options.progress, options.distributed)
     if options.save_recipe is not None:
         save_recipe([*as_rules(options.config), *requests.rules_for(winner.chosen)], options.save_recipe)
     return winner
@@ -85,7 +85,7 @@ def prepare(model: models.Model, options: Options) -> ScriptModule:
 
 
 def is_prepared(model: object) -> bool:
-    return manifest.stage_of(model) is manifest.Stage.PREPARED
+    return manifest.kind_of(model) is manifest.ModelKind.PREPARED
 
 
 def _read(
@@ -107,8 +107,8 @@ def _read(
 
 def _requested(given: _Input, options: Options, is_calibrated: bool, carry: bool = False) -> Program:
     """The simplified float program, with a request for each op."""
-    program = stages.simplify(given.model, options.preserved_attrs, options.dump, carry, given.swaps)
-    stages.check_is_float(given.model, program)
+    program = phases.simplify(given.model, options.preserved_attrs, options.dump, carry, given.swaps)
+    phases.check_is_float(given.model, program)
     program.settings = options.for_passes()
     requests.request_automatically(program, is_calibrated, as_rules(options.config))
     steps.request(program, given.swaps)
@@ -148,7 +148,7 @@ def _measure(given: _Input, options: Options) -> tuple[Program, Validator]:
             read_statistics(program, prepared)
     steps.convert(program, prepared, given.swaps, target)
     program.target, program.settings = target, options.for_passes()
-    stages.check_calibrated(program)
+    phases.check_calibrated(program)
     if options.tune:
         margin = tuning.fastest_margin(program, running.replayable(program, shapes.calls()))
         program.settings = replace(program.settings, cost_margin=margin)

@@ -19,7 +19,7 @@ from .config.feasibility import check_requests
 from .config.qconfigs import scripted_observer
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps
-from .driver import stages
+from .driver import phases
 from .drop_in_check import checked, watched
 from .passes import Program, pipelines, run
 from .passes.backend.target import Target
@@ -45,8 +45,8 @@ def script_qconfig_dict(qconfig_dict: Mapping[str, Any]) -> dict[str, QConfig | 
 
 def fuse_conv_bn_jit(model: nn.Module, inplace: bool = False) -> ScriptModule:
     """A frozen float model in which batch norms are folded, wherever that is exact."""
-    source = stages.compiled(model, inplace)
-    return stages.deliver(stages.simplify(source, carry=True).to_module(), model, inplace)
+    source = phases.compiled(model, inplace)
+    return phases.deliver(phases.simplify(source, carry=True).to_module(), model, inplace)
 
 
 def prepare_jit(
@@ -57,8 +57,8 @@ def prepare_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
-    prepared = _prepare(stages.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=False)
-    return stages.deliver(devices.placed_like(prepared, model), model, inplace)
+    prepared = _prepare(phases.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=False)
+    return phases.deliver(devices.placed_like(prepared, model), model, inplace)
 
 
 def prepare_dynamic_jit(
@@ -69,8 +69,8 @@ def prepare_dynamic_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
-    prepared = _prepare(stages.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=True)
-    return stages.deliver(devices.placed_like(prepared, model), model, inplace)
+    prepared = _prepare(phases.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=True)
+    return phases.deliver(devices.placed_like(prepared, model), model, inplace)
 
 
 def convert_jit(
@@ -82,15 +82,15 @@ def convert_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """The quantized form of a prepared or trained model. ``debug`` gives the reference graph instead."""
-    source = stages.compiled(model, inplace)
+    source = phases.compiled(model, inplace)
     preserved = list(preserved_attrs or ())
     if has_fake_quantizers(source):
         program = planned_as_trained(settled(source), _active_target(), preserved)
-        return stages.deliver(stages.finish(program, debug, always_native=True), model, inplace)
+        return phases.deliver(phases.finish(program, debug, always_native=True), model, inplace)
     program, swaps = read_observers(source, preserved), steps.recall(source, custom_modules)
     unquantized, planned = program.copy(), _planned(program, swaps, source)
-    result = stages.finish(planned.copy(), debug, always_native=True)
-    return stages.deliver(checked(result, planned, unquantized, source, preserved, debug), model, inplace)
+    result = phases.finish(planned.copy(), debug, always_native=True)
+    return phases.deliver(checked(result, planned, unquantized, source, preserved, debug), model, inplace)
 
 
 def convert_dynamic_jit(
@@ -123,14 +123,14 @@ def quantize_jit(
         raise AssertionError("Static quantization needs run_fn, a function that runs the model on samples.")
     if not run_args:
         raise AssertionError("Static quantization needs run_args, a non-empty list of arguments for run_fn.")
-    stages.check_inplace(model, inplace)
+    phases.check_inplace(model, inplace)
     source, _ = tracing.compiled(model, lambda module: run_fn(module, *run_args))
     prepared = _prepare(source, qconfig_dict, custom_modules, dynamic=False, lasting=False)
     devices.taking_any_device(devices.placed_like(prepared, model), introspection.method_names(prepared))
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
     with torch.jit.optimized_execution(False):
         run_fn(prepared, *run_args)
-    return stages.deliver(convert_jit(prepared, debug=debug), model, inplace)
+    return phases.deliver(convert_jit(prepared, debug=debug), model, inplace)
 
 
 def quantize_dynamic_jit(
@@ -142,10 +142,10 @@ def quantize_dynamic_jit(
     custom_modules: CustomModules | None = None,
 ) -> ScriptModule:
     """Quantize weights now, and activations at run time. It needs no data."""
-    source = stages.compiled(model, inplace)
+    source = phases.compiled(model, inplace)
     program, swaps = _configured(source, _rules(qconfig_dict), custom_modules, dynamic=True)
-    result = stages.finish(_planned(program, swaps, None), debug, always_native=True)
-    return stages.deliver(result, model, inplace)
+    result = phases.finish(_planned(program, swaps, None), debug, always_native=True)
+    return phases.deliver(result, model, inplace)
 
 
 def _rules(qconfig_dict: Config) -> list[Rule]:
@@ -164,8 +164,8 @@ def _configured(
     if "forward" not in introspection.method_names(model):
         raise ModelError("The model has no forward method. jitquant.quantize takes such models.")
     swaps = find_swaps(model, custom, rules, calibrated=not dynamic, dynamic=dynamic)
-    program = stages.simplify(model, carry=carry, swaps=swaps)
-    stages.check_is_float(model, program)
+    program = phases.simplify(model, carry=carry, swaps=swaps)
+    phases.check_is_float(model, program)
     requests.request_by_rules(program, rules, dynamic)
     steps.request(program, swaps)
     check_requests(program, _active_target())
@@ -193,7 +193,7 @@ def _planned(program: Program, swaps: Sequence[Swap], prepared: ScriptModule | N
     # As in torch, a first layer rounds its input to a fixed range, and a last one its result.
     skipped = frozenset({"protect_inputs", "guard_inputs", "keep_scores_apart"})
     program.settings = replace(program.settings, skipped=skipped)
-    stages.plan(program)
+    phases.plan(program)
     return program
 
 

@@ -13,8 +13,8 @@ from . import compiler
 from .config import Rule
 from .config.qconfigs import is_default
 from .config.rules import Catalog
-from .driver import running, stages
-from .driver.validation import Validator
+from .driver import phases, running
+from .driver.validator import Validator
 from .options import Options
 from .passes import Program
 from .passes.calibration.recorders import SCOPE
@@ -66,6 +66,6 @@ def checked(
 
 def _automatic(rules: Sequence[Rule], model: ScriptModule) -> list[Rule]:
     """The rules with "auto" for each default qconfig. An op that none selects stays in float, as before."""
-    catalog = Catalog(stages.simplify(model))
+    catalog = Catalog(phases.simplify(model))
     used = [rule for rule in rules if catalog.select(rule)]
     return [Rule(None), *(replace(rule, use="auto") if is_default(rule.use) else rule for rule in used)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from .passes import PASSES, Program, pipelines
 from .passes.backend.costs import Costs
-from .passes.backend.fusions import Block, then
+from .passes.backend.fusions import FusedBlock, then
 from .passes.backend.library import Library
 from .passes.backend.match import Match
 from .passes.backend.target import Emitter, Kernel, Target, Trap
@@ -16,18 +16,18 @@ from .passes.errors import ConfigError
 from .passes.ir import Builder, namespaces, patterns, signatures
 from .passes.ops import composite_table, table
 from .passes.ops.composite import Composite
-from .passes.ops.entry import Op, Worth, shared
+from .passes.ops.definition import Op, Worth, shared
 from .passes.ops.traits import Trait
 from .passes.program import runner
 from .passes.quant.formats import WeightFormat
+from .passes.quant.precision import Scheme
 from .passes.quant.qparams import QParams
-from .passes.quant.request import Scheme
 from .passes.targets import registry
 
 __all__ = [
-    "Block",
     "Builder",
     "Costs",
+    "FusedBlock",
     "Kernel",
     "Library",
     "Match",

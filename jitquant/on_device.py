@@ -5,14 +5,15 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from .config import Config, as_rules, requests
-from .driver import stages
+from .driver import phases
 from .passes import Pass, flatten, pipelines, run
 from .passes.backend.packing import using_engine
 from .passes.bridge.assembler import SlotRole
 from .passes.errors import ConfigError, ModelError
 from .passes.export.self_quantizing import add_on_device_methods, companions
 from .passes.ir import types
-from .passes.quant.request import Request, Scheme
+from .passes.quant.precision import Scheme
+from .passes.quant.request import Request
 
 
 def quantize_ondevice_dynamic_jit(
@@ -24,7 +25,7 @@ def quantize_ondevice_dynamic_jit(
     and again whenever the weights have changed. ``quantized_m(*inputs)`` is then the int8 form of ``m``.
     The parameters stay in the model, in float and under their own names.
     """
-    program = flatten(stages.compiled(model, inplace))
+    program = flatten(phases.compiled(model, inplace))
     if method_name not in program.methods:
         raise ModelError(f"The model has no method {method_name!r}; it has {', '.join(program.methods)}.")
     if taken := [name for name in companions(method_name) if name in program.methods]:
@@ -40,7 +41,7 @@ def quantize_ondevice_dynamic_jit(
     # The model will pack its own weights, so this process needs an engine even if torch chose none.
     with using_engine(None):
         result = program.to_module()
-    return stages.deliver(result, model, inplace)
+    return phases.deliver(result, model, inplace)
 
 
 def _check_request(request: Request) -> None:

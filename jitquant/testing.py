@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
+from .metrics.output_error import total_noise
 from .passes import Program, flatten, run
-from .passes.backend import refusals
+from .passes.backend import input_checks
 from .passes.errors import ModelError
 from .passes.ir import Constant, Node, namespaces, show_block, types
 from .passes.ir.graph import GET_STATE
 from .passes.ir.signatures import Argument
 from .passes.lowering import guard_gradients
-from .passes.quant.qparams import LEVELS
+from .passes.quant.qparams import QMAX
 from .passes.simplify.dead_code import remove_dead_code
 from .reports.braces import op_of
 from .reports.explanation import ExplainedOp, explain
 from .reports.plumbing import without_plumbing
 from .reports.summary import plan_of
 from .runtime.extras import require
-from .runtime.metrics import total_noise
 
 __all__ = [
     "assert_graph",
@@ -182,7 +182,7 @@ def _label(data: Any, argument: Argument | None, has_levels: bool) -> str | None
         return None if float(f"{data:.4g}") == data else "float"
     # On plain uint8 tensors, zero points and limits enter ordinary arithmetic.
     is_operand = argument is not None and any(t.kind() == "NumberType" for t in types.parts(argument.type))
-    return "level" if has_levels and is_operand and 1 < data < LEVELS else None
+    return "level" if has_levels and is_operand and 1 < data < QMAX else None
 
 
 def _hide_holder(node: Node) -> None:
@@ -198,7 +198,7 @@ def _drop_guards(program: Program) -> None:
     """Drop what only refuses bad input or picks a weight's layout, as neither changes a result."""
     changed = False
     for node in program.walk():
-        if refusals.is_check(node):
+        if input_checks.is_check(node):
             node.erase()
         elif (result := guard_gradients.unguarded(node)) is not None:
             node.replace_with(result)

@@ -13,17 +13,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .backend.rows import is_centred, rounded_by_magnitude
+from .backend.per_row import is_centred, rounded_by_magnitude
 from .ir import Node
 from .ir.data import identity
 from .ops import channel_axes, geometry, table
 from .program import Program
 from .quant.formats import INT8, WeightFormat
-from .quant.limits import WEIGHT_LIMIT, pair_bound
 from .quant.precision import Scheme
-from .quant.qparams import LEVELS
-from .quant.rotation import Basis, RotatedWeight
-from .quant.statistics import Profile, operand_key, result_key
+from .quant.qparams import QMAX
+from .quant.rotation import RotatedWeight, Rotation
+from .quant.statistics import ChannelStats, operand_key, result_key
+from .quant.weight_limits import WEIGHT_LIMIT, pair_bound
 from .quant.weights import GroupedWeight
 
 Limits = tuple[float, float]
@@ -45,17 +45,17 @@ class ExpectedError:
     """Each power is per output channel. ``weight`` is (output, group, input channel, tap)."""
 
     weight: Tensor
-    profile: Profile
+    stats: ChannelStats
 
     @classmethod
     def of(cls, layer: Node, program: Program) -> "ExpectedError | None":
-        profile = program.statistics.profiles.get(operand_key(layer.name, 0))
-        if profile is None or table.describe(layer).refusal(layer):
+        stats = program.statistics.channel_stats.get(operand_key(layer.name, 0))
+        if stats is None or table.describe(layer).refusal(layer):
             return None
-        return cls(_grouped(layer, channel_axes.by_output_channel(layer)), profile)
+        return cls(_grouped(layer, channel_axes.by_output_channel(layer)), stats)
 
     def sampled(self) -> "ExpectedError":
-        return ExpectedError(self.weight[:: max(1, len(self.weight) // _PEAK_OUTPUTS)].float(), self.profile)
+        return ExpectedError(self.weight[:: max(1, len(self.weight) // _PEAK_OUTPUTS)].float(), self.stats)
 
     @functools.cached_property
     def _energy(self) -> Tensor:
@@ -72,24 +72,24 @@ class ExpectedError:
 
     def input_noise(self, limits: Limits) -> Tensor:
         """The power of each input channel's rounding noise, under one range for all."""
-        return torch.full_like(self.profile.power, ((limits[1] - limits[0]) / LEVELS) ** 2 / 12)
+        return torch.full_like(self.stats.power, ((limits[1] - limits[0]) / QMAX) ** 2 / 12)
 
     def noise_share(self, factor: Tensor, headroom: float) -> float:
         """The noise of input and weight over the result's power, if the input is divided by ``factor``."""
-        widest = headroom * float((self.profile.magnitude / factor).max())
+        widest = headroom * float((self.stats.magnitude / factor).max())
         noise = self.output_power(self.input_noise((0, widest)) * factor.square()).sum()
         # A depthwise weight has a scale for each input channel, which absorbs the factor.
         if self.weight.shape[2] > 1:
             weight_noise = ((self.peaks * factor).amax(1) / _WEIGHT_STEPS).square().sum() / 12
-            noise += weight_noise * self.weight.shape[3] * (self.profile.power / factor.square()).sum()
-        return float(noise / self.output_power(self.profile.power).sum().clamp(min=TINY))
+            noise += weight_noise * self.weight.shape[3] * (self.stats.power / factor.square()).sum()
+        return float(noise / self.output_power(self.stats.power).sum().clamp(min=TINY))
 
 
 def static_input_sqnr(layer: Node, program: Program) -> float:
     """The SQNR of a layer's result if its input has one range, from the least to the greatest value."""
     if (error := ExpectedError.of(layer, program)) is None:
         return math.inf
-    powers = error.profile.power, error.input_noise(error.profile.limits)
+    powers = error.stats.power, error.input_noise(error.stats.limits)
     return decibels(*(error.output_power(power).sum() for power in powers))
 
 
@@ -110,32 +110,32 @@ class SimulatedError:
     limits: Limits | None
     is_symmetric: bool
     corrected_mean: Tensor
-    is_table: bool
+    is_embedding: bool
 
     @classmethod
     def of(cls, ops: Sequence[Node], program: Program) -> "SimulatedError | None":
         """For ops that are quantized alike, stacked as one. None unless calibration saw enough rows."""
         layers = [op for op in ops if op.name in program.statistics.rows]
-        layers = [op for op in layers if operand_key(op.name, 0) in program.statistics.profiles]
+        layers = [op for op in layers if operand_key(op.name, 0) in program.statistics.channel_stats]
         rows = [program.statistics.rows[layer.name] for layer in layers]
         if sum(map(len, rows)) < _FEWEST_ROWS:
             return None
         first, key = layers[0], operand_key(layers[0].name, 0)
-        request, profile = program.requests[first.name], program.statistics.profiles[key]
+        request, stats = program.requests[first.name], program.statistics.channel_stats[key]
         format = request.weight_format or INT8
         weight = _grouped(first, stacked_weight(layers))
         limits = None
         if request.scheme is Scheme.STATIC:
-            limits = seen.qparams.limits if (seen := program.ranges.usable(key)) else profile.limits
-        is_corrected = format.fitted and len(ops) == 1 and "correct_bias" not in program.settings.skipped
+            limits = seen.qparams.limits if (seen := program.ranges.usable(key)) else stats.limits
+        is_corrected = format.searched and len(ops) == 1 and "correct_bias" not in program.settings.skipped
         return cls(
             torch.cat(rows).view(-1, *weight.shape[1:]),
             weight[:: max(1, len(weight) // _SIMULATED_OUTPUTS)].float(),
             format,
             limits,
             is_centred(first.inputs[0]),
-            profile.mean * is_corrected,
-            any(table.describe(op).is_table for op in ops),
+            stats.mean * is_corrected,
+            any(table.describe(op).is_embedding for op in ops),
         )
 
     def noise_share(self, factor: Tensor | None = None, limits: Limits | None = None) -> float:
@@ -150,15 +150,15 @@ class SimulatedError:
         # The mean error is for the bias to cancel.
         return float((actual - self._exact).var(0).sum() / self._exact.var(0).sum().clamp(min=TINY))
 
-    def rotated_noise_share(self, basis: Basis) -> float:
+    def rotated_noise_share(self, rotation: Rotation) -> float:
         """The same for a linear layer that is quantized after this rotation."""
         rows, weight = self.rows.flatten(1), self.weight.flatten(1)
         top = min(WEIGHT_LIMIT, 2 ** (self.format.bits - 1) - 1)
-        quantized = GroupedWeight.of(basis.of_weight(weight), self.format, top)
-        restored = RotatedWeight(quantized, basis).dequantize()
-        actual = rounded_by_magnitude(basis.of_rows(rows), TINY) @ quantized.dequantize().t()
+        quantized = GroupedWeight.of(rotation.of_weight(weight), self.format, top)
+        restored = RotatedWeight(quantized, rotation).dequantize()
+        actual = rounded_by_magnitude(rotation.of_rows(rows), TINY) @ quantized.dequantize().t()
         share = _mean_noise_share(self._exact, actual - (restored - weight) @ self.corrected_mean)
-        return share + _mean_noise_share(weight, restored) if self.is_table else share
+        return share + _mean_noise_share(weight, restored) if self.is_embedding else share
 
     @functools.cached_property
     def _exact(self) -> Tensor:
@@ -172,7 +172,7 @@ class SimulatedError:
             return rounded_by_magnitude(flat, TINY).view_as(rows)
         else:
             low, high = flat.amin(1, keepdim=True).clamp(max=0), flat.amax(1, keepdim=True).clamp(min=0)
-        scale = (high - low).clamp(min=TINY) / LEVELS
+        scale = (high - low).clamp(min=TINY) / QMAX
         return ((flat.clamp(low, high) / scale).round() * scale).view_as(rows)
 
 
@@ -197,11 +197,14 @@ def correlation_gain(layer: Node, program: Program) -> float:
 
     Those of synthetic rows are. Divided by this gain, the errors of different layers can be compared.
     """
-    error, result = ExpectedError.of(layer, program), program.statistics.profiles.get(result_key(layer.name))
+    error, result = (
+        ExpectedError.of(layer, program),
+        program.statistics.channel_stats.get(result_key(layer.name)),
+    )
     if error is None or result is None or len(result.mean) != len(error.weight):
         return 1.0
-    from_means = (error.weight.flatten(1).float() @ error.profile.mean).square().sum() + TINY
-    uncorrelated = error.output_power(error.profile.variance).sum()
+    from_means = (error.weight.flatten(1).float() @ error.stats.mean).square().sum() + TINY
+    uncorrelated = error.output_power(error.stats.variance).sum()
     return float((from_means + result.variance.sum()) / (from_means + uncorrelated))
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from .accuracy.balance import balance_windows
 from .accuracy.bias import correct_bias
-from .accuracy.ranges import search_ranges
-from .accuracy.rounding import compensate_rounding
+from .accuracy.clipping import search_ranges
+from .accuracy.error_compensation import compensate_rounding
 from .accuracy.scaling import equalize_channels, smooth_activations, smooth_rotated_inputs
 from .bridge import rewrites
 from .calibration.observe import insert_observers
@@ -21,14 +21,14 @@ from .choosing.choose import (
 )
 from .choosing.pixel_rows import linearize_pixel_rows
 from .choosing.pooled_convolutions import linearize_pooled_convolutions
-from .choosing.tie_tables import tie_tables
+from .choosing.tied_embeddings import tie_tables
 from .lowering.guard_gradients import guard_gradients
 from .lowering.guard_inputs import guard_inputs
 from .lowering.layout import preserve_layout
 from .lowering.leftovers import has_leftovers
 from .lowering.lower import emit_kernels
+from .lowering.quantize_weights import quantize_weights
 from .lowering.reference_graph import insert_quantization
-from .lowering.round_weights import quantize_weights
 from .measure.influence import insert_gains
 from .measure.shadow import dequantize_weights, shadow
 from .measure.taps import insert_taps
@@ -38,7 +38,7 @@ from .program import Program
 from .program.naming import name_new_ops, rename_ops
 from .program.runner import PASSES, Compound, Pass, Rewrite, as_pass, register_pass
 from .program.stages import Stage
-from .quant.request import Scheme
+from .quant.precision import Scheme
 from .simplify.canonicalize import respell_ops, spell_out_attention
 from .simplify.dead_code import remove_dead_code
 from .simplify.fold_batch_norm import fold_batch_norm
@@ -102,7 +102,7 @@ _register(apply_cost_model, tie_tables, rotate_rows, narrow_weights, smooth_rota
 _register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
 _register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
 _register(preserve_layout, guard_gradients, guard_inputs, needs=Stage.PLANNED)
-_register(insert_quantization, needs=Stage.ROUNDED)
+_register(insert_quantization, needs=Stage.WEIGHTS_QUANTIZED)
 _register(lower, needs=Stage.REFERENCE)
 _register(shadow, needs=Stage.PLANNED)
 for _native_pass in (rewrites.cancel_requantization, rewrites.fuse_relu, rewrites.remove_copies):
@@ -145,8 +145,8 @@ CHOOSE = (
     "narrow_weights",
 )
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "smooth_rotated_inputs", "plan")
-ROUND = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
-REFERENCE = (*ROUND, "preserve_layout", "guard_gradients", "guard_inputs", "insert_quantization")
+WEIGHTS = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
+REFERENCE = (*WEIGHTS, "preserve_layout", "guard_gradients", "guard_inputs", "insert_quantization")
 LOWER = ("lower",)
 NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")
 
@@ -167,9 +167,9 @@ OPTIONAL = (
 
 # Each of the following makes of a planned program something to measure, for checks and reports.
 # The float graph as the passes have rewritten it.
-UNROUNDED = ("preserve_layout",)
+REWRITTEN_FLOAT = ("preserve_layout",)
 # The arithmetic of the result, without what hides its layout and guards its gradients.
-SIMULATED = (*ROUND, "insert_quantization", as_pass(dequantize_weights))
+SIMULATED = (*WEIGHTS, "insert_quantization", as_pass(dequantize_weights))
 # Only lowering knows which kernel an op gets.
 DRY_RUN = (*REFERENCE, *LOWER)
 # What each op loses on exact inputs.
@@ -180,7 +180,7 @@ INFLUENCES = (as_pass(insert_gains), *SIMULATED)
 KERNEL_ERRORS = (*REFERENCE, "shadow", *LOWER, as_pass(dequantize_weights))
 # The tensors around each op, in float and after all earlier rounding.
 EXACT_TENSORS = (as_pass(insert_taps),)
-ROUNDED_TENSORS = (*EXACT_TENSORS, *SIMULATED)
+QUANTIZED_TENSORS = (*EXACT_TENSORS, *SIMULATED)
 
 
 def as_trained(simulates_all: bool) -> list[str | Pass]:

@@ -14,9 +14,9 @@ from torch import nn
 
 import jitquant
 from jitquant import compiler, passes
+from jitquant.metrics import judge, thresholds
+from jitquant.metrics.output_error import errors_between, total_noise
 from jitquant.passes import torchscript
-from jitquant.runtime import judge, thresholds
-from jitquant.runtime.metrics import errors_between, total_noise
 
 ROOT = Path(__file__).resolve().parent.parent
 # Options of ``quantize`` for a test of static layers, in a model so small that they read its input.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from jitquant.passes.backend.target import Kernel, Target
 from jitquant.passes.ops import table
-from jitquant.passes.ops.entry import Op, Worth
-from jitquant.passes.quant.request import Scheme
+from jitquant.passes.ops.definition import Op, Worth
+from jitquant.passes.quant.precision import Scheme
 from jitquant.passes.targets import registry
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"

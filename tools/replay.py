@@ -33,13 +33,13 @@ from torch.jit import ScriptModule
 
 import jitquant
 from jitquant import compiler
-from jitquant.driver import stages
+from jitquant.driver import phases
+from jitquant.metrics.outputs import leaves
 from jitquant.passes import flatten
 from jitquant.passes.ir import printer
 from jitquant.passes.program import manifest
 from jitquant.reports.summary import plan_of
 from jitquant.runtime.calls import calls
-from jitquant.runtime.outputs import leaves
 
 Record = dict[str, list[str]]
 
@@ -61,13 +61,13 @@ def record_of(model: ScriptModule, calibration: Any) -> Record:
 
 
 def _plan(model: ScriptModule) -> list[str]:
-    if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
+    if manifest.kind_of(model) is not manifest.ModelKind.QUANTIZED:
         return []
     return [
         f"{op.name} {op.scheme} {op.rounding} {op.fused} {op.kernel}"
         for op in jitquant.explain(model).ops
         if op.scheme != "float" or op.kernel
-    ] + sorted(str(site.qparams) for site in plan_of(model).sites.values())
+    ] + sorted(str(site.qparams) for site in plan_of(model).tensors.values())
 
 
 def _exact_ir(model: ScriptModule) -> list[str]:
@@ -116,8 +116,8 @@ def recording(name: str) -> Iterator[None]:
         return recorded
 
     quantized = then(compiler.quantize, lambda made, model, data, *rest: write(made.module, data))
-    delivered = then(stages.deliver, lambda made, *rest: None if compiler.is_prepared(made) else write(made))
-    with mock.patch.object(compiler, "quantize", quantized), mock.patch.object(stages, "deliver", delivered):
+    delivered = then(phases.deliver, lambda made, *rest: None if compiler.is_prepared(made) else write(made))
+    with mock.patch.object(compiler, "quantize", quantized), mock.patch.object(phases, "deliver", delivered):
         yield
 
 

@@ -18,7 +18,7 @@ import torch
 from ..reports import text, timing
 from ..runtime import archives, models
 from ..runtime.calls import Call
-from ..runtime.shapes import shapes_of
+from ..runtime.distinct_shapes import shapes_of
 from . import sample_options
 from .option_types import positive
 from .outcome import Outcome

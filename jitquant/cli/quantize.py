@@ -21,13 +21,13 @@ from ..data.overwriting import check_outputs
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import settings_for_onnx
+from ..metrics.judge import Verdict
 from ..options import Options
 from ..passes.errors import CalibrationError
 from ..reports import explain, summary, text
 from ..reports.comparison import compare_as_planned
 from ..runtime import archives
 from ..runtime.files import write
-from ..runtime.judge import Verdict
 from . import model_options, plan_options, sample_options
 from .outcome import Outcome
 

@@ -16,7 +16,7 @@ from .. import data
 from ..passes.errors import CalibrationError, ConfigError
 from ..runtime import archives
 from ..runtime.calls import Call, calls, shown_calls
-from ..runtime.shapes import led_by, of_distinct_shapes
+from ..runtime.distinct_shapes import led_by, of_distinct_shapes
 from .option_types import numbers, positive, size
 
 Samples = Mapping[str, Sequence[Any]]

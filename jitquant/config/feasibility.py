@@ -11,10 +11,11 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import table
-from ..passes.ops.entry import Op
+from ..passes.ops.definition import Op
 from ..passes.quant import observer_traits
-from ..passes.quant.formats import FITTED_INT4
-from ..passes.quant.request import Request, Scheme
+from ..passes.quant.formats import SEARCHED_INT4
+from ..passes.quant.precision import Scheme
+from ..passes.quant.request import Request
 from .qconfigs import check_has_qparams
 
 
@@ -22,14 +23,14 @@ def check_requests(program: Program, target: Target) -> None:
     """Refuse what has no near equivalent on the target, and give notice of what will be adapted."""
     notices: dict[str, list[str]] = defaultdict(list)
     for node in program.walk():
-        request, entry = program.requests.get(node.name), table.lookup(node)
-        if entry is None or request is None or request.is_automatic:
+        request, op_def = program.requests.get(node.name), table.lookup(node)
+        if op_def is None or request is None or request.is_automatic:
             continue
-        if entry.name == "linear" and request.weight_format == FITTED_INT4 and target.lowers:
+        if op_def.name == "linear" and request.weight_format == SEARCHED_INT4 and target.lowers:
             check_linear_bits(target, request.bits, f"The rule for {node.name}")
-        if entry.can_run_at(request.precision) or (request.scheme is Scheme.STATIC and entry.weights):
+        if op_def.can_run_at(request.precision) or (request.scheme is Scheme.STATIC and op_def.weights):
             try:
-                for notice in _adaptations(node, entry, request, target):
+                for notice in _adaptations(node, op_def, request, target):
                     notices[notice].append(node.name)
             except ConfigError as error:
                 raise ConfigError(f"The qconfig for {node.name} cannot be used. {error}") from None
@@ -46,9 +47,9 @@ def check_linear_bits(target: Target, bits: int, asked_by: str) -> None:
         )
 
 
-def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Iterator[str]:
+def _adaptations(node: Node, op_def: Op, request: Request, target: Target) -> Iterator[str]:
     scheme = request.scheme
-    if request.activation is not None and scheme in entry.schemes and entry.derive is None:
+    if request.activation is not None and scheme in op_def.schemes and op_def.derive is None:
         check_has_qparams(request.activation, "activation")
         if target.lowers and observer_traits.channel_axis(request.activation) is not None:
             raise ConfigError(
@@ -57,11 +58,11 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
             )
         if target.lowers and observer_traits.is_signed(request.activation):
             yield f"The {target.name} target takes unsigned activations, so qint8 is shifted to quint8."
-    has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and not entry.is_table
-    if request.weight is not None and entry.weights and has_levels:
+    has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and not op_def.is_embedding
+    if request.weight is not None and op_def.weights and has_levels:
         check_has_qparams(request.weight, "weight")
-        _check_weight_axis(node, entry, request, target)
-        limits = target.weight_limits(entry.name, scheme)
+        _check_weight_axis(node, op_def, request, target)
+        limits = target.weight_limits(op_def.name, scheme)
         if limits.ranges_can_saturate(_levels(request.activation), _levels(request.weight)):
             yield (
                 "Full 8-bit activations times full 8-bit weights can saturate on x86 CPUs without VNNI, "
@@ -73,8 +74,8 @@ def _adaptations(node: Node, entry: Op, request: Request, target: Target) -> Ite
             )
     if (
         scheme is not Scheme.STATIC
-        and not entry.refusal(node)
-        and (reason := _trap(node, entry, request, target))
+        and not op_def.refusal(node)
+        and (reason := _trap(node, op_def, request, target))
     ):
         yield f"The {target.name} target cannot run {scheme} here, so it stays float: {reason}."
 
@@ -84,10 +85,10 @@ def _levels(observer: ScriptModule | None) -> int:
     return 0 if low is None or high is None else int(high - low + 1)
 
 
-def _check_weight_axis(node: Node, entry: Op, request: Request, target: Target) -> None:
+def _check_weight_axis(node: Node, op_def: Op, request: Request, target: Target) -> None:
     if (axis := observer_traits.channel_axis(request.weight)) is None:
         return
-    for rank in {matrix.dim() for matrix in entry.matrices(node)}:
+    for rank in {matrix.dim() for matrix in op_def.matrices(node)}:
         if not -rank <= axis < rank:
             raise ConfigError(f"Its weight has {rank} axes, so there is no ch_axis {axis}.")
         if target.lowers and axis % rank != 0:
@@ -97,11 +98,11 @@ def _check_weight_axis(node: Node, entry: Op, request: Request, target: Target) 
             )
 
 
-def _trap(node: Node, entry: Op, request: Request, target: Target) -> str | None:
+def _trap(node: Node, op_def: Op, request: Request, target: Target) -> str | None:
     """Why the target refuses a scheme that needs no calibration."""
-    kernel = target.kernels.get((entry.name, request.scheme))
+    kernel = target.kernels.get((op_def.name, request.scheme))
     if kernel is None:
         return "it has no such kernel"
-    if entry.weights and (reason := target.format_refusal(entry.name, request)):
+    if op_def.weights and (reason := target.format_refusal(op_def.name, request)):
         return reason
     return kernel.refusal(Candidate(node, request))

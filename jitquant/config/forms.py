@@ -59,11 +59,11 @@ def _of_sections(sections: Mapping[str, Any]) -> list[Rule]:
     types, regexes, paths, calls = (sections.get(section, []) for section in _SECTIONS)
     return [
         *([Rule(sections[""])] if sections.get("") else []),
-        *(_of_object_type(*entry) for entry in types),
+        *(_of_object_type(*op_def) for op_def in types),
         # There the first regex wins, and need only match the start of a path.
         *(Rule(qconfig, regex=f"(?:{regex}).*") for regex, qconfig in regexes[::-1]),
         *_of_paths(dict(paths)),
-        *(_of_call(*entry) for entry in calls),
+        *(_of_call(*op_def) for op_def in calls),
     ]
 
 

@@ -12,9 +12,9 @@ from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import channel_axes, table
 from ..passes.planning.passes import target_of
-from ..passes.quant.formats import FITTED_INT4
-from ..passes.quant.precision import Precision
-from ..passes.quant.request import Origin, Request, Scheme, weight_only_format
+from ..passes.quant.formats import SEARCHED_INT4
+from ..passes.quant.precision import Precision, Scheme
+from ..passes.quant.request import Origin, Request, weight_only_format
 from ..passes.reasons import NO_REASON, Reason
 from . import Rule
 from .forms import StockRule
@@ -94,7 +94,7 @@ def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
     # A convolution may yet become a linear layer.
     if precision is Precision.ROTATED and not channel_axes.is_plain_layer(node):
         precision = Precision.PER_ROW
-    weight_format = FITTED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None
+    weight_format = SEARCHED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None
     return Request(precision, weight_format=weight_format, origin=Origin.RULE)
 
 
@@ -112,12 +112,14 @@ def rules_for(program: Program) -> list[Rule]:
     """Rules that fix each layer at the precision that it now has."""
     rules = []
     for node in program.walk():
-        request, entry = program.requests.get(node.name), table.lookup(node)
-        if request and entry and entry.weights and not request.from_qconfig and not entry.refusal(node):
+        request, op_def = program.requests.get(node.name), table.lookup(node)
+        if request and op_def and op_def.weights and not request.from_qconfig and not op_def.refusal(node):
             precision = request.precision
-            if request.scheme is Scheme.STATIC and Scheme.STATIC not in entry.schemes:
-                precision = Precision(entry.schemes[0])
-            elif precision is Precision.ROTATED and target_of(program).takes_rows(entry.name, Scheme.DYNAMIC):
+            if request.scheme is Scheme.STATIC and Scheme.STATIC not in op_def.schemes:
+                precision = Precision(op_def.schemes[0])
+            elif precision is Precision.ROTATED and target_of(program).takes_rows(
+                op_def.name, Scheme.DYNAMIC
+            ):
                 # This kernel rotates unasked, and a recipe that asks would slow other targets down.
                 precision = Precision.PER_ROW
             rules.append(Rule(rule_name(precision), name=node.name, bits=request.bits))

@@ -174,5 +174,5 @@ def _canonical(op: str) -> str:
 
 
 def _spellings(node: Node) -> list[str]:
-    entry = table.lookup(node)
-    return [_canonical(node.kind), *([entry.name] if entry else [])]
+    op_def = table.lookup(node)
+    return [_canonical(node.kind), *([op_def.name] if op_def else [])]

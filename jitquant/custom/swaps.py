@@ -18,7 +18,7 @@ from ..passes.bridge.assembler import is_raw_module, wrap
 from ..passes.bridge.source import Source
 from ..passes.errors import ConfigError, ModelError
 from ..passes.notices import notify, quiet
-from ..passes.quant.request import Scheme
+from ..passes.quant.precision import Scheme
 from ..qconfig import (
     QConfig,
     default_per_channel_weight_observer,

@@ -12,9 +12,9 @@ import torch
 from numpy.lib import format as npy
 
 from ..passes.errors import CalibrationError, JitquantError
+from ..runtime.archive_formats import is_archive
 from ..runtime.calls import last_line
 from ..runtime.extras import require
-from ..runtime.formats import is_archive
 
 
 class ZippedArray:

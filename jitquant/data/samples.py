@@ -12,9 +12,9 @@ from ..passes.errors import CalibrationError, ConfigError
 from ..passes.ir import types
 from ..passes.ir.signatures import Signature
 from ..runtime import models
+from ..runtime.archive_formats import damage_in
 from ..runtime.binding import Parameters
 from ..runtime.calls import signature_of
-from ..runtime.formats import damage_in
 from . import audio, readings
 from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays

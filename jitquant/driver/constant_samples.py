@@ -13,7 +13,7 @@ from ..passes.ir import Node, types
 from ..passes.ir.data import tensors_in
 from ..passes.ops import table
 from ..passes.ops.traits import Trait
-from ..passes.quant.request import Scheme
+from ..passes.quant.precision import Scheme
 from ..passes.quant.statistics import operand_key
 from ..runtime.calls import Call
 
@@ -23,7 +23,7 @@ _REMEDY = "so the ranges that it gave will not suit real input. Calibrate on typ
 def constant_calibration(planned: Program, samples: Sequence[Call]) -> str | None:
     """What to tell the user, if the plan rests on calibration data that does not vary."""
     ranged = [d.name for d in planned.plan.quantized() if d.scheme is Scheme.STATIC or d.rescaled]
-    if not (ranged and planned.statistics.runs):
+    if not (ranged and planned.statistics.shapes):
         return None
     if samples and _are_constant(samples):
         return f"The calibration data is constant, {_REMEDY}"
@@ -49,7 +49,10 @@ def _are_constant(samples: Sequence[Call]) -> bool:
 
 def _saw_a_constant(planned: Program, layer: str, sample_count: int) -> bool:
     """Whether each of the layer's input channels had one value, though it had room for more."""
-    profile, run = planned.statistics.profiles.get(operand_key(layer, 0)), planned.statistics.runs.get(layer)
+    profile, run = (
+        planned.statistics.channel_stats.get(operand_key(layer, 0)),
+        planned.statistics.shapes.get(layer),
+    )
     if profile is None or run is None or not torch.equal(profile.low, profile.high):
         return False
     return sample_count != 1 or math.prod(run.input_shape) > len(profile.low)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..metrics import thresholds
 from ..passes import Program, pipelines
 from ..passes.backend.packing import active_engine
 from ..passes.measure.noise import Noise
@@ -12,7 +13,6 @@ from ..passes.ops import table
 from ..passes.program.runner import build
 from ..passes.quant.plan import Decision
 from ..passes.quant.precision import Scheme
-from ..runtime import thresholds
 from ..runtime.calls import Call
 from . import running
 
@@ -41,7 +41,7 @@ def kernel_faults(planned: Program, samples: Sequence[Call]) -> list[str]:
 
 def _is_rounding(error: Noise, decision: Decision, planned: Program) -> bool:
     if decision.scheme is Scheme.STATIC and decision.output:
-        scale = planned.plan.sites[decision.output].qparams.scale
+        scale = planned.plan.tensors[decision.output].qparams.scale
         return error.largest <= thresholds.KERNEL_STEPS * scale + _bias_error(decision, planned)
     return error.sqnr >= (thresholds.FLOAT_KERNEL if decision.has_float_kernel else thresholds.KERNEL)
 
@@ -53,4 +53,4 @@ def _bias_error(decision: Decision, planned: Program) -> float:
     layer = planned.named_nodes()[decision.name]
     largest = max(float(weight.abs().max()) for weight in table.describe(layer).matrices(layer))
     # That is half a step, as weights that cannot saturate may have only 64 steps on each side of zero.
-    return planned.plan.sites[decision.inputs[0]].qparams.scale * largest / 128
+    return planned.plan.tensors[decision.inputs[0]].qparams.scale * largest / 128

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from torch.jit import ScriptModule
 
+from ..metrics import judge, thresholds
+from ..metrics.judge import Verdict
+from ..metrics.output_error import errors_between
+from ..metrics.thresholds import Tolerance
 from ..options import Options
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import introspection
@@ -14,12 +18,9 @@ from ..passes.errors import BudgetError, ConfigError, JitquantError, Verificatio
 from ..passes.measure.noise import Noise
 from ..passes.planning.passes import target_of
 from ..passes.quant.request import Origin
-from ..runtime import judge, models, thresholds
+from ..runtime import models
 from ..runtime.calls import inference
 from ..runtime.devices import taking_any_device
-from ..runtime.judge import Verdict
-from ..runtime.metrics import errors_between
-from ..runtime.thresholds import Tolerance
 from .tradeoffs import Choices, Step
 from .trials import Trial
 

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from ..metrics.judge import Verdict
+from ..metrics.outputs import are_logits, leaves
+from ..metrics.thresholds import Tolerance
 from ..passes import Program, pipelines
 from ..passes.measure import influence
 from ..passes.measure.influence import Rounding
@@ -21,11 +24,8 @@ from ..passes.notices import quiet
 from ..passes.ops import table
 from ..passes.program.runner import build
 from ..passes.quant.plan import Plan
+from ..runtime.call_sequences import CallSequence
 from ..runtime.calls import Call
-from ..runtime.judge import Verdict
-from ..runtime.outputs import are_logits, leaves
-from ..runtime.runs import Run
-from ..runtime.thresholds import Tolerance
 from . import diagnosis, running
 
 # By op. One that is not there has none.
@@ -51,8 +51,8 @@ def sensitivities(
     program.settings = replace(program.settings, skipped=program.settings.skipped | {"compensate_rounding"})
     _round_at_readers(program)
     analysis = _Analysis(program, judged, tolerance, logit_widths)
-    steps = max((len(call.steps) for call in samples if isinstance(call, Run)), default=1)
-    if steps * sum(each.elements for each in program.statistics.runs.values()) <= _MOST_VALUES:
+    steps = max((len(call.steps) for call in samples if isinstance(call, CallSequence)), default=1)
+    if steps * sum(each.elements for each in program.statistics.shapes.values()) <= _MOST_VALUES:
         try:
             # One NaN in the model's outputs spoils every gradient.
             if any((by_op := analysis.by_gradients(samples)).values()):

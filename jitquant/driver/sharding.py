@@ -41,7 +41,7 @@ def check_distributed() -> None:
 
 
 def _shard(model: ScriptModule) -> _Shard:
-    if manifest.stage_of(model) is not manifest.Stage.PREPARED:
+    if manifest.kind_of(model) is not manifest.ModelKind.PREPARED:
         raise ModelError("Only prepared models can be merged. Make one with jitquant.prepare.")
     return setup_of(model), records_of(model)
 

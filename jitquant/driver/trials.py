@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch.jit import ScriptModule
 
+from ..metrics.judge import Verdict
+from ..metrics.output_error import Errors
 from ..passes import Program, pipelines, run
 from ..passes.log import timed
 from ..passes.ops import table
@@ -13,10 +15,8 @@ from ..passes.program import manifest
 from ..passes.program.runner import Dump
 from ..passes.quant.precision import Precision
 from ..passes.quant.request import Origin, Request
-from ..runtime.judge import Verdict
-from ..runtime.metrics import Errors
-from . import stages
-from .validation import Validator
+from . import phases
+from .validator import Validator
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Trial:
         """
         chosen = self.measured.copy()
         for name, node in self.chosen.named_nodes().items():
-            present, entry = self.chosen.requests.get(name), table.lookup(node)
-            if not (present and present.is_automatic and entry and entry.weights) or entry.refusal(node):
+            present, op_def = self.chosen.requests.get(name), table.lookup(node)
+            if not (present and present.is_automatic and op_def and op_def.weights) or op_def.refusal(node):
                 continue
             new = raised.get(name, present)
             if new.precision is not Precision.STATIC_WITH_FALLBACK:
@@ -57,7 +57,7 @@ class Trial:
     @functools.cached_property
     def module(self) -> ScriptModule:
         with timed("building"):
-            return stages.finish(self.program.copy(), self.debug, self.dump)
+            return phases.finish(self.program.copy(), self.debug, self.dump)
 
     @functools.cached_property
     def errors(self) -> Errors:

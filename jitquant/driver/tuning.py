@@ -11,7 +11,7 @@ from ..passes.backend.packing import using_engine
 from ..passes.notices import quiet
 from ..runtime.calls import Call
 from ..runtime.timers import in_turns, warm_timer
-from . import stages
+from . import phases
 
 # From quantizing everything, through the estimate itself, to quantizing only sure gains and nothing.
 _MARGINS = (0.0, 0.5, 0.75, 1.0, 1.3, 1.7, 2.2, 1e9)
@@ -27,10 +27,10 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
     for margin in _MARGINS:
         trial = program.copy()
         trial.settings = replace(program.settings, cost_margin=margin)
-        stages.plan(trial)
+        phases.plan(trial)
         key = tuple((d.name, d.precision, d.weight_format) for d in trial.plan.quantized())
         if key not in candidates:
-            candidates[key] = margin, stages.finish(trial)
+            candidates[key] = margin, phases.finish(trial)
     modules = {margin: module for margin, module in candidates.values()}
     with quiet(), using_engine(program.target.engine):
         by_sample = [_relative_times(modules, call) for call in samples]

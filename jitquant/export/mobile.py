@@ -13,6 +13,7 @@ from torch.utils import bundled_inputs
 
 from .. import tracing
 from ..data.overwriting import check_outputs, files_behind
+from ..metrics import thresholds
 from ..passes import Program, flatten, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
@@ -20,11 +21,11 @@ from ..passes.errors import ConfigError, ModelError, VerificationError
 from ..passes.ir import namespaces
 from ..passes.notices import quiet
 from ..passes.program import manifest
-from ..reports.outputs import OutputMeter
-from ..runtime import engines, models, thresholds
+from ..reports.output_figures import OutputMeter
+from ..runtime import engines, models
 from ..runtime.calls import Call, Inputs, inference, last_line, signature_of
 from ..runtime.files import write
-from .trials import trial_calls
+from .check_calls import trial_calls
 
 FORMATS = ("zip", "flatbuffer")
 
@@ -91,10 +92,10 @@ def check_target(target: str | None) -> None:
 
 def _cleaned(model: ScriptModule, methods: Iterable[str] | None, trials: Sequence[Call]) -> Program:
     """The chosen methods, flat and frozen, with batch norms folded and dropout gone."""
-    stage = manifest.stage_of(model)
-    if stage is manifest.Stage.PREPARED:
+    stage = manifest.kind_of(model)
+    if stage is manifest.ModelKind.PREPARED:
         raise ModelError("This model still has observers. Pass it through convert_jit first.")
-    program = flatten(model, [manifest.ATTRIBUTE] if stage is manifest.Stage.QUANTIZED else [])
+    program = flatten(model, [manifest.ATTRIBUTE] if stage is manifest.ModelKind.QUANTIZED else [])
     kept = list(program.methods if methods is None else methods)
     for name in kept:
         signature_of(model, name)

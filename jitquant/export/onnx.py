@@ -19,11 +19,11 @@ from ..passes.export.attention import write_out_attention
 from ..passes.export.bags import respell_bags
 from ..passes.export.conditions import respell_conditions
 from ..passes.export.dynamic_layers import use_integer_products
+from ..passes.export.embeddings import rounded_tables, use_integer_tables
 from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
 from ..passes.export.guards import keep_guards
 from ..passes.export.masks import respell_mask_ops
 from ..passes.export.saturation import avoid_saturation
-from ..passes.export.tables import rounded_tables, use_integer_tables
 from ..passes.export.view_writes import write_whole_tensors
 from ..passes.ir import namespaces
 from ..passes.notices import notify, quiet
@@ -33,6 +33,7 @@ from ..runtime import engines, models
 from ..runtime.calls import Call, Inputs
 from ..runtime.extras import require
 from ..runtime.files import write
+from .check_calls import trial_calls
 from .onnx_axes import find_freedom
 from .onnx_check import Case, Reference, Session, check
 from .onnx_conversion import Axis, converted
@@ -40,7 +41,6 @@ from .onnx_interface import check_ranks, keyed_outputs, numbered_outputs, store_
 from .onnx_saturation import check_saturation, keep_float_layers
 from .onnx_speed import warn_if_slower
 from .onnx_weights import store_as_integers
-from .trials import trial_calls
 
 # The entries whose weights the file can hold only as floats.
 FLOAT_ONLY = ("recurrent", "recurrent_cell")
@@ -83,7 +83,7 @@ def export_onnx(
     onnx, _ = libraries()
     check_outputs([Path(path)], files_behind(model, inputs))
     source, inputs = tracing.compiled(model, inputs)
-    if manifest.stage_of(getattr(source, "core", None)) and hasattr(source, "generate"):
+    if manifest.kind_of(getattr(source, "core", None)) and hasattr(source, "generate"):
         raise ModelError(
             "An ONNX file cannot hold a generator. For a decoder's forward alone, run jitquant quantize "
             "NAME --hf --calibration DATA -o OUT.onnx."
@@ -152,7 +152,7 @@ def _reference_program(model: ScriptModule) -> Program:
     if engines.target_of(model) == "turbo":
         raise ModelError(f"ONNX cannot carry a model that is quantized for turbo. {_REMEDY}")
     if not quantized_weights(program):
-        if manifest.stage_of(model) is not manifest.Stage.QUANTIZED:
+        if manifest.kind_of(model) is not manifest.ModelKind.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
         if not rounded_tables(program):
             notify(

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from ..metrics import thresholds
 from ..passes.errors import VerificationError
 from ..passes.ir.data import tensors_in
-from ..reports.outputs import OutputMeter
-from ..runtime import models, thresholds
+from ..reports.output_figures import OutputMeter
+from ..runtime import models
 from ..runtime.calls import Call
 from ..runtime.extras import require
 from .isolation import Worker, WorkerError

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.jit import ScriptModule
 
 from .. import tracing
+from ..metrics import thresholds
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
-from ..runtime import thresholds
 from ..runtime.calls import last_line
 from ..runtime.extras import require
 from ..tracing import Arguments
@@ -48,8 +48,8 @@ def trace_decoder(pretrained: Pretrained) -> ScriptModule:
             f"({last_line(error)})."
         ) from error
     entries = {
-        "forward": tracing.Entry(steps.forward, examples, is_lenient=True),
-        "begin": tracing.Entry(steps.begin, [start], is_lenient=True),
+        "forward": tracing.EntryPoint(steps.forward, examples, is_lenient=True),
+        "begin": tracing.EntryPoint(steps.begin, [start], is_lenient=True),
     }
     return tracing.trace(pretrained.model, entries)
 

@@ -72,7 +72,7 @@ def _trace(
     defaults = {name: torch.tensor(omitted.OMITTED) for name in rules}
     if pipeline and pipeline.skips_prompts:
         example["prompt_length"] = defaults["prompt_length"] = torch.tensor(omitted.OMITTED)
-    entry = tracing.Entry(forward, [example], defaults, is_lenient=True)
+    entry = tracing.EntryPoint(forward, [example], defaults, is_lenient=True)
     return tracing.trace(pretrained.model, {"forward": entry})
 
 

@@ -14,10 +14,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from ..metrics import thresholds
 from ..passes.errors import ModelError
 from ..passes.measure.noise import Noise
 from ..passes.notices import notify
-from ..runtime import thresholds
 from ..runtime.extras import require
 from . import tokenization
 

@@ -23,7 +23,7 @@ def trace_single_pass(pretrained: Pretrained) -> ScriptModule:
     mask = torch.ones_like(tokens)
     mask[1, :_EXAMPLE_PADDING] = 0
     example, defaults = {"input_ids": tokens, "attention_mask": mask}, {"attention_mask": torch.tensor(1)}
-    entry = tracing.Entry(_forward, [example], defaults, is_lenient=True)
+    entry = tracing.EntryPoint(_forward, [example], defaults, is_lenient=True)
     return tracing.trace(pretrained.model, {"forward": entry})
 
 

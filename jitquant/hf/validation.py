@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from ..metrics import thresholds
 from ..passes.errors import PLEASE_REPORT, VerificationError
 from ..passes.measure.noise import Noise
-from ..runtime import thresholds
 from ..runtime.calls import Call, inference, last_line
 from ..runtime.feeding import Validated
 from ..runtime.validation_set import SAMPLES, spread

@@ -43,7 +43,7 @@ def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[
     """The planned program of a ``settled`` model."""
     program = flatten(model, preserved)
     program.target = target
-    run(program, pipelines.as_trained(simulates_all=manifest.stage_of(model) is not None))
+    run(program, pipelines.as_trained(simulates_all=manifest.kind_of(model) is not None))
     return program
 
 

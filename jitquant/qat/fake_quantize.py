@@ -14,10 +14,10 @@ from ..observers import (
 )
 from ..observers.base import PER_CHANNEL, flat
 from ..passes.errors import ConfigError
+from ..passes.quant.precision import Scheme
 from ..passes.quant.qparams import SMALLEST_SCALE
-from ..passes.quant.request import Scheme
 from ..passes.targets import registry
-from ..passes.training.switches import round_if
+from ..passes.training.flags import round_if
 from ..qconfig import QConfig, get_default_qconfig
 
 _BRANCHLESS = (MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver, FixedQParamsObserver)

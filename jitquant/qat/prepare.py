@@ -5,7 +5,7 @@ from torch.jit import ScriptModule
 
 from ..config import Config, as_rules, requests
 from ..config.feasibility import check_requests
-from ..driver import stages
+from ..driver import phases
 from ..observers import FixedQParamsObserver
 from ..passes import pipelines, run
 from ..passes.calibration.recorders import script
@@ -24,11 +24,11 @@ def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = Fals
 
     It has its own copy of the parameters, under the same names, so make the optimizer afterwards.
     """
-    source = stages.compiled(model, inplace)
+    source = phases.compiled(model, inplace)
     rules = as_rules(qconfig_dict)
-    if has_fake_quantizers(source) or manifest.stage_of(source) in (
-        manifest.Stage.PREPARED,
-        manifest.Stage.QUANTIZED,
+    if has_fake_quantizers(source) or manifest.kind_of(source) in (
+        manifest.ModelKind.PREPARED,
+        manifest.ModelKind.QUANTIZED,
     ):
         raise ModelError("This model is prepared or quantized already. Start from the float model.")
     program = trainable(source)
@@ -37,7 +37,7 @@ def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = Fals
     requests.request_by_rules(deployed, rules, dynamic=False)
     check_requests(deployed, registry.find(registry.active_engine()))
     simulate(program, deployed, _fixed)
-    return stages.deliver(placed_like(program.to_module().train(), model), model, inplace)
+    return phases.deliver(placed_like(program.to_module().train(), model), model, inplace)
 
 
 def _fixed(qparams: QParams) -> ScriptModule:

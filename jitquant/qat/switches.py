@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from ..passes.training.flags import FROZEN_STATISTICS
 from ..passes.training.simulate import is_fake_quantizer
-from ..passes.training.switches import FROZEN_STATISTICS
 
 
 def enable_fake_quant(module: nn.Module) -> None:

@@ -16,12 +16,12 @@ from ..passes.program import manifest
 from ..passes.quant.plan import Plan
 from ..runtime import archives, models
 from ..runtime.calls import Call, Inputs, shown_calls
+from ..runtime.distinct_shapes import DistinctShapes, Shapes, led_by, shapes_of
 from ..runtime.files import write
-from ..runtime.shapes import DistinctShapes, Shapes, led_by, shapes_of
 from . import output_table, page, text, timing
 from .explanation import Explanation, explain
-from .layers import Layer, measure_layers, replanned
-from .outputs import Output, OutputMeter
+from .output_figures import Output, OutputMeter
+from .per_layer import Layer, measure_layers, replanned
 from .summary import plan_of
 
 _LAYER_SAMPLES = 16
@@ -139,8 +139,8 @@ def compare_as_planned(
     other, inputs = tracing.compiled(quantized, inputs)
     pair = [models.private_copy(source), models.private_copy(other)]
     original, result = pair
-    stages = [manifest.stage_of(model) for model in pair]
-    if stages[0] is manifest.Stage.QUANTIZED and stages[1] is not manifest.Stage.QUANTIZED:
+    stages = [manifest.kind_of(model) for model in pair]
+    if stages[0] is manifest.ModelKind.QUANTIZED and stages[1] is not manifest.ModelKind.QUANTIZED:
         raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
     sizes = len(archives.archive_of(original)), len(archives.archive_of(result))
     meter, first_meter, count = OutputMeter(original), OutputMeter(), 0
@@ -163,7 +163,7 @@ def compare_as_planned(
     reshaped = output_table.folded([output for output in meter.outputs() if output.reshaped])
     notes = [f"{output.name} changed its shape on {output.reshaped} sample(s)." for output in reshaped]
     measured: list[Layer] = []
-    if layers and stages[1] is not manifest.Stage.QUANTIZED:
+    if layers and stages[1] is not manifest.ModelKind.QUANTIZED:
         notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")
     elif layers:
         planned = planned or replanned(source, plan_of(result), first)
@@ -179,7 +179,7 @@ def compare_as_planned(
         threads=torch.get_num_threads(),
         layers=tuple(measured),
         notes=tuple(notes),
-        explanation=explain(result) if stages[1] is manifest.Stage.QUANTIZED else None,
+        explanation=explain(result) if stages[1] is manifest.ModelKind.QUANTIZED else None,
         latency_by_shape=tuple(timed),
     )
 

@@ -105,7 +105,7 @@ def explain(model: models.Model, calibration: Calibration | None = None, **optio
     ``quantize``, which takes the same calibration data and options.
     """
     module, calibration = tracing.compiled(model, calibration, options.get("preserved_attrs", ()))
-    if manifest.stage_of(module) is manifest.Stage.QUANTIZED:
+    if manifest.kind_of(module) is manifest.ModelKind.QUANTIZED:
         if calibration is not None or options.keys() - {"progress"}:
             raise ConfigError(
                 "This model is quantized already, so data and options cannot change its plan. Leave them "

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..passes.quant.plan import Decision
-from . import braces, plumbing, reasons
+from . import braces, plumbing, reason_groups
 from .text import printable
 
 _WIDTH = 100
@@ -26,7 +26,7 @@ def folded(ops: Sequence[Decision], totals: Iterable[str]) -> str:
     shown = plumbing.without_plumbing(ops)
     groups = defaultdict(list)
     for op in shown:
-        groups[_scheme(op), op.kernel, rounding_of(op), reasons.gist(op.reason)].append(op)
+        groups[_scheme(op), op.kernel, rounding_of(op), reason_groups.gist(op.reason)].append(op)
     lines = []
     # What stays in float comes last, where a terminal leaves it in view.
     for group in sorted(groups.values(), key=lambda group: _scheme(group[0]) == "float"):
@@ -43,7 +43,7 @@ def folded(ops: Sequence[Decision], totals: Iterable[str]) -> str:
 
 def rounding_of(op: Decision) -> str:
     """What is unusual in how the op's weights are quantized."""
-    notes = [str(op.weight_format)] if op.weight_format and op.weight_format.fitted else []
+    notes = [str(op.weight_format)] if op.weight_format and op.weight_format.searched else []
     if op.precision.is_rotated:
         notes.append("smoothed and rotated" if op.rescaled else "rotated")
     return ", ".join(notes)
@@ -56,7 +56,7 @@ def _scheme(op: Decision) -> str:
 
 def _heading(group: Sequence[Decision]) -> str:
     first = group[0]
-    details = first.kernel, rounding_of(first), reasons.merged([op.reason for op in group])
+    details = first.kernel, rounding_of(first), reason_groups.merged([op.reason for op in group])
     return f"{_scheme(first)}, {len(group)} op(s): {'; '.join(filter(None, details))}".removesuffix(": ")
 
 

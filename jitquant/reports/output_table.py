@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ..runtime.outputs import EMBEDDINGS, LOGITS
+from ..metrics.outputs import EMBEDDINGS, LOGITS
 from . import braces, text
-from .outputs import Output
+from .output_figures import Output
 
 # Fewer outputs than this are more likely to be separate heads than a cache.
 _SHORTEST_RUN = 5

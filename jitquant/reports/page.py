@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from ..runtime import thresholds
+from ..metrics import thresholds
 from . import output_table, text
-from .layers import Range
+from .per_layer import Range
 
 if TYPE_CHECKING:
     from .comparison import Comparison

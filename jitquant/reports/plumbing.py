@@ -19,9 +19,9 @@ _OTHER_LAYERS = kinds.aten(
 def without_plumbing(ops: Sequence[Decision]) -> list[Decision]:
     """The layers, the ops that have a kernel, and the float ops whose twins in other blocks have one."""
     entries = table.entries()
-    moves = {kind for entry in entries if entry.name == "shape" for kind in entry.kinds}
+    moves = {kind for op_def in entries if op_def.name == "shape" for kind in op_def.kinds}
     layers = _OTHER_LAYERS.union(
-        *(entry.kinds for entry in entries if entry.weights or entry.has(Trait.NORM))
+        *(op_def.kinds for op_def in entries if op_def.weights or op_def.has(Trait.NORM))
     )
     with_kernels = {_twins(op) for op in ops if op.kernel or op.scheme is not Scheme.FLOAT}
 

@@ -8,17 +8,17 @@ from ..passes.errors import ModelError
 from ..passes.program import manifest
 from ..passes.quant import stored
 from ..passes.quant.plan import Plan
-from ..passes.quant.request import Scheme
-from .reasons import gist, merged
+from ..passes.quant.precision import Scheme
+from .reason_groups import gist, merged
 
 _MOST_REASONS = 4
 
 
 def plan_of(model: ScriptModule) -> Plan:
-    stage = manifest.stage_of(model)
-    if stage is manifest.Stage.FLOAT:
+    stage = manifest.kind_of(model)
+    if stage is manifest.ModelKind.FLOAT:
         return Plan()
-    if stage is not manifest.Stage.QUANTIZED:
+    if stage is not manifest.ModelKind.QUANTIZED:
         raise ModelError("This model was not quantized by jitquant, so it carries no plan.")
     return stored.read_plan(manifest.read(model)["plan"])
 
@@ -47,7 +47,7 @@ def totals(plan: Plan) -> list[str]:
     for measure, label in (("macs", "multiply-adds"), ("weight_bytes", "weight bytes")):
         if (share := plan.quantized_share(measure)) is not None:
             lines[0] += f"; {share:.0%} of {label}"
-    if narrow := sum(1 for d in plan.quantized() if d.weight_format and d.weight_format.fitted):
+    if narrow := sum(1 for d in plan.quantized() if d.weight_format and d.weight_format.searched):
         lines.append(f"{narrow} layer(s) have 4-bit weights")
     if plan.repair:
         lines.append(plan.repair)

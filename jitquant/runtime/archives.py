@@ -15,8 +15,8 @@ from ..passes.errors import ModelError
 from ..passes.notices import acknowledge_quantized_dtypes, quiet
 from ..passes.program import manifest
 from . import libraries
+from .archive_formats import File, damage_in, is_archive, what_it_is_instead
 from .engines import engine_of_archive
-from .formats import File, damage_in, is_archive, what_it_is_instead
 from .optimizer import bypass_optimizer
 
 
@@ -49,7 +49,7 @@ def load(file: File) -> ScriptModule:
             raise ModelError(f"{name} {libraries.remedy(unknown[0])}") from error
         raise
     devices.name_only_the_cpu(model)
-    if manifest.stage_of(model) is manifest.Stage.QUANTIZED:
+    if manifest.kind_of(model) is manifest.ModelKind.QUANTIZED:
         bypass_optimizer(model)
     # A server that forks its workers from C runs none of Python's handlers.
     process.release_threads()

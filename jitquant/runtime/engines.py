@@ -4,7 +4,7 @@ from torch.jit import ScriptModule
 
 from ..passes.program import manifest
 from ..passes.targets import registry
-from .formats import File, pickled_attributes
+from .archive_formats import File, pickled_attributes
 
 
 def engine_of(model: ScriptModule) -> str | None:

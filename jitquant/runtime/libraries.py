@@ -12,8 +12,8 @@ import torch
 from ..passes.errors import ConfigError, ModelError
 from ..passes.program import manifest
 from ..passes.targets import registry
+from .archive_formats import File, pickled_attributes
 from .calls import last_line
-from .formats import File, pickled_attributes
 
 # Importing runs code, so an archive may ask only for these. Each is named as its ops' namespace is.
 _TRUSTED_PACKAGES = ("torchvision",)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from ..metrics import thresholds
+from ..metrics.outputs import Outputs, leaves
 from ..passes import Program
 from ..passes.measure.noise import Noise
-from . import thresholds
 from .calls import Call
-from .outputs import Outputs, leaves
 
 _Runner = Callable[[Call], Any]
 

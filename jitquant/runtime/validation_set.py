@@ -14,9 +14,9 @@ from ..passes.bridge import introspection
 from ..passes.bridge.devices import CPU, moved
 from ..passes.calibration.recorders import SCOPE
 from ..passes.ir.data import tensors_in
-from . import runs
+from . import call_sequences
+from .call_sequences import CallSequence, SequenceStep
 from .calls import Call
-from .runs import Run, Step
 from .wrapped_methods import wrap_methods
 
 SAMPLES = 8
@@ -72,7 +72,7 @@ def spread(samples: Iterable[Call], most: int) -> list[Call]:
 
 def thinned(samples: Sequence[Call]) -> list[Call]:
     """The few samples that a result is validated on. Runs are few already, and need each other."""
-    has_runs = any(isinstance(call, Run) and len(call.steps) > 1 for call in samples)
+    has_runs = any(isinstance(call, CallSequence) and len(call.steps) > 1 for call in samples)
     return list(samples) if has_runs else spread(samples, SAMPLES)
 
 
@@ -81,7 +81,7 @@ class ValidationSet:
 
     def __init__(self, most: int = SAMPLES, most_bytes: float = math.inf) -> None:
         self._spread = _Spread(most, most_bytes)
-        self._steps: list[Step] = []
+        self._steps: list[SequenceStep] = []
         self._room = _MOST_STEP_BYTES if most else 0
         self._previous: dict[str, Tensor] = {}
         self._made_at: dict[str, int] = {}
@@ -101,14 +101,17 @@ class ValidationSet:
         result = function(*call.args, **call.kwargs)
         self._spread.add(kept)
         if is_step:
-            self._written[call.method] |= runs.written_by(kept, call)
-            self._add_step(kept, _copied(runs.outputs_of(call, result, self._written[call.method])))
+            self._written[call.method] |= call_sequences.written_by(kept, call)
+            self._add_step(kept, _copied(call_sequences.outputs_of(call, result, self._written[call.method])))
         else:
             self._previous = {}
         return result
 
     def _add_step(self, call: Call, outputs: dict[str, Tensor]) -> None:
-        carried, arguments = runs.carried_into(call, self._previous), tree_leaves((call.args, call.kwargs))
+        carried, arguments = (
+            call_sequences.carried_into(call, self._previous),
+            tree_leaves((call.args, call.kwargs)),
+        )
         # Attention's keys and values have a batch or heads, beside their growing axis and their features.
         self._caches |= {
             name
@@ -120,7 +123,7 @@ class ValidationSet:
         self._floats |= {name for name, x in outputs.items() if x.is_floating_point()}
         reach = max((len(self._steps) - self._made_at[name] for name in carried.values()), default=0)
         self._made_at |= dict.fromkeys(outputs, len(self._steps))
-        self._steps.append(Step(call, self._written[call.method], carried, reach))
+        self._steps.append(SequenceStep(call, self._written[call.method], carried, reach))
         self._previous |= outputs
         self._room -= _size(call) + sum(x.numel() * x.element_size() for x in outputs.values())
 
@@ -136,13 +139,13 @@ class ValidationSet:
         # If all else is state too, what grows is the model's answer.
         caches = frozenset(self._caches if self._floats - carried else ())
 
-        def alone(call: Call) -> Run:
-            return Run.of([Step(call, self._written[call.method])], caches)
+        def alone(call: Call) -> CallSequence:
+            return CallSequence.of([SequenceStep(call, self._written[call.method])], caches)
 
         if not self._is_a_stream(has_state):
             return [alone(call) if self._written[call.method] else call for call in self._spread.calls()]
         later = spread(self._spread.calls(len(self._steps)), SAMPLES)
-        return [*runs.split(self._steps, SAMPLES, caches), *map(alone, later)]
+        return [*call_sequences.split(self._steps, SAMPLES, caches), *map(alone, later)]
 
     def _is_a_stream(self, has_state: bool) -> bool:
         return bool(self._steps) and (has_state or any(step.carried for step in self._steps))

@@ -5,7 +5,7 @@ holds the trace against the module on ``variations``, ``doubts`` settles what th
 finds the ranges that the module demands, and ``interface`` gives the trace the module's signature.
 """
 
-from .entry import Arguments, Entry
+from .entry_points import Arguments, EntryPoint
 from .trace import compiled, trace
 
-__all__ = ["Arguments", "Entry", "compiled", "trace"]
+__all__ = ["Arguments", "EntryPoint", "compiled", "trace"]

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..metrics import thresholds
+from ..metrics.outputs import leaves
 from ..passes import Program
 from ..passes.errors import CalibrationError, ModelError
 from ..passes.ir import Builder
 from ..passes.measure.noise import Noise
-from ..runtime import thresholds
 from ..runtime.calls import describe, inference, last_line
-from ..runtime.outputs import leaves
 from . import interface
-from .entry import Arguments, Entry, twin_of
-from .peeks import raiser_of
+from .entry_points import Arguments, EntryPoint, twin_of
 from .recording import Recording, copies_of, record, repeatable, run_eagerly, tensors_of, with_tensors
 from .sources import Sources, follows_weights, sources_of
+from .value_reads import raiser_of
 from .variations import variations
 
 REMEDY = (
@@ -56,7 +56,7 @@ class History:
         return self.sources.has_data or len(set(self.sizes)) > 1
 
 
-def check(module: nn.Module, entry: Entry, recording: Recording, program: Program) -> list[History]:
+def check(module: nn.Module, entry: EntryPoint, recording: Recording, program: Program) -> list[History]:
     """Raise unless the recording's ``program`` does as the module does. Give each peek's history."""
     count = len(tensors_of(recording.result))
     traced, histories = _showing_sizes(program, count)
@@ -98,7 +98,7 @@ def _showing_sizes(program: Program, count: int) -> tuple[torch.jit.ScriptModule
 
 
 def _accepted(
-    twin: nn.Module, entry: Entry, example: Arguments, refusers: set[CodeType | None]
+    twin: nn.Module, entry: EntryPoint, example: Arguments, refusers: set[CodeType | None]
 ) -> Iterator[tuple[Arguments, Any]]:
     """The examples, then the variations that the module takes, each with the module's result.
 
@@ -120,7 +120,7 @@ def _accepted(
         yield from taken([variation.arguments]) or taken(variation.fallbacks)
 
 
-def expect(twin: nn.Module, entry: Entry, arguments: Arguments) -> Any:
+def expect(twin: nn.Module, entry: EntryPoint, arguments: Arguments) -> Any:
     try:
         return run_eagerly(twin, entry, arguments)
     except Exception as error:
@@ -151,7 +151,7 @@ def _is_same(want: Tensor, got: Tensor) -> bool:
     )
 
 
-def _cause(module: nn.Module, entry: Entry, recording: Recording, arguments: Arguments) -> str:
+def _cause(module: nn.Module, entry: EntryPoint, recording: Recording, arguments: Arguments) -> str:
     """The peeks that see something else on these arguments, up to the branch at which the two runs part."""
     try:
         others = record(module, entry, arguments).peeks

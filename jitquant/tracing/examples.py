@@ -14,9 +14,9 @@ from ..passes.notices import notify
 from ..runtime.binding import Parameters
 from ..runtime.calls import Call, by_method, each_sample, misfit
 from ..runtime.devices import taking_any_device
-from ..runtime.shapes import DistinctShapes
+from ..runtime.distinct_shapes import DistinctShapes
 from ..runtime.validation_set import spread
-from .entry import Arguments, Entry, is_named_tuple, is_plain, twin_of
+from .entry_points import Arguments, EntryPoint, is_named_tuple, is_plain, twin_of
 from .recording import tensors_of
 
 _SPREAD_EXAMPLES = 4
@@ -24,7 +24,7 @@ _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 
-def entries_for(module: nn.Module, samples: Any) -> dict[str, Entry]:
+def entries_for(module: nn.Module, samples: Any) -> dict[str, EntryPoint]:
     """What to trace, from samples in any of the forms that ``quantize`` takes."""
     if callable(samples) and not isinstance(samples, Iterable):
         return {"forward": _entry(module, "forward", _overheard(module, samples))}
@@ -70,7 +70,7 @@ def _call(method: str, signature: inspect.Signature, sample: Any, has_labels: bo
     return Call(method, args, kwargs)
 
 
-def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> Entry:
+def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> EntryPoint:
     signature = inspect.signature(getattr(module, method))
     shapes = DistinctShapes()
 
@@ -98,7 +98,7 @@ def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> Entry:
         return (twin if method == "forward" else getattr(twin, method))(*args, **kwargs)
 
     _warn_of_gaps(method, signature, examples[0])
-    return Entry(function, examples)
+    return EntryPoint(function, examples)
 
 
 def _warn_of_gaps(method: str, signature: inspect.Signature, given: Arguments) -> None:

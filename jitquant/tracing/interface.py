@@ -18,7 +18,7 @@ from ..passes import Program
 from ..passes.ir import Block, Builder, Constant, Value, types
 from ..passes.ir.data import Method
 from ..passes.ir.signatures import REQUIRED, Argument
-from .entry import Entry, is_named_tuple
+from .entry_points import EntryPoint, is_named_tuple
 from .recording import Recording, tensors_of
 
 _EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
@@ -48,7 +48,7 @@ def set_result(program: Program, result: Value) -> None:
     method.signature = replace(method.signature, returns=(Argument("", result.type),))
 
 
-def method_of(program: Program, recording: Recording, guards: Sequence[Guard], entry: Entry) -> Method:
+def method_of(program: Program, recording: Recording, guards: Sequence[Guard], entry: EntryPoint) -> Method:
     """The method that users call. ``program`` is the recording's, and is used up."""
     flat, results = program.methods["forward"], flat_results(program)
     seen = results[len(tensors_of(recording.result)) :]

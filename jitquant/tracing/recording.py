@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..passes import torchscript
 from ..passes.notices import quiet
-from .entry import Arguments, Entry, as_result, twin_of
-from .peeks import Peek, Peeks
+from .entry_points import Arguments, EntryPoint, as_result, twin_of
+from .value_reads import Peek, Peeks
 
 _Data = TypeVar("_Data")
 
@@ -56,7 +56,7 @@ def repeatable() -> Iterator[None]:
         yield
 
 
-def run_eagerly(twin: nn.Module, entry: Entry, arguments: Arguments) -> Any:
+def run_eagerly(twin: nn.Module, entry: EntryPoint, arguments: Arguments) -> Any:
     # Any such mode keeps torch's attention layers off their fast paths, as the tracer does.
     with repeatable(), Peeks():
         return as_result(entry.function(twin, with_tensors(arguments, iter(copies_of(arguments)))), [])
@@ -102,7 +102,7 @@ def _ints_traced(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def record(module: nn.Module, entry: Entry, example: Arguments, peeks: Peeks | None = None) -> Recording:
+def record(module: nn.Module, entry: EntryPoint, example: Arguments, peeks: Peeks | None = None) -> Recording:
     twin, peeks = twin_of(module), peeks or Peeks()
     results: list[Any] = []
     left_out: list[str] = []

@@ -19,9 +19,9 @@ from ..runtime.calls import last_line
 from ..runtime.devices import OnlyTheCpu, on_cpu
 from ..runtime.dynamo import eagerly, uncompiled
 from . import checking, interface
-from .doubts import guards_for
-from .entry import Arguments, Entry, twin_of
+from .entry_points import Arguments, EntryPoint, twin_of
 from .examples import entries_for
+from .guard_conditions import guards_for
 from .recording import record, tensors_of
 
 
@@ -60,7 +60,9 @@ def _rereadable(samples: Any) -> Any:
     return list(samples) if isinstance(samples, Iterator) else samples
 
 
-def trace(module: nn.Module, entries: Mapping[str, Entry], preserved: Iterable[str] = ()) -> ScriptModule:
+def trace(
+    module: nn.Module, entries: Mapping[str, EntryPoint], preserved: Iterable[str] = ()
+) -> ScriptModule:
     """A frozen module with a method for each entry. It shares the weights of ``module``."""
     programs = {name: _checked(module, entry, list(preserved)) for name, entry in entries.items()}
     merged = next(iter(programs.values()))
@@ -71,7 +73,7 @@ def trace(module: nn.Module, entries: Mapping[str, Entry], preserved: Iterable[s
     return merged.to_module(share_weights=True)
 
 
-def _checked(module: nn.Module, entry: Entry, preserved: list[str]) -> Program:
+def _checked(module: nn.Module, entry: EntryPoint, preserved: list[str]) -> Program:
     example = min(entry.examples, key=_unfitness)
     if not tensors_of(checking.expect(twin_of(module), entry, example)):
         raise ModelError(f"This {type(module).__name__} returns no tensor, so there is nothing to trace.")
@@ -97,7 +99,7 @@ def _unfitness(example: Arguments) -> tuple[int, int]:
     return sum(size < 2 for x in tensors for size in x.shape), sum(x.numel() for x in tensors)
 
 
-def _from_example(module: nn.Module, entry: Entry, example: Arguments, preserved: list[str]) -> Program:
+def _from_example(module: nn.Module, entry: EntryPoint, example: Arguments, preserved: list[str]) -> Program:
     try:
         recording = record(module, entry, example)
     except Exception as error:

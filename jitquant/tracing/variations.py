@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .entry import Arguments
+from .entry_points import Arguments
 from .recording import tensors_of, with_tensors
 
 # A longer axis is halved instead, as doubling an image's sides takes four times as long.

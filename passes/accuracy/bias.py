@@ -13,14 +13,13 @@ too: a correction for calibration's mean would drown a faint sample.
 import torch
 
 from ..analysis.flow import Flow
-from ..hazards.inputs import input_values
 from ..ir import Constant
 from ..layer_error import mean_error
 from ..ops import channel_axes
 from ..program import Program
-from ..quant.precision import Precision
-from ..quant.request import Scheme
+from ..quant.precision import Precision, Scheme
 from ..quant.statistics import operand_key
+from ..range_analysis.input_scale import input_values
 
 
 def correct_bias(program: Program) -> bool:
@@ -28,14 +27,14 @@ def correct_bias(program: Program) -> bool:
     nodes, changed = program.named_nodes(), False
     users, given = program.weight_uses(), input_values(program, Flow(program))
     for name, (rounded, *_) in program.weights.items():
-        node, profile = nodes[name], program.statistics.profiles.get(operand_key(name, 0))
-        if profile is None or users[rounded] > 1:
+        node, stats = nodes[name], program.statistics.channel_stats.get(operand_key(name, 0))
+        if stats is None or users[rounded] > 1:
             continue
         decision = program.plan.decisions[name]
-        is_fitted = decision.weight_format is not None and decision.weight_format.fitted
+        is_searched = decision.weight_format is not None and decision.weight_format.searched
         is_per_sample = decision.precision is Precision.PER_SAMPLE
         if program.requests[name].from_qconfig or not (
-            decision.scheme is Scheme.STATIC or is_fitted or is_per_sample
+            decision.scheme is Scheme.STATIC or is_searched or is_per_sample
         ):
             continue
         if not channel_axes.is_plain_layer(node):
@@ -47,7 +46,7 @@ def correct_bias(program: Program) -> bool:
         weight, bias = node.const("weight"), node.const("bias")
         errors = rounded.dequantize().sub_(weight)
         error = errors.reshape(*weight.shape[:2], -1).sum(2)
-        means = profile.mean.view(-1, error.shape[1], 1)
+        means = stats.mean.view(-1, error.shape[1], 1)
         shift = torch.bmm(error.view(len(means), -1, error.shape[1]), means).flatten()
         measured = mean_error(node, errors, program)
         if measured is not None and (measured - shift).norm() >= measured.norm():

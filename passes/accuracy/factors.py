@@ -16,7 +16,7 @@ from ..ir import Node
 from ..layer_error import TINY, ExpectedError, SimulatedError, stacked_weight
 from ..program import Program
 from ..quant.precision import Precision, Scheme
-from ..quant.rotation import Basis
+from ..quant.rotation import Rotation
 from ..quant.statistics import operand_key
 
 _Choice = TypeVar("_Choice")
@@ -83,13 +83,13 @@ def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
     before = after = 0.0
     for layer in layers:
         if simulated := SimulatedError.of([layer], program):
-            low, high = program.statistics.profiles[operand_key(layer.name, 0)].scaled(1 / factor).limits
+            low, high = program.statistics.channel_stats[operand_key(layer.name, 0)].scaled(1 / factor).limits
             before += simulated.noise_share()
             after += simulated.noise_share(factor, (HEADROOM * low, HEADROOM * high))
     return _WORTHWHILE_ERROR * after > before
 
 
-def rotation(ops: Sequence[Node], program: Program) -> tuple[Basis, float] | None:
+def best_rotation(ops: Sequence[Node], program: Program) -> tuple[Rotation, float] | None:
     """For rotated ops that share one: the plain rotation or a smoothed one, and its error.
 
     Rotation evens out the features within a block, but the noise still grows with the norms of input and
@@ -99,23 +99,25 @@ def rotation(ops: Sequence[Node], program: Program) -> tuple[Basis, float] | Non
     if (simulated := SimulatedError.of(ops, program)) is None:
         return None
     keys = {op: operand_key(op.name, 0) for op in ops if op.name in program.statistics.rows}
-    profiles = {
-        op: program.statistics.profiles[key] for op, key in keys.items() if key in program.statistics.profiles
+    channel_stats = {
+        op: program.statistics.channel_stats[key]
+        for op, key in keys.items()
+        if key in program.statistics.channel_stats
     }
-    power = torch.stack([profile.power for profile in profiles.values()]).mean(0)
+    power = torch.stack([stats.power for stats in channel_stats.values()]).mean(0)
     spread = (power - simulated.corrected_mean.square()).clamp(min=0).sqrt()
-    ratio = _relative(torch.linalg.vector_norm(stacked_weight(list(profiles)).float(), dim=0)) / _relative(
-        spread
-    )
-    plain, error = Basis.plain(len(ratio)), functools.cache(simulated.rotated_noise_share)
-    basis = (
-        _best([Basis.smoothed(ratio**strength) for strength in _ROTATED_STRENGTHS], error, error(plain))
+    ratio = _relative(
+        torch.linalg.vector_norm(stacked_weight(list(channel_stats)).float(), dim=0)
+    ) / _relative(spread)
+    plain, error = Rotation.plain(len(ratio)), functools.cache(simulated.rotated_noise_share)
+    rotation = (
+        _best([Rotation.smoothed(ratio**strength) for strength in _ROTATED_STRENGTHS], error, error(plain))
         or plain
     )
     # Fitted weights weigh each rotated feature by its power. Few rows tell that only roughly.
-    power = basis.of_rows(simulated.rows.flatten(1) - simulated.corrected_mean).square()
+    power = rotation.of_rows(simulated.rows.flatten(1) - simulated.corrected_mean).square()
     shares = (power / power.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
-    return replace(basis, importance=shares + 0.25 if shares.isfinite().all() else None), error(basis)
+    return replace(rotation, importance=shares + 0.25 if shares.isfinite().all() else None), error(rotation)
 
 
 def _expected(layers: Sequence[Node], program: Program) -> dict[Node, ExpectedError]:
@@ -123,15 +125,13 @@ def _expected(layers: Sequence[Node], program: Program) -> dict[Node, ExpectedEr
     quantized = [x for x in layers if program.requests[x.name].scheme in (Scheme.STATIC, Scheme.DYNAMIC)]
     errors = {layer: error.sampled() for layer in quantized if (error := ExpectedError.of(layer, program))}
     return {
-        layer: error
-        for layer, error in errors.items()
-        if error.profile.magnitude.any() and error.weight.any()
+        layer: error for layer, error in errors.items() if error.stats.magnitude.any() and error.weight.any()
     }
 
 
 def _magnitudes(layers: Sequence[ExpectedError]) -> tuple[Tensor, Tensor]:
     """Per input channel, of the activations and of the weights, each relative to its greatest."""
-    activations = [each.profile.magnitude / each.profile.magnitude.max() for each in layers]
+    activations = [each.stats.magnitude / each.stats.magnitude.max() for each in layers]
     weights = [each.peaks.amax(0) / each.peaks.max() for each in layers]
     return torch.stack(activations).amax(0), torch.stack(weights).amax(0)
 

@@ -25,9 +25,9 @@ from ..ops import channel_axes, geometry, table
 from ..ops.channel_axes import layer_axis
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.precision import Precision
-from ..quant.request import IN_FLOAT, Request, Scheme
-from ..quant.rotation import Basis
+from ..quant.precision import Precision, Scheme
+from ..quant.request import IN_FLOAT, Request
+from ..quant.rotation import Rotation
 from ..quant.statistics import Statistics, is_result_key, op_of, operand_key, result_key
 from ..reasons import Reason
 from . import factors
@@ -70,11 +70,15 @@ def smooth_activations(program: Program) -> bool:
             and scaler.is_reader(node)
             and not scaler.aliases.is_written(node.inputs[0])
         ):
-            request, run = program.requests[node.name], program.statistics.runs.get(node.name)
+            request, shapes = program.requests[node.name], program.statistics.shapes.get(node.name)
             if request.precision.is_rotated:
                 continue
             # A layer that sees a single row is too quick to bear another op.
-            if request.scheme is Scheme.DYNAMIC and run is not None and math.prod(run.input_shape[:-1]) > 1:
+            if (
+                request.scheme is Scheme.DYNAMIC
+                and shapes is not None
+                and math.prod(shapes.input_shape[:-1]) > 1
+            ):
                 groups[node.inputs[0], node.block].append(node)
     for readers in groups.values():
         x, region = readers[0].inputs[0], _Region(-1, readers=readers)
@@ -104,13 +108,13 @@ def smooth_rotated_inputs(program: Program) -> bool:
     """Move the outliers of a rotated layer's input into its weight, if that lowers its error."""
     changed = False
     for ops in _with_one_rotation(program):
-        if found := factors.rotation(ops, program):
-            basis, _ = found
-            is_smoothed = basis.factors is not Basis.plain(len(basis.factors)).factors
+        if found := factors.best_rotation(ops, program):
+            rotation, _ = found
+            is_smoothed = rotation.factors is not Rotation.plain(len(rotation.factors)).factors
             for op in ops:
                 request = program.requests[op.name]
                 program.requests[op.name] = replace(
-                    request, rotation=basis, rescaled=request.rescaled or is_smoothed
+                    request, rotation=rotation, rescaled=request.rescaled or is_smoothed
                 )
             changed = True
     return changed
@@ -156,13 +160,13 @@ class _Scaler:
 
     def is_layer(self, node: Node) -> bool:
         """Whether the op's weight may be rescaled. One that several ops share must stay one tensor."""
-        entry, request = table.lookup(node), self.program.requests.get(node.name)
-        if not channel_axes.is_plain_layer(node) or entry is None or entry.refusal(node):
+        op_def, request = table.lookup(node), self.program.requests.get(node.name)
+        if not channel_axes.is_plain_layer(node) or op_def is None or op_def.refusal(node):
             return False
         return not (request and request.from_qconfig) and self.uses[identity(node.const("weight"))] <= 1
 
     def is_reader(self, node: Node) -> bool:
-        return self.is_layer(node) and operand_key(node.name, 0) in self.program.statistics.profiles
+        return self.is_layer(node) and operand_key(node.name, 0) in self.program.statistics.channel_stats
 
     def is_maker(self, node: Node, axis: int) -> bool:
         if node.kind == "aten::layer_norm":
@@ -244,12 +248,12 @@ class _Scaler:
 
     def renew_ranges(self, keys: Sequence[str]) -> None:
         """Their histograms no longer hold, so the ranges of rescaled tensors become their padded extremes."""
-        ranges, profiles = self.program.ranges, self.program.statistics.profiles
+        ranges, channel_stats = self.program.ranges, self.program.statistics.channel_stats
         old = {key: ranges.pop(key) for key in keys if key in ranges}
         new = {
-            key: seen.with_limits(*(factors.HEADROOM * end for end in profiles[key].limits))
+            key: seen.with_limits(*(factors.HEADROOM * end for end in channel_stats[key].limits))
             for key, seen in old.items()
-            if key in profiles and seen.finite
+            if key in channel_stats and seen.finite
         }
         # An operand may share the range of an earlier result, which then covers both. The reverse does not
         # hold, as a pool in between narrows the range.
@@ -266,13 +270,14 @@ def _rescaled(
         return gain.repeat_interleave(matrix.shape[1] // len(gain))
 
     names = [reader.name for reader in readers]
-    profiles = {key: statistics.profiles[key] for key in keys if key in statistics.profiles}
+    channel_stats = {key: statistics.channel_stats[key] for key in keys if key in statistics.channel_stats}
     rows, grams = (
         {name: each[name] for name in names if name in each} for each in (statistics.rows, statistics.grams)
     )
     return statistics.updated(
-        profiles={
-            key: old.scaled(gain) if old.mean.shape == gain.shape else None for key, old in profiles.items()
+        channel_stats={
+            key: old.scaled(gain) if old.mean.shape == gain.shape else None
+            for key, old in channel_stats.items()
         },
         rows={name: old * per_tap(old) for name, old in rows.items()},
         grams={name: old * per_tap(old) * per_tap(old)[:, None] for name, old in grams.items()},

@@ -126,8 +126,8 @@ def _linearized_input(node: Node) -> Value | None:
 
 def is_pointwise_convolution(node: Node) -> bool:
     """Whether the op is a 1x1 convolution of images, with constant weights and no groups or padding."""
-    entry = table.lookup(node)
-    if node.kind != "aten::conv2d" or entry is None or entry.refusal(node):
+    op_def = table.lookup(node)
+    if node.kind != "aten::conv2d" or op_def is None or op_def.refusal(node):
         return False
     return (
         node.const("weight").shape[2:] == (1, 1)

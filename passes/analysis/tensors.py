@@ -12,7 +12,7 @@ import torch
 
 from ..ir import Block, Constant, Node, Value, constant, types
 from ..ops import inference, kinds, table
-from ..ops.entry import Op
+from ..ops.definition import Op
 from ..ops.traits import Trait
 from .aliasing import Aliases
 
@@ -112,28 +112,28 @@ class TensorFacts:
         self._infer_dtype(node)
 
     def _infer_rank(self, node: Node) -> None:
-        entry, result = table.describe_functional(node), node.outputs[0]
-        if entry.rank and (rank := entry.rank(self, node)) is not None:
+        op_def, result = table.describe_functional(node), node.outputs[0]
+        if op_def.rank and (rank := op_def.rank(self, node)) is not None:
             self._ranks.terms[result] = rank
-        if self._gives_axes(entry, node):
+        if self._gives_axes(op_def, node):
             self._has_axes.settle(self.rank_root(result), node, True)
 
-    def _gives_axes(self, entry: Op, node: Node) -> bool:
-        if entry.has(Trait.BROADCASTS):
+    def _gives_axes(self, op_def: Op, node: Node) -> bool:
+        if op_def.has(Trait.BROADCASTS):
             return any(self.least_rank(x, node) for x in node.inputs if x.is_tensor)
-        if entry.rank is inference.linear_rank and not inference.has_matrix(self, node):
+        if op_def.rank is inference.linear_rank and not inference.has_matrix(self, node):
             return False
-        return entry.has(Trait.GIVES_AXES)
+        return op_def.has(Trait.GIVES_AXES)
 
     def _infer_dtype(self, node: Node) -> None:
-        entry, first, dtype = table.describe(node), node.inputs[0], None
+        op_def, first, dtype = table.describe(node), node.inputs[0], None
         if _is_in_place(node):
             dtype = self.dtype_term(first, node)
-        elif entry.dtype and first.is_tensor:
-            dtype = entry.dtype(self, node)
+        elif op_def.dtype and first.is_tensor:
+            dtype = op_def.dtype(self, node)
         if dtype is not None:
             self._dtypes.terms[node.outputs[0]] = dtype
-            if entry.has(Trait.WEIGHTED):
+            if op_def.has(Trait.WEIGHTED):
                 self._dtypes.settle(first, node, dtype)
 
     def _learn(self, measure: Value, number: int, check: Node) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from ..ir import Node
 from ..ops import geometry
 from ..ops.geometry import Window
-from ..quant.statistics import Run
+from ..quant.statistics import OpShapes
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Convolution:
     pixels: int
 
     @classmethod
-    def of(cls, node: Node, run: Run) -> Convolution:
+    def of(cls, node: Node, shapes: OpShapes) -> Convolution:
         outputs, inputs = node.const("weight").shape[:2]
         groups = node.const("groups")
-        return cls(geometry.windows(node), groups, inputs, outputs // groups, run.elements // outputs)
+        return cls(geometry.windows(node), groups, inputs, outputs // groups, shapes.elements // outputs)
 
     @property
     def taps(self) -> int:
@@ -66,11 +66,12 @@ class Costs:
         """The time to quantize or dequantize a tensor."""
         return self.conversion_call + elements / self.conversions_per_microsecond
 
-    def to_range_samples(self, run: Run) -> float:
+    def to_range_samples(self, shapes: OpShapes) -> float:
         """The time to find the range of each of a convolution's samples, round them, and scale the result."""
-        inputs = math.prod(run.input_shape)
+        inputs = math.prod(shapes.input_shape)
         if self.takes_one_sample:
             return (
-                self.sample_ranges * math.prod(run.shape[:1]) + 2 * inputs / self.conversions_per_microsecond
+                self.sample_ranges * math.prod(shapes.shape[:1])
+                + 2 * inputs / self.conversions_per_microsecond
             )
-        return self.sample_ranges + (inputs + run.elements / 2) / self.conversions_per_microsecond
+        return self.sample_ranges + (inputs + shapes.elements / 2) / self.conversions_per_microsecond

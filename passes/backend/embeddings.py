@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..ir import Value
-from ..quant.request import Scheme
-from ..quant.weights import RowwiseTable
-from . import refusals
+from ..quant.precision import Scheme
+from ..quant.weights import RowwiseEmbedding
+from . import input_checks
 from .match import Match
 from .target import Kernel
 
@@ -24,7 +24,7 @@ def kernels(engines: frozenset[str] = frozenset()) -> dict[tuple[str, Scheme], K
 
 
 def _sum_rows(match: Match, indices: Value, offsets: Value, **options: object) -> Value:
-    table = match.weight(RowwiseTable)
+    table = match.weight(RowwiseEmbedding)
     op = f"quantized::{table.family(table.bits)}_rowwise_offsets"
     rows = match.build.op(op, table.packed, indices, offsets, **options)
     if table.bits == 4 and table.width % 2:
@@ -35,9 +35,9 @@ def _sum_rows(match: Match, indices: Value, offsets: Value, **options: object) -
 def _checked_indices(match: Match, engines: frozenset[str]) -> Value:
     """The indices in one row. Builds without fbgemm, as for Arm, do not check their range."""
     indices = match.node.arg("indices")
-    match.build.inline(refusals.check_integers, indices)
+    match.build.inline(input_checks.check_integers, indices)
     if "qnnpack" in engines:
-        match.build.inline(refusals.check_rows, indices, match.weights[0].shape[0])
+        match.build.inline(input_checks.check_rows, indices, match.weights[0].shape[0])
     return match.build.inline(_flat_indices, indices)
 
 
@@ -51,7 +51,7 @@ def _embedding(engines: frozenset[str], match: Match) -> Value:
 def _bag(engines: frozenset[str], match: Match) -> Value:
     build, node = match.build, match.node
     indices = _checked_indices(match, engines)
-    build.inline(refusals.check_integers, node.arg("offsets"))
+    build.inline(input_checks.check_integers, node.arg("offsets"))
     offsets = build.inline(_bag_limits, node.arg("offsets"), indices, node.arg("include_last_offset"))
     padding = node.const("padding_idx") if node.has_arg("padding_idx") else None
     if padding is not None:

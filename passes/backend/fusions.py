@@ -20,11 +20,11 @@ Tail = tuple[str, ...] | Pattern
 def then(x: Pattern, *entries: str) -> Pattern:
     """The result of an op that reads ``x``, and is one of these entries of the op table."""
 
-    def is_entry(node: Node) -> bool:
-        entry = table.lookup(node)
-        return entry is not None and entry.name in entries and not entry.refusal(node)
+    def is_listed(node: Node) -> bool:
+        op_def = table.lookup(node)
+        return op_def is not None and op_def.name in entries and not op_def.refusal(node)
 
-    return reader(x, is_entry)
+    return reader(x, is_listed)
 
 
 def chain(x: Pattern, entries: Sequence[str]) -> Pattern:
@@ -37,13 +37,13 @@ def pattern_of(tail: Tail) -> Pattern:
     return chain(operand(HEAD), tail) if isinstance(tail, tuple) else tail
 
 
-class Member(NamedTuple):
+class PlannedOp(NamedTuple):
     node: Node
     decision: Decision
 
 
 @dataclass(frozen=True)
-class Block:
+class FusedBlock:
     """Several ops, each with its own decision and tail, that a target runs as one kernel.
 
     The reference graph is that of the ops alone, so the kernel must compute the same.
@@ -59,6 +59,6 @@ class Block:
 
     name: str
     pattern: Pattern
-    accepts: Callable[[Sequence[Member], Found, Container[Value]], bool]
+    accepts: Callable[[Sequence[PlannedOp], Found, Container[Value]], bool]
     emit: Callable[[Sequence[Match], Mapping[str, Value]], Sequence[Value | None]]
     further_results: Sequence[str] = ()

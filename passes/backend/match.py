@@ -11,7 +11,7 @@ from ..ops import composite_table, geometry
 from ..ops.inference import Features
 from ..quant.qparams import QParams
 from ..quant.request import Request
-from ..quant.statistics import Run
+from ..quant.statistics import OpShapes
 from ..quant.weights import Weight
 from .packing import Packer
 
@@ -26,7 +26,7 @@ class Operand:
     qparams: QParams
 
 
-class Batches:
+class BatchAxes:
     """Gives kernels the batch axis that they insist on, and takes it off again.
 
     A chain of such kernels keeps the axis throughout, as dead code removal drops the steps between.
@@ -64,10 +64,10 @@ class Match:
     output: QParams | None
     weights: list[Weight]
     rank: int | None
-    run: Run | None
+    shapes: OpShapes | None
     request: Request
     packer: Packer
-    batches: Batches
+    batches: BatchAxes
     least_rank: int = 0
     features: Features | None = None
     tied_bias: torch.Tensor | None = None
@@ -108,10 +108,14 @@ class Match:
 
     def usual_shape(self, margins: list[int]) -> list[int] | None:
         """A convolution's input shape in calibration, with ``margins`` added on both sides of each axis."""
-        if self.run is None or len(self.run.input_shape) != len(margins) + 2 or 0 in self.run.input_shape:
+        if (
+            self.shapes is None
+            or len(self.shapes.input_shape) != len(margins) + 2
+            or 0 in self.shapes.input_shape
+        ):
             return None
         # Merged shards may differ in rank, and then the recorded channels are too many.
-        batch, _, *sizes = self.run.input_shape
+        batch, _, *sizes = self.shapes.input_shape
         channels = self.weights[0].shape[1] * self.node.const("groups")
         return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
 

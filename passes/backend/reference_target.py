@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from ..ops import table
 from ..ops.traits import Trait
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from .match import Match
 from .target import Kernel, Target
 
@@ -25,7 +25,7 @@ class _EveryEntry(Mapping[tuple[str, Scheme], Kernel]):
         return Kernel("float", _not_lowered, tails=RELU if takes_relu else ())
 
     def __iter__(self) -> Iterator[tuple[str, Scheme]]:
-        return ((entry.name, scheme) for entry in table.entries() for scheme in entry.schemes)
+        return ((op_def.name, scheme) for op_def in table.entries() for scheme in op_def.schemes)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

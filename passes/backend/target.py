@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from ..ir import Builder, Node, Value
 from ..ops import table
 from ..quant.formats import WeightFormat
-from ..quant.limits import Pairing, WeightLimits
-from ..quant.precision import Precision
+from ..quant.precision import Precision, Scheme
 from ..quant.qparams import QParams
-from ..quant.request import USUAL_FORMATS, Request, Scheme
-from ..quant.statistics import Run
+from ..quant.request import USUAL_FORMATS, Request
+from ..quant.statistics import OpShapes
+from ..quant.weight_limits import Pairing, WeightLimits
 from .costs import Costs
 from .deployment import Version
-from .fusions import Block, Tail
+from .fusions import FusedBlock, Tail
 from .library import Library
 from .match import Match
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Candidate:
     """An op as the planner would have it run. ``tail`` holds the ops fused onto it, and
-    ``last_run`` is the run of the last of them all."""
+    ``last_shapes`` is the run of the last of them all."""
 
     node: Node
     request: Request
@@ -35,8 +35,8 @@ class Candidate:
     inputs: Sequence[QParams] = ()
     output: QParams | None = None
     rank: int | None = None
-    run: Run | None = None
-    last_run: Run | None = None
+    shapes: OpShapes | None = None
+    last_shapes: OpShapes | None = None
 
 
 @dataclass(frozen=True)
@@ -149,40 +149,40 @@ class Target:
     bounds_pairs: bool = True
     keeps_levels: Callable[[Value], bool] = lambda result: False
     simulates_in_float: bool = False
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[FusedBlock] = field(default_factory=list)
 
-    def takes_rows(self, entry: str, scheme: Scheme) -> bool:
-        kernel = self.kernels.get((entry, scheme))
+    def takes_rows(self, op_def: str, scheme: Scheme) -> bool:
+        kernel = self.kernels.get((op_def, scheme))
         return kernel is not None and kernel.takes_rows
 
-    def format_with(self, bits: int, entry: str, scheme: Scheme) -> WeightFormat | None:
+    def format_with(self, bits: int, op_def: str, scheme: Scheme) -> WeightFormat | None:
         """The first format of this width that a kernel lists."""
-        kernel = self.kernels.get((entry, scheme))
+        kernel = self.kernels.get((op_def, scheme))
         return next((each for each in kernel.formats if each.bits == bits), None) if kernel else None
 
-    def adapted(self, entry: str, request: Request) -> Request:
+    def adapted(self, op_def: str, request: Request) -> Request:
         """The request as a kernel that takes rows will carry it out. Any other takes it as it is."""
-        if not self.takes_rows(entry, request.scheme):
+        if not self.takes_rows(op_def, request.scheme):
             return request
         if request.scheme is Scheme.DYNAMIC:
             precision = Precision.ROTATED if request.precision.is_rotated else Precision.PER_ROW
             return replace(request, precision=precision, reduce_range=False)
         return replace(
-            request, weight=None, weight_format=self.format_with(request.bits, entry, request.scheme)
+            request, weight=None, weight_format=self.format_with(request.bits, op_def, request.scheme)
         )
 
-    def format_refusal(self, entry: str, request: Request) -> str | None:
+    def format_refusal(self, op_def: str, request: Request) -> str | None:
         """Why the kernel for an entry cannot take the weights asked for. A reference graph takes any."""
-        wanted, scheme = self.adapted(entry, request).format, request.scheme
+        wanted, scheme = self.adapted(op_def, request).format, request.scheme
         if wanted is None or not self.lowers:
             return None
-        if wanted in (self.kernels[entry, scheme].formats or USUAL_FORMATS[scheme]):
+        if wanted in (self.kernels[op_def, scheme].formats or USUAL_FORMATS[scheme]):
             return None
         return f"the {self.name} target has no {scheme} kernel for {wanted}"
 
-    def weight_limits(self, entry: str, scheme: Scheme, layer: Node | None = None) -> WeightLimits:
+    def weight_limits(self, op_def: str, scheme: Scheme, layer: Node | None = None) -> WeightLimits:
         """What the kernel for an entry of the op table asks of its weights, or of those of one ``layer``."""
-        kernel = self.kernels.get((entry, scheme))
+        kernel = self.kernels.get((op_def, scheme))
         return WeightLimits(
             bounds_pairs=self.bounds_pairs or self.saturates,
             saturates=self.saturates,

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..analysis.flow import Flow
 from ..bridge.assembler import Slot
-from ..hazards import parts, poles
 from ..ir import Block, Builder, Constant, Node, Value
 from ..notices import notify
 from ..ops import table
@@ -13,9 +12,10 @@ from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
 from ..ops.traits import Trait
 from ..program import Program, migrations
 from ..quant.plan import Plan
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from ..quant.statistics import Statistics, operand_key, result_key
-from . import aggregates, gauges, profilers, synthetic_rows
+from ..range_analysis import joins, singularities
+from . import aggregates, channel_stats, synthetic_rows, tensor_stats
 from .recorders import SCOPE, call_module, script
 
 _GAUGES = f"{SCOPE}.gauges"
@@ -30,9 +30,9 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
     grams: dict[str, str] = {}
     products: dict[str, str] = {}
 
-    def profile(path: str, value: Value, axis: int, build: Builder) -> str:
+    def record(path: str, value: Value, axis: int, build: Builder) -> str:
         if axis not in blanks:
-            blanks[axis] = Slot.of_module(script(profilers.Profiler(axis)))
+            blanks[axis] = Slot.of_module(script(channel_stats.Profiler(axis)))
         program.state[path] = blanks[axis]
         call_module(program, build, path, value)
         return path
@@ -41,7 +41,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         # A value that is written to has a site for each use, and so a profile for each.
         place = (value, site, build.anchor.block, axis)
         if place not in by_value:
-            by_value[place] = profile(f"{SCOPE}.profilers.{len(by_value)}", value, axis, build)
+            by_value[place] = record(f"{SCOPE}.profilers.{len(by_value)}", value, axis, build)
         by_key[key] = by_value[place]
 
     for decision in plan.quantized():
@@ -51,17 +51,17 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if (axis := layer_axis(node)) is not None:
             key = operand_key(node.name, 0)
             attach(key, next(iter(decision.inputs), key), node.inputs[0], axis, Builder(node))
-            if program.settings.grams and profilers.has_gram(node):
+            if program.settings.grams and channel_stats.has_gram(node):
                 path = grams[node.name] = f"{SCOPE}.grams.{len(grams)}"
-                program.state[path] = Slot.of_module(script(profilers.GramProfiler(node)))
+                program.state[path] = Slot.of_module(script(channel_stats.GramProfiler(node)))
                 call_module(program, Builder(node), path, node.inputs[0])
-        entry = table.lookup(node)
-        if decision.output and entry and entry.derive is None:
+        op_def = table.lookup(node)
+        if decision.output and op_def and op_def.derive is None:
             if (axis := channel_axis(last.outputs[0])) is not None:
                 attach(result_key(last.name), decision.output, last.outputs[0], axis, Builder.after(last))
         # The ReLU that a linear layer is fused with hides the power of its product.
         if is_dynamic_linear(node) and (key := result_key(node.name)) not in by_key:
-            products[key] = profile(f"{SCOPE}.products.{len(products)}", node.output, -1, Builder.after(node))
+            products[key] = record(f"{SCOPE}.products.{len(products)}", node.output, -1, Builder.after(node))
     gauge_paths = _attach_gauges(program, gauged)
     return {"profilers": by_key, "products": products, "grams": grams, "gauges": gauge_paths}
 
@@ -77,19 +77,19 @@ def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]
         decision = plan.decisions.get(node.name)
         is_static = decision is not None and decision.scheme is Scheme.STATIC
         if node.name in automatic and (is_static or table.has(node, Trait.JOINS)):
-            for index, value in enumerate(parts.operands(node)):
+            for index, value in enumerate(joins.operands(node)):
                 if not isinstance(value, Constant):
                     yield operand_key(node.name, index), value, node
     flow = Flow(program)
-    for pole in poles.poles(program):
-        if poles.layers_before(pole, flow):
+    for pole in singularities.poles(program):
+        if singularities.layers_before(pole, flow):
             yield pole.key, pole.operand, pole.node
 
 
 def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> dict[str, str]:
     if not gauged:
         return {}
-    blank = Slot.of_module(script(gauges.Gauge()))
+    blank = Slot.of_module(script(tensor_stats.Gauge()))
     paths: dict[tuple[Value, Block], str] = {}
     for _, value, reader in gauged:
         if (value, reader.block) not in paths:
@@ -110,16 +110,18 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
             "few rows that they would show the samples. The result may be less accurate than that of one "
             "run. Give each shard more samples, or merge the shards before saving."
         )
-    read = {path: profilers.read_profile(states[path]) for path in set(profiled.values())}
+    read = {path: channel_stats.read_profile(states[path]) for path in set(profiled.values())}
     grams = {name: states[path] for name, path in content["grams"].items()}
-    extents = {key: gauges.read_gauge(modules[path]) for key, path in (content["gauges"] or {}).items()}
+    of_tensors = {
+        key: tensor_stats.read_gauge(modules[path]) for key, path in (content["gauges"] or {}).items()
+    }
     statistics = Statistics(
-        runs=program.statistics.runs,
-        profiles={key: profile for key, path in profiled.items() if (profile := read[path])},
-        extents={key: extent for key, extent in extents.items() if extent is not None},
+        shapes=program.statistics.shapes,
+        channel_stats={key: stats for key, path in profiled.items() if (stats := read[path])},
+        tensor_stats={key: stats for key, stats in of_tensors.items() if stats is not None},
         grams={name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)},
     )
     if content["gauges"] is None:
-        statistics = statistics.updated(extents=migrations.extents_from_ranges(program.ranges))
+        statistics = statistics.updated(tensor_stats=migrations.tensor_stats_from_ranges(program.ranges))
     by_key = {key: states[path] for key, path in content["profilers"].items()}
     return statistics.updated(rows=dict(synthetic_rows.of_layers(program, statistics, by_key)))

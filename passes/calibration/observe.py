@@ -28,15 +28,15 @@ from ..ir import Builder, Constant, Node, Value, constant, origins, types
 from ..ir.data import memory_of
 from ..notices import notify
 from ..ops import table
-from ..ops.entry import results
+from ..ops.definition import results
 from ..planning.planner import make_plan
 from ..program import Program, custom_calls, manifest, placement
 from ..program.flatten import flatten
 from ..quant import stored
 from ..quant.plan import Plan
-from ..quant.precision import Precision
+from ..quant.precision import Precision, Scheme
 from ..quant.ranges import ObservedRange, Ranges
-from ..quant.request import Request, Scheme
+from ..quant.request import Request
 from ..quant.statistics import Statistics, op_of, operand_key, result_key
 from ..simplify.freeze import freeze
 from . import probes
@@ -57,7 +57,7 @@ def insert_observers(program: Program) -> bool:
         name: request.at(Precision.STATIC) if request.activation and not request.from_qconfig else request
         for name, request in program.requests.items()
     }
-    plan = make_plan(replace(program, requests=hopes), REFERENCE, hopeful=True)
+    plan = make_plan(replace(program, requests=hopes), REFERENCE, before_calibration=True)
     nodes = [node for node in program.walk() if node.name and results(node)]
     content = {
         "classes": program.module_classes,
@@ -70,7 +70,9 @@ def insert_observers(program: Program) -> bool:
     content |= attach_profilers(program, plan)
     _write_ledger(program, nodes)
     content["probes"] = _attach_probes(program, plan)
-    program.state[manifest.ATTRIBUTE] = Slot(manifest.encode(manifest.Stage.PREPARED, **content), types.STR)
+    program.state[manifest.ATTRIBUTE] = Slot(
+        manifest.encode(manifest.ModelKind.PREPARED, **content), types.STR
+    )
     program.carried |= {path for path in program.state if path.startswith(SCOPE)}
     return True
 
@@ -159,19 +161,19 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
 
     for decision in plan.decisions.values():
         node = nodes[decision.name]
-        entry = table.lookup(node)
-        if decision.scheme is not Scheme.STATIC or entry is None:
+        op_def = table.lookup(node)
+        if decision.scheme is not Scheme.STATIC or op_def is None:
             continue
-        for index, (site, value) in enumerate(zip(decision.inputs, entry.activations(node), strict=True)):
+        for index, (site, value) in enumerate(zip(decision.inputs, op_def.activations(node), strict=True)):
             key = operand_key(decision.name, index)
             # A result whose qparams are derived is not observed, unless a layer may need that.
-            if site == key or (site not in by_site and entry.weights):
+            if site == key or (site not in by_site and op_def.weights):
                 attach(site, value, Builder(node), decision.name)
             if site in by_site:
                 by_key[key] = by_site[site]
         # Alone it keeps its operand's range, but onednn can fuse it and use its own.
-        may_fuse = entry.name == "leaky_relu" and node.inputs[0].made_by("aten::linear")
-        if entry.derive is None or may_fuse:
+        may_fuse = op_def.name == "leaky_relu" and node.inputs[0].made_by("aten::linear")
+        if op_def.derive is None or may_fuse:
             last, key = nodes[decision.last], result_key(decision.last)
             attach(key, last.outputs[0], Builder.after(last), decision.last, decision.name)
             by_key[key] = by_site[key]
@@ -189,7 +191,7 @@ def setup_of(prepared: torch.jit.ScriptModule) -> dict[str, Any]:
 def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = ()) -> Program:
     """The float program of a prepared model, with its requests and its statistics."""
     content = manifest.read(prepared)
-    if manifest.stage_of(prepared) is not manifest.Stage.PREPARED:
+    if manifest.kind_of(prepared) is not manifest.ModelKind.PREPARED:
         raise ModelError("This model has no observers. Pass it through prepare_jit first.")
     if folded := [name for name in preserved if name in content["folded"]]:
         notify(
@@ -213,9 +215,9 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
 def read_statistics(program: Program, prepared: torch.jit.ScriptModule) -> None:
     """Give a float program the statistics and ranges that its prepared form has recorded."""
     content, modules = manifest.read(prepared), dict(prepared.named_modules(remove_duplicate=False))
-    runs = zip((op[0] for op in content["ops"]), probes.read_ledger(modules[_LEDGER]), strict=True)
+    shapes = zip((op[0] for op in content["ops"]), probes.read_ledger(modules[_LEDGER]), strict=True)
     seen = {path: probes.read_probe(modules[path]) for path in set(content["probes"].values())}
-    program.statistics = Statistics(runs={name: run for name, run in runs if run})
+    program.statistics = Statistics(shapes={name: seen for name, seen in shapes if seen})
     program.ranges = Ranges({key: seen[path] for key, path in content["probes"].items()})
     _start_from_extremes(program)
     program.statistics = read_profilers(program, content, modules)
@@ -252,15 +254,15 @@ def _lend_to_helper_methods(program: Program) -> None:
 
     Only a method with convolutions does so. Linear layers are safer run dynamically.
     """
-    runs = program.statistics.runs
+    shapes = program.statistics.shapes
     ran: dict[str, list[str]] = defaultdict(list)
     for node in program.walk():
-        if node.origin and node.name in runs:
+        if node.origin and node.name in shapes:
             ran[node.origin].append(node.name)
     called = {origins.method(origin) for origin in ran}
     for method_name, method in program.methods.items():
         nodes = [node for node in method.body.walk() if node.name]
-        if method_name not in called or any(node.name in runs for node in nodes):
+        if method_name not in called or any(node.name in shapes for node in nodes):
             continue
         if any(node.kind.startswith("aten::conv") for node in nodes):
             for node in nodes:
@@ -269,7 +271,7 @@ def _lend_to_helper_methods(program: Program) -> None:
 
 
 def _lend(program: Program, source: str, destination: str) -> None:
-    program.statistics = program.statistics.updated(runs={destination: program.statistics.runs[source]})
+    program.statistics = program.statistics.updated(shapes={destination: program.statistics.shapes[source]})
     program.move_result(source, destination)
     if (seen := program.ranges.get(operand_key(source, 0))) is not None:
         program.ranges[operand_key(destination, 0)] = seen

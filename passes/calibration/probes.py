@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..ir import types
 from ..quant.ranges import ObservedRange
-from ..quant.statistics import Run
+from ..quant.statistics import OpShapes
 from .aggregates import Aggregates, recorded
 
 MAX_RANK = 6
@@ -52,16 +52,16 @@ class Ledger(nn.Module):
         return sizes + [0] * (self.max_rank - len(sizes))
 
 
-def read_ledger(ledger: torch.jit.ScriptModule) -> list[Run | None]:
+def read_ledger(ledger: torch.jit.ScriptModule) -> list[OpShapes | None]:
     return [_read_row(row) if any(row) else None for row in ledger.rows.tolist()]
 
 
-def _read_row(row: list[int]) -> Run:
+def _read_row(row: list[int]) -> OpShapes:
     code, low_code, rank, low_rank, input_rank, is_broadcast = row[:6]
     dtype = types.dtype_of_code(code) if code == _CEILING - low_code else None
     shape, input_shape = _shape(row[6 : 6 + MAX_RANK], rank), _shape(row[6 + MAX_RANK :], input_rank)
     ranks = range(_CEILING - low_rank, rank + 1)
-    return Run(dtype, ranks, shape, input_shape, bool(is_broadcast))
+    return OpShapes(dtype, ranks, shape, input_shape, bool(is_broadcast))
 
 
 def _shape(columns: list[int], rank: int) -> tuple[int, ...]:

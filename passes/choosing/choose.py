@@ -11,18 +11,18 @@ from torch.jit import ScriptModule
 
 from ..analysis import gradients
 from ..analysis.flow import Flow
-from ..hazards import channels, growth, inputs, parts, poles, scores
-from ..hazards.findings import Findings
 from ..ir import Node, Value
 from ..layer_error import static_input_sqnr
 from ..ops import channel_axes, table
-from ..ops.entry import Op
+from ..ops.definition import Op
 from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.precision import Precision, Scheme
 from ..quant.request import Request
 from ..quant.statistics import operand_key
+from ..range_analysis import channels, growth, input_scale, joins, scores, singularities
+from ..range_analysis.findings import Findings
 from ..reasons import NO_REASON, Reason
 from . import cost_model, low_bits, without_data
 from .candidates import can_run_per_sample
@@ -35,17 +35,17 @@ _STATIC_SQNR = 40.0
 def initial_requests(program: Program, observer: ScriptModule | None) -> dict[str, Request]:
     """The lowest precision that each op can have. ``observer`` is None if there is no calibration data."""
 
-    def lowest(entry: Op) -> Request:
-        if entry.is_table:
+    def lowest(op_def: Op) -> Request:
+        if op_def.is_embedding:
             return Request(Precision.WEIGHT_ONLY)
         if observer is not None:
             return Request(Precision.STATIC, observer)
-        if entry.can_run_at(Precision.DYNAMIC):
+        if op_def.can_run_at(Precision.DYNAMIC):
             return Request(Precision.DYNAMIC)
         return Request(Precision.FLOAT, reason=Reason("it needs calibration data"))
 
     return {
-        name: lowest(entry) for name, node in program.named_nodes().items() if (entry := table.lookup(node))
+        name: lowest(op_def) for name, node in program.named_nodes().items() if (op_def := table.lookup(node))
     }
 
 
@@ -58,12 +58,12 @@ def choose_schemes(program: Program) -> bool:
         else:
             _set(program, conv, Precision.PER_SAMPLE, NO_REASON)
     for node, request in _with_requests(program.walk(), program):
-        entry = table.describe(node)
-        if request.precision is Precision.PER_SAMPLE and not entry.has(Trait.RANGES_SAMPLES):
+        op_def = table.describe(node)
+        if request.precision is Precision.PER_SAMPLE and not op_def.has(Trait.RANGES_SAMPLES):
             _set(program, node, Precision.PER_ROW)
-        elif request.is_automatic and entry.better_in_float and request.scheme is Scheme.STATIC:
-            _set(program, node, Precision.FLOAT, Reason.plain(entry.better_in_float))
-        elif request.is_automatic and channel_axes.is_dynamic_linear(node) and not entry.refusal(node):
+        elif request.is_automatic and op_def.better_in_float and request.scheme is Scheme.STATIC:
+            _set(program, node, Precision.FLOAT, Reason.plain(op_def.better_in_float))
+        elif request.is_automatic and channel_axes.is_dynamic_linear(node) and not op_def.refusal(node):
             _choose_for_linear(node, request, program)
     return program.requests != before
 
@@ -72,7 +72,7 @@ def _choose_for_linear(layer: Node, request: Request, program: Program) -> None:
     # A dynamic layer is always per row. A batch may hold an outlier, which must not set the others' scale.
     if program.target is not None and program.target.takes_rows("linear", Scheme.DYNAMIC):
         _set(program, layer, Precision.PER_ROW)
-    elif program.statistics.runs and layer.name not in program.statistics.runs:
+    elif program.statistics.shapes and layer.name not in program.statistics.shapes:
         _set(program, layer, Precision.PER_ROW, Reason("calibration never ran it"))
     elif (sqnr := static_input_sqnr(layer, program)) < _STATIC_SQNR:
         _set(
@@ -81,7 +81,7 @@ def _choose_for_linear(layer: Node, request: Request, program: Program) -> None:
             Precision.PER_ROW,
             Reason("one range for all inputs would leave only {:.0f} dB", (sqnr,)),
         )
-    elif request.scheme is not Scheme.STATIC or not program.statistics.runs:
+    elif request.scheme is not Scheme.STATIC or not program.statistics.shapes:
         _set(program, layer, Precision.PER_ROW)
 
 
@@ -97,11 +97,11 @@ def protect_ranges(program: Program) -> bool:
     """Do not quantize what grows with the input, nears a singularity, or is small beside the rest."""
     flow = Flow(program)
     # Not even a qconfig asks for a finite result to become infinite.
-    changed = _protect(poles.floors(program, flow), program, despite_qconfigs=True)
+    changed = _protect(singularities.floors(program, flow), program, despite_qconfigs=True)
     for findings in (
-        poles.magnified_layers(program, flow),
+        singularities.magnified_layers(program, flow),
         growth.growing_values(program),
-        parts.unequal_parts(program, flow),
+        joins.unequal_parts(program, flow),
         channels.uneven_channels(program, flow),
         scores.faint_sigmoids(program),
     ):
@@ -119,14 +119,14 @@ def _protect(findings: Findings, program: Program, despite_qconfigs: bool = Fals
     for layer, request in _with_requests(findings.exact, program):
         if request.is_automatic and request.scheme is not Scheme.FLOAT:
             _set(program, layer, Precision.FLOAT, findings.exact[layer])
-    for layer, request in _with_requests(findings.unranged, program):
+    for layer, request in _with_requests(findings.without_fixed_range, program):
         if request.is_automatic and request.precision is Precision.PER_SAMPLE:
-            _set(program, layer, Precision.FLOAT, findings.unranged[layer])
+            _set(program, layer, Precision.FLOAT, findings.without_fixed_range[layer])
         elif request.is_automatic:
-            _leave_static(program, layer, findings.unranged[layer])
-    for node, request in _with_requests(findings.unrounded, program):
+            _leave_static(program, layer, findings.without_fixed_range[layer])
+    for node, request in _with_requests(findings.float_results, program):
         if despite_qconfigs or not request.from_qconfig:
-            reason = _give_floats(program, node, findings.unrounded[node])
+            reason = _give_floats(program, node, findings.float_results[node])
             if table.has(node, Trait.LAYER) and not _static_kernel_gives_floats(node, program):
                 _leave_static(program, node, reason)
     return program.requests != before
@@ -156,13 +156,13 @@ def protect_inputs(program: Program) -> bool:
     if program.target is None or not any(map(_is_automatic_static, program.requests.values())):
         return False
     flow = Flow(program)
-    given = inputs.input_values(program, flow)
+    given = input_scale.input_values(program, flow)
     for value in given:
         if _is_automatic_static(program.requests.get(value.node.name)):
             _give_floats(program, value.node, Reason("a fixed range would clip the model's input"))
     _grant(program, _without_fixed_ranges(given, Reason("it reads the model's input"), program))
     reason = Reason("its input grows with the model's")
-    later = _without_fixed_ranges(inputs.scaled_by_input(program, flow), reason, program)
+    later = _without_fixed_ranges(input_scale.scaled_by_input(program, flow), reason, program)
     if later and program.settings.cost_margin and cost_model.is_affordable(later, program):
         _grant(program, later)
     return True
@@ -180,7 +180,7 @@ def _without_fixed_ranges(values: set[Value], reason: Reason, program: Program) 
             table.has(layer, Trait.LAYER) and layer.inputs[0] in values and _is_automatic_static(request)
         ):
             continue
-        if layer.name not in program.statistics.runs or table.describe(layer).refusal(layer):
+        if layer.name not in program.statistics.shapes or table.describe(layer).refusal(layer):
             continue
         if channel_axes.is_dynamic_linear(layer):
             requests[layer] = request.at(Precision.PER_ROW, reason)
@@ -199,10 +199,10 @@ def _without_fixed_ranges(values: set[Value], reason: Reason, program: Program) 
 def _grant(program: Program, requests: dict[Node, Request]) -> None:
     for layer, request in requests.items():
         program.requests[layer.name], key = request, operand_key(layer.name, 0)
-        seen, profile = program.ranges.get(key), program.statistics.profiles.get(key)
-        if request.precision is Precision.STATIC_WITH_FALLBACK and seen and seen.finite and profile:
+        seen, stats = program.ranges.get(key), program.statistics.channel_stats.get(key)
+        if request.precision is Precision.STATIC_WITH_FALLBACK and seen and seen.finite and stats:
             # A range that clips would send usual samples to the fallback.
-            program.ranges[key] = seen.with_limits(*profile.limits)
+            program.ranges[key] = seen.with_limits(*stats.limits)
 
 
 def apply_cost_model(program: Program) -> bool:
@@ -231,16 +231,16 @@ def rotate_rows(program: Program) -> bool:
     """
     target, before = program.target, dict(program.requests)
     for node, request in _with_requests(program.walk(), program):
-        entry = table.describe(node)
-        if target is None or request.from_qconfig or entry.weights != ("weight",):
+        op_def = table.describe(node)
+        if target is None or request.from_qconfig or op_def.weights != ("weight",):
             continue
-        if target.takes_rows(entry.name, request.scheme):
-            rotated = Precision.WEIGHT_ONLY_ROTATED if entry.is_table else Precision.ROTATED
-            program.requests[node.name] = target.adapted(entry.name, request.at(rotated))
+        if target.takes_rows(op_def.name, request.scheme):
+            rotated = Precision.WEIGHT_ONLY_ROTATED if op_def.is_embedding else Precision.ROTATED
+            program.requests[node.name] = target.adapted(op_def.name, request.at(rotated))
         elif (
             request.is_automatic and request.precision is Precision.PER_ROW and request.weight_format is None
         ):
-            if node.name not in program.statistics.runs and channel_axes.is_dynamic_linear(node):
+            if node.name not in program.statistics.shapes and channel_axes.is_dynamic_linear(node):
                 _set(program, node, Precision.ROTATED)
     return program.requests != before
 

@@ -16,10 +16,10 @@ from ..ops.traits import Trait
 from ..planning.passes import target_of
 from ..planning.planner import make_plan
 from ..program import Program
-from ..quant.precision import Precision
-from ..quant.request import IN_FLOAT, Request, Scheme
+from ..quant.precision import Precision, Scheme
+from ..quant.request import IN_FLOAT, Request
 from ..quant.rotation import BLOCK
-from ..quant.statistics import Run
+from ..quant.statistics import OpShapes
 
 # What one core gets through in a microsecond.
 _FLOAT_MACS = 35e3
@@ -78,7 +78,7 @@ def is_affordable(requests: dict[Node, Request], program: Program) -> bool:
     present = {node: time_under(node, program.requests[node.name], program) for node in nodes}
     extra = sum(time_under(layer, request, program) - present[layer] for layer, request in requests.items())
     for layer in stored_twice:
-        elements = math.prod(program.statistics.runs[layer.name].input_shape)
+        elements = math.prod(program.statistics.shapes[layer.name].input_shape)
         extra += _FALLBACK_PASSES * target_of(program).costs.to_convert(elements)
     return extra <= max(_AFFORDABLE_SHARE * sum(present.values()), _AFFORDABLE_TIME)
 
@@ -91,19 +91,21 @@ def ops_with_slow_kernels(program: Program) -> Iterator[Node]:
     """The automatic ops that lose more than converting their input and their result would cost."""
     target = target_of(program)
     for node in program.walk():
-        request, run = program.requests.get(node.name), program.statistics.runs.get(node.name)
-        if request is None or run is None or not request.is_automatic:
+        request, shapes = program.requests.get(node.name), program.statistics.shapes.get(node.name)
+        if request is None or shapes is None or not request.is_automatic:
             continue
         if request.scheme is Scheme.STATIC or request.precision is Precision.PER_SAMPLE:
-            if _has_too_few_channels(node, run, target) or _is_slow_convolution(node, run, program, target):
+            if _has_too_few_channels(node, shapes, target) or _is_slow_convolution(
+                node, shapes, program, target
+            ):
                 yield node
 
 
-def _has_too_few_channels(node: Node, run: Run, target: Target) -> bool:
-    if node.kind not in target.costs.fewest_channels or len(run.shape) != 4 or not run.elements:
+def _has_too_few_channels(node: Node, shapes: OpShapes, target: Target) -> bool:
+    if node.kind not in target.costs.fewest_channels or len(shapes.shape) != 4 or not shapes.elements:
         return False
-    channels = run.shape[1]
-    pixels = run.elements // channels
+    channels = shapes.shape[1]
+    pixels = shapes.elements // channels
     if node.kind == "aten::cat":
         if node.const("dim") not in (1, -3) or not node.inputs[0].made_by("prim::ListConstruct"):
             return False
@@ -111,25 +113,25 @@ def _has_too_few_channels(node: Node, run: Run, target: Target) -> bool:
     return pixels >= _MANY_PIXELS and channels < target.costs.fewest_channels[node.kind]
 
 
-def _is_slow_convolution(node: Node, run: Run, program: Program, target: Target) -> bool:
+def _is_slow_convolution(node: Node, shapes: OpShapes, program: Program, target: Target) -> bool:
     if node.kind not in kinds.CONVOLUTIONS or not _is_layer(node):
         return False
-    conv = Convolution.of(node, run)
+    conv = Convolution.of(node, shapes)
     if not target.costs.slow_path(conv):
         return False
     in_float, in_int8 = _times(node, program.requests[node.name], program, target)
     # The float kernel has slow cases too: it reorders its input, and works on whole vectors of outputs.
-    inputs = math.prod(run.input_shape)
+    inputs = math.prod(shapes.input_shape)
     in_float += inputs / _FLOAT_OUTPUTS
     if not conv.is_depthwise:
         in_float += conv.multiply_adds * (-conv.outputs % _FLOAT_LANES) / conv.outputs / _FLOAT_MACS
-    conversions = target.costs.to_convert(inputs) + target.costs.to_convert(run.elements)
+    conversions = target.costs.to_convert(inputs) + target.costs.to_convert(shapes.elements)
     return program.settings.cost_margin * in_int8 > in_float + conversions + target.call_time
 
 
 def _is_layer(node: Node) -> bool:
-    entry = table.lookup(node)
-    if entry is None or entry.float_call is None or entry.refusal(node):
+    op_def = table.lookup(node)
+    if op_def is None or op_def.float_call is None or op_def.refusal(node):
         return False
     return bool(node.const("weight").numel())
 
@@ -146,9 +148,9 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
         request = program.requests.get(node.name)
         if request and request.scheme in (Scheme.STATIC, Scheme.DYNAMIC) and _is_layer(node):
             layers[regions.find(node.name)].append(node)
-            run, sites = program.statistics.runs.get(node.name), plan.decisions[node.name].inputs
-            if run and sites and sites[0] not in made:
-                entering[regions.find(node.name)][sites[0]] = math.prod(run.input_shape)
+            shapes, sites = program.statistics.shapes.get(node.name), plan.decisions[node.name].inputs
+            if shapes and sites and sites[0] not in made:
+                entering[regions.find(node.name)][sites[0]] = math.prod(shapes.input_shape)
     return [
         (nodes, sum(map(target.costs.to_convert, entering[key].values()))) for key, nodes in layers.items()
     ]
@@ -156,37 +158,37 @@ def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]
 
 def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
     """A layer's time in float, and as the request would have it."""
-    entry, run, costs = table.lookup(node), program.statistics.runs.get(node.name), target.costs
-    assert entry is not None and entry.float_call is not None
+    op_def, shapes, costs = table.lookup(node), program.statistics.shapes.get(node.name), target.costs
+    assert op_def is not None and op_def.float_call is not None
     weight = node.const("weight")
-    if run is None and entry.has(Trait.RANGES_SAMPLES) and not program.statistics.runs:
-        run = _assumed_run(node)
-    macs = work.multiply_adds(node, run) if run else _ASSUMED_ROWS * weight.numel()
-    outputs = run.elements if run and geometry.spatial_axes(node) else 0
-    in_float = entry.float_call + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
+    if shapes is None and op_def.has(Trait.RANGES_SAMPLES) and not program.statistics.shapes:
+        shapes = _assumed_shapes(node)
+    macs = work.multiply_adds(node, shapes) if shapes else _ASSUMED_ROWS * weight.numel()
+    outputs = shapes.elements if shapes and geometry.spatial_axes(node) else 0
+    in_float = op_def.float_call + macs / _FLOAT_MACS + 4 * weight.numel() / _WEIGHT_BYTES
     if request.scheme is Scheme.FLOAT16:
         return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
-    if run and request.precision is Precision.PER_SAMPLE:
-        in_int8 += target.call_time + costs.to_range_samples(run)
+    if shapes and request.precision is Precision.PER_SAMPLE:
+        in_int8 += target.call_time + costs.to_range_samples(shapes)
     elif request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.precision.is_per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
         in_int8 += macs / len(weight) / costs.conversions_per_microsecond
-        if request.precision.is_rotated and not target.takes_rows(entry.name, request.scheme):
+        if request.precision.is_rotated and not target.takes_rows(op_def.name, request.scheme):
             in_int8 += _ROTATION_CALL + macs / len(weight) * (BLOCK / _FLOAT_MACS + 1 / _FLOAT_PRODUCTS)
     else:
         in_int8 += target.call_time
-    if run and node.kind in kinds.CONVOLUTIONS:
-        in_int8 += costs.slow_path(Convolution.of(node, run))
+    if shapes and node.kind in kinds.CONVOLUTIONS:
+        in_int8 += costs.slow_path(Convolution.of(node, shapes))
     return in_float + outputs / _FLOAT_OUTPUTS, in_int8 + outputs / costs.outputs_per_microsecond
 
 
-def _assumed_run(conv: Node) -> Run:
+def _assumed_shapes(conv: Node) -> OpShapes:
     """A call on one sample. Networks trade pixels for channels, so what is assumed is the result's size."""
     outputs, inputs = conv.const("weight").shape[:2]
     pixels = max(_ASSUMED_OUTPUTS // outputs, _ASSUMED_ROWS)
     read = pixels * math.prod(min(window.stride, window.size) for window in geometry.windows(conv))
     ones = (1,) * (geometry.spatial_axes(conv) - 1)
     shape, input_shape = (1, outputs, *ones, pixels), (1, inputs * conv.const("groups"), *ones, read)
-    return Run(None, range(len(shape), len(shape) + 1), shape, input_shape, False)
+    return OpShapes(None, range(len(shape), len(shape) + 1), shape, input_shape, False)

@@ -13,7 +13,7 @@ from ..ops import table
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.formats import WeightFormat
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from ..reasons import Reason
 
 # A table's errors enter every layer, which only one with this share of the weights makes up for.
@@ -40,15 +40,15 @@ def keep_8_bits(reasons: Mapping[str, Reason], program: Program) -> None:
 
 def _narrow_formats(program: Program) -> Iterator[tuple[Node, WeightFormat]]:
     for name, node in program.named_nodes().items():
-        request, entry = program.requests.get(name), table.lookup(node)
+        request, op_def = program.requests.get(name), table.lookup(node)
         if (
             request
-            and entry
+            and op_def
             and request.is_automatic
-            and entry.weights == ("weight",)
-            and entry.matrices(node)
+            and op_def.weights == ("weight",)
+            and op_def.matrices(node)
         ):
-            narrow = target_of(program).format_with(program.settings.weight_bits, entry.name, request.scheme)
+            narrow = target_of(program).format_with(program.settings.weight_bits, op_def.name, request.scheme)
             if narrow is not None:
                 yield node, narrow
 
@@ -59,7 +59,7 @@ def by_role(nodes: list[Node], program: Program) -> Iterator[tuple[str, Reason]]
     hidden = Flow(program).before(node.inputs[0] for node in layers)
     total = weight_count(nodes)
     for node in nodes:
-        if not table.describe(node).is_table:
+        if not table.describe(node).is_embedding:
             if node.output not in hidden:
                 yield node.name, Reason("it is a last layer")
         elif weight_count([node]) < _LARGE_TABLE * total:
@@ -69,7 +69,7 @@ def by_role(nodes: list[Node], program: Program) -> Iterator[tuple[str, Reason]]
 def errors(program: Program) -> dict[Node, float]:
     """The estimated error of each automatic linear layer that has low-bit weights."""
     layers = [node for node in _low_bit_ops(program) if program.requests[node.name].scheme is Scheme.DYNAMIC]
-    rotations = {layer: factors.rotation([layer], program) for layer in layers}
+    rotations = {layer: factors.best_rotation([layer], program) for layer in layers}
     return {layer: found[1] / correlation_gain(layer, program) for layer, found in rotations.items() if found}
 
 

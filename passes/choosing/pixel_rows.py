@@ -14,8 +14,7 @@ from ..analysis import shapes
 from ..backend.pointwise_convolutions import linear_for
 from ..ir import Builder, Node, Role, Value
 from ..program import Program
-from ..quant.precision import Precision
-from ..quant.request import Scheme
+from ..quant.precision import Precision, Scheme
 
 
 def can_take_rows(layer: Node, program: Program) -> bool:
@@ -38,9 +37,9 @@ def linearize_pixel_rows(program: Program) -> bool:
         build = Builder(conv)
         linear = linear_for(conv, _moved(build, conv.inputs[0], -3, -1), flat)
         conv.replace_with(_moved(build, linear.output, -1, -3))
-        if (run := program.statistics.runs.get(linear.name)) is not None:
-            rows_run = replace(run, shape=_as_rows(run.shape), input_shape=_as_rows(run.input_shape))
-            program.statistics = program.statistics.updated(runs={linear.name: rows_run})
+        if (seen := program.statistics.shapes.get(linear.name)) is not None:
+            row_shapes = replace(seen, shape=_as_rows(seen.shape), input_shape=_as_rows(seen.input_shape))
+            program.statistics = program.statistics.updated(shapes={linear.name: row_shapes})
     return bool(convolutions)
 
 

@@ -30,8 +30,8 @@ def linearize_pooled_convolutions(program: Program) -> bool:
         linear = linear_for(conv, build.op("aten::flatten.using_ints", conv.inputs[0], -3), flat)
         linear.rank = None
         conv.replace_with(build.op("aten::unflatten.int", linear.output, -1, [len(weight), 1, 1]))
-        if (run := program.statistics.runs.get(linear.name)) is not None:
-            ranks = range(run.ranks.start - 2, run.ranks.stop - 2)
-            flat_run = replace(run, ranks=ranks, shape=run.shape[:-2], input_shape=run.input_shape[:-2])
-            program.statistics = program.statistics.updated(runs={linear.name: flat_run})
+        if (seen := program.statistics.shapes.get(linear.name)) is not None:
+            ranks = range(seen.ranks.start - 2, seen.ranks.stop - 2)
+            flat_shapes = replace(seen, ranks=ranks, shape=seen.shape[:-2], input_shape=seen.input_shape[:-2])
+            program.statistics = program.statistics.updated(shapes={linear.name: flat_shapes})
     return bool(pooled)

@@ -12,7 +12,7 @@ from ..ir import Node, Value
 from ..ops import geometry, kinds, table
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 
 # These leave channels about as even as a convolution made them.
 _HARMLESS = Trait.MOVES | Trait.JOINS | Trait.RESAMPLES | Trait.CLAMPS | Trait.COMMUTES_WITH_SCALING
@@ -35,8 +35,8 @@ def convolutions(program: Program) -> list[tuple[Node, str | None]]:
 
 
 def _lacks_data(node: Node, program: Program) -> bool:
-    request, entry = program.requests.get(node.name), table.lookup(node)
-    if request is None or entry is None or not entry.has(Trait.RANGES_SAMPLES) or entry.refusal(node):
+    request, op_def = program.requests.get(node.name), table.lookup(node)
+    if request is None or op_def is None or not op_def.has(Trait.RANGES_SAMPLES) or op_def.refusal(node):
         return False
     return request.is_automatic and request.activation is None and bool(node.const("weight").numel())
 

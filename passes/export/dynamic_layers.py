@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from ..analysis.aliasing import Aliases
-from ..backend import rows
+from ..backend import per_row
 from ..ir import Builder, Node, Value, constant
 from ..ir.patterns import Pattern, known, op, operand
 from ..ops.composite_table import unpacked
 from ..program import Program
-from ..quant.qparams import LEVELS
+from ..quant.qparams import QMAX
 from ..simplify.dead_code import remove_dead_code
 
 _LEAST_SPAN = 1e-30
@@ -50,16 +50,16 @@ def _round_trip(x: Pattern, *qparams: object) -> Pattern:
 def _over_centred_rows() -> Pattern:
     x = op("aten::detach", operand("x"))
     span = op("aten::clamp_min", op("aten::amax", op("aten::abs", x), [-1], True), _LEAST_SPAN)
-    return span * _round_trip(x / span, rows.SIGNED.scale, rows.SIGNED.zero_point)
+    return span * _round_trip(x / span, per_row.SIGNED.scale, per_row.SIGNED.zero_point)
 
 
 def _over_rows() -> Pattern:
     x = op("aten::detach", operand("x"))
     highest = op("aten::clamp_min", op("aten::amax", x, [-1], True), _LEAST_SPAN)
     lowest = op("aten::clamp_max", op("aten::amin", x, [-1], True), 0)
-    step = op("aten::sub", highest, lowest) / (LEVELS - 1)
-    low, span = op("aten::floor", lowest / step) * step, step * LEVELS
-    return span * _round_trip(op("aten::sub", x, low) / span, rows.UNSIGNED.scale, 0) + low
+    step = op("aten::sub", highest, lowest) / (QMAX - 1)
+    low, span = op("aten::floor", lowest / step) * step, step * QMAX
+    return span * _round_trip(op("aten::sub", x, low) / span, per_row.UNSIGNED.scale, 0) + low
 
 
 def _over_samples() -> Pattern:
@@ -87,7 +87,7 @@ def dynamic_layers(program: Program) -> Iterator[DynamicLayer]:
 def _rounding(rounded: Value) -> tuple[Value, _Range, int] | None:
     for range_, pattern in _BY_ROW.items():
         if found := pattern.first(rounded):
-            return found["x"], range_, LEVELS
+            return found["x"], range_, QMAX
     found = _BY_TENSOR.first(rounded)
     # The scale is chosen in a branch, which spares an empty tensor.
     branch = found["scale"].made_by("prim::If") if found else None
@@ -96,7 +96,7 @@ def _rounding(rounded: Value) -> tuple[Value, _Range, int] | None:
     chosen = _CHOSEN_SCALE.first(branch.blocks[0].results[branch.outputs.index(found["scale"])])
     if chosen is None or chosen["x"] is not found["x"]:
         return None
-    return found["x"], _Range.TENSOR, LEVELS // 2 if chosen.const("reduce_range") else LEVELS
+    return found["x"], _Range.TENSOR, QMAX // 2 if chosen.const("reduce_range") else QMAX
 
 
 def remove_dynamic_rounding(program: Program) -> None:

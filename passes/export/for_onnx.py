@@ -17,7 +17,7 @@ from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, signatures, types
 from ..measure.tensor_types import ASK_FOR_A_DTYPE, NEED_A_RANK, Trial, steady_answers, unsteady_values
 from ..program import Program
-from ..quant.qparams import LEVELS
+from ..quant.qparams import QMAX
 from ..simplify.dead_code import remove_dead_code
 from ..simplify.freeze import fold_constants
 from .dynamic_layers import dynamic_layers, remove_dynamic_rounding
@@ -200,4 +200,4 @@ def _rounded(dequantize: Node, activations: bool) -> Value | None:
     x, scale, zero_point = quantize.inputs[:3]
     if not activations or not isinstance(scale, Constant):
         return x
-    return Builder(dequantize).op("aten::fake_quantize_per_tensor_affine", x, scale, zero_point, 0, LEVELS)
+    return Builder(dequantize).op("aten::fake_quantize_per_tensor_affine", x, scale, zero_point, 0, QMAX)

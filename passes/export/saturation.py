@@ -10,8 +10,8 @@ from torch import Tensor
 from ..ir import Builder, Constant, constant
 from ..ops import kinds
 from ..program import Program
-from ..quant.limits import PAIR_LIMIT, pair_bound
-from ..quant.qparams import LEVELS
+from ..quant.qparams import QMAX
+from ..quant.weight_limits import PAIR_LIMIT, pair_bound
 from ..simplify.dead_code import remove_dead_code
 from .dynamic_layers import dynamic_layers
 
@@ -20,7 +20,7 @@ _INTEGER_PRODUCTS = kinds.CONVOLUTIONS | {"aten::linear"}
 
 def avoid_saturation(program: Program) -> None:
     # A static layer has no such bound. Its input is clipped at 255, even if it was observed in 7 bits.
-    seven_bit_inputs = {layer.node for layer in dynamic_layers(program) if layer.top < LEVELS}
+    seven_bit_inputs = {layer.node for layer in dynamic_layers(program) if layer.top < QMAX}
     for node in program.walk():
         if node.kind not in _INTEGER_PRODUCTS or node in seven_bit_inputs:
             continue

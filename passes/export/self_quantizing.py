@@ -22,7 +22,7 @@ from ..ir import Block, Builder, Constant, Node, Value, types
 from ..ir.data import Method
 from ..ir.graph import GET_STATE
 from ..program import Program
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from ..simplify.dead_code import remove_dead_code
 
 _SCOPE = "_jitquant_on_device"

@@ -73,9 +73,9 @@ class Role(Enum):
     # The model's own op, or a helper that no later pass looks for.
     PLAIN = auto()
     # A quantize op of the reference graph.
-    ROUNDING = auto()
+    QUANTIZE = auto()
     # The first op of the rounding that a dynamic kernel does itself. Its first input is the kernel's.
-    DYNAMIC_ROUNDING = auto()
+    DYNAMIC_QUANTIZE = auto()
     # The multiply that smooths the input of linear layers.
     SMOOTHING = auto()
     # A shuffle or crop of a rewritten transposed convolution's result.

@@ -52,7 +52,7 @@ def keep_levels(levels: Value) -> None:
     for dequantize in levels.users:
         ends = [user for user in dequantize.output.users if user is user.block.end and user.block.owner]
         branch = ends[0].block.owner if len(ends) == 1 else None
-        if branch is None or [user.role for user in branch.output.users] != [Role.ROUNDING]:
+        if branch is None or [user.role for user in branch.output.users] != [Role.QUANTIZE]:
             continue
         (quantize,), (then, otherwise) = branch.output.users, branch.blocks
         dequantize.move_before(then.start.next)

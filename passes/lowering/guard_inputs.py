@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ..analysis.aliasing import Aliases
 from ..analysis.flow import Edge, Flow, is_index
-from ..backend import refusals
-from ..hazards.inputs import arguments
+from ..backend import input_checks
 from ..ir import Block, Builder, Node, Value
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.plan import Decision
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
+from ..range_analysis.input_scale import arguments
 
 _Use = tuple[Node, Value]
 
@@ -37,8 +37,8 @@ def guard_inputs(program: Program) -> bool:
     flow, aliases = Flow(program), Aliases(program)
     elsewhere = _uses(unchecked, _on_callers_device(program, flow, set(quantized))) if target.lowers else []
     not_finite = _first_roundings([n for n in automatic if _hides_nan(quantized[n])], program, flow, aliases)
-    _insert(refusals.check_device, elsewhere, aliases)
-    _insert(refusals.check_finite, not_finite, aliases)
+    _insert(input_checks.check_device, elsewhere, aliases)
+    _insert(input_checks.check_finite, not_finite, aliases)
     return bool(elsewhere or not_finite)
 
 

@@ -15,10 +15,10 @@ from ..analysis.tensors import TensorFacts
 from ..ir import Block, Builder, Constant, Node, Role, Value, constant, signatures
 from ..ir.types import CHANNELS_LAST, CONTIGUOUS
 from ..ops import kinds, table
-from ..ops.entry import results
+from ..ops.definition import results
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 
 _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
@@ -159,8 +159,8 @@ def _image_before(node: Node) -> Value:
 
 
 def _operands(node: Node) -> list[Value]:
-    entry = table.lookup(node)
-    values = entry.activations(node) if entry else node.inputs
+    op_def = table.lookup(node)
+    values = op_def.activations(node) if op_def else node.inputs
     return [value for value in values if value.is_tensor and not isinstance(value, Constant)]
 
 

@@ -11,24 +11,24 @@ from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.features import prove_features
 from ..analysis.tensors import TensorFacts
-from ..backend import refusals
+from ..backend import input_checks
 from ..backend.library import Library
-from ..backend.match import Batches, Match, Operand
+from ..backend.match import BatchAxes, Match, Operand
 from ..backend.packing import Packer, using_engine
 from ..backend.target import Conversion
 from ..bridge import holders
 from ..errors import ConfigError
 from ..ir import Builder, Node, Role, Value, namespaces
 from ..ops import channel_axes, composite_table, table
-from ..ops.entry import results
+from ..ops.definition import results
 from ..planning.float_kernels import float_kernel
 from ..planning.matcher import is_unary
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.plan import Decision, Group
-from ..quant.precision import Precision
+from ..quant.precision import Precision, Scheme
 from ..quant.qparams import QParams
-from ..quant.request import IN_FLOAT, Scheme
+from ..quant.request import IN_FLOAT
 from ..quant.statistics import op_of
 from ..simplify.dead_code import remove_dead_code
 from . import fallbacks
@@ -53,7 +53,7 @@ def emit_kernels(program: Program) -> bool:
             else:
                 lowering.replace(decision)
         for product in [node for node in program.walk() if node.role is Role.SMOOTHING]:
-            refusals.guard_smoothing(product)
+            input_checks.guard_smoothing(product)
         composite_table.write_out(program.walk())
         _measure_quantized_tensors(program)
         remove_dead_code(program)
@@ -78,14 +78,14 @@ class _Lowering:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.nodes = program.named_nodes()
-        self.packer, self.batches = Packer(), Batches()
+        self.packer, self.batches = Packer(), BatchAxes()
         aliases = Aliases(program)
         facts, self.rotations = TensorFacts(aliases, program.walk()), Rotations(aliases)
         firsts = {name: (node.inputs[0], node) for name, node in self.nodes.items() if node.inputs}
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
         self.features = prove_features(program.walk())
-        self.dynamic_roundings = {n.serves: n for n in program.walk() if n.role is Role.DYNAMIC_ROUNDING}
+        self.dynamic_roundings = {n.serves: n for n in program.walk() if n.role is Role.DYNAMIC_QUANTIZE}
         self.biases = {
             weights[0]: self.nodes[name].const("bias")
             for name, weights in program.weights.items()
@@ -94,7 +94,7 @@ class _Lowering:
         self.roundings = {
             step: QParams(node.const("scale"), node.const("zero_point"))
             for node in program.walk()
-            if node.role is Role.ROUNDING
+            if node.role is Role.QUANTIZE
             for step in (node, *node.output.users)
         }
 
@@ -147,7 +147,7 @@ class _Lowering:
 
     def match(self, decision: Decision) -> Match:
         """What an emitter is given."""
-        sites, ops = self.program.plan.sites, [self.nodes[name] for name in decision.ops]
+        sites, ops = self.program.plan.tensors, [self.nodes[name] for name in decision.ops]
         head, weights = ops[0], self.program.weights.get(decision.name, [])
         if decision.scheme is Scheme.DYNAMIC and table.describe(head).operands:
             head.set_input(0, self.dynamic_roundings[head.name].inputs[0])
@@ -164,7 +164,7 @@ class _Lowering:
             output=sites[decision.output].qparams if decision.output else None,
             weights=weights,
             rank=self.ranks[head.name],
-            run=self.program.statistics.runs.get(head.name),
+            shapes=self.program.statistics.shapes.get(head.name),
             request=self.program.requests.get(head.name, IN_FLOAT),
             packer=self.packer,
             batches=self.batches,
@@ -200,8 +200,8 @@ class _Lowering:
 
 def _operands(group: list[Node]) -> list[Value]:
     internal = {node.outputs[0] for node in group}
-    entries = [(node, entry) for node in group if (entry := table.lookup(node))]
-    return [value for node, entry in entries for value in entry.activations(node) if value not in internal]
+    entries = [(node, op_def) for node in group if (op_def := table.lookup(node))]
+    return [value for node, op_def in entries for value in op_def.activations(node) if value not in internal]
 
 
 def _levels(rounded: Value) -> Value:

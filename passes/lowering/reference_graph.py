@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 
-from ..backend import refusals, rows, samples
+from ..backend import input_checks, per_row, per_sample
 from ..ir import Builder, Constant, Node, Role, Value
 from ..ops import geometry, table
-from ..ops.entry import Op, results
+from ..ops.definition import Op, results
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.plan import Decision
-from ..quant.precision import Precision
-from ..quant.request import Scheme
+from ..quant.precision import Precision, Scheme
 from ..quant.rotation import RotatedWeight
 from ..quant.weights import Weight
 from . import fallbacks
@@ -39,7 +38,7 @@ class _Writer:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.nodes = program.named_nodes()
-        self.sites = program.plan.sites
+        self.tensors = program.plan.tensors
         self.read_sites = {site for decision in program.plan.quantized() for site in decision.inputs}
         # The float32 result of a dequantize, for the value that other users see.
         self.rounded: dict[tuple[Value, str], Value] = {}
@@ -47,35 +46,35 @@ class _Writer:
 
     def write(self, decision: Decision) -> None:
         group = [self.nodes[name] for name in (decision.name, *decision.fused)]
-        head, entry = group[0], _entry(group[0])
-        matrices = entry.matrices(head)
+        head, op_def = group[0], _op_def_of(group[0])
+        matrices = op_def.matrices(head)
         dtype = matrices[0].dtype if matrices else torch.float32
         if decision.scheme is Scheme.STATIC:
             self.round_operands(group, decision.inputs)
-        elif entry.operands:
+        elif op_def.operands:
             self.convert_operand(head, dtype, decision)
-        self.replace_weights(head, entry)
+        self.replace_weights(head, op_def)
         for result in results(group[-1]):
             self.round_result(result, group, decision, dtype)
 
     def round_operands(self, group: list[Node], sites: list[str]) -> None:
         pending, internal = iter(sites), {node.outputs[0] for node in group}
         for node in group:
-            entry = _entry(node)
+            op_def = _op_def_of(node)
             # A float tail's other operand has no site, and stays in float.
             operands = [
                 self.round_operand(value, site, node)
                 if value not in internal and (site := next(pending, None))
                 else value
-                for value in entry.activations(node)
+                for value in op_def.activations(node)
             ]
-            entry.set_activations(node, operands)
+            op_def.set_activations(node, operands)
 
     def round_operand(self, value: Value, site: str, user: Node) -> Value:
         known = self.rounded.get((value, site))
         if known is None or known.node.block not in user.block.scopes():
             build = Builder(user)
-            as_float = self.as_float(build, value, getattr(torch, self.sites[site].dtype), user)
+            as_float = self.as_float(build, value, getattr(torch, self.tensors[site].dtype), user)
             known = self.rounded[value, site] = self.round_trip(build, as_float, site)
         return known
 
@@ -83,16 +82,16 @@ class _Writer:
         """The operand in float32. The cast takes any dtype, whereas a layer takes only its weight's."""
         target = self.program.target
         if dtype != torch.float32 and table.has(user, Trait.WEIGHTED) and target and target.lowers:
-            build.inline(refusals.check_dtype, value, dtype)
+            build.inline(input_checks.check_dtype, value, dtype)
         return _cast(build, value, dtype, torch.float32)
 
     def round_trip(self, build: Builder, value: Value, site: str) -> Value:
-        qparams = self.sites[site].qparams
+        qparams = self.tensors[site].qparams
         if qparams.channels is not None:
             axis, scales, zero_points = qparams.channels
             return build.inline(_round_channels, value, torch.tensor(scales), torch.tensor(zero_points), axis)
         levels = build.op("aten::quantize_per_tensor", value, qparams.scale, qparams.zero_point, torch.quint8)
-        levels.node.role = Role.ROUNDING
+        levels.node.role = Role.QUANTIZE
         return build.op("aten::dequantize.self", levels)
 
     def convert_operand(self, head: Node, dtype: torch.dtype, decision: Decision) -> None:
@@ -102,27 +101,27 @@ class _Writer:
             target = self.program.target
             if table.has(head, Trait.RANGES_SAMPLES) and target is not None and not target.lowers:
                 # Dividing by the steps would make floats of integers. A kernel checks this itself.
-                refusals.require_float32(build, operand)
+                input_checks.require_float32(build, operand)
             before = head.prev
             operand = self.round_dynamically(build, operand, head)
             # A kernel does this rounding itself, and finds its input here.
-            before.next.role, before.next.serves = Role.DYNAMIC_ROUNDING, head.name
+            before.next.role, before.next.serves = Role.DYNAMIC_QUANTIZE, head.name
         head.set_input(0, operand)
 
     def round_dynamically(self, build: Builder, x: Value, head: Node) -> Value:
-        request, target, entry = self.program.requests[head.name], self.program.target, _entry(head)
+        request, target, op_def = self.program.requests[head.name], self.program.target, _op_def_of(head)
         in_float = target is not None and target.simulates_in_float
-        if entry.has(Trait.RANGES_SAMPLES):
-            return samples.round_trip(build, x, geometry.spatial_axes(head), in_float)
+        if op_def.has(Trait.RANGES_SAMPLES):
+            return per_sample.round_trip(build, x, geometry.spatial_axes(head), in_float)
         weight = next(iter(self.program.weights.get(head.name, ())), None)
-        basis = weight.basis if isinstance(weight, RotatedWeight) else None
-        if (basis and in_float) or (target and target.takes_rows(entry.name, Scheme.DYNAMIC)):
-            return rows.symmetric_round_trip(build, x, basis)
+        rotation = weight.rotation if isinstance(weight, RotatedWeight) else None
+        if (rotation and in_float) or (target and target.takes_rows(op_def.name, Scheme.DYNAMIC)):
+            return per_row.symmetric_round_trip(build, x, rotation)
         if request.precision.is_per_row:
-            return rows.round_trip(build, x, basis)
+            return per_row.round_trip(build, x, rotation)
         return build.inline(_round_dynamically, x, request.reduce_range)
 
-    def replace_weights(self, head: Node, entry: Op) -> None:
+    def replace_weights(self, head: Node, op_def: Op) -> None:
         build, weights = Builder(head), iter(self.program.weights.get(head.name, ()))
 
         def convert(tensor: torch.Tensor) -> Any:
@@ -130,14 +129,14 @@ class _Writer:
                 return tensor
             weight = next(weights)
             # A layer's input has been rotated to meet it.
-            if isinstance(weight, RotatedWeight) and entry.operands:
+            if isinstance(weight, RotatedWeight) and op_def.operands:
                 weight = weight.rounded
             return self.dequantized(build, weight)
 
-        for name in entry.weights:
+        for name in op_def.weights:
             head.set_arg(name, build.value(_map_tensors(convert, head.const(name))))
         for index, value in enumerate(head.inputs):
-            if isinstance(value, Constant) and value.is_tensor and index not in entry.operands:
+            if isinstance(value, Constant) and value.is_tensor and index not in op_def.operands:
                 if value.data.is_floating_point() and value.data.dtype != torch.float32:
                     head.set_input(index, Constant(value.data.detach().float()))
 
@@ -153,20 +152,20 @@ class _Writer:
         users, build, site = result.users, Builder.after(result.node), decision.output
         y = result if site is None else self.round_trip(build, result, site)
         if decision.precision is Precision.STATIC_WITH_FALLBACK:
-            (weight,), qparams = self.program.weights[decision.name], self.sites[decision.inputs[0]].qparams
+            (weight,), qparams = self.program.weights[decision.name], self.tensors[decision.inputs[0]].qparams
             y = fallbacks.with_fallback(build, y, group, weight, qparams)
             y = self.round_trip(build, y, site) if site is not None and site in self.read_sites else y
-        wanted = dtype if site is None else getattr(torch, self.sites[site].dtype)
+        wanted = dtype if site is None else getattr(torch, self.tensors[site].dtype)
         visible = _cast(build, y, torch.float32, wanted)
         result.replace_uses(visible, users)
         if site is not None:
             self.rounded[visible, site] = y
 
 
-def _entry(node: Node) -> Op:
-    entry = table.lookup(node)
-    assert entry is not None
-    return entry
+def _op_def_of(node: Node) -> Op:
+    op_def = table.lookup(node)
+    assert op_def is not None
+    return op_def
 
 
 def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:

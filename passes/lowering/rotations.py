@@ -9,11 +9,11 @@ The kernel then sees an ordinary layer with a range for each row.
 from dataclasses import replace
 
 from ..analysis.aliasing import Aliases
-from ..backend import refusals, rows
+from ..backend import input_checks, per_row
 from ..backend.match import Match
 from ..ir import Value
 from ..ops.inference import Features
-from ..quant.rotation import Basis, RotatedWeight
+from ..quant.rotation import RotatedWeight, Rotation
 
 
 class Rotations:
@@ -21,20 +21,20 @@ class Rotations:
 
     def __init__(self, aliases: Aliases) -> None:
         self._aliases = aliases
-        self._done: dict[tuple[Value, Basis], Value] = {}
+        self._done: dict[tuple[Value, Rotation], Value] = {}
 
     def applied(self, match: Match) -> Match:
         """The match of a rotated layer, once its input has been rotated to meet its weight."""
         build, layer, weight = match.build, match.node, match.weight(RotatedWeight)
         x, width = layer.inputs[0], weight.shape[1]
-        rotated = self._done.get((x, weight.basis))
+        rotated = self._done.get((x, weight.rotation))
         if rotated is None or rotated.node.block not in layer.block.scopes():
             # The product with the factors would promote integers, and broadcast a single feature.
-            refusals.require_float32(build, x)
+            input_checks.require_float32(build, x)
             if match.features != Features(width):
-                build.inline(refusals.check_features, x, -1, width)
-            rotated = rows.rotated(build, x, weight.basis)
+                build.inline(input_checks.check_features, x, -1, width)
+            rotated = per_row.rotated(build, x, weight.rotation)
             if not self._aliases.is_written(x):
-                self._done[x, weight.basis] = rotated
+                self._done[x, weight.rotation] = rotated
         layer.set_input(0, rotated)
         return replace(match, weights=[weight.rounded], features=Features(width))

@@ -1,10 +1,10 @@
 """Finds the results that may be logits, whose worth is in their softmax."""
 
 from ..analysis.flow import Edge, Flow
-from ..hazards.findings import only_moves
 from ..ir import Constant
 from ..ops import channel_axes, kinds
 from ..program import Program
+from ..range_analysis.findings import only_moves
 
 _SHIFTS = kinds.aten("add sub mul div")
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..calibration.recorders import call_module, install
 from ..ir import Builder, Constant, Node, Role, Value
-from ..ops.entry import results
+from ..ops.definition import results
 from ..program import Program
 from ..quant.plan import Decision, Plan
 from .noise import Noise
@@ -110,7 +110,7 @@ def _ops_of(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
         group.append(outputs[0].node)
     for output in reversed(outputs) if decision.output else ():
         for quantize in output.users:
-            if quantize.role is Role.ROUNDING:
+            if quantize.role is Role.QUANTIZE:
                 group += [quantize, *quantize.output.users]
     return group
 

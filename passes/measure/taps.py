@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..calibration.recorders import call_module, install
 from ..ir import Builder
 from ..ops import table
-from ..ops.entry import results
+from ..ops.definition import results
 from ..program import Program
 from ..quant.plan import Plan
 
@@ -42,8 +42,8 @@ def insert_taps(program: Program) -> bool:
     install(program, _TAPS, _Taps())
     for index, decision in enumerate(decisions):
         head, result = nodes[decision.name], results(nodes[decision.last])[0]
-        if decision.inputs and (entry := table.lookup(head)) and entry.weights:
-            call_module(program, Builder(head), _TAPS, 2 * index, entry.activations(head)[0])
+        if decision.inputs and (op_def := table.lookup(head)) and op_def.weights:
+            call_module(program, Builder(head), _TAPS, 2 * index, op_def.activations(head)[0])
         call_module(program, Builder.after(result.node), _TAPS, 2 * index + 1, result)
     return bool(decisions)
 

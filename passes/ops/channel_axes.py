@@ -3,7 +3,7 @@
 import torch
 
 from ..ir import Node, Value
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from . import geometry, kinds, table
 from .traits import Trait
 

@@ -3,9 +3,9 @@
 import math
 
 from ..ir import Node, constant
-from ..quant.qparams import LEVELS, QParams
+from ..quant.qparams import QMAX, QParams
 from . import geometry
-from .entry import Derivation
+from .definition import Derivation
 
 # A result must have this many steps to itself. A range of 4 bits has 15.
 _FEWEST_STEPS = 14
@@ -58,8 +58,8 @@ def chosen_by_kernel(node: Node, operand: QParams) -> QParams:
     if node.kind == "aten::add":
         # The levels stay as they are, unless zero would leave the range, which is then stretched to it.
         moved = zero_point - round(number / scale)
-        span = max(moved, LEVELS) - min(moved, 0)
-        return QParams(span / LEVELS * scale, min(max(moved, 0), LEVELS))
+        span = max(moved, QMAX) - min(moved, 0)
+        return QParams(span / QMAX * scale, min(max(moved, 0), QMAX))
     if number > 0:
         return QParams(number * scale, zero_point, operand.top)
-    return QParams(-number * scale, LEVELS - zero_point) if number else QParams(1.0, 0)
+    return QParams(-number * scale, QMAX - zero_point) if number else QParams(1.0, 0)

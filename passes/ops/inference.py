@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from ..ir import Constant, Node, Value, constant, types
-from ..quant.statistics import Run
+from ..quant.statistics import OpShapes
 from . import geometry
 
 
@@ -42,7 +42,7 @@ Proved = Mapping[Value, Features]
 RankRule = Callable[[Facts, Node], int | Value | None]
 DtypeRule = Callable[[Facts, Node], torch.dtype | Value | None]
 FeaturesRule = Callable[[Proved, Node], Features | None]
-WorkRule = Callable[[Node, Run], int]
+WorkRule = Callable[[Node, OpShapes], int]
 
 
 def same_rank(facts: Facts, node: Node) -> int | Value | None:
@@ -144,23 +144,23 @@ def broadcast_features(proved: Proved, node: Node) -> Features | None:
     return first if all(proved.get(x) == first for x in tensors) else None
 
 
-def product_work(node: Node, run: Run) -> int:
-    return run.elements * run.input_shape[-1]
+def product_work(node: Node, shapes: OpShapes) -> int:
+    return shapes.elements * shapes.input_shape[-1]
 
 
-def attention_work(node: Node, run: Run) -> int:
-    return 2 * run.elements * run.shape[-2]
+def attention_work(node: Node, shapes: OpShapes) -> int:
+    return 2 * shapes.elements * shapes.shape[-2]
 
 
-def convolution_work(node: Node, run: Run) -> int:
-    return run.elements * _filter_size(node)
+def convolution_work(node: Node, shapes: OpShapes) -> int:
+    return shapes.elements * _filter_size(node)
 
 
-def transposed_work(node: Node, run: Run) -> int:
-    return math.prod(run.input_shape) * _filter_size(node)
+def transposed_work(node: Node, shapes: OpShapes) -> int:
+    return math.prod(shapes.input_shape) * _filter_size(node)
 
 
-def no_work(node: Node, run: Run) -> int:
+def no_work(node: Node, shapes: OpShapes) -> int:
     return 0
 
 

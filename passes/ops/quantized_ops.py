@@ -5,9 +5,9 @@ Entries that share a name are one to users and to kernels, and differ only in wh
 
 from functools import partial
 
-from ..quant.request import Scheme
-from . import derivations, inference, kinds, refusals
-from .entry import Op, Worth, shared
+from ..quant.precision import Scheme
+from . import derivations, inference, kinds, unsupported
+from .definition import Op, Worth, shared
 from .kinds import aten
 from .traits import Trait
 
@@ -37,7 +37,7 @@ _RECTIFIER = (
 )
 _CLAMP = ACTIVATION | Trait.CLAMPS | Trait.KEEPS_SMALL | Trait.COMMUTES_WITH_CLIPPING
 _JOIN = Trait.JOINS | Trait.GIVES_AXES | Trait.KEEPS_SMALL | Trait.KEEPS_PROPORTIONS
-_PICKS = Trait.KEEPS_GRID | Trait.COMMUTES_WITH_CLIPPING
+_PICKS = Trait.KEEPS_QPARAMS | Trait.COMMUTES_WITH_CLIPPING
 _MOVE = _PICKS | Trait.MOVES
 _VIEW = _MOVE | Trait.VIEW
 
@@ -69,7 +69,7 @@ _LAYERS = (
         "conv",
         kinds.CONVOLUTIONS,
         schemes=(Scheme.STATIC, Scheme.DYNAMIC),
-        refusal=refusals.convolution,
+        refusal=unsupported.convolution,
         traits=_LAYER | _SPATIAL | Trait.RANGES_SAMPLES,
         features=inference.layer_features,
         multiply_adds=inference.convolution_work,
@@ -79,7 +79,7 @@ _LAYERS = (
         "conv_transpose",
         kinds.TRANSPOSED_CONVOLUTIONS,
         ("", "input"),
-        refusal=refusals.convolution,
+        refusal=unsupported.convolution,
         traits=_LAYER | _SPATIAL,
         multiply_adds=inference.transposed_work,
         float_call=40.0,
@@ -88,7 +88,7 @@ _LAYERS = (
         "linear",
         aten("linear"),
         schemes=(Scheme.STATIC, *_AT_RUN_TIME),
-        refusal=refusals.linear,
+        refusal=unsupported.linear,
         traits=_LAYER | Trait.RESETS_LAYOUT,
         rank=inference.linear_rank,
         features=inference.layer_features,
@@ -100,18 +100,21 @@ _LAYERS = (
         aten("lstm gru"),
         ("input", "data"),
         weights=("params",),
-        refusal=refusals.recurrent,
+        refusal=unsupported.recurrent,
         traits=Trait.BOUNDED,
     ),
     _recurrent(
         "recurrent_cell",
         aten("lstm_cell gru_cell"),
         weights=("w_ih", "w_hh"),
-        refusal=refusals.cell,
+        refusal=unsupported.cell,
         traits=Trait.BOUNDED,
     ),
     _recurrent(
-        "recurrent_cell", aten("rnn_tanh_cell rnn_relu_cell"), weights=("w_ih", "w_hh"), refusal=refusals.cell
+        "recurrent_cell",
+        aten("rnn_tanh_cell rnn_relu_cell"),
+        weights=("w_ih", "w_hh"),
+        refusal=unsupported.cell,
     ),
     _lookup(
         "embedding",
@@ -123,7 +126,7 @@ _LAYERS = (
         "embedding_bag",
         aten("embedding_bag"),
         ("", "padding_idx"),
-        refusal=refusals.embedding_bag,
+        refusal=unsupported.embedding_bag,
         traits=Trait.BOUNDED,
     ),
 )
@@ -135,7 +138,7 @@ _ARITHMETIC = (
         ("Tensor",),
         Worth.IF_AVAILABLE,
         (0, 1),
-        refusal=refusals.add,
+        refusal=unsupported.add,
         traits=ARITHMETIC | Trait.TAKES_RELU | Trait.COMMUTES_WITH_SCALING,
     ),
     arithmetic(
@@ -151,7 +154,7 @@ _ARITHMETIC = (
         aten("add"),
         ("Scalar",),
         derive=derivations.chosen_by_kernel,
-        refusal=refusals.add,
+        refusal=unsupported.add,
         fits=derivations.offset_fits,
         traits=ARITHMETIC | Trait.TAKES_RELU,
     ),
@@ -160,7 +163,7 @@ _ARITHMETIC = (
         aten("mul"),
         ("Scalar",),
         derive=derivations.chosen_by_kernel,
-        refusal=refusals.scalar,
+        refusal=unsupported.scalar,
         traits=ARITHMETIC | Trait.TAKES_RELU | Trait.KEEPS_UNEVEN_CHANNELS | Trait.KEEPS_PROPORTIONS,
     ),
     Op(
@@ -178,35 +181,39 @@ _NORMS = (
         "batch_norm",
         aten("batch_norm"),
         worth=Worth.IF_ASKED,
-        refusal=refusals.batch_norm,
+        refusal=unsupported.batch_norm,
         traits=_IMAGE_NORM | Trait.KEEPS_LAYOUT | Trait.TAKES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
     ),
     _norm(
         "layer_norm",
         aten("layer_norm"),
-        refusal=refusals.constant_settings,
+        refusal=unsupported.constant_settings,
         traits=_NORM | Trait.RESETS_LAYOUT | Trait.BOUNDED | Trait.CENTRED,
         features=inference.normalized_features,
     ),
     _norm(
         "group_norm",
         aten("group_norm"),
-        refusal=refusals.constant_settings,
+        refusal=unsupported.constant_settings,
         traits=_IMAGE_NORM | Trait.KEEPS_LAYOUT | Trait.BOUNDED,
     ),
     _norm(
         "instance_norm",
         aten("instance_norm"),
-        refusal=refusals.instance_norm,
+        refusal=unsupported.instance_norm,
         traits=_IMAGE_NORM | Trait.BOUNDED,
     ),
 )
 
 _ACTIVATIONS = (
     activation("hardswish", aten("hardswish"), worth=Worth.IF_ASKED, traits=_CURVE | Trait.RUNS_IN_PLACE),
-    activation("elu", aten("elu"), worth=Worth.IF_ASKED, refusal=refusals.constant_settings, traits=_CURVE),
+    activation(
+        "elu", aten("elu"), worth=Worth.IF_ASKED, refusal=unsupported.constant_settings, traits=_CURVE
+    ),
     activation("silu", aten("silu"), traits=_CURVE | Trait.RUNS_IN_PLACE),
-    activation("gelu", aten("gelu"), refusal=refusals.constant_settings, traits=_CURVE | Trait.RUNS_IN_PLACE),
+    activation(
+        "gelu", aten("gelu"), refusal=unsupported.constant_settings, traits=_CURVE | Trait.RUNS_IN_PLACE
+    ),
     activation("sigmoid", aten("sigmoid"), derive=derivations.fixed(1 / 256, 0), traits=_SQUASH),
     activation("hardsigmoid", aten("hardsigmoid"), derive=derivations.fixed(1 / 256, 0), traits=_SQUASH),
     activation(
@@ -216,12 +223,12 @@ _ACTIVATIONS = (
         fits=derivations.tanh_fits,
         traits=_SQUASH,
     ),
-    copy("relu", aten("relu"), derive=shared, traits=_RECTIFIER | Trait.KEEPS_GRID),
+    copy("relu", aten("relu"), derive=shared, traits=_RECTIFIER | Trait.KEEPS_QPARAMS),
     activation(
         "leaky_relu",
         aten("leaky_relu"),
         derive=shared,
-        refusal=refusals.constant_settings,
+        refusal=unsupported.constant_settings,
         fits=derivations.leaky_relu_fits,
         traits=_RECTIFIER,
     ),
@@ -229,7 +236,7 @@ _ACTIVATIONS = (
         "clamp",
         aten("hardtanh"),
         derive=shared,
-        refusal=refusals.constant_settings,
+        refusal=unsupported.constant_settings,
         fits=derivations.clamp_fits,
         traits=_CLAMP | Trait.BOUNDED,
     ),
@@ -238,7 +245,7 @@ _ACTIVATIONS = (
         "clamp",
         aten("clamp"),
         derive=shared,
-        refusal=refusals.constant_settings,
+        refusal=unsupported.constant_settings,
         fits=derivations.clamp_fits,
         traits=_CLAMP,
     ),
@@ -249,7 +256,7 @@ _RESAMPLINGS = (
         "max_pool",
         kinds.MAX_POOLS,
         derive=shared,
-        refusal=refusals.constant_settings,
+        refusal=unsupported.constant_settings,
         traits=_RESAMPLING | _PICKS | Trait.KEEPS_SMALL | Trait.KEEPS_UNEVEN_CHANNELS,
     ),
     resampling(
@@ -271,7 +278,7 @@ _RESAMPLINGS = (
         aten("mean"),
         ("", "dim"),
         derive=shared,
-        refusal=refusals.mean,
+        refusal=unsupported.mean,
         traits=Trait.REDUCES | Trait.SUMS | Trait.SUMMARIZES | Trait.KEEPS_PROPORTIONS,
         better_in_float=_TOO_FINE,
         rank=inference.mean_rank,
@@ -294,7 +301,7 @@ _MOVES = (
         "pad",
         aten("pad"),
         derive=shared,
-        refusal=refusals.pad,
+        refusal=unsupported.pad,
         traits=_MOVE | Trait.KEEPS_LAYOUT,
         features=None,
     ),
@@ -302,7 +309,7 @@ _MOVES = (
         "order",
         aten("max min sort"),
         derive=shared,
-        traits=Trait.KEEPS_GRID,
+        traits=Trait.KEEPS_QPARAMS,
         better_in_float="rounding would change the order of close values",
     ),
     _view(aten("view"), traits=_VIEW | Trait.SEES_STRIDES, rank=inference.listed_rank),

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..ir import Node
 from . import float_ops, kinds, quantized_ops
-from .entry import Op
+from .definition import Op
 from .traits import OF_NAMED_OVERLOADS, Trait
 
 UNKNOWN = Op("", frozenset(), schemes=())
@@ -19,12 +19,12 @@ _TORCHS: dict[tuple[str, str], Op] = {}
 _OTHER_OVERLOADS = "*"
 
 
-def register(entry: Op) -> None:
+def register(op_def: Op) -> None:
     """Enter the overloads that the entry names. What jitquant knew of them still holds."""
-    for kind in entry.kinds:
-        for overload in entry.overloads:
+    for kind in op_def.kinds:
+        for overload in op_def.overloads:
             known = _TORCHS.get((kind, overload)) or _TORCHS.get((kind, _OTHER_OVERLOADS))
-            _ENTRIES[kind, overload] = _completed(entry, known) if known else entry
+            _ENTRIES[kind, overload] = _completed(op_def, known) if known else op_def
 
 
 def find(kind: str, overload: str) -> Op:
@@ -50,54 +50,54 @@ def has(node: Node, traits: Trait) -> bool:
 
 def lookup(node: Node) -> Op | None:
     """The node's entry, if it can be quantized."""
-    entry = _ENTRIES.get((node.kind, node.overload))
-    return entry if entry and entry.schemes else None
+    op_def = _ENTRIES.get((node.kind, node.overload))
+    return op_def if op_def and op_def.schemes else None
 
 
 def named(name: str) -> Op:
     """An entry of this name that can be quantized, or else ``UNKNOWN``."""
-    return next((entry for entry in _ENTRIES.values() if entry.name == name and entry.schemes), UNKNOWN)
+    return next((op_def for op_def in _ENTRIES.values() if op_def.name == name and op_def.schemes), UNKNOWN)
 
 
 def entries() -> list[Op]:
     """One entry for each name that can be quantized, with the kinds of all entries of that name."""
     by_name: dict[str, Op] = {}
-    for entry in _ENTRIES.values():
-        if entry.schemes:
-            earlier = by_name.get(entry.name, entry)
-            by_name[entry.name] = replace(entry, kinds=frozenset({*earlier.kinds, *entry.kinds}))
+    for op_def in _ENTRIES.values():
+        if op_def.schemes:
+            earlier = by_name.get(op_def.name, op_def)
+            by_name[op_def.name] = replace(op_def, kinds=frozenset({*earlier.kinds, *op_def.kinds}))
     return list(by_name.values())
 
 
-def _completed(entry: Op, known: Op) -> Op:
+def _completed(op_def: Op, known: Op) -> Op:
     """The entry, with what it leaves unsaid taken from the one that it replaces."""
-    entry = replace(
-        entry,
-        traits=entry.traits | known.traits,
-        rank=entry.rank or known.rank,
-        dtype=entry.dtype or known.dtype,
-        features=entry.features or known.features,
-        multiply_adds=entry.multiply_adds or known.multiply_adds,
+    op_def = replace(
+        op_def,
+        traits=op_def.traits | known.traits,
+        rank=op_def.rank or known.rank,
+        dtype=op_def.dtype or known.dtype,
+        features=op_def.features or known.features,
+        multiply_adds=op_def.multiply_adds or known.multiply_adds,
     )
-    if entry.name != known.name:
-        return entry
+    if op_def.name != known.name:
+        return op_def
     return replace(
-        entry,
-        better_in_float=entry.better_in_float or known.better_in_float,
-        float_call=entry.float_call or known.float_call,
+        op_def,
+        better_in_float=op_def.better_in_float or known.better_in_float,
+        float_call=op_def.float_call or known.float_call,
     )
 
 
 def _enter_torchs_ops() -> None:
     """Unlike a user's, these entries also speak for the overloads that they do not name, in float."""
-    for entry in quantized_ops.ENTRIES:
-        register(entry)
-    for entry in quantized_ops.ENTRIES:
-        in_float = replace(entry, schemes=(), weights=(), traits=entry.traits & ~OF_NAMED_OVERLOADS)
-        for kind in entry.kinds:
+    for op_def in quantized_ops.ENTRIES:
+        register(op_def)
+    for op_def in quantized_ops.ENTRIES:
+        in_float = replace(op_def, schemes=(), weights=(), traits=op_def.traits & ~OF_NAMED_OVERLOADS)
+        for kind in op_def.kinds:
             _ENTRIES.setdefault((kind, _OTHER_OVERLOADS), in_float)
-    for entry in float_ops.ENTRIES:
-        _ENTRIES.update({(kind, _OTHER_OVERLOADS): entry for kind in entry.kinds})
+    for op_def in float_ops.ENTRIES:
+        _ENTRIES.update({(kind, _OTHER_OVERLOADS): op_def for kind in op_def.kinds})
     _TORCHS.update(_ENTRIES)
 
 

@@ -89,7 +89,7 @@ class Trait(Flag):
     """Scaling a channel of its operands by a positive number scales its result alike."""
     COMMUTES_WITH_CLIPPING = auto()
     """Clipping before it is the same as clipping after it. That is not so for an average."""
-    KEEPS_GRID = auto()
+    KEEPS_QPARAMS = auto()
     """Its results lie on its operand's grid, so it commutes with rounding."""
     TAKES_RELU = auto()
     """A ReLU after it is part of it, with no rounding between them."""
@@ -105,6 +105,6 @@ OF_NAMED_OVERLOADS = (
     | Trait.JOINS
     | Trait.COMMUTES_WITH_SCALING
     | Trait.COMMUTES_WITH_CLIPPING
-    | Trait.KEEPS_GRID
+    | Trait.KEEPS_QPARAMS
     | Trait.TAKES_RELU
 )

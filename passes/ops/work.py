@@ -3,15 +3,15 @@
 import math
 
 from ..ir import Node
-from ..quant.statistics import Run
+from ..quant.statistics import OpShapes
 from . import table
 
 
-def multiply_adds(node: Node, run: Run | None) -> int:
+def multiply_adds(node: Node, shapes: OpShapes | None) -> int:
     """The multiply-adds of one call, at the largest shapes that calibration saw."""
-    if run is None or not run.shape:
+    if shapes is None or not shapes.shape:
         return 0
-    entry = table.describe(node)
-    if entry.multiply_adds:
-        return entry.multiply_adds(node, run)
-    return math.prod(run.input_shape[:-1]) * sum(matrix.numel() for matrix in entry.matrices(node))
+    op_def = table.describe(node)
+    if op_def.multiply_adds:
+        return op_def.multiply_adds(node, shapes)
+    return math.prod(shapes.input_shape[:-1]) * sum(matrix.numel() for matrix in op_def.matrices(node))

@@ -14,13 +14,14 @@ from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, types
 from ..ir.graph import Members
 from ..ir.patterns import Found, Miss
-from ..ir.rules import Rules
+from ..ir.rewrite_rules import RewriteRules
 from ..ir.signatures import REQUIRED, Argument
 from ..ops import composite_table, table, work
 from ..ops.composite import Composite
 from ..program import Program
-from ..quant.request import Origin, Scheme
-from ..quant.statistics import Run
+from ..quant.precision import Scheme
+from ..quant.request import Origin
+from ..quant.statistics import OpShapes
 from ..reasons import Reason
 from ..simplify.idle_casts import remove_idle_casts
 from .matcher import Matcher
@@ -51,13 +52,13 @@ def fuse(program: Program, composites: Sequence[Composite]) -> bool:
             fuser.visit(node, spellings)
     program.name_nodes()
     program.statistics = program.statistics.updated(
-        runs={node.name: run for node, run in fuser.fused.items()}
+        shapes={node.name: shapes for node, shapes in fuser.fused.items()}
     )
     return changed or bool(fuser.fused)
 
 
-def _rules(composite: Composite) -> "Rules[_Fuser, Node]":
-    rules: Rules[_Fuser, Node] = Rules()
+def _rules(composite: Composite) -> "RewriteRules[_Fuser, Node]":
+    rules: RewriteRules[_Fuser, Node] = RewriteRules()
     for pattern in composite.patterns:
         rules.matching(pattern)(partial(_Fuser.fuse, composite=composite))
     return rules
@@ -68,9 +69,9 @@ class _Fuser:
         self.program, self.matcher = program, Matcher(program)
         self.aliases, self.order = self.matcher.aliases, self.matcher.order
         self.layers_of_tails = self.matcher.dynamic_tails()
-        self.fused: dict[Node, Run | None] = {}
+        self.fused: dict[Node, OpShapes | None] = {}
 
-    def visit(self, node: Node, spellings: "dict[str, Rules[_Fuser, Node]]") -> None:
+    def visit(self, node: Node, spellings: "dict[str, RewriteRules[_Fuser, Node]]") -> None:
         nearest: list[tuple[str, Miss]] = []
         for name, rules in spellings.items():
             misses: list[Miss] = []
@@ -102,7 +103,7 @@ class _Fuser:
             signature.kind, operands, [v.type for v in results], signature
         )
         self.order[node] = self.order[anchor] - 0.5
-        node.members, self.fused[node] = self.summary(members), self.run_of(members, operands[0])
+        node.members, self.fused[node] = self.summary(members), self.shapes_of(members, operands[0])
         for old, new in zip(results, node.outputs, strict=True):
             old.replace_uses(new)
         for member in reversed(members):
@@ -110,17 +111,17 @@ class _Fuser:
         return node
 
     def summary(self, members: list[Node]) -> Members:
-        runs = self.program.statistics.runs
-        macs = sum(work.multiply_adds(member, runs.get(member.name)) for member in members)
+        shapes = self.program.statistics.shapes
+        macs = sum(work.multiply_adds(member, shapes.get(member.name)) for member in members)
         return Members(tuple(member.name for member in members if member.name), macs)
 
-    def run_of(self, members: list[Node], first_operand: Value) -> Run | None:
+    def shapes_of(self, members: list[Node], first_operand: Value) -> OpShapes | None:
         """What calibration would have seen of the composite. It records each op's first input only."""
-        runs = self.program.statistics.runs
-        last = runs.get(members[-1].name)
+        shapes = self.program.statistics.shapes
+        last = shapes.get(members[-1].name)
         if last is None:
             return None
-        readers = [runs[m.name] for m in members if m.name in runs and m.inputs[0] is first_operand]
+        readers = [shapes[m.name] for m in members if m.name in shapes and m.inputs[0] is first_operand]
         if not readers:
             return replace(last, input_shape=())
         return replace(
@@ -157,17 +158,17 @@ class _Fuser:
         """Why an op must stay apart: the user said how it is to run, or it is or ends a quantized layer."""
         if layer := self.layers_of_tails.get(member):
             return Reason("it ends a layer, and runs in the kernel of {op}", op=layer.name)
-        request, entry = self.program.requests.get(member.name), table.lookup(member)
+        request, op_def = self.program.requests.get(member.name), table.lookup(member)
         if request is None:
             return None
         is_users = request.origin in (Origin.RULE, Origin.QCONFIG)
         if request.scheme is Scheme.FLOAT:
             return Reason("{op} is to be left as it is", op=member.name) if is_users else None
-        if entry is None or not entry.can_run_at(request.precision):
+        if op_def is None or not op_def.can_run_at(request.precision):
             return None
         target = self.program.target
-        has_kernel = target is None or (entry.name, request.scheme) in target.kernels
-        if entry.weights or (has_kernel and is_users):
+        has_kernel = target is None or (op_def.name, request.scheme) in target.kernels
+        if op_def.weights or (has_kernel and is_users):
             return Reason("{op} is to be quantized", op=member.name)
         return None
 

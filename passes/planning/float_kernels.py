@@ -9,7 +9,7 @@ from ..analysis.tensors import TensorFacts
 from ..backend.target import Candidate, Kernel, Target
 from ..ir import Node, Value
 from ..ops import composite_table, table
-from ..ops.entry import results
+from ..ops.definition import results
 from ..quant.plan import Decision, Plan
 from ..quant.precision import Scheme
 from ..quant.request import IN_FLOAT
@@ -41,9 +41,9 @@ def float_kernel(target: Target, node: Node) -> Kernel | None:
         return None
     if composite := composite_table.lookup(node):
         return target.kernels.get((composite.name, Scheme.FLOAT))
-    entry = table.lookup(node)
-    kernel = target.kernels.get((entry.name, Scheme.FLOAT)) if entry else None
-    if entry is None or kernel is None or entry.refusal(node) or not effects.returns_fresh_tensors(node):
+    op_def = table.lookup(node)
+    kernel = target.kernels.get((op_def.name, Scheme.FLOAT)) if op_def else None
+    if op_def is None or kernel is None or op_def.refusal(node) or not effects.returns_fresh_tensors(node):
         return None
     return kernel
 
@@ -66,9 +66,9 @@ class _FloatPlanner:
         node, request = self.nodes[decision.name], self.program.requests.get(decision.name, IN_FLOAT)
         if request.is_left_alone or node in self.matcher.differentiated:
             return
-        run = self.program.statistics.runs.get(node.name)
+        shapes = self.program.statistics.shapes.get(node.name)
         candidate = Candidate(
-            node, request, rank=self.facts.rank(node.inputs[0], node), run=run, last_run=run
+            node, request, rank=self.facts.rank(node.inputs[0], node), shapes=shapes, last_shapes=shapes
         )
         refusal = kernel.refusal(candidate)
         if kernel.incidental:
@@ -84,7 +84,7 @@ class _FloatPlanner:
 
     def extend(self, decision: Decision, kernel: Kernel) -> None:
         """Give a static kernel whose result is in float the float ops that follow it."""
-        if kernel.float_tails and all(self.plan.sites[key].dtype == "float32" for key in decision.inputs):
+        if kernel.float_tails and all(self.plan.tensors[key].dtype == "float32" for key in decision.inputs):
             self.fuse(decision, self.longest_tail(decision, kernel))
 
     def longest_tail(self, decision: Decision, kernel: Kernel) -> list[Node]:

@@ -83,10 +83,16 @@ class Matcher:
         """Each op that the planner is likely to fuse onto a dynamic layer, with that layer."""
         target, layers = self.program.target, dict[Node, Node]()
         for node in self.program.walk():
-            request, entry = self.program.requests.get(node.name), table.lookup(node)
-            if target and entry and request and request.scheme is Scheme.DYNAMIC and not entry.refusal(node):
-                kernel = target.kernels.get((entry.name, Scheme.DYNAMIC))
-                if kernel and entry.can_run_at(request.precision):
+            request, op_def = self.program.requests.get(node.name), table.lookup(node)
+            if (
+                target
+                and op_def
+                and request
+                and request.scheme is Scheme.DYNAMIC
+                and not op_def.refusal(node)
+            ):
+                kernel = target.kernels.get((op_def.name, Scheme.DYNAMIC))
+                if kernel and op_def.can_run_at(request.precision):
                     layers |= dict.fromkeys(next(self.float_tails(node, kernel, request, layers), ()), node)
         return layers
 
@@ -122,7 +128,7 @@ class Matcher:
             frontier = [
                 user
                 for user in users
-                if (entry := table.lookup(user)) and not entry.weights and may_join(user)
+                if (op_def := table.lookup(user)) and not op_def.weights and may_join(user)
             ]
             found |= {user: table.describe(user).name for user in frontier}
         return found

@@ -12,7 +12,7 @@ from ..program import Program
 
 def other_weight_bytes(program: Program) -> int:
     nodes = list(program.walk())
-    owned = {identity(m) for node in nodes if (entry := table.lookup(node)) for m in entry.matrices(node)}
+    owned = {identity(m) for node in nodes if (op_def := table.lookup(node)) for m in op_def.matrices(node)}
     constants = [value.data for node in nodes for value in node.inputs if isinstance(value, Constant)]
     parameters = [slot.value for slot in program.live_state().values() if slot.role is SlotRole.PARAMETER]
     others = {identity(x): x for x in tensors_in([constants, parameters]) if identity(x) not in owned}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ..ir import Builder, Node, Value, types
 from ..ir.signatures import Argument, Signature
 from ..ops import table
-from ..ops.entry import Op, Worth
+from ..ops.definition import Op, Worth
 
 if TYPE_CHECKING:
     pass

@@ -27,7 +27,7 @@ ATTRIBUTE = "_jitquant_manifest"
 FORMAT = 2
 
 
-class Stage(str, Enum):
+class ModelKind(str, Enum):
     """What a module is. Its manifest then has ``paths``, what ``insert_observers`` notes, or a ``plan``."""
 
     FLOAT = "float"
@@ -35,7 +35,7 @@ class Stage(str, Enum):
     QUANTIZED = "quantized"
 
 
-def encode(stage: Stage, **content: Any) -> str:
+def encode(stage: ModelKind, **content: Any) -> str:
     return json.dumps({"format": FORMAT, "stage": stage.value, **content}, separators=(",", ":"))
 
 
@@ -54,7 +54,7 @@ def note_repair(result: torch.jit.ScriptModule, text: str) -> None:
     """Put ``text`` before whatever a result's plan says of its repair."""
     plan = read(result)["plan"]
     plan["repair"] = "; ".join(filter(None, [text, plan.get("repair")]))
-    setattr(result, ATTRIBUTE, encode(Stage.QUANTIZED, plan=plan))
+    setattr(result, ATTRIBUTE, encode(ModelKind.QUANTIZED, plan=plan))
 
 
 def in_pickle(attributes: bytes) -> list[dict[str, Any]]:
@@ -67,22 +67,22 @@ def in_pickle(attributes: bytes) -> list[dict[str, Any]]:
     return found
 
 
-def stage_of(model: object) -> Stage | None:
+def kind_of(model: object) -> ModelKind | None:
     """The model's stage, or None if it is not a module of ours."""
     stage = read(model).get("stage") if isinstance(model, torch.jit.ScriptModule) else None
-    return None if stage is None else Stage(stage)
+    return None if stage is None else ModelKind(stage)
 
 
 def describe(program: Program) -> str:
     if program.plan.decisions:
-        return encode(Stage.QUANTIZED, plan=stored.write_plan(program.plan))
+        return encode(ModelKind.QUANTIZED, plan=stored.write_plan(program.plan))
     paths = {key: [node.path for node in nodes] for key, nodes in _ops_by_kind(program).items()}
-    return encode(Stage.FLOAT, paths=paths, classes=program.module_classes)
+    return encode(ModelKind.FLOAT, paths=paths, classes=program.module_classes)
 
 
 def restore_paths(program: Program, content: dict[str, Any]) -> None:
     """Give the ops of a re-read float module their paths back. Saving keeps the order of ops."""
-    if content.get("stage") == Stage.FLOAT:
+    if content.get("stage") == ModelKind.FLOAT:
         for key, nodes in _ops_by_kind(program).items():
             if len(paths := content["paths"].get(key, ())) == len(nodes):
                 for node, path in zip(nodes, paths, strict=True):

@@ -16,7 +16,7 @@ from ..quant.plan import MERGED
 from ..quant.precision import Precision, Scheme
 from ..quant.ranges import Ranges
 from ..quant.request import USUAL_FORMATS, Origin, weight_only_format
-from ..quant.statistics import Extent
+from ..quant.statistics import TensorStats
 from ..reasons import Reason
 
 Row = dict[str, Any]
@@ -45,12 +45,16 @@ def _precision(row: Row, is_per_sample: bool) -> Precision:
     return Precision.ROTATED if row.get("rotated") else Precision.PER_ROW
 
 
+def _format(row: Row | None) -> Row | None:
+    return row and {"searched" if name == "fitted" else name: value for name, value in row.items()}
+
+
 def _request(row: Row) -> Row:
     origin = Origin.QCONFIG if row.get("weight") else Origin.RULE if row.get("pinned") else Origin.AUTOMATIC
     by_bits = weight_only_format(row.get("bits", 8))
     return row | {
         "precision": _precision(row, row.get("per_sample", False)).value,
-        "weight_format": row.get("weight_format") or (by_bits and asdict(by_bits)),
+        "weight_format": _format(row.get("weight_format")) or (by_bits and asdict(by_bits)),
         "origin": origin.value,
         "reason": astuple(Reason.plain(row.get("reason", ""))),
     }
@@ -60,6 +64,7 @@ def _plan(plan: Row) -> Row:
     rows = [_decision(dict(zip(plan["columns"], cells, strict=True)), plan) for cells in plan["decisions"]]
     return plan | {
         "groups": [],
+        "tensors": plan["sites"],
         "columns": list(rows[0]) if rows else [],
         "decisions": [list(row.values()) for row in rows],
     }
@@ -67,7 +72,7 @@ def _plan(plan: Row) -> Row:
 
 def _decision(row: Row, plan: Row) -> Row:
     precision, reason = _precision(row, row["kind"] in kinds.CONVOLUTIONS), row.get("reason") or ""
-    weight_format = plan.get("weight_formats", {}).get(row["name"])
+    weight_format = _format(plan.get("weight_formats", {}).get(row["name"]))
     if row.get("kernel") == "quantized::embedding_bag_4bit_rowwise_offsets":
         weight_format = asdict(AFFINE_INT4)
     if weight_format is None and row.get("weight_bytes") and precision.scheme is not Scheme.FLOAT:
@@ -89,9 +94,10 @@ def recorder_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return kept | ({"pooled": torch.tensor(True)} if has_run else {})
 
 
-def extents_from_ranges(ranges: Ranges) -> dict[str, Extent]:
+def tensor_stats_from_ranges(ranges: Ranges) -> dict[str, TensorStats]:
     """Estimates, for a prepared model from before calibration kept statistics per tensor."""
     limits = {key: seen.qparams.limits for key, seen in ranges.items() if seen.is_usable}
     return {
-        key: Extent(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2) for key, (low, high) in limits.items()
+        key: TensorStats(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2)
+        for key, (low, high) in limits.items()
     }

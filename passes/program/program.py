@@ -24,7 +24,7 @@ from ..quant.ranges import Ranges
 from ..quant.request import Request
 from ..quant.statistics import Statistics, result_key
 from . import custom_calls, manifest
-from .float_roundings import is_round_trip, write_in_float
+from .fake_quantization import is_round_trip, write_in_float
 from .settings import PassSettings
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class Program:
     def move_result(self, source: str, destination: str) -> None:
         """Note that the op ``destination`` now computes what ``source`` did."""
         old, new = result_key(source), result_key(destination)
-        self.statistics = self.statistics.updated(profiles={new: self.statistics.profiles.get(old)})
+        self.statistics = self.statistics.updated(channel_stats={new: self.statistics.channel_stats.get(old)})
         self.ranges.pop(new, None)
         if old in self.ranges:
             self.ranges[new] = self.ranges[old]

@@ -9,7 +9,7 @@ from enum import Enum
 from ..ir import Node, Role
 from ..ops import table
 from ..quant.plan import Decision
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from .program import Program
 
 
@@ -18,7 +18,7 @@ class Stage(Enum):
 
     UNPLANNED = "has no plan yet"
     PLANNED = "is planned, and not yet lowered"
-    ROUNDED = "has its weights rounded, and is otherwise still in float"
+    WEIGHTS_QUANTIZED = "has its weights rounded, and is otherwise still in float"
     REFERENCE = "is a reference graph"
     LOWERED = "is lowered"
 
@@ -53,7 +53,7 @@ def overshoot(program: Program, needed: Stage) -> str | None:
     nodes = program.named_nodes()
     if needed is not Stage.LOWERED and any(d.name not in nodes for d in program.plan.quantized()):
         return "Its planned ops are gone, as they are after lower."
-    if needed is Stage.ROUNDED and _has_roundings(program):
+    if needed is Stage.WEIGHTS_QUANTIZED and _has_roundings(program):
         return "It has been through insert_quantization already."
     return None
 
@@ -69,4 +69,4 @@ def _rounds_operands(node: Node, decision: Decision) -> bool:
 
 
 def _has_roundings(program: Program) -> bool:
-    return any(node.role in (Role.ROUNDING, Role.DYNAMIC_ROUNDING) for node in program.walk())
+    return any(node.role in (Role.QUANTIZE, Role.DYNAMIC_QUANTIZE) for node in program.walk())

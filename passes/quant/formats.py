@@ -10,14 +10,14 @@ class WeightFormat:
     """Integer levels of up to 8 ``bits``, or floats of 16.
 
     Each ``group_size`` neighbours in a row, which is all that one output channel reads, share a scale.
-    With None a scale covers a whole row at least. A ``symmetric`` format has no zero points. A ``fitted``
+    With None a scale covers a whole row at least. A ``symmetric`` format has no zero points. A ``searched``
     one has scales and zero points in bfloat16, which are searched for and need not be whole.
     """
 
     bits: int = 8
     group_size: int | None = None
     symmetric: bool = True
-    fitted: bool = False
+    searched: bool = False
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not (2 <= self.bits <= 8 or self.bits == 16):
@@ -26,7 +26,7 @@ class WeightFormat:
             raise ConfigError(f"group_size is a positive integer or None; got {self.group_size!r}.")
         if self.is_float and (self.group_size is not None or not self.symmetric):
             raise ConfigError("float16 weights have neither groups nor zero points.")
-        if self.fitted and self.symmetric:
+        if self.searched and self.symmetric:
             raise ConfigError("Fitted weights have zero points, so they need symmetric=False.")
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class WeightFormat:
             return "float16 weights"
         groups = f" in groups of {self.group_size}" if self.group_size else ""
         return f"{self.bits}-bit weights{groups}" + (
-            "" if self.symmetric or self.fitted else " with zero points"
+            "" if self.symmetric or self.searched else " with zero points"
         )
 
     @property
@@ -45,5 +45,5 @@ class WeightFormat:
 INT8 = WeightFormat(8)
 AFFINE_INT8 = WeightFormat(8, symmetric=False)
 AFFINE_INT4 = WeightFormat(4, symmetric=False)
-FITTED_INT4 = WeightFormat(4, 32, symmetric=False, fitted=True)
+SEARCHED_INT4 = WeightFormat(4, 32, symmetric=False, searched=True)
 FLOAT16 = WeightFormat(16)

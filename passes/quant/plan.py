@@ -75,7 +75,7 @@ class Group:
 
 
 @dataclass
-class Site:
+class QuantizedTensor:
     """A tensor that is held in 8 bits, and the float dtype that it had."""
 
     qparams: QParams
@@ -93,7 +93,7 @@ class Plan:
 
     target: str = ""
     decisions: dict[str, Decision] = field(default_factory=dict)
-    sites: dict[str, Site] = field(default_factory=dict)
+    tensors: dict[str, QuantizedTensor] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     oldest_torch: str = ""
     libraries: dict[str, int] = field(default_factory=dict)

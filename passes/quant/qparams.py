@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-LEVELS = 255
+QMAX = 255
 SMALLEST_SCALE = torch.finfo(torch.float32).eps
 
 
@@ -29,15 +29,15 @@ class QParams:
 
     scale: float
     zero_point: int
-    top: int = LEVELS
+    top: int = QMAX
     channels: Channels | None = field(default=None, kw_only=True)
 
     @classmethod
     def covering(cls, low: float, high: float) -> "QParams":
-        scale = float(torch.tensor((high - low) / LEVELS).clamp(min=SMALLEST_SCALE))
-        return cls(scale, min(round(-low / scale), LEVELS))
+        scale = float(torch.tensor((high - low) / QMAX).clamp(min=SMALLEST_SCALE))
+        return cls(scale, min(round(-low / scale), QMAX))
 
     @property
     def limits(self) -> tuple[float, float]:
         """The least and greatest values that 8 bits can hold."""
-        return -self.zero_point * self.scale, (LEVELS - self.zero_point) * self.scale
+        return -self.zero_point * self.scale, (QMAX - self.zero_point) * self.scale

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from . import observer_traits
-from .qparams import LEVELS, Channels, QParams
+from .qparams import QMAX, Channels, QParams
 
 
 @dataclass(eq=False, frozen=True)
@@ -39,9 +39,9 @@ class ObservedRange:
         if self.limits is not None:
             return QParams.covering(*self.limits)
         scale, zero_point = self.observer.calculate_qparams()
-        top = getattr(self.observer, "quant_max", None) or LEVELS
+        top = getattr(self.observer, "quant_max", None) or QMAX
         if observer_traits.is_signed(self.observer):
-            zero_point, top = zero_point + 128, LEVELS
+            zero_point, top = zero_point + 128, QMAX
         if (axis := observer_traits.channel_axis(self.observer)) is None:
             return QParams(float(scale), int(zero_point), top)
         channels = Channels(axis, tuple(scale.tolist()), tuple(zero_point.tolist()))

@@ -9,7 +9,7 @@ from ..reasons import NO_REASON, Reason
 from . import observer_traits
 from .formats import AFFINE_INT4, AFFINE_INT8, FLOAT16, INT8, WeightFormat
 from .precision import Precision, Scheme
-from .rotation import Basis
+from .rotation import Rotation
 
 # The formats that a kernel takes unless it lists its own. A request gets the first unless it names one.
 USUAL_FORMATS = {
@@ -59,7 +59,7 @@ class Request:
     reason: Reason = NO_REASON
     float_output: Reason = NO_REASON
     rescaled: bool = False
-    rotation: Basis | None = None
+    rotation: Rotation | None = None
 
     def at(self, precision: Precision, reason: Reason | None = None) -> "Request":
         """This request at another precision, with a new reason if one is given."""

@@ -19,7 +19,7 @@ BLOCK = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Basis:
+class Rotation:
     """``importance`` is the relative power of the input in each rotated feature, if that was measured."""
 
     factors: Tensor
@@ -27,15 +27,15 @@ class Basis:
 
     @staticmethod
     @functools.cache
-    def plain(width: int) -> "Basis":
+    def plain(width: int) -> "Rotation":
         """The basis that needs no data. Its signs keep a mean that all features have out of one of them."""
         signs = torch.randint(2, [width], generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-        return Basis(2 * signs - 1)
+        return Rotation(2 * signs - 1)
 
     @staticmethod
-    def smoothed(gain: Tensor) -> "Basis":
+    def smoothed(gain: Tensor) -> "Rotation":
         """The plain basis, for features that are first multiplied by ``gain``."""
-        return Basis(Basis.plain(len(gain)).factors * gain)
+        return Rotation(Rotation.plain(len(gain)).factors * gain)
 
     @property
     def blocks(self) -> tuple[Tensor, Tensor]:
@@ -84,14 +84,14 @@ class RotatedWeight(Weight):
     """A matrix that was ``rounded`` in another basis. Its steps and levels are those in that basis."""
 
     rounded: Weight
-    basis: Basis
+    rotation: Rotation
 
     @property
     def shape(self) -> torch.Size:
         return self.rounded.shape
 
     def dequantize(self) -> Tensor:
-        return rotate(self.rounded.dequantize(), *self.basis.blocks).mul_(self.basis.factors)
+        return rotate(self.rounded.dequantize(), *self.rotation.blocks).mul_(self.rotation.factors)
 
     def steps(self) -> Steps | None:
         return self.rounded.steps()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .qparams import LEVELS
+from .qparams import QMAX
 
 
 # Manifests store these keys, so their spelling is a format.
@@ -30,7 +30,7 @@ def op_of(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Run:
+class OpShapes:
     """One op's calls. Shapes are the greatest size seen on each axis; a mixed dtype is None."""
 
     dtype: torch.dtype | None
@@ -45,7 +45,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Profile:
+class ChannelStats:
     """One tensor's channels: their extremes, mean and mean square."""
 
     low: Tensor
@@ -65,12 +65,12 @@ class Profile:
     def limits(self) -> tuple[float, float]:
         return min(float(self.low.min()), 0.0), max(float(self.high.max()), 0.0)
 
-    def scaled(self, gain: Tensor) -> "Profile":
-        return Profile(self.low * gain, self.high * gain, self.mean * gain, self.power * gain.square())
+    def scaled(self, gain: Tensor) -> "ChannelStats":
+        return ChannelStats(self.low * gain, self.high * gain, self.mean * gain, self.power * gain.square())
 
 
 @dataclass(frozen=True)
-class Extent:
+class TensorStats:
     """A tensor's extremes, and the mean square of its values but for zeros, which are never rounded."""
 
     low: float
@@ -78,7 +78,7 @@ class Extent:
     power: float
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Extent | None":
+    def of(cls, tensor: Tensor) -> "TensorStats | None":
         """None unless the tensor holds finite floats."""
         if not tensor.is_floating_point() or tensor.is_nested or tensor.is_sparse or not tensor.numel():
             return None
@@ -89,7 +89,7 @@ class Extent:
     @property
     def step(self) -> float:
         """That of a range of its own."""
-        return (max(self.high, 0.0) - min(self.low, 0.0)) / LEVELS
+        return (max(self.high, 0.0) - min(self.low, 0.0)) / QMAX
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,9 @@ class Statistics:
         rows: Synthetic rows with the statistics of a layer's input. Those of a convolution are patches.
     """
 
-    runs: Mapping[str, Run] = field(default_factory=dict)
-    profiles: Mapping[str, Profile] = field(default_factory=dict)
-    extents: Mapping[str, Extent] = field(default_factory=dict)
+    shapes: Mapping[str, OpShapes] = field(default_factory=dict)
+    channel_stats: Mapping[str, ChannelStats] = field(default_factory=dict)
+    tensor_stats: Mapping[str, TensorStats] = field(default_factory=dict)
     grams: Mapping[str, Tensor] = field(default_factory=dict)
     rows: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -119,6 +119,6 @@ class Statistics:
         """A copy with new entries in some tables. None removes an entry."""
         tables = {name: dict(getattr(self, name)) | dict(entries) for name, entries in changes.items()}
         for name, entries in changes.items():
-            for key in [key for key, entry in entries.items() if entry is None]:
+            for key in [key for key, op_def in entries.items() if op_def is None]:
                 del tables[name][key]
         return replace(self, **tables)

@@ -11,7 +11,7 @@ from torch.jit import ScriptModule
 
 from ..reasons import Reason
 from .formats import WeightFormat
-from .plan import Decision, Group, Plan, Site
+from .plan import Decision, Group, Plan, QuantizedTensor
 from .precision import Precision
 from .qparams import Channels, QParams
 from .request import Origin, Request
@@ -62,7 +62,7 @@ def write_plan(plan: Plan) -> Row:
             [_cell(getattr(d, name)) for name in _DECISION_FIELDS] for d in plan.decisions.values()
         ],
         "groups": list(map(asdict, plan.groups)),
-        "sites": {key: _write_site(site) for key, site in plan.sites.items()},
+        "tensors": {key: _write_site(site) for key, site in plan.tensors.items()},
     }
 
 
@@ -71,16 +71,16 @@ def read_plan(content: Row) -> Plan:
     tables = {
         "decisions": {row["name"]: Decision(**_read(row, _DECISION_FIELDS)) for row in rows},
         "groups": [Group(**row) for row in content["groups"]],
-        "sites": {key: _read_site(*cells) for key, cells in content["sites"].items()},
+        "tensors": {key: _read_site(*cells) for key, cells in content["tensors"].items()},
     }
     return Plan(**_read({**content, **tables}, tuple(field.name for field in fields(Plan))))
 
 
-def _write_site(site: Site) -> list[Any]:
+def _write_site(site: QuantizedTensor) -> list[Any]:
     qparams = site.qparams
     return [qparams.scale, qparams.zero_point, qparams.top, site.dtype, *(qparams.channels or ())]
 
 
-def _read_site(scale: float, zero_point: int, top: int, dtype: str, *per_channel: Any) -> Site:
+def _read_site(scale: float, zero_point: int, top: int, dtype: str, *per_channel: Any) -> QuantizedTensor:
     channels = Channels(per_channel[0], *map(tuple, per_channel[1:])) if per_channel else None
-    return Site(QParams(scale, zero_point, top, channels=channels), dtype)
+    return QuantizedTensor(QParams(scale, zero_point, top, channels=channels), dtype)

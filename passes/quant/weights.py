@@ -7,7 +7,7 @@ import torch
 
 from ..notices import acknowledge_quantized_dtypes
 from .formats import WeightFormat
-from .limits import LEAST_SCALE, WEIGHT_LIMIT
+from .weight_limits import LEAST_SCALE, WEIGHT_LIMIT
 
 FLOAT16_MAX = 65504.0
 
@@ -132,7 +132,7 @@ class HalfWeight(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class RowwiseTable(Weight):
+class RowwiseEmbedding(Weight):
     """An embedding table in torch's fused format: each row's levels, then its scale and offset."""
 
     packed: torch.Tensor
@@ -140,7 +140,7 @@ class RowwiseTable(Weight):
     width: int
 
     @classmethod
-    def of(cls, table: torch.Tensor, bits: int) -> "RowwiseTable":
+    def of(cls, table: torch.Tensor, bits: int) -> "RowwiseEmbedding":
         rows = table.detach().float().contiguous()
         if bits == 4 and rows.shape[1] % 2:
             rows = torch.cat([rows, rows[:, -1:]], 1)

@@ -14,7 +14,7 @@ import torch
 from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, constant, types
 from ..ir.patterns import Found, known, op, operand
-from ..ir.rules import Rules
+from ..ir.rewrite_rules import RewriteRules
 from ..ops import channel_axes, geometry, kinds, table
 from ..ops.inference import same_dtype
 from ..ops.traits import Trait
@@ -23,7 +23,7 @@ from .freeze import fold_constants
 from .functionalize import functionalize
 from .open_attention import open_attention
 
-_RULES: Rules[Builder, Value] = Rules()
+_RULES: RewriteRules[Builder, Value] = RewriteRules()
 
 
 def spell_out_attention(program: Program) -> bool:
@@ -182,9 +182,9 @@ def _is_float(x: Value) -> bool:
 
 def _passes_dtype_on(node: Node) -> bool:
     """Whether a float operand gives a float result. A view may be told another dtype."""
-    entry = table.describe(node)
-    return entry.has(Trait.ACTIVATION) or (
-        entry.dtype is same_dtype and not entry.has(Trait.NORM | Trait.VIEW)
+    op_def = table.describe(node)
+    return op_def.has(Trait.ACTIVATION) or (
+        op_def.dtype is same_dtype and not op_def.has(Trait.NORM | Trait.VIEW)
     )
 
 

@@ -69,9 +69,9 @@ def refusal(norm: Node) -> str | None:
 
 def _is_batched(layer: Node, program: Program) -> bool:
     """A linear layer is as likely to see a sequence as a batch, so it takes calibration's word."""
-    run = program.statistics.runs.get(layer.name)
-    if run is not None:
-        return list(run.ranks) == [layer.const("weight").dim()]
+    shapes = program.statistics.shapes.get(layer.name)
+    if shapes is not None:
+        return list(shapes.ranks) == [layer.const("weight").dim()]
     return geometry.spatial_axes(layer) > 0
 
 

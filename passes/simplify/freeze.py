@@ -143,6 +143,6 @@ def _growth(arguments: list[Any], results: list[Any]) -> int:
 def _weight_sources(program: Program) -> set[Node]:
     """The nodes that a weight is computed from."""
     weights = [
-        node.arg(name) for node in program.walk() if (entry := table.lookup(node)) for name in entry.weights
+        node.arg(name) for node in program.walk() if (op_def := table.lookup(node)) for name in op_def.weights
     ]
     return {value.node for value in closure(weights, lambda value: value.node.inputs)}

@@ -9,7 +9,7 @@ from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
 from ..ir import Builder, Constant, Node, Value, constant, types
 from ..ir.patterns import known, op, operand
-from ..ir.rules import Rules
+from ..ir.rewrite_rules import RewriteRules
 from ..ops import kinds
 
 _MAX_UNROLLED_TRIPS = 64
@@ -17,7 +17,7 @@ _LIST_READERS = kinds.aten("cat stack len __getitem__ any all") | {"prim::ListUn
 _DROPOUTS = kinds.aten("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 _Results = Sequence[Value] | None
-_RULES: Rules["Peephole", Sequence[Value]] = Rules()
+_RULES: RewriteRules["Peephole", Sequence[Value]] = RewriteRules()
 
 
 class Peephole:

@@ -13,7 +13,7 @@ from ..backend.target import Kernel, Target
 from ..errors import ConfigError
 from ..ir import namespaces
 from ..program import custom_calls
-from ..quant.request import Scheme
+from ..quant.precision import Scheme
 from . import server, turbo
 from .engines import ENGINES, engine_target
 

@@ -15,25 +15,25 @@ from ..analysis.aliasing import Aliases
 from ..calibration.recorders import script
 from ..ir import Builder, Constant, Node, Value
 from ..ops import table
-from ..ops.entry import results
+from ..ops.definition import results
 from ..ops.traits import Trait
 from ..planning.passes import plan_around_kernels, target_of
 from ..planning.planner import make_plan
 from ..program import Program
 from ..quant.plan import Decision, Plan
-from ..quant.precision import Precision
-from ..quant.qparams import LEVELS, QParams
+from ..quant.precision import Precision, Scheme
+from ..quant.qparams import QMAX, QParams
 from ..quant.ranges import ObservedRange, Ranges
-from ..quant.request import Origin, Request, Scheme
-from ..quant.statistics import Run, Statistics, operand_key, result_key
+from ..quant.request import Origin, Request
+from ..quant.statistics import OpShapes, Statistics, operand_key, result_key
 from ..reasons import Reason
-from .grids import PER_TENSOR, Grid, find_grids
+from .fake_quantize_ops import PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
 
 _NOT_SIMULATED = "training did not simulate its rounding"
 _STAYS_FLOAT = Request(Precision.FLOAT, reason=Reason(_NOT_SIMULATED))
 # The planner wants to know that an op ran. No sample is at hand, so kernels get no shapes.
-_ANY_RUN = Run(torch.float32, range(1, 7), (), (), False)
+_ANY_SHAPES = OpShapes(torch.float32, range(1, 7), (), (), False)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Adoption:
         """Turn what was learned into requests and ranges."""
         program.name_nodes(afresh=True)
         _request(program, self._learned)
-        program.statistics = Statistics(runs=dict.fromkeys(program.named_nodes(), _ANY_RUN))
+        program.statistics = Statistics(shapes=dict.fromkeys(program.named_nodes(), _ANY_SHAPES))
         program.ranges = _ranges(program, self._roundings)
         return True
 
@@ -89,7 +89,7 @@ class Adoption:
 
 def _stand_in(rounding: Node, grid: Grid) -> Node:
     build, x = Builder(rounding), rounding.inputs[0]
-    if grid.high - grid.low == LEVELS:
+    if grid.high - grid.low == QMAX:
         result = build.op("aten::clone", x)
     else:
         limits = [float(grid.scale * (level - grid.zero_point)) for level in (grid.low, grid.high)]
@@ -100,13 +100,13 @@ def _stand_in(rounding: Node, grid: Grid) -> Node:
 
 def _request(program: Program, learned: LearnedWeights) -> None:
     for name, node in program.named_nodes().items():
-        if (entry := table.lookup(node)) is None:
+        if (op_def := table.lookup(node)) is None:
             continue
-        if not entry.weights:
+        if not op_def.weights:
             program.requests[name] = Request(Precision.STATIC, origin=Origin.QCONFIG)
         elif not table.has(node, Trait.LAYER) or node.const("weight") is ...:
             program.requests[name] = _STAYS_FLOAT
-        elif isinstance(observer := learned.observer(node, entry, target_of(program)), str):
+        elif isinstance(observer := learned.observer(node, op_def, target_of(program)), str):
             program.requests[name] = Request(Precision.FLOAT, reason=Reason.plain(observer))
         else:
             program.requests[name] = Request(Precision.STATIC, weight=script(observer), origin=Origin.QCONFIG)
@@ -124,11 +124,11 @@ def _ranges(program: Program, roundings: dict[Node, _Rounding]) -> Ranges:
                 on_grid[node.output] = seen
             if effects.only_data_user(node.inputs[0]) is node:
                 ranges[result_key(node.inputs[0].node.name)] = seen
-        elif entry := table.lookup(node):
-            for index, operand in enumerate(entry.activations(node)):
+        elif op_def := table.lookup(node):
+            for index, operand in enumerate(op_def.activations(node)):
                 if operand in on_grid:
                     ranges[operand_key(name, index)] = on_grid[operand]
-                    if entry.has(Trait.KEEPS_GRID):
+                    if op_def.has(Trait.KEEPS_QPARAMS):
                         on_grid.update(
                             {r: on_grid[operand] for r in results(node) if not aliases.is_written(r)}
                         )
@@ -167,25 +167,25 @@ class _Adopter:
     def is_faithful(self, decision: Decision) -> bool:
         """Whether the group's result is rounded as it was in training. Its operands then are too."""
         group = [self.nodes[name] for name in (decision.name, *decision.fused)]
-        entry, last = table.lookup(group[0]), group[-1]
-        if decision.scheme is not Scheme.STATIC or decision.output is None or entry is None:
+        op_def, last = table.lookup(group[0]), group[-1]
+        if decision.scheme is not Scheme.STATIC or decision.output is None or op_def is None:
             return False
         if any(node in self.roundings for node in group[:-1]):
             return False
-        if last not in self.roundings and entry.has(Trait.KEEPS_GRID):
+        if last not in self.roundings and op_def.has(Trait.KEEPS_QPARAMS):
             return True
         if (rounding := self.next_rounding(last)) is None:
-            return entry.derive is not None and not self.simulates_all
-        wanted, planned = self.roundings[rounding].qparams, self.plan.sites[decision.output].qparams
+            return op_def.derive is not None and not self.simulates_all
+        wanted, planned = self.roundings[rounding].qparams, self.plan.tensors[decision.output].qparams
         return (wanted.scale, wanted.zero_point) == (planned.scale, planned.zero_point)
 
     def next_rounding(self, node: Node) -> Node | None:
         """The rounding that all of the node's result goes through, maybe after ops that commute with it."""
         while node not in self.roundings:
             follower = effects.only_data_user(node.outputs[0])
-            entry = table.lookup(follower) if follower else None
+            op_def = table.lookup(follower) if follower else None
             if follower is None or not (
-                follower in self.roundings or (entry and entry.has(Trait.KEEPS_GRID | Trait.CLAMPS))
+                follower in self.roundings or (op_def and op_def.has(Trait.KEEPS_QPARAMS | Trait.CLAMPS))
             ):
                 return None
             node = follower
@@ -199,12 +199,12 @@ class _Adopter:
         while pending:
             for user in set(effects.data_users(pending.pop())) - seen:
                 seen.add(user)
-                entry = table.lookup(user)
+                op_def = table.lookup(user)
                 if user.kind == "prim::ListConstruct":
                     pending.append(user.output)
                 elif user.name not in self.static:
                     passes_on = (
-                        entry is not None and entry.has(Trait.KEEPS_GRID) and user not in self.roundings
+                        op_def is not None and op_def.has(Trait.KEEPS_QPARAMS) and user not in self.roundings
                     )
                     if not (passes_on and results(user)):
                         return False

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from ..backend.target import Target
 from ..ir import Constant, Node, constant
 from ..ops import channel_axes, geometry, kinds, table
-from ..ops.entry import Op
+from ..ops.definition import Op
 from ..ops.traits import Trait
 from ..program import Program
-from ..quant.request import Scheme
-from .grids import Grid
+from ..quant.precision import Scheme
+from .fake_quantize_ops import Grid
 from .torch_idioms import fold_arithmetic
 
 _QSCHEMES = (
@@ -89,7 +89,7 @@ class LearnedWeights:
                 self._by_layer[layer] = _Rounded(*(_rows(layer, part) for part in parts))
                 fold_arithmetic(layer)
 
-    def observer(self, layer: Node, entry: Op, target: Target) -> Learned | str:
+    def observer(self, layer: Node, op_def: Op, target: Target) -> Learned | str:
         """What gives the layer's weight the levels that it was trained with, or why nothing can."""
         if (old := self._by_layer.get(layer)) is None:
             return "training did not round its weight to 8 bits"
@@ -101,7 +101,7 @@ class LearnedWeights:
         levels = new / scale[:, None] + zero_point[:, None]
         if (levels - levels.round().clamp(-128, 127)).abs().max() > 0.01 or zero_point.max() > 127:
             return "its learned weight scales do not fit one per output channel"
-        limits = target.weight_limits(entry.name, Scheme.STATIC)
+        limits = target.weight_limits(op_def.name, Scheme.STATIC)
         if limits.symmetric and zero_point.any():
             return f"the {target.name} target takes only symmetric weights"
         if torch.allclose(scale, scale[0], rtol=1e-5, atol=0) and bool((zero_point == zero_point[0]).all()):

@@ -24,14 +24,15 @@ from ..errors import ConfigError
 from ..ir import Builder, Constant, Node, Value, types
 from ..ir.graph import GET_STATE
 from ..ops import kinds, table
+from ..ops.definition import Op, shared
 from ..ops.derivations import chosen_by_kernel
-from ..ops.entry import Op, shared
 from ..ops.traits import Trait
 from ..planning.planner import make_plan
 from ..program import Program, manifest, placement
 from ..quant.plan import Decision
-from ..quant.request import IN_FLOAT, Scheme
-from .switches import let_statistics_freeze, round_if
+from ..quant.precision import Scheme
+from ..quant.request import IN_FLOAT
+from .flags import let_statistics_freeze, round_if
 from .twins import Twins
 
 
@@ -42,7 +43,7 @@ def is_fake_quantizer(module: object) -> bool:
 
 def has_fake_quantizers(model: torch.nn.Module) -> bool:
     """Whether the model has fake-quantizers, and is neither prepared for calibration nor quantized."""
-    is_float = manifest.stage_of(model) in (None, manifest.Stage.FLOAT)
+    is_float = manifest.kind_of(model) in (None, manifest.ModelKind.FLOAT)
     return is_float and any(map(is_fake_quantizer, model.modules()))
 
 
@@ -53,8 +54,8 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
     """
     twins = Twins(program, deployed)
     for name, node in deployed.named_nodes().items():
-        request, entry = deployed.requests.get(name), table.lookup(node)
-        if request is None or entry is None or request.scheme is Scheme.FLOAT:
+        request, op_def = deployed.requests.get(name), table.lookup(node)
+        if request is None or op_def is None or request.scheme is Scheme.FLOAT:
             continue
         if request.scheme is not Scheme.STATIC or not request.from_qconfig:
             raise ConfigError(
@@ -62,9 +63,9 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
                 "fake-quantizers, such as jitquant.get_default_qat_qconfig()."
             )
         # The scalar kernels derive their qparams in ways that a fake-quantizer cannot follow.
-        if twins.of(node) is None or entry.derive is chosen_by_kernel:
+        if twins.of(node) is None or op_def.derive is chosen_by_kernel:
             deployed.requests[name] = IN_FLOAT
-    deployed.plan = make_plan(deployed, REFERENCE, hopeful=True)
+    deployed.plan = make_plan(deployed, REFERENCE, before_calibration=True)
     simulator = _Simulator(program, deployed, twins, fixed)
     for decision in deployed.plan.quantized():
         if decision.scheme is Scheme.STATIC:
@@ -87,36 +88,36 @@ class _Simulator:
 
     def write(self, decision: Decision) -> None:
         node, last = self.nodes[decision.name], self.nodes[decision.last]
-        entry, twin = table.lookup(node), self.twins.purify(node)
-        assert entry is not None and decision.output is not None
-        self.round_operands(decision, entry, twin)
-        if entry.weights:
+        op_def, twin = table.lookup(node), self.twins.purify(node)
+        assert op_def is not None and decision.output is not None
+        self.round_operands(decision, op_def, twin)
+        if op_def.weights:
             self.round_weight(node, twin)
         end = self.twins.absorbed(self.twins.purify(last))[-1]
-        if entry.has(Trait.KEEPS_GRID):
+        if op_def.has(Trait.KEEPS_QPARAMS):
             return
         result, build = end.outputs[0], Builder.after(end)
         users = result.users
-        if entry.derive is shared:
+        if op_def.derive is shared:
             rounded = self.round_like(build, result, self.quantizers[decision.output])
         else:
-            if entry.derive is None:
+            if op_def.derive is None:
                 prototype = self.prototype("activation", decision.last, decision.name)
             else:
-                prototype = self.fixed(self.deployed.plan.sites[decision.output].qparams)
+                prototype = self.fixed(self.deployed.plan.tensors[decision.output].qparams)
             self.quantizers[decision.output] = self.add(join(twin.path, "output_fake_quant"), prototype)
             self.produced.add(decision.output)
             rounded = self.call(build, self.quantizers[decision.output], result)
         result.replace_uses(rounded, users)
 
-    def round_operands(self, decision: Decision, entry: Op, twin: Node) -> None:
-        operands = self.twins.operands(twin, entry)
+    def round_operands(self, decision: Decision, op_def: Op, twin: Node) -> None:
+        operands = self.twins.operands(twin, op_def)
         rounded = [
             value if site in self.produced else self.round_operand(value, site, decision.name, twin)
             for value, site in zip(operands, decision.inputs, strict=True)
         ]
         if rounded != operands:
-            self.twins.set_operands(twin, entry, rounded)
+            self.twins.set_operands(twin, op_def, rounded)
 
     def round_operand(self, value: Value, site: str, name: str, user: Node) -> Value:
         if site not in self.quantizers:

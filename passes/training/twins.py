@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..analysis import effects
 from ..ir import Node, Value, origins, signatures
 from ..ops import kinds, table
-from ..ops.entry import Op
+from ..ops.definition import Op
 from ..program import Program
 
 _RESPELLED = kinds.aten("relu6 clamp clamp_min clip concat concatenate constant_pad_nd")
@@ -25,16 +25,16 @@ class Twins:
 
     def of(self, node: Node) -> Node | None:
         """The op that computes the same from the same operands, if there is one."""
-        twin, entry = self._source(node), table.lookup(node)
-        if twin is None or entry is None:
+        twin, op_def = self._source(node), table.lookup(node)
+        if twin is None or op_def is None:
             return None
         kind = kinds.functional(twin.kind)
         if node.kind == "aten::linear" and kind in _PRODUCTS:
             # A constant on the left was turned into a linear layer between two transposes.
             return None if origins.is_part_of(node.inputs[0].node.origin, twin.origin) else twin
-        if kind != node.kind and kind not in (_CONVOLUTIONS if entry.weights else _RESPELLED):
+        if kind != node.kind and kind not in (_CONVOLUTIONS if op_def.weights else _RESPELLED):
             return None
-        return twin if len(self.operands(twin, entry)) == len(entry.activations(node)) else None
+        return twin if len(self.operands(twin, op_def)) == len(op_def.activations(node)) else None
 
     def purify(self, node: Node) -> Node:
         """The op's twin, which no longer works in place, as simplification has proved that it need not."""
@@ -66,11 +66,11 @@ class Twins:
         """The weight's position, and whether it is transposed."""
         return (_PRODUCTS[twin.kind][1], True) if twin.kind in _PRODUCTS else (1, False)
 
-    def operands(self, twin: Node, entry: Op) -> list[Value]:
-        return [twin.inputs[_PRODUCTS[twin.kind][0]]] if twin.kind in _PRODUCTS else entry.activations(twin)
+    def operands(self, twin: Node, op_def: Op) -> list[Value]:
+        return [twin.inputs[_PRODUCTS[twin.kind][0]]] if twin.kind in _PRODUCTS else op_def.activations(twin)
 
-    def set_operands(self, twin: Node, entry: Op, values: Sequence[Value]) -> None:
+    def set_operands(self, twin: Node, op_def: Op, values: Sequence[Value]) -> None:
         if twin.kind in _PRODUCTS:
             twin.set_input(_PRODUCTS[twin.kind][0], *values)
         else:
-            entry.set_activations(twin, values)
+            op_def.set_activations(twin, values)

@@ -14,9 +14,9 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, cli
-from jitquant.driver import search, sensitivity, stages, tradeoffs
+from jitquant.driver import mixed_precision, phases, sensitivity, tradeoffs
 from jitquant.passes.errors import JitquantWarning, VerificationError
-from jitquant.passes.lowering import round_weights
+from jitquant.passes.lowering import quantize_weights
 from jitquant.passes.quant.precision import Precision
 from jitquant.passes.quant.request import Request
 from jitquant.reports.summary import plan_of
@@ -158,7 +158,7 @@ def test_if_only_float_will_do_the_result_is_float_and_says_so():
 
 
 def test_harm_that_no_estimate_shows_is_still_repaired(monkeypatch):
-    monkeypatch.setattr(search, "sensitivities", lambda *_: defaultdict(float, {"c:conv1d": 1.0}))
+    monkeypatch.setattr(mixed_precision, "sensitivities", lambda *_: defaultdict(float, {"c:conv1d": 1.0}))
     model, x = chain(), noise(*SHAPE)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No layer can be quantized")
@@ -239,7 +239,7 @@ def test_steps_go_by_noise_removed_for_time_and_may_skip_a_precision():
 
 def test_the_winning_trial_is_kept_and_no_weight_is_quantized_twice(monkeypatch, caplog):
     calls = []
-    for module, name in ((stages, "finish"), (round_weights, "_round")):
+    for module, name in ((phases, "finish"), (quantize_weights, "_round")):
         monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name)))
         calls.append(getattr(module, name))
     with caplog.at_level(logging.DEBUG, "jitquant"):

@@ -35,7 +35,7 @@ def calibrated(data):
 
 def assert_same(first, second):
     x = noise(2, 3, 8, 8)
-    assert plan_of(first).sites and plan_of(first).sites == plan_of(second).sites
+    assert plan_of(first).tensors and plan_of(first).tensors == plan_of(second).tensors
     torch.testing.assert_close(first(x), second(x))
 
 

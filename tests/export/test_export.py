@@ -22,7 +22,7 @@ from jitquant import (
 )
 from jitquant.export import onnx as onnx_export
 from jitquant.passes.backend.packing import using_engine
-from jitquant.passes.quant.limits import pair_bound
+from jitquant.passes.quant.weight_limits import pair_bound
 
 pytestmark = [needs_engine("qnnpack"), pytest.mark.filterwarnings("ignore:(?i).*lite interpreter")]
 

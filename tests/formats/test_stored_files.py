@@ -87,7 +87,7 @@ def test_a_prepared_model_with_sampled_rows_converts_and_merges_into_one_without
     jitquant.merge_calibration(fresh, stored)
     old, new = (read_observers(model).statistics for model in (stored, reload(fresh)))
     torch.testing.assert_close(new.grams, old.grams)
-    torch.testing.assert_close(*([vars(p) for _, p in sorted(e.profiles.items())] for e in (new, old)))
+    torch.testing.assert_close(*([vars(p) for _, p in sorted(e.channel_stats.items())] for e in (new, old)))
     hashed = next(x for name, x in stored.state_dict().items() if name.endswith("sampler.hashed_rows"))
     patch = hashed[0, 1:].numpy().tobytes()
     assert patch in saved(stored) and patch not in saved(fresh)

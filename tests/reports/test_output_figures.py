@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import jitquant
 from jitquant.reports import comparison
-from jitquant.reports.outputs import Output, OutputMeter
+from jitquant.reports.output_figures import Output, OutputMeter
 
 
 @pytest.fixture(autouse=True)

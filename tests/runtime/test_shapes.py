@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from jitquant.runtime.calls import Call
-from jitquant.runtime.shapes import DistinctShapes, of_distinct_shapes, shapes_of
+from jitquant.runtime.distinct_shapes import DistinctShapes, of_distinct_shapes, shapes_of
 
 
 def call(*shape, method="forward"):

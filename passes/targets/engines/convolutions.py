@@ -6,14 +6,15 @@ from functools import partial
 from torch import Tensor
 
 from ...analysis import features
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.match import Match
 from ...backend.target import Kernel
 from ...ir import Builder, Node, Value
 from ...ops import geometry
-from ...quant.request import Request, Scheme
+from ...quant.precision import Scheme
+from ...quant.request import Request
 from ...quant.weights import QuantizedWeight
-from . import steady, thin_inputs
+from . import degenerate_shapes, stable_layout
 from .layers import pack, private_to, relu_suffix
 from .spatial import padded_with_zeros
 
@@ -21,7 +22,7 @@ from .spatial import padded_with_zeros
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
     # These forms cost little, and keep a result for one of x86's engines right under the other two.
     engines = engines if name == "qnnpack" else engines | {"fbgemm", "onednn"}
-    traps = [thin_inputs.SKIPS_ROWS] if "onednn" in engines else []
+    traps = [degenerate_shapes.SKIPS_ROWS] if "onednn" in engines else []
     table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), traps)}
     if name == "qnnpack":
         table["conv_transpose", Scheme.STATIC] = Kernel(
@@ -41,7 +42,12 @@ def has_transposed_kernel(node: Node, request: Request) -> bool:
 
 def is_wrong_on_x86(conv: Node) -> bool:
     """Whether the plain kernel is wrong under fbgemm or oneDNN, on inputs of some shape."""
-    faults = (geometry.can_miss_input, geometry.has_channel_multiplier, thin_inputs.is_at_risk, _can_overrun)
+    faults = (
+        geometry.can_miss_input,
+        geometry.has_channel_multiplier,
+        degenerate_shapes.is_at_risk,
+        _can_overrun,
+    )
     return any(fault(conv) for fault in faults)
 
 
@@ -57,7 +63,7 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
     settings = (stride, padding, dilation, groups * multiplier)
     # qnnpack runs a 3-d convolution, but can neither save nor load its packed weight.
     on_load = axes == 3 and "qnnpack" in engines
-    is_unsteady = name not in ("fbgemm", "qnnpack") and steady.may_change_layout(node)
+    is_unsteady = name not in ("fbgemm", "qnnpack") and stable_layout.may_change_layout(node)
     if is_unsteady and name == "x86":
         is_unsteady, match = False, _for_fbgemm(match)
     op = f"quantized::conv{axes}d{relu_suffix(match)}{'.new' if axes > 1 else ''}"
@@ -83,14 +89,14 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
         if any(margins):
             x = _padded(build, x, [side for side in reversed(margins) for _ in range(2)])
         if "onednn" in engines:
-            return thin_inputs.convolve_thickened(build, node, x, padding, _padded, in_steady_form)
+            return degenerate_shapes.convolve_thickened(build, node, x, padding, _padded, in_steady_form)
         return in_steady_form(x)
 
     def in_steady_form(x: Value) -> Value:
-        if is_unsteady and steady.is_pointwise(node):
-            return steady.as_linear(match, x, linear)
+        if is_unsteady and stable_layout.is_pointwise(node):
+            return stable_layout.as_linear(match, x, linear)
         if is_unsteady:
-            return steady.by_shape(match, x, margins, partial(convolve, x))
+            return stable_layout.by_shape(match, x, margins, partial(convolve, x))
         weight = match.packer.tensor(match.weights[0], "as_qint8")
         if "fbgemm" not in engines or any(margins) or not _can_overrun(node):
             return convolve(x, build, weight, match.bias)
@@ -107,7 +113,7 @@ def _padded(build: Builder, x: Value, sides: list[int]) -> Value:
 
 def _for_fbgemm(match: Match) -> Match:
     weight = match.weight(QuantizedWeight)
-    moved = match.packer.once((weight, "for fbgemm"), lambda: steady.with_a_zero_point(weight))
+    moved = match.packer.once((weight, "for fbgemm"), lambda: stable_layout.with_a_zero_point(weight))
     return replace(match, weights=[moved])
 
 
@@ -120,7 +126,7 @@ def check_input(match: Match, engines: frozenset[str], x: Value) -> None:
         # fbgemm and qnnpack refuse a result of no size, but with a stride they round its size up.
         is_refused = "onednn" not in engines and window.stride == 1 and window.span > 2 * window.padding
         least.append(window.least_input if can_be_short and not is_refused else 0)
-    refusals.require_sizes(match.build, x, least)
+    input_checks.require_sizes(match.build, x, least)
 
 
 def _check_channels(match: Match, engines: frozenset[str], x: Value) -> bool:
@@ -128,7 +134,7 @@ def _check_channels(match: Match, engines: frozenset[str], x: Value) -> bool:
     wanted = features.taken_by(match.node)
     assert wanted is not None
     if "qnnpack" in engines and match.features != wanted:
-        match.build.inline(refusals.check_features, x, 1, wanted.size)
+        match.build.inline(input_checks.check_features, x, 1, wanted.size)
     return match.features == wanted
 
 

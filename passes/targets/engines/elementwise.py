@@ -11,7 +11,7 @@ from ...backend.data_movement import same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Value, constant, types
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from . import strides
 
 _QNNPACK_ADD_RATIOS = (2.0**-14, 2.0**8)
@@ -85,7 +85,7 @@ def _without_added_axis(total: Tensor, first: Tensor, second: Tensor) -> Tensor:
 def _binary(match: Match) -> Value:
     operands = [operand.value for operand in match.inputs]
     # The kernel gives its result the shape and layout of its first operand, then resizes it.
-    if match.run is not None and match.run.input_is_broadcast:
+    if match.shapes is not None and match.shapes.input_is_broadcast:
         expanded = match.build.op("aten::broadcast_tensors", operands[::-1])
         operands = match.build.node("prim::ListUnpack", [expanded], [types.TENSOR] * 2).outputs
     return match.build.op(_kernel_name(match), *operands, *match.output_args)

@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.match import Match
+from ...backend.per_row import Rows, scaled, unless_one_row
 from ...backend.recurrent import biases_of
-from ...backend.rows import Rows, scaled, unless_one_row
 from ...backend.target import Kernel, Trap
 from ...bridge import holders
 from ...ir import Constant, Value, signatures, types
 from ...ops.inference import Features
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from ...quant.weights import QuantizedWeight, Weight
 from . import recurrent_rows
 
@@ -70,7 +70,7 @@ def _check_width(match: Match, engines: frozenset[str], x: Value) -> None:
     """Refuse a wrong width. qnnpack packs its weight by its first input's, and checks no other."""
     width = match.weights[0].shape[1]
     if "qnnpack" in engines and match.features != Features(width):
-        match.build.inline(refusals.check_features, x, -1, width)
+        match.build.inline(input_checks.check_features, x, -1, width)
 
 
 def _on_rows(match: Match, engines: frozenset[str], x: Value, op: str, *arguments: object) -> Value:
@@ -132,7 +132,7 @@ def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
     x, scales = match.node.inputs[0], _scales_to_apply_afterwards(engines, match)
     weight = match.packer.tensor(match.weights[0], "as_qint8" if scales is None else "as_unscaled_qint8")
     # Dividing by the rows' ranges would make floats of integers.
-    refusals.require_float32(match.build, x)
+    input_checks.require_float32(match.build, x)
     _check_width(match, engines, x)
     packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to="per row")
 
@@ -212,7 +212,7 @@ def _check_recurrent_widths(match: Match, engines: frozenset[str]) -> None:
     if "qnnpack" in engines:
         state = match.node.arg("hx")
         hidden = state if state.is_tensor else match.build.inline(_hidden, state)
-        match.build.inline(refusals.check_features, hidden, -1, match.weights[1].shape[1])
+        match.build.inline(input_checks.check_features, hidden, -1, match.weights[1].shape[1])
 
 
 def _hidden(states: list[Tensor]) -> Tensor:

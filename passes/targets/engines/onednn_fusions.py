@@ -13,10 +13,10 @@ from ...ir import Builder, Node, Role, Value
 from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
 from ...program import Program
-from ...quant.request import Scheme
-from . import thin_inputs
+from ...quant.precision import Scheme
+from . import degenerate_shapes
 from .convolutions import check_input
-from .steady import may_change_layout
+from .stable_layout import may_change_layout
 
 _SUMS = ("quantized::conv2d_add", "quantized::conv2d_add_relu")
 
@@ -30,7 +30,7 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
         Trap("the convolution's result is broadcast", _is_broadcast),
         Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node)),
         Trap("it is depthwise with a multiplier", lambda op: geometry.has_channel_multiplier(op.node)),
-        Trap("its result may be one column", lambda op: thin_inputs.misreads_columns(op.node)),
+        Trap("its result may be one column", lambda op: degenerate_shapes.misreads_columns(op.node)),
         Trap("it would reorder its weight slowly at other shapes", lambda op: may_change_layout(op.node)),
     ]
     for tail in (("add",), ("add", "relu")):
@@ -62,7 +62,7 @@ def _with_leading_axes_of(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _is_broadcast(op: Candidate) -> bool:
-    return op.run is None or op.last_run is None or op.run.shape != op.last_run.shape
+    return op.shapes is None or op.last_shapes is None or op.shapes.shape != op.last_shapes.shape
 
 
 def _conv_with_sum(match: Match) -> Value:

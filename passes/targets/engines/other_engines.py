@@ -13,9 +13,9 @@ import torch
 from ...backend.match import Match
 from ...backend.target import Emitter, Kernel
 from ...ir import Value
-from ...quant.limits import WeightLimits
-from ...quant.qparams import LEVELS
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
+from ...quant.qparams import QMAX
+from ...quant.weight_limits import WeightLimits
 from ...quant.weights import QuantizedWeight
 from . import convolutions, elementwise, engine_checks, layers, onednn_fusions, spatial
 
@@ -28,10 +28,10 @@ def guarded(name: str, engines: frozenset[str], key: tuple[str, Scheme], kernel:
 
 
 def _emit(
-    name: str, engines: frozenset[str], entry: str, scheme: Scheme, emit: Emitter, match: Match
+    name: str, engines: frozenset[str], op_def: str, scheme: Scheme, emit: Emitter, match: Match
 ) -> Value | Sequence[Value]:
     checks = {
-        engine_checks.OnlyQnnpack: name == "qnnpack" and (_has_x86_fault(entry, match) or _saturates(match)),
+        engine_checks.OnlyQnnpack: name == "qnnpack" and (_has_x86_fault(op_def, match) or _saturates(match)),
         engine_checks.NotQnnpack: name != "qnnpack" and _reuses_pack(match),
         engine_checks.OnlyOneDNN: name == "onednn" and (onednn_fusions.is_fused(match) or _saturates(match)),
         engine_checks.NotOneDNNOnArm: scheme is Scheme.DYNAMIC
@@ -41,21 +41,21 @@ def _emit(
     for check in (check for check, is_needed in checks.items() if is_needed):
         match.packer.check_on_load(check, match.packer.once(engine_checks, _tiny_weight))
     # These ops have no packed weight. They ask for the engine on each call, so the check must too.
-    if name != "qnnpack" and _has_qnnpack_fault(entry, match):
+    if name != "qnnpack" and _has_qnnpack_fault(op_def, match):
         check_here = partial(match.build.inline, engine_checks.check_each_call, match.x)
         match.packer.once((engine_checks, match.build.anchor.block), check_here)
     return emit(match)
 
 
-def _has_qnnpack_fault(entry: str, match: Match) -> bool:
-    if entry == "clamp":
+def _has_qnnpack_fault(op_def: str, match: Match) -> bool:
+    if op_def == "clamp":
         return match.rank in (None, 4) and not elementwise.is_idle_clamp(match)
     # qnnpack's two hard activations crash on an empty batch.
-    return entry in ("hardswish", "hardsigmoid") or spatial.is_wrong_under_qnnpack(entry, match.node)
+    return op_def in ("hardswish", "hardsigmoid") or spatial.is_wrong_under_qnnpack(op_def, match.node)
 
 
-def _has_x86_fault(entry: str, match: Match) -> bool:
-    return entry == "conv_transpose" or (entry == "conv" and convolutions.is_wrong_on_x86(match.node))
+def _has_x86_fault(op_def: str, match: Match) -> bool:
+    return op_def == "conv_transpose" or (op_def == "conv" and convolutions.is_wrong_on_x86(match.node))
 
 
 def _reuses_pack(match: Match) -> bool:
@@ -65,7 +65,7 @@ def _reuses_pack(match: Match) -> bool:
 
 
 def _saturates(match: Match) -> bool:
-    top = LEVELS // 2 if match.request.reduce_range else LEVELS
+    top = QMAX // 2 if match.request.reduce_range else QMAX
     top = match.inputs[0].qparams.top if match.inputs else top
     return any(_ON_X86.can_saturate(weight.levels, top) for weight in _int8_weights(match))
 

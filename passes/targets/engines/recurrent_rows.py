@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...backend import recurrent, refusals
+from ...backend import input_checks, recurrent
 from ...backend.match import Match
 from ...ir import Builder, Value, types
 
@@ -84,12 +84,12 @@ def stack(match: Match) -> list[Value]:
         rows, sizes = build.op("aten::flatten.using_ints", x, 0, 1), build.inline(_equal_sizes, x)
     samples = build.inline(_first, sizes)
 
-    def run(rows: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
+    def shapes(rows: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
         step = _for_running_samples(cells[index].step) if is_packed else cells[index].step
         steps = build.op("aten::split_with_sizes", cells[index].project(build, rows), sizes)
         return _loop(build, step, steps, _first_states(build, states, samples), is_reversed)
 
-    y, *states = recurrent.layer_by_layer(match, rows, run)
+    y, *states = recurrent.layer_by_layer(match, rows, shapes)
     return [y if is_packed else build.inline(_as_sequences, y, x, node.arg("batch_first")), *states]
 
 
@@ -128,7 +128,7 @@ def _cells_of(match: Match) -> list[_Cell]:
 
 def _input_of(match: Match) -> Value:
     # Dividing by the rows' ranges would make floats of integers.
-    refusals.require_float32(match.build, match.node.inputs[0])
+    input_checks.require_float32(match.build, match.node.inputs[0])
     return match.build.op("aten::detach", match.node.inputs[0])
 
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.data_movement import same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Constant, Node, Value, constant, types
 from ...ops import geometry, kinds
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from . import strides
 
 
@@ -70,14 +70,16 @@ def _check_window_fits(build: Builder, pool: Node) -> None:
     if axes == 3:
         build.inline(_check_volume, pool.inputs[0], pool.arg("kernel_size"))
     elif any(pool.const(name) is ... for name in ("kernel_size", "stride", "padding")):
-        refusals.require_sizes(build, pool.output, [1] * axes)
+        input_checks.require_sizes(build, pool.output, [1] * axes)
     else:
-        refusals.require_sizes(build, pool.output, [int(w.least_input > 1) for w in geometry.windows(pool)])
+        input_checks.require_sizes(
+            build, pool.output, [int(w.least_input > 1) for w in geometry.windows(pool)]
+        )
 
 
 def _check_volume(x: Tensor, window: list[int]) -> None:
     for axis in range(3):
-        refusals.check_length(x, axis + 2, window[axis % len(window)])
+        input_checks.check_length(x, axis + 2, window[axis % len(window)])
 
 
 def _mean(match: Match) -> list[Value]:
@@ -164,7 +166,7 @@ def _nearest(match: Match) -> Value:
     if not match.node.kind.endswith("3d"):
         return y
     # The kernel for volumes lets an axis shrink to nothing.
-    refusals.require_sizes(match.build, y, [1, 1, 1])
+    input_checks.require_sizes(match.build, y, [1, 1, 1])
     return match.build.inline(_unless_same_size, y, match.x)
 
 
@@ -178,8 +180,8 @@ def _pools_one_element(op: Candidate) -> bool:
     return window is ... or all(size == 1 for size in window)
 
 
-def is_wrong_under_qnnpack(entry: str, node: Node) -> bool:
-    return (entry == "max_pool" and _pads_dilated(node)) or (entry == "avg_pool" and _has_own_divisor(node))
+def is_wrong_under_qnnpack(op_def: str, node: Node) -> bool:
+    return (op_def == "max_pool" and _pads_dilated(node)) or (op_def == "avg_pool" and _has_own_divisor(node))
 
 
 def _pads_dilated(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...backend.match import Match
 from ...ir import Value
 from ...ops import kinds
-from . import thin_inputs
+from . import degenerate_shapes
 
 _KEEPS_CHANNELS_LAST = (
     kinds.MAX_POOLS
@@ -40,7 +40,7 @@ def _is_from_convolutions(x: Value, channels_agree: bool) -> bool:
         if node in seen or node.kind in _CONVOLUTIONS:
             continue
         seen.add(node)
-        if thin_inputs.drops_spare(node):
+        if degenerate_shapes.drops_spare(node):
             pending += node.blocks[1].results
         elif node.kind in _KEEPS_CHANNELS_LAST:
             pending.append(node.inputs[0])

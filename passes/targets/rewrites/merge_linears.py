@@ -20,7 +20,8 @@ from ...ir.data import identity
 from ...ops import kinds, table
 from ...ops.traits import Trait
 from ...program import Program
-from ...quant.request import Request, Scheme
+from ...quant.precision import Scheme
+from ...quant.request import Request
 from ...quant.statistics import result_key
 
 _VIEWS = kinds.aten("view reshape transpose permute")
@@ -55,8 +56,8 @@ def merging_key(node: Node, program: Program, aliases: Aliases) -> Hashable | No
 
 
 def _can_merge(node: Node, request: Request) -> bool:
-    entry = table.lookup(node)
-    if entry is None or entry.name != "linear" or request.from_qconfig or entry.refusal(node):
+    op_def = table.lookup(node)
+    if op_def is None or op_def.name != "linear" or request.from_qconfig or op_def.refusal(node):
         return False
     if (bias := node.const("bias")) is not None and bias.shape != node.const("weight").shape[:1]:
         return False
@@ -69,8 +70,8 @@ def _can_merge(node: Node, request: Request) -> bool:
 def _ends_in_float(value: Value) -> bool:
     pending = [value]
     while pending:
-        entries = [(user, entry) for user in pending.pop().users if (entry := table.lookup(user))]
-        if any(entry.name != "shape" for _, entry in entries):
+        entries = [(user, op_def) for user in pending.pop().users if (op_def := table.lookup(user))]
+        if any(op_def.name != "shape" for _, op_def in entries):
             return False
         pending += [user.outputs[0] for user, _ in entries]
     return True
@@ -90,9 +91,9 @@ def merge(
     bias = torch.cat(biases) if any(node.const("bias") is not None for node in group) else None
     merged = Builder(first).invoke("aten::linear", first.inputs[0], joined[identity(weights)], bias)
     merged.inherit(first)
-    if run := program.statistics.runs.get(first.name):
-        wide_run = replace(run, shape=(*run.shape[:-1], sum(map(len, weights))))
-        program.statistics = program.statistics.updated(runs={first.name: wide_run})
+    if shapes := program.statistics.shapes.get(first.name):
+        wide = replace(shapes, shape=(*shapes.shape[:-1], sum(map(len, weights))))
+        program.statistics = program.statistics.updated(shapes={first.name: wide})
     program.ranges.pop(result_key(first.name), None)
     start = 0
     for node, weight in zip(group, weights, strict=True):

@@ -1,13 +1,13 @@
 """Gives the operands of a concatenation its own range, so that joining them is a plain copy."""
 
 from ...analysis import effects
-from ...hazards.parts import loses_a_part
 from ...ir import Node, Value
 from ...ops import table
 from ...ops.traits import Trait
 from ...program import Program
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from ...quant.statistics import result_key
+from ...range_analysis.joins import loses_a_part
 
 _Group = tuple[list[Node], list[Node]]
 
@@ -46,10 +46,10 @@ def _groups(program: Program) -> list[_Group]:
     group_of: dict[Node, _Group] = {}
     groups: list[_Group] = []
     for cat in program.walk():
-        entry = table.lookup(cat)
-        if entry is None or entry.name != "cat" or cat.name not in program.requests:
+        op_def = table.lookup(cat)
+        if op_def is None or op_def.name != "cat" or cat.name not in program.requests:
             continue
-        makers = [maker for value in entry.activations(cat) if (maker := _maker(value))]
+        makers = [maker for value in op_def.activations(cat) if (maker := _maker(value))]
         group = next((group_of[maker] for maker in makers if maker in group_of), None)
         if group is None:
             groups.append(group := ([], []))

@@ -17,12 +17,12 @@ import torch
 import torch.nn.functional as F
 
 from ...analysis import effects
-from ...backend import refusals
+from ...backend import input_checks
 from ...ir import Builder, Node, Role, Value
 from ...ops import channel_axes, geometry, kinds, table
 from ...program import Program
-from ...quant.precision import Precision
-from ...quant.request import Request, Scheme
+from ...quant.precision import Precision, Scheme
+from ...quant.request import Request
 from ...reasons import NO_REASON
 
 
@@ -32,11 +32,11 @@ def rewrite_transposed_convolutions(
     """Turn static transposed convolutions into ordinary ones, unless ``keep`` finds their kernel right."""
     changed = False
     for node in program.walk():
-        request, entry = program.requests.get(node.name), table.lookup(node)
-        if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS or entry is None or entry.refusal(node):
+        request, op_def = program.requests.get(node.name), table.lookup(node)
+        if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS or op_def is None or op_def.refusal(node):
             continue
-        run = program.statistics.runs.get(node.name)
-        if run and request and request.scheme is Scheme.STATIC and not (keep and keep(node, request)):
+        shapes = program.statistics.shapes.get(node.name)
+        if shapes and request and request.scheme is Scheme.STATIC and not (keep and keep(node, request)):
             _rewrite(node, program, request)
             changed = True
     return changed
@@ -63,7 +63,7 @@ def _rewrite(node: Node, program: Program, request: Request) -> None:
         math.ceil((2 * p - size - e + 1) / s) + 1
         for size, s, p, e in zip(sizes, stride, padding, extra, strict=True)
     ]
-    refusals.require_sizes(build, node.inputs[0], [length if length > 1 else 0 for length in least])
+    input_checks.require_sizes(build, node.inputs[0], [length if length > 1 else 0 for length in least])
     conv = build.invoke(
         f"aten::conv{axes}d",
         node.inputs[0],

@@ -12,7 +12,7 @@ from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...errors import ConfigError
 from ...ir import signatures
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from ..engines import engine_target
 from ..engines.slow_paths import onednn_slow_path
 from ..rewrites.group_heads import group_heads
@@ -20,7 +20,7 @@ from ..rewrites.merge_linears import merge_linears
 from ..rewrites.reuse_memory import reuse_memory
 from ..rewrites.share_ranges import share_concatenated_ranges
 from ..rewrites.simplify_sizes import simplify_sizes
-from . import convolution, levels, linear, matmul, movement, onednn, per_sample, residuals
+from . import conversions, convolution, linear, matmul, movement, onednn, per_sample, residuals
 
 OLDEST_TORCH = (2, 7)
 NAMESPACES = ("onednn",)
@@ -61,7 +61,7 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         symmetric_weights=True,
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges, simplify_sizes],
         after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
-        conversions=(levels.quantize, levels.dequantize),
+        conversions=(conversions.quantize, conversions.dequantize),
         costs=Costs(slow_path=onednn_slow_path),
         namespaces=NAMESPACES,
         oldest_torch=oldest,

@@ -5,17 +5,17 @@ from functools import partial
 import torch
 
 from ...analysis import shapes
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Value
 from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
 from ...ops.batch_norm import gain_and_bias
-from ...quant.request import Scheme
-from ..engines import thin_inputs
+from ...quant.precision import Scheme
+from ..engines import degenerate_shapes
 from ..engines.convolutions import with_channels_repeated
-from .levels import check_source
+from .conversions import check_source
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
 
 _FEW_CHANNELS = 4
@@ -25,7 +25,7 @@ def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
     conv_traps = [
         ASYMMETRIC,
         CURVES_NEED_IMAGES,
-        thin_inputs.SKIPS_ROWS,
+        degenerate_shapes.SKIPS_ROWS,
         Trap("the sum's result may be one column", _sums_misread_columns),
         Trap("the sum needs a 2-d residual of the same shape", _cannot_sum),
     ]
@@ -41,7 +41,7 @@ def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
 
 
 def _sums_misread_columns(op: Candidate) -> bool:
-    return len(op.inputs) > 1 and thin_inputs.misreads_columns(op.node)
+    return len(op.inputs) > 1 and degenerate_shapes.misreads_columns(op.node)
 
 
 def _cannot_sum(op: Candidate) -> bool:
@@ -66,13 +66,13 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
     activation = next((node for node in match.tail if node.kind != "aten::add"), None)
 
     check_source(match.x)
-    entry = match.x.made_by("aten::quantize_per_tensor")
+    op_def = match.x.made_by("aten::quantize_per_tensor")
     # The rank is proved only for the convolution's own block.
-    is_image = entry is not None and entry.block is match.node.block and match.rank == 4
-    if entry and is_image and filter_.levels.shape[1] * filter_.groups <= _FEW_CHANNELS:
+    is_image = op_def is not None and op_def.block is match.node.block and match.rank == 4
+    if op_def and is_image and filter_.levels.shape[1] * filter_.groups <= _FEW_CHANNELS:
         # Torch interleaves an image's planes twice as fast in float as in uint8.
-        entry.set_input(
-            0, Builder(entry).op("aten::contiguous", entry.inputs[0], memory_format=CHANNELS_LAST[4])
+        op_def.set_input(
+            0, Builder(op_def).op("aten::contiguous", op_def.inputs[0], memory_format=CHANNELS_LAST[4])
         )
 
     pad = partial(padded_with_level, level=operand.zero_point)
@@ -87,7 +87,7 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
             x = match.build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
             x = pad(match.build, x, [margin for margin in reversed(margins) for _ in range(2)])
-        y = thin_inputs.convolve_thickened(match.build, node, x, padding, pad, convolve)
+        y = degenerate_shapes.convolve_thickened(match.build, node, x, padding, pad, convolve)
         return match.build.inline(as_sequence, y) if axes == 1 else y
 
     return match.batched(axes + 2, kernel)
@@ -100,7 +100,7 @@ def padded_with_level(build: Builder, x: Value, sides: list[int], level: int = 0
 def check_sizes(match: Match, x: Value) -> None:
     # oneDNN gives an empty result for an input that is too small.
     least = [window.least_input for window in geometry.windows(match.node)]
-    refusals.require_sizes(match.build, x, [size if size > 1 else 0 for size in least])
+    input_checks.require_sizes(match.build, x, [size if size > 1 else 0 for size in least])
 
 
 def as_sequence(y: torch.Tensor) -> torch.Tensor:

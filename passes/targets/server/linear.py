@@ -5,15 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.match import Match
+from ...backend.per_row import Rows, unless_one_row
 from ...backend.reference_target import RELU
-from ...backend.rows import Rows, unless_one_row
 from ...backend.target import Kernel
 from ...ir import Value, signatures, types
-from ...quant.qparams import LEVELS, QParams
-from ...quant.request import Scheme
-from . import levels, packed_weights
+from ...quant.precision import Scheme
+from ...quant.qparams import QMAX, QParams
+from . import conversions, packed_weights
 from .matmul import pointwise_weight
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, OneDNN, packed, parts_of
 
@@ -31,7 +31,7 @@ def kernels(onednn: OneDNN, fused: Kernel | None) -> dict[tuple[str, Scheme], Ke
 
 
 def _static(onednn: OneDNN, match: Match) -> Value:
-    levels.check_source(match.x)
+    conversions.check_source(match.x)
     filter_ = Filter.pointwise(*parts_of(match)).on(match.inputs[0].qparams)
     activation = next(iter(match.tail), None)
     if activation is not None and activation.kind == "aten::gelu":
@@ -59,7 +59,7 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
         assert isinstance(result, Value)
         return result
     build = match.build
-    refusals.require_float32(build, match.node.inputs[0])
+    input_checks.require_float32(build, match.node.inputs[0])
     if fused is None:
         return (
             _per_row(onednn, None, match)
@@ -77,7 +77,7 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
 
 def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
     rows = Rows.of(match.build, match.node.inputs[0], match.request.precision.is_rotated)
-    rounded = levels.truncate(match.build, _levels_and_a_half(match, rows))
+    rounded = conversions.truncate(match.build, _levels_and_a_half(match, rows))
     return rows.restore(match, _products(onednn, holder, match, rounded, rows.qparams))
 
 
@@ -85,8 +85,8 @@ def _per_tensor(onednn: OneDNN, match: Match) -> Value:
     build, x = match.build, match.build.op("aten::detach", match.node.inputs[0])
     chosen = build.inline(_choose_qparams, x, match.request.reduce_range)
     scale, zero_point = build.node("prim::TupleUnpack", [chosen], [types.FLOAT, types.INT]).outputs
-    scaled = build.op("aten::clamp_", build.inline(_in_steps_and_a_half, x, scale, zero_point), 0, LEVELS)
-    y = _products(onednn, None, match, levels.truncate(build, scaled), _PLAIN_LEVELS)
+    scaled = build.op("aten::clamp_", build.inline(_in_steps_and_a_half, x, scale, zero_point), 0, QMAX)
+    y = _products(onednn, None, match, conversions.truncate(build, scaled), _PLAIN_LEVELS)
     y = build.op("aten::sub_.Tensor", y, match.packer.tensor(match.weights[0], "row_sums"), alpha=zero_point)
     y = build.op("aten::mul_.Scalar", y, scale)
     y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)

@@ -1,13 +1,13 @@
 """Ops that only pick or move levels, and so need no arithmetic."""
 
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.data_movement import pad_with_zero_point, same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Builder, Value
 from ...ops import geometry
-from ...quant.request import Scheme
-from . import levels
+from ...quant.precision import Scheme
+from . import conversions
 from .onednn import clamp_limits
 
 _WIDEST_WINDOW = 16
@@ -38,7 +38,7 @@ def _clamp(match: Match) -> Value:
 
 def _cat(match: Match) -> Value:
     assert match.output is not None
-    parts = [levels.requantize(match.build, x.value, x.qparams, match.output) for x in match.inputs]
+    parts = [conversions.requantize(match.build, x.value, x.qparams, match.output) for x in match.inputs]
     return match.build.op("aten::cat", parts, match.node.arg("dim"))
 
 
@@ -56,7 +56,7 @@ def _max_pool(match: Match) -> Value:
     overhangs = [match.node.const("ceil_mode") * (window.stride - 1) for window in windows]
     # Slices of an input that is too small would be empty.
     least = [window.least_input - overhang for window, overhang in zip(windows, overhangs, strict=True)]
-    refusals.require_sizes(build, x, [size if size > 1 else 0 for size in least])
+    input_checks.require_sizes(build, x, [size if size > 1 else 0 for size in least])
     sides: list[int] = []
     for window, overhang in zip(windows, overhangs, strict=True):
         sides = [window.padding, window.padding + overhang, *sides]

@@ -19,7 +19,7 @@ from ...backend.match import Match, Operand
 from ...backend.target import Trap
 from ...ir import Builder, Node, Value, constant, types
 from ...ir.types import CHANNELS_LAST
-from ...quant.qparams import LEVELS, QParams
+from ...quant.qparams import QMAX, QParams
 from ...quant.weights import QuantizedWeight
 from . import packed_weights
 from .matmul import pointwise_weight
@@ -165,14 +165,14 @@ def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:
         low = min(low, high)
     if output is None:
         return low, high
-    return _limiting_level(low, output, idle=0), _limiting_level(high, output, idle=LEVELS)
+    return _limiting_level(low, output, idle=0), _limiting_level(high, output, idle=QMAX)
 
 
 def _limiting_level(limit: float | None, output: QParams, idle: int) -> int | None:
     """The limit as a level, or None if it is absent or at the ``idle`` end of the range."""
     if limit is None:
         return None
-    level = round(min(max(limit / output.scale + output.zero_point, 0), LEVELS))
+    level = round(min(max(limit / output.scale + output.zero_point, 0), QMAX))
     return None if level == idle else level
 
 

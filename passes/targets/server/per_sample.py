@@ -14,20 +14,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backend import refusals, samples
+from ...backend import input_checks, per_sample
 from ...backend.match import Match
 from ...backend.target import Kernel, Trap
 from ...ir import Builder, Value
 from ...ops import geometry
-from ...quant.request import Scheme
-from ..engines import thin_inputs
+from ...quant.precision import Scheme
+from ..engines import degenerate_shapes
 from .convolution import as_sequence, check_sizes, padded_with_level
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
 
 _TRAPS = (
     ASYMMETRIC,
     CURVES_NEED_IMAGES,
-    thin_inputs.SKIPS_ROWS,
+    degenerate_shapes.SKIPS_ROWS,
     Trap("a volume has no range for each sample", lambda op: geometry.spatial_axes(op.node) == 3),
     Trap(
         "oneDNN gets a depthwise convolution with a channel multiplier wrong",
@@ -50,7 +50,7 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
     usual_shape = match.usual_shape(margins)
 
     def thickened(build: Builder, x: Value, convolve: Callable[[Value], Value]) -> Value:
-        y = thin_inputs.convolve_thickened(build, node, x, filter_.padding, padded_with_level, convolve)
+        y = degenerate_shapes.convolve_thickened(build, node, x, filter_.padding, padded_with_level, convolve)
         return build.inline(as_sequence, y) if axes == 1 else y
 
     def all_at_once(x: Value, step: Value, zero_point: Value) -> Value:
@@ -76,17 +76,17 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
 
     def kernel(x: Value) -> Value:
         check_sizes(match, x)
-        step, zero_point = samples.grids(build, x, axes)
+        step, zero_point = per_sample.grids(build, x, axes)
         operands = build.inline(_padded_levels, x, step, zero_point, margins), step, zero_point
         if match.output is None and not match.tail:
             return all_at_once(*operands)
         if match.output is None:
             # A fused activation may make 0 of NaN. Levels are guarded on every target.
-            build.inline(refusals.check_finite, step)
-        return samples.one_by_one(build, operands, one_sample)
+            build.inline(input_checks.check_finite, step)
+        return per_sample.one_by_one(build, operands, one_sample)
 
     # Dividing by the steps would make floats of integers.
-    refusals.require_float32(build, node.inputs[0])
+    input_checks.require_float32(build, node.inputs[0])
     x = build.op("aten::detach", node.inputs[0])
     return kernel(x) if match.least_rank >= axes + 2 else match.batches.apply(build, x, axes + 2, kernel)
 

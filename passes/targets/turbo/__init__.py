@@ -12,7 +12,17 @@ from ...backend.turbo_library import LIBRARY
 from ..rewrites.share_ranges import share_concatenated_ranges
 from ..rewrites.simplify_sizes import simplify_sizes
 from ..rewrites.transposed import rewrite_transposed_convolutions
-from . import blocks, calls, excitation, layers, per_sample, pointwise, recurrent, rows, spatial
+from . import (
+    dynamic_linear,
+    excitation,
+    layers,
+    per_sample,
+    pointwise,
+    recurrent,
+    schemas,
+    spatial,
+    transformer,
+)
 from .absorb_views import absorb_views
 from .conversions import absorb_conversions
 from .join_linears import join_linears
@@ -20,9 +30,9 @@ from .layouts import keep_channels_innermost
 
 # The first version with the stable ABI that the library registers its ops through.
 OLDEST_TORCH = (2, 11)
-NAMESPACES = (calls.NAMESPACE,)
+NAMESPACES = (schemas.NAMESPACE,)
 
-_FAMILIES = (layers, per_sample, pointwise, spatial, rows, blocks, recurrent)
+_FAMILIES = (layers, per_sample, pointwise, spatial, dynamic_linear, transformer, recurrent)
 
 _PANEL = 16
 
@@ -56,7 +66,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         symmetric_weights=True,
         saturates=False,
         call_time=3.0,
-        conversions=(calls.quantize, calls.dequantize),
+        conversions=(schemas.quantize, schemas.dequantize),
         before_planning=[
             partial(rewrite_transposed_convolutions, keep=layers.has_transposed_kernel),
             excitation.keep_pooled_rows_flat,

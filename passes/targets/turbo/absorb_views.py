@@ -24,11 +24,11 @@ from ...ops import table
 from ...program import Program
 from ...reasons import Reason
 from ...simplify.dead_code import remove_dead_code
-from . import blocks, calls, heads
+from . import heads, schemas, transformer
 
-_APPEND = calls.op("append")
-_ATTENTIONS = (blocks.ATTENTION, blocks.EAGER_ATTENTION)
-_DECLINING = (*_ATTENTIONS, blocks.ROTARY, blocks.NORMALIZE, _APPEND)
+_APPEND = schemas.op("append")
+_ATTENTIONS = (transformer.ATTENTION, transformer.EAGER_ATTENTION)
+_DECLINING = (*_ATTENTIONS, transformer.ROTARY, transformer.NORMALIZE, _APPEND)
 _PLUMBING = ("prim::ListConstruct", "prim::ListUnpack", "aten::to", "aten::cat")
 
 
@@ -46,7 +46,7 @@ def absorb_views(program: Program) -> bool:
     for call in program.walk():
         if call.kind in _ATTENTIONS:
             _read_attention_in_place(call, aliases)
-        elif call.kind == blocks.ROTARY:
+        elif call.kind == transformer.ROTARY:
             _read_in_place(call, "x", call.arg("x"), aliases)
     remove_dead_code(program)
     _sink_into_fallbacks(program)
@@ -124,7 +124,7 @@ def _write_merged(found: Found) -> None:
 
 def _read_attention_in_place(call: Node, aliases: Aliases) -> None:
     _read_in_place(call, "query", call.arg("query"), aliases)
-    is_eager = call.kind == blocks.EAGER_ATTENTION
+    is_eager = call.kind == transformer.EAGER_ATTENTION
     key = heads.untransposed(call.arg("key")) if is_eager else call.arg("key")
     value = call.arg("value")
     if key is None or aliases.is_written(call.arg("key")):
@@ -161,9 +161,9 @@ def _appended(x: Value, aliases: Aliases) -> Value:
         return x
 
     def taken(then: Builder) -> Value:
-        return blocks.as_tensor(then, call.output)
+        return transformer.as_tensor(then, call.output)
 
-    result = build.choose(blocks.has_result(build, call), taken, by_torch)
+    result = build.choose(transformer.has_result(build, call), taken, by_torch)
     x.replace_uses(result, users)
     return result
 

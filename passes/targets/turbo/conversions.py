@@ -7,11 +7,11 @@
 from ...analysis.aliasing import Aliases
 from ...ir import Builder, Constant, Node, Value
 from ...program import Program
-from . import calls
+from . import schemas
 
-_QUANTIZE, _DEQUANTIZE = map(calls.op, ("quantize", "dequantize"))
+_QUANTIZE, _DEQUANTIZE = map(schemas.op, ("quantize", "dequantize"))
 # These give floats or quantized values, as their arguments say.
-_QUANTIZING = tuple(map(calls.op, ("convolution", "linear", "add", "multiply", "activate", "affine")))
+_QUANTIZING = tuple(map(schemas.op, ("convolution", "linear", "add", "multiply", "activate", "affine")))
 
 
 def absorb_conversions(program: Program) -> bool:
@@ -29,7 +29,7 @@ def _without_conversion(quantize: Node, aliases: Aliases) -> Value | None:
     if (source := x.made_by(_DEQUANTIZE)) and not aliases.is_written(x):
         if (source.const("scale"), source.const("zero_point")) == qparams:
             return source.inputs[0]
-        return Builder(quantize).op(calls.op("activate"), *source.inputs, *calls.Activation(), *qparams)
+        return Builder(quantize).op(schemas.op("activate"), *source.inputs, *schemas.Activation(), *qparams)
     kernel = x.made_by(*_QUANTIZING)
     if kernel is None or x.users != [quantize] or kernel.block is not quantize.block:
         return None

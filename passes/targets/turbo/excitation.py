@@ -12,14 +12,14 @@ The convolution before it sums each channel as it writes, and the one after appl
 from collections.abc import Container, Mapping, Sequence
 
 from ...analysis import effects
-from ...backend.fusions import Block, Member, chain, then
+from ...backend.fusions import FusedBlock, PlannedOp, chain, then
 from ...backend.match import Match
 from ...ir import Node, Value
 from ...ir.patterns import Found, Pattern, either, op, operand
 from ...ops import geometry, table
 from ...program import Program
 from ...quant.precision import Precision
-from . import calls, layers, spatial
+from . import layers, schemas, spatial
 
 _LAYERS = ("conv", "conv_transpose")
 
@@ -37,13 +37,13 @@ def keep_pooled_rows_flat(program: Program) -> bool:
         view = _image_of_rows(node.inputs[0]) if node.inputs else None
         if view is None or view.output.users != [node] or view.block is not node.block:
             continue
-        entry, rows = table.lookup(node), view.inputs[0]
+        op_def, rows = table.lookup(node), view.inputs[0]
         is_undone = (view.kind, node.kind) == ("aten::unflatten", "aten::flatten")
         if is_undone and (node.const("start_dim"), node.const("end_dim")) == (-3, -1):
             node.replace_with(rows)
             view.erase()
             changed = True
-        elif entry is not None and entry.name in calls.ACTIVATIONS and not entry.refusal(node):
+        elif op_def is not None and op_def.name in schemas.ACTIVATIONS and not op_def.refusal(node):
             node.set_input(0, rows)
             node.output.replace_uses(view.output)
             view.set_input(0, node.output)
@@ -62,12 +62,12 @@ def _pattern() -> Pattern:
     """A convolution with the gate before it, the global average after it, or both."""
     gated = then(op("aten::mul.Tensor", operand("image").where(is_gated, ""), operand("gate")), *_LAYERS)
     conv = either(gated, then(Pattern(), *_LAYERS))
-    result = either(*(chain(conv, tail) for tail in calls.LAYER_TAILS), conv).named("result")
+    result = either(*(chain(conv, tail) for tail in schemas.LAYER_TAILS), conv).named("result")
     mean = then(result, "adaptive_avg_pool", "mean").where(lambda y: spatial.is_global_average(y.node), "")
     return either(mean, gated)
 
 
-def _accepts(members: Sequence[Member], found: Found, quantized: Container[Value]) -> bool:
+def _accepts(members: Sequence[PlannedOp], found: Found, quantized: Container[Value]) -> bool:
     has_gate, has_mean = "gate" in found, "result" in found
     if (
         len(members) != 1 + has_gate + has_mean
@@ -99,9 +99,9 @@ def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value
             "gated_zero_point": x.qparams.zero_point,
         }
     given = conv.unconverted(operands["image"]) if has_gate else x
-    name = calls.op("convolution_with_mean" if has_mean else "convolution")
+    name = schemas.op("convolution_with_mean" if has_mean else "convolution")
     y, *means = conv.build.invoke(
-        name, *calls.operand(given), *layers.convolution_arguments(conv), **gating
+        name, *schemas.operand(given), *layers.convolution_arguments(conv), **gating
     ).outputs
     return [
         *[None] * has_gate,
@@ -110,4 +110,4 @@ def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value
     ]
 
 
-BLOCK = Block("squeeze-and-excite", _pattern(), _accepts, _emit, further_results=["result"])
+BLOCK = FusedBlock("squeeze-and-excite", _pattern(), _accepts, _emit, further_results=["result"])

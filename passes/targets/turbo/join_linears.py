@@ -12,16 +12,16 @@ from ...ir.data import identity
 from ...ir.patterns import op, operand
 from ...ops import channel_axes, composite_table, table
 from ...ops.composite import Composite
-from ...ops.entry import results
+from ...ops.definition import results
 from ...ops.transformer_blocks import gelu_tanh, written_out_gelu
 from ...planning.composites import fuse
 from ...planning.matcher import Matcher
 from ...program import Program
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from ..rewrites.merge_linears import merge, merge_siblings, merging_key
-from . import calls
+from . import schemas
 
-_GATE = op("aten::mul.Tensor", then(operand("x"), *calls.ACTIVATIONS), operand("other"))
+_GATE = op("aten::mul.Tensor", then(operand("x"), *schemas.ACTIVATIONS), operand("other"))
 
 
 def join_linears(program: Program) -> bool:

@@ -10,26 +10,29 @@ from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Node, Value
 from ...ops import channel_axes, geometry, kinds
 from ...quant import observer_traits
-from ...quant.limits import Pairing
-from ...quant.request import Request, Scheme
+from ...quant.precision import Scheme
+from ...quant.request import Request
+from ...quant.weight_limits import Pairing
 from ...quant.weights import QuantizedWeight
-from . import calls
+from . import schemas
 
 # A group of one input and this many outputs runs on the matrix kernel, not the depthwise one.
 _MATRIX_OUTPUTS = 16
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    traps = [calls.ASYMMETRIC, calls.SCALED_ELU, OVERFLOWS]
-    layer = partial(Kernel, tails=calls.LAYER_TAILS, float_output=True, mixes_operands=True, pairing=pairing)
+    traps = [schemas.ASYMMETRIC, schemas.SCALED_ELU, OVERFLOWS]
+    layer = partial(
+        Kernel, tails=schemas.LAYER_TAILS, float_output=True, mixes_operands=True, pairing=pairing
+    )
     convolution = layer(
-        calls.op("convolution"), _convolution, [calls.VOLUMES, *traps], float_tails=calls.LAYER_TAILS
+        schemas.op("convolution"), _convolution, [schemas.VOLUMES, *traps], float_tails=schemas.LAYER_TAILS
     )
     return {
         ("conv", Scheme.STATIC): convolution,
         ("conv_transpose", Scheme.STATIC): convolution,
         ("linear", Scheme.STATIC): layer(
-            calls.op("linear"), _linear, traps, float_tails=calls.ACTIVATION_TAILS
+            schemas.op("linear"), _linear, traps, float_tails=schemas.ACTIVATION_TAILS
         ),
     }
 
@@ -56,20 +59,20 @@ def pairing(layer: Node) -> Pairing:
 
 
 def _is_too_large(op: Candidate) -> bool:
-    return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > calls.LARGEST_FILTER)
+    return bool(op.node.const("weight")[0, 0].numel() * _channels(op.node)[1] > schemas.LARGEST_FILTER)
 
 
 OVERFLOWS = Trap("its sums could overflow 32 bits", _is_too_large)
 
 
 def _linear(match: Match) -> Value:
-    arguments = *calls.operand(match.inputs[0]), packed(match), *_epilogue(match)
-    return match.build.op(calls.op("linear"), *arguments)
+    arguments = *schemas.operand(match.inputs[0]), packed(match), *_epilogue(match)
+    return match.build.op(schemas.op("linear"), *arguments)
 
 
 def _convolution(match: Match) -> Value:
     return match.build.op(
-        calls.op("convolution"), *calls.operand(match.inputs[0]), *convolution_arguments(match)
+        schemas.op("convolution"), *schemas.operand(match.inputs[0]), *convolution_arguments(match)
     )
 
 
@@ -83,9 +86,9 @@ def convolution_arguments(match: Match) -> list[object]:
 
 def _epilogue(match: Match) -> list[object]:
     """The arguments for the activation, the result and the residual."""
-    arguments: list[object] = [*calls.activation(*match.tail), *calls.output(match.output)]
-    if residual := calls.residual_of(match):
-        arguments += [*calls.operand(match.unconverted(residual[1])), match.tail[0].kind != "aten::add"]
+    arguments: list[object] = [*schemas.activation(*match.tail), *schemas.output(match.output)]
+    if residual := schemas.residual_of(match):
+        arguments += [*schemas.operand(match.unconverted(residual[1])), match.tail[0].kind != "aten::add"]
     return arguments
 
 
@@ -100,4 +103,4 @@ def packed(match: Match) -> Value:
         return levels.clone(memory_format=torch.contiguous_format), scale
 
     levels, scale = match.packer.once((weight, node.kind, geometry.groups(node)), by_output_channel)
-    return calls.packed(match, levels, scale, match.bias, geometry.groups(node))
+    return schemas.packed(match, levels, scale, match.bias, geometry.groups(node))

@@ -12,11 +12,11 @@ from ...ir import Builder, Node, Role, Value, namespaces
 from ...ir.patterns import either, op, operand
 from ...ir.types import CONTIGUOUS
 from ...program import Program
-from . import calls
+from . import schemas
 
-_CONVOLUTIONS = (calls.op("convolution"), calls.op("convolution_with_mean"))
+_CONVOLUTIONS = (schemas.op("convolution"), schemas.op("convolution_with_mean"))
 # Their results have one layout, whatever that of their operand.
-_REARRANGING = (*_CONVOLUTIONS, calls.op("max_pool"), "aten::contiguous")
+_REARRANGING = (*_CONVOLUTIONS, schemas.op("max_pool"), "aten::contiguous")
 
 
 def _has_five_axes(value: Value) -> bool:
@@ -36,7 +36,7 @@ def keep_channels_innermost(program: Program) -> bool:
         if node.role is not Role.KERNEL:
             continue
         if (found := _SHUFFLED.first(node.outputs[0])) and _only_kernels_see(node.output):
-            node.replace_with(Builder(node).op(calls.op("shuffle_channels"), found["groups"]))
+            node.replace_with(Builder(node).op(schemas.op("shuffle_channels"), found["groups"]))
             changed = True
         elif _pads_a_sequence(node):
             _pad_by_rows(node)
@@ -59,9 +59,9 @@ def _only_kernels_see(levels: Value) -> bool:
 
 
 def _gives_floats(node: Node) -> bool:
-    if node.kind == calls.op("dequantize"):
+    if node.kind == schemas.op("dequantize"):
         return True
-    return namespaces.of(node.kind) == calls.NAMESPACE and node.const("scale") is None
+    return namespaces.of(node.kind) == schemas.NAMESPACE and node.const("scale") is None
 
 
 def _pads_a_sequence(node: Node) -> bool:

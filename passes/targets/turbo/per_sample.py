@@ -9,25 +9,31 @@ import math
 import torch
 from torch import Tensor
 
-from ...backend import samples
+from ...backend import per_sample
 from ...backend.match import Match
 from ...backend.target import Kernel
 from ...ir import Builder, Node, Value
 from ...ops import geometry
-from ...quant.request import Scheme
-from . import calls, layers
+from ...quant.precision import Scheme
+from . import layers, schemas
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    traps = [calls.VOLUMES, calls.ASYMMETRIC, calls.SCALED_ELU, calls.CAST_BEFORE_SUM, layers.OVERFLOWS]
+    traps = [
+        schemas.VOLUMES,
+        schemas.ASYMMETRIC,
+        schemas.SCALED_ELU,
+        schemas.CAST_BEFORE_SUM,
+        layers.OVERFLOWS,
+    ]
     kernel = Kernel(
-        calls.op("convolution"),
+        schemas.op("convolution"),
         _convolution,
         traps,
-        calls.ACTIVATION_TAILS,
+        schemas.ACTIVATION_TAILS,
         float_output=True,
         pairing=layers.pairing,
-        float_tails=calls.LAYER_TAILS,
+        float_tails=schemas.LAYER_TAILS,
         gives_levels=True,
     )
     return {("conv", Scheme.DYNAMIC): kernel}
@@ -36,14 +42,14 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 def _convolution(match: Match) -> Value:
     node, axes = match.node, geometry.spatial_axes(match.node)
     settings = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
-    layer = node.inputs[0], layers.packed(match), *settings, samples.STEPS, samples.LEAST_STEP
+    layer = node.inputs[0], layers.packed(match), *settings, per_sample.STEPS, per_sample.LEAST_STEP
 
     def call(build: Builder, tail: list[Node], residual: Value | None = None) -> Value:
         residual_last = bool(tail) and tail[0].kind != "aten::add"
-        ending = *calls.activation(*tail), *calls.output(match.output), residual, residual_last
+        ending = *schemas.activation(*tail), *schemas.output(match.output), residual, residual_last
         return build.inline(_by_sample, *layer, *ending)
 
-    if (found := calls.residual_of(match)) is None:
+    if (found := schemas.residual_of(match)) is None:
         return call(match.build, match.tail)
     total, residual = found
     at = match.tail.index(total)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backend import refusals
+from ...backend import input_checks
 from ...backend.data_movement import pad_with_zero_point, same_op
 from ...backend.match import Match
 from ...backend.reference_target import RELU
@@ -15,45 +15,45 @@ from ...ir import Role, Value
 from ...ops.batch_norm import gain_and_bias
 from ...ops.inference import Features
 from ...program import Program
-from ...quant.request import Scheme
+from ...quant.precision import Scheme
 from ...quant.statistics import result_key
-from . import calls
+from . import schemas
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     finishing = partial(
         Kernel,
-        traps=[calls.SCALED_ELU],
-        tails=calls.ACTIVATION_TAILS,
-        float_tails=calls.ACTIVATION_TAILS,
+        traps=[schemas.SCALED_ELU],
+        tails=schemas.ACTIVATION_TAILS,
+        float_tails=schemas.ACTIVATION_TAILS,
         float_output=True,
         mixes_operands=True,
     )
-    activation = Kernel(calls.op("activate"), _activation, [calls.SCALED_ELU], float_output=True)
+    activation = Kernel(schemas.op("activate"), _activation, [schemas.SCALED_ELU], float_output=True)
     scalar = Kernel(
-        calls.op("affine"),
+        schemas.op("affine"),
         _with_number,
-        [calls.SCALED_ELU],
+        [schemas.SCALED_ELU],
         RELU,
         float_output=True,
-        float_tails=calls.ACTIVATION_TAILS,
+        float_tails=schemas.ACTIVATION_TAILS,
     )
     table = {
-        **dict.fromkeys(calls.ACTIVATIONS, activation),
-        "add": finishing(calls.op("add"), partial(_binary, "add")),
-        "mul": finishing(calls.op("multiply"), partial(_binary, "multiply")),
+        **dict.fromkeys(schemas.ACTIVATIONS, activation),
+        "add": finishing(schemas.op("add"), partial(_binary, "add")),
+        "mul": finishing(schemas.op("multiply"), partial(_binary, "multiply")),
         "add_scalar": scalar,
         "mul_scalar": scalar,
-        "batch_norm": finishing(calls.op("affine"), _batch_norm),
-        "cat": Kernel(calls.op("cat"), _cat),
-        "stack": Kernel(calls.op("cat"), _stack),
+        "batch_norm": finishing(schemas.op("affine"), _batch_norm),
+        "cat": Kernel(schemas.op("cat"), _cat),
+        "stack": Kernel(schemas.op("cat"), _stack),
         "pad": Kernel("aten::constant_pad_nd", _pad),
         "shape": Kernel("the same aten op", _shape_op, incidental=True),
         "order": Kernel("the same aten op", same_op),
     }
     # The kernels compute in float32, so they can also run a float op that stands beside a conversion.
     in_float = {
-        name: replace(table[name], tails=(), incidental=True) for name in (*calls.ACTIVATIONS, "add", "mul")
+        name: replace(table[name], tails=(), incidental=True) for name in (*schemas.ACTIVATIONS, "add", "mul")
     }
     return {(name, Scheme.STATIC): kernel for name, kernel in table.items()} | {
         (name, Scheme.FLOAT): kernel for name, kernel in in_float.items()
@@ -89,24 +89,24 @@ def _pad(match: Match) -> Value:
 
 
 def _binary(name: str, match: Match) -> Value:
-    first, second = (calls.operand(match.unconverted(x)) for x in match.node.inputs[:2])
-    finish = (*calls.activation(*match.tail), *calls.output(match.output))
-    return match.build.op(calls.op(name), *first, *second, *finish)
+    first, second = (schemas.operand(match.unconverted(x)) for x in match.node.inputs[:2])
+    finish = (*schemas.activation(*match.tail), *schemas.output(match.output))
+    return match.build.op(schemas.op(name), *first, *second, *finish)
 
 
 def _activation(match: Match) -> Value:
-    activation = calls.activation(match.node)
+    activation = schemas.activation(match.node)
     if match.inputs and _changes_no_level(match, activation):
         return match.x
     arguments = (
-        *calls.operand(match.unconverted(match.node.inputs[0])),
+        *schemas.operand(match.unconverted(match.node.inputs[0])),
         *activation,
-        *calls.output(match.output),
+        *schemas.output(match.output),
     )
-    return match.build.op(calls.op("activate"), *arguments)
+    return match.build.op(schemas.op("activate"), *arguments)
 
 
-def _changes_no_level(match: Match, activation: calls.Activation) -> bool:
+def _changes_no_level(match: Match, activation: schemas.Activation) -> bool:
     """Whether the op clamps to limits that its operand's grid keeps to already."""
     grid = match.inputs[0].qparams
     if match.output != grid or activation.name not in ("relu", "clamp"):
@@ -131,7 +131,7 @@ def _batch_norm(match: Match) -> Value:
     gain, bias = gain_and_bias(match.node, torch.float64)
     # A single channel would broadcast, where the float op raises.
     if match.rank is None or match.features != Features(len(gain), match.rank - 2):
-        match.build.inline(refusals.check_features, match.x, 1, len(gain))
+        match.build.inline(input_checks.check_features, match.x, 1, len(gain))
     return _affine(match, _by_channel(match, gain.float()), _by_channel(match, bias.float()))
 
 
@@ -146,8 +146,8 @@ def _along_axis_1(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _affine(match: Match, gain: Tensor | Value, bias: Tensor | Value) -> Value:
-    finish = (*calls.activation(*match.tail), *calls.output(match.output))
-    return match.build.op(calls.op("affine"), *calls.operand(match.inputs[0]), gain, bias, *finish)
+    finish = (*schemas.activation(*match.tail), *schemas.output(match.output))
+    return match.build.op(schemas.op("affine"), *schemas.operand(match.inputs[0]), gain, bias, *finish)
 
 
 def _cat(match: Match) -> Value:
@@ -163,4 +163,4 @@ def _joined(match: Match, parts: list[Value]) -> Value:
     scales = [operand.qparams.scale for operand in match.inputs]
     zero_points = [operand.qparams.zero_point for operand in match.inputs]
     dim = match.node.arg("dim")
-    return match.build.op(calls.op("cat"), parts, scales, zero_points, dim, *match.output_args)
+    return match.build.op(schemas.op("cat"), parts, scales, zero_points, dim, *match.output_args)

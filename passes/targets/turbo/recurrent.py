@@ -4,11 +4,11 @@ from ...backend.match import Match
 from ...backend.recurrent import biases_of, layer_by_layer, states_of
 from ...backend.target import Kernel, Trap
 from ...ir import Builder, Value
-from ...quant.request import Scheme
-from . import calls, rows
-from .blocks import as_tensor
+from ...quant.precision import Scheme
+from . import dynamic_linear, schemas
+from .transformer import as_tensor
 
-_RECURRENT = calls.op("recurrent")
+_RECURRENT = schemas.op("recurrent")
 _CURVES = {"aten::rnn_tanh_cell": "aten::tanh", "aten::rnn_relu_cell": "aten::relu"}
 
 _PACKED = Trap("the turbo kernel takes no packed sequence", lambda op: op.node.overload == "data")
@@ -20,8 +20,10 @@ _OPEN_LAYOUT = Trap(
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     return {
-        ("recurrent", Scheme.DYNAMIC): Kernel(_RECURRENT, _stack, [_PACKED, _OPEN_LAYOUT, calls.ASYMMETRIC]),
-        ("recurrent_cell", Scheme.DYNAMIC): Kernel(_RECURRENT, _cell, [calls.ASYMMETRIC]),
+        ("recurrent", Scheme.DYNAMIC): Kernel(
+            _RECURRENT, _stack, [_PACKED, _OPEN_LAYOUT, schemas.ASYMMETRIC]
+        ),
+        ("recurrent_cell", Scheme.DYNAMIC): Kernel(_RECURRENT, _cell, [schemas.ASYMMETRIC]),
     }
 
 
@@ -31,12 +33,12 @@ def _stack(match: Match) -> list[Value]:
     def swapped(x: Value) -> Value:
         return build.op("aten::transpose.int", x, 0, 1) if match.node.const("batch_first") else x
 
-    def run(x: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
+    def shapes(x: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
         return _steps(
             build, _projected(build, x, packs[2 * index]), states, packs[2 * index + 1], is_reversed
         )
 
-    y, *states = layer_by_layer(match, swapped(match.node.inputs[0]), run)
+    y, *states = layer_by_layer(match, swapped(match.node.inputs[0]), shapes)
     return [swapped(y), *states]
 
 
@@ -50,11 +52,15 @@ def _cell(match: Match) -> list[Value]:
 
 
 def _packs(match: Match) -> list[Value]:
-    return [rows.packed(match, *layer)[0] for layer in zip(match.weights, biases_of(match), strict=True)]
+    return [
+        dynamic_linear.packed(match, *layer)[0] for layer in zip(match.weights, biases_of(match), strict=True)
+    ]
 
 
 def _projected(build: Builder, x: Value, pack: Value, residual: Value | None = None) -> Value:
-    return build.op(calls.op("dynamic_linear"), x, pack, None, False, *calls.activation(), False, residual)
+    return build.op(
+        schemas.op("dynamic_linear"), x, pack, None, False, *schemas.activation(), False, residual
+    )
 
 
 def _steps(build: Builder, gates: Value, states: list[Value], pack: Value, is_reversed: bool) -> list[Value]:

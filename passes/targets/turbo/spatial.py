@@ -8,8 +8,8 @@ from ...ir import Builder, Node, Value, constant
 from ...lowering.layout import picks_by_layout
 from ...ops import geometry
 from ...program import Program
-from ...quant.request import Scheme
-from . import calls
+from ...quant.precision import Scheme
+from . import schemas
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
@@ -17,14 +17,14 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
     other_axes = Trap("only a mean over an image's positions has a kernel", _is_other_mean)
     overdetermined = Trap("it is given both a size and scale factors", _has_size_and_factors)
     ambiguous = Trap("the pixels that torch picks depend on the layout", lambda op: picks_by_layout(op.node))
-    resize_traps = [calls.VOLUMES, overdetermined, ambiguous]
-    adaptive = calls.op("adaptive_avg_pool")
+    resize_traps = [schemas.VOLUMES, overdetermined, ambiguous]
+    adaptive = schemas.op("adaptive_avg_pool")
     table = {
-        "max_pool": Kernel(calls.op("max_pool"), _max_pool, [calls.VOLUMES, misses]),
-        "avg_pool": Kernel(calls.op("avg_pool"), _avg_pool, [calls.VOLUMES], float_output=True),
-        "adaptive_avg_pool": Kernel(adaptive, _average, [calls.VOLUMES], float_output=True),
+        "max_pool": Kernel(schemas.op("max_pool"), _max_pool, [schemas.VOLUMES, misses]),
+        "avg_pool": Kernel(schemas.op("avg_pool"), _avg_pool, [schemas.VOLUMES], float_output=True),
+        "adaptive_avg_pool": Kernel(adaptive, _average, [schemas.VOLUMES], float_output=True),
         "mean": Kernel(adaptive, _average, [other_axes], float_output=True),
-        "upsample": Kernel(calls.op("resize"), _resize, resize_traps, float_output=True),
+        "upsample": Kernel(schemas.op("resize"), _resize, resize_traps, float_output=True),
     }
     partial = Trap("it averages only a part of the image", lambda op: not is_global_average(op.node))
     in_float = Kernel(adaptive, _average, [partial], incidental=True)
@@ -74,7 +74,7 @@ def _average(match: Match) -> Value:
         return match.repeat(node, x).output
     size = [1] * averaged_axes(node) if node.kind == "aten::mean" else node.arg("output_size")
     pooled = match.build.op(
-        calls.op("adaptive_avg_pool"), *calls.operand(x), size, *calls.output(match.output)
+        schemas.op("adaptive_avg_pool"), *schemas.operand(x), size, *schemas.output(match.output)
     )
     return shaped_as_result(match.build, node, pooled)
 
@@ -85,15 +85,15 @@ def _is_other_mean(op: Candidate) -> bool:
 
 def _max_pool(match: Match) -> Value:
     settings = (*_window(match), _per_axis(match, "dilation"), match.node.arg("ceil_mode"))
-    return match.build.op(calls.op("max_pool"), match.x, *settings)
+    return match.build.op(schemas.op("max_pool"), match.x, *settings)
 
 
 def _avg_pool(match: Match) -> Value:
     node = match.node
     divisor = node.arg("divisor_override") if node.has_arg("divisor_override") else None
     settings = (*_window(match), node.arg("ceil_mode"), node.arg("count_include_pad"), divisor)
-    operand = calls.operand(match.inputs[0])
-    return match.build.op(calls.op("avg_pool"), *operand, *settings, *calls.output(match.output))
+    operand = schemas.operand(match.inputs[0])
+    return match.build.op(schemas.op("avg_pool"), *operand, *settings, *schemas.output(match.output))
 
 
 def _window(match: Match) -> tuple[Value, Value, Value]:
@@ -126,5 +126,5 @@ def _resize(match: Match) -> Value:
     node, is_linear = match.node, match.node.has_arg("align_corners")
     factors = node.arg("scale_factors") if node.has_arg("scale_factors") else None
     method = ("linear", node.arg("align_corners")) if is_linear else ("nearest", False)
-    arguments = (*calls.operand(match.inputs[0]), node.arg("output_size"), factors, *method)
-    return match.build.op(calls.op("resize"), *arguments, *calls.output(match.output))
+    arguments = (*schemas.operand(match.inputs[0]), node.arg("output_size"), factors, *method)
+    return match.build.op(schemas.op("resize"), *arguments, *schemas.output(match.output))

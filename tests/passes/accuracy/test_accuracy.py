@@ -8,7 +8,7 @@ from torch import nn
 import jitquant
 from jitquant import Rule
 from jitquant.passes import torchscript
-from jitquant.passes.quant.limits import pair_bound
+from jitquant.passes.quant.weight_limits import pair_bound
 from jitquant.reports.summary import plan_of
 from jitquant.testing import assert_graph
 
@@ -285,7 +285,7 @@ def test_an_equalized_tensor_does_not_take_the_range_of_its_average():
     assert len(sums) == 10
     for node in sums:
         if site := program.plan.decisions[node.name].output:
-            assert program.plan.sites[site].qparams.limits[1] >= value_of(node, program, x).max()
+            assert program.plan.tensors[site].qparams.limits[1] >= value_of(node, program, x).max()
 
 
 def value_of(node, program, x):
@@ -307,4 +307,4 @@ class Overwritten(nn.Module):
 
 def test_a_profile_shows_what_was_written_before_the_layer():
     program, _ = decided(script(Overwritten()), samples(4, 8), **skipping("smooth_activations"))
-    assert program.statistics.profiles["second:linear<0"].mean[0] == 50
+    assert program.statistics.channel_stats["second:linear<0"].mean[0] == 50

@@ -18,9 +18,9 @@ from jitquant.passes.bridge import holders
 from jitquant.passes.choosing.candidates import higher_precisions
 from jitquant.passes.ir import signatures, types
 from jitquant.passes.ops import table
-from jitquant.passes.quant.limits import pair_bound
-from jitquant.passes.quant.precision import Precision
-from jitquant.passes.quant.request import Request, Scheme
+from jitquant.passes.quant.precision import Precision, Scheme
+from jitquant.passes.quant.request import Request
+from jitquant.passes.quant.weight_limits import pair_bound
 from jitquant.passes.targets import server
 from jitquant.passes.targets.rewrites.merge_linears import merge_linears
 from jitquant.passes.targets.rewrites.reuse_memory import reuse_memory

@@ -81,14 +81,14 @@ def test_a_gram_matrix_is_saved_only_if_it_spans_more_than_its_rows(count, is_sa
     prepared = calibrated(script(nn.Linear(32, 8)), torch.randn(count, 32).repeat(3, 1))
     assert read_observers(prepared).statistics.grams
     evidence = read_observers(reload(prepared)).statistics
-    assert evidence.profiles and bool(evidence.grams) == is_saved
+    assert evidence.channel_stats and bool(evidence.grams) == is_saved
 
 
 def test_rows_of_few_values_are_saved_once_they_are_many():
     masks = (torch.rand(2, 1, 8, 8) > 0.5).float()
     prepared = reload(calibrated(script(nn.Conv2d(1, 4, 3)), masks, "normal"))
     torch.testing.assert_close(
-        read_observers(prepared).statistics.profiles["conv2d<0"].mean, masks.mean()[None]
+        read_observers(prepared).statistics.channel_stats["conv2d<0"].mean, masks.mean()[None]
     )
 
 

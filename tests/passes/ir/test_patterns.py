@@ -3,7 +3,7 @@ import torch
 
 from jitquant.passes.ir import reader
 from jitquant.passes.ir.patterns import Miss, either, known, op, operand
-from jitquant.passes.ir.rules import Rules
+from jitquant.passes.ir.rewrite_rules import RewriteRules
 
 
 def gated(a, b):
@@ -54,14 +54,14 @@ GATE = either(op("aten::tanh", ...), op("aten::sigmoid", ...))
     ],
 )
 def test_a_rule_that_does_not_fire_says_why(pattern, reason):
-    rules, misses = Rules(), []
+    rules, misses = RewriteRules(), []
     rules.matching(pattern)(lambda context, found: Miss("the rule declines"))
     assert rules.apply(None, root_of(gated), misses) is None
     assert [str(miss.reason) for miss in misses] == [reason]
 
 
 def test_the_first_rule_that_fires_wins():
-    rules = Rules()
+    rules = RewriteRules()
     for kind, result in (
         ("aten::add", "sum"),
         ("aten::mul", None),

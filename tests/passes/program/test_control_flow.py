@@ -6,7 +6,7 @@ from sources import define, linears
 from support import noise, samples, script
 from torch import Tensor, nn
 
-from jitquant.passes.quant.request import Scheme
+from jitquant.passes.quant.precision import Scheme
 from jitquant.reports.summary import plan_of
 
 BRANCH = """

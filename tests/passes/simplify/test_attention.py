@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import jitquant
 from jitquant import passes
-from jitquant.driver import stages
+from jitquant.driver import phases
 from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
@@ -76,7 +76,7 @@ def compiled(name, how):
 
 
 def float_matrices(model):
-    constants = (getattr(value, "data", None) for n in stages.simplify(model).walk() for value in n.inputs)
+    constants = (getattr(value, "data", None) for n in phases.simplify(model).walk() for value in n.inputs)
     return [x for x in constants if isinstance(x, Tensor) and x.dim() == 2 and x.is_floating_point()]
 
 
@@ -86,7 +86,7 @@ def float_matrices(model):
 def test_every_linear_is_quantized(name, how):
     model = compiled(name, how)
     tests = [batch(), batch((3, 3, 1)), *([batch((9, 5), 9)] if how == "scripted" else [])]
-    opened = stages.simplify(model)
+    opened = phases.simplify(model)
     assert not FUSED & set(ops(opened))
     plain = opened.to_module()
     # A layer in a branch that never ran would be rotated, by a float matrix.
@@ -102,7 +102,7 @@ def test_every_linear_is_quantized(name, how):
 @pytest.mark.parametrize("grad", [False, True])
 def test_padding_is_zero_exactly_where_the_float_encoder_makes_it_so(grad):
     model = script(nn.TransformerEncoder(layer(), 1))
-    opened = stages.simplify(model).to_module()
+    opened = phases.simplify(model).to_module()
     x, padding = batch()
     with torch.set_grad_enabled(grad):
         for mask in (padding, padding.flip(1), None):
@@ -112,7 +112,7 @@ def test_padding_is_zero_exactly_where_the_float_encoder_makes_it_so(grad):
 
 
 def test_a_scripted_layer_has_each_linear_once():
-    program = stages.simplify(script(layer()))
+    program = phases.simplify(script(layer()))
     assert [node.path for node in program.walk() if node.kind == "aten::linear"] == [
         *("self_attn", "self_attn", "linear1", "linear2")
     ]

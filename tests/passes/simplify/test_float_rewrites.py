@@ -7,7 +7,7 @@ from support import decided, noise, reload, script, sqnr
 from torch import nn
 
 import jitquant
-from jitquant.driver import stages
+from jitquant.driver import phases
 from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 
@@ -43,7 +43,7 @@ MEMBERS = {
 )
 def test_a_simplified_model_gives_the_same(body):
     model, x = define(f"def forward(self, x):\n  {body}", a=nn.Linear(8, 8), **MEMBERS), noise(5, 8)
-    expected, actual = model(x.clone()), reload(stages.simplify(model).to_module())(x.clone())
+    expected, actual = model(x.clone()), reload(phases.simplify(model).to_module())(x.clone())
     torch.testing.assert_close(actual, expected)
     assert [*map(type, torch.utils._pytree.tree_leaves(actual))] == [
         *map(type, torch.utils._pytree.tree_leaves(expected))
@@ -75,7 +75,7 @@ def test_a_number_in_a_loaded_trace_promotes_as_a_number(calibrated):
 @pytest.mark.parametrize("shape", [(1, 5, 1), (2, 5, 3), (5, 1), (5,)])
 def test_a_product_with_the_weight_on_the_left_keeps_its_strides(shape):
     model, x = define("def forward(self, x):\n  return self.w @ x", w=noise(24, 5)), noise(*shape)
-    torch.testing.assert_close(stages.simplify(model).to_module()(x), model(x), check_stride=True)
+    torch.testing.assert_close(phases.simplify(model).to_module()(x), model(x), check_stride=True)
 
 
 class ManyViews(nn.Module):
@@ -101,7 +101,7 @@ def test_a_chain_of_views_that_is_longer_than_the_stack_is_deep(calibrated):
 @pytest.mark.parametrize("step", [1, -1])
 def test_samples_of_mixed_rank_are_recorded_by_the_highest(step):
     model, inputs = script(nn.Conv2d(16, 32, 3)), [noise(16, 9, 9), noise(2, 16, 8, 7)][::step]
-    run = decided(model, inputs, cost_model=False)[0].statistics.runs["conv2d"]
+    run = decided(model, inputs, cost_model=False)[0].statistics.shapes["conv2d"]
     assert (run.ranks, run.input_shape, run.shape) == (range(3, 5), (2, 16, 8, 7), (2, 32, 6, 5))
     result = jitquant.quantize(model, inputs, cost_model=False)
     assert all(sqnr(model(x), result(x)) > 25 for x in inputs)
@@ -118,7 +118,7 @@ def test_shards_of_different_ranks_merge():
 
 def test_a_sample_of_high_rank_keeps_its_width_and_its_size():
     model, x = script(nn.Linear(16, 8)), noise(2, 1, 2, 3, 1, 2, 5, 16)
-    run = decided(model, [x], cost_model=False)[0].statistics.runs["linear"]
+    run = decided(model, [x], cost_model=False)[0].statistics.shapes["linear"]
     assert (len(run.shape), run.shape[-2:], run.input_shape[-1], run.elements) == (8, (5, 8), 16, 960)
     assert sqnr(model(x), jitquant.quantize(model, [x], cost_model=False)(x)) > 25
 

@@ -29,10 +29,10 @@ from jitquant.driver import diagnosis
 from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.bridge import holders
-from jitquant.passes.quant.limits import pair_bound
+from jitquant.passes.quant.weight_limits import pair_bound
 from jitquant.passes.quant.weights import QuantizedWeight
 from jitquant.passes.targets import server
-from jitquant.passes.targets.engines import steady
+from jitquant.passes.targets.engines import stable_layout
 from jitquant.passes.targets.server import packed_weights
 from jitquant.reports.summary import plan_of
 
@@ -257,7 +257,7 @@ def test_under_x86_such_a_convolution_goes_to_fbgemm():
 def test_a_moved_zero_point_changes_no_value_and_cannot_saturate():
     levels = torch.tensor([[127, 1, -127, -1], [64, 64, 0, 0]], dtype=torch.int8)[:, :, None, None]
     weight = QuantizedWeight(levels, torch.tensor([0.5]), torch.tensor([0]), None)
-    moved = steady.with_a_zero_point(weight)
+    moved = stable_layout.with_a_zero_point(weight)
     assert moved.zero_point.tolist() == [0, -1] and torch.equal(moved.dequantize(), weight.dequantize())
     assert pair_bound(moved.levels.float()).max() <= 128
 

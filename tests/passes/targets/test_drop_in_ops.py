@@ -35,7 +35,7 @@ def lowered(model, shape=IMAGES):
     )
     feed(prepared, copy.deepcopy(inputs))
     result, debug = (jitquant.convert_jit(prepared, debug=flag) for flag in (False, True))
-    step = max(site.qparams.scale for site in plan_of(result).sites.values())
+    step = max(site.qparams.scale for site in plan_of(result).tensors.values())
     x = inputs[0]
     torch.testing.assert_close(result(x), debug(x), rtol=0, atol=2.01 * step)
     assert sqnr(model(x), result(x)) > 15
@@ -148,7 +148,7 @@ def test_ops_that_run_on_quantized_values(expression):
 )
 def test_fixed_qparams(function, scale, zero_point):
     plan = plan_of(drop_in(on_images(f"return {function}(a)"), samples(*IMAGES)))
-    qparams = plan.sites[plan.decisions[function.partition(".")[2]].output].qparams
+    qparams = plan.tensors[plan.decisions[function.partition(".")[2]].output].qparams
     assert (qparams.scale, qparams.zero_point) == (scale, zero_point)
 
 

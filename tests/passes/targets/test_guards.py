@@ -10,7 +10,7 @@ import jitquant
 from jitquant import Rule
 from jitquant.passes import torchscript
 from jitquant.passes.backend.packing import using_engine
-from jitquant.passes.quant.request import Scheme
+from jitquant.passes.quant.precision import Scheme
 from jitquant.reports.summary import plan_of
 
 engine_targets = pytest.mark.parametrize("target", ENGINE_TARGETS)

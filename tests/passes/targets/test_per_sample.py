@@ -10,7 +10,7 @@ from torch import nn
 import jitquant
 from jitquant import Rule
 from jitquant.passes.program import migrations
-from jitquant.passes.quant.request import Scheme
+from jitquant.passes.quant.precision import Scheme
 from jitquant.reports.summary import plan_of
 
 PER_SAMPLE = [Rule("dynamic-per-sample")]

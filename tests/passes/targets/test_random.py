@@ -10,8 +10,8 @@ from sources import faults
 from support import decided, reload
 
 from jitquant import passes
-from jitquant.driver import stages
-from jitquant.passes.quant.request import Scheme
+from jitquant.driver import phases
+from jitquant.passes.quant.precision import Scheme
 from jitquant.passes.targets import registry
 from jitquant.runtime.calls import Call
 
@@ -26,7 +26,7 @@ def assert_same_results(trial, model):
 @pytest.mark.parametrize("seed", range(100, 140))
 def test_float_passes_keep_the_results(seed):
     trial = Trial.of(seed)
-    assert_same_results(trial, reload(stages.simplify(trial.scripted()).to_module()))
+    assert_same_results(trial, reload(phases.simplify(trial.scripted()).to_module()))
 
 
 @pytest.mark.parametrize("seed", range(2 * len(ROUTES)))

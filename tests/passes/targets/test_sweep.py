@@ -11,10 +11,10 @@ from support import EVERY_LAYER, batch_norm, decided, noise
 from torch import nn
 
 from jitquant import Rule
-from jitquant.driver import stages
+from jitquant.driver import phases
 from jitquant.passes.backend.packing import using_engine
 from jitquant.passes.ops import table
-from jitquant.passes.quant.request import Scheme
+from jitquant.passes.quant.precision import Scheme
 from jitquant.passes.targets import registry
 from jitquant.passes.targets.engines import ENGINES
 from jitquant.runtime.calls import Call
@@ -143,7 +143,7 @@ def sweep(target, cases, shapes, **members):
         *faults(planned, [call for tried in calls.values() for call in tried]),
     ]
     with using_engine(planned.target.engine):
-        result, twin = stages.finish(planned), eager(source, **members)
+        result, twin = phases.finish(planned), eager(source, **members)
         found += [f"{name}/{error}" for name, tried in calls.items() for error in errors(twin, result, tried)]
     return [f"{labels[fault.partition('/')[0]]}: {fault}" for fault in found]
 

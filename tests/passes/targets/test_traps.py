@@ -92,7 +92,7 @@ def test_a_qconfig_that_can_saturate_keeps_its_scales_and_gets_a_warning():
         safe = drop_in(model, inputs, qconfig)
         assert sqnr(model(inputs[0]), safe(inputs[0])) > 30
     with using_engine("x86"), pytest.warns(JitquantWarning, match="reduce_range=True"):
-        assert plan_of(drop_in(model, inputs, qconfig)).sites == plan_of(safe).sites
+        assert plan_of(drop_in(model, inputs, qconfig)).tensors == plan_of(safe).tensors
 
 
 @every_target

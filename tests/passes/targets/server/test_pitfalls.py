@@ -140,7 +140,7 @@ def test_a_concatenation_does_not_clip_what_is_narrowed_on_the_way(narrow):
     model, data = Narrowed(narrow), samples(2, 3, 8, 8)
     result = lowered(model, data, least=30)
     plan = plan_of(result)
-    low, high = plan.sites[plan.decisions["loud:conv2d"].output].qparams.limits
+    low, high = plan.tensors[plan.decisions["loud:conv2d"].output].qparams.limits
     values = model.loud(data[0])
     assert ((values < low) | (values > high)).float().mean() < 0.01
 

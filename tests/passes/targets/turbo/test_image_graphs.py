@@ -8,7 +8,7 @@ from torch import nn
 
 import jitquant
 from jitquant import Rule, passes
-from jitquant.driver import diagnosis, stages
+from jitquant.driver import diagnosis, phases
 from jitquant.passes import torchscript
 from jitquant.reports.summary import plan_of
 from jitquant.testing import graph_text
@@ -38,7 +38,7 @@ def lowered(model, shape=IMAGES, other=OTHER_IMAGES, least=25, **options):
     planned, tried = decided(model, data, **options)
     assert planned.plan.quantized_share("weight_bytes") in (None, 1)
     assert diagnosis.kernel_faults(planned, tried) == []
-    result, x = reload(stages.finish(planned)), noise(*other)
+    result, x = reload(phases.finish(planned)), noise(*other)
     assert sqnr(model(x.clone()), result(x.clone())) > least
     return result
 
@@ -142,7 +142,7 @@ def test_a_float64_model_gives_float64(body):
 
 def test_a_leaky_relu_gets_a_range_of_its_own():
     plan = plan_of(lowered(traced("return self.b(F.leaky_relu(self.a(x), 0.1))")))
-    assert plan.sites[plan.decisions["a:conv2d"].output].qparams.zero_point < 40
+    assert plan.tensors[plan.decisions["a:conv2d"].output].qparams.zero_point < 40
 
 
 def test_a_transposed_convolution_has_a_scale_for_each_output():

@@ -1,0 +1,1 @@
+"""Compares the outputs of two models, and judges them against one table of thresholds."""

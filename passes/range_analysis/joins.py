@@ -1,0 +1,83 @@
+"""Finds the joins and sums whose range is too coarse for one of their operands."""
+
+import math
+
+from ..analysis.flow import Edge, Flow
+from ..ir import Constant, Node, Value
+from ..ops import table
+from ..ops.traits import Trait
+from ..program import Program
+from ..quant.statistics import TensorStats, operand_key, result_key
+from ..reasons import Reason
+from .channels import worst_output_sqnr
+from .findings import Findings, is_layer, only_moves
+
+# In decibels. A residual branch may well be faint beside its stream, so a sum need only not lose it.
+_LEAST_JOINED_SQNR = 25.0
+_LEAST_SUMMED_SQNR = 12.0
+
+
+def operands(node: Node) -> list[Value]:
+    """The tensors that an op brings into one range, if it is a join or a sum."""
+    op_def = table.lookup(node)
+    if op_def is None or not (op_def.has(Trait.JOINS) or op_def.name == "add"):
+        return []
+    return [value for value in op_def.activations(node) if value.is_tensor]
+
+
+def unequal_parts(program: Program, flow: Flow) -> Findings:
+    """The joins and sums that would lose an operand, and the layers that would lose it after them."""
+    findings = Findings()
+    joined, summed = list[Value](), list[Value]()
+    for node in program.walk():
+        tensor_stats = _extents(node, program)
+        known = [stats for stats in tensor_stats if stats is not None]
+        if known and loses_a_part(node, _step(node, known, program), program):
+            (joined if table.has(node, Trait.JOINS) else summed).append(node.output)
+        elif (
+            table.has(node, Trait.JOINS)
+            and len(known) < len(tensor_stats)
+            and node.name in program.statistics.shapes
+        ):
+            findings.float_results[node] = Reason("calibration did not measure all of its operands")
+    mixed = flow.after(joined, _keeps_proportions)
+    # Other ops may even the parts out or lay them over each other, so there the channels decide.
+    maybe_mixed = flow.after(joined + summed, lambda edge: not is_layer(edge.node))
+    findings.keep_in_float([*mixed, *summed], "one range would be too coarse for a part of its result")
+    for node in program.walk():
+        if is_layer(node) and node.inputs[0] in maybe_mixed:
+            if node.inputs[0] in mixed or worst_output_sqnr(node, program) < _LEAST_SUMMED_SQNR:
+                findings.exact[node] = Reason("one range would be too coarse for a part of its input")
+    return findings
+
+
+def loses_a_part(node: Node, step: float, program: Program) -> bool:
+    """Whether this step is too coarse for an operand, which a range of its own would serve better."""
+    least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.JOINS) else _LEAST_SUMMED_SQNR
+    for stats in _extents(node, program):
+        if stats is not None and stats.power > 0 and step > 2 * stats.step:
+            if 10 * math.log10(stats.power * 12 / step**2) < least_sqnr:
+                return True
+    return False
+
+
+def _extents(node: Node, program: Program) -> list[TensorStats | None]:
+    return [_extent(value, operand_key(node.name, i), program) for i, value in enumerate(operands(node))]
+
+
+def _extent(value: Value, key: str, program: Program) -> TensorStats | None:
+    return (
+        TensorStats.of(value.data)
+        if isinstance(value, Constant)
+        else program.statistics.tensor_stats.get(key)
+    )
+
+
+def _step(node: Node, parts: list[TensorStats], program: Program) -> float:
+    if seen := program.ranges.usable(result_key(node.name)):
+        return seen.qparams.scale
+    return TensorStats(min(part.low for part in parts), max(part.high for part in parts), 0.0).step
+
+
+def _keeps_proportions(edge: Edge) -> bool:
+    return only_moves(edge) or table.has(edge.node, Trait.KEEPS_PROPORTIONS)

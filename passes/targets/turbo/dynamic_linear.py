@@ -1,0 +1,114 @@
+"""Dynamic linear layers and tables. They take one kind of pack, so a tied pair shares it."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...backend import embeddings
+from ...backend.fusions import HEAD, Tail, then
+from ...backend.match import Match
+from ...backend.target import Kernel, Trap
+from ...ir import Builder, Value
+from ...ir.patterns import Pattern, known, op, operand
+from ...ops import channel_axes
+from ...quant.formats import INT8, SEARCHED_INT4
+from ...quant.mse_search import SearchedWeight
+from ...quant.precision import Scheme
+from ...quant.rotation import RotatedWeight
+from ...quant.weights import QuantizedWeight, Weight
+from . import schemas
+
+_LINEAR, _EMBEDDING = schemas.op("dynamic_linear"), schemas.op("embedding")
+_FORMATS = (INT8, SEARCHED_INT4)
+
+_TOO_WIDE = Trap(
+    f"its rows have over {schemas.LARGEST_FILTER:,} weights",
+    lambda op: op.node.const("weight").shape[-1] > schemas.LARGEST_FILTER,
+)
+
+
+def _ends_the_row(half: Value) -> bool:
+    return bool(2 * half.node.const("length") == len(half.node.inputs[0].node.const("weight")))
+
+
+def _gating() -> Pattern:
+    """``activation(first half) * second half``."""
+    y, half = operand(HEAD).where(lambda y: channel_axes.is_linear(y.node), ""), known("half")
+    first, second = op("aten::narrow", y, -1, 0, half), op("aten::narrow", y, -1, half, half)
+    return op("aten::mul.Tensor", then(first, *schemas.ACTIVATIONS), second.where(_ends_the_row, ""))
+
+
+# A gate or an activation, then a residual sum, or as many of these as there are.
+_GATING = _gating()
+_TAILS: tuple[Tail, ...] = (
+    then(_GATING, "add"),
+    _GATING,
+    *(tail for tail in schemas.LAYER_TAILS if tail[0] != "add" or len(tail) == 1),
+)
+
+
+def kernels() -> dict[tuple[str, Scheme], Kernel]:
+    linear = Kernel(
+        _LINEAR,
+        _linear,
+        [_TOO_WIDE, schemas.SCALED_ELU, schemas.CAST_BEFORE_SUM],
+        formats=_FORMATS,
+        takes_rows=True,
+        float_tails=_TAILS,
+    )
+    bags = "embedding_bag", Scheme.WEIGHT_ONLY
+    return {
+        # Torch's kernel takes plain bytes. The result may run on Arm, where that checks no indices.
+        bags: embeddings.kernels(frozenset({"qnnpack"}))[bags],
+        ("linear", Scheme.DYNAMIC): linear,
+        ("embedding", Scheme.WEIGHT_ONLY): replace(
+            linear, label=_EMBEDDING, emit=_embedding, traps=[_TOO_WIDE], float_tails=()
+        ),
+    }
+
+
+def _linear(match: Match) -> Value:
+    is_gated = any(node.kind == "aten::mul" for node in match.tail)
+    arguments = match.node.inputs[0], *packed(match, match.weights[0], match.bias)
+
+    def call(build: Builder, residual: Value | None = None) -> Value:
+        return build.op(_LINEAR, *arguments, *schemas.activation(*match.tail), is_gated, residual)
+
+    if (found := schemas.residual_of(match)) is None:
+        return call(match.build)
+    (last, residual), before = found, [match.node, *match.tail][-2]
+    if residual.made_by(_LINEAR, _EMBEDDING):
+        return call(match.build, residual)
+
+    def apart(build: Builder) -> Value:
+        y = call(build)
+        return build.op("aten::add.Tensor", *(y if x is before.output else x for x in last.inputs[:2]))
+
+    return match.build.choose(match.build.inline(_is_plain, residual), lambda b: call(b, residual), apart)
+
+
+def _is_plain(residual: Tensor) -> bool:
+    """Any other operand gives a sum its own dtype or strides."""
+    return residual.dtype == torch.float32 and residual.is_contiguous()
+
+
+def _embedding(match: Match) -> Value:
+    table_arguments = packed(match, match.weights[0], match.tied_bias)
+    return match.build.op(_EMBEDDING, match.node.arg("indices"), *table_arguments)
+
+
+def packed(match: Match, weight: Weight, bias: Tensor | None) -> tuple[Value, Tensor | None, bool]:
+    """The arguments ``packed``, ``factors`` and ``rotated``."""
+    if isinstance(weight, RotatedWeight):
+        return packed(match, weight.rounded, bias)[0], weight.rotation.factors, True
+    if isinstance(weight, QuantizedWeight):
+        return schemas.packed(match, weight.levels, weight.scale, bias), None, False
+    assert isinstance(weight, SearchedWeight)
+    outputs, features = weight.shape
+    grids = match.packer.tensor(weight, "nibbles"), weight.scale, weight.zero_point
+    arguments = *grids, schemas.bias_or_zeros(match, bias, outputs), features
+    pack = match.packer.pack(
+        match.build, schemas.op("pack_4bit"), *arguments, unpack=schemas.op("unpack_4bit")
+    )
+    return pack, None, False

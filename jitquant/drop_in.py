@@ -2,7 +2,7 @@
 
 They take their scales from the given observers, add no accuracy tricks, and emit ``quantized::``
 ops for the active engine. ``drop_in_check`` has the one exception. They also take a plain module, and
-``custom_modules``; see docs/custom-modules.md.
+``custom_modules``; see docs/guides/custom-modules.md.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

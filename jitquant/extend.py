@@ -1,4 +1,4 @@
-"""Adds ops, kernels, fusions, composite ops, passes and targets from outside; see docs/extending.md.
+"""Adds ops, kernels, fusions, passes and targets from outside. See docs/internals/extending.md.
 
 Registrations last for the process. Registering a name of your own again replaces it.
 """

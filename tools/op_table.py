@@ -1,4 +1,4 @@
-"""Writes docs/ops.md from the op table and the targets."""
+"""Writes docs/reference/ops.md from the op table and the targets."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from jitquant.passes.ops.definition import Op, Worth
 from jitquant.passes.quant.precision import Scheme
 from jitquant.passes.targets import registry
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/ops.md"
 
 WHEN = {
     Worth.ALWAYS: "always",

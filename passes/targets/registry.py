@@ -75,7 +75,7 @@ def _check(target: Target, runtime: Runtime) -> None:
     if not runtime.has(target.oldest_torch):
         raise ConfigError(
             f"The {target.name} target needs torch {show_version(target.oldest_torch)} or later. "
-            "docs/targets.md has the oldest torch for each target."
+            "docs/reference/targets.md has the oldest torch for each target."
         )
 
 

@@ -9,4 +9,6 @@ def test_the_page_of_ops_is_current():
     """In a process of its own, as other tests register ops."""
     code = f"import runpy; print(runpy.run_path({str(ROOT / 'tools/op_table.py')!r})['page'](), end='')"
     finished = python("-c", code)
-    assert finished.stdout == (ROOT / "docs/ops.md").read_text(), f"Run tools/op_table.py. {finished.stderr}"
+    assert finished.stdout == (ROOT / "docs/reference/ops.md").read_text(), (
+        f"Run tools/op_table.py. {finished.stderr}"
+    )

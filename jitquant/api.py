@@ -46,5 +46,5 @@ def calibrate(prepared: ScriptModule, calibration: Calibration, *, progress: boo
     """Run a prepared model on samples, one at a time and in constant memory."""
     if not compiler.is_prepared(prepared):
         raise ModelError("This model has no observers. Pass it through jitquant.prepare first.")
-    with state_kept(devices.gathered(prepared)):
+    with state_kept(devices.with_weights_on_device(prepared)):
         feed(prepared, calibration, progress)

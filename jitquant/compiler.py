@@ -29,9 +29,9 @@ from .passes.training.simulate import has_fake_quantizers
 from .qat.convert import planned_as_trained, settled
 from .runtime import models, validation_set
 from .runtime.calls import Call
-from .runtime.devices import on_cpu, placed_like
+from .runtime.devices import on_cpu, on_device_of
 from .runtime.distinct_shapes import DistinctShapes
-from .runtime.feeding import Calibration, Validated, feed
+from .runtime.feeding import Calibration, ValidatedSamples, feed
 from .runtime.validation_set import ValidationSet
 
 # A budget is a promise about the samples, so more of them are kept for it.
@@ -80,8 +80,8 @@ def prepare(model: models.Model, options: Options) -> ScriptModule:
     given = _read(model, None, options, is_calibrated=True)
     program = _requested(given, options, is_calibrated=True, carry=True)
     run(program, pipelines.OBSERVE)
-    module = steps.remember(placed_like(movable_module(program), model), given.swaps)
-    return validation_set.keep_calls(module, ValidationSet())
+    module = steps.remember(on_device_of(movable_module(program), model), given.swaps)
+    return validation_set.record_calls(module, ValidationSet())
 
 
 def is_prepared(model: object) -> bool:
@@ -159,7 +159,7 @@ def _calibrate(
     prepared: ScriptModule, calibration: Calibration | None, options: Options, shapes: DistinctShapes
 ) -> ValidationSet:
     """Run a prepared model on the data, and keep some of the calls. For tuning, ``shapes`` is filled."""
-    kept = validation_set.kept_by(prepared)
+    kept = validation_set.recorded_calls(prepared)
     if options.distributed:
         sharding.check_distributed()
     if calibration is not None:
@@ -175,7 +175,7 @@ def _samples(
     program: Program, calibration: Calibration | None, kept: ValidationSet, options: Options
 ) -> Sequence[Call]:
     samples = running.samples_for(
-        program, calibration.validation() if isinstance(calibration, Validated) else kept
+        program, calibration.validation() if isinstance(calibration, ValidatedSamples) else kept
     )
     if not samples and options.evaluate is not None:
         samples = running.samples_for(
@@ -184,7 +184,7 @@ def _samples(
     return (
         samples
         if options.min_sqnr is not None
-        else running.replayable(program, validation_set.thinned(samples))
+        else running.replayable(program, validation_set.subsample(samples))
     )
 
 

@@ -58,7 +58,7 @@ def prepare_jit(
 ) -> ScriptModule:
     """A model with observers. Run it on sample inputs, then pass it to ``convert_jit``."""
     prepared = _prepare(phases.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=False)
-    return phases.deliver(devices.placed_like(prepared, model), model, inplace)
+    return phases.deliver(devices.on_device_of(prepared, model), model, inplace)
 
 
 def prepare_dynamic_jit(
@@ -70,7 +70,7 @@ def prepare_dynamic_jit(
 ) -> ScriptModule:
     """A model for ``convert_dynamic_jit``. It needs no calibration."""
     prepared = _prepare(phases.compiled(model, inplace), qconfig_dict, custom_modules, dynamic=True)
-    return phases.deliver(devices.placed_like(prepared, model), model, inplace)
+    return phases.deliver(devices.on_device_of(prepared, model), model, inplace)
 
 
 def convert_jit(
@@ -126,7 +126,7 @@ def quantize_jit(
     phases.check_inplace(model, inplace)
     source, _ = tracing.compiled(model, lambda module: run_fn(module, *run_args))
     prepared = _prepare(source, qconfig_dict, custom_modules, dynamic=False, lasting=False)
-    devices.taking_any_device(devices.placed_like(prepared, model), introspection.method_names(prepared))
+    devices.accept_any_device(devices.on_device_of(prepared, model), introspection.method_names(prepared))
     # Torch's optimizer gains nothing on a graph that is run a few times, and is slow on large ones.
     with torch.jit.optimized_execution(False):
         run_fn(prepared, *run_args)

@@ -19,7 +19,7 @@ from .options import Options
 from .passes import Program
 from .passes.calibration.recorders import SCOPE
 from .passes.program import manifest
-from .runtime.validation_set import ValidationSet, keep_calls, kept_by, thinned
+from .runtime.validation_set import ValidationSet, record_calls, recorded_calls, subsample
 
 # Enough calls to calibrate on again.
 _KEPT_CALLS, _KEPT_BYTES = 64, 2**28
@@ -29,7 +29,7 @@ _RULES = f"{SCOPE}_rules"
 def watched(prepared: ScriptModule, rules: Sequence[Rule]) -> ScriptModule:
     """Keep what the check needs with the Python object. A copy or a saved file has none of it."""
     vars(prepared)[_RULES] = rules
-    return keep_calls(prepared, ValidationSet(_KEPT_CALLS, _KEPT_BYTES))
+    return record_calls(prepared, ValidationSet(_KEPT_CALLS, _KEPT_BYTES))
 
 
 def checked(
@@ -41,12 +41,12 @@ def checked(
     debug: bool,
 ) -> ScriptModule:
     """``result`` itself, unless a default qconfig has ruined it. ``planned`` is its program."""
-    kept, has_state = kept_by(prepared), bool(planned.used_state())
+    kept, has_state = recorded_calls(prepared), bool(planned.used_state())
     if not (kept.calls(has_state) and planned.plan.quantized()):
         return result
     rules = vars(prepared).get(_RULES, ())
     model = unquantized.to_module(share_weights=True)
-    validator = Validator(model, planned, thinned(running.samples_for(unquantized, kept)))
+    validator = Validator(model, planned, subsample(running.samples_for(unquantized, kept)))
     errors = validator.errors(running.float_copy(result, planned))
     if not (failed := [verdict for verdict in validator.verdicts(errors) if not verdict.is_met]):
         return result

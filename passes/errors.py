@@ -33,3 +33,9 @@ class VerificationError(JitquantError, RuntimeError):
 
 class JitquantWarning(UserWarning):
     """The result is usable, but something about it deserves a look."""
+
+
+def last_line(error: Exception) -> str:
+    """An error's cause in one line, without the TorchScript traceback that torch puts before it."""
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return lines[-1] if "TorchScript" in lines[0] else lines[0]

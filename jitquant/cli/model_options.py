@@ -96,5 +96,7 @@ def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> S
     calls = None if batches is None else validation.calibration_for(pretrained, core, batches)
     served = functools.partial(generation.generator_for, pretrained)
     core_of = functools.partial(generation.core_of, pretrained)
-    check = functools.partial(validation.check_written, pretrained, batches or [inputs.made_up(pretrained)])
+    check = functools.partial(
+        validation.check_written, pretrained, batches or [inputs.example_batch(pretrained)]
+    )
     return Subject(core, calls, samples, files, size, served, core_of, check)

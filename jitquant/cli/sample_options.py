@@ -15,8 +15,8 @@ from torch.jit import ScriptModule
 from .. import data
 from ..passes.errors import CalibrationError, ConfigError
 from ..runtime import archives
-from ..runtime.calls import Call, calls, shown_calls
-from ..runtime.distinct_shapes import led_by, of_distinct_shapes
+from ..runtime.calls import Call, calls, calls_with_progress
+from ..runtime.distinct_shapes import of_distinct_shapes, starting_with
 from .option_types import numbers, positive, size
 
 Samples = Mapping[str, Sequence[Any]]
@@ -107,8 +107,8 @@ def read_or_invent(options: argparse.Namespace, model: ScriptModule, archives: S
 def one_of_each_shape(model: ScriptModule, method: str, items: Sequence[Any]) -> list[Call]:
     """The first sample and a few of other shapes. They are positional, as tracing renames parameters."""
     first = next(calls(model, {method: items}))
-    others = of_distinct_shapes(shown_calls(model, {method: items}, "reading shapes", progress=True))
-    return [call.positional(model) for call in led_by(first, others)]
+    others = of_distinct_shapes(calls_with_progress(model, {method: items}, "reading shapes", progress=True))
+    return [call.positional(model) for call in starting_with(first, others)]
 
 
 def note_shapes(model: ScriptModule, samples: Samples | None) -> dict[str, bytes]:

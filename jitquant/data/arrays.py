@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from ..passes.errors import CalibrationError, JitquantError
+from ..passes.errors import CalibrationError, JitquantError, last_line
 from ..runtime.archive_formats import is_archive
-from ..runtime.calls import last_line
 from ..runtime.extras import require
 
 

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..metrics import thresholds
 from ..metrics.output_error import total_noise
-from ..passes.errors import CalibrationError
+from ..passes.errors import CalibrationError, last_line
 from ..passes.ir.data import tensors_in
 from ..passes.notices import notify
 from ..runtime import models
 from ..runtime.binding import Parameters
-from ..runtime.calls import Call, describe, last_line, signature_of
+from ..runtime.calls import Call, describe, signature_of
 from .arguments import matches, warn_if_label_is_in_doubt
 from .arrays import ARRAYS, Array, to_tensor
 

@@ -20,7 +20,7 @@ from ..passes.planning.passes import target_of
 from ..passes.quant.request import Origin
 from ..runtime import models
 from ..runtime.calls import inference
-from ..runtime.devices import taking_any_device
+from ..runtime.devices import accept_any_device
 from .tradeoffs import Choices, Step
 from .trials import Trial
 
@@ -107,7 +107,7 @@ class Budget(Goal):
         if self.options.evaluate is None:
             return 0.0
         with inference(model):
-            score = self.options.evaluate(taking_any_device(model, introspection.method_names(model)))
+            score = self.options.evaluate(accept_any_device(model, introspection.method_names(model)))
         try:
             return float(score)
         except (TypeError, ValueError, RuntimeError):

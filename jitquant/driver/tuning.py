@@ -10,7 +10,7 @@ from ..passes import Program
 from ..passes.backend.packing import using_engine
 from ..passes.notices import quiet
 from ..runtime.calls import Call
-from ..runtime.timers import in_turns, warm_timer
+from ..runtime.timers import time_interleaved, warm_timer
 from . import phases
 
 # From quantizing everything, through the estimate itself, to quantizing only sure gains and nothing.
@@ -40,6 +40,6 @@ def fastest_margin(program: Program, samples: Sequence[Call]) -> float:
 
 def _relative_times(modules: Mapping[float, ScriptModule], call: Call) -> dict[float, float]:
     """Each module's time over the fastest one's, so that a small sample counts as much as a large one."""
-    times = in_turns([warm_timer(module, call) for module in modules.values()], _ROUNDS)
+    times = time_interleaved([warm_timer(module, call) for module in modules.values()], _ROUNDS)
     medians = list(map(statistics.median, times))
     return {margin: median / min(medians) for margin, median in zip(modules, medians, strict=True)}

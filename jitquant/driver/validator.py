@@ -15,13 +15,13 @@ from ..metrics.thresholds import Tolerance
 from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
-from ..passes.errors import PLEASE_REPORT, VerificationError
+from ..passes.errors import PLEASE_REPORT, VerificationError, last_line
 from ..passes.log import timed
 from ..passes.measure.logits import logit_widths
 from ..passes.notices import notify, quiet
 from ..passes.planning.passes import target_of
 from ..passes.program.runner import build
-from ..runtime.calls import Call, last_line
+from ..runtime.calls import Call
 from . import diagnosis, running
 
 _SHOWN = 3

@@ -19,7 +19,7 @@ from typing import IO, Any, NoReturn
 
 import torch
 
-from ..runtime.calls import last_line
+from ..passes.errors import last_line
 
 
 class WorkerError(Exception):

@@ -17,13 +17,13 @@ from ..metrics import thresholds
 from ..passes import Program, flatten, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
-from ..passes.errors import ConfigError, ModelError, VerificationError
+from ..passes.errors import ConfigError, ModelError, VerificationError, last_line
 from ..passes.ir import namespaces
 from ..passes.notices import quiet
 from ..passes.program import manifest
 from ..reports.output_figures import OutputMeter
 from ..runtime import engines, models
-from ..runtime.calls import Call, Inputs, inference, last_line, signature_of
+from ..runtime.calls import Call, Inputs, inference, signature_of
 from ..runtime.files import write
 from .check_calls import trial_calls
 

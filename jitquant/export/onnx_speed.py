@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..passes.notices import notify
-from ..runtime.timers import in_turns
+from ..runtime.timers import time_interleaved
 from .onnx_check import Session
 from .onnx_interface import Feed
 
@@ -18,7 +18,7 @@ def warn_if_slower(quantized: Session, float_graph: Session, feed: Feed) -> None
     """Noise only adds time, so the least of each counts, and only a slow result is timed further."""
     timers = [partial(session.seconds, feed) for session in (quantized, float_graph)]
     for most in (_FEWEST_ROUNDS, _MOST_ROUNDS):
-        ours, theirs = map(min, in_turns(timers, _FEWEST_ROUNDS, most, _PATIENCE_SECONDS))
+        ours, theirs = map(min, time_interleaved(timers, _FEWEST_ROUNDS, most, _PATIENCE_SECONDS))
         if ours <= max(_MARGIN * theirs, theirs + _LEAST_LOSS):
             return
     notify(

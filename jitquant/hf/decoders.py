@@ -19,9 +19,8 @@ from torch.jit import ScriptModule
 
 from .. import tracing
 from ..metrics import thresholds
-from ..passes.errors import ModelError
+from ..passes.errors import ModelError, last_line
 from ..passes.measure.noise import Noise
-from ..runtime.calls import last_line
 from ..runtime.extras import require
 from ..tracing import Arguments
 from . import generation_config, inputs, rotary, sliding_windows
@@ -36,8 +35,8 @@ _PROMPT, _CONTINUATION = 7, 5
 def trace_decoder(pretrained: Pretrained) -> ScriptModule:
     # This is the first of the work on a generator, so the user hears of its settings in time.
     generation_config.check(pretrained)
-    batch = inputs.made_up(pretrained)
-    start = opening_of(pretrained, batch)
+    batch = inputs.example_batch(pretrained)
+    start = begin_arguments(pretrained, batch)
     try:
         with torch.no_grad():
             steps = _Steps(pretrained.model, start, has_mask="attention_mask" in batch)
@@ -54,7 +53,7 @@ def trace_decoder(pretrained: Pretrained) -> ScriptModule:
     return tracing.trace(pretrained.model, entries)
 
 
-def opening_of(pretrained: Pretrained, batch: Batch) -> Batch:
+def begin_arguments(pretrained: Pretrained, batch: Batch) -> Batch:
     """The arguments of ``begin``."""
     source = batch[pretrained.model.main_input_name]
     mask = batch.get("attention_mask", torch.ones(source.shape[:2]))
@@ -80,7 +79,7 @@ class _Steps:
             mask = torch.ones_like(tokens)
             if length == _PROMPT and not self.has_encoder:
                 mask[1, :2] = 0
-            examples.append(call_of(tokens, mask, cache, first))
+            examples.append(forward_arguments(tokens, mask, cache, first))
             logits, grown = self.forward(model, examples[-1])
             cache = grown + cache[len(grown) :]
         self._check(model, torch.cat([example["tokens"] for example in examples], 1), cache, logits)
@@ -165,7 +164,7 @@ class _Steps:
         return cache
 
 
-def call_of(tokens: Tensor, mask: Tensor, cache: list[Tensor], first: int) -> Arguments:
+def forward_arguments(tokens: Tensor, mask: Tensor, cache: list[Tensor], first: int) -> Arguments:
     """The arguments of ``forward``."""
     return {"tokens": tokens, "attention_mask": mask, "cache": cache, "first": torch.tensor(first)}
 

@@ -23,7 +23,7 @@ _NO_TOKEN = -1
 
 def trace_encoder(pretrained: Pretrained, batches: Iterable[Batch] | None = None) -> ScriptModule:
     """``batches`` are calibration's, which show whether an input may be left out."""
-    example, pipeline = inputs.made_up(pretrained), pretrained.pipeline
+    example, pipeline = inputs.example_batch(pretrained), pretrained.pipeline
     if pretrained.medium is Medium.IMAGES:
         return _trace_for_images(pretrained, example)
     if pretrained.medium is Medium.AUDIO:
@@ -38,7 +38,7 @@ def trace_encoder(pretrained: Pretrained, batches: Iterable[Batch] | None = None
 def _trace_for_images(pretrained: Pretrained, square: Batch) -> ScriptModule:
     # If the processor keeps an image's proportions, the trace must not take the sides for equal.
     with contextlib.suppress(ModelError):
-        return _trace(pretrained, inputs.made_up(pretrained, is_square=False), {})
+        return _trace(pretrained, inputs.example_batch(pretrained, is_square=False), {})
     # Its processor mostly gives one size, so a model that traces at only that size is still of use.
     size = list(square["pixel_values"].shape[1:])
     traced = _trace(pretrained, square, {}, size)

@@ -21,7 +21,7 @@ from ..passes.simplify.freeze import freeze
 from ..runtime.calls import inference
 from ..tracing import Arguments
 from . import generation_config, rotary
-from .decoders import call_of, opening_of
+from .decoders import begin_arguments, forward_arguments
 from .generation_config import ARGUMENTS, Settings
 from .generator import Decoder, EncoderDecoder, Length, Parts
 from .inputs import Batches
@@ -135,7 +135,7 @@ def _source_sizes(pretrained: Pretrained) -> tuple[range, str]:
     return range(sys.maxsize), ""
 
 
-class Decoding:
+class DecoderCalls:
     """The calls that calibrate the float ``core``: for each batch, a prompt and then a single step.
 
     Each call is made up when it is needed, as caches are large.
@@ -170,7 +170,7 @@ class Decoding:
         """The user's text, or what the float model answers to the user's input."""
         if index in self._answers:
             return self._answers[index]
-        start = opening_of(self._pretrained, self._batches[index])
+        start = begin_arguments(self._pretrained, self._batches[index])
         if not self._has_encoder:
             return start["source"]
         with inference():
@@ -185,10 +185,10 @@ class Decoding:
 
     def _calls(self, index: int, core: Any, first: int) -> tuple[Arguments, Arguments]:
         """The prompt, which this runs on ``core``, and the step that follows it."""
-        start = opening_of(self._pretrained, self._batches[index])
+        start = begin_arguments(self._pretrained, self._batches[index])
         cache = (core if self._has_encoder else self._core).begin(**start)
         tokens = self.tokens(index, cache)
-        prompt = call_of(tokens, torch.ones_like(tokens), cache, first)
+        prompt = forward_arguments(tokens, torch.ones_like(tokens), cache, first)
         logits, grown = core(**prompt)
         token = logits[:, -1:].argmax(2)
-        return prompt, call_of(token, torch.ones_like(token), grown + cache[len(grown) :], -1)
+        return prompt, forward_arguments(token, torch.ones_like(token), grown + cache[len(grown) :], -1)

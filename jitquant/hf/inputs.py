@@ -12,8 +12,7 @@ from ..data import audio, images
 from ..data.chats import Chat
 from ..data.folders import find_files
 from ..data.texts import read_texts
-from ..passes.errors import CalibrationError, JitquantError
-from ..runtime.calls import last_line
+from ..passes.errors import CalibrationError, JitquantError, last_line
 from ..runtime.extras import require
 from .pretrained import Medium, Pretrained
 
@@ -63,7 +62,7 @@ def read(pretrained: Pretrained, path: Path, columns: Sequence[str], limit: int 
     return Batches(files, lambda file: _from_file(pretrained, file))
 
 
-def made_up(pretrained: Pretrained, is_square: bool = True) -> Batch:
+def example_batch(pretrained: Pretrained, is_square: bool = True) -> Batch:
     """A batch of two to trace on. With it a model's graph is the same whatever its calibration data."""
     if pretrained.medium is Medium.TEXT:
         return _tokenizing(pretrained)(_MADE_UP_TEXTS)

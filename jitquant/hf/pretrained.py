@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from ..passes.errors import JitquantError, ModelError
-from ..runtime.calls import last_line
+from ..passes.errors import JitquantError, ModelError, last_line
 from ..runtime.extras import require
 from . import sentence_models, tokenization
 from .sentence_models import Pipeline

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.jit import ScriptModule
 
 from ..metrics import thresholds
-from ..passes.errors import PLEASE_REPORT, VerificationError
+from ..passes.errors import PLEASE_REPORT, VerificationError, last_line
 from ..passes.measure.noise import Noise
-from ..runtime.calls import Call, inference, last_line
-from ..runtime.feeding import Validated
+from ..runtime.calls import Call, inference
+from ..runtime.feeding import ValidatedSamples
 from ..runtime.validation_set import SAMPLES, spread
 from . import generation, rotary
-from .decoders import call_of, opening_of
+from .decoders import begin_arguments, forward_arguments
 from .inputs import Batch, Batches
 from .pretrained import Pretrained
 
@@ -43,18 +43,18 @@ class Rollout(Call):
     def invoke(self, model: Any) -> dict[str, Tensor]:
         cache, logits = model.begin(**self.kwargs), []
         for tokens in self.pieces:
-            own, grown = model(**call_of(tokens, torch.ones_like(tokens), cache, self.first))
+            own, grown = model(**forward_arguments(tokens, torch.ones_like(tokens), cache, self.first))
             cache = grown + cache[len(grown) :]
             logits.append(own)
         return {"logits": torch.cat(logits, 1)}
 
 
-def calibration_for(pretrained: Pretrained, core: ScriptModule, batches: Batches) -> Validated:
+def calibration_for(pretrained: Pretrained, core: ScriptModule, batches: Batches) -> ValidatedSamples:
     """The calls that calibrate the float ``core``, with the rollouts that its result is judged on."""
-    decoding = generation.Decoding(pretrained, core, batches)
+    decoding = generation.DecoderCalls(pretrained, core, batches)
     samples: dict[str, Iterable[Any]] = {"forward": decoding}
     if pretrained.model.config.is_encoder_decoder:
-        samples["begin"] = Batches(batches, lambda batch: opening_of(pretrained, batch))
+        samples["begin"] = Batches(batches, lambda batch: begin_arguments(pretrained, batch))
 
     def rollouts() -> list[Call]:
         chosen = [
@@ -63,14 +63,14 @@ def calibration_for(pretrained: Pretrained, core: ScriptModule, batches: Batches
         ]
         return [_rollout(pretrained, batches[index], decoding.tokens(index)) for index in chosen]
 
-    return Validated(samples, decoding.calibrate, rollouts)
+    return ValidatedSamples(samples, decoding.calibrate, rollouts)
 
 
 def _rollout(pretrained: Pretrained, batch: Batch, tokens: Tensor) -> Rollout:
     """The last few tokens are fed one at a time."""
     steps = min(_STEPS, tokens.size(1) - 1)
     pieces = tokens.split([tokens.size(1) - steps, *[1] * steps], 1)
-    return Rollout("forward", (), opening_of(pretrained, batch), tuple(pieces))
+    return Rollout("forward", (), begin_arguments(pretrained, batch), tuple(pieces))
 
 
 def check_written(pretrained: Pretrained, batches: Iterable[Batch], written: ScriptModule) -> None:
@@ -79,7 +79,7 @@ def check_written(pretrained: Pretrained, batches: Iterable[Batch], written: Scr
     # Where rotary frequencies change, the generator rightly computes its cache again, and the core does not.
     limits = (_WRITTEN_TOKENS, pretrained.most_positions, rotary.short_positions(pretrained.model))
     first = list(itertools.islice(batches, _WRITTEN_SAMPLES))
-    decoding = generation.Decoding(pretrained, core, Batches(first, lambda batch: batch))
+    decoding = generation.DecoderCalls(pretrained, core, Batches(first, lambda batch: batch))
     for index, batch in enumerate(first):
         rollout = _rollout(pretrained, batch, decoding.tokens(index)[:, : min(filter(None, limits))])
         expected = rollout.on(core)["logits"]

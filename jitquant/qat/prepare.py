@@ -15,7 +15,7 @@ from ..passes.quant.qparams import QParams
 from ..passes.targets import registry
 from ..passes.training.simulate import has_fake_quantizers, simulate
 from ..passes.training.trainable import trainable
-from ..runtime.devices import placed_like
+from ..runtime.devices import on_device_of
 from .fake_quantize import FakeQuantize
 
 
@@ -37,7 +37,7 @@ def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = Fals
     requests.request_by_rules(deployed, rules, dynamic=False)
     check_requests(deployed, registry.find(registry.active_engine()))
     simulate(program, deployed, _fixed)
-    return phases.deliver(placed_like(program.to_module().train(), model), model, inplace)
+    return phases.deliver(on_device_of(program.to_module().train(), model), model, inplace)
 
 
 def _fixed(qparams: QParams) -> ScriptModule:

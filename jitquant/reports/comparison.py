@@ -15,8 +15,8 @@ from ..passes.errors import CalibrationError, ConfigError
 from ..passes.program import manifest
 from ..passes.quant.plan import Plan
 from ..runtime import archives, models
-from ..runtime.calls import Call, Inputs, shown_calls
-from ..runtime.distinct_shapes import DistinctShapes, Shapes, led_by, shapes_of
+from ..runtime.calls import Call, Inputs, calls_with_progress
+from ..runtime.distinct_shapes import DistinctShapes, Shapes, shapes_of, starting_with
 from ..runtime.files import write
 from . import output_table, page, text, timing
 from .explanation import Explanation, explain
@@ -147,7 +147,7 @@ def compare_as_planned(
     first: list[Call] = []
     first_expected = []
     distinct = DistinctShapes()
-    for call in shown_calls(original, inputs, "comparing", progress):
+    for call in calls_with_progress(original, inputs, "comparing", progress):
         expected = models.run(original, call, f"The float model raised on sample {count}")
         actual = models.run(result, call, f"The quantized model raised on sample {count}")
         meter.add(call.method, expected, actual)
@@ -169,7 +169,7 @@ def compare_as_planned(
         planned = planned or replanned(source, plan_of(result), first)
         measured, doubts = _layers(planned, plan_of(result), first, first_expected, first_meter.sqnr)
         notes += doubts
-    timed = _timed(pair, led_by(first[0], distinct.calls()))
+    timed = _timed(pair, starting_with(first[0], distinct.calls()))
     return Comparison(
         samples=count,
         sqnr=meter.sqnr,

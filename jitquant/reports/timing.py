@@ -11,7 +11,7 @@ from torch.jit import ScriptModule
 
 from ..passes.notices import quiet
 from ..runtime.calls import Call
-from ..runtime.timers import in_turns, warm_timer
+from ..runtime.timers import time_interleaved, warm_timer
 
 _FEWEST_CALLS = 5
 _MOST_CALLS = 10_000
@@ -37,7 +37,9 @@ class OpTime:
 
 def latencies(subjects: Sequence[ScriptModule], call: Call, seconds: float) -> list[Latency]:
     with quiet():
-        seconds_taken = in_turns([warm_timer(m, call) for m in subjects], _FEWEST_CALLS, _MOST_CALLS, seconds)
+        seconds_taken = time_interleaved(
+            [warm_timer(m, call) for m in subjects], _FEWEST_CALLS, _MOST_CALLS, seconds
+        )
     deciles = [statistics.quantiles(times, n=10, method="inclusive") for times in seconds_taken]
     return [Latency(1e3 * cuts[4], 1e3 * cuts[0], 1e3 * cuts[8], len(seconds_taken[0])) for cuts in deciles]
 

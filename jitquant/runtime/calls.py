@@ -87,7 +87,7 @@ def inference(model: ScriptModule | None = None) -> Iterator[None]:
         yield
 
 
-def shown_calls(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
+def calls_with_progress(model: ScriptModule, samples: Any, title: str, progress: bool) -> Iterable[Call]:
     """The samples' calls, with a progress bar if that is wanted and stderr is a terminal."""
     total = None
     with contextlib.suppress(TypeError):
@@ -149,9 +149,3 @@ def signature_of(model: ScriptModule, method: str) -> Signature:
 
 def describe(data: Any) -> str:
     return ", ".join(map(show_data, tensors_in(data))) or "no tensors"
-
-
-def last_line(error: Exception) -> str:
-    """The cause, without the interpreter's traceback that torch puts before it."""
-    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    return lines[-1] if "TorchScript" in lines[0] else lines[0]

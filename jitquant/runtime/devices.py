@@ -87,13 +87,13 @@ def device_of(model: nn.Module) -> torch.device:
     return next(iter(devices.accelerators_of(model)), CPU) if isinstance(model, ScriptModule) else CPU
 
 
-def placed_like(prepared: ScriptModule, model: object) -> ScriptModule:
+def on_device_of(prepared: ScriptModule, model: object) -> ScriptModule:
     """``prepared``, moved to the device of the model that it was made from."""
     device = device_of(model) if isinstance(model, nn.Module) else CPU
     return prepared if device == CPU else devices.move(prepared, device)
 
 
-def gathered(prepared: ScriptModule) -> ScriptModule:
+def with_weights_on_device(prepared: ScriptModule) -> ScriptModule:
     """``prepared``, with its weights on its device too. After ``to`` alone, each call copies them."""
     return devices.move(prepared, running_device(prepared))
 
@@ -122,7 +122,7 @@ def across_devices(method: Callable[..., Any], model: object) -> Callable[..., A
     return run
 
 
-def taking_any_device(private: _Module, methods: Iterable[str]) -> _Module:
+def accept_any_device(private: _Module, methods: Iterable[str]) -> _Module:
     """Let a user's function run these methods of a model of our own, wherever its tensors are."""
     wrap_methods(private, methods, lambda method, /, *a, **k: across_devices(method, private)(*a, **k))
     return private

@@ -64,7 +64,7 @@ def of_distinct_shapes(calls: Iterable[Call], most: int = 3) -> list[Call]:
     return chosen.calls()
 
 
-def led_by(first: Call, others: Iterable[Call]) -> list[Call]:
+def starting_with(first: Call, others: Iterable[Call]) -> list[Call]:
     """``first``, and then those of the others that differ from it in method or shape."""
     known = first.method, shapes_of(first)
     return [first, *(call for call in others if (call.method, shapes_of(call)) != known)]

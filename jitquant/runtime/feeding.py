@@ -6,16 +6,16 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from ..passes.bridge import introspection
-from ..passes.errors import CalibrationError
+from ..passes.errors import CalibrationError, last_line
 from ..passes.ir.data import tensors_in
-from .calls import Call, Inputs, describe, inference, last_line, shown_calls
+from .calls import Call, Inputs, calls_with_progress, describe, inference
 from .devices import across_devices
 from .validation_set import ValidationSet
 
 Calibration = Inputs | Callable[[Any], Any]
 
 
-class Validated(dict[str, Iterable[Any]]):
+class ValidatedSamples(dict[str, Iterable[Any]]):
     """Samples for each method, with two shortcuts for a model whose calls take its own earlier outputs.
 
     ``calibrate`` makes the same calls on the model that it is given, so nothing is run twice. ``validation``
@@ -44,14 +44,14 @@ def feed(
 
     ``watch`` is shown each call before it runs.
     """
-    recorder = _Recorder(prepared, 0 if isinstance(calibration, Validated) else keep, watch)
+    recorder = _Recorder(prepared, 0 if isinstance(calibration, ValidatedSamples) else keep, watch)
     with inference(prepared):
-        if isinstance(calibration, Validated):
+        if isinstance(calibration, ValidatedSamples):
             calibration.calibrate(recorder, progress)
         elif callable(calibration) and not isinstance(calibration, Iterable):
             calibration(recorder)
         else:
-            for call in shown_calls(prepared, calibration, "calibrating", progress):
+            for call in calls_with_progress(prepared, calibration, "calibrating", progress):
                 recorder._run(call.copy(prepared))
     if not (recorder._count or may_be_empty):
         raise CalibrationError(

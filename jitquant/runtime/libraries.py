@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..passes.errors import ConfigError, ModelError
+from ..passes.errors import ConfigError, ModelError, last_line
 from ..passes.program import manifest
 from ..passes.targets import registry
 from .archive_formats import File, pickled_attributes
-from .calls import last_line
 
 # Importing runs code, so an archive may ask only for these. Each is named as its ops' namespace is.
 _TRUSTED_PACKAGES = ("torchvision",)

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from ..passes import torchscript
 from ..passes.backend.packing import using_engine
-from ..passes.errors import CalibrationError, ModelError
+from ..passes.errors import CalibrationError, ModelError, last_line
 from ..passes.notices import quiet
 from . import archives
-from .calls import Call, describe, last_line
+from .calls import Call, describe
 from .devices import on_cpu
 from .dynamo import uncompiled
 from .engines import engine_of

@@ -33,7 +33,9 @@ def warm_timer(model: ScriptModule, call: Call) -> Timer:
     return timed
 
 
-def in_turns(timers: Sequence[Timer], fewest: int, most: int = 0, seconds: float = 0.0) -> list[list[float]]:
+def time_interleaved(
+    timers: Sequence[Timer], fewest: int, most: int = 0, seconds: float = 0.0
+) -> list[list[float]]:
     """Each timer's times. They take turns, so that a busy moment slows them alike.
 
     There are ``fewest`` rounds, and then up to ``most`` while the calls have taken less than ``seconds``.

@@ -70,7 +70,7 @@ def spread(samples: Iterable[Call], most: int) -> list[Call]:
     return chosen.calls()
 
 
-def thinned(samples: Sequence[Call]) -> list[Call]:
+def subsample(samples: Sequence[Call]) -> list[Call]:
     """The few samples that a result is validated on. Runs are few already, and need each other."""
     has_runs = any(isinstance(call, CallSequence) and len(call.steps) > 1 for call in samples)
     return list(samples) if has_runs else spread(samples, SAMPLES)
@@ -161,7 +161,7 @@ def _size(call: Call) -> int:
     return sum(x.numel() * x.element_size() for x in tensors_in([call.args, call.kwargs]))
 
 
-def keep_calls(prepared: ScriptModule, kept: ValidationSet) -> ScriptModule:
+def record_calls(prepared: ScriptModule, kept: ValidationSet) -> ScriptModule:
     """Have a prepared model record its calls. They stay with this Python object, and are never saved."""
 
     def recorded(method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +174,7 @@ def keep_calls(prepared: ScriptModule, kept: ValidationSet) -> ScriptModule:
     return prepared
 
 
-def kept_by(prepared: ScriptModule) -> ValidationSet:
+def recorded_calls(prepared: ScriptModule) -> ValidationSet:
     """The calls that a prepared model has recorded, which are none if it was loaded or copied."""
     kept: ValidationSet = vars(prepared).get(_ATTRIBUTE) or ValidationSet()
     return kept

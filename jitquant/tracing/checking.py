@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from ..metrics import thresholds
 from ..metrics.outputs import leaves
 from ..passes import Program
-from ..passes.errors import CalibrationError, ModelError
+from ..passes.errors import CalibrationError, ModelError, last_line
 from ..passes.ir import Builder
 from ..passes.measure.noise import Noise
-from ..runtime.calls import describe, inference, last_line
+from ..runtime.calls import describe, inference
 from . import interface
 from .entry_points import Arguments, EntryPoint, twin_of
 from .recording import Recording, copies_of, record, repeatable, run_eagerly, tensors_of, with_tensors

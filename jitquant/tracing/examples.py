@@ -13,7 +13,7 @@ from ..passes.errors import CalibrationError
 from ..passes.notices import notify
 from ..runtime.binding import Parameters
 from ..runtime.calls import Call, by_method, each_sample, misfit
-from ..runtime.devices import taking_any_device
+from ..runtime.devices import accept_any_device
 from ..runtime.distinct_shapes import DistinctShapes
 from ..runtime.validation_set import spread
 from .entry_points import Arguments, EntryPoint, is_named_tuple, is_plain, twin_of
@@ -43,7 +43,7 @@ def entries_for(module: nn.Module, samples: Any) -> dict[str, EntryPoint]:
 
 
 def _overheard(module: nn.Module, calibrate: Callable[[Any], Any]) -> list[Call]:
-    twin, heard = taking_any_device(twin_of(module), ["forward"]), []
+    twin, heard = accept_any_device(twin_of(module), ["forward"]), []
     # The twin shares its parameters, so a function that moves its model must not move those.
     vars(twin).update(dict.fromkeys(("to", "cpu", "cuda"), lambda *args, **kwargs: twin))
     twin.register_forward_pre_hook(

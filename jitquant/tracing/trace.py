@@ -10,12 +10,11 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from ..passes import Program, flatten
-from ..passes.errors import ModelError
+from ..passes.errors import ModelError, last_line
 from ..passes.notices import notify
 from ..passes.simplify.dead_code import remove_dead_code
 from ..passes.simplify.freeze import freeze
 from ..runtime import models
-from ..runtime.calls import last_line
 from ..runtime.devices import OnlyTheCpu, on_cpu
 from ..runtime.dynamo import eagerly, uncompiled
 from . import checking, interface

@@ -81,7 +81,7 @@ def test_bad_arguments(generator):
 def test_calibration_has_prompts_and_single_steps(parts, tmp_path):
     pretrained, core, _ = parts
     batches = inputs.read(pretrained, tiny.save_data(tmp_path)["input_ids"], [], 2)
-    calls = list(generation.Decoding(pretrained, core, batches))
+    calls = list(generation.DecoderCalls(pretrained, core, batches))
     lengths = [(call["tokens"].size(1), call["cache"][1].size(2)) for call in calls]
     first, second = (batch["input_ids"].size(1) for batch in batches)
     assert lengths == [(first, 0), (1, first), (second, 0), (1, second)]

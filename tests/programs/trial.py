@@ -16,7 +16,7 @@ from support import EVERY_LAYER, drop_in, reload
 import jitquant
 from jitquant import Rule
 from jitquant.passes.backend.packing import using_engine
-from jitquant.runtime.calls import last_line
+from jitquant.passes.errors import last_line
 
 STYLES = {
     "default": {},

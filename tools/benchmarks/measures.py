@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jitquant.runtime.timers import in_turns
+from jitquant.runtime.timers import time_interleaved
 
 from .tables import Timing
 
@@ -28,7 +28,7 @@ def timings(functions: Mapping[str, Callable[[], object]], rounds: int, calls: i
     def turn(function: Callable[[], object]) -> float:
         return statistics.median(timeit.repeat(function, repeat=calls, number=1))
 
-    times = in_turns([partial(turn, function) for function in functions.values()], rounds + 1)
+    times = time_interleaved([partial(turn, function) for function in functions.values()], rounds + 1)
     # The first round only warms up.
     return {name: timing_of(own[1:]) for name, own in zip(functions, times, strict=True)}
 

@@ -57,7 +57,7 @@ class BuildWithBinaries(build_py):
             kernels = importlib.import_module("bridge.kernel_build")
             build = functools.partial(kernels.build, bridge / kernels.file_name(), torch_home())
             if WHEEL_TORCH:
-                build(every_set=True)
+                build(all_isas=True)
             else:
                 attempt("the kernel library", build)
         if BUILDS_REWRITES:

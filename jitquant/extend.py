@@ -105,7 +105,7 @@ def register_fusion(target: str, pattern: Sequence[str], emit: Emitter, traps: S
     found, key = _lowering(target), (pattern[0], Scheme.STATIC)
     if key not in found.kernels:
         raise ConfigError(f"The {found.name} target has no static kernel for {pattern[0]} to fuse onto.")
-    if any(entry.name == pattern[0] and entry.derive for entry in table.entries()):
+    if any(entry.name == pattern[0] and entry.derive for entry in table.op_defs()):
         raise ConfigError(f"A pattern must start with an op whose result is observed, unlike {pattern[0]}.")
     registry.amend(found.name, key, lambda old: old.with_fusion(tuple(pattern[1:]), emit, traps))
 
@@ -154,6 +154,6 @@ def _lowering(name: str) -> Target:
 
 
 def _check_entries(names: Sequence[str]) -> None:
-    known = [entry.name for entry in table.entries()]
+    known = [entry.name for entry in table.op_defs()]
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"The op table has no entry {unknown[0]!r}. It has: {', '.join(known)}.")

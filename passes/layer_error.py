@@ -74,7 +74,7 @@ class ExpectedError:
         """The power of each input channel's rounding noise, under one range for all."""
         return torch.full_like(self.stats.power, ((limits[1] - limits[0]) / QMAX) ** 2 / 12)
 
-    def noise_share(self, factor: Tensor, headroom: float) -> float:
+    def relative_noise(self, factor: Tensor, headroom: float) -> float:
         """The noise of input and weight over the result's power, if the input is divided by ``factor``."""
         widest = headroom * float((self.stats.magnitude / factor).max())
         noise = self.output_power(self.input_noise((0, widest)) * factor.square()).sum()
@@ -138,7 +138,7 @@ class SimulatedError:
             any(table.describe(op).is_embedding for op in ops),
         )
 
-    def noise_share(self, factor: Tensor | None = None, limits: Limits | None = None) -> float:
+    def relative_noise(self, factor: Tensor | None = None, limits: Limits | None = None) -> float:
         """The result's noise over its power, if the input is divided by ``factor`` and has ``limits``."""
         gain = torch.ones(()) if factor is None else factor.view(*self.weight.shape[1:3], 1)
         weight = (self.weight * gain).flatten(0, 1)
@@ -150,7 +150,7 @@ class SimulatedError:
         # The mean error is for the bias to cancel.
         return float((actual - self._exact).var(0).sum() / self._exact.var(0).sum().clamp(min=TINY))
 
-    def rotated_noise_share(self, rotation: Rotation) -> float:
+    def rotated_relative_noise(self, rotation: Rotation) -> float:
         """The same for a linear layer that is quantized after this rotation."""
         rows, weight = self.rows.flatten(1), self.weight.flatten(1)
         top = min(WEIGHT_LIMIT, 2 ** (self.format.bits - 1) - 1)

@@ -74,7 +74,7 @@ def kernels(entries: list[Op], targets: list[Target]) -> str:
 
 
 def page() -> str:
-    entries = [entry for entry in table.entries() if all(kind.startswith("aten::") for kind in entry.kinds)]
+    entries = [entry for entry in table.op_defs() if all(kind.startswith("aten::") for kind in entry.kinds)]
     targets = [
         target for name in registry.names() if name != "auto" and (target := registry.find(name)).lowers
     ]

@@ -73,7 +73,7 @@ class Validator:
         """The errors of a model once it is saved and loaded. Raise if any of that fails."""
         with self._on_target():
             try:
-                loaded = assembler.reload(model, planned.most_archive_bytes())
+                loaded = assembler.reload(model, planned.max_archive_bytes())
             except (OSError, MemoryError):
                 raise
             except Exception as error:

@@ -18,7 +18,7 @@ _OTHER_LAYERS = kinds.aten(
 
 def without_plumbing(ops: Sequence[Decision]) -> list[Decision]:
     """The layers, the ops that have a kernel, and the float ops whose twins in other blocks have one."""
-    entries = table.entries()
+    entries = table.op_defs()
     moves = {kind for op_def in entries if op_def.name == "shape" for kind in op_def.kinds}
     layers = _OTHER_LAYERS.union(
         *(op_def.kinds for op_def in entries if op_def.weights or op_def.has(Trait.NORM))

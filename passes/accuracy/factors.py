@@ -53,7 +53,7 @@ def smoothing(layers: Sequence[Node], program: Program) -> Tensor | None:
         return even
 
     def error(factor: Tensor | None) -> float:
-        return sum(each.noise_share(factor) for each in simulated)
+        return sum(each.relative_noise(factor) for each in simulated)
 
     return _best([_centered(ratio**strength) for strength in _STRENGTHS], error, error(None))
 
@@ -71,7 +71,9 @@ def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
     )
 
     def error(factor: Tensor, headroom: float = HEADROOM) -> float:
-        return sum(each.noise_share(factor, headroom if x in static else 1.0) for x, each in expected.items())
+        return sum(
+            each.relative_noise(factor, headroom if x in static else 1.0) for x, each in expected.items()
+        )
 
     factors = [_centered(activation**alpha / weight**beta) for alpha, beta in _EXPONENTS]
     best = _best(factors, error, error(torch.ones_like(weight), 1.0))
@@ -84,8 +86,8 @@ def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
     for layer in layers:
         if simulated := SimulatedError.of([layer], program):
             low, high = program.statistics.channel_stats[operand_key(layer.name, 0)].scaled(1 / factor).limits
-            before += simulated.noise_share()
-            after += simulated.noise_share(factor, (HEADROOM * low, HEADROOM * high))
+            before += simulated.relative_noise()
+            after += simulated.relative_noise(factor, (HEADROOM * low, HEADROOM * high))
     return _WORTHWHILE_ERROR * after > before
 
 
@@ -109,7 +111,7 @@ def best_rotation(ops: Sequence[Node], program: Program) -> tuple[Rotation, floa
     ratio = _relative(
         torch.linalg.vector_norm(stacked_weight(list(channel_stats)).float(), dim=0)
     ) / _relative(spread)
-    plain, error = Rotation.plain(len(ratio)), functools.cache(simulated.rotated_noise_share)
+    plain, error = Rotation.plain(len(ratio)), functools.cache(simulated.rotated_relative_noise)
     rotation = (
         _best([Rotation.smoothed(ratio**strength) for strength in _ROTATED_STRENGTHS], error, error(plain))
         or plain

@@ -29,10 +29,10 @@ class Edge:
 Filter = Callable[[Edge], bool]
 
 
-def has_slope(edge: Edge) -> bool:
+def is_differentiable(edge: Edge) -> bool:
     """Whether a gradient may pass back along the edge."""
     node = edge.node
-    if table.has(node, Trait.HAS_NO_SLOPE):
+    if table.has(node, Trait.NOT_DIFFERENTIABLE):
         return False
     if node.kind == "aten::to" and node.has_arg("dtype") and isinstance(node.const("dtype"), int):
         dtype = types.dtype_of_code(node.const("dtype"))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..ir import Node, Value
 from ..program import Program
 from ..reasons import Reason
-from .flow import Flow, bases, has_slope
+from .flow import Flow, bases, is_differentiable
 
 REASON = Reason("the program takes a gradient through it")
 
@@ -17,7 +17,7 @@ def differentiated(program: Program) -> set[Node]:
         return set()
     flow, nodes = Flow(program), set[Node]()
     for call in calls:
-        values = flow.before(call.inputs[:1], has_slope)
+        values = flow.before(call.inputs[:1], is_differentiable)
         variables = _variables(call)
         # Any other variable is in autograd's graph only through the ops that made it.
         if variables and all(map(_starts_the_graph, variables)):

@@ -34,14 +34,14 @@ class Liveness:
         return self._order.get(node, len(self._order))
 
 
-def is_spare(value: Value, user: Node, is_source: NodeTest) -> bool:
+def can_overwrite(value: Value, user: Node, is_source: NodeTest) -> bool:
     """Whether the value's memory comes from a source, and has reached ``user`` by a single path."""
     while _is_private(value, user):
         maker = value.node
         if is_source(maker):
             return True
         if maker.kind == "prim::If" and len(maker.outputs) == 1:
-            return all(is_spare(block.results[0], block.end, is_source) for block in maker.blocks)
+            return all(can_overwrite(block.results[0], block.end, is_source) for block in maker.blocks)
         written = effects.written_inputs(maker)
         if not written and not _views_all(maker):
             return False
@@ -60,4 +60,4 @@ def _views_all(node: Node) -> bool:
 
     A new tensor would be dense, which other views are not, and what follows may rely on that.
     """
-    return table.has(node, Trait.VIEW) and not table.has(node, Trait.CUTS) and node.kind != "aten::expand"
+    return table.has(node, Trait.VIEW) and not table.has(node, Trait.SLICES) and node.kind != "aten::expand"

@@ -21,11 +21,11 @@ class _EveryEntry(Mapping[tuple[str, Scheme], Kernel]):
 
     def __getitem__(self, key: tuple[str, Scheme]) -> Kernel:
         name, scheme = key
-        takes_relu = scheme is Scheme.STATIC and table.named(name).has(Trait.TAKES_RELU)
+        takes_relu = scheme is Scheme.STATIC and table.named(name).has(Trait.FUSES_RELU)
         return Kernel("float", _not_lowered, tails=RELU if takes_relu else ())
 
     def __iter__(self) -> Iterator[tuple[str, Scheme]]:
-        return ((op_def.name, scheme) for op_def in table.entries() for scheme in op_def.schemes)
+        return ((op_def.name, scheme) for op_def in table.op_defs() for scheme in op_def.schemes)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

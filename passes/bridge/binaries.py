@@ -16,7 +16,7 @@ class UnsafeCache(RuntimeError):
     remedy = "Make that path yours alone, as with chmod go-w, or set JITQUANT_CACHE to a private folder."
 
 
-def place_of(name: str) -> Path:
+def path_of(name: str) -> Path:
     """The path that the binary of this name has, or will have once it is built."""
     if (PACKAGE / name).exists():
         return PACKAGE / name
@@ -29,7 +29,7 @@ def place_of(name: str) -> Path:
 
 def obtain(name: str, build: Callable[[Path], None]) -> Path:
     """A binary that is safe to load. If it is missing, one process builds it while any others wait."""
-    path = place_of(name)
+    path = path_of(name)
     # Whoever can write to the package can change its Python too.
     if path.parent == PACKAGE:
         return path

@@ -35,16 +35,16 @@ def file_name() -> str:
     return f"libjitquant_turbo_{digest}.{'dylib' if sys.platform == 'darwin' else 'so'}"
 
 
-def build(destination: Path, torch_home: Path, every_set: bool = False) -> None:
+def build(destination: Path, torch_home: Path, all_isas: bool = False) -> None:
     """Compile to ``destination``, which appears whole or not at all, against the torch in that folder.
 
-    With ``every_set`` it is an error to leave an instruction set out.
+    With ``all_isas`` it is an error to leave an instruction set out.
     """
     compiler, root = toolchain.compiler(), toolchain.sources("kernels")
     print("jitquant: building the kernel library, once", file=sys.stderr)
     sets = {name: flags for name, flags in _wanted_sets().items() if _can_compile(compiler, name, flags)}
     missing = [name for name in _sets_of_machine() if name not in sets]
-    if every_set and missing:
+    if all_isas and missing:
         raise toolchain.BuildError(f"the library would have no kernels for {', '.join(missing)}")
     absent = [f"-DJITQUANT_WITHOUT_{name.upper()}" for name in missing]
     units = [[*absent, f"layers/{path.name}"] for path in sorted(root.glob("layers/*.cpp"))]

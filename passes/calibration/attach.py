@@ -76,12 +76,12 @@ def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]
     for node in program.walk():
         decision = plan.decisions.get(node.name)
         is_static = decision is not None and decision.scheme is Scheme.STATIC
-        if node.name in automatic and (is_static or table.has(node, Trait.JOINS)):
+        if node.name in automatic and (is_static or table.has(node, Trait.CONCATENATES)):
             for index, value in enumerate(joins.operands(node)):
                 if not isinstance(value, Constant):
                     yield operand_key(node.name, index), value, node
     flow = Flow(program)
-    for pole in singularities.poles(program):
+    for pole in singularities.find_singularities(program):
         if singularities.layers_before(pole, flow):
             yield pole.key, pole.operand, pole.node
 

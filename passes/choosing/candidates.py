@@ -33,6 +33,6 @@ def higher_precisions(layer: Node, present: Request, program: Program) -> list[R
 
 def can_run_per_sample(layer: Node, request: Request, program: Program) -> bool:
     kernel = target_of(program).kernels.get((table.describe(layer).name, Scheme.DYNAMIC))
-    if kernel is None or not table.has(layer, Trait.RANGES_SAMPLES):
+    if kernel is None or not table.has(layer, Trait.DYNAMIC_PER_SAMPLE):
         return False
     return not kernel.refusal(Candidate(layer, request.at(Precision.PER_SAMPLE)))

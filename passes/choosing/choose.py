@@ -59,7 +59,7 @@ def choose_schemes(program: Program) -> bool:
             _set(program, conv, Precision.PER_SAMPLE, NO_REASON)
     for node, request in _with_requests(program.walk(), program):
         op_def = table.describe(node)
-        if request.precision is Precision.PER_SAMPLE and not op_def.has(Trait.RANGES_SAMPLES):
+        if request.precision is Precision.PER_SAMPLE and not op_def.has(Trait.DYNAMIC_PER_SAMPLE):
             _set(program, node, Precision.PER_ROW)
         elif request.is_automatic and op_def.better_in_float and request.scheme is Scheme.STATIC:
             _set(program, node, Precision.FLOAT, Reason.plain(op_def.better_in_float))
@@ -101,9 +101,9 @@ def protect_ranges(program: Program) -> bool:
     for findings in (
         singularities.magnified_layers(program, flow),
         growth.growing_values(program),
-        joins.unequal_parts(program, flow),
+        joins.mismatched_operands(program, flow),
         channels.uneven_channels(program, flow),
-        scores.faint_sigmoids(program),
+        scores.near_zero_sigmoids(program),
     ):
         changed |= _protect(findings, program)
     return changed

@@ -161,7 +161,7 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     op_def, shapes, costs = table.lookup(node), program.statistics.shapes.get(node.name), target.costs
     assert op_def is not None and op_def.float_call is not None
     weight = node.const("weight")
-    if shapes is None and op_def.has(Trait.RANGES_SAMPLES) and not program.statistics.shapes:
+    if shapes is None and op_def.has(Trait.DYNAMIC_PER_SAMPLE) and not program.statistics.shapes:
         shapes = _assumed_shapes(node)
     macs = work.multiply_adds(node, shapes) if shapes else _ASSUMED_ROWS * weight.numel()
     outputs = shapes.elements if shapes and geometry.spatial_axes(node) else 0

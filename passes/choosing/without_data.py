@@ -15,7 +15,7 @@ from ..program import Program
 from ..quant.precision import Scheme
 
 # These leave channels about as even as a convolution made them.
-_HARMLESS = Trait.MOVES | Trait.JOINS | Trait.RESAMPLES | Trait.CLAMPS | Trait.COMMUTES_WITH_SCALING
+_HARMLESS = Trait.MOVES | Trait.CONCATENATES | Trait.RESAMPLES | Trait.CLAMPS | Trait.COMMUTES_WITH_SCALING
 _TRUSTED_MAKERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::batch_norm"}
 # A first layer whose weights for two channels differ by more than this expects them in different units.
 _MOST_SPREAD = 16.0
@@ -36,7 +36,7 @@ def convolutions(program: Program) -> list[tuple[Node, str | None]]:
 
 def _lacks_data(node: Node, program: Program) -> bool:
     request, op_def = program.requests.get(node.name), table.lookup(node)
-    if request is None or op_def is None or not op_def.has(Trait.RANGES_SAMPLES) or op_def.refusal(node):
+    if request is None or op_def is None or not op_def.has(Trait.DYNAMIC_PER_SAMPLE) or op_def.refusal(node):
         return False
     return request.is_automatic and request.activation is None and bool(node.const("weight").numel())
 

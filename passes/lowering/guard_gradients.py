@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..analysis import effects
-from ..analysis.flow import Flow, bases, has_slope
+from ..analysis.flow import Flow, bases, is_differentiable
 from ..ir import Block, Builder, Node, Value, types
 from ..ir.graph import GET_STATE, SET_STATE
 from ..program import Program
@@ -53,9 +53,9 @@ class _Guard:
     def __init__(self, program: Program, quantized: set[Node]) -> None:
         flow = Flow(program)
         arguments = [x for method in program.methods.values() for x in method.body.parameters]
-        variable = flow.after(arguments, has_slope)
+        variable = flow.after(arguments, is_differentiable)
         cut = {value for value in variable if value.node in quantized}
-        behind, spoilt = flow.before(cut, has_slope), flow.after(cut, has_slope)
+        behind, spoilt = flow.before(cut, is_differentiable), flow.after(cut, is_differentiable)
         # State carries a gradient from one call to the next, so it is both an argument and a result.
         state = [value for value in variable if value.node.kind == GET_STATE]
         given = flow.after([*arguments, *state], lambda edge: _is_container(edge.source))

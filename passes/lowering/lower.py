@@ -54,7 +54,7 @@ def emit_kernels(program: Program) -> bool:
                 lowering.replace(decision)
         for product in [node for node in program.walk() if node.role is Role.SMOOTHING]:
             input_checks.guard_smoothing(product)
-        composite_table.write_out(program.walk())
+        composite_table.decompose(program.walk())
         _measure_quantized_tensors(program)
         remove_dead_code(program)
         lowering.packer.finish(program)

@@ -99,7 +99,7 @@ class _Writer:
         operand = self.as_float(build, head.inputs[0], dtype, head)
         if decision.scheme is Scheme.DYNAMIC:
             target = self.program.target
-            if table.has(head, Trait.RANGES_SAMPLES) and target is not None and not target.lowers:
+            if table.has(head, Trait.DYNAMIC_PER_SAMPLE) and target is not None and not target.lowers:
                 # Dividing by the steps would make floats of integers. A kernel checks this itself.
                 input_checks.require_float32(build, operand)
             before = head.prev
@@ -111,7 +111,7 @@ class _Writer:
     def round_dynamically(self, build: Builder, x: Value, head: Node) -> Value:
         request, target, op_def = self.program.requests[head.name], self.program.target, _op_def_of(head)
         in_float = target is not None and target.simulates_in_float
-        if op_def.has(Trait.RANGES_SAMPLES):
+        if op_def.has(Trait.DYNAMIC_PER_SAMPLE):
             return per_sample.round_trip(build, x, geometry.spatial_axes(head), in_float)
         weight = next(iter(self.program.weights.get(head.name, ())), None)
         rotation = weight.rotation if isinstance(weight, RotatedWeight) else None

@@ -30,7 +30,7 @@ def registered() -> list[Composite]:
     return list(_COMPOSITES.values())
 
 
-def write_out(nodes: Iterable[Node]) -> None:
+def decompose(nodes: Iterable[Node]) -> None:
     """Replace each composite op among ``nodes`` by its body."""
     for node in nodes:
         if lookup(node):

@@ -78,7 +78,7 @@ class Op:
 
     def can_run_at(self, precision: Precision) -> bool:
         """Whether the op has a form at this precision. A convolution is dynamic only per sample."""
-        if self.has(Trait.RANGES_SAMPLES) and precision.scheme is Scheme.DYNAMIC:
+        if self.has(Trait.DYNAMIC_PER_SAMPLE) and precision.scheme is Scheme.DYNAMIC:
             return precision is Precision.PER_SAMPLE and Scheme.DYNAMIC in self.schemes
         return precision.scheme in self.schemes
 

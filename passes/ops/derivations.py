@@ -9,7 +9,7 @@ from .definition import Derivation
 
 # A result must have this many steps to itself. A range of 4 bits has 15.
 _FEWEST_STEPS = 14
-TANH_STEP = 2 / 256
+TANH_SCALE = 2 / 256
 # Adding a number may make the steps this many times coarser.
 _MOST_COARSENING = 8
 
@@ -45,7 +45,7 @@ def offset_fits(node: Node, operand: QParams) -> bool:
 
 def tanh_fits(node: Node, operand: QParams) -> bool:
     lowest, highest = map(math.tanh, operand.limits)
-    return highest - lowest >= 2 * _FEWEST_STEPS * TANH_STEP
+    return highest - lowest >= 2 * _FEWEST_STEPS * TANH_SCALE
 
 
 def fixed(scale: float, zero_point: int) -> Derivation:

@@ -12,17 +12,17 @@ from .kinds import aten
 from .quantized_ops import ACTIVATION, ARITHMETIC, UPSAMPLING, activation, arithmetic, copy, resampling
 from .traits import NO_TRAITS, Trait
 
-_PRODUCT = Trait.PRODUCT | Trait.CENTRED
+_PRODUCT = Trait.MATMUL | Trait.CENTRED
 
 
 def _op_def_of(names: str, traits: Trait = NO_TRAITS, like: Callable[..., Op] = Op, **rules: Any) -> Op:
     return like(names.split()[0], aten(names), schemes=(), traits=traits, **rules)
 
 
-ENTRIES = (
+OP_DEFS = (
     # Products and norms.
-    _op_def_of("matmul bmm", _PRODUCT | Trait.RESETS_LAYOUT, multiply_adds=inference.product_work),
-    _op_def_of("mm", Trait.RESETS_LAYOUT, multiply_adds=inference.product_work),
+    _op_def_of("matmul bmm", _PRODUCT | Trait.RESETS_LAYOUT, multiply_adds=inference.matmul_work),
+    _op_def_of("mm", Trait.RESETS_LAYOUT, multiply_adds=inference.matmul_work),
     _op_def_of("addmm", Trait.RESETS_LAYOUT),
     _op_def_of(
         "scaled_dot_product_attention", _PRODUCT | Trait.BOUNDED, multiply_adds=inference.attention_work
@@ -42,16 +42,16 @@ ENTRIES = (
     _op_def_of("sin cos erf sign atan atan2 one_hot isin", Trait.BOUNDED),
     _op_def_of("log log2 log10", Trait.LOGARITHM | Trait.BOUNDED),
     _op_def_of("log1p logit special_logit atanh", Trait.LOGARITHM),
-    _op_def_of("eq ne lt le gt ge logical_not", Trait.BOUNDED | Trait.HAS_NO_SLOPE),
-    _op_def_of("isnan isinf isfinite logical_and logical_or logical_xor any all", Trait.HAS_NO_SLOPE),
+    _op_def_of("eq ne lt le gt ge logical_not", Trait.BOUNDED | Trait.NOT_DIFFERENTIABLE),
+    _op_def_of("isnan isinf isfinite logical_and logical_or logical_xor any all", Trait.NOT_DIFFERENTIABLE),
     # Reductions and searches.
     _op_def_of("sum", Trait.REDUCES | Trait.SUMS),
     _op_def_of("norm linalg_norm linalg_vector_norm", Trait.SUMS),
     _op_def_of("amax amin", Trait.REDUCES),
-    _op_def_of("argmax argmin", Trait.GIVES_POSITIONS | Trait.REDUCES | Trait.HAS_NO_SLOPE),
-    _op_def_of("argsort nonzero", Trait.GIVES_POSITIONS | Trait.HAS_NO_SLOPE),
-    _op_def_of("argwhere", Trait.GIVES_POSITIONS),
-    _op_def_of("multinomial bucketize searchsorted", Trait.HAS_NO_SLOPE),
+    _op_def_of("argmax argmin", Trait.RETURNS_INDICES | Trait.REDUCES | Trait.NOT_DIFFERENTIABLE),
+    _op_def_of("argsort nonzero", Trait.RETURNS_INDICES | Trait.NOT_DIFFERENTIABLE),
+    _op_def_of("argwhere", Trait.RETURNS_INDICES),
+    _op_def_of("multinomial bucketize searchsorted", Trait.NOT_DIFFERENTIABLE),
     # Resizing and picking.
     _op_def_of("upsample_bicubic2d", UPSAMPLING, resampling),
     _op_def_of("__interpolate", rank=inference.same_rank),
@@ -67,8 +67,8 @@ ENTRIES = (
     ),
     _op_def_of("quantize_per_tensor dequantize", Trait.KEEPS_LAYOUT, copy, dtype=None),
     _op_def_of("type_as expand_as reshape_as", Trait.READS_FIRST_ONLY),
-    _op_def_of("item Float FloatImplicit", Trait.HAS_NO_SLOPE),
-    Op("data", frozenset({"prim::data", "prim::tolist"}), schemes=(), traits=Trait.HAS_NO_SLOPE),
+    _op_def_of("item Float FloatImplicit", Trait.NOT_DIFFERENTIABLE),
+    Op("data", frozenset({"prim::data", "prim::tolist"}), schemes=(), traits=Trait.NOT_DIFFERENTIABLE),
     # Strides.
     _op_def_of("view_as", Trait.SEES_STRIDES | Trait.READS_FIRST_ONLY),
     _op_def_of("view_as_complex", Trait.SEES_STRIDES | Trait.KEEPS_SMALL),

@@ -144,7 +144,7 @@ def broadcast_features(proved: Proved, node: Node) -> Features | None:
     return first if all(proved.get(x) == first for x in tensors) else None
 
 
-def product_work(node: Node, shapes: OpShapes) -> int:
+def matmul_work(node: Node, shapes: OpShapes) -> int:
     return shapes.elements * shapes.input_shape[-1]
 
 

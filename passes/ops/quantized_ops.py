@@ -23,11 +23,11 @@ _SPATIAL = Trait.GIVES_AXES | Trait.KEEPS_LAYOUT | Trait.CHANGES_LAYOUT
 _RESAMPLING = _SPATIAL | Trait.RESAMPLES | Trait.KEEPS_PROPORTIONS
 UPSAMPLING = _RESAMPLING | Trait.KEEPS_SMALL | Trait.KEEPS_UNEVEN_CHANNELS
 
-_LAYER = Trait.LAYER | Trait.WEIGHTED | Trait.GIVES_AXES | Trait.TAKES_RELU
+_LAYER = Trait.LAYER | Trait.WEIGHTED | Trait.GIVES_AXES | Trait.FUSES_RELU
 _NORM = Trait.NORM | Trait.GIVES_AXES
 _IMAGE_NORM = _NORM | Trait.KEEPS_SHAPE | Trait.CHANGES_LAYOUT
 _CURVE = ACTIVATION | Trait.CURVE
-_SQUASH = ACTIVATION | Trait.SQUASHES | Trait.BOUNDED | Trait.RUNS_IN_PLACE
+_SQUASH = ACTIVATION | Trait.SATURATES | Trait.BOUNDED | Trait.RUNS_IN_PLACE
 _RECTIFIER = (
     ACTIVATION
     | Trait.COMMUTES_WITH_SCALING
@@ -36,7 +36,7 @@ _RECTIFIER = (
     | Trait.RUNS_IN_PLACE
 )
 _CLAMP = ACTIVATION | Trait.CLAMPS | Trait.KEEPS_SMALL | Trait.COMMUTES_WITH_CLIPPING
-_JOIN = Trait.JOINS | Trait.GIVES_AXES | Trait.KEEPS_SMALL | Trait.KEEPS_PROPORTIONS
+_JOIN = Trait.CONCATENATES | Trait.GIVES_AXES | Trait.KEEPS_SMALL | Trait.KEEPS_PROPORTIONS
 _PICKS = Trait.KEEPS_QPARAMS | Trait.COMMUTES_WITH_CLIPPING
 _MOVE = _PICKS | Trait.MOVES
 _VIEW = _MOVE | Trait.VIEW
@@ -70,7 +70,7 @@ _LAYERS = (
         kinds.CONVOLUTIONS,
         schemes=(Scheme.STATIC, Scheme.DYNAMIC),
         refusal=unsupported.convolution,
-        traits=_LAYER | _SPATIAL | Trait.RANGES_SAMPLES,
+        traits=_LAYER | _SPATIAL | Trait.DYNAMIC_PER_SAMPLE,
         features=inference.layer_features,
         multiply_adds=inference.convolution_work,
         float_call=20.0,
@@ -92,7 +92,7 @@ _LAYERS = (
         traits=_LAYER | Trait.RESETS_LAYOUT,
         rank=inference.linear_rank,
         features=inference.layer_features,
-        multiply_adds=inference.product_work,
+        multiply_adds=inference.matmul_work,
         float_call=6.0,
     ),
     _recurrent(
@@ -139,7 +139,7 @@ _ARITHMETIC = (
         Worth.IF_AVAILABLE,
         (0, 1),
         refusal=unsupported.add,
-        traits=ARITHMETIC | Trait.TAKES_RELU | Trait.COMMUTES_WITH_SCALING,
+        traits=ARITHMETIC | Trait.FUSES_RELU | Trait.COMMUTES_WITH_SCALING,
     ),
     arithmetic(
         "mul",
@@ -147,7 +147,7 @@ _ARITHMETIC = (
         ("Tensor",),
         Worth.IF_AVAILABLE,
         (0, 1),
-        traits=ARITHMETIC | Trait.TAKES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
+        traits=ARITHMETIC | Trait.FUSES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
     ),
     arithmetic(
         "add_scalar",
@@ -156,7 +156,7 @@ _ARITHMETIC = (
         derive=derivations.chosen_by_kernel,
         refusal=unsupported.add,
         fits=derivations.offset_fits,
-        traits=ARITHMETIC | Trait.TAKES_RELU,
+        traits=ARITHMETIC | Trait.FUSES_RELU,
     ),
     arithmetic(
         "mul_scalar",
@@ -164,13 +164,13 @@ _ARITHMETIC = (
         ("Scalar",),
         derive=derivations.chosen_by_kernel,
         refusal=unsupported.scalar,
-        traits=ARITHMETIC | Trait.TAKES_RELU | Trait.KEEPS_UNEVEN_CHANNELS | Trait.KEEPS_PROPORTIONS,
+        traits=ARITHMETIC | Trait.FUSES_RELU | Trait.KEEPS_UNEVEN_CHANNELS | Trait.KEEPS_PROPORTIONS,
     ),
     Op(
         "cat",
         aten("cat"),
         worth=Worth.IF_AVAILABLE,
-        traits=_JOIN | Trait.KEEPS_LAYOUT | Trait.TAKES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
+        traits=_JOIN | Trait.KEEPS_LAYOUT | Trait.FUSES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
         rank=inference.joined_rank,
     ),
     Op("stack", aten("stack"), worth=Worth.IF_AVAILABLE, traits=_JOIN),
@@ -182,7 +182,7 @@ _NORMS = (
         aten("batch_norm"),
         worth=Worth.IF_ASKED,
         refusal=unsupported.batch_norm,
-        traits=_IMAGE_NORM | Trait.KEEPS_LAYOUT | Trait.TAKES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
+        traits=_IMAGE_NORM | Trait.KEEPS_LAYOUT | Trait.FUSES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
     ),
     _norm(
         "layer_norm",
@@ -219,7 +219,7 @@ _ACTIVATIONS = (
     activation(
         "tanh",
         aten("tanh"),
-        derive=derivations.fixed(derivations.TANH_STEP, 128),
+        derive=derivations.fixed(derivations.TANH_SCALE, 128),
         fits=derivations.tanh_fits,
         traits=_SQUASH,
     ),
@@ -318,18 +318,18 @@ _MOVES = (
     _view(aten("unsqueeze"), traits=_VIEW | Trait.GIVES_AXES, rank=inference.unsqueezed_rank),
     _view(aten("transpose"), rank=inference.same_rank),
     _view(aten("unflatten t squeeze")),
-    _view(aten("slice narrow"), traits=_VIEW | Trait.CUTS, rank=inference.same_rank),
-    _view(aten("select"), traits=_VIEW | Trait.CUTS),
-    _shape(aten("chunk split split_with_sizes unbind"), traits=_MOVE | Trait.CUTS),
+    _view(aten("slice narrow"), traits=_VIEW | Trait.SLICES, rank=inference.same_rank),
+    _view(aten("select"), traits=_VIEW | Trait.SLICES),
+    _shape(aten("chunk split split_with_sizes unbind"), traits=_MOVE | Trait.SLICES),
     _same_elements(
         aten("contiguous"),
         traits=_MOVE | Trait.KEEPS_SHAPE | Trait.RESETS_LAYOUT | Trait.COMMUTES_WITH_SCALING,
     ),
     _same_elements(aten("clone"), traits=_MOVE | Trait.KEEPS_SHAPE | Trait.KEEPS_LAYOUT),
-    _same_elements(aten("detach"), traits=_MOVE | Trait.KEEPS_LAYOUT | Trait.HAS_NO_SLOPE),
+    _same_elements(aten("detach"), traits=_MOVE | Trait.KEEPS_LAYOUT | Trait.NOT_DIFFERENTIABLE),
     _shape(aten("repeat_interleave"), traits=_MOVE | Trait.GATHERS),
     _shape(aten("channel_shuffle"), traits=_MOVE | Trait.CHANGES_LAYOUT),
     _shape(aten("repeat movedim pixel_shuffle"), traits=_MOVE),
 )
 
-ENTRIES = (*_LAYERS, *_ARITHMETIC, *_NORMS, *_ACTIVATIONS, *_RESAMPLINGS, *_MOVES)
+OP_DEFS = (*_LAYERS, *_ARITHMETIC, *_NORMS, *_ACTIVATIONS, *_RESAMPLINGS, *_MOVES)

@@ -59,7 +59,7 @@ def named(name: str) -> Op:
     return next((op_def for op_def in _ENTRIES.values() if op_def.name == name and op_def.schemes), UNKNOWN)
 
 
-def entries() -> list[Op]:
+def op_defs() -> list[Op]:
     """One entry for each name that can be quantized, with the kinds of all entries of that name."""
     by_name: dict[str, Op] = {}
     for op_def in _ENTRIES.values():
@@ -90,13 +90,13 @@ def _completed(op_def: Op, known: Op) -> Op:
 
 def _enter_torchs_ops() -> None:
     """Unlike a user's, these entries also speak for the overloads that they do not name, in float."""
-    for op_def in quantized_ops.ENTRIES:
+    for op_def in quantized_ops.OP_DEFS:
         register(op_def)
-    for op_def in quantized_ops.ENTRIES:
+    for op_def in quantized_ops.OP_DEFS:
         in_float = replace(op_def, schemes=(), weights=(), traits=op_def.traits & ~OF_NAMED_OVERLOADS)
         for kind in op_def.kinds:
             _ENTRIES.setdefault((kind, _OTHER_OVERLOADS), in_float)
-    for op_def in float_ops.ENTRIES:
+    for op_def in float_ops.OP_DEFS:
         _ENTRIES.update({(kind, _OTHER_OVERLOADS): op_def for kind in op_def.kinds})
     _TORCHS.update(_ENTRIES)
 

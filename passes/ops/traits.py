@@ -11,7 +11,7 @@ class Trait(Flag):
     """It multiplies its first operand by ``weight`` and adds ``bias``, as a linear or a convolution does."""
     WEIGHTED = auto()
     """Its ``weight`` sets the dtype that it works in."""
-    PRODUCT = auto()
+    MATMUL = auto()
     """It multiplies batches of matrices, whatever their strides."""
     NORM = auto()
     """It normalizes a float tensor."""
@@ -23,9 +23,9 @@ class Trait(Flag):
     """It pools or resizes each channel apart. Its name ends in its number of axes, as ``2d`` does."""
     VIEW = auto()
     """Its result is a view of its first operand, or may be."""
-    CUTS = auto()
+    SLICES = auto()
     """Its results are parts of its operand."""
-    JOINS = auto()
+    CONCATENATES = auto()
     """Its result is its operands side by side."""
     STORES = auto()
     """It puts a value into a container."""
@@ -57,17 +57,17 @@ class Trait(Flag):
     """It takes only a shape or a dtype from its other operands."""
     READS_NO_ELEMENTS = auto()
     """It takes only a shape or a dtype from any operand."""
-    HAS_NO_SLOPE = auto()
+    NOT_DIFFERENTIABLE = auto()
     """No gradient passes back through it."""
     CURVE = auto()
     """It bends each element, so that no scale can be moved through it."""
     CLAMPS = auto()
     """It limits its first operand by the others."""
-    SQUASHES = auto()
+    SATURATES = auto()
     """It flattens out towards both ends of a fixed range."""
     LOGARITHM = auto()
     """It has a logarithm's pole, near which it magnifies any rounding."""
-    GIVES_POSITIONS = auto()
+    RETURNS_INDICES = auto()
     """Its results are indices, which grow with its operand's size."""
     SUMS = auto()
     """Each element of its result is a sum, a mean or a norm of several."""
@@ -91,9 +91,9 @@ class Trait(Flag):
     """Clipping before it is the same as clipping after it. That is not so for an average."""
     KEEPS_QPARAMS = auto()
     """Its results lie on its operand's grid, so it commutes with rounding."""
-    TAKES_RELU = auto()
+    FUSES_RELU = auto()
     """A ReLU after it is part of it, with no rounding between them."""
-    RANGES_SAMPLES = auto()
+    DYNAMIC_PER_SAMPLE = auto()
     """It is dynamic only with a range for each sample, and only where that is asked for."""
 
 
@@ -102,9 +102,9 @@ NO_TRAITS = Trait(0)
 # Another overload may do something else to values: ``view.dtype`` moves none, and ``max.other`` takes two.
 OF_NAMED_OVERLOADS = (
     Trait.MOVES
-    | Trait.JOINS
+    | Trait.CONCATENATES
     | Trait.COMMUTES_WITH_SCALING
     | Trait.COMMUTES_WITH_CLIPPING
     | Trait.KEEPS_QPARAMS
-    | Trait.TAKES_RELU
+    | Trait.FUSES_RELU
 )

@@ -137,7 +137,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-def written_out_gelu() -> Pattern:
+def decomposed_gelu() -> Pattern:
     x, root, cubic = operand("x"), math.sqrt(2 / math.pi), 0.044715
     cube = either(op("aten::pow", x, 3), x * x * x)
     inner = either(root * (x + cubic * cube), (root * x) * (1 + cubic * x * x))
@@ -178,5 +178,5 @@ COMPOSITES = (
     Composite(add_rms_norm, _rms_norms(_sum()), ["total"]),
     Composite(rms_norm, _rms_norms(operand("x"))),
     Composite(rotary, [_rotary()]),
-    Composite(gelu_tanh, [written_out_gelu(), op("aten::gelu", operand("x"), approximate="tanh")]),
+    Composite(gelu_tanh, [decomposed_gelu(), op("aten::gelu", operand("x"), approximate="tanh")]),
 )

@@ -23,7 +23,7 @@ from ..quant.precision import Scheme
 from ..quant.request import Origin
 from ..quant.statistics import OpShapes
 from ..reasons import Reason
-from ..simplify.idle_casts import remove_idle_casts
+from ..simplify.noop_casts import remove_noop_casts
 from .matcher import Matcher
 
 
@@ -44,7 +44,7 @@ def fuse_for_target(program: Program) -> bool:
 def fuse(program: Program, composites: Sequence[Composite]) -> bool:
     """Gather float ops into these composite ops."""
     program.name_nodes()
-    changed = remove_idle_casts(program)
+    changed = remove_noop_casts(program)
     fuser, spellings = _Fuser(program), {each.name: _rules(each) for each in composites}
     # Backwards, so that a pattern is tried before those that are parts of it.
     for node in reversed(list(program.walk())):

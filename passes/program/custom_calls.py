@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     pass
 
 KIND = "quantized::custom_module"
-ENTRY = Op("custom_module", frozenset({KIND}), worth=Worth.ALWAYS)
-table.register(ENTRY)
+OP_DEF = Op("custom_module", frozenset({KIND}), worth=Worth.ALWAYS)
+table.register(OP_DEF)
 
 _LEADING = ("operands", "observed", "quantized")
 

@@ -134,7 +134,7 @@ class Program:
         kept = self.used_state() | self.preserved | self.carried
         return {path: slot for path, slot in self.state.items() if path in kept}
 
-    def most_archive_bytes(self) -> int:
+    def max_archive_bytes(self) -> int:
         """A generous bound on the saved size of this program, and of any that it is lowered to."""
         nodes = list(self.walk())
         constants = [x.data for node in nodes for x in node.inputs if isinstance(x, Constant)]
@@ -156,7 +156,7 @@ class Program:
             return twin.to_module(share_weights)
         if any(map(composite_table.lookup, self.walk())):
             twin = self.copy()
-            composite_table.write_out(twin.walk())
+            composite_table.decompose(twin.walk())
             twin.name_nodes()
             return twin.to_module(share_weights)
         state = self.live_state() | {path: self.state[path] for path in sorted(self.for_host)}

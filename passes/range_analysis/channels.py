@@ -64,7 +64,7 @@ def _is_between_layers(edge: Edge) -> bool:
 
 
 def _stops_equalizing(node: Node) -> bool:
-    return table.has(node, Trait.CURVE | Trait.CUTS) or node.kind == "aten::mul"
+    return table.has(node, Trait.CURVE | Trait.SLICES) or node.kind == "aten::mul"
 
 
 def worst_output_sqnr(layer: Node, program: Program) -> float:

@@ -71,7 +71,7 @@ def _visit_all(nodes: list[Node], degrees: dict[Value, float]) -> None:
 def _degree(node: Node, degrees: dict[Value, float]) -> float:
     kind, inputs = kinds.functional(node.kind), [degrees[value] for value in node.inputs]
     op_def = table.describe_functional(node)
-    if kind in _SIZES or op_def.has(Trait.GIVES_POSITIONS) or _is_cut_from_a_grid(node, degrees):
+    if kind in _SIZES or op_def.has(Trait.RETURNS_INDICES) or _is_cut_from_a_grid(node, degrees):
         return 1.0
     if kind in kinds.aten("remainder fmod"):
         return min(inputs)

@@ -53,4 +53,4 @@ def _is_filter_bank(node: Node, program: Program) -> bool:
 
 
 def _squashes(node: Node) -> bool:
-    return table.describe_functional(node).has(Trait.SQUASHES) or node.kind in _SHARES
+    return table.describe_functional(node).has(Trait.SATURATES) or node.kind in _SHARES

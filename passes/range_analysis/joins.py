@@ -20,22 +20,22 @@ _LEAST_SUMMED_SQNR = 12.0
 def operands(node: Node) -> list[Value]:
     """The tensors that an op brings into one range, if it is a join or a sum."""
     op_def = table.lookup(node)
-    if op_def is None or not (op_def.has(Trait.JOINS) or op_def.name == "add"):
+    if op_def is None or not (op_def.has(Trait.CONCATENATES) or op_def.name == "add"):
         return []
     return [value for value in op_def.activations(node) if value.is_tensor]
 
 
-def unequal_parts(program: Program, flow: Flow) -> Findings:
+def mismatched_operands(program: Program, flow: Flow) -> Findings:
     """The joins and sums that would lose an operand, and the layers that would lose it after them."""
     findings = Findings()
     joined, summed = list[Value](), list[Value]()
     for node in program.walk():
         tensor_stats = _extents(node, program)
         known = [stats for stats in tensor_stats if stats is not None]
-        if known and loses_a_part(node, _step(node, known, program), program):
-            (joined if table.has(node, Trait.JOINS) else summed).append(node.output)
+        if known and loses_an_operand(node, _step(node, known, program), program):
+            (joined if table.has(node, Trait.CONCATENATES) else summed).append(node.output)
         elif (
-            table.has(node, Trait.JOINS)
+            table.has(node, Trait.CONCATENATES)
             and len(known) < len(tensor_stats)
             and node.name in program.statistics.shapes
         ):
@@ -51,9 +51,9 @@ def unequal_parts(program: Program, flow: Flow) -> Findings:
     return findings
 
 
-def loses_a_part(node: Node, step: float, program: Program) -> bool:
+def loses_an_operand(node: Node, step: float, program: Program) -> bool:
     """Whether this step is too coarse for an operand, which a range of its own would serve better."""
-    least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.JOINS) else _LEAST_SUMMED_SQNR
+    least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.CONCATENATES) else _LEAST_SUMMED_SQNR
     for stats in _extents(node, program):
         if stats is not None and stats.power > 0 and step > 2 * stats.step:
             if 10 * math.log10(stats.power * 12 / step**2) < least_sqnr:

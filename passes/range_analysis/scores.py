@@ -1,6 +1,6 @@
 """Finds the scores that rounding would merge: a last layer's best, and a sigmoid's if all are low."""
 
-from ..analysis.flow import Edge, Flow, has_slope
+from ..analysis.flow import Edge, Flow, is_differentiable
 from ..ir import Node
 from ..ops import kinds, table
 from ..ops.traits import Trait
@@ -23,7 +23,7 @@ def last_layers(program: Program, flow: Flow) -> Findings:
     unactivated = flow.before(results, _is_plain)
     returned = flow.before(results, lambda edge: only_moves(edge) or table.has(edge.node, Trait.SUMMARIZES))
     inputs = [node.inputs[0] for node in program.walk() if _has_weights(node)]
-    hidden = flow.before(inputs, has_slope)
+    hidden = flow.before(inputs, is_differentiable)
     automatic = {name for name, request in program.requests.items() if not request.from_qconfig}
     candidates = returned | (unactivated - hidden)
     scores = [value for value in candidates if is_layer(value.node) and value.node.name in automatic]
@@ -34,7 +34,7 @@ def last_layers(program: Program, flow: Flow) -> Findings:
     return findings
 
 
-def faint_sigmoids(program: Program) -> Findings:
+def near_zero_sigmoids(program: Program) -> Findings:
     """The sigmoids whose operand calibration only saw far below zero."""
     findings = Findings()
     for node in program.walk():

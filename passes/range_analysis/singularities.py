@@ -22,7 +22,7 @@ _PICKS_OR_CONTRACTS = kinds.aten("amax amin max min minimum where einsum")
 
 
 @dataclass(frozen=True)
-class Pole:
+class Singularity:
     """Input ``index`` of ``node`` must keep away from ``place``. A square root is not ``steep``."""
 
     node: Node
@@ -39,31 +39,31 @@ class Pole:
         return operand_key(self.node.name, self.index)
 
 
-def poles(program: Program) -> Iterator[Pole]:
+def find_singularities(program: Program) -> Iterator[Singularity]:
     for node in program.walk():
         pole = _pole(node)
         if pole is not None and pole.operand.is_tensor and not isinstance(pole.operand, Constant):
             yield pole
 
 
-def _pole(node: Node) -> Pole | None:
+def _pole(node: Node) -> Singularity | None:
     kind = kinds.functional(node.kind)
     if _is_log(node) or kind in kinds.aten("rsqrt reciprocal"):
-        return Pole(node, place=-1.0 if kind == "aten::log1p" else 0.0)
+        return Singularity(node, place=-1.0 if kind == "aten::log1p" else 0.0)
     if kind in kinds.aten("div divide true_divide xlogy"):
-        return Pole(node, 1)
+        return Singularity(node, 1)
     if kind in kinds.aten("addcdiv"):
-        return Pole(node, 2)
+        return Singularity(node, 2)
     if kind == "aten::sqrt":
-        return Pole(node, steep=False)
+        return Singularity(node, steep=False)
     if kind in kinds.aten("pow float_power"):
         exponent = constant(node.inputs[1])
         if isinstance(exponent, Tensor):
             exponent = float(exponent.detach().real.min())
         if not isinstance(exponent, int | float):
-            return Pole(node, steep=False)
+            return Singularity(node, steep=False)
         if exponent < 1:
-            return Pole(node, steep=exponent < 0.5)
+            return Singularity(node, steep=exponent < 0.5)
     return None
 
 
@@ -77,7 +77,7 @@ def floors(program: Program, flow: Flow) -> Findings:
     def passes(edge: Edge) -> bool:
         return _keeps_small(edge) or table.has(edge.node, Trait.SUMS)
 
-    operands = [pole.operand for pole in poles(program)]
+    operands = [pole.operand for pole in find_singularities(program)]
     near = flow.before(operands, lambda edge: passes(edge) and not _is_floor(edge.node))
     floored = flow.after((value for value in near if _is_floor(value.node)), passes) & near
     findings = Findings()
@@ -97,14 +97,14 @@ def _is_floor(node: Node) -> bool:
     if table.has(node, Trait.CLAMPS):
         return any(constant(limit) not in (None, 0) for limit in node.inputs[1:] if not limit.is_tensor)
     is_offset = node.kind == "aten::add" and node.overload == "Scalar"
-    return is_offset or table.has(node, Trait.SQUASHES) or node.kind == "aten::elu"
+    return is_offset or table.has(node, Trait.SATURATES) or node.kind == "aten::elu"
 
 
 def _keeps_small(edge: Edge) -> bool:
     return only_moves(edge) or table.describe_functional(edge.node).has(Trait.KEEPS_SMALL)
 
 
-def layers_before(pole: Pole, flow: Flow) -> list[Node]:
+def layers_before(pole: Singularity, flow: Flow) -> list[Node]:
     """The layers whose noise a steep pole magnifies.
 
     A log is followed back through sums, picks and filter banks, as that is how a spectrum is made.
@@ -132,7 +132,7 @@ def _is_filter_bank(node: Node) -> bool:
 def magnified_layers(program: Program, flow: Flow) -> Findings:
     """The layers before a steep pole, unless calibration saw the values stay well away from it."""
     findings = Findings()
-    for pole in poles(program):
+    for pole in find_singularities(program):
         if (seen := program.statistics.tensor_stats.get(pole.key)) is not None:
             least, most = sorted((seen.low - pole.place, seen.high - pole.place), key=abs)
             if least * most > 0 and abs(most) <= _SAFE_SPREAD * abs(least):

@@ -50,7 +50,7 @@ def find(name: str, runtime: Runtime = THIS_TORCH) -> Target:
     _check(target, runtime)
     if not target.lowers:
         return target
-    kernels = {**target.kernels, (custom_calls.ENTRY.name, Scheme.STATIC): kernel(target)}
+    kernels = {**target.kernels, (custom_calls.OP_DEF.name, Scheme.STATIC): kernel(target)}
     for key, change in _AMENDMENTS.get(name, ()):
         kernels[key] = change(kernels.get(key))
     return replace(target, kernels=kernels)

@@ -20,7 +20,7 @@ from .slow_paths import costs_of
 ENGINES = ("x86", "fbgemm", "onednn", "qnnpack")
 
 # Torch has a form with ReLU of each kernel for these. What users register later adds none.
-_TAKE_RELU = {op_def.name for op_def in quantized_ops.ENTRIES if op_def.has(Trait.TAKES_RELU)}
+_TAKE_RELU = {op_def.name for op_def in quantized_ops.OP_DEFS if op_def.has(Trait.FUSES_RELU)}
 
 
 def engine_target(name: str, on_arm: bool = True) -> Target:

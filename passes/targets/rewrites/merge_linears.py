@@ -117,7 +117,7 @@ def _takes_any_strides(value: Value) -> bool:
             if user.kind in _VIEWS and user.overload != "dtype":
                 views.append(user)
                 pending.append(user.output)
-            elif not table.has(user, Trait.PRODUCT):
+            elif not table.has(user, Trait.MATMUL):
                 return False
     for view in views:
         if view.kind == "aten::view":

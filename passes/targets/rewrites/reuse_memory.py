@@ -18,7 +18,7 @@ def reuse_memory(program: Program) -> bool:
     for node in program.walk():
         is_candidate = table.has(node, Trait.RUNS_IN_PLACE) or node.role is Role.SMOOTHING
         in_place = signatures.find(f"{node.kind}_.{node.overload}") if is_candidate else None
-        if in_place is not None and liveness.is_spare(node.inputs[0], node, _is_kernel):
+        if in_place is not None and liveness.can_overwrite(node.inputs[0], node, _is_kernel):
             node.kind, node.signature = in_place.kind, in_place
             changed = True
     return changed

@@ -7,7 +7,7 @@ from ...ops.traits import Trait
 from ...program import Program
 from ...quant.precision import Scheme
 from ...quant.statistics import result_key
-from ...range_analysis.joins import loses_a_part
+from ...range_analysis.joins import loses_an_operand
 
 _Group = tuple[list[Node], list[Node]]
 
@@ -22,7 +22,7 @@ def share_concatenated_ranges(program: Program) -> bool:
                 pick(each.qparams.limits[end] for each in usable) for end, pick in enumerate((min, max))
             )
             common = usable[0].with_limits(low, high)
-            if any(loses_a_part(cat, common.qparams.scale, program) for cat in cats):
+            if any(loses_an_operand(cat, common.qparams.scale, program) for cat in cats):
                 continue
             for node in (*cats, *makers):
                 own = ranges.get(result_key(node.name))

@@ -13,7 +13,7 @@ from ...ir.patterns import op, operand
 from ...ops import channel_axes, composite_table, table
 from ...ops.composite import Composite
 from ...ops.definition import results
-from ...ops.transformer_blocks import gelu_tanh, written_out_gelu
+from ...ops.transformer_blocks import decomposed_gelu, gelu_tanh
 from ...planning.composites import fuse
 from ...planning.matcher import Matcher
 from ...program import Program
@@ -60,9 +60,9 @@ def _gate_of(x: Value) -> tuple[Node, Node, Value] | None:
 
 def _respell_gelus(program: Program) -> bool:
     """Replace each tanh GELU that is written out by torch's own op."""
-    composite = Composite(gelu_tanh, [written_out_gelu()])
+    composite = Composite(gelu_tanh, [decomposed_gelu()])
     changed = fuse(program, [composite])
-    composite_table.write_out(node for node in program.walk() if node.kind == composite.kind)
+    composite_table.decompose(node for node in program.walk() if node.kind == composite.kind)
     program.name_nodes()
     return changed
 

@@ -123,4 +123,4 @@ def test_a_set_that_the_compiler_lacks_is_left_out_aloud(tmp_path, monkeypatch, 
     assert {word for word in words if "WITHOUT" in word} == {"-DJITQUANT_WITHOUT_AVX_VNNI"}
     assert not [word for word in words if "rpath" in word]
     with pytest.raises(toolchain.BuildError, match="no kernels for avx_vnni"):
-        kernel_build.build(tmp_path / "library", tmp_path, every_set=True)
+        kernel_build.build(tmp_path / "library", tmp_path, all_isas=True)

@@ -128,8 +128,8 @@ def test_an_entry_for_a_known_op_keeps_what_was_known():
 
 
 def test_no_float_entry_hides_another():
-    quantized = {kind for entry in quantized_ops.ENTRIES for kind in entry.kinds}
-    in_float = [kind for entry in float_ops.ENTRIES for kind in entry.kinds]
+    quantized = {kind for entry in quantized_ops.OP_DEFS for kind in entry.kinds}
+    in_float = [kind for entry in float_ops.OP_DEFS for kind in entry.kinds]
     assert len(set(in_float) - quantized) == len(in_float)
 
 

@@ -244,7 +244,7 @@ def test_the_sweep_sees_a_missing_kernel_and_a_wrong_range():
     def narrow(node, operand):
         return replace(operand, scale=operand.scale / 8)
 
-    (hardswish,) = (entry for entry in table.entries() if entry.name == "hardswish")
+    (hardswish,) = (entry for entry in table.op_defs() if entry.name == "hardswish")
     table.register(replace(hardswish, derive=narrow))
     portable = registry.find("portable")
     kernels = {key: kernel for key, kernel in portable.kernels.items() if key[0] != "group_norm"}

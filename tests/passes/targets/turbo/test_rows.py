@@ -30,13 +30,13 @@ class Layers(nn.Module):
         return self.body(self, x)
 
 
-def written_out_gelu(x):
+def decomposed_gelu(x):
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
 def as_gpt2(m, x):
     y = torch.addmm(m.a.bias, x.view(-1, x.size(-1)), m.a.weight).view(x.size()[:-1] + (100,))
-    return written_out_gelu(y)
+    return decomposed_gelu(y)
 
 
 def chunked(m, x):

@@ -16,7 +16,7 @@ from .dead_code import remove_dead_code
 _ARITHMETIC = {f"aten::{name}" for name in "add mul div pow square sqrt rsqrt mean".split()}
 
 
-def remove_idle_casts(program: Program) -> bool:
+def remove_noop_casts(program: Program) -> bool:
     """Remove the casts that provably return their operand."""
     dtypes, changed = _Dtypes(program), False
     for node in program.walk():

@@ -18,8 +18,8 @@ from ..passes.errors import ConfigError, ModelError
 from ..passes.export.attention import write_out_attention
 from ..passes.export.bags import respell_bags
 from ..passes.export.conditions import respell_conditions
-from ..passes.export.dynamic_layers import use_integer_products
-from ..passes.export.embeddings import rounded_tables, use_integer_tables
+from ..passes.export.dynamic_layers import use_integer_matmuls
+from ..passes.export.embeddings import quantized_embeddings, use_integer_embeddings
 from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
 from ..passes.export.guards import keep_guards
 from ..passes.export.masks import respell_mask_ops
@@ -104,8 +104,8 @@ def export_onnx(
     freedom = find_freedom(reference, trials, partial(_float_graph, program, trials[0], outputs))
     with quiet():
         avoid_saturation(program)
-        use_integer_products(program)
-    use_integer_tables(program)
+        use_integer_matmuls(program)
+    use_integer_embeddings(program)
     proto = converted(_fake_quantized(program, True), trials[0], outputs, freedom.axes)
     store_as_integers(onnx, proto.graph, quantized_weights(program))
     keep_float_layers(onnx, proto.graph)
@@ -154,7 +154,7 @@ def _reference_program(model: ScriptModule) -> Program:
     if not quantized_weights(program):
         if manifest.kind_of(model) is not manifest.ModelKind.QUANTIZED:
             raise ModelError(f"An ONNX export needs quantized layers, and this model has none. {_REMEDY}")
-        if not rounded_tables(program):
+        if not quantized_embeddings(program):
             notify(
                 "Quantizing left every layer in float, so the ONNX file is all float too. explain says why; "
                 "cost_model=False quantizes layers that are too small to gain in torch."

@@ -66,7 +66,7 @@ class Costs:
         """The time to quantize or dequantize a tensor."""
         return self.conversion_call + elements / self.conversions_per_microsecond
 
-    def to_range_samples(self, shapes: OpShapes) -> float:
+    def to_quantize_samples(self, shapes: OpShapes) -> float:
         """The time to find the range of each of a convolution's samples, round them, and scale the result."""
         inputs = math.prod(shapes.input_shape)
         if self.takes_one_sample:

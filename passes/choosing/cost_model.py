@@ -170,7 +170,7 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
         return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
     if shapes and request.precision is Precision.PER_SAMPLE:
-        in_int8 += target.call_time + costs.to_range_samples(shapes)
+        in_int8 += target.call_time + costs.to_quantize_samples(shapes)
     elif request.scheme is Scheme.DYNAMIC:
         ranges_rows = request.precision.is_per_row and macs > weight.numel()
         in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call

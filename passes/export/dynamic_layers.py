@@ -109,7 +109,7 @@ def remove_dynamic_rounding(program: Program) -> None:
     remove_dead_code(program)
 
 
-def use_integer_products(program: Program) -> None:
+def use_integer_matmuls(program: Program) -> None:
     """Respell each dynamic linear layer. Those that share an input round it once."""
     aliases, shared = Aliases(program), dict[Hashable, list[Value]]()
     unshared = {layer.node for layer in dynamic_layers(program) if aliases.is_written(layer.x)}

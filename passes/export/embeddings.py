@@ -29,7 +29,7 @@ class _Table(NamedTuple):
     low: Tensor
 
 
-def rounded_tables(program: Program) -> dict[Node, _Table]:
+def quantized_embeddings(program: Program) -> dict[Node, _Table]:
     """Each lookup in a table whose rows have at most 256 evenly spaced values, with the table as levels."""
     tables: dict[Hashable, _Table | None] = {}
     lookups = {}
@@ -43,8 +43,8 @@ def rounded_tables(program: Program) -> dict[Node, _Table]:
     return lookups
 
 
-def use_integer_tables(program: Program) -> None:
-    for node, table in rounded_tables(program).items():
+def use_integer_embeddings(program: Program) -> None:
+    for node, table in quantized_embeddings(program).items():
         build, indices = Builder(node), node.arg("indices")
         if node.kind == "aten::embedding":
             node.replace_with(build.inline(_rows, indices, *table))

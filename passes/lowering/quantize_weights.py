@@ -87,7 +87,7 @@ class _Rounder:
         widen = limits.saturates and top > max(_declared_top(request), QMAX // 2)
         floor = _scale_floor(node, operand)
         groups = node.const("groups") if node.kind in kinds.TRANSPOSED_CONVOLUTIONS else None
-        weight = self.once(node, _round, matrix, groups, request.weight, widen, floor, limits)
+        weight = self.once(node, _quantize_int8, matrix, groups, request.weight, widen, floor, limits)
         if limits.can_saturate(weight.levels, top):
             self.at_risk.append(decision.name)
         return weight
@@ -107,7 +107,7 @@ def _declared_top(request: Request) -> int:
     return getattr(request.activation, "quant_max", None) or QMAX
 
 
-def _round(
+def _quantize_int8(
     matrix: torch.Tensor,
     transposed_groups: int | None,
     observer: torch.jit.ScriptModule | None,

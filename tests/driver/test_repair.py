@@ -239,7 +239,7 @@ def test_steps_go_by_noise_removed_for_time_and_may_skip_a_precision():
 
 def test_the_winning_trial_is_kept_and_no_weight_is_quantized_twice(monkeypatch, caplog):
     calls = []
-    for module, name in ((phases, "finish"), (quantize_weights, "_round")):
+    for module, name in ((phases, "finish"), (quantize_weights, "_quantize_int8")):
         monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name)))
         calls.append(getattr(module, name))
     with caplog.at_level(logging.DEBUG, "jitquant"):

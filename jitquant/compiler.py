@@ -26,7 +26,7 @@ from .passes.log import timed
 from .passes.notices import notify
 from .passes.program import manifest
 from .passes.training.simulate import has_fake_quantizers
-from .qat.convert import planned_as_trained, settled
+from .qat.convert import planned_as_trained, with_fixed_ranges
 from .runtime import models, validation_set
 from .runtime.calls import Call
 from .runtime.devices import on_cpu, on_device_of
@@ -96,7 +96,7 @@ def _read(
         module = on_cpu(module)
         return _Input(module, steps.recall(module, options.custom_modules), calibration)
     if has_fake_quantizers(module):
-        return _Input(settled(models.compiled(module)), [], calibration)
+        return _Input(with_fixed_ranges(models.compiled(module)), [], calibration)
     rules = [Rule("auto"), *as_rules(options.config)]
     if swaps := find_swaps(module, options.custom_modules, rules, is_calibrated):
         # A trace would not hold their observers.

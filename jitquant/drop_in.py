@@ -29,7 +29,7 @@ from .passes.calibration.observe import movable_module, read_observers
 from .passes.errors import ConfigError, ModelError
 from .passes.targets import registry
 from .passes.training.simulate import has_fake_quantizers
-from .qat.convert import planned_as_trained, settled
+from .qat.convert import planned_as_trained, with_fixed_ranges
 from .qconfig import QConfig
 from .runtime import devices
 
@@ -85,7 +85,7 @@ def convert_jit(
     source = phases.compiled(model, inplace)
     preserved = list(preserved_attrs or ())
     if has_fake_quantizers(source):
-        program = planned_as_trained(settled(source), _active_target(), preserved)
+        program = planned_as_trained(with_fixed_ranges(source), _active_target(), preserved)
         return phases.deliver(phases.finish(program, debug, always_native=True), model, inplace)
     program, swaps = read_observers(source, preserved), steps.recall(source, custom_modules)
     unquantized, planned = program.copy(), _planned(program, swaps, source)

@@ -21,7 +21,7 @@ from .passes.quant.qparams import QMAX
 from .passes.simplify.dead_code import remove_dead_code
 from .reports.braces import op_of
 from .reports.explanation import ExplainedOp, explain
-from .reports.plumbing import without_plumbing
+from .reports.notable import notable_ops
 from .reports.summary import plan_of
 from .runtime.extras import require
 
@@ -51,7 +51,7 @@ def layer_text(result: ScriptModule) -> str:
     explanation = explain(result)
     if explanation.dry_run:
         raise ModelError("This model is not quantized. Give the result of jitquant.quantize.")
-    layers = {op.name: op.merged_into for op in without_plumbing(list(plan_of(result).decisions.values()))}
+    layers = {op.name: op.merged_into for op in notable_ops(list(plan_of(result).decisions.values()))}
     return _ascii("\n".join(_layer_line(op, layers[op.name]) for op in explanation.ops if op.name in layers))
 
 

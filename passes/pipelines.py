@@ -61,7 +61,7 @@ from .targets.turbo.join_linears import join_linears
 from .targets.turbo.layouts import keep_channels_innermost
 from .targets.turbo.pointwise import narrow_leaky_ranges
 from .targets.turbo.spatial import note_ranks_of_means
-from .training.adopt import Adoption
+from .training.adopt import QatConversion
 
 
 @Compound
@@ -184,18 +184,18 @@ QUANTIZED_TENSORS = (*EXACT_TENSORS, *SIMULATED)
 
 
 def as_trained(simulates_all: bool) -> list[str | Pass]:
-    """The passes that simplify and plan one program with fake-quantizers; see ``Adoption``."""
-    adoption = Adoption(simulates_all)
+    """The passes that simplify and plan one program with fake-quantizers; see ``QatConversion``."""
+    conversion = QatConversion(simulates_all)
     return [
-        as_pass(adoption.fold_fake_quantizers),
+        as_pass(conversion.fold_fake_quantizers),
         "freeze",
         "canonicalize",
-        as_pass(adoption.stand_in_for_roundings),
+        as_pass(conversion.stand_in_for_roundings),
         "functionalize",
         "fold_batch_norm",
-        as_pass(adoption.adopt_learned_scales),
+        as_pass(conversion.adopt_learned_scales),
         "legalize",
-        as_pass(adoption.plan_as_trained),
+        as_pass(conversion.plan_as_trained),
     ]
 
 

@@ -1,17 +1,17 @@
 """Reads our qconfigs and torch's alike, by their shape."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.jit import ScriptModule
 
 from ..passes.bridge import assembler
-from ..passes.calibration.recorders import script
 from ..passes.errors import ConfigError
 from ..passes.ir import types
 from ..passes.quant import observer_traits
 from ..passes.quant.precision import Precision
 from ..passes.quant.request import Origin, Request, weight_only_format
+from ..passes.torchscript import script
 from ..qconfig import QConfig, get_default_qconfig
 from .rules import is_qconfig
 
@@ -70,7 +70,7 @@ def scripted_observer(qconfig: Any, role: str) -> ScriptModule:
         )
     observer = factory()
     try:
-        return script(observer)
+        return cast(ScriptModule, script(observer))
     except Exception as error:
         raise ConfigError(
             f"The {role} observer {type(observer).__name__} cannot be scripted: {error}"

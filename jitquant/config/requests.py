@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ..observers import HistogramObserver
 from ..passes import Program
-from ..passes.calibration.recorders import script
 from ..passes.choosing.choose import initial_requests
 from ..passes.errors import ConfigError
 from ..passes.ir import Node
@@ -16,6 +15,7 @@ from ..passes.quant.formats import SEARCHED_INT4
 from ..passes.quant.precision import Precision, Scheme
 from ..passes.quant.request import Origin, Request, weight_only_format
 from ..passes.reasons import NO_REASON, Reason
+from ..passes.torchscript import script
 from . import Rule
 from .forms import StockRule
 from .qconfigs import to_request

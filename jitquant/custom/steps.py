@@ -16,12 +16,13 @@ from ..passes.backend.packing import using_engine
 from ..passes.backend.target import Target
 from ..passes.bridge.assembler import Slot, SlotRole
 from ..passes.bridge.source import Source
-from ..passes.calibration.recorders import SCOPE, script
+from ..passes.calibration.recorders import SCOPE
 from ..passes.errors import ConfigError, ModelError
 from ..passes.ir import Builder, Node, types
 from ..passes.ir.graph import GET_STATE
 from ..passes.program import custom_calls, manifest
 from ..passes.quant.statistics import result_key
+from ..passes.torchscript import script
 from ..qconfig import QConfig
 from .mappings import Classes, CustomModules, check_complete, known_classes
 from .rebuild import qconfig_of, rebuild, updated
@@ -134,7 +135,7 @@ def _replace_module(program: Program, path: str, slot: Slot) -> None:
 def _scripted(module: nn.Module, calls: Sequence[Node], path: str) -> ScriptModule:
     name = type(module).__name__
     try:
-        scripted = script(module)
+        scripted: ScriptModule = script(module)
         signature = Source(scripted).signature("forward")
     except Exception as error:
         raise ConfigError(f"{name}, which stands in for {path}, cannot be scripted: {error}") from error

@@ -19,7 +19,7 @@ from ..metrics.outputs import are_logits, leaves
 from ..metrics.thresholds import Tolerance
 from ..passes import Program, pipelines
 from ..passes.measure import influence
-from ..passes.measure.influence import Rounding
+from ..passes.measure.influence import InjectedError
 from ..passes.notices import quiet
 from ..passes.ops import table
 from ..passes.program.runner import build
@@ -118,7 +118,7 @@ class _Analysis:
     def of_sample(self, module: ScriptModule, call: Call) -> Iterator[tuple[str, float]]:
         with torch.jit.optimized_execution(False):
             result = call.invoke(module)
-        roundings = influence.drain_roundings(module, self.program.plan)
+        roundings = influence.drain_injected_errors(module, self.program.plan)
         outputs = self.differentiable(call.method, leaves(call.method, result, detach=False), roundings)
         if not (outputs and roundings):
             yield from ((each.name, self.gain * each.own_error) for each in roundings)
@@ -132,7 +132,7 @@ class _Analysis:
                 yield rounding.name, noise / _DRAWS
 
     def differentiable(
-        self, method: str, outputs: dict[str, Tensor], roundings: list[Rounding]
+        self, method: str, outputs: dict[str, Tensor], roundings: list[InjectedError]
     ) -> list[tuple[str, Tensor]]:
         """The outputs to differentiate, by name. The last ops' results stand in for failed labels."""
         chosen = [(name, x) for name, x in outputs.items() if name in self.margins and x.requires_grad]

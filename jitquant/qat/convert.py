@@ -15,7 +15,7 @@ from ..passes.training.simulate import is_fake_quantizer
 from .switches import disable_fake_quant, disable_observer
 
 
-def settled(model: ScriptModule) -> ScriptModule:
+def with_fixed_ranges(model: ScriptModule) -> ScriptModule:
     """A copy in evaluation mode whose ranges no longer move."""
     with quiet():
         twin = copy.deepcopy(model).eval().apply(disable_observer)
@@ -40,7 +40,7 @@ def settled(model: ScriptModule) -> ScriptModule:
 
 
 def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[str] = ()) -> Program:
-    """The planned program of a ``settled`` model."""
+    """The planned program of a ``with_fixed_ranges`` model."""
     program = flatten(model, preserved)
     program.target = target
     run(program, pipelines.as_trained(simulates_all=manifest.kind_of(model) is not None))

@@ -1,5 +1,7 @@
 """``prepare_qat_jit``: a compiled model that trains with its rounding simulated."""
 
+from typing import Any
+
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -8,11 +10,11 @@ from ..config.feasibility import check_requests
 from ..driver import phases
 from ..observers import FixedQParamsObserver
 from ..passes import pipelines, run
-from ..passes.calibration.recorders import script
 from ..passes.errors import ModelError
 from ..passes.program import manifest
 from ..passes.quant.qparams import QParams
 from ..passes.targets import registry
+from ..passes.torchscript import script
 from ..passes.training.simulate import has_fake_quantizers, simulate
 from ..passes.training.trainable import trainable
 from ..runtime.devices import on_device_of
@@ -40,5 +42,5 @@ def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = Fals
     return phases.deliver(on_device_of(program.to_module().train(), model), model, inplace)
 
 
-def _fixed(qparams: QParams) -> ScriptModule:
+def _fixed(qparams: QParams) -> Any:
     return script(FakeQuantize(FixedQParamsObserver, scale=qparams.scale, zero_point=qparams.zero_point))

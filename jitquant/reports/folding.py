@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..passes.quant.plan import Decision
-from . import braces, plumbing, reason_groups
+from . import braces, notable, reason_groups
 from .text import printable
 
 _WIDTH = 100
@@ -23,7 +23,7 @@ _GAP = "   "
 
 def folded(ops: Sequence[Decision], totals: Iterable[str]) -> str:
     """The groups of ops, then the lines of ``totals``, and last how many ops were left out."""
-    shown = plumbing.without_plumbing(ops)
+    shown = notable.notable_ops(ops)
     groups = defaultdict(list)
     for op in shown:
         groups[_scheme(op), op.kernel, rounding_of(op), reason_groups.gist(op.reason)].append(op)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops import channel_axes
 from ..program import Program
-from ..quant.weights import Steps
+from ..quant.weights import IntegerView
 
 
 def balance_windows(program: Program) -> bool:
@@ -20,18 +20,18 @@ def balance_windows(program: Program) -> bool:
         node = nodes[name]
         if not channel_axes.is_plain_layer(node) or program.requests[name].from_qconfig or users[nearest] > 1:
             continue
-        steps = nearest.steps() if len(nearest.shape) > 2 else None
-        if steps is not None and steps.levels[0, 0].numel() > 1:
-            program.weights[name] = [nearest.with_levels(_balanced(node.const("weight"), steps))]
+        integers = nearest.integer_view() if len(nearest.shape) > 2 else None
+        if integers is not None and integers.levels[0, 0].numel() > 1:
+            program.weights[name] = [nearest.with_levels(_balanced(node.const("weight"), integers))]
             changed = True
     return changed
 
 
-def _balanced(weight: Tensor, nearest: Steps) -> Tensor:
+def _balanced(weight: Tensor, nearest: IntegerView) -> Tensor:
     """The new levels. Each stays within one step of its weight, so no pair comes to saturate."""
     levels = nearest.levels.flatten(2)
-    errors = levels - (weight.detach().float() / nearest.size).flatten(2)
+    errors = levels - (weight.detach().float() / nearest.scale).flatten(2)
     excess = errors.sum(2, keepdim=True).round()
     ranks = (errors * excess.sign()).argsort(dim=2, descending=True, stable=True).argsort(dim=2)
     flipped = levels - (ranks < excess.abs()) * excess.sign()
-    return flipped.clamp_(-nearest.top, nearest.top).to(torch.int8).view(weight.shape)
+    return flipped.clamp_(-nearest.quant_max, nearest.quant_max).to(torch.int8).view(weight.shape)

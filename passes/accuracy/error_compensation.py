@@ -12,7 +12,7 @@ from ..planning.passes import target_of
 from ..program import Program
 from ..quant.rotation import RotatedWeight
 from ..quant.weight_limits import PAIR_LIMIT, WeightLimits
-from ..quant.weights import Steps
+from ..quant.weights import IntegerView
 
 _DAMPING = 0.01
 _BLOCK = 128
@@ -26,7 +26,7 @@ def compensate_rounding(program: Program) -> bool:
         gram = program.statistics.grams.get(name)
         if gram is None or users[nearest] > 1:
             continue
-        steps, op_def, weight = nearest.steps(), table.lookup(nodes[name]), nodes[name].const("weight")
+        steps, op_def, weight = nearest.integer_view(), table.lookup(nodes[name]), nodes[name].const("weight")
         if steps is None or op_def is None:
             continue
         if len(gram) == weight[0].numel() and gram.isfinite().all() and gram.diagonal().any():
@@ -40,25 +40,29 @@ def compensate_rounding(program: Program) -> bool:
     return changed
 
 
-def _levels(weight: Tensor, nearest: Steps, gram: Tensor, limits: WeightLimits) -> Tensor:
+def _levels(weight: Tensor, nearest: IntegerView, gram: Tensor, limits: WeightLimits) -> Tensor:
     """The new levels. Columns go in the kernels' own order, so that each pair can be kept in bounds."""
     order = torch.arange(len(gram)).view(weight.shape[1], -1).t().flatten()
     gram = gram[order][:, order].double()
     gram.diagonal().add_(_DAMPING * gram.diagonal().mean())
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float()
     # Errors pass between groups, so a whole row is measured in one unit: its widest step.
-    sizes = nearest.size.flatten(1)
+    sizes = nearest.scale.flatten(1)
     unit = sizes.amax(1, keepdim=True)
     steps = (sizes / unit).t().expand(len(order), -1)[order]
     columns = (weight.detach().float().flatten(1) / unit).t()[order].contiguous()
-    bottom, zero_points = -nearest.top, torch.zeros(len(order), 1)
+    bottom, zero_points = -nearest.quant_max, torch.zeros(len(order), 1)
     if nearest.zero_point is not None:
         bottom, zero_points = 0, nearest.zero_point.flatten(1).t()[order]
     for start in range(0, len(columns), _BLOCK):
         stop = min(start + _BLOCK, len(columns))
         errors = torch.empty(stop - start, columns.shape[1])
         for index in range(start, stop):
-            level = (columns[index] / steps[index] + zero_points[index]).round_().clamp_(bottom, nearest.top)
+            level = (
+                (columns[index] / steps[index] + zero_points[index])
+                .round_()
+                .clamp_(bottom, nearest.quant_max)
+            )
             if limits.bounds_pairs and index % 2:
                 level.clamp_(-PAIR_LIMIT - columns[index - 1], PAIR_LIMIT - columns[index - 1])
             rounded = (level - zero_points[index]) * steps[index]

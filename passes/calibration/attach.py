@@ -15,8 +15,9 @@ from ..quant.plan import Plan
 from ..quant.precision import Scheme
 from ..quant.statistics import Statistics, operand_key, result_key
 from ..range_analysis import joins, singularities
+from ..torchscript import script
 from . import aggregates, channel_stats, synthetic_rows, tensor_stats
-from .recorders import SCOPE, call_module, script
+from .recorders import SCOPE, call_module
 
 _GAUGES = f"{SCOPE}.gauges"
 

@@ -39,10 +39,11 @@ from ..quant.ranges import ObservedRange, Ranges
 from ..quant.request import Request
 from ..quant.statistics import Statistics, op_of, operand_key, result_key
 from ..simplify.freeze import freeze
+from ..torchscript import script
 from . import probes
 from .aggregates import recorders_of
 from .attach import attach_profilers, read_profilers
-from .recorders import SCOPE, call_module, script
+from .recorders import SCOPE, call_module
 
 _LEDGER = f"{SCOPE}.ledger"
 # The parts of a manifest on which two shards must agree. Gauges and products are not, as a shard

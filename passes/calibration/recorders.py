@@ -12,14 +12,9 @@ from ..program import Program
 SCOPE = "_jitquant"
 
 
-def script(module: torch.nn.Module) -> torch.jit.ScriptModule:
-    scripted: torch.jit.ScriptModule = torchscript.script(module)
-    return scripted
-
-
 def install(program: Program, path: str, recorder: torch.nn.Module) -> None:
     """Give the program a recorder that its module will have at ``path``."""
-    program.state[path] = Slot.of_module(script(recorder))
+    program.state[path] = Slot.of_module(torchscript.script(recorder))
     program.preserved.add(path)
 
 

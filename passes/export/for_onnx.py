@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..analysis import effects
 from ..ir import Builder, Constant, Node, Value, signatures, types
-from ..measure.tensor_types import ASK_FOR_A_DTYPE, NEED_A_RANK, Trial, steady_answers, unsteady_values
+from ..measure.tensor_types import ASK_FOR_A_DTYPE, NEED_A_RANK, Trial, constant_answers, varying_values
 from ..program import Program
 from ..quant.qparams import QMAX
 from ..simplify.dead_code import remove_dead_code
@@ -37,9 +37,9 @@ def specialize(program: Program, trial: Trial) -> None:
     Tensors have the ranks and dtypes that ``trial`` gives them, results are flat, and memory has no layout.
     """
     # Folding makes new queries out of old ones, so those are tried in their turn.
-    answers = steady_answers(program, trial)
+    answers = constant_answers(program, trial)
     while _fold_special_cases(program, answers):
-        answers = steady_answers(program, trial)
+        answers = constant_answers(program, trial)
     _spell_out_axes(program, answers)
     method = program.methods["forward"]
     parts = _parts(method.body.results[0])
@@ -60,7 +60,7 @@ def _fold_special_cases(program: Program, answers: Mapping[Node, int]) -> bool:
 
 def _settle_queries(program: Program, answers: Mapping[Node, int]) -> bool:
     """Replace queries of types by their answers. Gives whether there were any."""
-    unsteady = unsteady_values(program)
+    unsteady = varying_values(program)
     queries = [node for node in program.walk() if node in answers and node.kind not in NEED_A_RANK]
     settled = [node for node in queries if node.kind in ASK_FOR_A_DTYPE or unsteady.isdisjoint(node.inputs)]
     for node in settled:

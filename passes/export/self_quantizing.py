@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from ..analysis.aliasing import Aliases
 from ..bridge.assembler import Slot
-from ..calibration.recorders import script
 from ..ir import Block, Builder, Constant, Node, Value, types
 from ..ir.data import Method
 from ..ir.graph import GET_STATE
 from ..program import Program
 from ..quant.precision import Scheme
 from ..simplify.dead_code import remove_dead_code
+from ..torchscript import script
 
 _SCOPE = "_jitquant_on_device"
 

@@ -23,8 +23,8 @@ _FAINTEST = 0.25
 
 def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weight, qparams: QParams) -> Value:
     """The result ``y`` of a convolution and its activation, whose operand has been rounded to ``qparams``."""
-    layer, steps = group[0], weight.steps()
-    assert steps is not None
+    layer, integers = group[0], weight.integer_view()
+    assert integers is not None
     x = layer.inputs[0].node.inputs[0].node.inputs[0]
     low, high = qparams.limits
     limits = low, high, qparams.scale, _FAINTEST * (high - low)
@@ -32,10 +32,10 @@ def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weigh
 
     def in_float(build: Builder) -> Value:
         # A cast to the input's dtype is no constant, so freezing does not store the weight in float.
-        levels = build.op("aten::type_as", steps.levels, x)
+        levels = build.op("aten::type_as", integers.levels, x)
         twins = {
             layer.inputs[0]: build.op("aten::detach", x),
-            layer.arg("weight"): build.op("aten::mul.Tensor", levels, steps.size),
+            layer.arg("weight"): build.op("aten::mul.Tensor", levels, integers.scale),
         }
         for node in group:
             inputs = [twins.get(value, value) for value in node.inputs]

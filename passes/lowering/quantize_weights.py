@@ -64,7 +64,7 @@ class _Rounder:
             return self.once(node, RowwiseEmbedding.of, matrix, wanted.bits)
         if wanted in (INT8, AFFINE_INT8):
             return self.round_by_channel(matrix, node, decision, limits)
-        return self.once(node, GroupedWeight.of, matrix, wanted, limits.top_level(wanted.bits))
+        return self.once(node, GroupedWeight.of, matrix, wanted, limits.quant_max(wanted.bits))
 
     def once(
         self, node: Node, make: Callable[..., _Weight], matrix: torch.Tensor, *settings: Hashable

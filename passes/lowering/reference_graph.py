@@ -130,7 +130,7 @@ class _Writer:
             weight = next(weights)
             # A layer's input has been rotated to meet it.
             if isinstance(weight, RotatedWeight) and op_def.operands:
-                weight = weight.rounded
+                weight = weight.quantized
             return self.dequantized(build, weight)
 
         for name in op_def.weights:

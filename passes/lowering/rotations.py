@@ -37,4 +37,4 @@ class Rotations:
             if not self._aliases.is_written(x):
                 self._done[x, weight.rotation] = rotated
         layer.set_input(0, rotated)
-        return replace(match, weights=[weight.rounded], features=Features(width))
+        return replace(match, weights=[weight.quantized], features=Features(width))

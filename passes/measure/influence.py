@@ -48,7 +48,7 @@ class _Mixer(nn.Module):
         return result
 
 
-class Rounding(NamedTuple):
+class InjectedError(NamedTuple):
     """One run of one op. ``own_error`` is the noise in its result over that result's power."""
 
     name: str
@@ -77,10 +77,10 @@ def last_ops(program: Program) -> set[str]:
     return {d.name for d in decisions if nodes[d.last].outputs[0] not in hidden}
 
 
-def drain_roundings(module: torch.jit.ScriptModule, plan: Plan) -> list[Rounding]:
+def drain_injected_errors(module: torch.jit.ScriptModule, plan: Plan) -> list[InjectedError]:
     """What has run since the last call."""
     mixer, decisions = getattr(module, _MIXER), plan.quantized()
     # The first item is only there to give the list its type.
     first, *mixed = mixer.mixed
     mixer.mixed = [first]
-    return [Rounding(decisions[index].name, *rest) for index, *rest in mixed]
+    return [InjectedError(decisions[index].name, *rest) for index, *rest in mixed]

@@ -34,7 +34,7 @@ class _Log(nn.Module):
         self.entries.append((index, answer))
 
 
-def steady_answers(program: Program, trial: Trial) -> dict[Node, int]:
+def constant_answers(program: Program, trial: Trial) -> dict[Node, int]:
     """The result of each query of a type, and the operand's rank for each op of ``NEED_A_RANK``.
 
     A node is left out if ``trial`` does not reach it, or sees two answers.
@@ -62,7 +62,7 @@ def _answer(node: Node, build: Builder) -> Value | None:
     return None
 
 
-def unsteady_values(program: Program) -> set[Value]:
+def varying_values(program: Program) -> set[Value]:
     """The values whose rank or identity may depend on an input's sizes, whatever the trials saw."""
     unsteady: set[Value] = set()
     for node in program.walk():

@@ -68,7 +68,7 @@ class _Fuser:
     def __init__(self, program: Program) -> None:
         self.program, self.matcher = program, Matcher(program)
         self.aliases, self.order = self.matcher.aliases, self.matcher.order
-        self.layers_of_tails = self.matcher.dynamic_tails()
+        self.layers_of_tails = self.matcher.dynamic_epilogues()
         self.fused: dict[Node, OpShapes | None] = {}
 
     def visit(self, node: Node, spellings: "dict[str, RewriteRules[_Fuser, Node]]") -> None:

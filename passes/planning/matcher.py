@@ -53,7 +53,7 @@ class Matcher:
                 if value not in results and not set(users) <= set(members):
                     yield Reason("the result of {op} is used elsewhere too", op=member.name)
 
-    def quantized_tails(
+    def quantized_epilogues(
         self, head: Node, tails: Sequence[Tail], taken: Container[Node]
     ) -> Iterator[list[Node]]:
         """The ops of each of ``tails`` that follows ``head``. One whose request is for float ends a group."""
@@ -79,7 +79,7 @@ class Matcher:
             if is_in_time and not kernel.refusal(Candidate(head, request, tail)):
                 yield tail
 
-    def dynamic_tails(self) -> dict[Node, Node]:
+    def dynamic_epilogues(self) -> dict[Node, Node]:
         """Each op that the planner is likely to fuse onto a dynamic layer, with that layer."""
         target, layers = self.program.target, dict[Node, Node]()
         for node in self.program.walk():

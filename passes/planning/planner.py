@@ -168,7 +168,7 @@ class _Planner:
             return self.group(_Group(node, op_def, request), scheme, kernel)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
         clamps = [("clamp",)] if self.before_calibration and kernel.tails and not request.from_qconfig else []
-        for tail in self.matcher.quantized_tails(node, [*kernel.tails, *clamps], self.absorbed):
+        for tail in self.matcher.quantized_epilogues(node, [*kernel.tails, *clamps], self.absorbed):
             if request.precision is Precision.STATIC_WITH_FALLBACK and not all(map(is_unary, tail)):
                 continue
             try:
@@ -181,7 +181,7 @@ class _Planner:
         """A dynamic layer that rounds its result as a static one does, if only static layers read that."""
         if not kernel.gives_levels or node.output not in self.before_static_layers:
             return None
-        for tail in (*self.matcher.quantized_tails(node, kernel.tails, self.absorbed), []):
+        for tail in (*self.matcher.quantized_epilogues(node, kernel.tails, self.absorbed), []):
             with contextlib.suppress(_Refusal):
                 group = _Group(node, op_def, request, tail)
                 self.find_output(group, kernel)

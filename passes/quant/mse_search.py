@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .formats import WeightFormat
 from .weight_limits import LEAST_SCALE
-from .weights import Steps, Weight
+from .weights import IntegerView, Weight
 
 # The search starts from grids that leave out these shares of a group's range, below and above.
 _CUTS = ((0.0, 0.0), (0.06, 0.0), (0.0, 0.06), (0.05, 0.05))
@@ -51,9 +51,9 @@ class SearchedWeight(Weight):
     def dequantize(self) -> Tensor:
         return self.levels.float().sub_(self._spread(self.zero_point)).mul_(self._spread(self.scale))
 
-    def steps(self) -> Steps:
+    def integer_view(self) -> IntegerView:
         top = 2**self.format.bits - 1
-        return Steps(self.levels, self._spread(self.scale), top, self._spread(self.zero_point))
+        return IntegerView(self.levels, self._spread(self.scale), top, self._spread(self.zero_point))
 
     def with_levels(self, levels: Tensor) -> Weight:
         return replace(self, levels=levels.to(torch.uint8))

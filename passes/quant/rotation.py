@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .weights import Steps, Weight
+from .weights import IntegerView, Weight
 
 BLOCK = 64
 
@@ -81,20 +81,20 @@ def _remainder(width: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class RotatedWeight(Weight):
-    """A matrix that was ``rounded`` in another basis. Its steps and levels are those in that basis."""
+    """A matrix that was ``quantized`` in another basis. Its steps and levels are those in that basis."""
 
-    rounded: Weight
+    quantized: Weight
     rotation: Rotation
 
     @property
     def shape(self) -> torch.Size:
-        return self.rounded.shape
+        return self.quantized.shape
 
     def dequantize(self) -> Tensor:
-        return rotate(self.rounded.dequantize(), *self.rotation.blocks).mul_(self.rotation.factors)
+        return rotate(self.quantized.dequantize(), *self.rotation.blocks).mul_(self.rotation.factors)
 
-    def steps(self) -> Steps | None:
-        return self.rounded.steps()
+    def integer_view(self) -> IntegerView | None:
+        return self.quantized.integer_view()
 
     def with_levels(self, levels: Tensor) -> Weight:
-        return replace(self, rounded=self.rounded.with_levels(levels))
+        return replace(self, quantized=self.quantized.with_levels(levels))

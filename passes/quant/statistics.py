@@ -87,7 +87,7 @@ class TensorStats:
         return cls(float(values.min()), float(values.max()), power) if math.isfinite(power) else None
 
     @property
-    def step(self) -> float:
+    def scale(self) -> float:
         """That of a range of its own."""
         return (max(self.high, 0.0) - min(self.low, 0.0)) / QMAX
 

@@ -66,7 +66,7 @@ class WeightLimits:
         bound = torch.where(bound > 0, bound, bound.max().clamp(min=SMALLEST_SCALE))
         return bound.div_(WEIGHT_LIMIT).clamp_(min=LEAST_SCALE)
 
-    def top_level(self, bits: int) -> int:
+    def quant_max(self, bits: int) -> int:
         """The highest level that keeps to the limits, whatever its neighbours are."""
         top = (1 << (bits - 1)) - 1
         return min(top, PAIR_LIMIT // 2 - 1) if self.bounds_pairs else top

@@ -12,15 +12,15 @@ from .weight_limits import LEAST_SCALE, WEIGHT_LIMIT
 FLOAT16_MAX = 65504.0
 
 
-class Steps(NamedTuple):
+class IntegerView(NamedTuple):
     """A weight as ``levels * size``, where no level may pass ``top`` in magnitude. ``size`` broadcasts.
 
     With a ``zero_point`` it is ``(levels - zero_point) * size``, and no level is negative.
     """
 
     levels: torch.Tensor
-    size: torch.Tensor
-    top: int
+    scale: torch.Tensor
+    quant_max: int
     zero_point: torch.Tensor | None = None
 
 
@@ -42,7 +42,7 @@ class Weight(Protocol):
         """The tensor that the reference graph holds: a quantized or a float one, with the same values."""
         return self.dequantize()
 
-    def steps(self) -> Steps | None:
+    def integer_view(self) -> IntegerView | None:
         """The levels and their steps, or None unless a pass may choose other levels."""
         return None
 
@@ -84,10 +84,10 @@ class QuantizedWeight(Weight):
     def stored(self) -> torch.Tensor:
         return self.as_qint8()
 
-    def steps(self) -> Steps | None:
+    def integer_view(self) -> IntegerView | None:
         if self.zero_point.any():
             return None
-        return Steps(self.levels, _along(self.scale, self.axis, self.levels), WEIGHT_LIMIT)
+        return IntegerView(self.levels, _along(self.scale, self.axis, self.levels), WEIGHT_LIMIT)
 
     def with_levels(self, levels: torch.Tensor) -> Weight:
         return replace(self, levels=levels)
@@ -199,8 +199,8 @@ class GroupedWeight(Weight):
     def dequantize(self) -> torch.Tensor:
         return self.levels.float().sub_(self._spread(self.zero_point)).mul_(self._spread(self.scale))
 
-    def steps(self) -> Steps | None:
-        return Steps(self.levels, self._spread(self.scale), self.top) if self.format.symmetric else None
+    def integer_view(self) -> IntegerView | None:
+        return IntegerView(self.levels, self._spread(self.scale), self.top) if self.format.symmetric else None
 
     def with_levels(self, levels: torch.Tensor) -> Weight:
         return replace(self, levels=levels)

@@ -55,7 +55,7 @@ def loses_an_operand(node: Node, step: float, program: Program) -> bool:
     """Whether this step is too coarse for an operand, which a range of its own would serve better."""
     least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.CONCATENATES) else _LEAST_SUMMED_SQNR
     for stats in _extents(node, program):
-        if stats is not None and stats.power > 0 and step > 2 * stats.step:
+        if stats is not None and stats.power > 0 and step > 2 * stats.scale:
             if 10 * math.log10(stats.power * 12 / step**2) < least_sqnr:
                 return True
     return False
@@ -76,7 +76,7 @@ def _extent(value: Value, key: str, program: Program) -> TensorStats | None:
 def _step(node: Node, parts: list[TensorStats], program: Program) -> float:
     if seen := program.ranges.usable(result_key(node.name)):
         return seen.qparams.scale
-    return TensorStats(min(part.low for part in parts), max(part.high for part in parts), 0.0).step
+    return TensorStats(min(part.low for part in parts), max(part.high for part in parts), 0.0).scale
 
 
 def _keeps_proportions(edge: Edge) -> bool:

@@ -12,7 +12,6 @@ import torch
 
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
-from ..calibration.recorders import script
 from ..ir import Builder, Constant, Node, Value
 from ..ops import table
 from ..ops.definition import results
@@ -27,6 +26,7 @@ from ..quant.ranges import ObservedRange, Ranges
 from ..quant.request import Origin, Request
 from ..quant.statistics import OpShapes, Statistics, operand_key, result_key
 from ..reasons import Reason
+from ..torchscript import script
 from .fake_quantize_ops import PER_TENSOR, Grid, find_grids
 from .learned_weights import Learned, LearnedWeights
 
@@ -42,7 +42,7 @@ class _Rounding:
     qparams: QParams
 
 
-class Adoption:
+class QatConversion:
     """The steps, in order, for one program whose observers are off. Simplifying passes run between them.
 
     Unless it ``simulates_all``, an op such as average pooling may round to its operand's grid with

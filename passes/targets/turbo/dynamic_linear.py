@@ -101,7 +101,7 @@ def _embedding(match: Match) -> Value:
 def packed(match: Match, weight: Weight, bias: Tensor | None) -> tuple[Value, Tensor | None, bool]:
     """The arguments ``packed``, ``factors`` and ``rotated``."""
     if isinstance(weight, RotatedWeight):
-        return packed(match, weight.rounded, bias)[0], weight.rotation.factors, True
+        return packed(match, weight.quantized, bias)[0], weight.rotation.factors, True
     if isinstance(weight, QuantizedWeight):
         return schemas.packed(match, weight.levels, weight.scale, bias), None, False
     assert isinstance(weight, SearchedWeight)

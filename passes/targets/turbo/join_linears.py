@@ -37,7 +37,7 @@ def join_linears(program: Program) -> bool:
     for layer in layers:
         changed |= not layer.erased and _pair(layer, program, aliases, joined)
     # Quantizing an input again costs less than another pass over a result, or a second copy of a table.
-    apart = set(Matcher(program).dynamic_tails().values())
+    apart = set(Matcher(program).dynamic_epilogues().values())
     tables = {identity(node.const("weight")) for node in program.walk() if node.kind == "aten::embedding"}
     apart |= {layer for layer in layers if not layer.erased and identity(layer.const("weight")) in tables}
     return merge_siblings(program, apart) or changed

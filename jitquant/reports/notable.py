@@ -16,7 +16,7 @@ _OTHER_LAYERS = kinds.aten(
 ) | {"prim::CallMethod", "prim::PythonOp"}
 
 
-def without_plumbing(ops: Sequence[Decision]) -> list[Decision]:
+def notable_ops(ops: Sequence[Decision]) -> list[Decision]:
     """The layers, the ops that have a kernel, and the float ops whose twins in other blocks have one."""
     entries = table.op_defs()
     moves = {kind for op_def in entries if op_def.name == "shape" for kind in op_def.kinds}

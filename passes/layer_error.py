@@ -1,6 +1,6 @@
 """Estimates the error that quantization gives one layer, from its weight and the statistics of its input.
 
-Every pass that weighs a layer's error asks here. ``ExpectedError`` is the closed form, which takes the noise
+Every pass gets a layer's error from here. ``ExpectedError`` is the closed form, which takes the noise
 to be uniform. ``SimulatedError`` quantizes synthetic rows, and so also sees clipping, scales per row and
 rotation. Neither knows what later layers make of the error; that is the search's sensitivity analysis.
 """
@@ -29,11 +29,11 @@ from .quant.weights import GroupedWeight
 Limits = tuple[float, float]
 
 TINY = 1e-30
-_FEWEST_ROWS = 16
+_MIN_ROWS = 16
 # A sample of the output channels tells as much about the noise as all of them.
 _SIMULATED_OUTPUTS, _PEAK_OUTPUTS = 128, 256
-# The bound on pairs of weights costs them about a fifth of their 127 steps.
-_WEIGHT_STEPS = 100
+# The bound on pairs of weights lowers their largest integer from 127 to about this.
+_EFFECTIVE_WEIGHT_LIMIT = 100
 
 
 def decibels(signal: Tensor, noise: Tensor) -> float:
@@ -71,7 +71,7 @@ class ExpectedError:
         return torch.einsum("ogi,gi->og", self._energy, input_power.view(self._energy.shape[1:])).flatten()
 
     def input_noise(self, limits: Limits) -> Tensor:
-        """The power of each input channel's rounding noise, under one range for all."""
+        """The power of each input channel's quantization noise, under one range for all."""
         return torch.full_like(self.stats.power, ((limits[1] - limits[0]) / QMAX) ** 2 / 12)
 
     def relative_noise(self, factor: Tensor, headroom: float) -> float:
@@ -80,7 +80,7 @@ class ExpectedError:
         noise = self.output_power(self.input_noise((0, widest)) * factor.square()).sum()
         # A depthwise weight has a scale for each input channel, which absorbs the factor.
         if self.weight.shape[2] > 1:
-            weight_noise = ((self.peaks * factor).amax(1) / _WEIGHT_STEPS).square().sum() / 12
+            weight_noise = ((self.peaks * factor).amax(1) / _EFFECTIVE_WEIGHT_LIMIT).square().sum() / 12
             noise += weight_noise * self.weight.shape[3] * (self.stats.power / factor.square()).sum()
         return float(noise / self.output_power(self.stats.power).sum().clamp(min=TINY))
 
@@ -101,7 +101,7 @@ class SimulatedError:
         limits: The one range of the input, or None if each row has its own.
         is_symmetric: A row's own range is symmetric about zero.
         corrected_mean: The input's mean if bias correction will cancel its effect, and otherwise zeros.
-        is_table: The weight is also an embedding table, whose own error counts too.
+        is_embedding: The weight is also an embedding table, whose own error counts too.
     """
 
     rows: Tensor
@@ -118,7 +118,7 @@ class SimulatedError:
         layers = [op for op in ops if op.name in program.statistics.rows]
         layers = [op for op in layers if operand_key(op.name, 0) in program.statistics.channel_stats]
         rows = [program.statistics.rows[layer.name] for layer in layers]
-        if sum(map(len, rows)) < _FEWEST_ROWS:
+        if sum(map(len, rows)) < _MIN_ROWS:
             return None
         first, key = layers[0], operand_key(layers[0].name, 0)
         request, stats = program.requests[first.name], program.statistics.channel_stats[key]
@@ -146,7 +146,7 @@ class SimulatedError:
         weight = ((weight / scale).round() * scale).view_as(self.weight)
         actual = _matmul(self._quantized(self.rows / gain, limits), weight)
         if self.limits is None:
-            return _mean_noise_share(self._exact, actual)
+            return _mean_relative_noise(self._exact, actual)
         # The mean error is for the bias to cancel.
         return float((actual - self._exact).var(0).sum() / self._exact.var(0).sum().clamp(min=TINY))
 
@@ -157,8 +157,8 @@ class SimulatedError:
         quantized = GroupedWeight.of(rotation.of_weight(weight), self.format, top)
         restored = RotatedWeight(quantized, rotation).dequantize()
         actual = rounded_by_magnitude(rotation.of_rows(rows), TINY) @ quantized.dequantize().t()
-        share = _mean_noise_share(self._exact, actual - (restored - weight) @ self.corrected_mean)
-        return share + _mean_noise_share(weight, restored) if self.is_embedding else share
+        noise = _mean_relative_noise(self._exact, actual - (restored - weight) @ self.corrected_mean)
+        return noise + _mean_relative_noise(weight, restored) if self.is_embedding else noise
 
     @functools.cached_property
     def _exact(self) -> Tensor:
@@ -177,16 +177,15 @@ class SimulatedError:
 
 
 def stacked_weight(layers: Sequence[Node]) -> Tensor:
-    weights = list(
-        {identity(layer.const("weight")): layer.const("weight").detach() for layer in layers}.values()
-    )
+    distinct = {identity(layer.const("weight")): layer.const("weight").detach() for layer in layers}
+    weights = list(distinct.values())
     return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
 def mean_error(layer: Node, weight_error: Tensor, program: Program) -> Tensor | None:
     """What an error in the weight adds to each output channel, on average over the synthetic rows."""
     rows = program.statistics.rows.get(layer.name)
-    if rows is None or len(rows) < _FEWEST_ROWS:
+    if rows is None or len(rows) < _MIN_ROWS:
         return None
     error = _grouped(layer, weight_error).float()
     return (error * rows.mean(0).view(error.shape[1:])).sum((2, 3)).t().flatten()
@@ -195,12 +194,10 @@ def mean_error(layer: Node, weight_error: Tensor, program: Program) -> Tensor | 
 def correlation_gain(layer: Node, program: Program) -> float:
     """The power of a linear layer's result, over what it would be if its input's channels were uncorrelated.
 
-    Those of synthetic rows are. Divided by this gain, the errors of different layers can be compared.
+    Synthetic rows are uncorrelated, so their errors are divided by this gain to compare layers.
     """
-    error, result = (
-        ExpectedError.of(layer, program),
-        program.statistics.channel_stats.get(result_key(layer.name)),
-    )
+    error = ExpectedError.of(layer, program)
+    result = program.statistics.channel_stats.get(result_key(layer.name))
     if error is None or result is None or len(result.mean) != len(error.weight):
         return 1.0
     from_means = (error.weight.flatten(1).float() @ error.stats.mean).square().sum() + TINY
@@ -217,7 +214,7 @@ def _matmul(rows: Tensor, weight: Tensor) -> Tensor:
     return torch.einsum("rgk,ogk->rgo", rows.flatten(2), weight.flatten(2)).flatten(1)
 
 
-def _mean_noise_share(exact: Tensor, actual: Tensor) -> float:
+def _mean_relative_noise(exact: Tensor, actual: Tensor) -> float:
     """The mean over rows of noise over power. A row's own mean is no signal: softmax and norms drop it."""
     signal = exact - exact.mean(1, keepdim=True) if exact.shape[1] > 1 else exact
     power = signal.square().sum(1)

@@ -39,6 +39,6 @@ def quiet() -> Iterator[None]:
 
 @functools.cache
 def acknowledge_quantized_dtypes() -> None:
-    """Torch warns of them once per process, and from some calls straight to stderr, past any filter."""
+    """Trigger torch's one warning of these dtypes quietly, as some calls print it past any filter."""
     with quiet():
         torch.quantize_per_tensor(torch.zeros(1), 1.0, 0, torch.quint8)

@@ -1,7 +1,5 @@
 """Every pass, and the order in which they run."""
 
-from dataclasses import replace
-
 from .accuracy.balance import balance_windows
 from .accuracy.bias import correct_bias
 from .accuracy.clipping import search_ranges
@@ -39,11 +37,12 @@ from .program.naming import name_new_ops, rename_ops
 from .program.runner import PASSES, Compound, Pass, Rewrite, as_pass, register_pass
 from .program.stages import Stage
 from .quant.precision import Scheme
-from .simplify.canonicalize import respell_ops, spell_out_attention
+from .simplify.canonicalize import respell_ops
 from .simplify.dead_code import remove_dead_code
 from .simplify.fold_batch_norm import fold_batch_norm
 from .simplify.freeze import fold_constants, freeze
 from .simplify.functionalize import functionalize
+from .simplify.open_attention import spell_out_attention
 from .simplify.split_weights import split_shared_weights
 from .targets.engines.onednn_fusions import reuse_dead_residuals
 from .targets.rewrites.group_heads import group_heads
@@ -87,7 +86,7 @@ def lower(program: Program) -> list[Rewrite]:
 
 def remove_replaced_ops(program: Program) -> bool:
     """Remove what the kernels, and the target's tidying, have left unused."""
-    # Under its own name, so that a user's pass after remove_dead_code is not given a lowered graph.
+    # This has its own name, so that a user's pass after remove_dead_code never sees a lowered graph.
     return remove_dead_code(program)
 
 
@@ -165,20 +164,20 @@ OPTIONAL = (
     "compensate_rounding",
 )
 
-# Each of the following makes of a planned program something to measure, for checks and reports.
+# Each of the following turns a planned program into one to measure, for validation and reports.
 # The float graph as the passes have rewritten it.
 REWRITTEN_FLOAT = ("preserve_layout",)
 # The arithmetic of the result, without what hides its layout and guards its gradients.
 SIMULATED = (*WEIGHTS, "insert_quantization", as_pass(dequantize_weights))
 # Only lowering knows which kernel an op gets.
 DRY_RUN = (*REFERENCE, *LOWER)
-# What each op loses on exact inputs.
+# The error of each op on exact inputs.
 OWN_ERRORS = ("shadow", *SIMULATED)
-# What each op's rounding adds to the outputs.
+# The sensitivity of the outputs to each op's quantization.
 INFLUENCES = (as_pass(insert_gains), *SIMULATED)
-# How far each kernel strays from the reference graph.
+# How far each kernel differs from the reference graph.
 KERNEL_ERRORS = (*REFERENCE, "shadow", *LOWER, as_pass(dequantize_weights))
-# The tensors around each op, in float and after all earlier rounding.
+# The tensors around each op, in float and after all earlier quantization.
 EXACT_TENSORS = (as_pass(insert_taps),)
 QUANTIZED_TENSORS = (*EXACT_TENSORS, *SIMULATED)
 
@@ -200,13 +199,12 @@ def as_trained(simulates_all: bool) -> list[str | Pass]:
 
 
 def native_passes(lowered: Program, always: bool) -> list[Pass]:
-    """The C++ passes for a lowered program. Unless ``always``, they are idle where they cannot fire."""
+    """The C++ passes for a lowered program. Unless ``always``, there are none if none can fire."""
+    # With no passes to run, the extension is neither built nor loaded.
+    if not (always or has_leftovers(lowered)):
+        return []
     plan = lowered.plan
     relus = [d for d in plan.decisions.values() if d.kind in ("aten::relu", "aten::relu_")]
-    # fuse_relu must not take in a ReLU that the plan leaves in float.
+    # fuse_relu must not fuse a ReLU that the plan leaves in float.
     keeps_a_relu = bool(plan.quantized()) and any(relu.scheme is Scheme.FLOAT for relu in relus)
-    steps = [PASSES[name] for name in NATIVE if name != "fuse_relu" or not keeps_a_relu]
-    if always or has_leftovers(lowered):
-        return steps
-    # They keep their places in a dump, but the extension is neither built nor loaded.
-    return [replace(step, apply=lambda module: False) for step in steps]
+    return [PASSES[name] for name in NATIVE if name != "fuse_relu" or not keeps_a_relu]

@@ -17,14 +17,14 @@ _ARGUMENTS = object()
 
 
 class Aliases:
-    """A snapshot. A value made after it was taken counts as written."""
+    """A snapshot of the analysis. A value that is created later counts as written."""
 
     def __init__(self, program: Program) -> None:
         self._classes = DisjointSets()
         self._tensor_writes: list[Hashable] = []
         self._container_writes: list[Hashable] = []
         self._resizes: list[Hashable] = []
-        self._handed_out: list[Hashable] = []
+        self._opaque_inputs: list[Hashable] = []
         self._escapes: list[Hashable] = [_ARGUMENTS]
         self.assigned = set(program.preserved)
         for path, slot in program.state.items():
@@ -39,7 +39,7 @@ class Aliases:
         self._written_tensors = {self._classes.find(key) for key in self._tensor_writes}
         self._written_containers = {self._classes.find(key) for key in self._container_writes}
         self._resized = {self._classes.find(key) for key in self._resizes}
-        self._reshaped = self._resized | {self._classes.find(key) for key in self._handed_out}
+        self._reshaped = self._resized | {self._classes.find(key) for key in self._opaque_inputs}
         self._escaping = {self._classes.find(key) for key in self._escapes}
 
     def is_written(self, value: Value) -> bool:
@@ -95,7 +95,7 @@ class Aliases:
             self._container_writes += touched
             if node.kind != "prim::SetAttr":
                 self._tensor_writes += touched
-                self._handed_out += touched
+                self._opaque_inputs += touched
                 self._resizes += _mutable(effects.written_inputs(node))
         else:
             self._visit_op(node, outputs)

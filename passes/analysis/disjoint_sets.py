@@ -13,7 +13,7 @@ class DisjointSets:
         return key in self._parents
 
     def find(self, key: Hashable) -> Hashable:
-        """The key that stands for this one's class."""
+        """The representative of the key's class."""
         parents = self._parents
         while (parent := parents.setdefault(key, key)) != key:
             # Halving the path keeps later searches short.

@@ -13,7 +13,7 @@ _PURE_PRIMITIVES = {GET_STATE} | {
     ).split()
 }
 _PURE_WITHOUT_SCHEMA = {"aten::__getitem__", "aten::format", "aten::percentFormat"}
-_NOISY = {"aten::wait", "aten::manual_seed", "aten::backward", "prim::Enter", "prim::Exit", "prim::fork"}
+_IMPURE = {"aten::wait", "aten::manual_seed", "aten::backward", "prim::Enter", "prim::Exit", "prim::fork"}
 
 # These can return their input, or a view of it, though their schemas do not say so.
 _UNDECLARED_VIEWS = {
@@ -36,7 +36,7 @@ def is_opaque(node: Node) -> bool:
     """Whether the node may do anything to its inputs: a call, a custom op or an unknown primitive."""
     if node.signature is None:
         return node.kind not in _PURE_PRIMITIVES and node.kind not in _PURE_WITHOUT_SCHEMA
-    # Whoever gives an op an entry vouches for its schema.
+    # Registering a definition for a custom op is a promise that its schema is complete.
     return not namespaces.is_trusted(node.kind) and table.describe(node) is table.UNKNOWN
 
 
@@ -61,7 +61,7 @@ def may_reshape(write: Node) -> bool:
 def has_effects(node: Node) -> bool:
     if node.blocks:
         return any(has_effects(inner) for block in node.blocks for inner in block)
-    if is_opaque(node) or node.kind in _NOISY or bool(written_inputs(node)):
+    if is_opaque(node) or node.kind in _IMPURE or bool(written_inputs(node)):
         return True
     return all(value.type == types.NONE for value in node.outputs) and node.kind not in _PURE_PRIMITIVES
 

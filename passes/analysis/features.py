@@ -35,7 +35,7 @@ def prove_features(nodes: Iterable[Node]) -> dict[Node, Features]:
         if first in proved:
             operands[node] = proved[first]
         elif node.kind in kinds.CONVOLUTIONS and not isinstance(first, Constant):
-            # Had the convolution refused its input, nothing later in that block would run.
+            # A convolution raises on other channels, so later ops in its block can rely on these.
             note(first, taken_by(node) if first.node.block is node.block else None)
         if rule := table.describe(node).features:
             note(node.output, rule(proved, node))

@@ -117,7 +117,7 @@ def _taken_from(value: Value) -> list[Value]:
 
 
 def _carried(loop: Node, index: int) -> list[Value]:
-    """What a loop's variable starts as, and what each turn leaves in it."""
+    """What a loop's variable starts as, and what each iteration leaves in it."""
     return [loop.inputs[2 + index], loop.blocks[0].results[1 + index]]
 
 

@@ -1,11 +1,10 @@
 """Finds the ops that a program differentiates itself, with ``torch.autograd.grad`` or ``backward``."""
 
-from collections.abc import Sequence
-
 from ..ir import Node, Value
 from ..program import Program
 from ..reasons import Reason
 from .flow import Flow, bases, is_differentiable
+from .sizes import listed
 
 REASON = Reason("the program takes a gradient through it")
 
@@ -18,18 +17,12 @@ def differentiated(program: Program) -> set[Node]:
     flow, nodes = Flow(program), set[Node]()
     for call in calls:
         values = flow.before(call.inputs[:1], is_differentiable)
-        variables = _variables(call)
+        variables = listed(call.arg("inputs")) if call.kind == "aten::grad" else None
         # Any other variable is in autograd's graph only through the ops that made it.
         if variables and all(map(_starts_the_graph, variables)):
             values &= flow.after(base for variable in variables for base in bases(variable))
         nodes |= {value.node for value in values}
     return nodes
-
-
-def _variables(call: Node) -> Sequence[Value]:
-    """What the gradient is taken by, if that is known."""
-    items = call.arg("inputs").made_by("prim::ListConstruct") if call.kind == "aten::grad" else None
-    return items.inputs if items and items.output.users == [call] else ()
 
 
 def _starts_the_graph(variable: Value) -> bool:

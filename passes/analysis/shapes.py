@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..ir import Constant, Node, Value
+from ..ir import Node, Value
 from ..ir.patterns import known, op, operand
-from ..ops import geometry, table
+from ..ops import geometry, table, unsupported
 from ..ops.traits import Trait
 
-_FARTHEST_ANCESTOR = 32
+_MAX_ANCESTORS = 32
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Shape:
 
 
 def same_shape(first: Value, second: Value) -> bool:
-    """Whether two images have equal shapes for every input, as they come from one ancestor alike."""
+    """Whether two images have equal shapes for every input, going by a common ancestor."""
     known = dict(_ancestors(first))
     for ancestor, shape in _ancestors(second):
         if ancestor in known:
@@ -47,14 +47,14 @@ def same_shape(first: Value, second: Value) -> bool:
 
 def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
     shape = _Shape()
-    for _ in range(_FARTHEST_ANCESTOR):
+    for _ in range(_MAX_ANCESTORS):
         yield value, shape
         node = value.node
         if _has_known_windows(node):
             shape, value = shape.through(node), node.inputs[0]
-        elif _is_activation(node) or table.has(node, Trait.KEEPS_SHAPE) or _has_a_number(node):
+        elif _is_activation(node) or table.has(node, Trait.KEEPS_SHAPE) or _is_scalar_op(node):
             value = node.inputs[0]
-        elif node.kind == "aten::mul" and shape.channels and (gated := _gated(node)) is not None:
+        elif node.kind == "aten::mul" and shape.channels and (gated := _gated_input(node)) is not None:
             value = gated
         else:
             return
@@ -63,23 +63,21 @@ def _ancestors(value: Value) -> Iterator[tuple[Value, _Shape]]:
 def _has_known_windows(node: Node) -> bool:
     if node.kind not in ("aten::conv2d", "aten::max_pool2d", "aten::avg_pool2d"):
         return False
-    if not all(isinstance(value, Constant) for value in node.inputs[1:]) or table.describe(node).refusal(
-        node
-    ):
+    if unsupported.constant_settings(node) or table.describe(node).refusal(node):
         return False
     return not (node.has_arg("ceil_mode") and node.const("ceil_mode"))
 
 
-def _has_a_number(node: Node) -> bool:
+def _is_scalar_op(node: Node) -> bool:
     return table.has(node, Trait.BROADCASTS) and node.overload == "Scalar"
 
 
-def _gated(product: Node) -> Value | None:
+def _gated_input(mul: Node) -> Value | None:
     """The x of ``x * gate``, where the gate is a 1x1 image computed from x's mean.
 
-    The gate may widen an x of one channel, which the next convolution settles.
+    The gate may broadcast an x of one channel, so a later convolution must fix the number of channels.
     """
-    pairs = (product.inputs, product.inputs[::-1])
+    pairs = (mul.inputs, mul.inputs[::-1])
     return next((x for x, gate in pairs if pooled_from(gate) is x), None)
 
 
@@ -103,8 +101,8 @@ def pooled_from(value: Value) -> Value | None:
             return node.inputs[0] if is_global else None
         if _is_activation(node) or is_pointwise_convolution(node):
             value = node.inputs[0]
-        elif (image := _linearized_input(node)) is not None:
-            value = image
+        elif (found := _LINEARIZED.first(value)) and found.const("sizes")[1:] == [1, 1]:
+            value = found["image"]
         else:
             return None
 
@@ -114,14 +112,9 @@ def _is_activation(node: Node) -> bool:
     return table.has(node, Trait.ACTIVATION) and node.overload != "Tensor"
 
 
+# A 1x1 convolution of a 1x1 image, after it was rewritten as a linear layer.
 _ROWS = op("aten::flatten", operand("image"), -3, -1)
 _LINEARIZED = op("aten::unflatten", op("aten::linear", _ROWS, ...), -1, known("sizes"))
-
-
-def _linearized_input(node: Node) -> Value | None:
-    """The image of ``unflatten(linear(flatten(image, -3)))``, if that gives a 1x1 image."""
-    found = next(_LINEARIZED.find(node), None)
-    return found["image"] if found and found.const("sizes")[1:] == [1, 1] else None
 
 
 def is_pointwise_convolution(node: Node) -> bool:

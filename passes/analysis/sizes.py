@@ -1,23 +1,23 @@
-"""Where the size of one axis of a tensor was first stated, as far as views tell."""
+"""Traces the size of a tensor's axis back through views, to the integer that set it."""
 
 from collections.abc import Sequence
 
-from ..ir import Constant, Node, Value, constant
+from ..ir import Constant, Value, constant
 from ..ir.patterns import is_same
 
 
 def listed(sizes: Value) -> Sequence[Value] | None:
-    """The items of a list of integers that nothing can edit, if they are known."""
+    """The items of a list that nothing can edit, if they are known."""
     if isinstance(sizes, Constant):
         return [Constant(size) for size in sizes.data] if isinstance(sizes.data, list) else None
-    made = sizes.made_by("prim::ListConstruct")
-    return made.inputs if made is not None and len(sizes.users) == 1 else None
+    construct = sizes.made_by("prim::ListConstruct")
+    return construct.inputs if construct is not None and len(sizes.users) == 1 else None
 
 
 def stated_size(x: Value, axis: int) -> Value | None:
     """The integer that an earlier op was given for this axis. No tensor may be reshaped in place."""
     sizes = _stated_sizes(x)
-    return sizes[axis] if -len(sizes) <= axis < len(sizes) and _is_no_wildcard(sizes[axis]) else None
+    return sizes[axis] if -len(sizes) <= axis < len(sizes) and _is_explicit(sizes[axis]) else None
 
 
 def _stated_sizes(x: Value) -> list[Value]:
@@ -39,28 +39,21 @@ def _stated_sizes(x: Value) -> list[Value]:
 def is_size_of(size: Value, x: Value, axis: int) -> bool:
     """Whether an integer is provably the size of this axis of ``x``."""
     stated = stated_size(x, axis)
-    return _asks_for(size) == (x, axis) or (stated is not None and is_same(size, stated))
+    return _queried_axis(size) == (x, axis) or (stated is not None and is_same(size, stated))
 
 
-def _asks_for(size: Value) -> tuple[Value, int] | None:
+def _queried_axis(size: Value) -> tuple[Value, int] | None:
     node = size.node
     if (node.kind, node.overload) == ("aten::size", "int"):
         return node.inputs[0], node.const("dim")
-    if _unpacks_sizes(node):
-        return node.inputs[0].node.inputs[0], node.outputs.index(size)
-    return None
+    query = node.inputs[0].made_by("aten::size") if node.kind == "prim::ListUnpack" else None
+    return (query.inputs[0], node.outputs.index(size)) if query and query.output.users == [node] else None
 
 
-def _unpacks_sizes(node: Node) -> bool:
-    if node.kind != "prim::ListUnpack":
-        return False
-    return node.inputs[0].made_by("aten::size") is not None and node.inputs[0].users == [node]
-
-
-def _is_no_wildcard(size: Value) -> bool:
+def _is_explicit(size: Value) -> bool:
     """Whether the integer cannot be -1."""
     if isinstance(size, Constant):
         return bool(constant(size) >= 0)
     if size.made_by("aten::mul", "aten::add"):
-        return all(map(_is_no_wildcard, size.node.inputs))
-    return _asks_for(size) is not None
+        return all(map(_is_explicit, size.node.inputs))
+    return _queried_axis(size) is not None

@@ -1,7 +1,7 @@
 """Ranks and dtypes that hold for every input on which the program does not raise.
 
-Each tensor's property is a known value or that of an earlier tensor, its root. An op that insists
-on a value, as a convolution does on its weight's dtype, settles the root for its own block.
+Each tensor's property is a known value, or equals that of an earlier tensor, its root. An op that requires
+a value, as a convolution requires its weight's dtype, fixes the root's property within its own block.
 Nothing is known of the shape of a tensor that is reshaped in place.
 """
 
@@ -20,25 +20,21 @@ from .aliasing import Aliases
 class _Property:
     def __init__(self) -> None:
         self.terms: dict[Value, Any] = {}
-        self.settled: dict[Value, dict[Block, Any]] = {}
+        self.required: dict[Value, dict[Block, Any]] = {}
 
     def root(self, value: Value) -> Any:
         return self.terms.get(value, value)
 
-    def term(self, value: Value, at: Node) -> Any:
-        """The known property, or else the root that has the same one."""
-        root = self.root(value)
-        if isinstance(root, Value) and (facts := self.settled.get(root)):
-            return next((facts[block] for block in at.block.scopes() if block in facts), root)
-        return root
-
     def known(self, value: Value, at: Node) -> Any:
-        term = self.term(value, at)
-        return None if isinstance(term, Value) else term
+        root = self.root(value)
+        if not isinstance(root, Value):
+            return root
+        facts = self.required.get(root)
+        return next((facts[block] for block in at.block.scopes() if block in facts), None) if facts else None
 
-    def settle(self, value: Value, at: Node, fact: Any) -> None:
+    def require(self, value: Value, at: Node, fact: Any) -> None:
         if isinstance(root := self.root(value), Value):
-            self.settled.setdefault(root, {})[at.block] = fact
+            self.required.setdefault(root, {})[at.block] = fact
 
 
 class TensorFacts:
@@ -80,10 +76,6 @@ class TensorFacts:
         dtype: torch.dtype | None = self._dtypes.known(value, at)
         return dtype
 
-    def learn_dtype(self, value: Value, at: Node, dtype: torch.dtype) -> None:
-        """Note what an op without an entry gives or insists on."""
-        self._dtypes.settle(value, at, dtype)
-
     def same_dtype(self, first: Value, second: Value, at: Node) -> bool:
         return bool(self.dtype_term(first, at) == self.dtype_term(second, at))
 
@@ -102,11 +94,11 @@ class TensorFacts:
 
     def visit(self, node: Node) -> None:
         if checked := _required_number(node):
-            self._learn(*checked, node)
+            self._learn_from_check(*checked, node)
         if not node.inputs or not node.outputs or not node.outputs[0].is_tensor or node.has_arg("out"):
             return
         if node.rank is not None:
-            self._settle(self._ranks, node.inputs[0], node, node.rank)
+            self._require_shape(self._ranks, node.inputs[0], node, node.rank)
         if not self._is_resized(node.outputs[0]):
             self._infer_rank(node)
         self._infer_dtype(node)
@@ -116,7 +108,7 @@ class TensorFacts:
         if op_def.rank and (rank := op_def.rank(self, node)) is not None:
             self._ranks.terms[result] = rank
         if self._gives_axes(op_def, node):
-            self._has_axes.settle(self.rank_root(result), node, True)
+            self._has_axes.require(self.rank_root(result), node, True)
 
     def _gives_axes(self, op_def: Op, node: Node) -> bool:
         if op_def.has(Trait.BROADCASTS):
@@ -127,34 +119,29 @@ class TensorFacts:
 
     def _infer_dtype(self, node: Node) -> None:
         op_def, first, dtype = table.describe(node), node.inputs[0], None
-        if _is_in_place(node):
+        if node.kind.startswith("aten::") and first.is_tensor and kinds.functional(node.kind) != node.kind:
             dtype = self.dtype_term(first, node)
         elif op_def.dtype and first.is_tensor:
             dtype = op_def.dtype(self, node)
         if dtype is not None:
             self._dtypes.terms[node.outputs[0]] = dtype
             if op_def.has(Trait.WEIGHTED):
-                self._dtypes.settle(first, node, dtype)
+                self._dtypes.require(first, node, dtype)
 
-    def _learn(self, measure: Value, number: int, check: Node) -> None:
-        source = measure.node
+    def _learn_from_check(self, query: Value, number: int, check: Node) -> None:
+        source = query.node
         if source.kind == "aten::dim":
-            self._settle(self._ranks, source.inputs[0], check, number)
-        elif source.kind == "prim::ListUnpack" and measure is source.outputs[-1]:
+            self._require_shape(self._ranks, source.inputs[0], check, number)
+        elif source.kind == "prim::ListUnpack" and query is source.outputs[-1]:
             if (size := source.inputs[0].made_by("aten::size")) and size.output.users == [source]:
-                self._settle(self._widths, size.inputs[0], check, number)
+                self._require_shape(self._widths, size.inputs[0], check, number)
 
-    def _settle(self, shapes: _Property, value: Value, at: Node, fact: int) -> None:
+    def _require_shape(self, shapes: _Property, value: Value, at: Node, fact: int) -> None:
         if not self._is_resized(value):
-            shapes.settle(value, at, fact)
+            shapes.require(value, at, fact)
 
     def _is_resized(self, value: Value) -> bool:
         return not isinstance(value, Constant) and self._aliases.is_resized(value)
-
-
-def _is_in_place(node: Node) -> bool:
-    is_torchs = node.kind.startswith("aten::") and node.inputs[0].is_tensor
-    return is_torchs and kinds.functional(node.kind) != node.kind
 
 
 def _required_number(node: Node) -> tuple[Value, int] | None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .. import torchscript
 from ..ir import reader, types
@@ -27,7 +28,7 @@ from ..ir.writer import GraphWriter
 
 _C: Any = torch._C
 
-_LARGEST_LITERAL = 1
+_MAX_INLINE_ELEMENTS = 1
 
 
 class SlotRole(Enum):
@@ -58,7 +59,7 @@ class Slot:
 
 
 def wrap(module: Any) -> torch.jit.ScriptModule:
-    """The Python face of a raw C++ module."""
+    """The Python wrapper of a raw C++ module."""
     wrapped: torch.jit.ScriptModule = torchscript.wrap_cpp_module(module)
     return wrapped
 
@@ -82,13 +83,13 @@ def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
         model.__dict__["_modules"] = torchscript.OrderedModuleDict(new._c, dict(new._modules.items()))
 
 
-def reload(model: torch.jit.ScriptModule, most_bytes: int | None = None) -> torch.jit.ScriptModule:
-    """What a user would get from saving and loading the model, whose archive has at most ``most_bytes``.
+def reload(model: torch.jit.ScriptModule, max_bytes: int | None = None) -> torch.jit.ScriptModule:
+    """What a user would get from saving and loading the model, whose archive has at most ``max_bytes``.
 
-    In memory, torch holds three copies of the archive at once. A file spares those, but torch aborts
-    the process if it cannot finish one, so that is used only if it surely fits.
+    In memory, torch holds three copies of the archive at once. A file avoids those, but torch aborts
+    the process if it cannot finish writing one, so a file is used only if there is room for it.
     """
-    if most_bytes is None or not _has_scratch_room(most_bytes):
+    if max_bytes is None or not _has_scratch_room(max_bytes):
         return torchscript.load(io.BytesIO(model.save_to_buffer()))
     with tempfile.TemporaryDirectory(prefix="jitquant-") as folder:
         archive = Path(folder, "model.pt")
@@ -99,7 +100,7 @@ def reload(model: torch.jit.ScriptModule, most_bytes: int | None = None) -> torc
 def _has_scratch_room(size: int) -> bool:
     try:
         with tempfile.TemporaryFile() as file:
-            # This meets a limit on the size of files, but takes no space.
+            # This fails if the size is over the limit on files, and takes no space.
             file.truncate(size)
         return shutil.disk_usage(tempfile.gettempdir()).free > size
     except OSError:
@@ -112,8 +113,8 @@ def private_state(state: Mapping[str, Slot]) -> dict[str, Slot]:
     detached = {id(t): t.detach() for slot in state.values() for t in tensors_in(slot.value)}
     for slot in state.values():
         for tensor in tensors_in(slot.value):
-            twin = copy.deepcopy(detached[id(tensor)], memo)
-            memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+            clone = copy.deepcopy(detached[id(tensor)], memo)
+            memo[id(tensor)] = clone.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     # Modules get no memo, so that two slots that hold one prototype become two modules.
     return {
         path: slot
@@ -154,7 +155,7 @@ def assemble(
         writer = GraphWriter(graph, lambda c: stored.get(_key(c)), attribute_types.__getitem__)
         writer.write(method.body)
         graph.lint()
-    # A class's methods die with the archive that they came from, so take them along.
+    # A class's methods are freed with the archive that they came from, so the module needs its own.
     return reload(wrap(module)) if _uses_classes(slots, methods) else wrap(module)
 
 
@@ -171,7 +172,7 @@ def _uses_classes(slots: Mapping[str, Slot], methods: Mapping[str, Method]) -> b
 
 def _fits_in_graph(data: Any) -> bool:
     if isinstance(data, torch.Tensor):
-        return data.numel() <= _LARGEST_LITERAL and not data.is_quantized
+        return data.numel() <= _MAX_INLINE_ELEMENTS and not data.is_quantized
     if isinstance(data, list):
         return {type(item) for item in data} in (set(), {int}, {float}, {bool})
     return not isinstance(data, tuple | dict | torch.ScriptObject)
@@ -180,7 +181,7 @@ def _fits_in_graph(data: Any) -> bool:
 def _store_constants(
     methods: Mapping[str, Method], slots: dict[str, Slot], share: bool
 ) -> dict[Hashable, str]:
-    """Give each constant that cannot stand in the graph an attribute, named after its first use."""
+    """Give each constant that cannot be inline in the graph an attribute, named after its first use."""
     stored: dict[Hashable, str] = {}
     for method in methods.values():
         for node in (*method.body.walk(), method.body.end):
@@ -188,14 +189,14 @@ def _store_constants(
                 for index, value in enumerate(user.inputs):
                     if not isinstance(value, Constant):
                         continue
-                    is_literal = _fits_in_graph(value.data) and not reader.would_be_number(user, index)
-                    if not is_literal and _key(value) not in stored:
+                    is_inline = _fits_in_graph(value.data) and not reader.would_be_number(user, index)
+                    if not is_inline and _key(value) not in stored:
                         arguments = user.signature.arguments if user.signature else ()
                         role = arguments[index].name if index < len(arguments) else "constant"
                         # Callers search the graph's text for "prepack", to see that none is left.
                         role = role.replace("prepack", "packed")
                         stem = re.sub(r"\W", "_", f"_{user.path}_{role}", flags=re.ASCII).lower()
-                        name = _unused("_" + stem.lstrip("_"), slots, len(stored))
+                        name = _unused_name("_" + stem.lstrip("_"), slots, len(stored))
                         stored[_key(value)] = name
                         slots[name] = Slot(_detached(value.data, share), value.type)
     return stored
@@ -205,19 +206,12 @@ def _key(value: Constant) -> Hashable:
     return value.type.annotation_str, identity(value.data)
 
 
-def _unused(name: str, slots: Mapping[str, Slot], number: int) -> str:
+def _unused_name(name: str, slots: Mapping[str, Slot], number: int) -> str:
     return f"{name}_{number}" if name in slots or name in vars(torch.nn.Module()) else name
 
 
 def _detached(data: Any, share: bool) -> Any:
-    if isinstance(data, torch.Tensor):
-        return data.detach() if share else data.detach().clone()
-    if isinstance(data, dict):
-        return {key: _detached(item, share) for key, item in data.items()}
-    if isinstance(data, list | tuple):
-        items = [_detached(item, share) for item in data]
-        return items if isinstance(data, list) else tuple(items)
-    return data
+    return tree_map_only(torch.Tensor, lambda x: x.detach() if share else x.detach().clone(), data)
 
 
 def _instantiate(
@@ -258,25 +252,25 @@ def _declare(module: Any, name: str, signature: Signature) -> Any:
     """Add a method with this signature, and return its empty graph.
 
     Only the compiler can make a method, so this compiles a stub. Its types are named through
-    stand-in classes, which works for named tuples and classes that have no Python source.
+    placeholder classes, which works for named tuples and classes that have no Python source.
     """
     arguments = signature.arguments
     wanted = [argument.type for argument in (*arguments, *signature.returns)]
-    stand_ins = {f"T{index}": type(f"T{index}", (), {}) for index in range(len(wanted))}
+    placeholders = {f"T{index}": type(f"T{index}", (), {}) for index in range(len(wanted))}
     parameters = [f"{argument.name}: T{index}" for index, argument in enumerate(arguments)]
     if any(argument.keyword_only for argument in arguments):
         parameters.insert([argument.keyword_only for argument in arguments].index(True), "*")
     text = f"def {name}({', '.join(['self', *parameters])}) -> T{len(arguments)}:\n  raise Error()\n"
     defaults = {a.name: a.default for a in arguments if a.default is not REQUIRED}
     registry = torchscript.script_classes
-    registry.update(zip(stand_ins.values(), wanted, strict=True))
+    registry.update(zip(placeholders.values(), wanted, strict=True))
     try:
         _C.ConcreteModuleType.from_jit_type(module._type())._create_methods_and_properties(
-            [], [], [_C._parse_source_def(text)], [{**stand_ins, "Error": Exception}.get], [defaults]
+            [], [], [_C._parse_source_def(text)], [{**placeholders, "Error": Exception}.get], [defaults]
         )
     finally:
-        for stand_in in stand_ins.values():
-            del registry[stand_in]
+        for placeholder in placeholders.values():
+            del registry[placeholder]
     graph = module._get_method(name).graph
     graph.eraseOutput(0)
     for node in reversed(list(graph.nodes())):

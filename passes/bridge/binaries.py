@@ -33,14 +33,14 @@ def obtain(name: str, build: Callable[[Path], None]) -> Path:
     # Whoever can write to the package can change its Python too.
     if path.parent == PACKAGE:
         return path
-    # Asked before the check, so that a file that appears after it is not taken for a checked one.
+    # This comes first, so that a file that appears after the check is not taken for a checked one.
     is_built = path.exists()
     _require_private(path)
     if not is_built:
         for folder in reversed(path.parents):
             if not folder.exists():
                 folder.mkdir(mode=0o755, exist_ok=True)
-        # Another user may have been quicker to make one, in a folder such as /tmp.
+        # Another user may have created one of the folders first, as they can in /tmp.
         _require_private(path)
         with filelock.FileLock(f"{path}.lock", mode=0o644):
             if not path.exists():

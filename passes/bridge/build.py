@@ -55,7 +55,7 @@ def build(destination: Path) -> None:
 
 @functools.cache
 def load() -> ModuleType | None:
-    """The extension, or None after one warning if it cannot be had."""
+    """The extension, or None after one warning if it cannot be built or loaded."""
     try:
         return _import(binaries.obtain(file_name(), build))
     except (toolchain.BuildError, binaries.UnsafeCache, OSError, ImportError) as error:

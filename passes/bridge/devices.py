@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def accelerators_in(data: Any) -> list[torch.device]:
-    """The devices that tensors in ``data`` lie on, or that it names, but for the CPU and ``meta``."""
+    """The devices that tensors in ``data`` lie on, or that it names, except the CPU and ``meta``."""
     found = [leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(data)]
     return [each for each in found if isinstance(each, torch.device) and each.type not in ("cpu", "meta")]
 
@@ -39,7 +39,7 @@ def is_on_cpu(model: ScriptModule) -> bool:
 
 
 def name_only_the_cpu(model: ScriptModule) -> None:
-    """Edit a model that has not run yet. Loading moves tensors, but not the devices that code names."""
+    """Replace the devices that a model's code names, which loading does not. It must not have run yet."""
     source = Source(model)
     for graph in _graphs(source):
         if not _leaves_the_cpu(graph, source):
@@ -51,7 +51,7 @@ def name_only_the_cpu(model: ScriptModule) -> None:
         for node in graph.findAllNodes("prim::Constant"):
             if node.output().type() == types.DEVICE and node.s("value") != "meta":
                 node.s_("value", "cpu")
-        for node in _picks_of_devices(graph):
+        for node in _device_choices(graph):
             with graph.insert_point_guard(node):
                 cpu = graph.insertConstant(CPU)
                 new = graph.insert("aten::to", [node.input(), cpu]) if node.kind() == "aten::cuda" else cpu
@@ -65,17 +65,17 @@ def name_only_the_cpu(model: ScriptModule) -> None:
 def move(model: ScriptModule, device: torch.device) -> ScriptModule:
     """Like ``model.to``, but plain attributes go too. A tensor with several names stays one tensor."""
     held = list(_attributes(Source(model)))
-    strays = {id(x): x for x in tensors_in([value for *_, value in held]) if x.device != device}
-    twins = {key: moved(x.detach(), device).requires_grad_(x.requires_grad) for key, x in strays.items()}
+    elsewhere = {id(x): x for x in tensors_in([value for *_, value in held]) if x.device != device}
+    copies = {key: moved(x.detach(), device).requires_grad_(x.requires_grad) for key, x in elsewhere.items()}
     for module, name, value in held:
-        if any(id(x) in twins for x in tensors_in(value)):
-            module.setattr(name, tree_map_only(torch.Tensor, lambda x: twins.get(id(x), x), value))
+        if any(id(x) in copies for x in tensors_in(value)):
+            module.setattr(name, tree_map_only(torch.Tensor, lambda x: copies.get(id(x), x), value))
     return model
 
 
 def _may_have_a_device(type_: types.Type) -> bool:
-    is_placed = type_ == types.DEVICE or types.is_tensor(type_)
-    return types.is_data(type_) and (is_placed or any(map(_may_have_a_device, type_.containedTypes())))
+    has_device = type_ == types.DEVICE or types.is_tensor(type_)
+    return types.is_data(type_) and (has_device or any(map(_may_have_a_device, type_.containedTypes())))
 
 
 def _attributes(source: Source) -> Iterator[tuple[Any, str, Any]]:
@@ -98,10 +98,10 @@ def _constants(graph: Any) -> list[Any]:
 def _leaves_the_cpu(graph: Any, source: Source) -> bool:
     if graph.findNode("prim::CallFunction") is not None:
         reader.inline_functions(graph := graph.copy(), source.classes)
-    return bool(accelerators_in(_constants(graph)) or _picks_of_devices(graph))
+    return bool(accelerators_in(_constants(graph)) or _device_choices(graph))
 
 
-def _picks_of_devices(graph: Any) -> list[Any]:
+def _device_choices(graph: Any) -> list[Any]:
     """The nodes for ``x.cuda()``, and for a device that is made from a string other than the CPU's."""
     made = [n for n in graph.findAllNodes("aten::device") if n.inputsAt(0).toIValue() not in ("cpu", "meta")]
     return [*graph.findAllNodes("aten::cuda"), *made]

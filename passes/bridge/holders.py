@@ -55,7 +55,7 @@ def _restored(type_: Any, state: Sequence[Any]) -> Slot:
 
 
 def _own(argument: Any) -> Any:
-    """The argument, or a copy if it may be a bias: a pack keeps that, and it is the float model's."""
+    """The argument, copied if it may be a bias, which a pack would otherwise share with the float model."""
     if not isinstance(argument, torch.Tensor):
         return argument
     return argument.detach().clone() if argument.dim() == 1 else argument.detach()

@@ -16,21 +16,21 @@ from . import toolchain
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-I."]
 
 _AVX512_VNNI = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-# Each table rises: of an inline function the linker keeps the first copy, which every CPU must run.
-X86_SETS = {
+# Oldest ISA first: the linker keeps the first copy of an inline function, and every CPU must run that copy.
+X86_ISAS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx_vnni": ["-mavx2", "-mfma", "-mavxvnni"],
     "avx512_vnni": _AVX512_VNNI,
     "amx": [*_AVX512_VNNI, "-mamx-tile", "-mamx-int8"],
 }
-ARM_SETS = {"neon_dot": ["-march=armv8.2-a+dotprod"]}
-_SETS_BY_MACHINE = {"x86_64": X86_SETS, "amd64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}
+ARM_ISAS = {"neon_dot": ["-march=armv8.2-a+dotprod"]}
+_ISAS_BY_MACHINE = {"x86_64": X86_ISAS, "amd64": X86_ISAS, "aarch64": ARM_ISAS, "arm64": ARM_ISAS}
 
 
 def file_name() -> str:
     root = toolchain.sources("kernels")
     files = [path for path in root.rglob("*.[ch]*") if path.suffix in (".h", ".cpp")]
-    settings = f"{sys.platform} {platform.machine()} {FLAGS} {_wanted_sets()}"
+    settings = f"{sys.platform} {platform.machine()} {FLAGS} {_wanted_isas()}"
     digest = toolchain.digest(settings, (path for path in files if path.parent != root / "tests"))
     return f"libjitquant_turbo_{digest}.{'dylib' if sys.platform == 'darwin' else 'so'}"
 
@@ -42,15 +42,15 @@ def build(destination: Path, torch_home: Path, all_isas: bool = False) -> None:
     """
     compiler, root = toolchain.compiler(), toolchain.sources("kernels")
     print("jitquant: building the kernel library, once", file=sys.stderr)
-    sets = {name: flags for name, flags in _wanted_sets().items() if _can_compile(compiler, name, flags)}
-    missing = [name for name in _sets_of_machine() if name not in sets]
+    isas = {name: flags for name, flags in _wanted_isas().items() if _can_compile(compiler, name, flags)}
+    missing = [name for name in _machine_isas() if name not in isas]
     if all_isas and missing:
         raise toolchain.BuildError(f"the library would have no kernels for {', '.join(missing)}")
     absent = [f"-DJITQUANT_WITHOUT_{name.upper()}" for name in missing]
     units = [[*absent, f"layers/{path.name}"] for path in sorted(root.glob("layers/*.cpp"))]
     for path in sorted(root.glob("ops/*.cpp")):
         units.append(["-isystem", str(torch_home / "include"), f"ops/{path.name}"])
-    for name, flags in {"plain": [], **sets}.items():
+    for name, flags in {"plain": [], **isas}.items():
         units.append([f"-DJITQUANT_ISA_{name.upper()}", *flags, "compute/kernels.cpp"])
 
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
@@ -69,28 +69,28 @@ def build(destination: Path, torch_home: Path, all_isas: bool = False) -> None:
         toolchain.install(library, destination)
 
 
-def _sets_of_machine() -> dict[str, list[str]]:
-    return _SETS_BY_MACHINE.get(platform.machine().lower(), {})
+def _machine_isas() -> dict[str, list[str]]:
+    return _ISAS_BY_MACHINE.get(platform.machine().lower(), {})
 
 
-def _wanted_sets() -> dict[str, list[str]]:
-    """Every set of this architecture, unless a developer lists fewer for a quicker build."""
-    sets = _sets_of_machine()
-    names = os.environ.get("JITQUANT_BUILD_SETS", "").replace(",", " ").split() or list(sets)
-    if unknown := set(names) - {"plain", *sets}:
+def _wanted_isas() -> dict[str, list[str]]:
+    """Every ISA of this architecture, unless a developer lists fewer for a quicker build."""
+    isas = _machine_isas()
+    names = os.environ.get("JITQUANT_BUILD_SETS", "").replace(",", " ").split() or list(isas)
+    if unknown := set(names) - {"plain", *isas}:
         raise toolchain.BuildError(
-            f"JITQUANT_BUILD_SETS names {min(unknown)}, which is not one of {', '.join(['plain', *sets])}"
+            f"JITQUANT_BUILD_SETS names {min(unknown)}, which is not one of {', '.join(['plain', *isas])}"
         )
-    return {name: flags for name, flags in sets.items() if name in names}
+    return {name: flags for name, flags in isas.items() if name in names}
 
 
 def _can_compile(compiler: list[str], name: str, flags: list[str]) -> bool:
-    """Whether the compiler knows a set's flags. If not, this says so. A compiler that is broken raises."""
-    nothing = ["-fsyntax-only", "-x", "c++", os.devnull]
+    """Whether the compiler knows an ISA's flags. It prints a note if not, and raises if it is broken."""
+    empty_unit = ["-fsyntax-only", "-x", "c++", os.devnull]
     try:
-        toolchain.run([*compiler, *flags, *nothing])
+        toolchain.run([*compiler, *flags, *empty_unit])
     except toolchain.BuildError:
-        toolchain.run([*compiler, *nothing])
+        toolchain.run([*compiler, *empty_unit])
         print(f"jitquant: the compiler is too old for {name}, so slower kernels run there", file=sys.stderr)
         return False
     return True

@@ -46,7 +46,7 @@ def _entries(path: Path) -> Iterator[Path]:
 
 
 def _has_access_list(path: Path) -> bool:
-    """With one, the group's bits also stand for the users and groups that it names."""
+    """With an ACL, the group's bits also stand for the users and groups that it names."""
     try:
         return hasattr(os, "listxattr") and "system.posix_acl_access" in os.listxattr(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""Gives back what loading a model leaves in the process: OpenMP's threads, and freed heap."""
+"""Releases what loading a model leaves in the process: OpenMP's threads, and freed heap."""
 
 import ctypes
 import os

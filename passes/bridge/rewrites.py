@@ -6,7 +6,7 @@ from . import build
 
 
 def cancel_requantization(module: torch.jit.ScriptModule) -> bool:
-    """Drop a dequantize and quantize that lead back to the same levels."""
+    """Drop a dequantize and quantize that lead back to the same quantized values."""
     return _apply("cancel_requantization", module)
 
 

@@ -110,9 +110,9 @@ class Source:
         graph = _C.Graph()
         value = graph.addInput().setType(self.root.type)
         path = ""
-        for step in join(owner.path, name).split("."):
-            path = join(path, step)
-            get = graph.appendNode(graph.create("prim::GetAttr", [value], 1)).s_("name", step)
+        for part in join(owner.path, name).split("."):
+            path = join(path, part)
+            get = graph.appendNode(graph.create("prim::GetAttr", [value], 1)).s_("name", part)
             value = get.output().setType(self.members[path].type if path in self.members else type_)
         if types.holds_objects(type_):
             return Slot(box(graph, value, self.root.module), type_, SlotRole.BOXED)

@@ -74,7 +74,7 @@ class Role(Enum):
     PLAIN = auto()
     # A quantize op of the reference graph.
     QUANTIZE = auto()
-    # The first op of the rounding that a dynamic kernel does itself. Its first input is the kernel's.
+    # The first op of the quantization that a dynamic kernel does itself. Its first input is the kernel's.
     DYNAMIC_QUANTIZE = auto()
     # The multiply that smooths the input of linear layers.
     SMOOTHING = auto()
@@ -85,7 +85,7 @@ class Role(Enum):
     ROWS_AS_PIXELS = auto()
     # An op that an emitter marks as its own, where the model might hold one of the same kind.
     KERNEL = auto()
-    # What is left of a linear layer that was merged into the one that it serves: a slice of that result.
+    # A slice of a merged linear layer's result, in place of one of the layers that were merged.
     MERGED = auto()
 
 
@@ -102,8 +102,8 @@ class Node:
     ``path`` is the module whose code holds the op, and ``name`` identifies the op in its program.
     ``origin`` is equal for copies of one op that sit in several public methods. ``rank`` is the
     rank of the first input, where the op's original spelling enforced one. A node with a ``role``
-    may name the op that it ``serves``. A composite op has ``members``, and an op that nearly ends one has the
-    reason for that ``near_miss``.
+    may name the op that it ``serves``. A composite op lists its ``members``. If an op is the root of a
+    pattern that almost matched, ``near_miss`` says why it did not.
     """
 
     __slots__ = (
@@ -215,11 +215,11 @@ class Node:
             part, count = part.next, count + 1
 
     def copy(self, inputs: Sequence[Value]) -> Node:
-        """A detached twin on other inputs, without blocks."""
+        """A detached copy on other inputs, without blocks."""
         output_types = [value.type for value in self.outputs]
-        twin = Node(self.kind, inputs, output_types, self.signature, dict(self.attrs))
-        twin.inherit(self)
-        return twin
+        clone = Node(self.kind, inputs, output_types, self.signature, dict(self.attrs))
+        clone.inherit(self)
+        return clone
 
     def _unlink(self) -> None:
         self.prev.next, self.next.prev = self.next, self.prev
@@ -272,6 +272,13 @@ class Block:
             for block in node.blocks:
                 yield from block.walk()
 
+    def walk_with_ends(self) -> Iterator[Node]:
+        """As ``walk``, with each block's ``end`` after its nodes."""
+        for node in (*self, self.end):
+            yield node
+            for block in node.blocks:
+                yield from block.walk_with_ends()
+
     def scopes(self) -> Iterator[Block]:
         """This block, then those around it."""
         block = self
@@ -285,17 +292,17 @@ class Block:
         return self._copy(anchor, dict(zip(self.parameters, arguments, strict=True)))
 
     def copy(self) -> Block:
-        twin = Block(value.type for value in self.parameters)
-        twin.end.set_inputs(self.copy_before(twin.end, twin.parameters))
-        return twin
+        clone = Block(value.type for value in self.parameters)
+        clone.end.set_inputs(self.copy_before(clone.end, clone.parameters))
+        return clone
 
-    def _copy(self, anchor: Node, twins: dict[Value, Value]) -> list[Value]:
+    def _copy(self, anchor: Node, copies: dict[Value, Value]) -> list[Value]:
         for node in self:
-            twin = node.copy([twins.get(value, value) for value in node.inputs])
-            twin.move_before(anchor)
+            clone = node.copy([copies.get(value, value) for value in node.inputs])
+            clone.move_before(anchor)
             for block in node.blocks:
-                inner = twin.add_block(value.type for value in block.parameters)
-                twins.update(zip(block.parameters, inner.parameters, strict=True))
-                inner.end.set_inputs(block._copy(inner.end, twins))
-            twins.update(zip(node.outputs, twin.outputs, strict=True))
-        return [twins.get(value, value) for value in self.results]
+                inner = clone.add_block(value.type for value in block.parameters)
+                copies.update(zip(block.parameters, inner.parameters, strict=True))
+                inner.end.set_inputs(block._copy(inner.end, copies))
+            copies.update(zip(node.outputs, clone.outputs, strict=True))
+        return [copies.get(value, value) for value in self.results]

@@ -1,4 +1,4 @@
-"""Whose an op is, going by its namespace.
+"""Tells torch's ops from those of targets and users, by namespace.
 
 Targets declare theirs for the whole process, as a stored result is read with no target at hand.
 """
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 # For nodes that stand in for others while a pass runs.
 PLACEHOLDERS = "placeholder"
-# For ops that stand for several of torch's, and are written out before a module is built.
+# For ops that stand for several of torch's, and are decomposed before a module is built.
 COMPOSITES = "composite"
 TORCH = ("aten", "prim", "quantized")
 

@@ -2,8 +2,8 @@
 
     %y = If(%is_taken) { ... %x ... weight_3 ... }      %y = self._branch_0(%is_taken, %x, weight_3)
 
-For each name that is set in only one block of a branch, torch's loader takes memory of the size of the
-whole source. That is quadratic in a model's depth: gigabytes for a decoder of 30 layers.
+For each name that is set in only one block of a branch, torch's loader allocates as much memory as the
+whole source takes. That is quadratic in a model's depth: gigabytes for a decoder of 30 layers.
 """
 
 from collections import defaultdict
@@ -70,7 +70,7 @@ class _Branch:
             tuple(
                 self._form_of(inner)
                 for inner in (block.start, *block, block.end)
-                if not self._is_fixed(inner)
+                if not self._reads_constant_state(inner)
             )
             for block in node.blocks
         )
@@ -90,7 +90,7 @@ class _Branch:
         self.uses.append((user, index))
         return str(value.type)
 
-    def _is_fixed(self, node: Node) -> bool:
+    def _reads_constant_state(self, node: Node) -> bool:
         """Whether this reads an attribute that is never set, which the caller can read as well."""
         return node.kind == GET_STATE and node.attrs["path"] not in self._written
 
@@ -104,7 +104,7 @@ def _may_vary(operand: Constant, user: Node) -> bool:
 def _outline(branches: Sequence[_Branch], name: str) -> Method:
     """Replace each branch by a call of the method ``name``, and give that method."""
     first = branches[0]
-    # By what it is in each branch, the uses that a parameter serves.
+    # Uses that have the same operand as each other in every branch share a parameter.
     parameters: dict[Hashable, list[int]] = defaultdict(list)
     for use in range(len(first.uses)):
         column = [branch.operand(use) for branch in branches]
@@ -134,7 +134,7 @@ def _key(value: Value) -> Hashable:
 
 
 def _call(name: str, branch: Node, arguments: Sequence[Value]) -> None:
-    """Hand the branch's users over to a call."""
+    """Make the branch's users read the results of a call instead."""
     nested = {node for block in branch.blocks for node in block.walk()}
     for value in arguments:
         if value.node in nested:

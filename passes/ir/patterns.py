@@ -4,7 +4,7 @@
     total = (x + operand("residual")).named("total")
     norm = op("aten::layer_norm", total, ...)
 
-The last op is the root. A pattern that is used twice, as a name that is, stands for one value.
+The last op is the root. A pattern or a name that is used twice stands for one value.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from .signatures import REQUIRED
 __all__ = ["Pattern", "either", "known", "op", "operand"]
 
 _COMMUTATIVE = ("aten::add", "aten::mul")
-# Models write sqrt(2 / pi) to different lengths, which float32 cannot tell apart.
+# Models write sqrt(2 / pi) with more or fewer digits, and float32 cannot tell those apart.
 _TOLERANCE = 1e-7
 
 

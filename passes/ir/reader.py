@@ -24,7 +24,9 @@ def read_method(graph: Any, module_classes: Container[str]) -> Block:
     graph = graph.copy()
     inline_functions(graph, module_classes)
     _C._jit_pass_erase_shape_information(graph)
-    return _read_graph(graph)
+    block = Block(map(_type, graph.inputs()))
+    _read_block(graph, block, {})
+    return block
 
 
 def inline_functions(graph: Any, module_classes: Container[str]) -> None:
@@ -33,8 +35,8 @@ def inline_functions(graph: Any, module_classes: Container[str]) -> None:
         if call.inputsAt(0).type().annotation_str in module_classes:
             respell_call(graph, call, CALL_MODULE)
     # One round is not enough for a function that first ran with torch's optimizer off.
-    left = None
-    while left != (left := _calls(graph)):
+    remaining = None
+    while remaining != (remaining := _calls(graph)):
         _C._jit_pass_inline(graph)
 
 
@@ -55,19 +57,13 @@ def read_function(function: Callable[..., Any]) -> Block:
     return read_method(torchscript.script(function).graph, ())
 
 
-def _read_graph(graph: Any) -> Block:
-    block = Block(_type(value) for value in graph.inputs())
-    _read_block(graph, block, {})
-    return block
-
-
 def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
     values.update(zip((value.unique() for value in source.inputs()), block.parameters, strict=True))
     for original in source.nodes():
         if original.kind() == "prim::Constant":
             output = original.output()
             if types.holds_objects(output.type()):
-                values[output.unique()] = _opaque_literal(original, block)
+                values[output.unique()] = _opaque_constant(original, block)
             elif output.type().kind() != "FunctionType":
                 values[output.unique()] = Constant(output.toIValue(), output.type())
             continue
@@ -75,8 +71,8 @@ def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
             original.kind(),
             [values[value.unique()] for value in original.inputs()],
             map(_type, original.outputs()),
-            signatures.by_text(original.schema()),
-            {name: _attribute(original, name) for name in original.attributeNames()},
+            signatures.find(original.schema()),
+            {name: getattr(original, original.kindOf(name))(name) for name in original.attributeNames()},
         )
         _restore_numbers(node, original)
         node.move_before(block.end)
@@ -86,7 +82,7 @@ def _read_block(source: Any, block: Block, values: dict[int, Value]) -> None:
     block.end.set_inputs([values[value.unique()] for value in source.outputs()])
 
 
-def _opaque_literal(original: Any, block: Block) -> Value:
+def _opaque_constant(original: Any, block: Block) -> Value:
     """Python cannot hold an enum or object whose class has no source, so it stays in a graph of its own."""
     graph = _C.Graph()
     graph.registerOutput(graph.appendNode(graph.createClone(original, lambda value: value)).output())
@@ -96,7 +92,7 @@ def _opaque_literal(original: Any, block: Block) -> Value:
 
 
 def would_be_number(node: Node, index: int) -> bool:
-    """Whether torch's executor turns this operand into a number, if it is a literal of the graph."""
+    """Whether torch's executor turns this operand into a number, if it is a constant of the graph."""
     if index != 1 or node.kind not in ARITHMETIC or node.overload != "Tensor":
         return False
     data = constant(node.inputs[index])
@@ -114,10 +110,10 @@ def _restore_numbers(node: Node, original: Any) -> None:
     for index, value in enumerate(node.inputs):
         if value.is_tensor or not types.is_tensor(original.inputsAt(index).type()):
             continue
-        twin = signatures.find(f"{node.kind}.{node.overload.replace('Tensor', 'Scalar') or 'Scalar'}")
-        fits = twin and node.signature and list(twin.positions) == list(node.signature.positions)
-        if twin and fits and index == 1 and not types.is_tensor(twin.arguments[1].type):
-            node.signature = twin
+        scalar_op = signatures.find(f"{node.kind}.{node.overload.replace('Tensor', 'Scalar') or 'Scalar'}")
+        fits = scalar_op and node.signature and list(scalar_op.positions) == list(node.signature.positions)
+        if scalar_op and fits and index == 1 and not types.is_tensor(scalar_op.arguments[1].type):
+            node.signature = scalar_op
         else:
             node.set_input(index, Constant(original.inputsAt(index).node().t("value").clone()))
 
@@ -125,8 +121,3 @@ def _restore_numbers(node: Node, original: Any) -> None:
 def _type(value: Any) -> types.Type:
     type_ = value.type()
     return types.TENSOR if types.is_tensor(type_) else type_
-
-
-def _attribute(node: Any, name: str) -> Any:
-    kind = node.kindOf(name)
-    return getattr(node, kind)(name)

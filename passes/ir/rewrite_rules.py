@@ -34,8 +34,8 @@ class RewriteRules(Generic[Context, Result]):
 
     def matching(self, pattern: Pattern) -> Decorator[Context, Found, Result]:
         """Decorates a rule that is offered each way in which ``pattern`` holds, until it fires."""
-        # A miss is worth telling of if half of the pattern was there, and more than its root.
-        near = max(2, len(pattern.fewest_ops()) / 2)
+        # A miss is reported if at least half of the pattern matched, and more than its root.
+        min_ops = max(2, len(pattern.fewest_ops()) / 2)
 
         def register(rule: Rule[Context, Found, Result]) -> Rule[Context, Found, Result]:
             def attempt(context: Context, root: Node) -> Result | Miss | None:
@@ -48,7 +48,7 @@ class RewriteRules(Generic[Context, Result]):
                         return outcome
                 if refusals:
                     return max(refusals, key=lambda refusal: refusal.ops)
-                return miss if miss.ops >= near else None
+                return miss if miss.ops >= min_ops else None
 
             self.on(*pattern.root_kinds())(attempt)
             return rule

@@ -1,7 +1,6 @@
 """Operator schemas, as plain data."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,8 @@ from .types import Type
 _C: Any = torch._C
 
 REQUIRED: Any = object()
+# Only hits are cached, as a library that is loaded later may define an op that is missing now.
+_FOUND: dict[str, "Signature"] = {}
 
 
 @dataclass(frozen=True)
@@ -58,36 +59,15 @@ def of_schema(schema: Any, skip: int = 0) -> Signature:
     return Signature(schema.name, schema.overload_name, arguments, tuple(map(_argument, schema.returns)))
 
 
-def _cache_hits(search: Callable[[str], Signature | None]) -> Callable[[str], Signature | None]:
-    """``search``, with a cache of what it finds. What is missing now may come with a library later."""
-    found: dict[str, Signature] = {}
+def find(key: str) -> Signature | None:
+    """The signature of ``namespace::op`` or ``namespace::op.overload``, if torch has one.
 
-    @functools.wraps(search)
-    def cached(key: str) -> Signature | None:
-        if key not in found and (signature := search(key)) is not None:
-            found[key] = signature
-        return found.get(key)
-
-    return cached
-
-
-@_cache_hits
-def by_text(text: str) -> Signature | None:
-    """The signature that prints as ``text``, which is all that a torch node tells Python."""
-    kind = text.partition("(")[0].partition(".")[0]
-    if "::" not in kind:
-        return None
-    for schema in _C._jit_get_schemas_for_operator(kind):
-        if str(schema) == text:
-            return of_schema(schema)
-    return None
-
-
-@_cache_hits
-def find(name: str) -> Signature | None:
-    """The signature of ``namespace::op`` or ``namespace::op.overload``, if torch has one."""
-    kind, _, overload = name.partition(".")
-    for schema in _C._jit_get_schemas_for_operator(kind):
-        if schema.overload_name == overload:
-            return by_text(str(schema))
-    return None
+    The key may also be a schema's whole text, which is all that a torch node tells Python.
+    """
+    kind, _, overload = key.partition("(")[0].partition(".")
+    if key not in _FOUND and "::" in kind:
+        for schema in _C._jit_get_schemas_for_operator(kind):
+            if schema.overload_name == overload and ("(" not in key or str(schema) == key):
+                _FOUND[key] = _FOUND.setdefault(str(schema), of_schema(schema))
+                break
+    return _FOUND.get(key)

@@ -1,4 +1,4 @@
-"""TorchScript types. The IR carries torch's own, and asks its questions about them here."""
+"""TorchScript types. The IR uses torch's type objects, and this module has the queries on them."""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -42,6 +42,7 @@ FLOAT_QPARAMS = 4
 # And torch.contiguous_format as its index in c10::MemoryFormat.
 CONTIGUOUS = 0
 
+# The code of the channels-last format for each rank that has one.
 CHANNELS_LAST = {4: 2, 5: 3}
 
 

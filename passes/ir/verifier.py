@@ -9,11 +9,8 @@ class InvalidIR(Exception):
     pass
 
 
-def verify_block(block: Block, state: Container[str]) -> None:
-    _verify(block, state, set())
-
-
-def _verify(block: Block, state: Container[str], visible: set[Value]) -> None:
+def verify_block(block: Block, state: Container[str], visible: set[Value]) -> None:
+    """``state`` has the attributes' paths, and ``visible`` the values of the enclosing blocks."""
     local = list(block.parameters)
     visible.update(local)
     for node in (*block, block.end):
@@ -23,7 +20,7 @@ def _verify(block: Block, state: Container[str], visible: set[Value]) -> None:
         if problem := _malformed(node, state):
             raise InvalidIR(f"{node} {problem}")
         for inner in node.blocks:
-            _verify(inner, state, visible)
+            verify_block(inner, state, visible)
         local += node.outputs
         visible.update(node.outputs)
     visible.difference_update(local)

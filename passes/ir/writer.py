@@ -95,7 +95,7 @@ class GraphWriter:
 
 
 def is_join_operand(node: Node) -> bool:
-    """Whether this builds a list for one join alone, and so must be written right before it.
+    """Whether this builds a list for one cat or stack alone, and so must be written right before it.
 
     Torch takes such a list to be read when it is built, and drops writes to its items in between.
     """

@@ -7,7 +7,7 @@ from ..quant.precision import Scheme
 from . import geometry, kinds, table
 from .traits import Trait
 
-_FARTHEST_LAYER = 8
+_MAX_DISTANCE = 8
 
 
 def is_plain_layer(node: Node) -> bool:
@@ -28,11 +28,8 @@ def is_dynamic_linear(node: Node) -> bool:
 def by_output_channel(layer: Node, like_weight: torch.Tensor | None = None) -> torch.Tensor:
     """The weight, or a tensor that is laid out like it, as (outputs, inputs per group, *kernel)."""
     weight: torch.Tensor = (layer.const("weight") if like_weight is None else like_weight).detach()
-    return (
-        untransposed(weight, geometry.groups(layer))
-        if layer.kind in kinds.TRANSPOSED_CONVOLUTIONS
-        else weight
-    )
+    is_transposed = layer.kind in kinds.TRANSPOSED_CONVOLUTIONS
+    return untransposed(weight, geometry.groups(layer)) if is_transposed else weight
 
 
 def untransposed(weight: torch.Tensor, groups: int) -> torch.Tensor:
@@ -56,7 +53,7 @@ def layer_axis(node: Node) -> int | None:
 
 def channel_axis(value: Value) -> int | None:
     """The axis of a tensor's channels, going by the nearest layer that it comes from."""
-    for _ in range(_FARTHEST_LAYER):
+    for _ in range(_MAX_DISTANCE):
         node = value.node
         if table.has(node, Trait.LAYER):
             return layer_axis(node)

@@ -1,4 +1,4 @@
-"""The form of a composite op: several float ops that a target may run as one kernel."""
+"""The definition of a composite op: several float ops that a target may run as one kernel."""
 
 import functools
 import inspect

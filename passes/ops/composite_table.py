@@ -1,9 +1,9 @@
-"""The composite ops that are known, and how one is written out.
+"""The composite ops that are known, and their decomposition.
 
     %s = aten::add(%x, %r, 1)
     %y = aten::layer_norm(%s, [8], w, b, eps)      %y, %s = composite::add_layer_norm(%x, %r, [8], w, b, eps)
 
-The op exists only in the IR. Wherever no kernel takes it, it is written out as its body.
+The op exists only in the IR. Wherever no kernel takes it, it is replaced by its body.
 """
 
 from collections.abc import Iterable, Sequence
@@ -70,7 +70,7 @@ def _specialize(before: Node, after: Node) -> None:
     """Between two nodes, leave only the branches that the body's optional arguments select."""
     while before.next is not after:
         node = before.next
-        if node.kind in ("aten::__is__", "aten::__isnot__") and _is_decided(node):
+        if node.kind in ("aten::__is__", "aten::__isnot__") and _is_static_none_test(node):
             is_none = node.inputs[0].type == types.NONE
             node.replace_with(Constant(is_none == (node.kind == "aten::__is__")))
         elif node.kind == "prim::unchecked_cast" and node.inputs[0].type.isSubtypeOf(node.output.type):
@@ -84,6 +84,6 @@ def _specialize(before: Node, after: Node) -> None:
             before = node
 
 
-def _is_decided(test: Node) -> bool:
+def _is_static_none_test(test: Node) -> bool:
     value, other = test.inputs
     return constant(other) is None and (value.type == types.NONE or not types.NONE.isSubtypeOf(value.type))

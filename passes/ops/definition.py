@@ -1,4 +1,4 @@
-"""The form of an entry in the op table."""
+"""An op definition, which holds all that passes know of an op."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,10 +35,10 @@ def shared(node: Node, operand: QParams) -> QParams:
 
 @dataclass(frozen=True)
 class Op:
-    """An entry of the op table: all that is known of some float ops that are alike.
+    """The definition of some float ops that are alike.
 
     ``operands`` are the positions of the activations; a list there stands for its items.
-    ``weights`` name the arguments that must be constant. An entry with no ``schemes`` is never quantized.
+    ``weights`` name the arguments that must be constant. An op with no ``schemes`` is never quantized.
     ``derive`` gives the result's qparams from the operand's; without it the result is observed.
     ``fits`` says, from the operand's qparams, whether the derived ones can hold a node's result.
     ``refusal`` says why one node cannot be quantized on any target, and ``better_in_float`` why none is
@@ -68,12 +68,12 @@ class Op:
     float_call: float | None = None
 
     def has(self, traits: Trait) -> bool:
-        """Whether the entry has any of these traits."""
+        """Whether the op has any of these traits."""
         return bool(self.traits & traits)
 
     @property
     def is_embedding(self) -> bool:
-        """Whether the weight is a table to look rows up in, so that weight-only is its first scheme."""
+        """Whether the weight is an embedding table, so that weight-only is its first scheme."""
         return self.schemes[:1] == (Scheme.WEIGHT_ONLY,)
 
     def can_run_at(self, precision: Precision) -> bool:

@@ -7,11 +7,11 @@ from ..quant.qparams import QMAX, QParams
 from . import geometry
 from .definition import Derivation
 
-# A result must have this many steps to itself. A range of 4 bits has 15.
-_FEWEST_STEPS = 14
+# A result must span this many quantization steps. A range of 4 bits has 15.
+_MIN_STEPS = 14
 TANH_SCALE = 2 / 256
-# Adding a number may make the steps this many times coarser.
-_MOST_COARSENING = 8
+# Adding a number may make the scale this many times larger.
+_MAX_SCALE_GROWTH = 8
 
 
 def clamp_fits(node: Node, operand: QParams) -> bool:
@@ -19,7 +19,7 @@ def clamp_fits(node: Node, operand: QParams) -> bool:
     lowest, highest = operand.limits
     lowest = lowest if low is None else max(low, lowest)
     highest = highest if high is None else min(high, highest)
-    return highest - lowest >= _FEWEST_STEPS * operand.scale
+    return highest - lowest >= _MIN_STEPS * operand.scale
 
 
 def leaky_relu_fits(node: Node, operand: QParams) -> bool:
@@ -39,13 +39,13 @@ def average_fits(node: Node, operand: QParams) -> bool:
 
 
 def offset_fits(node: Node, operand: QParams) -> bool:
-    """Whether the steps stay fine. A range includes zero, so a large offset stretches it."""
-    return chosen_by_kernel(node, operand).scale <= _MOST_COARSENING * operand.scale
+    """Whether the scale stays small. A range includes zero, so a large offset stretches it."""
+    return chosen_by_kernel(node, operand).scale <= _MAX_SCALE_GROWTH * operand.scale
 
 
 def tanh_fits(node: Node, operand: QParams) -> bool:
     lowest, highest = map(math.tanh, operand.limits)
-    return highest - lowest >= 2 * _FEWEST_STEPS * TANH_SCALE
+    return highest - lowest >= 2 * _MIN_STEPS * TANH_SCALE
 
 
 def fixed(scale: float, zero_point: int) -> Derivation:
@@ -53,10 +53,10 @@ def fixed(scale: float, zero_point: int) -> Derivation:
 
 
 def chosen_by_kernel(node: Node, operand: QParams) -> QParams:
-    """The qparams that torch's kernel picks for a sum or a product with a number."""
+    """The qparams that torch's kernel picks for adding or multiplying by a number."""
     number, (scale, zero_point) = node.const("other"), (operand.scale, operand.zero_point)
     if node.kind == "aten::add":
-        # The levels stay as they are, unless zero would leave the range, which is then stretched to it.
+        # The integers stay as they are, unless zero would leave the range, which is then stretched to it.
         moved = zero_point - round(number / scale)
         span = max(moved, QMAX) - min(moved, 0)
         return QParams(span / QMAX * scale, min(max(moved, 0), QMAX))

@@ -64,7 +64,7 @@ def groups(layer: Node) -> int:
 
 
 def weight_shape(layer: Node) -> list[int] | None:
-    """The shape of a constant weight, be it rounded or not."""
+    """The shape of a constant weight, whether it is quantized or not."""
     weight = layer.arg("weight")
     if conversion := weight.made_by("aten::dequantize", "aten::to"):
         weight = conversion.inputs[0]

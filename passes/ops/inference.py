@@ -1,6 +1,6 @@
-"""The rules by which an entry infers its first result's rank, dtype and features, and its arithmetic.
+"""Rules that infer an op's multiply-adds, and the rank, dtype and features of its first result.
 
-A rule must hold for every input on which the op does not raise. In doubt it gives None.
+A rule must hold for every input on which the op does not raise. Where it cannot be sure, it gives None.
 """
 
 import math
@@ -63,7 +63,7 @@ def linear_rank(facts: Facts, node: Node) -> int | Value | None:
 
 
 def joined_rank(facts: Facts, node: Node) -> int | Value | None:
-    """The rank that all items have. One would not do, as ``cat`` passes over an empty vector."""
+    """The rank that all items have. One item's is not enough, as ``cat`` skips an empty vector."""
     items = node.inputs[0].made_by("prim::ListConstruct")
     if items is None or any(user.kind != node.kind for user in items.output.users):
         return None

@@ -1,6 +1,6 @@
-"""The entries of the ops that can be quantized.
+"""The definitions of the ops that can be quantized.
 
-Entries that share a name are one to users and to kernels, and differ only in what else is known of them.
+Users and kernels see definitions that share a name as one op. They differ only in what else passes know.
 """
 
 from functools import partial
@@ -11,7 +11,7 @@ from .definition import Op, Worth, shared
 from .kinds import aten
 from .traits import Trait
 
-# What siblings have in common. Ops that stay in float use some of these too.
+# Defaults for families of ops. Ops that stay in float use some of these too.
 copy = partial(Op, rank=inference.same_rank, dtype=inference.same_dtype, features=inference.same_features)
 activation = partial(copy, dtype=inference.float_dtype)
 arithmetic = partial(activation, rank=inference.broadcast_rank, features=inference.broadcast_features)
@@ -26,8 +26,8 @@ UPSAMPLING = _RESAMPLING | Trait.KEEPS_SMALL | Trait.KEEPS_UNEVEN_CHANNELS
 _LAYER = Trait.LAYER | Trait.WEIGHTED | Trait.GIVES_AXES | Trait.FUSES_RELU
 _NORM = Trait.NORM | Trait.GIVES_AXES
 _IMAGE_NORM = _NORM | Trait.KEEPS_SHAPE | Trait.CHANGES_LAYOUT
-_CURVE = ACTIVATION | Trait.CURVE
-_SQUASH = ACTIVATION | Trait.SATURATES | Trait.BOUNDED | Trait.RUNS_IN_PLACE
+_NONLINEAR = ACTIVATION | Trait.CURVE
+_SATURATING = ACTIVATION | Trait.SATURATES | Trait.BOUNDED | Trait.RUNS_IN_PLACE
 _RECTIFIER = (
     ACTIVATION
     | Trait.COMMUTES_WITH_SCALING
@@ -36,9 +36,9 @@ _RECTIFIER = (
     | Trait.RUNS_IN_PLACE
 )
 _CLAMP = ACTIVATION | Trait.CLAMPS | Trait.KEEPS_SMALL | Trait.COMMUTES_WITH_CLIPPING
-_JOIN = Trait.CONCATENATES | Trait.GIVES_AXES | Trait.KEEPS_SMALL | Trait.KEEPS_PROPORTIONS
-_PICKS = Trait.KEEPS_QPARAMS | Trait.COMMUTES_WITH_CLIPPING
-_MOVE = _PICKS | Trait.MOVES
+_CONCATENATION = Trait.CONCATENATES | Trait.GIVES_AXES | Trait.KEEPS_SMALL | Trait.KEEPS_PROPORTIONS
+_SELECTS = Trait.KEEPS_QPARAMS | Trait.COMMUTES_WITH_CLIPPING
+_MOVE = _SELECTS | Trait.MOVES
 _VIEW = _MOVE | Trait.VIEW
 
 _AT_RUN_TIME = (Scheme.DYNAMIC, Scheme.FLOAT16)
@@ -49,7 +49,7 @@ _layer = partial(
     Op, worth=Worth.ALWAYS, weights=("weight",), rank=inference.same_rank, dtype=inference.weight_dtype
 )
 _recurrent = partial(Op, operands=(), schemes=_AT_RUN_TIME)
-_lookup = partial(
+_embedding = partial(
     Op, operands=(), weights=("weight",), schemes=(Scheme.WEIGHT_ONLY,), multiply_adds=inference.no_work
 )
 _norm = partial(copy, worth=Worth.IF_ASKED, better_in_float="norms lose much in 8 bits and gain little")
@@ -116,13 +116,13 @@ _LAYERS = (
         weights=("w_ih", "w_hh"),
         refusal=unsupported.cell,
     ),
-    _lookup(
+    _embedding(
         "embedding",
         aten("embedding"),
         traits=Trait.WEIGHTED | Trait.GIVES_AXES | Trait.RESETS_LAYOUT | Trait.BOUNDED,
         dtype=inference.weight_dtype,
     ),
-    _lookup(
+    _embedding(
         "embedding_bag",
         aten("embedding_bag"),
         ("", "padding_idx"),
@@ -170,10 +170,10 @@ _ARITHMETIC = (
         "cat",
         aten("cat"),
         worth=Worth.IF_AVAILABLE,
-        traits=_JOIN | Trait.KEEPS_LAYOUT | Trait.FUSES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
+        traits=_CONCATENATION | Trait.KEEPS_LAYOUT | Trait.FUSES_RELU | Trait.KEEPS_UNEVEN_CHANNELS,
         rank=inference.joined_rank,
     ),
-    Op("stack", aten("stack"), worth=Worth.IF_AVAILABLE, traits=_JOIN),
+    Op("stack", aten("stack"), worth=Worth.IF_AVAILABLE, traits=_CONCATENATION),
 )
 
 _NORMS = (
@@ -206,22 +206,22 @@ _NORMS = (
 )
 
 _ACTIVATIONS = (
-    activation("hardswish", aten("hardswish"), worth=Worth.IF_ASKED, traits=_CURVE | Trait.RUNS_IN_PLACE),
+    activation("hardswish", aten("hardswish"), worth=Worth.IF_ASKED, traits=_NONLINEAR | Trait.RUNS_IN_PLACE),
     activation(
-        "elu", aten("elu"), worth=Worth.IF_ASKED, refusal=unsupported.constant_settings, traits=_CURVE
+        "elu", aten("elu"), worth=Worth.IF_ASKED, refusal=unsupported.constant_settings, traits=_NONLINEAR
     ),
-    activation("silu", aten("silu"), traits=_CURVE | Trait.RUNS_IN_PLACE),
+    activation("silu", aten("silu"), traits=_NONLINEAR | Trait.RUNS_IN_PLACE),
     activation(
-        "gelu", aten("gelu"), refusal=unsupported.constant_settings, traits=_CURVE | Trait.RUNS_IN_PLACE
+        "gelu", aten("gelu"), refusal=unsupported.constant_settings, traits=_NONLINEAR | Trait.RUNS_IN_PLACE
     ),
-    activation("sigmoid", aten("sigmoid"), derive=derivations.fixed(1 / 256, 0), traits=_SQUASH),
-    activation("hardsigmoid", aten("hardsigmoid"), derive=derivations.fixed(1 / 256, 0), traits=_SQUASH),
+    activation("sigmoid", aten("sigmoid"), derive=derivations.fixed(1 / 256, 0), traits=_SATURATING),
+    activation("hardsigmoid", aten("hardsigmoid"), derive=derivations.fixed(1 / 256, 0), traits=_SATURATING),
     activation(
         "tanh",
         aten("tanh"),
         derive=derivations.fixed(derivations.TANH_SCALE, 128),
         fits=derivations.tanh_fits,
-        traits=_SQUASH,
+        traits=_SATURATING,
     ),
     copy("relu", aten("relu"), derive=shared, traits=_RECTIFIER | Trait.KEEPS_QPARAMS),
     activation(
@@ -257,7 +257,7 @@ _RESAMPLINGS = (
         kinds.MAX_POOLS,
         derive=shared,
         refusal=unsupported.constant_settings,
-        traits=_RESAMPLING | _PICKS | Trait.KEEPS_SMALL | Trait.KEEPS_UNEVEN_CHANNELS,
+        traits=_RESAMPLING | _SELECTS | Trait.KEEPS_SMALL | Trait.KEEPS_UNEVEN_CHANNELS,
     ),
     resampling(
         "avg_pool",

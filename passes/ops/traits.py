@@ -1,10 +1,10 @@
-"""What an entry can say of its ops. Passes ask for these, and keep no lists of op names."""
+"""Properties that an op definition can declare. Passes test these, and keep no lists of op names."""
 
 from enum import Flag, auto
 
 
 class Trait(Flag):
-    """Each is a promise that passes act on unchecked. To leave one out is to promise nothing."""
+    """Passes rely on each trait without checking it. Its absence promises nothing."""
 
     # What sort of op it is.
     LAYER = auto()
@@ -20,13 +20,13 @@ class Trait(Flag):
     BROADCASTS = auto()
     """It is arithmetic between the elements of operands that broadcast."""
     RESAMPLES = auto()
-    """It pools or resizes each channel apart. Its name ends in its number of axes, as ``2d`` does."""
+    """It pools or resizes each channel separately. Its name ends in its number of axes, as ``2d`` does."""
     VIEW = auto()
     """Its result is a view of its first operand, or may be."""
     SLICES = auto()
     """Its results are parts of its operand."""
     CONCATENATES = auto()
-    """Its result is its operands side by side."""
+    """Its result is its operands, concatenated or stacked."""
     STORES = auto()
     """It puts a value into a container."""
 
@@ -50,7 +50,7 @@ class Trait(Flag):
 
     # What it does to values.
     MOVES = auto()
-    """It hands elements on as they are."""
+    """It moves elements without changing them."""
     GATHERS = auto()
     """Its values come from its first operand. The others say which."""
     READS_FIRST_ONLY = auto()
@@ -60,19 +60,19 @@ class Trait(Flag):
     NOT_DIFFERENTIABLE = auto()
     """No gradient passes back through it."""
     CURVE = auto()
-    """It bends each element, so that no scale can be moved through it."""
+    """It is a nonlinear activation function that no scale can be moved through, as GELU is."""
     CLAMPS = auto()
     """It limits its first operand by the others."""
     SATURATES = auto()
     """It flattens out towards both ends of a fixed range."""
     LOGARITHM = auto()
-    """It has a logarithm's pole, near which it magnifies any rounding."""
+    """It has a logarithm's singularity, near which it magnifies any quantization error."""
     RETURNS_INDICES = auto()
     """Its results are indices, which grow with its operand's size."""
     SUMS = auto()
     """Each element of its result is a sum, a mean or a norm of several."""
     SUMMARIZES = auto()
-    """It turns a map of scores into a verdict: an average over all of it, or a softmax."""
+    """It turns scores into a prediction, as a global average or a softmax does."""
     BOUNDED = auto()
     """Its values do not grow in proportion to its operands'."""
     CENTRED = auto()
@@ -80,19 +80,19 @@ class Trait(Flag):
     KEEPS_SMALL = auto()
     """A value near zero before it may still be near zero after it."""
     KEEPS_PROPORTIONS = auto()
-    """A faint part of its operand stays faint beside the rest."""
+    """A part of its operand that is small beside the rest stays so."""
     KEEPS_UNEVEN_CHANNELS = auto()
-    """Channels that are uneven before it may be so after it, with their rounding."""
+    """Channels that are uneven before it may be so after it, with their quantization error."""
 
-    # How it goes with rounding.
+    # How it interacts with quantization.
     COMMUTES_WITH_SCALING = auto()
     """Scaling a channel of its operands by a positive number scales its result alike."""
     COMMUTES_WITH_CLIPPING = auto()
     """Clipping before it is the same as clipping after it. That is not so for an average."""
     KEEPS_QPARAMS = auto()
-    """Its results lie on its operand's grid, so it commutes with rounding."""
+    """Its results are exact under its operand's qparams, so it commutes with quantization."""
     FUSES_RELU = auto()
-    """A ReLU after it is part of it, with no rounding between them."""
+    """A ReLU after it is part of it, with no quantization between them."""
     DYNAMIC_PER_SAMPLE = auto()
     """It is dynamic only with a range for each sample, and only where that is asked for."""
 

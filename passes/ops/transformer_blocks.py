@@ -65,16 +65,16 @@ def eager_attention(
 
 def _eager_attention() -> Pattern:
     query, key, bias = operand("query"), operand("transposed_key"), operand("bias")
-    product = query @ key
-    scaled = either(product * operand("scale"), product / operand("divisor"), product)
+    qk = query @ key
+    scaled = either(qk * operand("scale"), qk / operand("divisor"), qk)
     biased = either(scaled + bias, op("aten::baddbmm", bias, query, key))
     summed = either(biased + operand("second_bias"), biased, scaled)
     scores = either(op("aten::masked_fill", summed, operand("hidden"), operand("fill")), summed)
     widened = either(scores, op("aten::to.dtype", scores, torch.float32, ...))
-    shares = op("aten::softmax", widened, -1, either(None, torch.float32))
-    # The product insists on one dtype, so any cast here is to that of the values.
-    cast = op(("aten::to.dtype", "aten::type_as"), shares, ...)
-    return either(shares, cast) @ operand("value")
+    weights = op("aten::softmax", widened, -1, either(None, torch.float32))
+    # The matmul requires one dtype, so any cast here is to that of the values.
+    cast = op(("aten::to.dtype", "aten::type_as"), weights, ...)
+    return either(weights, cast) @ operand("value")
 
 
 def add_layer_norm(

@@ -1,4 +1,4 @@
-"""Why one node of an entry cannot be quantized on any target. Each gives a reason, or None."""
+"""The cases of an op that no target can quantize. Each function gives a node's reason, or None."""
 
 import torch
 

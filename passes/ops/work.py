@@ -1,4 +1,4 @@
-"""How much arithmetic an op has."""
+"""Counts an op's multiply-adds."""
 
 import math
 

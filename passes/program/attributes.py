@@ -16,8 +16,8 @@ from .program import Program
 
 _BOOKKEEPING = ("training", "_is_full_backward_hook")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_MACHINERY_NAMES = ("_jitquant", "_packed")
-_MACHINERY_CLASSES = ("jitquant.", "torch.ao.quantization.", "torch.ao.nn.quantized.")
+_INTERNAL_NAMES = ("_jitquant", "_packed")
+_INTERNAL_CLASSES = ("jitquant.", "torch.ao.quantization.", "torch.ao.nn.quantized.")
 
 
 def keep_for_host(program: Program, source: Source, folded: Container[str] = ()) -> None:
@@ -27,14 +27,14 @@ def keep_for_host(program: Program, source: Source, folded: Container[str] = ())
     """
     weights = memory_of([slot.value for slot in program.state.values() if _may_be_weight(slot)])
     for owner in _own_modules(program, source):
-        is_stock = bool(owner.home) and program.module_classes.get(owner.home, "").startswith("torch.")
+        is_torch_module = bool(owner.home) and program.module_classes.get(owner.home, "").startswith("torch.")
         for name, type_ in source.attribute_types(owner).items():
             path = join(owner.home, name)
-            is_internal = name in (*_BOOKKEEPING, *_STATISTICS) or name.startswith(_MACHINERY_NAMES)
+            is_internal = name in (*_BOOKKEEPING, *_STATISTICS) or name.startswith(_INTERNAL_NAMES)
             if is_internal or path in program.state or path in folded or not types.is_data(type_):
                 continue
             slot = source.slot(owner, name, type_)
-            is_public = slot.role is SlotRole.ATTRIBUTE and not is_stock and not name.startswith("_")
+            is_public = slot.role is SlotRole.ATTRIBUTE and not is_torch_module and not name.startswith("_")
             is_wanted = slot.value is not None and (slot.role is SlotRole.BUFFER or is_public)
             if is_wanted and not memory_of(slot.value) & weights:
                 program.state[path] = slot
@@ -51,10 +51,10 @@ def _own_modules(program: Program, source: Source) -> Iterator[Member]:
     for member in source.modules():
         parent, _, name = member.path.rpartition(".")
         class_name = program.module_classes.get(member.path, "")
-        is_machinery = name.startswith(_MACHINERY_NAMES) or class_name.startswith(_MACHINERY_CLASSES)
+        is_internal = name.startswith(_INTERNAL_NAMES) or class_name.startswith(_INTERNAL_CLASSES)
         is_quantizer = "fake_quant_enabled" in source.attribute_types(member)
         if member.path and (
-            parent in left_out or member.path in program.state or is_machinery or is_quantizer
+            parent in left_out or member.path in program.state or is_internal or is_quantizer
         ):
             left_out.add(member.path)
         elif member.path == member.home:
@@ -80,7 +80,7 @@ def carry_attributes(program: Program, model: torch.jit.ScriptModule) -> None:
                 path = join(owner.home, name)
                 is_weight = bool(owner.home) and path in readers and types.is_mutable(type_)
                 is_hidden = name.startswith("_") or name in _BOOKKEEPING
-                if types.is_data(type_) and not (is_weight or is_hidden or _is_inside_whole(program, path)):
+                if types.is_data(type_) and not (is_weight or is_hidden or _is_in_opaque(program, path)):
                     slot = source.slot(owner, name, type_)
                     if owner.home and path not in readers and memory_of(slot.value) & read:
                         continue
@@ -90,8 +90,8 @@ def carry_attributes(program: Program, model: torch.jit.ScriptModule) -> None:
                         program.preserved.add(path)
 
 
-def _is_inside_whole(program: Program, path: str) -> bool:
-    """Whether the attribute belongs to a submodule that is kept whole."""
+def _is_in_opaque(program: Program, path: str) -> bool:
+    """Whether the attribute belongs to a submodule that is not inlined."""
     while path := path.rpartition(".")[0]:
         if path in program.state:
             return True
@@ -103,7 +103,8 @@ def _is_plain_arithmetic(node: Node) -> bool:
         return node.block.owner is None
     if not table.has(node, Trait.BROADCASTS) or not node.output.is_tensor:
         return False
-    makers = [value.node for value in node.inputs]
+    producers = [value.node for value in node.inputs]
     return any(
-        maker.kind == "prim::Param" or table.has(maker, Trait.WEIGHTED | Trait.ACTIVATION) for maker in makers
+        producer.kind == "prim::Param" or table.has(producer, Trait.WEIGHTED | Trait.ACTIVATION)
+        for producer in producers
     )

@@ -6,18 +6,12 @@ The op exists only in the IR. It is written out as a call again: of the quantize
 dequantize and a quantize, and of the observed one anywhere else.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value, types
 from ..ir.signatures import Argument, Signature
 from ..ops import table
 from ..ops.definition import Op, Worth
-
-if TYPE_CHECKING:
-    pass
 
 KIND = "quantized::custom_module"
 OP_DEF = Op("custom_module", frozenset({KIND}), worth=Worth.ALWAYS)
@@ -53,13 +47,13 @@ def write_as_calls(nodes: Iterable[Node]) -> None:
         build, listed = Builder(node), node.inputs[0].node
         observed, quantized = node.arg("observed"), node.arg("quantized")
         if quantized.type != types.NONE and all(x.made_by("aten::dequantize") for x in listed.inputs):
-            levels = _call(build, node, quantized, [x.node.inputs[0] for x in listed.inputs])
-            node.replace_with(build.op("aten::dequantize.self", levels))
+            qvalues = _call(build, node, quantized, [x.node.inputs[0] for x in listed.inputs])
+            node.replace_with(build.op("aten::dequantize.self", qvalues))
         else:
             node.replace_with(_call(build, node, observed, listed.inputs))
-        for maker in (listed, observed.node, quantized.node):
-            if not maker.erased and not maker.output.users:
-                maker.erase()
+        for producer in (listed, observed.node, quantized.node):
+            if not producer.erased and not producer.output.users:
+                producer.erase()
 
 
 def _call(build: Builder, node: Node, module: Value, operands: Sequence[Value]) -> Value:

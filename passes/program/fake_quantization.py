@@ -1,4 +1,4 @@
-"""Writes a reference graph's roundings without quantized dtypes, for a target that creates none.
+"""Writes a reference graph without quantized dtypes, for a target that creates none.
 
 dequantize(quantize_per_tensor(%x, s, z))      fake_quantize_per_tensor_affine(%x, s, z, 0, 255)
 """
@@ -11,16 +11,16 @@ from ..quant.qparams import QMAX
 
 def is_round_trip(node: Node) -> bool:
     """Whether the op dequantizes what jitquant has just quantized. The model's own ops have names."""
-    rounding = (
-        node.inputs[0].made_by("aten::quantize_per_tensor") if node.kind == "aten::dequantize" else None
-    )
-    return rounding is not None and not rounding.name and not rounding.overload
+    if node.kind != "aten::dequantize":
+        return False
+    quantize = node.inputs[0].node
+    return quantize.kind == "aten::quantize_per_tensor" and not quantize.name and not quantize.overload
 
 
 def write_in_float(nodes: Iterable[Node]) -> None:
     for node in filter(is_round_trip, nodes):
-        rounding = node.inputs[0].node
-        arguments = (*rounding.inputs[:3], 0, QMAX)
-        node.replace_with(Builder(rounding).op("aten::fake_quantize_per_tensor_affine", *arguments))
-        if not rounding.output.users:
-            rounding.erase()
+        quantize = node.inputs[0].node
+        arguments = (*quantize.inputs[:3], 0, QMAX)
+        node.replace_with(Builder(quantize).op("aten::fake_quantize_per_tensor_affine", *arguments))
+        if not quantize.output.users:
+            quantize.erase()

@@ -66,14 +66,14 @@ class _NeededAtRunTime(Exception):
 
 
 @dataclass
-class _Pick:
+class _IndexedChild:
     """A child of a ModuleList or ModuleDict, by an index known only at run time."""
 
     container: Member
     index: Value
 
 
-_Operand: TypeAlias = Value | Member | _Pick
+_Operand: TypeAlias = Value | Member | _IndexedChild
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class _Flattener:
     def value(self, operand: _Operand) -> Value:
         if isinstance(operand, Value):
             return operand
-        raise _NeededAtRunTime(operand.container if isinstance(operand, _Pick) else operand)
+        raise _NeededAtRunTime(operand.container if isinstance(operand, _IndexedChild) else operand)
 
     def emit(
         self, node: Node, inputs: list[_Operand], frame: _Frame, end: Node, scope: dict[Value, _Operand]
@@ -188,17 +188,17 @@ class _Flattener:
                 f"The code of {frame.path or 'the model'} calls back into Python, so it cannot be saved. "
                 "Script that function, or mark it with @torch.jit.unused."
             )
-        twin = node.copy([self.value(operand) for operand in inputs])
-        twin.path, twin.origin = frame.path, frame.origin
-        if twin.kind == reader.CALL_MODULE:
-            twin.kind = "prim::CallMethod"
-        twin.move_before(end)
+        clone = node.copy([self.value(operand) for operand in inputs])
+        clone.path, clone.origin = frame.path, frame.origin
+        if clone.kind == reader.CALL_MODULE:
+            clone.kind = "prim::CallMethod"
+        clone.move_before(end)
         for index, template in enumerate(node.blocks):
-            block = twin.add_block(value.type for value in template.parameters)
+            block = clone.add_block(value.type for value in template.parameters)
             inner = replace(frame, origin=origins.of_block(frame.origin, index))
             results = self.inline(template, block.parameters, inner, block.end, scope)
             block.end.set_inputs([self.value(result) for result in results])
-        return list(twin.outputs)
+        return list(clone.outputs)
 
     def resolve(self, node: Node, inputs: list[_Operand], frame: _Frame, end: Node) -> list[_Operand] | None:
         """The results of a node that acts on modules, or None for any other."""
@@ -209,7 +209,7 @@ class _Flattener:
         receiver, rest = inputs[0], inputs[1:]
         if node.kind in (reader.CALL_MODULE, "prim::CallMethod"):
             return [self.call(receiver, node, rest, frame, end)]
-        if isinstance(receiver, _Pick):
+        if isinstance(receiver, _IndexedChild):
             return None
         if node.kind == "prim::GetAttr":
             return [self.get(receiver, node.attrs["name"], node.output.type, end)]
@@ -217,13 +217,18 @@ class _Flattener:
             self.set(receiver, node.attrs["name"], self.value(rest[0]), end)
             return []
         if node.kind == "prim::ModuleContainerIndex":
-            return [_Pick(receiver, self.value(rest[0]))]
+            return [_IndexedChild(receiver, self.value(rest[0]))]
         return None
 
     def call(
-        self, receiver: Member | _Pick, node: Node, arguments: list[_Operand], frame: _Frame, end: Node
+        self,
+        receiver: Member | _IndexedChild,
+        node: Node,
+        arguments: list[_Operand],
+        frame: _Frame,
+        end: Node,
     ) -> _Operand:
-        if isinstance(receiver, _Pick):
+        if isinstance(receiver, _IndexedChild):
             return self.dispatch(receiver, node, arguments, frame, end)
         if receiver.module is None:
             raise _NeededAtRunTime(receiver)
@@ -232,16 +237,18 @@ class _Flattener:
         callee = _Frame(receiver.path, method if is_public else frame.origin, frame.depth)
         return self.inline(self.source.body(receiver, method), [receiver, *arguments], callee, end)[0]
 
-    def dispatch(self, pick: _Pick, node: Node, arguments: list[_Operand], frame: _Frame, end: Node) -> Value:
+    def dispatch(
+        self, indexed: _IndexedChild, node: Node, arguments: list[_Operand], frame: _Frame, end: Node
+    ) -> Value:
         """Test the index against each child in turn; a lookup in the list of keys raises for a bad one."""
-        children = self.source.children(pick.container)
+        children = self.source.children(indexed.container)
         if self.opaque & {child.home for child in children.values()}:
-            raise _NeededAtRunTime(pick.container)
+            raise _NeededAtRunTime(indexed.container)
         build = Builder(end)
-        if pick.index.type == types.STR:
-            position = build.op("aten::index.list_str", list(children), pick.index)
+        if indexed.index.type == types.STR:
+            position = build.op("aten::index.list_str", list(children), indexed.index)
         else:
-            lookup = [list(range(len(children))), pick.index]
+            lookup = [list(range(len(children))), indexed.index]
             position = build.node("aten::__getitem__", lookup, [types.INT]).output
 
         def among(options: list[tuple[int, Member]], build: Builder) -> Value:

@@ -1,6 +1,6 @@
-"""What a module that we built says about itself: a versioned JSON string in one attribute.
+"""The metadata of a module that jitquant built: a versioned JSON string in one attribute.
 
-A saved graph keeps no module paths and no custom node attributes, so they travel here.
+A saved graph keeps no module paths and no custom node attributes, so they are stored here.
 ``quant.stored`` has the fields of requests and plans.
 """
 
@@ -40,7 +40,7 @@ def encode(stage: ModelKind, **content: Any) -> str:
 
 
 def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
-    """The model's manifest, which is empty if the model is not ours."""
+    """The model's manifest, which is empty if jitquant did not build the model."""
     content: dict[str, Any] = json.loads(getattr(model, ATTRIBUTE, "{}"))
     if content.get("format", FORMAT) > FORMAT:
         raise ModelError(
@@ -68,7 +68,7 @@ def in_pickle(attributes: bytes) -> list[dict[str, Any]]:
 
 
 def kind_of(model: object) -> ModelKind | None:
-    """The model's stage, or None if it is not a module of ours."""
+    """The model's kind, or None if jitquant did not build it."""
     stage = read(model).get("stage") if isinstance(model, torch.jit.ScriptModule) else None
     return None if stage is None else ModelKind(stage)
 

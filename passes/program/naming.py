@@ -1,4 +1,4 @@
-"""Passes that name the ops which other passes have made. A name is no change to the graph."""
+"""Passes that name the ops which other passes have made. Naming does not count as changing the graph."""
 
 from .program import Program
 

@@ -25,7 +25,7 @@ def follow_device(program: Program, anchor: Callable[[Builder], Value]) -> None:
     """Put constants on the device of the tensor that ``anchor`` reads."""
     for method in program.methods.values():
         body = method.body
-        users = [*body.walk(), *(block.end for node in body.walk() for block in node.blocks), body.end]
+        users = list(body.walk_with_ends())
         start = Builder(next(iter(body), body.end))
         device = start.node("prim::device", [anchor(start)], [types.DEVICE]).output
         for user in users:

@@ -73,7 +73,7 @@ class Program:
         return {node.name: node for node in self.walk() if node.name}
 
     def name_nodes(self, afresh: bool = False) -> None:
-        """Name each op that computes a tensor ``method/path:op#n``, less the parts it can do without."""
+        """Name each op that computes a tensor ``method/path:op#n``, leaving out parts that are empty."""
         taken = set() if afresh else set(self.named_nodes())
         counts: Counter[str] = Counter()
         for method_name, method in self.methods.items():
@@ -90,10 +90,10 @@ class Program:
 
     def verify(self) -> None:
         for method in self.methods.values():
-            verify_block(method.body, self.state)
+            verify_block(method.body, self.state, set())
         names = Counter(node.name for node in self.walk() if node.name)
-        if twins := [name for name, count in names.items() if count > 1]:
-            raise InvalidIR(f"several ops are named {twins[0]!r}")
+        if duplicates := [name for name, count in names.items() if count > 1]:
+            raise InvalidIR(f"several ops are named {duplicates[0]!r}")
 
     def copy(self) -> Program:
         """A program that can be edited alone. It shares the weight cache and all tensors."""
@@ -124,8 +124,8 @@ class Program:
         return next(path for path in paths if path not in self.state)
 
     def weight_uses(self) -> Counter[Weight]:
-        """How many ops use each rounded weight."""
-        return Counter(weight for rounded in self.weights.values() for weight in rounded)
+        """How many ops use each quantized weight."""
+        return Counter(weight for weights in self.weights.values() for weight in weights)
 
     def used_state(self) -> set[str]:
         return {node.attrs["path"] for node in self.walk() if node.kind in (GET_STATE, SET_STATE)}
@@ -147,18 +147,18 @@ class Program:
         ``share_weights`` saves memory for a module that will not outlive the source model's weights.
         """
         if any(node.kind == custom_calls.KIND for node in self.walk()):
-            twin = self.copy()
-            custom_calls.write_as_calls(node for node in twin.walk() if node.kind == custom_calls.KIND)
-            return twin.to_module(share_weights)
+            clone = self.copy()
+            custom_calls.write_as_calls(node for node in clone.walk() if node.kind == custom_calls.KIND)
+            return clone.to_module(share_weights)
         if self.target and self.target.simulates_in_float and any(map(is_round_trip, self.walk())):
-            twin = self.copy()
-            write_in_float(twin.walk())
-            return twin.to_module(share_weights)
+            clone = self.copy()
+            write_in_float(clone.walk())
+            return clone.to_module(share_weights)
         if any(map(composite_table.lookup, self.walk())):
-            twin = self.copy()
-            composite_table.decompose(twin.walk())
-            twin.name_nodes()
-            return twin.to_module(share_weights)
+            clone = self.copy()
+            composite_table.decompose(clone.walk())
+            clone.name_nodes()
+            return clone.to_module(share_weights)
         state = self.live_state() | {path: self.state[path] for path in sorted(self.for_host)}
         if manifest.ATTRIBUTE not in state:
             state[manifest.ATTRIBUTE] = Slot(manifest.describe(self), types.STR)

@@ -13,7 +13,7 @@ from ..log import timed
 from ..notices import quiet
 from .flatten import flatten
 from .program import Program
-from .stages import Stage, obstacle, overshoot
+from .stages import Stage, missing_passes, passed_stage
 
 Subject = Program | torch.jit.ScriptModule
 Dump = Callable[[str, str], None]
@@ -58,7 +58,7 @@ _PREDECESSORS: dict[str, str] = {}
 
 
 def as_pass(rewrite: Rewrite) -> Pass:
-    """A pass that bears the name of a function, or of the one behind a ``functools.partial``."""
+    """A pass with the name of a function, or of the one behind a ``functools.partial``."""
     function = getattr(rewrite, "func", rewrite)
     return Pass(getattr(function, "__name__", type(function).__name__), rewrite)
 
@@ -114,10 +114,10 @@ def run_on_module(
 
 
 def build(program: Program, passes: Iterable[str | Pass]) -> torch.jit.ScriptModule:
-    """A module to measure with: what the passes make of a copy of the program, whose weights it shares."""
-    twin = program.copy()
-    run(twin, passes)
-    return twin.to_module(share_weights=True)
+    """Run the passes on a copy of the program, and build a module that shares the program's weights."""
+    clone = program.copy()
+    run(clone, passes)
+    return clone.to_module(share_weights=True)
 
 
 def _resolve(passes: Iterable[str | Pass]) -> list[Pass]:
@@ -168,8 +168,8 @@ def _check_order(step: Pass, subject: Subject) -> ConfigError | None:
     """Raise if the pass cannot run yet. If it comes late, give the error to raise should it fail."""
     if step.needs is None or not isinstance(subject, Program):
         return None
-    complaint = f"The pass {step.name} is out of order: it needs a program that {step.needs.value}."
-    if remedy := obstacle(subject, step.needs):
-        raise ConfigError(f"{complaint} {remedy}")
-    cause = overshoot(subject, step.needs)
-    return ConfigError(f"{complaint} {cause}") if cause else None
+    message = f"The pass {step.name} is out of order: it needs a program that {step.needs.value}."
+    if remedy := missing_passes(subject, step.needs):
+        raise ConfigError(f"{message} {remedy}")
+    cause = passed_stage(subject, step.needs)
+    return ConfigError(f"{message} {cause}") if cause else None

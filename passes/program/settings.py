@@ -6,7 +6,7 @@ class PassSettings:
     """What passes need to know of the user's options.
 
     A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
-    the cost model off. The runner passes over the passes in ``skipped``. With ``grams``, calibration
+    the cost model off. The runner leaves out the passes in ``skipped``. With ``grams``, calibration
     also gathers what ``compensate_rounding`` needs. ``weight_bits`` is for ``narrow_weights``.
     """
 

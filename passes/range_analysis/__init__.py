@@ -1,1 +1,1 @@
-"""Analyses of where one range of 256 steps cannot hold a tensor. ``choosing.protect`` acts on them."""
+"""Finds the tensors that one 8-bit range cannot hold. Passes in ``choosing.choose`` act on the findings."""

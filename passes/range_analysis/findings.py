@@ -1,4 +1,4 @@
-"""What the analyses of this folder report, and the questions that they share."""
+"""What the analyses of this folder report, and the predicates that they share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ from ..reasons import Reason
 class Findings:
     """Each table gives the reason for the ops in it.
 
-    The result of an ``float_results`` op must not be rounded. An ``without_fixed_range`` layer's input has no
-    range that holds for every call, and an ``exact`` layer must not round its input or its weight at all.
+    An op in ``float_results`` must give floats. The input of a layer in ``without_fixed_range`` has no range
+    that holds for every call. A layer in ``exact`` must quantize neither its input nor its weight.
     """
 
     float_results: dict[Node, Reason] = field(default_factory=dict)
@@ -32,5 +32,5 @@ def is_layer(node: Node) -> bool:
 
 
 def only_moves(edge: Edge) -> bool:
-    """Whether the op hands elements on as they are: a view, a copy, a container or a branch."""
+    """Whether the op moves elements without changing them: a view, a copy, a container or a branch."""
     return edge.node.kind.startswith("prim::") or table.has(edge.node, Trait.MOVES)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..analysis import effects
 from ..analysis.flow import bases, is_index
-from ..ir import Constant, Node, Value, constant, types
+from ..ir import Block, Constant, Node, Value, constant, types
 from ..ops import kinds, table
 from ..ops.traits import Trait
 from ..program import Program
@@ -20,7 +20,7 @@ from .findings import Findings, is_layer
 _REASON = Reason("its values grow with the size of the input")
 
 _SIZES = kinds.aten("size numel len") | {"prim::shape"}
-_GIVES_POSITIONS_TOO = kinds.aten("max min topk sort")
+_ALSO_RETURNS_INDICES = kinds.aten("max min topk sort")
 # Other ops take numbers as sizes, axes and settings.
 _TAKES_NUMBERS = kinds.aten("add sub rsub tensor as_tensor scalar_tensor") | {"prim::NumToTensor"}
 _NUMBERS_BY_NAME = {
@@ -36,10 +36,10 @@ def growing_values(program: Program) -> Findings:
     degrees: dict[Value, float] = defaultdict(float)
     findings = Findings()
     for method in program.methods.values():
-        _visit_all(list(method.body), degrees)
+        _visit_block(method.body, degrees)
     for node in program.walk():
         if is_layer(node) and degrees[node.inputs[0]] > 0:
-            # A range for each row would still be shared by the coordinates and what they are joined to.
+            # A range for each row would still be shared by the coordinates and the cat's other operands.
             is_joined = any(base.node.kind == "aten::cat" for base in bases(node.inputs[0]))
             (findings.exact if is_joined else findings.without_fixed_range)[node] = _REASON
         elif any(degrees[value] > 0 for value in node.outputs if value.users):
@@ -47,13 +47,13 @@ def growing_values(program: Program) -> Findings:
     return findings
 
 
-def _visit_all(nodes: list[Node], degrees: dict[Value, float]) -> None:
-    for node in nodes:
+def _visit_block(body: Block, degrees: dict[Value, float]) -> None:
+    for node in body:
         if node.kind == "prim::Loop":
             carried = zip(node.blocks[0].parameters[1:], node.inputs[2:], strict=True)
             degrees.update({parameter: degrees[value] for parameter, value in carried})
         for block in node.blocks:
-            _visit_all(list(block), degrees)
+            _visit_block(block, degrees)
         if node.blocks:
             for index, output in enumerate(reversed(node.outputs), 1):
                 ends = [block.results[-index] for block in node.blocks if len(block.results) >= index]
@@ -61,7 +61,7 @@ def _visit_all(nodes: list[Node], degrees: dict[Value, float]) -> None:
         else:
             degree = _degree(node, degrees)
             degrees.update(dict.fromkeys(node.outputs, degree))
-            if node.kind in _GIVES_POSITIONS_TOO and len(node.outputs) == 2:
+            if node.kind in _ALSO_RETURNS_INDICES and len(node.outputs) == 2:
                 degrees[node.outputs[1]] = 1.0
             for written in effects.written_inputs(node):
                 degrees[written] = degree
@@ -71,7 +71,7 @@ def _visit_all(nodes: list[Node], degrees: dict[Value, float]) -> None:
 def _degree(node: Node, degrees: dict[Value, float]) -> float:
     kind, inputs = kinds.functional(node.kind), [degrees[value] for value in node.inputs]
     op_def = table.describe_functional(node)
-    if kind in _SIZES or op_def.has(Trait.RETURNS_INDICES) or _is_cut_from_a_grid(node, degrees):
+    if kind in _SIZES or op_def.has(Trait.RETURNS_INDICES) or _slices_coordinates(node, degrees):
         return 1.0
     if kind in kinds.aten("remainder fmod"):
         return min(inputs)
@@ -112,16 +112,16 @@ def _is_clamped(node: Node) -> bool:
     return node.kind == "aten::clamp" and all(limit is not None for limit in limits)
 
 
-def _is_cut_from_a_grid(node: Node, degrees: dict[Value, float]) -> bool:
-    """Whether the op takes as much as an input needs of a constant that rises along that axis."""
+def _slices_coordinates(node: Node, degrees: dict[Value, float]) -> bool:
+    """Whether the op slices a constant that rises along the axis, to a length that depends on an input."""
     if node.kind != "aten::slice" or node.overload != "Tensor" or degrees[node.arg("end")] <= 0:
         return False
-    grid, axis = node.inputs[0], node.const("dim")
-    while grid.made_by("aten::slice"):
-        grid = grid.node.inputs[0]
-    if not isinstance(grid, Constant) or axis is ...:
+    coordinates, axis = node.inputs[0], node.const("dim")
+    while coordinates.made_by("aten::slice"):
+        coordinates = coordinates.node.inputs[0]
+    if not isinstance(coordinates, Constant) or axis is ...:
         return False
-    data: Tensor = grid.data
+    data: Tensor = coordinates.data
     if not data.numel() or not -data.dim() <= axis < data.dim() or data.size(axis) < 2:
         return False
     # Some other axis may hold the larger values, so compare each line along this one with itself.

@@ -1,4 +1,4 @@
-"""Finds the values whose size the caller sets, so that no range from calibration need hold them."""
+"""Finds the values whose magnitude the caller controls, so that a calibrated range may not hold them."""
 
 from ..analysis.flow import Edge, Flow, is_index
 from ..ir import Node, Value
@@ -7,7 +7,7 @@ from ..ops.traits import Trait
 from ..program import Program
 from ..quant.precision import Scheme
 
-_SHARES = kinds.aten("softmax log_softmax")
+_SOFTMAXES = kinds.aten("softmax log_softmax")
 
 
 def arguments(program: Program) -> list[Value]:
@@ -15,21 +15,21 @@ def arguments(program: Program) -> list[Value]:
 
 
 def input_values(program: Program, flow: Flow) -> set[Value]:
-    """The methods' arguments, and what float ops make of them before any layer.
+    """The methods' arguments, and what float ops compute from them before any layer.
 
     A filter bank, such as an STFT, counts as such an op. An argument that only multiplies features is a mask,
     and the product is not among these values.
     """
     layers = {n for n in program.walk() if table.describe(n).weights and not _is_filter_bank(n, program)}
-    made = [value for layer in layers for value in layer.outputs]
-    features = flow.after(made, lambda edge: not _squashes(edge.node))
+    outputs = [value for layer in layers for value in layer.outputs]
+    features = flow.after(outputs, lambda edge: not _saturates(edge.node))
 
     def keeps_input(edge: Edge) -> bool:
         node = edge.node
         masks = kinds.functional(node.kind) == "aten::mul" and any(
             other is not edge.source and other in features for other in node.inputs
         )
-        return not (masks or node in layers or _squashes(node) or is_index(edge.source, node))
+        return not (masks or node in layers or _saturates(node) or is_index(edge.source, node))
 
     return flow.after(arguments(program), keeps_input)
 
@@ -37,10 +37,10 @@ def input_values(program: Program, flow: Flow) -> set[Value]:
 def scaled_by_input(program: Program, flow: Flow) -> set[Value]:
     """The values that grow and shrink with the input: all up to the first norm or other bounded op."""
 
-    def passes_size_on(edge: Edge) -> bool:
+    def keeps_magnitude(edge: Edge) -> bool:
         return not (table.has(edge.node, Trait.BOUNDED) or is_index(edge.source, edge.node))
 
-    return flow.after(input_values(program, flow), passes_size_on)
+    return flow.after(input_values(program, flow), keeps_magnitude)
 
 
 def _is_filter_bank(node: Node, program: Program) -> bool:
@@ -52,5 +52,5 @@ def _is_filter_bank(node: Node, program: Program) -> bool:
     return reads_waveform or (request is not None and request.scheme is Scheme.FLOAT)
 
 
-def _squashes(node: Node) -> bool:
-    return table.describe_functional(node).has(Trait.SATURATES) or node.kind in _SHARES
+def _saturates(node: Node) -> bool:
+    return table.describe_functional(node).has(Trait.SATURATES) or node.kind in _SOFTMAXES

@@ -1,4 +1,4 @@
-"""Finds the joins and sums whose range is too coarse for one of their operands."""
+"""Finds the concatenations and sums whose range is too coarse for one of their operands."""
 
 import math
 
@@ -12,13 +12,13 @@ from ..reasons import Reason
 from .channels import worst_output_sqnr
 from .findings import Findings, is_layer, only_moves
 
-# In decibels. A residual branch may well be faint beside its stream, so a sum need only not lose it.
-_LEAST_JOINED_SQNR = 25.0
-_LEAST_SUMMED_SQNR = 12.0
+# In decibels. A residual branch is often small beside its stream, so sums have a lower threshold.
+_MIN_CAT_SQNR = 25.0
+_MIN_SUM_SQNR = 12.0
 
 
 def operands(node: Node) -> list[Value]:
-    """The tensors that an op brings into one range, if it is a join or a sum."""
+    """The tensors that an op brings into one range, if it is a concatenation or a sum."""
     op_def = table.lookup(node)
     if op_def is None or not (op_def.has(Trait.CONCATENATES) or op_def.name == "add"):
         return []
@@ -26,13 +26,13 @@ def operands(node: Node) -> list[Value]:
 
 
 def mismatched_operands(program: Program, flow: Flow) -> Findings:
-    """The joins and sums that would lose an operand, and the layers that would lose it after them."""
+    """The concatenations and sums that would lose an operand, and the later layers that would lose it."""
     findings = Findings()
     joined, summed = list[Value](), list[Value]()
     for node in program.walk():
-        tensor_stats = _extents(node, program)
+        tensor_stats = _operand_stats(node, program)
         known = [stats for stats in tensor_stats if stats is not None]
-        if known and loses_an_operand(node, _step(node, known, program), program):
+        if known and loses_an_operand(node, _result_scale(node, known, program), program):
             (joined if table.has(node, Trait.CONCATENATES) else summed).append(node.output)
         elif (
             table.has(node, Trait.CONCATENATES)
@@ -41,39 +41,35 @@ def mismatched_operands(program: Program, flow: Flow) -> Findings:
         ):
             findings.float_results[node] = Reason("calibration did not measure all of its operands")
     mixed = flow.after(joined, _keeps_proportions)
-    # Other ops may even the parts out or lay them over each other, so there the channels decide.
+    # Other ops may rescale or mix the parts, so after those the statistics per channel decide.
     maybe_mixed = flow.after(joined + summed, lambda edge: not is_layer(edge.node))
     findings.keep_in_float([*mixed, *summed], "one range would be too coarse for a part of its result")
     for node in program.walk():
         if is_layer(node) and node.inputs[0] in maybe_mixed:
-            if node.inputs[0] in mixed or worst_output_sqnr(node, program) < _LEAST_SUMMED_SQNR:
+            if node.inputs[0] in mixed or worst_output_sqnr(node, program) < _MIN_SUM_SQNR:
                 findings.exact[node] = Reason("one range would be too coarse for a part of its input")
     return findings
 
 
-def loses_an_operand(node: Node, step: float, program: Program) -> bool:
-    """Whether this step is too coarse for an operand, which a range of its own would serve better."""
-    least_sqnr = _LEAST_JOINED_SQNR if table.has(node, Trait.CONCATENATES) else _LEAST_SUMMED_SQNR
-    for stats in _extents(node, program):
-        if stats is not None and stats.power > 0 and step > 2 * stats.scale:
-            if 10 * math.log10(stats.power * 12 / step**2) < least_sqnr:
+def loses_an_operand(node: Node, scale: float, program: Program) -> bool:
+    """Whether this scale is too coarse for an operand, which a range of its own would serve better."""
+    min_sqnr = _MIN_CAT_SQNR if table.has(node, Trait.CONCATENATES) else _MIN_SUM_SQNR
+    for stats in _operand_stats(node, program):
+        if stats is not None and stats.power > 0 and scale > 2 * stats.scale:
+            if 10 * math.log10(stats.power * 12 / scale**2) < min_sqnr:
                 return True
     return False
 
 
-def _extents(node: Node, program: Program) -> list[TensorStats | None]:
-    return [_extent(value, operand_key(node.name, i), program) for i, value in enumerate(operands(node))]
+def _operand_stats(node: Node, program: Program) -> list[TensorStats | None]:
+    recorded = program.statistics.tensor_stats
+    return [
+        TensorStats.of(value.data) if isinstance(value, Constant) else recorded.get(operand_key(node.name, i))
+        for i, value in enumerate(operands(node))
+    ]
 
 
-def _extent(value: Value, key: str, program: Program) -> TensorStats | None:
-    return (
-        TensorStats.of(value.data)
-        if isinstance(value, Constant)
-        else program.statistics.tensor_stats.get(key)
-    )
-
-
-def _step(node: Node, parts: list[TensorStats], program: Program) -> float:
+def _result_scale(node: Node, parts: list[TensorStats], program: Program) -> float:
     if seen := program.ranges.usable(result_key(node.name)):
         return seen.qparams.scale
     return TensorStats(min(part.low for part in parts), max(part.high for part in parts), 0.0).scale

@@ -1,4 +1,4 @@
-"""Finds the scores that rounding would merge: a last layer's best, and a sigmoid's if all are low."""
+"""Finds the scores that quantization would merge: a last layer's best, and a sigmoid's if all are low."""
 
 from ..analysis.flow import Edge, Flow, is_differentiable
 from ..ir import Node
@@ -9,14 +9,14 @@ from ..quant.statistics import result_key
 from ..reasons import Reason
 from .findings import Findings, is_layer, only_moves
 
-# Below this a sigmoid has under 12 of its 256 fixed steps.
+# Below this a sigmoid uses under 12 of its 256 quantized values.
 _LOW_LOGIT = -3.0
 
 
 def last_layers(program: Program, flow: Flow) -> Findings:
     """The layers that reach a result with no activation on the way, and the ops between.
 
-    One that also feeds other layers counts only if it is returned all but unchanged. So the branches
+    One that also feeds other layers counts only if its result is returned almost unchanged. So the branches
     of a residual stream, which all reach its end, do not.
     """
     results = [value for method in program.methods.values() for value in method.body.results]

@@ -1,4 +1,4 @@
-"""Finds what feeds a log, a root or a division. Near zero these magnify any rounding without bound."""
+"""Finds what feeds a log, a root or a division. Near zero these magnify quantization error without bound."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,21 +14,21 @@ from ..quant.statistics import operand_key
 from ..reasons import Reason
 from .findings import Findings, is_layer, only_moves
 
-# Values that are at most this many times the least of them stay several steps away from zero.
+# Values that are at most this many times the least of them stay several quantization steps away from zero.
 _SAFE_SPREAD = 32.0
 _TINY_FLOOR = 0.01
 # Each element of their results is one of their operands', or a sum of products of those.
-_PICKS_OR_CONTRACTS = kinds.aten("amax amin max min minimum where einsum")
+_SELECTS_OR_CONTRACTS = kinds.aten("amax amin max min minimum where einsum")
 
 
 @dataclass(frozen=True)
 class Singularity:
-    """Input ``index`` of ``node`` must keep away from ``place``. A square root is not ``steep``."""
+    """Input ``index`` of ``node`` must keep away from ``location``. A square root is not ``steep``."""
 
     node: Node
     index: int = 0
     steep: bool = True
-    place: float = 0.0
+    location: float = 0.0
 
     @property
     def operand(self) -> Value:
@@ -41,15 +41,15 @@ class Singularity:
 
 def find_singularities(program: Program) -> Iterator[Singularity]:
     for node in program.walk():
-        pole = _pole(node)
-        if pole is not None and pole.operand.is_tensor and not isinstance(pole.operand, Constant):
-            yield pole
+        found = _singularity_of(node)
+        if found is not None and found.operand.is_tensor and not isinstance(found.operand, Constant):
+            yield found
 
 
-def _pole(node: Node) -> Singularity | None:
+def _singularity_of(node: Node) -> Singularity | None:
     kind = kinds.functional(node.kind)
     if _is_log(node) or kind in kinds.aten("rsqrt reciprocal"):
-        return Singularity(node, place=-1.0 if kind == "aten::log1p" else 0.0)
+        return Singularity(node, location=-1.0 if kind == "aten::log1p" else 0.0)
     if kind in kinds.aten("div divide true_divide xlogy"):
         return Singularity(node, 1)
     if kind in kinds.aten("addcdiv"):
@@ -72,12 +72,12 @@ def _is_log(node: Node) -> bool:
 
 
 def floors(program: Program, flow: Flow) -> Findings:
-    """The ops that keep a value off a pole, as ``clamp(min=1e-5)`` does, and those up to the pole."""
+    """The ops that keep a value off a singularity, as ``clamp(min=1e-5)`` does, and those after them."""
 
     def passes(edge: Edge) -> bool:
         return _keeps_small(edge) or table.has(edge.node, Trait.SUMS)
 
-    operands = [pole.operand for pole in find_singularities(program)]
+    operands = [singularity.operand for singularity in find_singularities(program)]
     near = flow.before(operands, lambda edge: passes(edge) and not _is_floor(edge.node))
     floored = flow.after((value for value in near if _is_floor(value.node)), passes) & near
     findings = Findings()
@@ -104,22 +104,22 @@ def _keeps_small(edge: Edge) -> bool:
     return only_moves(edge) or table.describe_functional(edge.node).has(Trait.KEEPS_SMALL)
 
 
-def layers_before(pole: Singularity, flow: Flow) -> list[Node]:
-    """The layers whose noise a steep pole magnifies.
+def layers_before(singularity: Singularity, flow: Flow) -> list[Node]:
+    """The layers whose noise a steep singularity magnifies.
 
-    A log is followed back through sums, picks and filter banks, as that is how a spectrum is made.
+    A log is followed back through sums, indexing and filter banks, as that is how a spectrum is made.
     A division by a sum is a norm, which is no smaller than what it divides.
     """
 
     def passes(edge: Edge) -> bool:
-        return _keeps_small(edge) or (_is_log(pole.node) and _makes_a_spectrum(edge.node))
+        return _keeps_small(edge) or (_is_log(singularity.node) and _makes_a_spectrum(edge.node))
 
-    values = flow.before([pole.operand], passes) if pole.steep else set()
+    values = flow.before([singularity.operand], passes) if singularity.steep else set()
     return [value.node for value in values if is_layer(value.node)]
 
 
 def _makes_a_spectrum(node: Node) -> bool:
-    if table.has(node, Trait.SUMS) or node.kind in _PICKS_OR_CONTRACTS:
+    if table.has(node, Trait.SUMS) or node.kind in _SELECTS_OR_CONTRACTS:
         return True
     return table.describe_functional(node).has(Trait.GATHERS) or _is_filter_bank(node)
 
@@ -130,14 +130,14 @@ def _is_filter_bank(node: Node) -> bool:
 
 
 def magnified_layers(program: Program, flow: Flow) -> Findings:
-    """The layers before a steep pole, unless calibration saw the values stay well away from it."""
+    """The layers before a steep singularity, unless calibration saw the values stay well away from it."""
     findings = Findings()
-    for pole in find_singularities(program):
-        if (seen := program.statistics.tensor_stats.get(pole.key)) is not None:
-            least, most = sorted((seen.low - pole.place, seen.high - pole.place), key=abs)
+    for singularity in find_singularities(program):
+        if (seen := program.statistics.tensor_stats.get(singularity.key)) is not None:
+            least, most = sorted((seen.low - singularity.location, seen.high - singularity.location), key=abs)
             if least * most > 0 and abs(most) <= _SAFE_SPREAD * abs(least):
                 continue
-        op = pole.node.kind.removeprefix("aten::")
+        op = singularity.node.kind.removeprefix("aten::")
         reason = Reason.plain(f"the {op} after it would magnify its rounding near zero")
-        findings.exact.update(dict.fromkeys(layers_before(pole, flow), reason))
+        findings.exact.update(dict.fromkeys(layers_before(singularity, flow), reason))
     return findings

@@ -21,17 +21,8 @@ from ..ops.traits import Trait
 from ..program import Program
 from .freeze import fold_constants
 from .functionalize import functionalize
-from .open_attention import open_attention
 
 _RULES: RewriteRules[Builder, Value] = RewriteRules()
-
-
-def spell_out_attention(program: Program) -> bool:
-    """Replace torch's fused attention and encoder layers by the ops that they stand for."""
-    changed = open_attention(program)
-    if changed:
-        fold_constants(program)
-    return changed
 
 
 def respell_ops(program: Program) -> bool:
@@ -39,8 +30,8 @@ def respell_ops(program: Program) -> bool:
     changed = False
     while True:
         respelled = [node for node in program.walk() if _respell(node)]
-        purified = functionalize(program)
-        if not (respelled or purified):
+        functionalized = functionalize(program)
+        if not (respelled or functionalized):
             return changed
         fold_constants(program)
         changed = True
@@ -84,7 +75,7 @@ def _string_padding(build: Builder, node: Node) -> Value | None:
         return None
     axes, x = weight.dim() - 2, node.inputs[0]
     spans = zip(weight.shape[2:], geometry.for_each_axis(dilation, axes), strict=True)
-    totals = [step * (size - 1) if mode == "same" else 0 for size, step in spans]
+    totals = [spacing * (size - 1) if mode == "same" else 0 for size, spacing in spans]
     if any(total % 2 for total in totals):
         x = build.op("aten::pad", x, [side for total in reversed(totals) for side in (0, total % 2)])
     rest = {name: node.arg(name) for name in ("weight", "bias", "stride", "dilation", "groups")}
@@ -109,9 +100,9 @@ def _matmul(build: Builder, node: Node) -> Value | None:
         return build.op("aten::linear", left, weight.t())
     if (weight := _tensor(left, 2)) is not None and not isinstance(right, Constant):
         rows = build.op("aten::neg.int", build.op("prim::min.int", build.op("aten::dim", right), 2))
-        product = build.op("aten::linear", build.op("aten::transpose.int", right, -1, rows), weight)
+        linear = build.op("aten::linear", build.op("aten::transpose.int", right, -1, rows), weight)
         # ``contiguous`` would leave odd strides on axes of size 1, and torch's convolutions crash on those.
-        columns = build.op("aten::transpose.int", product, -1, rows)
+        columns = build.op("aten::transpose.int", linear, -1, rows)
         return build.op("aten::clone", columns, memory_format=types.CONTIGUOUS)
     return None
 
@@ -121,14 +112,14 @@ def _addmm(build: Builder, node: Node) -> Value | None:
     weight = None if node.overload else _tensor(node.arg("mat2"), 2)
     if weight is None or (alpha := node.const("alpha")) is ... or node.const("beta") == 0:
         return None
-    product = build.invoke("aten::linear", node.arg("mat1"), (weight if alpha == 1 else weight * alpha).t())
-    product.rank = 2
-    return build.op("aten::add.Tensor", product.output, node.arg("self"), alpha=node.arg("beta"))
+    linear = build.invoke("aten::linear", node.arg("mat1"), (weight if alpha == 1 else weight * alpha).t())
+    linear.rank = 2
+    return build.op("aten::add.Tensor", linear.output, node.arg("self"), alpha=node.arg("beta"))
 
 
 @_RULES.on("aten::linear")
 def _variable_bias(build: Builder, node: Node) -> Value | None:
-    """The layer and then a sum, for a bias that varies or broadcasts, as kernels pack theirs ahead."""
+    """Split off a bias that varies or broadcasts as an add, because kernels pack their bias ahead."""
     bias = node.arg("bias")
     if node.overload or _tensor(node.arg("weight"), 2) is None or not bias.is_tensor:
         return None
@@ -137,18 +128,18 @@ def _variable_bias(build: Builder, node: Node) -> Value | None:
     return build.op("aten::add.Tensor", build.op("aten::linear", *node.inputs[:2]), bias)
 
 
-_PRODUCT = op("aten::linear", operand("x"), known("weight"), None).named("product")
+_LINEAR = op("aten::linear", operand("x"), known("weight"), None).named("linear")
 
 
-@_RULES.matching(op("aten::add.Tensor", _PRODUCT, known("bias")))
+@_RULES.matching(op("aten::add.Tensor", _LINEAR, known("bias")))
 def _bias_after_linear(build: Builder, found: Found) -> Value | None:
-    product, weight, bias = found["product"], _tensor(found["weight"], 2), _tensor(found["bias"], 1)
+    linear, weight, bias = found["linear"], _tensor(found["weight"], 2), _tensor(found["bias"], 1)
     if weight is None or bias is None or (len(bias), bias.dtype) != (len(weight), weight.dtype):
         return None
-    if product.users != [found.root] or product.node.block is not found.root.block:
+    if linear.users != [found.root] or linear.node.block is not found.root.block:
         return None
-    product.node.set_arg("bias", found["bias"])
-    return product
+    linear.node.set_arg("bias", found["bias"])
+    return linear
 
 
 @_RULES.matching(op(("aten::add.Tensor", "aten::mul.Tensor"), operand("x"), known("number")))
@@ -156,16 +147,15 @@ def _scalar_operand(build: Builder, found: Found) -> Value | None:
     """The op on a number, in place of a 0-d tensor. Beside floats that have axes, the two act alike."""
     x, number = found["x"], found.const("number")
     is_number = isinstance(number, torch.Tensor) and number.dim() == 0 and not number.is_complex()
-    if is_number and _gives_way(number, x) and effects.returns_fresh_tensors(x.node):
+    if is_number and _acts_as_number(number, x) and effects.returns_fresh_tensors(x.node):
         return build.op(f"{found.root.kind}.Scalar", x, number.item())
     return None
 
 
-def _gives_way(number: torch.Tensor | float, x: Value) -> bool:
-    """Whether ``x`` has axes, and keeps its dtype beside this number or 0-d tensor."""
-    if not (
-        channel_axes.is_plain_layer(x.node) or table.has(x.node, Trait.NORM) or x.node.kind in kinds.POOLS
-    ):
+def _acts_as_number(number: torch.Tensor | float, x: Value) -> bool:
+    """Whether ``x`` is not 0-d, and this number or 0-d tensor cannot promote its dtype."""
+    is_layer = channel_axes.is_plain_layer(x.node)
+    if not (is_layer or table.has(x.node, Trait.NORM) or x.node.kind in kinds.POOLS):
         return False
     if x.node.kind == "aten::linear" and _tensor(x.node.arg("weight"), 2) is None:
         return False
@@ -173,7 +163,7 @@ def _gives_way(number: torch.Tensor | float, x: Value) -> bool:
 
 
 def _is_float(x: Value) -> bool:
-    """Whether a norm or a float weight proves it. Convolutions and pools take integers too."""
+    """Whether a norm or a float weight proves ``x`` a float. Convolutions and pools take integers too."""
     while _passes_dtype_on(x.node):
         x = x.node.inputs[0]
     weight = x.node.const("weight") if table.has(x.node, Trait.WEIGHTED) else None
@@ -181,7 +171,7 @@ def _is_float(x: Value) -> bool:
 
 
 def _passes_dtype_on(node: Node) -> bool:
-    """Whether a float operand gives a float result. A view may be told another dtype."""
+    """Whether a float operand gives a float result. A view may reinterpret the dtype."""
     op_def = table.describe(node)
     return op_def.has(Trait.ACTIVATION) or (
         op_def.dtype is same_dtype and not op_def.has(Trait.NORM | Trait.VIEW)
@@ -209,7 +199,7 @@ def _clamp(build: Builder, node: Node) -> Value | None:
     high = node.const("max") if node.has_arg("max") else None
     if node.overload or not types.is_number(node.arg("min").type) or low != 0 or high is not None:
         return None
-    return build.op("aten::relu", x) if _gives_way(low, x) else None
+    return build.op("aten::relu", x) if _acts_as_number(low, x) else None
 
 
 @_RULES.on("aten::concat", "aten::concatenate")

@@ -30,45 +30,41 @@ def fold_batch_norm(program: Program) -> bool:
     """Fold batch norms into the convolutions and linear layers before them, where that is exact."""
     folded: dict[Hashable, tuple[object, Constant, Constant]] = {}
     facts = TensorFacts(Aliases(program), program.walk())
-    for method in program.methods.values():
-        for norm in method.body.walk():
-            if norm.kind != "aten::batch_norm" or refusal(norm):
-                continue
-            layer = norm.inputs[0].node
-            needed, rank = layer.const("weight").dim(), facts.rank(layer.output, norm)
-            if rank is None and _is_batched(layer, program):
-                Builder(layer).inline(_require_rank, layer.inputs[0], needed)
-            elif rank != needed:
-                continue
-            sources = [layer.const("weight"), layer.const("bias"), *map(norm.const, STATISTICS)]
-            if (key := identity(sources)) not in folded:
-                folded[key] = (sources, *_fold(layer, norm))
-            layer.set_arg("weight", folded[key][1])
-            layer.set_arg("bias", folded[key][2])
-            program.move_result(norm.name, layer.name)
-            norm.replace_with(layer.output)
+    for norm in program.walk():
+        if norm.kind != "aten::batch_norm" or not _can_fold(norm):
+            continue
+        layer = norm.inputs[0].node
+        needed, rank = layer.const("weight").dim(), facts.rank(layer.output, norm)
+        if rank is None and _is_batched(layer, program):
+            Builder(layer).inline(_require_rank, layer.inputs[0], needed)
+        elif rank != needed:
+            continue
+        sources = [layer.const("weight"), layer.const("bias"), *map(norm.const, STATISTICS)]
+        if (key := identity(sources)) not in folded:
+            folded[key] = (sources, *_fold(layer, norm))
+        layer.set_arg("weight", folded[key][1])
+        layer.set_arg("bias", folded[key][2])
+        program.move_result(norm.name, layer.name)
+        norm.replace_with(layer.output)
     return bool(folded)
 
 
-def refusal(norm: Node) -> str | None:
-    """Why this batch norm cannot be folded, whatever the rank."""
+def _can_fold(norm: Node) -> bool:
+    """Whether the norm has constant statistics and is a constant layer's only user, whatever the rank."""
     layer = norm.inputs[0].node
-    if not table.has(layer, Trait.LAYER):
-        return "it does not follow a convolution or a linear layer"
-    if norm.const("training") is not False or norm.const("running_mean") is None:
-        return "it uses the statistics of each batch"
-    operands = [*map(norm.arg, STATISTICS), *layer.inputs[1:]]
-    if not all(isinstance(operand, Constant) for operand in operands):
-        return "its statistics or the layer's weights change at run time"
-    if effects.data_users(layer.output) != [norm] or layer.block is not norm.block:
-        return "the layer's own output is needed too"
-    if channel_axes.by_output_channel(layer).shape[0] != norm.const("running_mean").numel():
-        return "it normalizes another axis than the layer's channels"
-    return None
+    return (
+        table.has(layer, Trait.LAYER)
+        and norm.const("training") is False
+        and norm.const("running_mean") is not None
+        and all(isinstance(x, Constant) for x in (*map(norm.arg, STATISTICS), *layer.inputs[1:]))
+        and effects.data_users(layer.output) == [norm]
+        and layer.block is norm.block
+        and len(channel_axes.by_output_channel(layer)) == norm.const("running_mean").numel()
+    )
 
 
 def _is_batched(layer: Node, program: Program) -> bool:
-    """A linear layer is as likely to see a sequence as a batch, so it takes calibration's word."""
+    """A linear layer is as likely to see a sequence as a batch, so only calibration can tell."""
     shapes = program.statistics.shapes.get(layer.name)
     if shapes is not None:
         return list(shapes.ranks) == [layer.const("weight").dim()]

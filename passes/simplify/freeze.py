@@ -89,8 +89,8 @@ class _Folder:
             return False
         if self.aliases.is_written(node.output):
             return False
-        in_training_flag = path.rpartition(".")[2] == "training" and slot.type == types.BOOL
-        node.replace_with(Constant(False if in_training_flag else _on_cpu(slot.value), slot.type))
+        is_training_flag = path.rpartition(".")[2] == "training" and slot.type == types.BOOL
+        node.replace_with(Constant(False if is_training_flag else _on_cpu(slot.value), slot.type))
         return True
 
     def evaluate(self, node: Node) -> bool:

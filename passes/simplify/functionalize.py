@@ -10,7 +10,7 @@ Later passes can then fuse and quantize it like any other op.
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
-from ..ir import Block, Node, Value, signatures, types
+from ..ir import Node, Value, signatures, types
 from ..ir.signatures import Signature
 from ..ops import kinds, table
 from ..ops.traits import Trait
@@ -23,7 +23,7 @@ def functionalize(program: Program) -> bool:
     """Turn in-place ops on private tensors into pure ones."""
     changed, facts = False, TensorFacts(Aliases(program), program.walk())
     for method in program.methods.values():
-        order = _positions(method.body)
+        order = {node: index for index, node in enumerate(method.body.walk_with_ends())}
         for node in method.body.walk():
             pure = _pure_form(node)
             if pure and _keeps_dtype(node, facts) and _is_private(node.inputs[0], node, order):
@@ -32,19 +32,6 @@ def functionalize(program: Program) -> bool:
                 node.kind, node.signature = pure.kind, pure
                 changed = True
     return changed
-
-
-def _positions(body: Block) -> dict[Node, int]:
-    order: dict[Node, int] = {}
-
-    def number(block: Block) -> None:
-        for node in (*block, block.end):
-            order[node] = len(order)
-            for inner in node.blocks:
-                number(inner)
-
-    number(body)
-    return order
 
 
 def _pure_form(node: Node) -> Signature | None:
@@ -71,9 +58,9 @@ def _cannot_widen(written: Value, other: Value, node: Node, facts: TensorFacts) 
     if facts.same_dtype(written, other, node):
         return True
     dtype = facts.dtype(written, node)
-    # A 0-d tensor gives way as a number does, but only to a tensor that has axes.
-    gives_way = facts.rank(other, node) == 0 and facts.least_rank(written, node) > 0
-    return (types.is_number(other.type) or gives_way) and dtype is not None and dtype.is_floating_point
+    # A 0-d tensor promotes like a number, but only beside a tensor that is not 0-d.
+    acts_as_number = facts.rank(other, node) == 0 and facts.least_rank(written, node) > 0
+    return (types.is_number(other.type) or acts_as_number) and dtype is not None and dtype.is_floating_point
 
 
 def _is_private(value: Value, write: Node, order: dict[Node, int]) -> bool:
@@ -81,10 +68,10 @@ def _is_private(value: Value, write: Node, order: dict[Node, int]) -> bool:
     earlier = [user for user in value.users if order[user] < order[write]]
     if not all(effects.returns_fresh_tensors(u) or effects.reads_only_metadata(u) for u in earlier):
         return False
-    maker = value.node
-    while table.has(maker, Trait.VIEW) or maker.kind == "aten::contiguous":
-        viewed = maker.inputs[0]
-        if effects.data_users(viewed) != [maker] or maker.kind == "aten::expand":
+    producer = value.node
+    while table.has(producer, Trait.VIEW) or producer.kind == "aten::contiguous":
+        viewed = producer.inputs[0]
+        if effects.data_users(viewed) != [producer] or producer.kind == "aten::expand":
             return False
-        maker = viewed.node
-    return effects.returns_fresh_tensors(maker) and maker.block is write.block
+        producer = viewed.node
+    return effects.returns_fresh_tensors(producer) and producer.block is write.block

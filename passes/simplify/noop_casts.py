@@ -8,11 +8,12 @@ import torch
 
 from ..analysis.aliasing import Aliases
 from ..analysis.tensors import TensorFacts
-from ..ir import Node, Value, constant, types
+from ..ir import Node, Value, types
+from ..ops.inference import given_dtype
 from ..program import Program
 from .dead_code import remove_dead_code
 
-# These keep a float dtype that all their tensors have. A norm that is written out consists of them.
+# These keep a float dtype that all their tensors have. A decomposed norm consists of them.
 _ARITHMETIC = {f"aten::{name}" for name in "add mul div pow square sqrt rsqrt mean".split()}
 
 
@@ -32,7 +33,7 @@ def remove_noop_casts(program: Program) -> bool:
 
 
 class _Dtypes:
-    """Must see a method's nodes in program order."""
+    """The dtypes of ``TensorFacts``, and those of arithmetic. It must visit nodes in program order."""
 
     def __init__(self, program: Program) -> None:
         self.facts = TensorFacts(Aliases(program), program.walk())
@@ -59,5 +60,4 @@ class _Dtypes:
             return None
         if query := node.arg("dtype").made_by("prim::dtype"):
             return self.of(query.inputs[0], node)
-        code = constant(node.arg("dtype"))
-        return types.dtype_of_code(code) if isinstance(code, int) else None
+        return given_dtype(self.facts, node)

@@ -1,10 +1,10 @@
-"""Opens torch's fused attention ops, which hide their linear layers from the planner.
+"""Decomposes torch's fused attention ops, which hide their linear layers from the planner.
 
     %y = aten::_transformer_encoder_layer_fwd(%x, ...)     %1 = aten::linear(%x, Wqkv, b)
                                                            %2 = aten::scaled_dot_product_attention(...)
                                                            ...
 
-A scripted layer holds the fused op as a fast path beside a plain one, so the fast path is closed.
+A scripted layer holds the fused op as a fast path beside a plain one, so the fast path is disabled.
 A trace holds only the fused op, which is spelled out. The nested tensors with which an encoder
 skips padding suit only the fused op, so they become dense tensors with a mask.
 """
@@ -20,6 +20,7 @@ from ..bridge.source import join
 from ..ir import Builder, Constant, Node, Value, constant, types
 from ..ir.patterns import op, operand
 from ..program import Program
+from .freeze import fold_constants
 
 _ATTENTION = "aten::_native_multi_head_attention"
 _LAYER = "aten::_transformer_encoder_layer_fwd"
@@ -30,8 +31,8 @@ _UNNEST = "aten::to_padded_tensor"
 _KEY_PADDING = 1
 
 
-def open_attention(program: Program) -> bool:
-    """Replace fused attention ops and their nested tensors by linear layers and plain attention."""
+def spell_out_attention(program: Program) -> bool:
+    """Replace torch's fused attention and encoder layers by the ops that they stand for."""
     changed = False
     for method in program.methods.values():
         nodes = list(method.body.walk())
@@ -42,12 +43,14 @@ def open_attention(program: Program) -> bool:
         for region in filter(None, regions):
             region.make_dense()
         for node in fused:
-            changed |= _close_fast_path(node) or _spell_out(node)
+            changed |= _disable_fast_path(node) or _spell_out(node)
+    if changed:
+        fold_constants(program)
     return changed
 
 
-def _close_fast_path(fused: Node) -> bool:
-    """Whether a fast path led to the op, and is now closed. Torch takes one ``if not reason``, a string."""
+def _disable_fast_path(fused: Node) -> bool:
+    """Disable the fast path that leads to the op, if any. Torch guards one by ``if not reason_string``."""
     guards = [
         block.owner
         for block in fused.block.scopes()
@@ -162,12 +165,12 @@ def _multi_head_attention(fused: Node) -> list[Value]:
     query, key, value = _project(build, fused, fused.inputs[:3], heads)
     visible = build.inline(_visible_keys, fused.arg("mask"), fused.arg("mask_type"))
     if fused.outputs[1].users:
-        shares = build.inline(_attention_weights, query, key, visible)
-        mixed = build.op("aten::matmul", shares, value)
-        shares = build.inline(_mean_over_heads, shares, fused.arg("average_attn_weights"))
+        weights = build.inline(_attention_weights, query, key, visible)
+        mixed = build.op("aten::matmul", weights, value)
+        weights = build.inline(_mean_over_heads, weights, fused.arg("average_attn_weights"))
     else:
-        shares = mixed = build.op("aten::scaled_dot_product_attention", query, key, value, visible)
-    return [_output_projection(build, fused, mixed), shares]
+        weights = mixed = build.op("aten::scaled_dot_product_attention", query, key, value, visible)
+    return [_output_projection(build, fused, mixed), weights]
 
 
 def _encoder_layer(fused: Node) -> Value:
@@ -180,18 +183,16 @@ def _encoder_layer(fused: Node) -> Value:
         build = within("self_attn")
         heads = _project(build, fused, (x, x, x), fused.arg("num_heads"))
         visible = build.inline(_visible_keys, fused.arg("mask"), fused.arg("mask_type"))
-        return _output_projection(
-            build, fused, build.op("aten::scaled_dot_product_attention", *heads, visible)
-        )
+        mixed = build.op("aten::scaled_dot_product_attention", *heads, visible)
+        return _output_projection(build, fused, mixed)
 
     def linear(x: Value, number: int) -> Value:
         weight, bias = fused.arg(f"ffn_weight_{number}"), fused.arg(f"ffn_bias_{number}")
         return within(f"linear{number}").op("aten::linear", x, weight, bias)
 
     def feed_forward(x: Value) -> Value:
-        return linear(
-            Builder(fused).op("aten::gelu" if fused.const("use_gelu") else "aten::relu", linear(x, 1)), 2
-        )
+        activation = "aten::gelu" if fused.const("use_gelu") else "aten::relu"
+        return linear(Builder(fused).op(activation, linear(x, 1)), 2)
 
     def norm(x: Value, number: int) -> Value:
         affine = fused.arg(f"norm_weight_{number}"), fused.arg(f"norm_bias_{number}")

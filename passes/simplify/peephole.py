@@ -21,7 +21,7 @@ _RULES: RewriteRules["Peephole", Sequence[Value]] = RewriteRules()
 
 
 class Peephole:
-    """Must see a method's nodes in program order."""
+    """Applies the rules below. It must visit a method's nodes in program order."""
 
     def __init__(self, aliases: Aliases) -> None:
         self.aliases = aliases
@@ -64,7 +64,7 @@ class Peephole:
 
     @_RULES.on("aten::dim")
     def rank(self, node: Node) -> _Results:
-        """Ask the earliest tensor of the same rank, so that later ones are free to be fused."""
+        """Query the earliest tensor of the same rank, so that later ones have no user that blocks fusion."""
         (tensor,) = node.inputs
         if self.aliases.is_reshaped(tensor):
             return None
@@ -98,15 +98,15 @@ class Peephole:
 
     @_RULES.on("aten::unsqueeze")
     def repeated_view(self, node: Node) -> _Results:
-        """The equal view just before. Attention unsqueezes one input thrice, then tests for identity."""
-        twin = node.prev
+        """Reuse an equal view just before. Attention unsqueezes one input thrice, then tests identity."""
+        previous = node.prev
         if (
-            twin.kind != node.kind
-            or twin.inputs[0] is not node.inputs[0]
+            previous.kind != node.kind
+            or previous.inputs[0] is not node.inputs[0]
             or self.aliases.is_reshaped(node.output)
         ):
             return None
-        return twin.outputs if twin.const("dim") == node.const("dim") != ... else None
+        return previous.outputs if previous.const("dim") == node.const("dim") != ... else None
 
     @_RULES.on("aten::wait")
     def wait(self, node: Node) -> _Results:
@@ -127,17 +127,17 @@ class Peephole:
 
     @_RULES.on("prim::Loop")
     def unroll(self, loop: Node) -> _Results:
-        """Unroll a short loop that picks from constants, such as one weight per layer."""
+        """Unroll a short loop that indexes constants, such as one weight per layer."""
         (body,) = loop.blocks
         trips, carried = constant(loop.inputs[0]), loop.inputs[2:]
         if trips == 0 or constant(loop.inputs[1]) is False:
             return carried
         runs_through = constant(loop.inputs[1]) is True and constant(body.results[0]) is True
-        picks = any(
+        is_indexing = any(
             user.kind in ("aten::__getitem__", "aten::select") and isinstance(user.inputs[0], Constant)
             for user in body.parameters[0].users
         )
-        if not (runs_through and picks and isinstance(trips, int) and trips <= _MAX_UNROLLED_TRIPS):
+        if not (runs_through and is_indexing and isinstance(trips, int) and trips <= _MAX_UNROLLED_TRIPS):
             return None
         for node in body.walk():
             node.name = node.origin = ""
@@ -146,7 +146,7 @@ class Peephole:
         return carried
 
     @_RULES.on("prim::ListConstruct")
-    def straighten_appends(self, node: Node) -> _Results:
+    def remove_appends(self, node: Node) -> _Results:
         """Give each reader of a list that straight-line code appends to its own finished list."""
         users = set(node.output.users)
         appends = {user for user in users if user.kind == "aten::append"}
@@ -174,7 +174,7 @@ _SPLIT = op(("aten::split", "aten::split_with_sizes"), known("weight"), operand(
 
 
 def _width_of_split_weight(x: Value, at: Node) -> int | None:
-    """The width of a weight that is split by rows, if a linear layer on a part insists on it for ``x``."""
+    """The width of a weight that is split by rows, if ``x`` is the input of a linear layer on one part."""
     for user in x.users:
         if user.kind == "aten::linear" and user.inputs[0] is x and user.block is at.block:
             parts = user.arg("weight").made_by("prim::ListUnpack")
@@ -191,8 +191,8 @@ def _hoist_results(branch: Node) -> bool:
         if not result.users:
             continue
         data = constant(first), constant(second)
-        same_literal = type(data[0]) in (bool, int, str) and first.type == second.type and data[0] == data[1]
-        if first is second or same_literal:
+        same_constant = type(data[0]) in (bool, int, str) and first.type == second.type and data[0] == data[1]
+        if first is second or same_constant:
             replacement = first
         elif data[0] is True and data[1] is False:
             replacement = branch.inputs[0]

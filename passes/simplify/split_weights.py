@@ -18,7 +18,7 @@ from ..program import Program
 
 
 def split_shared_weights(program: Program) -> bool:
-    """Cut each linear layer wherever another's rows of the same matrix begin or end."""
+    """Split each linear layer wherever another's rows of the same matrix begin or end."""
     families: dict[Hashable, dict[Node, range]] = defaultdict(dict)
     for node in program.walk():
         if _is_divisible(node):
@@ -30,9 +30,9 @@ def split_shared_weights(program: Program) -> bool:
     for family in families.values():
         edges = sorted({edge for rows in family.values() for edge in (rows.start, rows.stop)})
         for node, rows in family.items():
-            cuts = [edge - rows.start for edge in edges if rows.start <= edge <= rows.stop]
-            if len(cuts) > 2:
-                _split(node, cuts)
+            bounds = [edge - rows.start for edge in edges if rows.start <= edge <= rows.stop]
+            if len(bounds) > 2:
+                _split(node, bounds)
                 changed = True
     return changed
 
@@ -47,12 +47,12 @@ def _is_divisible(node: Node) -> bool:
     return is_matrix and (bias is None or bias.shape == weight.shape[:1])
 
 
-def _split(node: Node, cuts: list[int]) -> None:
+def _split(node: Node, bounds: list[int]) -> None:
     build, before = Builder(node), node.prev
     weight, bias = node.const("weight"), node.const("bias")
     parts = [
         build.op("aten::linear", node.inputs[0], weight[low:high], None if bias is None else bias[low:high])
-        for low, high in pairwise(cuts)
+        for low, high in pairwise(bounds)
     ]
     joined = build.op("aten::cat", parts, -1)
     node.share_origin(before)

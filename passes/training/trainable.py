@@ -16,7 +16,7 @@ from ..ops.traits import Trait
 from ..program import Program
 from ..program.flatten import flatten
 from ..simplify.freeze import fold_constants
-from ..simplify.open_attention import open_attention
+from ..simplify.open_attention import spell_out_attention
 
 _PRODUCTS = kinds.aten("matmul mm addmm")
 
@@ -44,8 +44,7 @@ def trainable(model: torch.jit.ScriptModule) -> Program:
         )
     fold_constants(program)
     # Attention's fast path would bypass the fake-quantizers in evaluation mode.
-    if open_attention(program):
-        fold_constants(program)
+    spell_out_attention(program)
     for index, node in enumerate(program.walk()):
         node.origin = origins.of_place(index)
     return program

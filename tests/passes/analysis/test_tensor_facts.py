@@ -16,9 +16,9 @@ from jitquant.passes.ir.data import Method
 from jitquant.passes.ops import kinds, table
 from jitquant.passes.ops.traits import Trait
 
-RANK_RULES = {kind for (kind, _), entry in table._ENTRIES.items() if entry.rank}
-DTYPE_RULES = {kind for (kind, _), entry in table._ENTRIES.items() if entry.dtype}
-GIVES_AXES = {kind for (kind, _), entry in table._ENTRIES.items() if entry.has(Trait.GIVES_AXES)}
+RANK_RULES = {kind for (kind, _), op_def in table._ENTRIES.items() if op_def.rank}
+DTYPE_RULES = {kind for (kind, _), op_def in table._ENTRIES.items() if op_def.dtype}
+GIVES_AXES = {kind for (kind, _), op_def in table._ENTRIES.items() if op_def.has(Trait.GIVES_AXES)}
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16]
 DTYPES = [*FLOATS, torch.int64, torch.uint8, torch.bool, torch.complex64]

@@ -73,13 +73,13 @@ class Rectified(nn.Module):
         self.linear.scale, self.linear.zero_point = 0.1, 60
 
     def forward(self, x):
-        levels = torch.quantize_per_tensor(x, 0.05, 60, torch.quint8)
-        y = self.linear(levels)
+        qvalues = torch.quantize_per_tensor(x, 0.05, 60, torch.quint8)
+        y = self.linear(qvalues)
         result = torch.relu(y).dequantize()
         if self.use == "result":
             result = result + y.dequantize()
         if self.use == "weight":
-            result = result + self.linear(levels).dequantize()
+            result = result + self.linear(qvalues).dequantize()
         return result
 
 

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import STATIC_INPUTS, batch_norm, decided, reload, samples, script, sqnr
+from support import STATIC_INPUTS, batch_norm, decided, samples, script, sqnr
 from torch import nn
 
 import jitquant
@@ -69,15 +69,16 @@ def stages():
     apply = runner._apply
 
     def spy(step, subject, dump):
-        given.setdefault(
-            step.name, subject.copy() if isinstance(subject, passes.Program) else reload(subject)
-        )
+        if not step.native:
+            given.setdefault(step.name, subject.copy())
         return apply(step, subject, dump)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "_apply", spy)
         for target in ("portable", "auto"):
-            jitquant.quantize(model, inputs, target=target, cost_model=False, effort="high")
+            result = jitquant.quantize(model, inputs, target=target, cost_model=False, effort="high")
+    # The C++ passes run only where they can fire.
+    given |= dict.fromkeys(pipelines.NATIVE, result)
     # The pipeline runs these only as parts of other passes, or to find a fault.
     given |= {"remove_dead_code": given["freeze"], "functionalize": given["canonicalize"]}
     given["fuse_composites"] = given["legalize"]
@@ -94,7 +95,7 @@ def stages():
 def test_each_pass_runs_alone_on_a_real_plan_and_has_a_summary(stages, name):
     given, x, expected = stages
     if passes.PASSES[name].native:
-        result, is_rounded = passes.run_on_module(given[name], [name]), True
+        result, is_quantized = passes.run_on_module(given[name], [name]), True
     else:
         subject = given[name].copy()
         changed = passes.run(subject, [name])
@@ -103,8 +104,8 @@ def test_each_pass_runs_alone_on_a_real_plan_and_has_a_summary(stages, name):
         if name in ("reuse_residuals", "reuse_memory"):
             # With VNNI, what the server target has emitted runs only after this later part of lowering.
             passes.run(subject, ["offer_matmul"])
-        result, is_rounded = subject.to_module(), bool(subject.weights)
-    assert sqnr(expected, result(x)) > (20 if is_rounded else 100)
+        result, is_quantized = subject.to_module(), bool(subject.weights)
+    assert sqnr(expected, result(x)) > (20 if is_quantized else 100)
     assert passes.PASSES[name].summary.endswith(".")
 
 

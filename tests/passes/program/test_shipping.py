@@ -34,8 +34,8 @@ def test_a_result_can_be_frozen_and_then_saved(target):
             frozen = torchscript.freeze(source.eval())
             assert "prepack" not in str(frozen.graph)
             assert len(saved(frozen)) < len(saved(result)) + 2048, "a weight is stored twice"
-            for twin in (frozen, reload(frozen), reload(reload(frozen)), copy.deepcopy(frozen)):
-                assert all(torch.equal(twin(x), result(x)) for x in inputs * 2)
+            for clone in (frozen, reload(frozen), reload(reload(frozen)), copy.deepcopy(frozen)):
+                assert all(torch.equal(clone(x), result(x)) for x in inputs * 2)
 
 
 def test_weights_that_are_packed_on_load_work_in_the_lite_interpreter():

@@ -120,7 +120,7 @@ def test_other_float_types(check, dtype):
     check(script(nn.Sequential(*layers).to(dtype)), [x.to(dtype) for x in samples(4, 8, 8)])
 
 
-def test_a_float64_table_and_head_are_quantized_around_an_lstm_that_is_not(check):
+def test_a_float64_embedding_and_head_are_quantized_around_an_lstm_that_is_not(check):
     layers = nn.ModuleDict({"table": nn.Embedding(32, 8), "lstm": nn.LSTM(8, 4), "head": nn.Linear(4, 64)})
     model = returning("self.head(self.lstm(self.table(x))[0])", **layers.double())
     plan = plan_of(check(model, [torch.randint(32, (4, 6))], share=0.3))

@@ -64,7 +64,7 @@ def test_scores_beside_boxes(join, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_layer_sees_the_faint_part_of_a_join(target):
+def test_a_layer_sees_the_small_part_of_a_cat(target):
     model = Net(lambda m, x: m.c(torch.cat([m.a(x).relu(), m.b(x).relu() * 300], 1)).relu(), joined=16)
     model.c.weight.data[:, 8:] /= 300
     data = samples(*SHAPE)
@@ -72,14 +72,14 @@ def test_a_layer_sees_the_faint_part_of_a_join(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_layer_sees_the_faint_part_of_a_cut(target):
+def test_a_layer_sees_the_small_part_of_a_split(target):
     model, data = Net(lambda m, x: m.c(m.a(x).chunk(2, 1)[0]).relu(), joined=4), samples(*SHAPE)
     model.a.weight.data[4:] *= 200
     assert sqnr(model(data[0]), quantized(model, data, target)(data[0])) > 30
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_join_of_like_parts_stays_in_8_bits(target):
+def test_a_cat_of_like_parts_stays_in_8_bits(target):
     model = Net(lambda m, x: m.c(torch.cat([m.a(x).relu(), m.b(x).relu() * 2], 1)).relu(), joined=16)
     assert {"cat", "c:conv2d"} <= schemes(quantized(model, samples(*SHAPE), target)).keys()
 
@@ -93,7 +93,7 @@ COORDINATES = {
     "cumsum": lambda x: torch.ones_like(x[0, 0, 0]).cumsum(0),
     "linspace": lambda x: torch.linspace(0, x.size(3), x.size(3)),
     "strided": lambda x: (columns(x) + 0.5) / 4,
-    "cut from a grid": lambda x: torch.arange(100.0)[: x.size(3)],
+    "sliced from a constant": lambda x: torch.arange(100.0)[: x.size(3)],
     "remainder": lambda x: (torch.arange(2 * x.size(3)) % x.size(3))[: x.size(3)].float(),
     "argmax": lambda x: x.argmax(3, keepdim=True)[:, :1].float(),
 }
@@ -148,7 +148,7 @@ def test_a_last_layer_gives_floats(name, target):
     assert_floats_have_reasons(result)
 
 
-def test_a_qconfig_or_an_activation_lets_a_last_layer_round():
+def test_a_qconfig_or_an_activation_lets_a_last_layer_quantize_its_result():
     data, qconfig = samples(*SHAPE), jitquant.get_default_qconfig("x86")
     covered = quantized(nn.Sequential(nn.Linear(12, 4)), data, "portable", config={"": qconfig})
     activated = quantized(nn.Sequential(nn.Linear(12, 4), nn.ReLU()), data, "portable")
@@ -164,7 +164,7 @@ def test_scores_that_are_all_low_stay_apart(target):
     assert "a:conv2d" in schemes(result)
 
 
-POLES = {
+SINGULARITIES = {
     "clamp": lambda y: F.max_pool2d(y, 2).clamp(min=1e-5).log(),
     "pooled after": lambda y: F.avg_pool2d(y.clamp(min=1e-5), 2).log10(),
     "offset": lambda y: 1 / (y.relu() + 1e-4),
@@ -173,10 +173,10 @@ POLES = {
 }
 
 
-@pytest.mark.parametrize("name", POLES)
+@pytest.mark.parametrize("name", SINGULARITIES)
 @pytest.mark.parametrize("route", [*TARGETS, "drop-in"])
 def test_a_floor_survives(name, route):
-    model, data = Net(lambda m, x: POLES[name](m.b(m.a(x).relu()))), samples(*SHAPE)
+    model, data = Net(lambda m, x: SINGULARITIES[name](m.b(m.a(x).relu()))), samples(*SHAPE)
     result = quantized(model, data, route)
     assert result(data[0]).isfinite().all()
     assert "a:conv2d" in schemes(result)
@@ -233,19 +233,19 @@ def test_a_spectrum_survives_other_ways_to_its_log(name):
 
 
 @pytest.mark.parametrize("after", [lambda y: F.normalize(y, dim=1), lambda y: (y.relu() + 1).log()])
-def test_a_pole_that_is_never_near_costs_no_layer(after):
+def test_a_singularity_that_is_never_near_costs_no_layer(after):
     model = Net(lambda m, x: m.b(after(m.a(x))).relu())
     assert {"a:conv2d", "b:conv2d"} <= schemes(quantized(model, samples(*SHAPE), "portable")).keys()
 
 
 LEAVERS = {
     "sum pool": lambda y: F.avg_pool2d(y, 3, divisor_override=1),
-    "faint pool": lambda y: F.avg_pool2d(y, 2, divisor_override=400) * 100,
+    "small pool": lambda y: F.avg_pool2d(y, 2, divisor_override=400) * 100,
     "steep slope": lambda y: F.leaky_relu(y, 4.0),
     "negative slope": lambda y: F.max_pool2d(F.leaky_relu(y, -4.0), 2),
     "far clamp": lambda y: F.max_pool2d(y, 2).clamp(5.0, 6.0),
     "offset": lambda y: (y + 200).sin(),
-    "faint tanh": lambda y: (y * 0.01).tanh() * 100,
+    "small tanh": lambda y: (y * 0.01).tanh() * 100,
 }
 
 
@@ -258,9 +258,14 @@ def test_ops_that_leave_their_range(name, route):
     assert "a:conv2d" in schemes(result)
 
 
-def inverted_residual(curve, gains, shifts=0.0):
+def inverted_residual(activation, gains, shifts=0.0):
     model = nn.Sequential(
-        nn.Conv2d(8, 32, 1), curve(), nn.Conv2d(32, 32, 3, groups=32), curve(), nn.Conv2d(32, 8, 1), nn.ReLU()
+        nn.Conv2d(8, 32, 1),
+        activation(),
+        nn.Conv2d(32, 32, 3, groups=32),
+        activation(),
+        nn.Conv2d(32, 8, 1),
+        nn.ReLU(),
     )
     model[0].weight.data *= gains.view(-1, 1, 1, 1)
     model[0].bias.data += shifts
@@ -270,12 +275,12 @@ def inverted_residual(curve, gains, shifts=0.0):
 
 @pytest.mark.parametrize("curve", [nn.Hardswish, nn.SiLU, lambda: nn.PReLU(init=1e-3)])
 @pytest.mark.parametrize("target", TARGETS)
-def test_uneven_channels_survive_a_curve(curve, target):
+def test_uneven_channels_survive_a_nonlinear_activation(activation, target):
     data, even = samples(*SHAPE), torch.ones(32)
-    sunk = inverted_residual(curve, even, torch.eye(32)[0] * -150)
-    for model in (inverted_residual(curve, torch.logspace(-0.5, 2, 32)), sunk):
+    sunk = inverted_residual(activation, even, torch.eye(32)[0] * -150)
+    for model in (inverted_residual(activation, torch.logspace(-0.5, 2, 32)), sunk):
         assert sqnr(model(data[0]), quantized(model, data, target)(data[0])) > 28
-    plain = quantized(inverted_residual(curve, even), data, target)
+    plain = quantized(inverted_residual(activation, even), data, target)
     assert {"0:conv2d", "2:conv2d", "4:conv2d"} <= schemes(plain).keys()
 
 
@@ -289,7 +294,7 @@ def test_a_recipe_replays_what_was_protected(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["auto", "portable"])
-def test_uneven_channels_reach_a_dynamic_layer_unrounded(target):
+def test_uneven_channels_reach_a_dynamic_layer_in_float(target):
     model = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 512)).eval()
     model[1].weight.data = torch.logspace(-1.25, 1.25, 512)
     model[3].weight.data /= model[1].weight.data

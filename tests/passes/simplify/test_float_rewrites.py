@@ -73,7 +73,7 @@ def test_a_number_in_a_loaded_trace_promotes_as_a_number(calibrated):
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 1), (2, 5, 3), (5, 1), (5,)])
-def test_a_product_with_the_weight_on_the_left_keeps_its_strides(shape):
+def test_a_matmul_with_the_weight_on_the_left_keeps_its_strides(shape):
     model, x = define("def forward(self, x):\n  return self.w @ x", w=noise(24, 5)), noise(*shape)
     torch.testing.assert_close(phases.simplify(model).to_module()(x), model(x), check_stride=True)
 

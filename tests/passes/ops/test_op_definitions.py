@@ -25,7 +25,7 @@ for schema, function in {
 
 
 class Net(nn.Module):
-    """Its hidden channels are uneven, so what passes know of its ops decides how they are rounded."""
+    """Its hidden channels are uneven, so what passes know of its ops decides how they are quantized."""
 
     def __init__(self, linear, activation):
         super().__init__()
@@ -56,7 +56,7 @@ def register_twin(name, **changes):
 
 
 @pytest.mark.parametrize("cost_model", [False, True])
-def test_a_layer_is_folded_equalized_priced_and_rounded_as_its_sibling_is(cost_model):
+def test_a_layer_is_folded_equalized_priced_and_quantized_as_its_sibling_is(cost_model):
     expected = outcome(Net(F.linear, F.relu), cost_model=cost_model)
     register_twin("linear")
     assert outcome(Net(torch.ops.twins.linear, F.relu), cost_model=cost_model) == expected
@@ -64,7 +64,7 @@ def test_a_layer_is_folded_equalized_priced_and_rounded_as_its_sibling_is(cost_m
     assert outcome(Net(torch.ops.twins.linear, F.relu), cost_model=cost_model) != expected
 
 
-def test_a_curve_protects_uneven_channels_as_its_sibling_does():
+def test_an_activation_protects_uneven_channels_as_its_sibling_does():
     options = {"cost_model": False, **STATIC_INPUTS}
     expected = outcome(Net(F.linear, F.silu), **options)
     register_twin("silu")
@@ -74,7 +74,7 @@ def test_a_curve_protects_uneven_channels_as_its_sibling_does():
 
 
 @pytest.mark.filterwarnings("error:.*autograd kernel")
-def test_an_entry_without_schemes_informs_passes_and_no_rule():
+def test_a_definition_without_schemes_informs_passes_and_no_rule():
     _, expected = outcome(Net(F.linear, F.mish), cost_model=False)
     assert outcome(Net(F.linear, torch.ops.twins.mish), cost_model=False)[1] != expected
     register_twin("mish")
@@ -85,7 +85,7 @@ def test_an_entry_without_schemes_informs_passes_and_no_rule():
         extend.register_kernel("server", "twin_mish", extend.Kernel("none", print))
 
 
-def test_an_entry_says_why_it_is_better_in_float():
+def test_a_definition_says_why_it_is_better_in_float():
     register_twin("relu", better_in_float="we said so")
     plan, _ = outcome(Net(F.linear, torch.ops.twins.relu), cost_model=False)
     assert ("float", "we said so", 0) in plan
@@ -96,7 +96,7 @@ class AsksForARank(nn.Module):
         return torch.ops.twins.silu(x.reshape(2, -1)).dim()
 
 
-def test_an_entrys_rule_proves_a_rank():
+def test_a_definitions_rule_proves_a_rank():
     def asks():
         program = jitquant.passes.flatten(torchscript.script(AsksForARank()))
         jitquant.passes.run(program, ["freeze"])
@@ -108,7 +108,7 @@ def test_an_entrys_rule_proves_a_rank():
     assert not asks()
 
 
-def test_a_users_entry_speaks_only_for_the_overloads_that_it_names():
+def test_a_users_definition_covers_only_the_overloads_that_it_names():
     extend.register_op(Op("smaller", frozenset({"aten::fmin"}), traits=Trait.KEEPS_SMALL))
     assert extend.find_entry("aten::fmin").has(Trait.KEEPS_SMALL)
     with pytest.raises(ConfigError, match="no entry for"):
@@ -121,15 +121,15 @@ def test_another_overload_keeps_the_shape_rules_but_no_promise_about_values():
     assert reinterpreted.has(Trait.SEES_STRIDES) and not reinterpreted.schemes
 
 
-def test_an_entry_for_a_known_op_keeps_what_was_known():
+def test_a_definition_for_a_known_op_keeps_what_was_known():
     extend.register_op(Op("mish", frozenset({"aten::mish"})))
     assert extend.find_entry("aten::mish").has(Trait.CURVE)
     assert extend.find_entry("aten::mish").rank is extend.find_entry("aten::silu").rank
 
 
-def test_no_float_entry_hides_another():
-    quantized = {kind for entry in quantized_ops.OP_DEFS for kind in entry.kinds}
-    in_float = [kind for entry in float_ops.OP_DEFS for kind in entry.kinds]
+def test_no_float_definition_hides_another():
+    quantized = {kind for op_def in quantized_ops.OP_DEFS for kind in op_def.kinds}
+    in_float = [kind for op_def in float_ops.OP_DEFS for kind in op_def.kinds]
     assert len(set(in_float) - quantized) == len(in_float)
 
 

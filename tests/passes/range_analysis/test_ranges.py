@@ -199,7 +199,7 @@ class Spectrum(nn.Module):
         self.head = nn.Conv1d(17, 8, 1)
 
     def forward(self, x):
-        real, imaginary = F.conv1d(x, self.rotation, stride=32).chunk(2, 1)
+        real, imaginary = F.conv1d(x, self.basis, stride=32).chunk(2, 1)
         bands = (self.bank @ (real**2 + imaginary**2)).clamp(min=1e-10).log10()
         return bands, self.head(bands).relu()
 
@@ -226,7 +226,7 @@ POWERS = {
 def test_a_spectrum_survives_other_ways_to_its_log(name):
     model = Net(lambda m, x: POWERS[name](m.spectrum(x).unflatten(1, (2, 33))).log())
     model.spectrum = nn.Linear(64, 66, bias=False)
-    model.spectrum.weight.data = Spectrum().rotation[:, 0]
+    model.spectrum.weight.data = Spectrum().basis[:, 0]
     time = torch.arange(1024.0).view(16, 64)
     data = [(time * pitch / 20).sin() + 1e-3 * noise(16, 64) for pitch in range(4, 12)]
     assert sqnr(model(data[0]), quantized(model, data, "portable")(data[0])) > 60
@@ -273,7 +273,7 @@ def inverted_residual(activation, gains, shifts=0.0):
     return model
 
 
-@pytest.mark.parametrize("curve", [nn.Hardswish, nn.SiLU, lambda: nn.PReLU(init=1e-3)])
+@pytest.mark.parametrize("activation", [nn.Hardswish, nn.SiLU, lambda: nn.PReLU(init=1e-3)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_uneven_channels_survive_a_nonlinear_activation(activation, target):
     data, even = samples(*SHAPE), torch.ones(32)

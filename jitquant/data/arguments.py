@@ -48,8 +48,8 @@ def matches(record: Any, parameters: Parameters) -> list[dict[str, Any]]:
     return [dict(zip(names, option, strict=False)) for option in options]
 
 
-def warn_if_label_is_in_doubt(record: Any, taken: Mapping[str, Any], parameters: Parameters) -> None:
-    """The last of a record's unnamed values was ``taken`` or dropped. Say so if it looks like the other."""
+def warn_if_label_is_ambiguous(record: Any, taken: Mapping[str, Any], parameters: Parameters) -> None:
+    """Warn if a record's last value was passed on but looks like a label, or dropped but looks like input."""
     if not isinstance(record, list | tuple) or len(record) < 2:
         return
     names, last, is_array = parameters.names, record[-1], isinstance(record[-1], ARRAYS)
@@ -70,7 +70,7 @@ def _by_name(record: Mapping[Any, Any], parameters: Parameters) -> dict[str, Any
     names, required, _ = parameters
     known = {name: record[name] for name in names if name in record}
     others = [key for key in record if key not in known and str(key).lower() not in _LABELS]
-    # While a parameter has no value, an unknown key may be its name misspelt.
+    # If a parameter has no value, an unknown key may be a misspelling of its name.
     if len(known) == len(names) or (not others and parameters.fit((), known)):
         return known
     if not known and len(others) == 1 and len(required) == 1:

@@ -86,16 +86,12 @@ def _read_torch(path: Path) -> Any:
         ) from error
 
 
-def _read_safetensors(path: Path) -> Any:
-    return require("safetensors.torch", "data").load_file(path)
-
-
 READERS: dict[str, Callable[[Path], Any]] = {
     ".npy": _read_npy,
     ".npz": _read_npz,
     ".pt": _read_torch,
     ".pth": _read_torch,
-    ".safetensors": _read_safetensors,
+    ".safetensors": lambda path: require("safetensors.torch", "data").load_file(path),
 }
 
 

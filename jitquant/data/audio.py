@@ -9,11 +9,11 @@ import numpy as np
 from ..passes.errors import CalibrationError
 from ..runtime.extras import require
 
-# Found like the others, so that they are refused by name and not left out in silence.
+# These are collected too, so that they get an error and are not skipped silently.
 _UNSUPPORTED = frozenset(".m4a .aac .wma .webm .amr".split())
 SUFFIXES = _UNSUPPORTED | set(".wav .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .caf .sph".split())
 
-_LONGEST_MINUTES = 120
+_MAX_MINUTES = 120
 _BLOCK_FRAMES = 1 << 16
 # Libsndfile reads what is left of a WAV, AIFF or AU file, and only notes the loss in its log.
 _WRONG_LENGTH = re.compile(r"(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
@@ -40,7 +40,7 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
             f"{path} cannot be opened ({error.strerror}). Check the path and its permissions."
         ) from error
     except soundfile.LibsndfileError as error:
-        # Its own words mislead: it says of an MP3 that is cut short that the file does not exist.
+        # Libsndfile's message misleads: for a truncated MP3 it says that the file does not exist.
         raise CalibrationError(
             f"{path} cannot be read as audio. It is damaged or cut short, or in a format that libsndfile "
             "lacks. Remove it, or convert it to WAV or FLAC."
@@ -70,9 +70,9 @@ def _waveform(path: Path, recording: Any, rate: int) -> np.ndarray:
     while True:
         block = recording.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)
         frames += len(block)
-        if frames > _LONGEST_MINUTES * 60 * recording.samplerate:
+        if frames > _MAX_MINUTES * 60 * recording.samplerate:
             raise CalibrationError(
-                f"{path} is longer than {_LONGEST_MINUTES} minutes, the most that is read. Cut it into clips."
+                f"{path} is longer than {_MAX_MINUTES} minutes, the most that is read. Cut it into clips."
             )
         parts.append(resampler.resample_chunk(block.mean(axis=1), last=not len(block)))
         if not len(block):

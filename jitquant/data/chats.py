@@ -11,7 +11,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
-_IN_TURN = ("user", "assistant")
+_ALTERNATING_ROLES = ("user", "assistant")
 
 
 class Chat(str):
@@ -37,18 +37,18 @@ def from_messages(items: list[Any]) -> Chat | None:
     for item in items:
         # Speakers with names of their own take turns.
         follows_user = bool(messages) and messages[-1]["role"] == "user"
-        role = _ROLES.get(str(_first(item, _ROLE_KEYS)).lower(), _IN_TURN[follows_user])
+        role = _ROLES.get(str(_first(item, _ROLE_KEYS)).lower(), _ALTERNATING_ROLES[follows_user])
         messages.append({"role": role, "content": _text_of(_first(item, _CONTENT_KEYS))})
     return Chat(messages, has_roles=True) or None
 
 
 def from_turns(turns: list[str]) -> Chat:
-    messages = [{"role": _IN_TURN[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    messages = [{"role": _ALTERNATING_ROLES[index % 2], "content": turn} for index, turn in enumerate(turns)]
     return Chat(messages, has_roles=False)
 
 
 def encodable(text: str) -> str:
-    """Text that was cut short may end in half an emoji, which tokenizers refuse."""
+    """Replace lone surrogates, such as half of a truncated emoji, which tokenizers refuse."""
     return text.encode(errors="replace").decode()
 
 

@@ -8,9 +8,9 @@ from .folders import evenly_spaced
 from .tables import WORDS_IN_TEXT, Table, count_words
 
 _WORDS_IN_LABEL = 5
-# So many rows for each distinct value make labels even of whole sentences.
+# With this many rows for each distinct value, even a column of whole sentences holds labels.
 _REPEATS_OF_LONG_LABEL = 4
-_ROWS_JUDGED = 1000
+_ROWS_SAMPLED = 1000
 _NAMES_LISTED = 20
 
 
@@ -18,7 +18,7 @@ def pick_columns(table: Table, wanted: Sequence[str]) -> list[int]:
     """The positions of the wanted columns, or else that of the only one with conversations or text."""
     if wanted:
         return [_position(table, name) for name in wanted]
-    rows = evenly_spaced(table.rows, _ROWS_JUDGED)
+    rows = evenly_spaced(table.rows, _ROWS_SAMPLED)
     columns = {index: [row[index] for row in rows if row[index]] for index in range(len(table.names))}
     filled = [index for index, cells in columns.items() if cells]
     chats = [index for index in filled if sum(map(_has_roles, columns[index])) > len(rows) / 2]
@@ -30,9 +30,7 @@ def pick_columns(table: Table, wanted: Sequence[str]) -> list[int]:
         )
     if len(table.names) == 1 and filled and any(map(count_words, columns[0])) and not are_labels(columns[0]):
         return [0]
-    if len(table.names) == 1 and texts:
-        return texts
-    if chats or (texts and _is_main_text(columns[texts[0]], len(rows))):
+    if chats or (texts and (len(table.names) == 1 or _is_main_text(columns[texts[0]], len(rows)))):
         return texts
     raise ValueError(
         f"no column looks like text, only like ids, numbers or labels: {_listed(table, list(columns))}. "
@@ -41,16 +39,15 @@ def pick_columns(table: Table, wanted: Sequence[str]) -> list[int]:
 
 
 def are_labels(cells: Sequence[str]) -> bool:
-    """Whether these are a few short values, over and over."""
-    cells = evenly_spaced(cells, _ROWS_JUDGED)
+    """Whether the cells repeat a few short values."""
+    cells = evenly_spaced(cells, _ROWS_SAMPLED)
     return len(set(cells)) <= len(cells) / 2 and statistics.fmean(map(_words, cells)) <= _WORDS_IN_LABEL
 
 
 def _position(table: Table, name: str) -> int:
     """An exact name comes first, then one in another case, then a column's number."""
-    found = [index for index, each in enumerate(table.names) if each == name]
-    if not found:
-        found = [index for index, each in enumerate(table.names) if each.casefold() == name.casefold()]
+    exact = [index for index, each in enumerate(table.names) if each == name]
+    found = exact or [index for index, each in enumerate(table.names) if each.casefold() == name.casefold()]
     if len(found) > 1:
         numbers = " or ".join(str(index + 1) for index in found)
         raise ValueError(f"several columns are named {name!r}. Give --column a number instead: {numbers}")
@@ -77,7 +74,7 @@ def _is_main_text(cells: list[str], rows: int) -> bool:
 
 
 def _words(cell: str) -> float:
-    """A list of tags has many words in all, but few in each turn."""
+    """A cell's word count. For a list it is the mean per item, so that tags do not count as text."""
     if isinstance(cell, Chat) and not cell.has_roles:
         return statistics.fmean(count_words(message["content"]) for message in cell.messages)
     return count_words(cell)

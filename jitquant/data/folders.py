@@ -10,7 +10,7 @@ from ..passes.notices import notify
 from .images import missing_plugin
 
 HIDDEN = (".", "__MACOSX")
-# Labels, notes, scripts and models, which often lie beside samples and which nobody takes for one.
+# Labels, notes, scripts and models often lie beside samples, and are skipped without a warning.
 _COMPANIONS = frozenset(
     ".txt .md .rst .html .csv .tsv .json .jsonl .xml .yaml .yml .toml .ini .db .log .cache .xmp .aae .lab "
     ".textgrid .py .sh .ipynb .pt .ptl .pt2 .onnx".split()

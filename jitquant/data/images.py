@@ -25,12 +25,12 @@ SUFFIXES = frozenset(_PLUGINS).union(
     ".ppm .pgm .pbm .pnm".split(),
 )
 
-_LARGEST_SIDE = 16384
-_MOST_PIXELS = 1 << 26
+_MAX_SIDE = 16384
+_MAX_PIXELS = 1 << 26
 # Up to this many times a crop's pixels, the whole image is resized, which rounds exactly as torchvision does.
-_MOST_WASTE = 16
-# A long line of text is about half as thin.
-_MOST_ASPECT = 100
+_MAX_WASTE = 16
+# The largest aspect ratio that is kept. An image of a long line of text has about half of it.
+_MAX_ASPECT = 100
 
 Size = int | tuple[int, int]
 
@@ -59,8 +59,8 @@ class ImageFormat:
         if min(self.std) <= 0:
             raise ConfigError("std must be positive.")
         for name, size in (("resize", self.resize), ("crop", self.crop)):
-            if size is not None and not all(1 <= side <= _LARGEST_SIDE for side in _sides(size)):
-                raise ConfigError(f"{name} must be between 1 and {_LARGEST_SIDE} pixels, not {size}.")
+            if size is not None and not all(1 <= side <= _MAX_SIDE for side in _sides(size)):
+                raise ConfigError(f"{name} must be between 1 and {_MAX_SIDE} pixels, not {size}.")
 
     @classmethod
     def imagenet(cls) -> "ImageFormat":
@@ -79,12 +79,12 @@ def read_image(path: Path, form: ImageFormat) -> torch.Tensor:
 
 
 def decode_image(path: Path, mode: str = "RGB") -> Any:
-    """A Pillow image for a model's own processor. Of a very thin image it is only the middle.
+    """A Pillow image for a model's own processor. A very elongated image is cropped to its middle.
 
-    A processor scales the shorter side up before it crops, which would make gigabytes of the ends.
+    A processor scales the shorter side up before it crops, which would take gigabytes for such an image.
     """
     image = _decoded(path, mode)
-    left, top = (max(0, side - _MOST_ASPECT * min(image.size)) // 2 for side in image.size)
+    left, top = (max(0, side - _MAX_ASPECT * min(image.size)) // 2 for side in image.size)
     return image.crop((left, top, image.width - left, image.height - top)) if left or top else image
 
 
@@ -115,16 +115,12 @@ def missing_plugin(suffix: str) -> str | None:
         return None
     known = require("PIL.Image", "data").registered_extensions
     if suffix not in known():
-        _load_plugins()
-    return None if suffix in known() else f"To read {suffix} files, run `pip install {_PLUGINS[suffix]}`."
-
-
-def _load_plugins() -> None:
-    for name in ("pi_heif", "pillow_heif"):
+        for name in ("pi_heif", "pillow_heif"):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name).register_heif_opener()
         with contextlib.suppress(ImportError):
-            importlib.import_module(name).register_heif_opener()
-    with contextlib.suppress(ImportError):
-        importlib.import_module("pillow_jxl")
+            importlib.import_module("pillow_jxl")
+    return None if suffix in known() else f"To read {suffix} files, run `pip install {_PLUGINS[suffix]}`."
 
 
 def _in_8_bits(pillow: Any, image: Any) -> Any:
@@ -143,7 +139,7 @@ def _resized_and_cropped(path: Path, image: Any, form: ImageFormat) -> Any:
         raise CalibrationError(
             f"{path} is {height}x{width}, too small to crop to {rows}x{columns}. Resize it to at least that."
         )
-    if form.resize and max(rows, columns) > _LARGEST_SIDE and rows * columns > _MOST_PIXELS:
+    if form.resize and max(rows, columns) > _MAX_SIDE and rows * columns > _MAX_PIXELS:
         raise CalibrationError(
             f"{path} is {image.height}x{image.width}, so thin that resizing makes it {height}x{width}. "
             "Remove it, or crop the images too."
@@ -151,12 +147,11 @@ def _resized_and_cropped(path: Path, image: Any, form: ImageFormat) -> Any:
     top, left = round((height - rows) / 2), round((width - columns) / 2)
     box = left, top, left + columns, top + rows
     bilinear = require("PIL.Image", "data").Resampling.BILINEAR
-    if height * width <= _MOST_WASTE * rows * columns:
+    if height * width <= _MAX_WASTE * rows * columns:
         return image.resize((width, height), bilinear).crop(box)
     sides = zip(box, image.size * 2, (width, height) * 2, strict=True)
-    return image.resize(
-        (columns, rows), bilinear, [edge * stored / resized for edge, stored, resized in sides]
-    )
+    source_box = [edge * stored / resized for edge, stored, resized in sides]
+    return image.resize((columns, rows), bilinear, source_box)
 
 
 def _resized_sides(image: Any, size: Size | None) -> tuple[int, int]:

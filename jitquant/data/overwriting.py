@@ -8,7 +8,7 @@ from ..passes.errors import ConfigError
 from ..runtime import models
 from ..runtime.calls import Inputs
 from ..runtime.files import check_writable, is_same_file
-from .samples import is_among_samples, source_of
+from .samples import FileSamples, is_among_samples
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
@@ -21,14 +21,15 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
                 clash = "is named twice" if output == other else f"is the same file as {other}"
                 raise ConfigError(f"{output} {clash}, and would be overwritten. Choose another output.")
             if other.is_dir() and is_among_samples(output, other):
-                harm = "would be overwritten" if output.exists() else "would be read as one next time"
+                consequence = "would be overwritten" if output.exists() else "would be read as one next time"
                 raise ConfigError(
-                    f"{output} is among the samples in {other}, and {harm}. Choose another output."
+                    f"{output} is among the samples in {other}, and {consequence}. Choose another output."
                 )
         taken.append(output)
 
 
-def files_behind(model: models.Model, inputs: Inputs) -> list[Path | None]:
-    """The files and folders that a model and its samples come from, as far as they tell."""
+def files_behind(model: models.Model, inputs: Inputs) -> list[Path]:
+    """The files and folders that a model and its samples were read from, where that is known."""
     groups = inputs.values() if isinstance(inputs, Mapping) else [inputs]
-    return [Path(model) if isinstance(model, str | os.PathLike) else None, *map(source_of, groups)]
+    paths = [samples.path for samples in groups if isinstance(samples, FileSamples)]
+    return [Path(model), *paths] if isinstance(model, str | os.PathLike) else paths

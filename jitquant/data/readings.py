@@ -1,4 +1,4 @@
-"""Finds how a file lays out its samples, by trying the likely readings on the model."""
+"""Finds how a file lays out its samples, by trying the likely layouts on the model."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ from ..passes.notices import notify
 from ..runtime import models
 from ..runtime.binding import Parameters
 from ..runtime.calls import Call, describe, signature_of
-from .arguments import matches, warn_if_label_is_in_doubt
+from .arguments import matches, warn_if_label_is_ambiguous
 from .arrays import ARRAYS, Array, to_tensor
 
 # For each layout: whether the first axis counts samples, and whether a sample lacks the batch axis.
@@ -30,12 +30,12 @@ LAYOUTS = {
 }
 
 # The most of an array that is read to try a second layout.
-_MOST_TRIED_ELEMENTS = 1 << 22
+_MAX_TRIED_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
 class Reading:
-    """``match`` picks one of ``arguments.matches``. With ``converts``, tensors get the usual dtypes."""
+    """How to read a record. ``match`` indexes ``arguments.matches``. ``converts`` casts to float32/int64."""
 
     layout: str
     match: int
@@ -56,13 +56,13 @@ def sample(arguments: dict[str, Any], reading: Reading, index: int, rows: int = 
         else:
             tensor = to_tensor(array)
             tensor = tensor[None] if lacks_batch and not is_stacked else tensor
-        return _usual(tensor) if reading.converts else tensor
+        return _with_default_dtype(tensor) if reading.converts else tensor
 
     taken: dict[str, Any] = tree_map_only(ARRAYS, take, arguments)
     return taken
 
 
-def _usual(tensor: torch.Tensor) -> torch.Tensor:
+def _with_default_dtype(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_floating_point():
         return tensor.float()
     return tensor.long() if tensor.dtype in (torch.int16, torch.int32, torch.uint16, torch.uint32) else tensor
@@ -77,38 +77,35 @@ def _arrays(arguments: Any) -> list[Any]:
 
 
 class Prober:
-    """Each trial runs on a copy of ``model``, so that state carries nothing from one to the next."""
+    """Finds the reading that a model accepts. Each trial runs on a copy, so that no state carries over."""
 
     def __init__(self, model: ScriptModule, method: str, layout: str) -> None:
         self.model, self.method, self.layout = model, method, layout
         self.parameters = Parameters.of(signature_of(model, method))
         self._known: dict[str, Reading] = {}
 
-    def reading(self, record: Any, may_be_stacked: bool) -> Reading:
-        """Records that look alike are read alike, so that a folder costs one search."""
-        look = tree_map_only(ARRAYS, lambda a: (a.ndim, str(a.dtype), a.shape[1:2] == (1,)), record)
-        key = repr((look, may_be_stacked))
+    def interpret(self, record: Any, may_be_stacked: bool) -> tuple[dict[str, Any], Reading]:
+        """A record's arguments and reading. Similar records share a reading, so a folder costs one search."""
+        outline = tree_map_only(ARRAYS, lambda a: (a.ndim, str(a.dtype), a.shape[1:2] == (1,)), record)
+        key = repr((outline, may_be_stacked))
         if key not in self._known:
             self._known[key] = self._search(record, may_be_stacked)
         reading = self._known[key]
-        if LAYOUTS[reading.layout][0] and len(_lengths(self.arguments(record, reading))) > 1:
+        arguments = matches(record, self.parameters)[reading.match]
+        if LAYOUTS[reading.layout][0] and len(_lengths(arguments)) > 1:
             raise CalibrationError("its arrays hold different numbers of samples")
-        return reading
-
-    def arguments(self, record: Any, reading: Reading) -> dict[str, Any]:
-        return matches(record, self.parameters)[reading.match]
+        return arguments, reading
 
     def _search(self, record: Any, may_be_stacked: bool) -> Reading:
         failures = []
-        for reading in self._candidates(record, may_be_stacked):
-            arguments = self.arguments(record, reading)
+        for arguments, reading in self._candidates(record, may_be_stacked):
             first = sample(arguments, reading, 0)
             try:
                 result = self._run(first)
             except Exception as error:
                 failures.append(f"as {describe(first)}, it raised: {last_line(error).rstrip('.')}")
                 continue
-            warn_if_label_is_in_doubt(record, arguments, self.parameters)
+            warn_if_label_is_ambiguous(record, arguments, self.parameters)
             if self.layout == "auto":
                 self._check_is_unambiguous(arguments, reading, result)
             return reading
@@ -116,7 +113,7 @@ class Prober:
             raise CalibrationError("it has no first axis, of one length in all arrays, to count samples")
         raise CalibrationError(f"the model accepts it in no layout. Given a sample {failures[0]}")
 
-    def _candidates(self, record: Any, may_be_stacked: bool) -> Iterator[Reading]:
+    def _candidates(self, record: Any, may_be_stacked: bool) -> Iterator[tuple[dict[str, Any], Reading]]:
         for match, arguments in enumerate(matches(record, self.parameters)):
             if self.layout != "auto":
                 lacks_batch = LAYOUTS[self.layout][1]
@@ -129,15 +126,15 @@ class Prober:
                 layouts = list(LAYOUTS)
             for layout in layouts:
                 if not LAYOUTS[layout][0] or _lengths(arguments):
-                    yield from (Reading(layout, match, converts) for converts in (True, False))
+                    yield from ((arguments, Reading(layout, match, converts)) for converts in (True, False))
 
     def _check_is_unambiguous(self, arguments: dict[str, Any], reading: Reading, result: Any) -> None:
         """A model may run on a wrong reading, as an LSTM does on one step without its batch axis."""
         first = sample(arguments, reading, 0)
         # A model that draws random numbers never agrees with itself, so its results tell nothing.
-        is_steady = _agree(result, self._try(first)) is not False
+        is_deterministic = _agree(result, self._try(first)) is not False
         is_stacked = reading.layout == "samples"
-        if is_steady and is_stacked and all(array.shape[1:2] == (1,) for array in _arrays(arguments)):
+        if is_deterministic and is_stacked and all(array.shape[1:2] == (1,) for array in _arrays(arguments)):
             if _agree(result, self._try(sample(arguments, replace(reading, layout="batches"), 0))) is False:
                 raise CalibrationError(
                     "its second axis, of length 1, may or may not be the batch axis, and the model gives "
@@ -146,26 +143,26 @@ class Prober:
         batch = sample(arguments, reading, 0, rows=2) if is_stacked else first
         if min(_lengths(batch), default=0) < 2 or all(array.ndim < 2 for array in _arrays(arguments)):
             return
-        has_batch_axis = self._keeps_rows_apart(batch) if is_steady else None
+        has_batch_axis = self._has_independent_rows(batch) if is_deterministic else None
         if is_stacked and has_batch_axis is False:
             raise CalibrationError(
                 "the model does not treat its first axis as a batch axis. Set the layout to "
                 f"one of {', '.join(LAYOUTS)}"
             )
-        if not has_batch_axis and (rival := self._rival(arguments, reading, result)):
+        if not has_batch_axis and (other := self._other_valid_layout(arguments, reading, result)):
             notify(
                 f"The samples are read in the layout {reading.layout}, as {describe(first)}. The model also "
-                f"accepts the layout {rival}, with other results. Set the layout to leave no doubt."
+                f"accepts the layout {other}, with other results. Set the layout to leave no doubt."
             )
 
-    def _keeps_rows_apart(self, batch: dict[str, Any]) -> bool | None:
+    def _has_independent_rows(self, batch: dict[str, Any]) -> bool | None:
         apart = [self._try(_rows(batch, slice(row, row + 1))) for row in range(2)]
         return _agree(apart, self._try(_rows(batch, slice(2))))
 
-    def _rival(self, arguments: dict[str, Any], reading: Reading, result: Any) -> str | None:
+    def _other_valid_layout(self, arguments: dict[str, Any], reading: Reading, result: Any) -> str | None:
         """A later layout in which the model runs too, and computes something else."""
         row = max(math.prod(array.shape[1:]) for array in _arrays(arguments))
-        head = _rows(arguments, slice(max(2, _MOST_TRIED_ELEMENTS // max(row, 1))))
+        head = _rows(arguments, slice(max(2, _MAX_TRIED_ELEMENTS // max(row, 1))))
         for layout in list(LAYOUTS)[list(LAYOUTS).index(reading.layout) + 1 :]:
             other = self._try(sample(head, replace(reading, layout=layout), 0))
             if other is not None and not _agree(result, other):

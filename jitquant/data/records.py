@@ -8,7 +8,7 @@ from typing import Any
 from . import chats
 from .tables import Table
 
-_MOST_CELLS = 100_000_000
+_MAX_CELLS = 100_000_000
 
 
 def parse_json_lines(lines: list[str]) -> Table:
@@ -57,9 +57,9 @@ def _chat_in(cell: str) -> chats.Chat | None:
 def _table(records: list[dict[str, str]]) -> Table:
     """A column for each key that ever holds text."""
     names = list(dict.fromkeys(name for record in records for name in record))
-    if len(names) * len(records) > _MOST_CELLS:
+    if len(names) * len(records) > _MAX_CELLS:
         raise ValueError(
-            f"its {len(records):,} records and {len(names):,} keys make more than {_MOST_CELLS:,} cells. "
+            f"its {len(records):,} records and {len(names):,} keys make more than {_MAX_CELLS:,} cells. "
             "Give a part; 1,000 samples are plenty"
         )
     return Table(names, [[record.get(name, "") for name in names] for record in records])

@@ -20,6 +20,7 @@ from .arguments import is_list_of_samples
 from .arrays import ARRAYS, READERS, read_arrays
 from .folders import HIDDEN, check_limit, evenly_spaced, files_at, readable
 from .images import SUFFIXES, ImageFormat, read_image
+from .readings import Reading
 
 
 def read_samples(
@@ -50,7 +51,7 @@ def read_samples(
     signature = signature_of(model, method)
     files = _find_files(path)
     if files[0].suffix.lower() in SUFFIXES:
-        return _Samples(path, len(files), _image_reader(path, files, images, signature), limit)
+        return FileSamples(path, len(files), _image_reader(path, files, images, signature), limit)
     if images is not None:
         raise CalibrationError(f"{path} holds arrays, which image options do not apply to.")
     arrays = _ArrayFiles(files, readings.Prober(model, method, layout))
@@ -58,7 +59,7 @@ def read_samples(
         raise CalibrationError(f"{path} holds no samples. Give at least one; 100 is typical.")
     # A list that does not fit should fail now too, and not at its first use.
     arrays.sample(0)
-    return _Samples(path, arrays.ends[-1], arrays.sample, limit)
+    return FileSamples(path, arrays.ends[-1], arrays.sample, limit)
 
 
 def _image_reader(
@@ -72,11 +73,6 @@ def _image_reader(
             "--crop, --mean and --std (in Python, images=ImageFormat(...))."
         )
     return lambda index: read_image(files[index], form)
-
-
-def source_of(samples: object) -> Path | None:
-    """The file or folder that ``read_samples`` made these from, if it did."""
-    return samples.path if isinstance(samples, _Samples) else None
 
 
 def is_among_samples(file: Path, folder: Path) -> bool:
@@ -110,7 +106,7 @@ def _find_files(path: Path) -> list[Path]:
     return readable(path, found, SUFFIXES if pictures else READERS)
 
 
-class _Samples(Sequence[Any]):
+class FileSamples(Sequence[Any]):
     def __init__(self, path: Path, count: int, read: Callable[[int], Any], limit: int | None) -> None:
         self.path, self._read = path, read
         self._indices = evenly_spaced(range(count), limit)
@@ -149,11 +145,8 @@ class _ArrayFiles:
         arguments, reading = self._match(file, content, True)
         return readings.count(arguments, reading), functools.partial(readings.sample, arguments, reading)
 
-    def _match(
-        self, file: Path, record: Any, may_be_stacked: bool
-    ) -> tuple[dict[str, Any], readings.Reading]:
+    def _match(self, file: Path, record: Any, may_be_stacked: bool) -> tuple[dict[str, Any], Reading]:
         try:
-            reading = self._prober.reading(record, may_be_stacked)
+            return self._prober.interpret(record, may_be_stacked)
         except CalibrationError as error:
             raise CalibrationError(f"{file} does not fit the model: {str(error).rstrip('.')}.") from error
-        return self._prober.arguments(record, reading), reading

@@ -6,18 +6,17 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _DELIMITERS = "\t,;|"
-# The delimiter of a single column. A file that holds it has been refused.
+# The delimiter for a single column. Files that contain NUL are refused earlier.
 _NO_DELIMITER = "\0"
 # How many rows decide the delimiter, and may come before the header.
 _HEAD = 200
-_MOST_TITLES = 4
+_MAX_TITLES = 4
 _WORDS_IN_NAME = 4
 WORDS_IN_TEXT = 3
-_CHARACTERS_JUDGED = 2000
+_CHARACTERS_SAMPLED = 2000
 _NUMERIC = re.compile(r"[-+]?\d[-\d.,:/ ]*")
 # Thai, Lao, Khmer, Japanese and Chinese have no spaces, so two characters count as a word.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
@@ -25,12 +24,11 @@ _NAME_OF_TEXT = re.compile(
     r"(\w+_)?(text|sentence|review|prompt|question|query|passage|comment|content|message|input)s?\d?( text)?",
     re.IGNORECASE,
 )
-# The bars of a chat template's markers, as in <|user|>, part no cells.
+# The bars in a chat template's markers, as in <|user|>, are not delimiters.
 _MARKER = re.compile(r"<\|[\w ]+\|>")
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Each row has a cell for each name. A missing cell is blank."""
 
     names: list[str]
@@ -44,14 +42,14 @@ class _Row(NamedTuple):
 
 def count_words(cell: str) -> int:
     """How many words the start of a cell has."""
-    rest, unspaced = _UNSPACED.subn(" ", cell[:_CHARACTERS_JUDGED])
+    rest, unspaced = _UNSPACED.subn(" ", cell[:_CHARACTERS_SAMPLED])
     return unspaced + sum(any(map(str.isalpha, word)) for word in rest.split())
 
 
 def parse_delimited(lines: list[str], delimiter: str, wanted: Sequence[str]) -> Table:
     """The table below any titles.
 
-    ``delimiter`` holds unless another one fits better. A row with a ``wanted`` name is the header.
+    ``delimiter`` is used unless another one fits better. A row with a ``wanted`` name is the header.
     """
     # The default refuses a cell of 128 kB, and a cell may hold a document.
     csv.field_size_limit(2**31 - 1)
@@ -64,7 +62,7 @@ def parse_delimited(lines: list[str], delimiter: str, wanted: Sequence[str]) -> 
     if not rows:
         return Table([], [])
     if statistics.mode(_filled_width(row.cells) for row in rows[:_HEAD]) == 1:
-        if (header := _lone_header(rows[:_HEAD], lines, wanted)) is not None:
+        if (header := _single_column_header(rows[:_HEAD], lines, wanted)) is not None:
             rows, wanted = rows[header:], rows[header].cells[:1]
     start, has_header = _find_start([row.cells for row in rows[:_HEAD]], wanted)
     first, width = rows[start], len(rows[start].cells)
@@ -97,7 +95,7 @@ def _rows(lines: Iterable[str], delimiter: str, quotes: bool = True, strict: boo
 
 
 def _find_delimiter(lines: list[str], usual: str, wanted: Sequence[str]) -> str:
-    """The one that fits best. Prose is full of commas, but seldom of equally many on each line."""
+    """The delimiter that fits best. Prose is full of commas, but seldom has equally many on each line."""
     heads = {
         each: list(itertools.islice(_rows(map(_unmarked, lines), each, strict=False), _HEAD))
         for each in usual + _DELIMITERS
@@ -107,10 +105,12 @@ def _find_delimiter(lines: list[str], usual: str, wanted: Sequence[str]) -> str:
         is_table = _is_table(heads[best], lines, best, best == usual, wanted)
         return best if is_table else _NO_DELIMITER
     for each, rows in heads.items():
-        # A header with several names makes a table of it, whose other rows are at fault.
-        top = [row for row in rows[: _MOST_TITLES + 1] if _filled_width(row.cells) > 1]
+        # A header with several names means a table, whose irregular rows are reported later.
+        top = [row for row in rows[: _MAX_TITLES + 1] if _filled_width(row.cells) > 1]
         has_header = top[:1] == rows[:1] != [] and _is_header(top[0].cells, [])
-        if any(_names_text(row.cells) for row in top) or (has_header and not _is_prose(top[:1], lines, each)):
+        if any(_is_text_header(row.cells) for row in top) or (
+            has_header and not _is_prose(top[:1], lines, each)
+        ):
             return each
     # A single column may have been saved with empty cells after it.
     padded = (
@@ -128,7 +128,7 @@ def _unmarked(line: str) -> str:
 def _is_table(
     rows: list[_Row], lines: list[str], delimiter: str, is_usual: bool, wanted: Sequence[str]
 ) -> bool:
-    """Whether a delimiter that most rows hold equally often parts cells. It may be their punctuation."""
+    """Whether a delimiter that most rows have equally often separates cells, or is just punctuation."""
     width = statistics.mode(len(row.cells) for row in rows if len(row.cells) > 1)
     wide = [row for row in rows if len(row.cells) == width]
     above = [row.cells[0] for row in rows if row.line < wide[0].line]
@@ -139,7 +139,7 @@ def _is_table(
         return True
     if names or (above and _is_header(above[-1:], [])):
         # Above prose, a short line names the column. Above cells, it is a title.
-        if _is_prose(wide, lines, delimiter) or _names_text(above[-1:]):
+        if _is_prose(wide, lines, delimiter) or _is_text_header(above[-1:]):
             return False
     if is_usual or not _is_prose(wide, lines, delimiter):
         return True
@@ -153,7 +153,7 @@ def _has_structure(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
     """Whether the rows have quoted cells, a header that names text, or a column of numbers or of nothing."""
     columns = list(zip(*(row.cells for row in rows), strict=True))
     return (
-        _names_text(rows[0].cells)
+        _is_text_header(rows[0].cells)
         or any(all(_NUMERIC.fullmatch(cell) or not cell for cell in cells[1:] or cells) for cells in columns)
         or all(
             re.search(f'[{delimiter}] *"|^".*"[{delimiter}]', lines[row.line - 1]) for row in rows[1:] or rows
@@ -161,7 +161,7 @@ def _has_structure(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
     )
 
 
-def _names_text(cells: list[str]) -> bool:
+def _is_text_header(cells: list[str]) -> bool:
     """Whether this is a header with a usual name for a column of text."""
     return any(map(_NAME_OF_TEXT.fullmatch, cells)) and _is_header(cells, [])
 
@@ -172,27 +172,27 @@ def _is_prose(rows: list[_Row], lines: list[str], delimiter: str) -> bool:
 
 
 def _regularity(rows: Sequence[_Row]) -> int:
-    """The rows that have the commonest number of cells, of two or more, less all the other rows."""
+    """How many rows have the commonest width (two cells or more), minus the number of other rows."""
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     return 2 * max(widths.values(), default=0) - len(rows)
 
 
 def _tab_separated(lines: list[str]) -> list[_Row]:
     """Spreadsheets quote cells and double the quotes in them. In GLUE, a quote is a plain character."""
-    literal = list(_rows(lines, "\t", quotes=False))
+    unquoted = list(_rows(lines, "\t", quotes=False))
     try:
         quoted = list(_rows(lines, "\t"))
     except ValueError:
-        return literal
+        return unquoted
     if any('""' in line for line in lines):
         return quoted
     # Two stray quotes may pair up, but then they swallow the cells and rows between them.
-    return max(quoted, literal, key=_regularity)
+    return max(quoted, unquoted, key=_regularity)
 
 
-def _lone_header(rows: list[_Row], lines: list[str], wanted: Sequence[str]) -> int | None:
-    """Which row names a single column, if titles are above it. They are no narrower than its other rows."""
-    top = [row.cells[0] for row in rows[: min(_MOST_TITLES + 1, len(rows) - 1)]]
+def _single_column_header(rows: list[_Row], lines: list[str], wanted: Sequence[str]) -> int | None:
+    """The header row of a single column below titles, which their width cannot tell from the data."""
+    top = [row.cells[0] for row in rows[: min(_MAX_TITLES + 1, len(rows) - 1)]]
     names = {name.casefold() for name in wanted}
     if named := [at for at, cell in enumerate(top) if cell.casefold() in names]:
         return named[0]
@@ -203,7 +203,7 @@ def _lone_header(rows: list[_Row], lines: list[str], wanted: Sequence[str]) -> i
         is_word = top[at].isidentifier() and statistics.median(words) >= WORDS_IN_TEXT
         if is_word or words[at] < min(words[at + 1 :]):
             return at
-    if named := [at for at, cell in enumerate(top) if _names_text([cell])]:
+    if named := [at for at, cell in enumerate(top) if _is_text_header([cell])]:
         return named[-1]
     if names or not top or top[0].isidentifier():
         return None
@@ -231,7 +231,7 @@ def _find_start(rows: list[list[str]], wanted: Sequence[str]) -> tuple[int, bool
     for index in wide[:2]:
         if names.intersection(cell.casefold() for cell in rows[index]):
             return index, True
-    if len(wide) > 2 and width > 1 and not _names_text(rows[wide[0]]) and _names_text(rows[wide[1]]):
+    if len(wide) > 2 and width > 1 and not _is_text_header(rows[wide[0]]) and _is_text_header(rows[wide[1]]):
         return wide[1], True
     first, second, third = [*rows[wide[0] :], [], []][:3]
     # A row that names groups of columns has gaps, which the header below it fills.
@@ -246,7 +246,7 @@ def _filled_width(cells: list[str]) -> int:
 
 
 def _is_header(cells: list[str], below: list[str]) -> bool:
-    """Names are not numbers or dates. Unless they stand above such, they are not sentences either."""
+    """Whether the cells look like names: not numbers or dates, and short unless numbers are ``below``."""
     if any(map(_NUMERIC.fullmatch, cells)):
         return False
     return any(map(_NUMERIC.fullmatch, below)) or all(len(cell.split()) <= _WORDS_IN_NAME for cell in cells)

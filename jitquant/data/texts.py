@@ -16,8 +16,8 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _JSON = {".jsonl": parse_json_lines, ".ndjson": parse_json_lines, ".json": parse_json}
 # Most of these would fail as bytes that are not text, but an .rtf file would read as lines.
 _OTHER_FORMATS = ".parquet .arrow .xlsx .xls .ods .docx .rtf .pdf .zip .gz .npy .npz .pt".split()
-_LARGEST_BYTES = 256_000_000
-_FEWEST_LABELS = 4
+_MAX_BYTES = 256_000_000
+_MIN_LABELS = 4
 _REMEDY = "Give a .txt file with a sample on each line, or a .csv, .tsv or .jsonl file"
 
 
@@ -40,8 +40,8 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
         ) from error
     except ValueError as error:
         raise CalibrationError(f"{path} cannot be used: {error}.") from error
-    # They were asked for, as lines or by name. In a pair, one of the two may well be a label.
-    if all(map(are_labels, zip(*samples, strict=True))) and len(samples) >= _FEWEST_LABELS:
+    # The user chose these lines or columns, so only warn. In a pair, one of the two may well be a label.
+    if all(map(are_labels, zip(*samples, strict=True))) and len(samples) >= _MIN_LABELS:
         notify(
             f"The samples in {path} look like labels, such as {samples[0][0]!r}. Give the model's real input."
         )
@@ -53,14 +53,11 @@ def _lines(path: Path) -> list[str]:
         raise ValueError(f"it is a folder, but the model takes text. {_REMEDY}")
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"text is not read from {path.suffix.lower()} files. {_REMEDY}")
-    if path.stat().st_size > _LARGEST_BYTES:
-        raise ValueError(
-            f"it is larger than {_LARGEST_BYTES // 10**6} MB. Give a part; 1,000 samples are plenty"
-        )
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES // 10**6} MB. Give a part; 1,000 samples are plenty")
     data = path.read_bytes()
-    encoding = require("chardet", "hf").detect(data, max_bytes=_LARGEST_BYTES, prefer_superset=True)[
-        "encoding"
-    ]
+    chardet = require("chardet", "hf")
+    encoding = chardet.detect(data, max_bytes=_MAX_BYTES, prefer_superset=True)["encoding"]
     if encoding is None:
         raise ValueError(f"it holds binary data, not text. {_REMEDY}")
     # Unlike str.splitlines, this does not end a line at a form feed or at U+2028.

@@ -1,4 +1,4 @@
-"""Writes a model for other runtimes than torch's own. Each file is run and checked before it is kept."""
+"""Exports a model to other runtimes. Each file is run and checked before it is written."""
 
 from .mobile import MobileExport, export_mobile
 from .onnx import OnnxExport, export_onnx

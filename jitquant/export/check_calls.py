@@ -1,4 +1,4 @@
-"""What the exports share: the calls that a file is tried on."""
+"""Picks the calls that an exported file is checked on."""
 
 import itertools
 

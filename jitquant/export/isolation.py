@@ -53,10 +53,10 @@ def _outcome(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str |
 
 class _Child:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._parent, self._ending = os.getpid(), ""
+        self._parent, self._exit_reason = os.getpid(), ""
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, far_end = socket.socketpair()
-        # A default timeout that the caller has set for its own sockets would end a long conversion.
+        # The caller's socket.setdefaulttimeout must not end a long conversion.
         self._connection.settimeout(None)
         far_end.settimeout(None)
         with far_end, warnings.catch_warnings():
@@ -73,23 +73,23 @@ class _Child:
             outcome: tuple[str | None, Any] = _receive(self._connection)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
-            return self._ending, None
+            return self._exit_reason, None
         return outcome
 
     def stop(self) -> None:
         # A later fork inherits this object, and must leave its sibling alone.
-        if self._ending or os.getpid() != self._parent:
+        if self._exit_reason or os.getpid() != self._parent:
             return
-        self._ending = "it crashed"
+        self._exit_reason = "it crashed"
         # Both fail if the caller has chosen to ignore SIGCHLD.
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(self._pid, signal.SIGKILL)
             code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-            self._ending += f" ({signal.strsignal(-code)})" if code < 0 else f" (exit code {code})"
+            self._exit_reason += f" ({signal.strsignal(-code)})" if code < 0 else f" (exit code {code})"
         with self._connection, self._stderr:
             self._stderr.seek(0)
             if lines := self._stderr.read().decode(errors="replace").strip().splitlines():
-                self._ending += f" after it printed: {lines[-1].strip()}"
+                self._exit_reason += f" after it printed: {lines[-1].strip()}"
 
 
 def _send(connection: socket.socket, data: Any) -> None:
@@ -105,7 +105,7 @@ def _receive(connection: socket.socket) -> Any:
 
 def _serve(function: Callable[..., Any], connection: socket.socket, stderr: IO[bytes]) -> NoReturn:
     try:
-        # The parent's garbage may own files and processes.
+        # Collecting the parent's garbage could close files and processes that it owns.
         gc.freeze()
         faulthandler.disable()
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115

@@ -74,7 +74,7 @@ def export_mobile(
     check_target(engines.target_of(source))
     trials = trial_calls(source, inputs)
     with quiet(), using_engine("qnnpack"):
-        program = _cleaned(source, methods, trials)
+        program = _simplified(source, methods, trials)
         module = assembler.reload(program.to_module(share_weights=True))
         if bundle_inputs:
             _bundle(module, trials)
@@ -90,7 +90,7 @@ def check_target(target: str | None) -> None:
         raise ModelError(f"A phone cannot run a model that is quantized for {target}. {_REMEDY}")
 
 
-def _cleaned(model: ScriptModule, methods: Iterable[str] | None, trials: Sequence[Call]) -> Program:
+def _simplified(model: ScriptModule, methods: Iterable[str] | None, trials: Sequence[Call]) -> Program:
     """The chosen methods, flat and frozen, with batch norms folded and dropout gone."""
     stage = manifest.kind_of(model)
     if stage is manifest.ModelKind.PREPARED:

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ from ..runtime.calls import Call, Inputs
 from ..runtime.extras import require
 from ..runtime.files import write
 from .check_calls import trial_calls
-from .onnx_axes import find_freedom
+from .onnx_axes import find_dynamic_axes
 from .onnx_check import Case, Reference, Session, check
 from .onnx_conversion import Axis, converted
 from .onnx_interface import check_ranks, keyed_outputs, numbered_outputs, store_files
@@ -42,7 +41,7 @@ from .onnx_saturation import check_saturation, keep_float_layers
 from .onnx_speed import warn_if_slower
 from .onnx_weights import store_as_integers
 
-# The entries whose weights the file can hold only as floats.
+# The ops whose weights the file can hold only as floats.
 FLOAT_ONLY = ("recurrent", "recurrent_cell")
 
 _REMEDY = (
@@ -98,15 +97,20 @@ def export_onnx(
     if named_outputs:
         outputs = keyed_outputs(models.run(source, trials[0], "The model raised on sample 0"), cases[0].feed)
     else:
-        outputs = numbered_outputs(len(cases[0].rounded))
+        outputs = numbered_outputs(len(cases[0].quantized))
 
-    _respell(program, trials, cases[0])
-    freedom = find_freedom(reference, trials, partial(_float_graph, program, trials[0], outputs))
+    _rewrite_for_exporter(program, trials, cases[0])
+
+    def float_graph(axes: Collection[Axis]) -> Session:
+        graph = converted(_fake_quantized(program, False), trials[0], outputs, axes)
+        return Session(graph.SerializeToString())
+
+    dynamic = find_dynamic_axes(reference, trials, float_graph)
     with quiet():
         avoid_saturation(program)
         use_integer_matmuls(program)
     use_integer_embeddings(program)
-    proto = converted(_fake_quantized(program, True), trials[0], outputs, freedom.axes)
+    proto = converted(_fake_quantized(program, True), trials[0], outputs, dynamic.axes)
     store_as_integers(onnx, proto.graph, quantized_weights(program))
     keep_float_layers(onnx, proto.graph)
     store_files(proto, extra_files or {})
@@ -116,11 +120,11 @@ def export_onnx(
         session = Session(content, optimized := Path(folder, "optimized.onnx"))
         check_saturation(onnx, onnx.load(optimized).graph)
     sqnr = check(session, cases)
-    if freedom.cases:
-        # With the samples, as a few small results alone cannot tell what rounding explains.
-        check(session, [*cases, *freedom.cases])
-    if freedom.float_graph is not None:
-        warn_if_slower(session, freedom.float_graph, cases[0].feed)
+    if dynamic.cases:
+        # The samples are included, as a few small results give a poor estimate of the quantization noise.
+        check(session, [*cases, *dynamic.cases])
+    if dynamic.float_graph is not None:
+        warn_if_slower(session, dynamic.float_graph, cases[0].feed)
     write(Path(path), content)
     names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
     return OnnxExport(len(content), names[0], names[1], sqnr)
@@ -133,7 +137,7 @@ def settings_for_onnx(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         **settings,
         "target": "reference" if target == "auto" else target,
-        "config": [*(StockRule(None, op=entry) for entry in FLOAT_ONLY), *settings.get("config", ())],
+        "config": [*(StockRule(None, op=op) for op in FLOAT_ONLY), *settings.get("config", ())],
         # Torch's costs say nothing about another runtime's.
         "cost_model": False,
         "debug": True,
@@ -161,19 +165,19 @@ def _reference_program(model: ScriptModule) -> Program:
             )
     if program.live_state():
         raise ModelError(f"ONNX has no state, and this model changes {next(iter(program.live_state()))}.")
-    # In the reference too, as torch's result is undefined on a made-up input whose last offset is wrong.
+    # The reference needs this too: torch's result is undefined on a resized input with a wrong last offset.
     respell_bags(program)
     return program
 
 
-def _respell(program: Program, trials: Sequence[Call], case: Case) -> None:
-    """Leave only ops that torch's exporter converts, and converts rightly."""
+def _rewrite_for_exporter(program: Program, trials: Sequence[Call], case: Case) -> None:
+    """Rewrite the ops that torch's exporter lacks or converts wrongly."""
     write_whole_tensors(program)
     specialize(
         program, lambda module: [models.run(module, call, "The model raised on a sample") for call in trials]
     )
-    if case.rounded:
-        keep_guards(program, case.rounded[0].dtype)
+    if case.quantized:
+        keep_guards(program, case.quantized[0].dtype)
     respell_conditions(program)
     respell_mask_ops(program)
     write_out_attention(program)
@@ -194,7 +198,3 @@ def _fake_quantized(program: Program, activations: bool) -> ScriptModule:
     with quiet():
         use_fake_quantization(program, activations)
     return program.to_module(share_weights=True)
-
-
-def _float_graph(program: Program, example: Call, outputs: Sequence[str], free: Collection[Axis]) -> Session:
-    return Session(converted(_fake_quantized(program, False), example, outputs, free).SerializeToString())

@@ -1,4 +1,4 @@
-"""Runs an ONNX file in ONNX Runtime, and holds its results against torch's."""
+"""Runs an ONNX file in ONNX Runtime, and compares its results with torch's."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -21,10 +21,10 @@ from ..runtime.extras import require
 from .isolation import Worker, WorkerError
 from .onnx_interface import Feed, feed_of
 
-# A runtime rounds biases too, and some values the other way. In a deep model that grows to a few times
-# the noise that rounding the activations makes.
+# ONNX Runtime quantizes biases too, and rounds some values the other way. In a deep model that grows to a
+# few times the noise of quantizing the activations.
 _MARGIN_DECIBELS = 10.0
-_LEAST_EXACT_SHARE = 0.75
+_MIN_EXACT_SHARE = 0.75
 
 
 class CannotRun(VerificationError):
@@ -82,44 +82,38 @@ class _Runner:
 
 @dataclass(frozen=True)
 class Case:
-    """An input, with the reference graph's results and with those that round only the weights."""
+    """An input, with the reference graph's results, and the results when only weights are quantized."""
 
     feed: Feed
-    rounded: list[Tensor]
-    unrounded: list[Tensor]
+    quantized: list[Tensor]
+    weight_only: list[Tensor]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The reference graph, and the same without the rounding of its activations."""
+    """The reference graph, and the same graph with float activations."""
 
-    rounded: ScriptModule
-    unrounded: ScriptModule
+    quantized: ScriptModule
+    weight_only: ScriptModule
 
     def case(self, call: Call) -> Case:
-        rounded, unrounded = (
+        quantized, weight_only = (
             list(tensors_in(models.run(model, call, "The model raised on a sample")))
-            for model in (self.rounded, self.unrounded)
+            for model in (self.quantized, self.weight_only)
         )
-        return Case(feed_of(self.rounded, call), rounded, unrounded)
+        return Case(feed_of(self.quantized, call), quantized, weight_only)
 
 
 def check(session: Session, cases: Sequence[Case]) -> float | None:
-    """The SQNR of the file against the reference graph. It raises if rounding cannot explain so much."""
-    meter, rounding = OutputMeter(), OutputMeter()
+    """The file's SQNR against the reference graph. It raises if quantization cannot explain the error."""
+    meter, baseline = OutputMeter(), OutputMeter()
     for case in cases:
-        meter.add("output", case.rounded, session.run(case.feed))
-        rounding.add("output", case.rounded, case.unrounded)
-    least = min(thresholds.FLOAT_KERNEL, (rounding.sqnr or thresholds.FLOAT_KERNEL) - _MARGIN_DECIBELS)
-    if (
-        meter.sqnr is not None and meter.sqnr < least
-    ) or meter.exact_share < _LEAST_EXACT_SHARE * rounding.exact_share:
+        meter.add("output", case.quantized, session.run(case.feed))
+        baseline.add("output", case.quantized, case.weight_only)
+    least = min(thresholds.FLOAT_KERNEL, (baseline.sqnr or thresholds.FLOAT_KERNEL) - _MARGIN_DECIBELS)
+    is_noisy = meter.sqnr is not None and meter.sqnr < least
+    if is_noisy or meter.exact_share < _MIN_EXACT_SHARE * baseline.exact_share:
         raise VerificationError(
             f"ONNX Runtime gives other results than torch, so nothing was written: {meter.describe()}."
         )
     return meter.sqnr
-
-
-def check_unrounded(session: Session, case: Case) -> None:
-    """``check`` for a file that rounds no activations, and so must be close on each input."""
-    check(session, [Case(case.feed, case.unrounded, case.unrounded)])

@@ -21,14 +21,14 @@ Axis = tuple[str, int]
 _OPSET = 17
 
 
-def converted(model: ScriptModule, example: Call, outputs: Sequence[str], free: Collection[Axis]) -> Any:
-    """The module as an ``onnx.ModelProto``. Axes that are not ``free`` have the example's sizes."""
+def converted(model: ScriptModule, example: Call, outputs: Sequence[str], dynamic: Collection[Axis]) -> Any:
+    """The module as an ``onnx.ModelProto``. Axes that are not ``dynamic`` have the example's sizes."""
     onnx, inputs = require("onnx", "onnx"), list(feed_of(model, example))
-    axes = {name: {axis: f"{name}_{axis}" for owner, axis in free if owner == name} for name in inputs}
+    axes = {name: {axis: f"{name}_{axis}" for owner, axis in dynamic if owner == name} for name in inputs}
 
     def export() -> bytes:
         buffer: Any = io.BytesIO()
-        # The exporter's warnings are about its own age and about shapes. The check that follows decides.
+        # The exporter warns of its deprecation and of shapes. We check the result ourselves.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.onnx.export(

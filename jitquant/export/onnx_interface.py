@@ -1,4 +1,4 @@
-"""What a program sees of an ONNX file: the names of its inputs and outputs, and its metadata."""
+"""The interface of an ONNX file: the names of its inputs and outputs, and its metadata."""
 
 import base64
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -65,17 +65,10 @@ def _paths(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
 
 
 def store_files(proto: Any, files: Mapping[str, bytes]) -> None:
-    """Put files among the metadata, which holds only text. Any other goes under ``NAME;base64``."""
+    """Store files in the metadata, which holds only text. A binary file goes under ``NAME;base64``."""
     for name, content in files.items():
-        if (text := _as_text(content)) is not None:
+        # ONNX Runtime's C interface would end the text at a zero byte.
+        if b"\0" not in content and (text := content.decode(errors="ignore")).encode() == content:
             proto.metadata_props.add(key=name, value=text)
         else:
             proto.metadata_props.add(key=f"{name};base64", value=base64.b64encode(content).decode())
-
-
-def _as_text(content: bytes) -> str | None:
-    try:
-        # ONNX Runtime's C interface would end the text at a zero byte.
-        return None if b"\0" in content else content.decode()
-    except UnicodeDecodeError:
-        return None

@@ -1,6 +1,6 @@
-"""Keeps ONNX Runtime from running a product that saturates on a CPU without VNNI.
+"""Keeps ONNX Runtime from running an integer GEMM that saturates on a CPU without VNNI.
 
-A run shows that only on such a CPU. So the check reads the graph that the runtime has optimized instead.
+Running the file would show that only on such a CPU, so the check reads the runtime's optimized graph.
 """
 
 from typing import Any
@@ -26,44 +26,40 @@ _TRANSPARENT = (
 def keep_float_layers(onnx: Any, graph: Any) -> None:
     """Put a copy between a DequantizeLinear and a float layer.
 
-    ONNX Runtime would take the layer for a quantized one, and round its weights itself, to the full range.
+    ONNX Runtime would otherwise quantize the layer's weights itself, to the full 8-bit range.
     """
-    makers, stored = _makers(graph), _initializers(graph)
+    producers, stored = _producers(graph), _initializers(graph)
     for scope in scopes(graph):
         for index, node in reversed(list(enumerate(scope.node))):
             if node.op_type not in _LAYERS:
                 continue
-            x, weight = (_source(name, makers) for name in node.input[:2])
-            has_float_weight = weight in stored or _kind(weight, makers) == "Constant"
-            if has_float_weight and _kind(x, makers) == "DequantizeLinear":
+            x, weight = (_source(name, producers) for name in node.input[:2])
+            has_float_weight = weight in stored or _kind(weight, producers) == "Constant"
+            if has_float_weight and _kind(x, producers) == "DequantizeLinear":
                 copy = onnx.helper.make_node("Sum", node.input[:1], [f"{node.output[0]}/float_input"])
                 node.input[0] = copy.output[0]
                 scope.node.insert(index, copy)
 
 
 def check_saturation(onnx: Any, optimized: Any) -> None:
-    makers, stored = _makers(optimized), _initializers(optimized)
+    producers, stored = _producers(optimized), _initializers(optimized)
     for node in (node for scope in scopes(optimized) for node in scope.node):
-        weight = (
-            stored.get(node.input[_WEIGHT_INPUT[node.op_type]]) if node.op_type in _WEIGHT_INPUT else None
-        )
-        # A Clip leaves 7 bits, with which no weight saturates.
-        if (
-            weight is None
-            or weight.data_type != onnx.TensorProto.INT8
-            or _kind(node.input[0], makers) == "Clip"
-        ):
+        index = _WEIGHT_INPUT.get(node.op_type)
+        if index is None or (weight := stored.get(node.input[index])) is None:
             continue
-        levels = torch.tensor(onnx.numpy_helper.to_array(weight))
+        # A Clip leaves 7 bits, with which no weight saturates.
+        if weight.data_type != onnx.TensorProto.INT8 or _kind(node.input[0], producers) == "Clip":
+            continue
+        int_repr = torch.tensor(onnx.numpy_helper.to_array(weight))
         has_outputs_first = "Conv" in node.op_type or any(a.name == "transB" and a.i for a in node.attribute)
-        if can_saturate(levels if has_outputs_first else levels.movedim(-1, 0)):
+        if can_saturate(int_repr if has_outputs_first else int_repr.movedim(-1, 0)):
             raise VerificationError(
                 f"ONNX Runtime would run {node.name} as a {node.op_type} that saturates on a CPU without "
                 "VNNI, so nothing was written."
             )
 
 
-def _makers(graph: Any) -> dict[str, Any]:
+def _producers(graph: Any) -> dict[str, Any]:
     return {name: node for scope in scopes(graph) for node in scope.node for name in node.output}
 
 
@@ -71,11 +67,11 @@ def _initializers(graph: Any) -> dict[str, Any]:
     return {tensor.name: tensor for scope in scopes(graph) for tensor in scope.initializer}
 
 
-def _kind(name: str, makers: dict[str, Any]) -> str | None:
-    return makers[name].op_type if name in makers else None
+def _kind(name: str, producers: dict[str, Any]) -> str | None:
+    return producers[name].op_type if name in producers else None
 
 
-def _source(name: str, makers: dict[str, Any]) -> str:
-    while _kind(name, makers) in _TRANSPARENT:
-        name = makers[name].input[0]
+def _source(name: str, producers: dict[str, Any]) -> str:
+    while _kind(name, producers) in _TRANSPARENT:
+        name = producers[name].input[0]
     return name

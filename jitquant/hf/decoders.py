@@ -3,9 +3,9 @@
     begin(source, attention_mask) -> cache
     forward(tokens, attention_mask, cache, first) -> logits from position ``first`` on, the cache's new start
 
-One graph serves prompts and single steps, so each weight is rounded and stored once. A cache is a list:
+One graph serves prompts and single steps, so each weight is quantized and stored once. A cache is a list:
 the mask of the tokens so far, and each layer's keys and values. An encoder's part follows, and never
-changes: its mask, its states, and the keys and values that each layer reads them by. A layer with a sliding
+changes: its mask, its states, and each layer's cross-attention keys and values. A layer with a sliding
 window keeps only the keys and values that a later token can see.
 """
 
@@ -33,22 +33,22 @@ _PROMPT, _CONTINUATION = 7, 5
 
 
 def trace_decoder(pretrained: Pretrained) -> ScriptModule:
-    # This is the first of the work on a generator, so the user hears of its settings in time.
+    # Check the generation config first, so that its errors come before the slow work.
     generation_config.check(pretrained)
     batch = inputs.example_batch(pretrained)
     start = begin_arguments(pretrained, batch)
     try:
         with torch.no_grad():
-            steps = _Steps(pretrained.model, start, has_mask="attention_mask" in batch)
-            examples = steps.examples(pretrained.model, start)
+            methods = _DecoderMethods(pretrained.model, start, has_mask="attention_mask" in batch)
+            examples = methods.examples(pretrained.model, start)
     except Exception as error:
         raise ModelError(
             f"{pretrained.name} does not decode from a cache of keys and values alone, as a generator needs "
             f"({last_line(error)})."
         ) from error
     entries = {
-        "forward": tracing.EntryPoint(steps.forward, examples, is_lenient=True),
-        "begin": tracing.EntryPoint(steps.begin, [start], is_lenient=True),
+        "forward": tracing.EntryPoint(methods.forward, examples, is_lenient=True),
+        "begin": tracing.EntryPoint(methods.begin, [start], is_lenient=True),
     }
     return tracing.trace(pretrained.model, entries)
 
@@ -60,7 +60,7 @@ def begin_arguments(pretrained: Pretrained, batch: Batch) -> Batch:
     return {"source": source, "attention_mask": mask.long()}
 
 
-class _Steps:
+class _DecoderMethods:
     def __init__(self, model: Any, start: Batch, has_mask: bool) -> None:
         self.transformers = require("transformers", "hf")
         self.has_encoder, self.has_mask = model.config.is_encoder_decoder, has_mask
@@ -86,10 +86,12 @@ class _Steps:
         return [*examples, examples[0] | {"first": torch.tensor(-1)}]
 
     def _check(self, model: Any, tokens: Tensor, cache: list[Tensor], logits: Tensor) -> None:
-        """Hold the padded row's last logits against those of one pass, with no cache and no padding."""
+        """Compare the padded row's last logits with those of one pass, with no cache and no padding."""
         real = tokens[1:, cache[0][1].bool()]
         encoded = [x[1:] for x in cache[1 + len(self.shapes) :][:2]]
-        whole = self._decode(model, real, torch.ones_like(real), self._filled([]), encoded, self._filled([]))
+        whole = self._decode(
+            model, real, torch.ones_like(real), self._as_cache([]), encoded, self._as_cache([])
+        )
         if Noise.between(whole[0, -1], logits[1, -1]).sqnr < thresholds.SAME_MODEL:
             raise ValueError("its logits after steps and padding differ from those of one pass")
 
@@ -102,18 +104,18 @@ class _Steps:
         if not self.has_encoder:
             return cache
         encoded = self._encoded(model, start)
-        with _blank_queries(model.get_decoder(), batch_size):
+        with _zero_queries(model.get_decoder(), batch_size):
             return [*cache, *encoded, *self._first_caches(model, encoded)[1]]
 
     def forward(self, model: Any, given: Arguments) -> tuple[Tensor, list[Tensor]]:
         tokens, cache, end = given["tokens"], given["cache"], 1 + len(self.shapes)
         mask = torch.cat([cache[0], given["attention_mask"]], 1)
-        own = self._filled(cache[1:end])
+        own = self._as_cache(cache[1:end])
         sliding_windows.resume(own, self.windows, cache[0])
-        with _logits_from(model, given["first"]):
-            logits = self._decode(
-                model, tokens, mask, own, cache[end : end + 2], self._filled(cache[end + 2 :])
-            )
+        cross, first = self._as_cache(cache[end + 2 :]), given["first"]
+        # The head is often the largest layer by far, so it skips the positions before ``first``.
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, first:]):
+            logits = self._decode(model, tokens, mask, own, cache[end : end + 2], cross)
         sliding_windows.trim(own, self.windows)
         return logits, [mask, *_tensors_in(own)]
 
@@ -123,13 +125,13 @@ class _Steps:
         if not self.has_encoder:
             return [mask]
         masks = {"attention_mask": mask} if self.has_mask else {}
-        with _no_blind_queries(self.transformers), rotary.without_state(model):
+        with _no_fully_masked_rows(self.transformers), rotary.without_state(model):
             return [mask, model.get_encoder()(start["source"], **masks)[0]]
 
     def _first_caches(self, model: Any, encoded: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The keys and values after one token. Those of the encoder's states are the same for any token."""
         token = torch.ones(encoded[0].size(0), 1, dtype=torch.long)
-        own, cross = self._filled([]), self._filled([])
+        own, cross = self._as_cache([]), self._as_cache([])
         self._decode(model, token, token, own, encoded, cross)
         return _tensors_in(own), _tensors_in(cross)
 
@@ -151,15 +153,15 @@ class _Steps:
                 # Padding takes up no position.
                 given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, mask.size(1) - tokens.size(1) :]
         present = {name: value for name, value in given.items() if value is not None}
-        with _no_blind_queries(self.transformers), rotary.without_state(model):
+        with _no_fully_masked_rows(self.transformers), rotary.without_state(model):
             logits: Tensor = model(**present, use_cache=True, return_dict=True).logits
         return logits
 
-    def _filled(self, tensors: list[Tensor]) -> Any:
+    def _as_cache(self, tensors: list[Tensor]) -> Any:
         cache = self.transformers.DynamicCache()
         for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
             cache.update(keys, values, index)
-            # That made copies, which no step needs.
+            # update made copies, which the trace does not need.
             cache.layers[index].keys, cache.layers[index].values = keys, values
         return cache
 
@@ -174,46 +176,39 @@ def _tensors_in(cache: Any) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _no_blind_queries(transformers: Any) -> Iterator[None]:
-    """Let a query that would see no key see all, as torch before 2.5 gives NaN for it.
+def _no_fully_masked_rows(transformers: Any) -> Iterator[None]:
+    """Unmask each fully masked attention row, as torch before 2.5 gives NaN for it.
 
-    Such a query is padding, so nothing reads its result.
+    Such a row is padding, so nothing reads its result.
     """
-    makers = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    stock = makers["sdpa"]
+    mask_functions = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    original = mask_functions["sdpa"]
 
     def make(*args: Any, **kwargs: Any) -> Tensor | None:
-        mask = stock(*args, **kwargs)
+        mask = original(*args, **kwargs)
         return None if mask is None else mask | ~mask.any(-1, keepdim=True)
 
-    makers["sdpa"] = make
+    mask_functions["sdpa"] = make
     try:
         yield
     finally:
-        del makers["sdpa"]
+        del mask_functions["sdpa"]
 
 
 @contextlib.contextmanager
-def _blank_queries(decoder: Any, batch_size: Any) -> Iterator[None]:
-    """Give each attention zeros, as shaping its keys by its queries would keep the decoder in a trace."""
+def _zero_queries(decoder: Any, batch_size: Any) -> Iterator[None]:
+    """Feed zeros to each attention, whose keys take their shape from its queries, to cut the decoder out."""
 
-    def blank(hidden: Tensor) -> Tensor:
+    def zeros(hidden: Tensor) -> Tensor:
         return torch.zeros(batch_size, 1, int(hidden.size(-1)), dtype=hidden.dtype)
 
     def hook(_: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[tuple[Any, ...], Arguments]:
         if args:
-            return (blank(args[0]), *args[1:]), kwargs
-        return args, {name: blank(x) if name == "hidden_states" else x for name, x in kwargs.items()}
+            return (zeros(args[0]), *args[1:]), kwargs
+        return args, {name: zeros(x) if name == "hidden_states" else x for name, x in kwargs.items()}
 
     with contextlib.ExitStack() as hooks:
         for module in decoder.modules():
             if type(module).__name__.endswith("Attention"):
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        yield
-
-
-@contextlib.contextmanager
-def _logits_from(model: Any, first: Tensor) -> Iterator[None]:
-    """Spare the head the positions before ``first``. It is often the largest layer by far."""
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, first:]):
         yield

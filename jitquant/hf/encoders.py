@@ -1,8 +1,8 @@
-"""Traces a model that answers in one call: an encoder, with its head or its pooling."""
+"""Traces a model that runs in one call: an encoder, with its head or its pooling."""
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,17 +16,17 @@ from ..passes.errors import ModelError
 from ..passes.notices import notify
 from . import inputs, omitted
 from .inputs import Batch
-from .pretrained import Medium, Pretrained
+from .pretrained import Modality, Pretrained
 
 _NO_TOKEN = -1
 
 
 def trace_encoder(pretrained: Pretrained, batches: Iterable[Batch] | None = None) -> ScriptModule:
-    """``batches`` are calibration's, which show whether an input may be left out."""
+    """The calibration ``batches`` show whether an input can be optional."""
     example, pipeline = inputs.example_batch(pretrained), pretrained.pipeline
-    if pretrained.medium is Medium.IMAGES:
+    if pretrained.modality is Modality.IMAGES:
         return _trace_for_images(pretrained, example)
-    if pretrained.medium is Medium.AUDIO:
+    if pretrained.modality is Modality.AUDIO:
         return _trace(pretrained, example, {})
     takes_pairs = pipeline is None or pipeline.takes_pairs
     traced = _trace(pretrained, example, omitted.rules_for(pretrained.processor, takes_pairs, batches or ()))
@@ -39,7 +39,7 @@ def _trace_for_images(pretrained: Pretrained, square: Batch) -> ScriptModule:
     # If the processor keeps an image's proportions, the trace must not take the sides for equal.
     with contextlib.suppress(ModelError):
         return _trace(pretrained, inputs.example_batch(pretrained, is_square=False), {})
-    # Its processor mostly gives one size, so a model that traces at only that size is still of use.
+    # Most processors give one size, so a model that traces at only that size is still of use.
     size = list(square["pixel_values"].shape[1:])
     traced = _trace(pretrained, square, {}, size)
     notify(f"{pretrained.name} traces at only one size, so the result takes only images of the shape {size}.")
@@ -51,7 +51,7 @@ def parameters_of(model: Any) -> list[str]:
 
 
 def _trace(
-    pretrained: Pretrained, batch: Batch, rules: dict[str, omitted.Rule], image_size: list[int] | None = None
+    pretrained: Pretrained, batch: Batch, rules: dict[str, omitted.Filler], image_size: Sequence[int] = ()
 ) -> ScriptModule:
     parameters, pipeline = parameters_of(pretrained.model), pretrained.pipeline
     require_size = torchscript.script(_require_size)

@@ -93,7 +93,7 @@ def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
         )
     parts = Parts(GreedySearch(*shared), beam, _length(pretrained, settings), ends)
     if model.config.is_encoder_decoder:
-        return EncoderDecoder(parts, generation_config.opening(pretrained), *_source_sizes(pretrained))
+        return EncoderDecoder(parts, generation_config.decoder_prefix(pretrained), *_source_sizes(pretrained))
     # An end token in a prompt may be a part of its text.
     return Decoder(parts, masked_token=pad[0] if pad and pad[0] not in ends else -1)
 
@@ -103,14 +103,14 @@ def _length(pretrained: Pretrained, settings: Settings) -> Length:
         return Length(settings["max_new_tokens"] or _DEFAULT_NEW_TOKENS, max_length=0)
     max_length = settings["max_length"]
     if pretrained.model.config.model_type == "whisper":
-        # Its opening does not count towards that length.
-        max_length += generation_config.opening(pretrained).length
+        # Whisper's decoder prefix does not count towards that length.
+        max_length += generation_config.decoder_prefix(pretrained).length
         max_length = min(max_length, _max_positions(pretrained))
     return Length(0, max_length)
 
 
 def _max_positions(pretrained: Pretrained) -> int:
-    """The size of the decoder's table of positions, or 0 if it needs none."""
+    """The size of the decoder's position embedding, or 0 if it has none."""
     config = pretrained.model.config.get_text_config(decoder=True)
     return 0 if _is_rotary(config) else pretrained.most_positions or 0
 
@@ -138,14 +138,14 @@ def _source_sizes(pretrained: Pretrained) -> tuple[range, str]:
 class DecoderCalls:
     """The calls that calibrate the float ``core``: for each batch, a prompt and then a single step.
 
-    Each call is made up when it is needed, as caches are large.
+    Each call is built when it is needed, as caches are large.
     """
 
     def __init__(self, pretrained: Pretrained, core: Any, batches: Batches) -> None:
         self._pretrained, self._core, self._batches = pretrained, core, batches
         self._has_encoder = pretrained.model.config.is_encoder_decoder
         self._generator = _generator(pretrained, core)
-        self._answers: dict[int, Tensor] = {}
+        self._generated: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
         return 2 * len(self._batches)
@@ -158,9 +158,8 @@ class DecoderCalls:
 
     def calibrate(self, prepared: Any, progress: bool) -> None:
         """Make the calls on a prepared core, whose own outputs serve as the cache."""
-        for index in trange(
-            len(self._batches), desc="calibrating", leave=False, disable=None if progress else True
-        ):
+        disable = None if progress else True
+        for index in trange(len(self._batches), desc="calibrating", leave=False, disable=disable):
             _, step = self._calls(index, prepared, first=-_CALIBRATED_LOGITS)
             # A step adds only one row to the statistics, so one is enough to show its shapes.
             if index == 0:
@@ -168,20 +167,19 @@ class DecoderCalls:
 
     def tokens(self, index: int, cache: list[Tensor] | None = None) -> Tensor:
         """The user's text, or what the float model answers to the user's input."""
-        if index in self._answers:
-            return self._answers[index]
+        if index in self._generated:
+            return self._generated[index]
         start = begin_arguments(self._pretrained, self._batches[index])
         if not self._has_encoder:
             return start["source"]
         with inference():
-            opened = self._generator._start(cache or self._core.begin(**start), None)
-            room = (_max_positions(self._pretrained) or sys.maxsize) - opened.tokens.size(1)
+            prefix = self._generator._start(cache or self._core.begin(**start), None)
+            room = (_max_positions(self._pretrained) or sys.maxsize) - prefix.tokens.size(1)
             count, greedy = min(_CALIBRATED_TOKENS, room), Sampling(0.0, 0, 1.0, 0.0)
+            tokens = self._generator._search(start["source"], prefix, count, None, greedy, 1)
             # The last token is left for the step.
-            self._answers[index] = self._generator._search(start["source"], opened, count, None, greedy, 1)[
-                :, :-1
-            ]
-        return self._answers[index]
+            self._generated[index] = tokens[:, :-1]
+        return self._generated[index]
 
     def _calls(self, index: int, core: Any, first: int) -> tuple[Arguments, Arguments]:
         """The prompt, which this runs on ``core``, and the step that follows it."""

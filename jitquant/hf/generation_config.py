@@ -1,4 +1,4 @@
-"""Reads a model's generation config: what ``generate`` follows of it, and what is left."""
+"""Reads a model's generation config, and finds the settings that ``generate`` does not support."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from .pretrained import Pretrained
 
 
 class Settings(dict[str, Any]):
-    """The settings that a model gives other values than transformers would. Any other is None."""
+    """The settings in which a model differs from transformers' defaults. Any other reads as None."""
 
     def __init__(self, pretrained: Pretrained) -> None:
         config = pretrained.model.generation_config
@@ -76,7 +76,7 @@ _CUTOFFS: dict[str, Callable[[float], nn.Module]] = {
 # Each is the default of the argument of ``generate`` that has its name.
 ARGUMENTS = {"top_k": int, "top_p": float, "min_p": float, "num_beams": int}
 
-FOLLOWED = frozenset({
+_SUPPORTED = frozenset({
     *_PROCESSORS, *_CUTOFFS, *ARGUMENTS,
     "max_length", "max_new_tokens", "length_penalty", "early_stopping", "renormalize_logits",
     "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id",
@@ -95,17 +95,17 @@ _WITHOUT_EFFECT = frozenset({
 
 
 def check(pretrained: Pretrained) -> None:
-    """Name each setting that ``generate`` does not follow, and raise for one that makes no sense."""
+    """Warn of each setting that ``generate`` does not support, and raise for an invalid one."""
     settings = Settings(pretrained)
     if pretrained.model.config.is_encoder_decoder:
-        opening(pretrained)
+        decoder_prefix(pretrained)
     if settings["do_sample"]:
         temperature = float(settings["temperature"] or 1)
         notify(
             f"{pretrained.name} asks for do_sample, but the result's generate is greedy unless it is given a "
             f"temperature. To sample as the model does, pass temperature={temperature}."
         )
-    left = settings.keys() - FOLLOWED - _WITHOUT_EFFECT - {"do_sample", "temperature"}
+    left = settings.keys() - _SUPPORTED - _WITHOUT_EFFECT - {"do_sample", "temperature"}
     if names := sorted(name for name in left if not name.startswith("_")):
         notify(f"{pretrained.name} asks for {', '.join(names)}, which the result's generate does not follow.")
 
@@ -124,18 +124,18 @@ def sampler(settings: Settings) -> sampling.Sampler:
     return sampling.Sampler([make(settings[name]) for name, make in _CUTOFFS.items() if settings[name]])
 
 
-def opening(pretrained: Pretrained) -> Opening:
+def decoder_prefix(pretrained: Pretrained) -> Opening:
     settings, config = Settings(pretrained), pretrained.model.config
     if not (start := (settings.tokens("decoder_start_token_id") or settings.tokens("bos_token_id"))[:1]):
         raise ModelError(f"{pretrained.name} has no decoder_start_token_id to generate from.")
     if config.model_type == "whisper":
-        return _speech_opening(pretrained, settings, start)
+        return _whisper_prefix(pretrained, settings, start)
     # Donut starts with a token for its task instead.
     return Opening(start, completes="donut" not in pretrained.model.get_encoder().config.model_type)
 
 
-def _speech_opening(pretrained: Pretrained, settings: Settings, start: list[int]) -> Opening:
-    """Whisper goes on with its language, its task, and a token that asks for no timestamps."""
+def _whisper_prefix(pretrained: Pretrained, settings: Settings, start: list[int]) -> Opening:
+    """Whisper's prefix continues with its language, its task, and the no-timestamps token."""
     language, task = settings["language"], settings["task"]
     languages, tasks = settings["lang_to_id"] or {}, settings["task_to_id"] or {}
     later: list[int | None]

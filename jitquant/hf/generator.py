@@ -31,9 +31,9 @@ class Length(nn.Module):
 
 
 class Opening(nn.Module):
-    """The tokens that an encoder's decoder starts with. Any ``languages`` compete for the second place.
+    """The decoder prefix of an encoder-decoder. With ``languages``, the likeliest is its second token.
 
-    Where ``completes`` is set, the first of the tokens is put before an opening of the user's that lacks it.
+    With ``completes``, the start token is prepended to a user's prefix that lacks it.
     """
 
     def __init__(self, tokens: Sequence[int], languages: Sequence[int] = (), completes: bool = False) -> None:

@@ -14,26 +14,26 @@ from ..data.folders import find_files
 from ..data.texts import read_texts
 from ..passes.errors import CalibrationError, JitquantError, last_line
 from ..runtime.extras import require
-from .pretrained import Medium, Pretrained
+from .pretrained import Modality, Pretrained
 
 Batch = dict[str, Tensor]
 
-# Each of a generator's samples teaches about many positions, and costs as much.
+# A generator takes fewer samples, as each one covers many positions and is slow to run.
 SAMPLES, SAMPLES_OF_A_GENERATOR = 100, 32
-_MOST_TOKENS = 512
+_MAX_TOKENS = 512
 # Each of a generator's tokens has a row of logits as long as the vocabulary.
-_MOST_PROMPT_TOKENS = 256
+_MAX_PROMPT_TOKENS = 256
 # Tokenizers read all of a text before they cut it, so it is first cut where no token could still be used.
-_MOST_CHARACTERS_IN_TOKEN = 32
-_MOST_SECONDS = 30
-_MADE_UP_TEXTS: list[tuple[str, ...]] = [
+_MAX_CHARACTERS_IN_TOKEN = 32
+_MAX_SECONDS = 30
+_EXAMPLE_TEXTS: list[tuple[str, ...]] = [
     ("The quick brown fox jumps over the lazy dog by the river.",),
     ("It is short.",),
 ]
 
 
 class Batches(Sequence[Batch]):
-    """Each is read and processed when it is needed."""
+    """Batches that are read and processed on demand."""
 
     def __init__(self, groups: Sequence[Any], process: Callable[[Any], Batch]) -> None:
         self._groups, self._process = groups, process
@@ -47,7 +47,7 @@ class Batches(Sequence[Batch]):
 
 def read(pretrained: Pretrained, path: Path, columns: Sequence[str], limit: int | None) -> Batches:
     limit = limit or (SAMPLES_OF_A_GENERATOR if pretrained.generates else SAMPLES)
-    if pretrained.medium is Medium.TEXT:
+    if pretrained.modality is Modality.TEXT:
         if len(columns) > 2:
             raise CalibrationError("A tokenizer takes one text or a pair, so give --column at most twice.")
         texts = read_texts(path, columns, limit)
@@ -56,18 +56,20 @@ def read(pretrained: Pretrained, path: Path, columns: Sequence[str], limit: int 
         groups = _grouped(texts, (1,) if pretrained.generates else (1, 3))
         return Batches(list(groups), _tokenizing(pretrained))
     if columns:
-        raise CalibrationError(f"{pretrained.name} takes {pretrained.medium.value}, which have no --column.")
-    suffixes = images.SUFFIXES if pretrained.medium is Medium.IMAGES else audio.SUFFIXES
-    files = find_files(path, suffixes, pretrained.medium.value, limit)
+        raise CalibrationError(
+            f"{pretrained.name} takes {pretrained.modality.value}, which have no --column."
+        )
+    suffixes = images.SUFFIXES if pretrained.modality is Modality.IMAGES else audio.SUFFIXES
+    files = find_files(path, suffixes, pretrained.modality.value, limit)
     return Batches(files, lambda file: _from_file(pretrained, file))
 
 
 def example_batch(pretrained: Pretrained, is_square: bool = True) -> Batch:
     """A batch of two to trace on. With it a model's graph is the same whatever its calibration data."""
-    if pretrained.medium is Medium.TEXT:
-        return _tokenizing(pretrained)(_MADE_UP_TEXTS)
+    if pretrained.modality is Modality.TEXT:
+        return _tokenizing(pretrained)(_EXAMPLE_TEXTS)
     random = np.random.default_rng(0)
-    if pretrained.medium is Medium.IMAGES:
+    if pretrained.modality is Modality.IMAGES:
         pixels = random.integers(256, size=(2, 256, 256 if is_square else 320, 3), dtype=np.uint8)
         return _processed(pretrained, list(map(require("PIL.Image", "hf").fromarray, pixels)))
     waves = random.normal(0, 0.1, (2, pretrained.processor.sampling_rate)).astype(np.float32)
@@ -84,9 +86,9 @@ def _grouped(texts: list[tuple[str, ...]], sizes: Sequence[int]) -> Iterator[lis
 
 def _tokenizing(pretrained: Pretrained) -> Callable[[list[tuple[str, ...]]], Batch]:
     tokenizer = pretrained.processor
-    most = _MOST_PROMPT_TOKENS if pretrained.generates else _MOST_TOKENS
+    most = _MAX_PROMPT_TOKENS if pretrained.generates else _MAX_TOKENS
     limit = min(most, tokenizer.model_max_length, pretrained.most_positions or most)
-    span = limit * _MOST_CHARACTERS_IN_TOKEN
+    span = limit * _MAX_CHARACTERS_IN_TOKEN
     used = slice(span) if tokenizer.truncation_side == "right" else slice(-span, None)
     # The stored tokenizer of a sentence-transformers model frames each text by itself.
     has_template = bool(tokenizer.chat_template) and pretrained.pipeline is None
@@ -119,11 +121,11 @@ def _templated(pretrained: Pretrained, chat: Chat) -> str:
 
 def _from_file(pretrained: Pretrained, file: Path) -> Batch:
     try:
-        if pretrained.medium is Medium.IMAGES:
+        if pretrained.modality is Modality.IMAGES:
             is_gray = getattr(pretrained.model.config, "num_channels", 3) == 1
             return _processed(pretrained, [images.decode_image(file, "L" if is_gray else "RGB")])
         rate = pretrained.processor.sampling_rate
-        return _processed(pretrained, [audio.read_audio(file, rate)[: _MOST_SECONDS * rate]])
+        return _processed(pretrained, [audio.read_audio(file, rate)[: _MAX_SECONDS * rate]])
     except JitquantError:
         raise
     except Exception as error:
@@ -132,6 +134,6 @@ def _from_file(pretrained: Pretrained, file: Path) -> Batch:
 
 def _processed(pretrained: Pretrained, items: list[Any]) -> Batch:
     processor = pretrained.processor
-    options = {"sampling_rate": processor.sampling_rate} if pretrained.medium is Medium.AUDIO else {}
+    options = {"sampling_rate": processor.sampling_rate} if pretrained.modality is Modality.AUDIO else {}
     batch = processor(items, **options, return_tensors="pt")
     return {name: value for name, value in batch.items() if isinstance(value, Tensor)}

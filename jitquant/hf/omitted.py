@@ -12,11 +12,11 @@ from . import tokenization
 # The default of such an argument. A tensor, unlike None, is a default that Triton can load.
 OMITTED = -1
 
-Rule = Callable[[Tensor], Tensor]
+Filler = Callable[[Tensor], Tensor]
 
 
-def rules_for(tokenizer: Any, takes_pairs: bool, batches: Iterable[dict[str, Tensor]]) -> dict[str, Rule]:
-    """For each input that may be left out, a function of the ids. ``batches`` are calibration's."""
+def rules_for(tokenizer: Any, takes_pairs: bool, batches: Iterable[dict[str, Tensor]]) -> dict[str, Filler]:
+    """For each optional input, a function that derives it from the ids. ``batches`` are for calibration."""
     texts = tokenization.probe_texts(tokenizer)
     options = {"padding": True, "return_attention_mask": True, "return_tensors": "pt"}
     singles = tokenizer(texts, **options)
@@ -24,7 +24,7 @@ def rules_for(tokenizer: Any, takes_pairs: bool, batches: Iterable[dict[str, Ten
     if "token_type_ids" not in singles:
         return {"attention_mask": mask}
 
-    def holds(rule: Rule, batches: Iterable[Any]) -> bool:
+    def holds(rule: Filler, batches: Iterable[Any]) -> bool:
         return all(
             not ((rule(batch["input_ids"]) != batch["token_type_ids"]) * batch["attention_mask"]).any()
             for batch in batches
@@ -40,11 +40,11 @@ def rules_for(tokenizer: Any, takes_pairs: bool, batches: Iterable[dict[str, Ten
     return {}
 
 
-def filled(given: Tensor, ids: Tensor, rule: Rule) -> Tensor:
+def filled(given: Tensor, ids: Tensor, rule: Filler) -> Tensor:
     return torch.where(given == OMITTED, rule(ids), given)
 
 
-def _mask_rule(tokenizer: Any, text: str) -> Rule:
+def _mask_rule(tokenizer: Any, text: str) -> Filler:
     pad = tokenization.pad_id(tokenizer)
     if pad is None:
         return torch.ones_like
@@ -70,7 +70,7 @@ def _separator(tokenizer: Any, text: str) -> int | None:
     return last if last in tokenizer.all_special_ids and pair.count(last) == 2 else None
 
 
-def _types_of_pairs(ids: Tensor, separator: int, mask: Rule) -> Tensor:
+def _types_of_pairs(ids: Tensor, separator: int, mask: Filler) -> Tensor:
     """1 after the first separator, in each row that ends with a later one."""
     real, ends = mask(ids), (ids == separator).long()
     before = ends.cumsum(1) - ends

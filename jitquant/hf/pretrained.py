@@ -19,17 +19,17 @@ from .sentence_models import Pipeline
 _RENAMED = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
 
 
-class Medium(Enum):
+class Modality(Enum):
     TEXT = "text"
     IMAGES = "images"
     AUDIO = "audio"
 
 
-_MEDIA = {
-    "input_ids": Medium.TEXT,
-    "pixel_values": Medium.IMAGES,
-    "input_features": Medium.AUDIO,
-    "input_values": Medium.AUDIO,
+_MODALITIES = {
+    "input_ids": Modality.TEXT,
+    "pixel_values": Modality.IMAGES,
+    "input_features": Modality.AUDIO,
+    "input_values": Modality.AUDIO,
 }
 
 
@@ -42,7 +42,7 @@ class Pretrained:
 
     name: str
     model: Any
-    medium: Medium
+    modality: Modality
     processor: Any
     pipeline: Pipeline | None
     files: dict[str, bytes]
@@ -69,10 +69,10 @@ def _most_positions(model: Any, of_decoder: bool) -> int | None:
     first = "max_target_positions" if of_decoder else "max_encoder_position_embeddings"
     limits = (getattr(config, name, None) for name in (first, "max_position_embeddings"))
     limit: int | None = next((limit for limit in limits if limit and limit > 0), None)
-    for path, table in model.named_modules():
-        # Some models count their positions from the one after that of the padding.
-        if path.endswith("position_embeddings") and getattr(table, "num_embeddings", 0) == limit:
-            return int(table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1))
+    for path, layer in model.named_modules():
+        # Some models start their positions after the padding index.
+        if path.endswith("position_embeddings") and getattr(layer, "num_embeddings", 0) == limit:
+            return int(layer.num_embeddings - (0 if layer.padding_idx is None else layer.padding_idx + 1))
     return limit
 
 
@@ -95,35 +95,34 @@ def _load(transformers: Any, name: str) -> Pretrained:
     if Path(name).is_file():
         raise ModelError(f"{name} is a file. With --hf, give a model's name, or the folder that holds it.")
     read = functools.partial(_read, transformers, name)
-    if sentence_models.steps_of(read):
-        return _load_pipeline(transformers, name, read)
+    if steps := sentence_models.steps_of(read):
+        return _load_pipeline(transformers, name, read, steps[0])
     model = _model(transformers, name, _config(transformers, name))
     config = model.config
-    medium = _MEDIA.get(model.main_input_name)
-    if medium is None or (hasattr(config, "text_config") and hasattr(config, "vision_config")):
+    modality = _MODALITIES.get(model.main_input_name)
+    if modality is None or (hasattr(config, "text_config") and hasattr(config, "vision_config")):
         raise ModelError(
             f"{name} is a {type(model).__name__}, which does not take just text, images or audio. Load it "
             "in Python, and give it to jitquant.quantize with samples."
         )
     parts = []
-    if medium is not Medium.TEXT:
-        auto = (
-            transformers.AutoImageProcessor if medium is Medium.IMAGES else transformers.AutoFeatureExtractor
-        )
+    if modality is not Modality.TEXT:
+        is_image = modality is Modality.IMAGES
+        auto = transformers.AutoImageProcessor if is_image else transformers.AutoFeatureExtractor
         parts.append(auto.from_pretrained(name, trust_remote_code=False))
-    if medium is Medium.TEXT or model.can_generate() or type(model).__name__.endswith("ForCTC"):
+    if modality is Modality.TEXT or model.can_generate() or type(model).__name__.endswith("ForCTC"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         tokenization.check_has_words(name, tokenizer)
         tokenization.ensure_padding(tokenizer, config)
-        parts.append(tokenization.configured(tokenizer, _most_tokens(model, tokenizer)))
+        parts.append(tokenization.configured(tokenizer, _truncation_length(model, tokenizer)))
     configs = {"config.json": config}
     if model.can_generate():
         configs["generation_config.json"] = model.generation_config
-    return Pretrained(name, model, medium, parts[0], None, tokenization.files_of(parts, configs))
+    return Pretrained(name, model, modality, parts[0], None, tokenization.files_of(parts, configs))
 
 
-def _most_tokens(model: Any, tokenizer: Any) -> int | None:
-    """Where the stored tokenizer cuts a text. A prompt is never cut, nor a source that the encoder takes."""
+def _truncation_length(model: Any, tokenizer: Any) -> int | None:
+    """The stored tokenizer's truncation length. A prompt has none, nor does an encoder without a limit."""
     positions = _most_positions(model, of_decoder=False)
     if model.main_input_name != "input_ids":
         return None
@@ -132,8 +131,7 @@ def _most_tokens(model: Any, tokenizer: Any) -> int | None:
     return tokenization.limit_of(tokenizer, positions)
 
 
-def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read) -> Pretrained:
-    first = sentence_models.steps_of(read)[0]
+def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read, first: Any) -> Pretrained:
     if sentence_models.is_encoder(first):
         _config(transformers, name, first["path"])
     pipeline = sentence_models.load(name, read)
@@ -147,7 +145,7 @@ def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read) -> 
 
     def tokenizer_with(prompt: str) -> Any:
         original = functools.partial(pipeline.token_ids, prompt=prompt)
-        return tokenization.imitating(
+        return tokenization.equivalent_tokenizer(
             name, pipeline.tokenizer, limit, configs, original, prompt, pipeline.takes_pairs
         )
 
@@ -157,7 +155,7 @@ def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read) -> 
         files[sentence_models.SETTINGS_FILE] = json.dumps(settings).encode()
     if pipeline.prompt:
         files["tokenizer_without_prompt.json"] = tokenizer_with("").backend_tokenizer.to_str().encode()
-    return Pretrained(name, model, Medium.TEXT, tokenizer, pipeline, files)
+    return Pretrained(name, model, Modality.TEXT, tokenizer, pipeline, files)
 
 
 def _read(transformers: Any, name: str, file: str) -> Any:
@@ -205,7 +203,7 @@ def _class_of(transformers: Any, name: str, config: Any) -> Any:
 
 def _model(transformers: Any, name: str, config: Any) -> Any:
     cls = _class_of(transformers, name, config)
-    # Left open, the config could name a kernel to download. A part of a model may lack the fast one.
+    # Choose the attention here, as the config could name a kernel to download. A submodel may lack SDPA.
     is_fused = cls._supports_sdpa and not config.sub_configs
     if config.output_attentions and cls.can_generate():
         config.output_attentions = False

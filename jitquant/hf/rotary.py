@@ -15,24 +15,25 @@ from torch import Tensor, nn
 
 from ..runtime.extras import require
 
+_LENGTH_DEPENDENT = ("longrope", "dynamic")
+
 
 @contextlib.contextmanager
 def without_state(model: nn.Module) -> Iterator[None]:
     """Have each such embedding compute its frequencies from the positions alone."""
     with contextlib.ExitStack() as patches:
         for module in model.modules():
-            if any(map(_varies, _kinds(module).values())):
-                patches.enter_context(
-                    mock.patch.object(module, "forward", functools.partial(_embedded, module))
-                )
+            if any(kind in _LENGTH_DEPENDENT for kind in _kinds(module).values()):
+                forward = functools.partial(_embedded, module)
+                patches.enter_context(mock.patch.object(module, "forward", forward))
         yield
 
 
 def short_positions(model: Any) -> int:
     """The length past which the model's own ``generate`` computes all keys again, as Phi-3 does; else 0."""
-    stock = require("transformers", "hf").GenerationMixin.prepare_inputs_for_generation
+    original = require("transformers", "hf").GenerationMixin.prepare_inputs_for_generation
     is_long = any("longrope" in _kinds(module).values() for module in model.modules())
-    if is_long and type(model).prepare_inputs_for_generation is not stock:
+    if is_long and type(model).prepare_inputs_for_generation is not original:
         return getattr(model.config, "original_max_position_embeddings", None) or 0
     return 0
 
@@ -43,14 +44,10 @@ def _kinds(module: nn.Module) -> dict[str | None, str]:
     return kinds if isinstance(kinds, dict) else {None: kinds}
 
 
-def _varies(kind: str) -> bool:
-    return kind in ("longrope", "dynamic")
-
-
 def _embedded(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
     kind, fixed = _kinds(module)[layer_type], copy.copy(module)
     prefix, options = (f"{layer_type}_", {"layer_type": layer_type}) if layer_type else ("", {})
-    if _varies(kind):
+    if kind in _LENGTH_DEPENDENT:
         length, config = position_ids.max() + 1, module.config
         if kind == "longrope":
             parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters

@@ -23,7 +23,7 @@ class Start(NamedTuple):
     cache: list[Tensor]
 
 
-class _Search(nn.Module):
+class _DecodingLoop(nn.Module):
     """``pad_token`` holds one token or none. Without one, padding is the first end token."""
 
     def __init__(self, stepper: Stepper, processors: Chain, sampler: Sampler, pad_token: list[int]) -> None:
@@ -41,7 +41,7 @@ class _Search(nn.Module):
         return torch.cat([self.pad_token, context.end_tokens, self.pad_token.new_zeros(1)])[0]
 
 
-class GreedySearch(_Search):
+class GreedySearch(_DecodingLoop):
     """Takes the likeliest token at each step, or draws one."""
 
     def forward(self, start: Start, context: Context, sampling: Sampling) -> Tensor:
@@ -71,13 +71,13 @@ class _Finished(NamedTuple):
     length: Tensor
 
 
-class BeamSearch(_Search):
+class BeamSearch(_DecodingLoop):
     """Extends the likeliest ``beams`` sequences of each prompt, and gives the best one that finished.
 
-    Unless it ``samples``, a call with a temperature is left to the other search, as Whisper does.
+    Unless it ``samples``, a call with a temperature uses ``GreedySearch``, as Whisper does.
     """
 
-    # The score of an empty place. It is finite, so that such a place ranks above a banned token.
+    # The score of an empty beam. It is finite, so that such a beam ranks above a banned token.
     EMPTY: Final[float] = -1e9
 
     def __init__(

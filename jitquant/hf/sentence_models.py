@@ -32,7 +32,7 @@ _LOADING = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": 
 
 
 class _Kind(NamedTuple):
-    """The modules leave their answer under ``feature``, and the result gives it as ``output``."""
+    """The modules store their result under ``feature``, and the traced model returns it as ``output``."""
 
     feature: str
     output: str
@@ -66,7 +66,7 @@ class Pipeline:
         self._constants = {key: value for key, value in features.items() if not isinstance(value, Tensor)}
         self._takes_bags = "offsets" in features
         prompts = set(filter(None, modules.prompts.values())) if self.skips_prompts else set()
-        self._openings = sorted(self._opening(prompt) for prompt in prompts)
+        self._prompt_prefixes = sorted(self._prompt_prefix(prompt) for prompt in prompts)
 
     def _samples(self, texts: list[str]) -> list[Any]:
         return [(text, self._texts[0]) for text in texts] if self.takes_pairs else list(texts)
@@ -76,7 +76,7 @@ class Pipeline:
         ids: list[int] = self._modules.preprocess([sample], prompt=prompt)["input_ids"].flatten().tolist()
         return ids
 
-    def _opening(self, prompt: str) -> tuple[list[int], int]:
+    def _prompt_prefix(self, prompt: str) -> tuple[list[int], int]:
         """The tokens that start each text with this prompt, and how many the pooling leaves out."""
         # The prompt's last token may merge with the text's first.
         rows = [self.token_ids("", prompt.rstrip()), *(self.token_ids(text, prompt) for text in self._texts)]
@@ -96,7 +96,7 @@ class Pipeline:
             if self.has_encoder:
                 patches.enter_context(mock.patch.dict(modules[0]._modules, model=root))
             for module in modules:
-                patches.enter_context(module.register_forward_hook(_state_dtype))
+                patches.enter_context(module.register_forward_hook(_cast_embedding))
             if self.skips_prompts:
                 # The library takes one length for the batch, as a Python number, which a trace would fix.
                 pooled, features["prompt_length"] = self._after_prompts(given), 1
@@ -104,10 +104,10 @@ class Pipeline:
                     patches.enter_context(
                         mock.patch.object(pooling, "_exclude_prompt_from_mask", lambda *_: pooled)
                     )
-            answer = modules(features)[self._kind.feature]
+            output = modules(features)[self._kind.feature]
         if width := getattr(modules, "truncate_dim", None):
-            answer = answer[..., :width]
-        return {self._kind.output: answer}
+            output = output[..., :width]
+        return {self._kind.output: output}
 
     def _after_prompts(self, given: Batch) -> Tensor:
         """The mask without each text's prompt. A negative ``prompt_length`` stands for a known prompt's."""
@@ -115,10 +115,10 @@ class Pipeline:
         counts = mask.long().cumsum(1)
         lengths = torch.zeros_like(ids[:, :1])
         # They are sorted, so a prompt comes after any other that it starts with.
-        for opening, length in self._openings:
-            wanted = torch.tensor([-1, *opening, -1])[counts.clamp(max=len(opening) + 1)]
+        for prefix, length in self._prompt_prefixes:
+            wanted = torch.tensor([-1, *prefix, -1])[counts.clamp(max=len(prefix) + 1)]
             matches = ((ids == wanted) & (mask != 0)).sum(1, keepdim=True)
-            lengths = lengths.masked_fill(matches == len(opening), length)
+            lengths = lengths.masked_fill(matches == len(prefix), length)
         return mask * (counts > torch.where(stated < 0, lengths, stated))
 
     def check(self, traced: Callable[..., Batch], tokenizer: Any) -> None:
@@ -142,8 +142,8 @@ class Pipeline:
                 )
 
 
-def _state_dtype(_: nn.Module, __: Any, features: Batch) -> None:
-    """Torch's ONNX exporter loses the dtype after a squeeze or a bag. The cast changes no value."""
+def _cast_embedding(_: nn.Module, __: Any, features: Batch) -> None:
+    """Torch's ONNX exporter loses the dtype after a squeeze or an embedding bag. The cast is a no-op."""
     if "sentence_embedding" in features:
         features["sentence_embedding"] = features["sentence_embedding"].float()
 
@@ -225,7 +225,7 @@ def _check_is_builtin(name: str, cls: str, package: str) -> None:
 
 
 def _missing_fields(steps: list[dict[str, Any]], read: Read) -> dict[str, Any]:
-    """The files that lack a field which the library asks for but computes nothing from, with that field."""
+    """Patched content for each file that lacks a field which the library requires but never uses."""
     files: dict[str, Any] = {}
     if not all("name" in step for step in steps):
         files["modules.json"] = [{"name": str(index)} | step for index, step in enumerate(steps)]
@@ -238,7 +238,7 @@ def _missing_fields(steps: list[dict[str, Any]], read: Read) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _completed(name: str, files: dict[str, Any]) -> Iterator[str]:
-    """The model's name, or a folder of links to its files in which these take the place of its own."""
+    """The model's name, or a folder of links to its files in which ``files`` replace the originals."""
     if not files:
         yield name
         return

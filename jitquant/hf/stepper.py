@@ -1,4 +1,4 @@
-"""Calls a traced decoder, within the positions that it has. ``decoders`` describes that ``core``."""
+"""Calls the decoder graph ``core``, which ``decoders`` describes, and enforces its position limits."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 
 class Stepper(nn.Module):
-    """Either number is 0 for a model that has no such position.
+    """Each limit is 0 for a model that does not have it.
 
-    The model has a table of only ``max_positions``. Past ``short_positions`` its rotary frequencies change,
+    The position embedding has ``max_positions`` rows. Past ``short_positions`` the rotary frequencies change,
     so all keys are computed again. For that the cache ends with the tokens so far.
     """
 

@@ -17,7 +17,7 @@ from ..runtime.extras import require
 # transformers gives a tokenizer with no limit one of 1e30.
 _NO_LIMIT = 10**9
 _PROBE_WORDS = 12
-_LONGEST_PROBE_WORDS = 40_000
+_MAX_PROBE_WORDS = 40_000
 
 
 def check_has_words(name: str, tokenizer: Any) -> None:
@@ -93,7 +93,7 @@ def probe_texts(tokenizer: Any) -> list[str]:
     return [" ".join(words), " ".join(words[:2]).title(), " ".join(words[:2:-1]).upper() + ", or 42."]
 
 
-def imitating(
+def equivalent_tokenizer(
     name: str,
     tokenizer: Any,
     limit: int | None,
@@ -108,7 +108,7 @@ def imitating(
     into ``tokenizer.json`` in a way that suits some tokenizers, so the ways are tried in turn.
     """
     usual = probe_texts(tokenizer)
-    if limit and limit == tokenizer.model_max_length and limit < _LONGEST_PROBE_WORDS:
+    if limit and limit == tokenizer.model_max_length and limit < _MAX_PROBE_WORDS:
         usual.append(" ".join(itertools.islice(itertools.cycle(usual[0].split()), limit + 5)))
     rare = ["", f"({usual[1]})", f" {usual[1]}\n", f"{usual[1]} {tokenizer.pad_token} {usual[1]}"]
     samples = [(text, usual[0]) if takes_pairs else text for text in usual + rare]

@@ -1,11 +1,13 @@
-"""Tells sound TorchScript archives from the other files that people call a model, without running any."""
+"""Tells valid TorchScript archives from other kinds of model file, without running any."""
 
 import io
 import pickle
 import re
 import zipfile
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from ..passes.program import manifest
 
 File = Path | io.BytesIO
 
@@ -52,22 +54,18 @@ def damage_in(file: File) -> str | None:
         try:
             with zipfile.ZipFile(stream) as archive:
                 for member in archive.infolist():
-                    _read_through(archive, member)
+                    with archive.open(member) as content:
+                        # Torch writes a checksum of 0 when it is told to compute none.
+                        while member.CRC and content.read(1 << 20):
+                            pass
         except Exception as error:
             # Each field of a header, and each decompressor, fails with a type of its own.
             return f"is cut short or damaged ({str(error) or 'it ends early'}). Copy or save it again."
     return None
 
 
-def _read_through(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    with archive.open(member) as content:
-        # Torch writes a checksum of 0 when it is told to compute none.
-        while member.CRC and content.read(1 << 20):
-            pass
-
-
-def what_it_is_instead(file: File) -> str:
-    """The rest of a sentence that starts with the file's name, and a remedy."""
+def describe_format(file: File) -> str:
+    """What a file that is no archive holds, and a remedy, as the rest of a sentence about the file."""
     members = _members(file)
     if members.keys() & {"archive_format", "serialized_exported_program.json"}:
         return _EXPORTED
@@ -83,13 +81,12 @@ def what_it_is_instead(file: File) -> str:
     return _describe_pickles(head) if head.startswith(pickle.PROTO) else _UNKNOWN
 
 
-def pickled_attributes(file: File) -> bytes:
-    """The pickle of an archive's attributes, which holds no tensor's elements, or nothing if it has none."""
-    member = _members(file).get("data.pkl")
-    if member is None:
-        return b""
+def stored_plans(file: File) -> list[dict[str, Any]]:
+    """The plan of each quantized module in an archive. It reads no tensors and unpickles nothing."""
+    if (member := _members(file).get("data.pkl")) is None:
+        return []
     with zipfile.ZipFile(file) as archive:
-        return archive.read(member)
+        return [content["plan"] for content in manifest.in_pickle(archive.read(member)) if "plan" in content]
 
 
 def _opened(file: File) -> BinaryIO:
@@ -103,7 +100,7 @@ def _describe_pickles(head: bytes) -> str:
 
 
 def _members(file: File) -> dict[str, str]:
-    """A zip file's names, by what follows the folder that torch puts them in."""
+    """A zip file's member names, keyed by their path below torch's top-level folder."""
     try:
         with zipfile.ZipFile(file) as archive:
             return {name.split("/", 1)[-1]: name for name in archive.namelist()}

@@ -15,8 +15,8 @@ from ..passes.errors import ModelError
 from ..passes.notices import acknowledge_quantized_dtypes, quiet
 from ..passes.program import manifest
 from . import libraries
-from .archive_formats import File, damage_in, is_archive, what_it_is_instead
-from .engines import engine_of_archive
+from .archive_formats import File, damage_in, describe_format, is_archive, stored_plans
+from .engines import engine_of_plans
 from .optimizer import bypass_optimizer
 
 
@@ -33,25 +33,30 @@ def as_file(source: str | os.PathLike[str] | BinaryIO) -> File:
 
 
 def load(file: File) -> ScriptModule:
-    """An archive, on the CPU. A result of ours gets the kernel library and the engine that it needs."""
+    """Load an archive on the CPU, with the kernel libraries and the quantized engine that it needs."""
     if isinstance(file, Path) and not file.is_file():
         raise ModelError(f"There is no model file at {file}. Check the path.")
     name = str(file) if isinstance(file, Path) else "The file"
     if damage := damage_in(file):
         raise ModelError(f"{name} {damage}")
     if not is_archive(file):
-        raise ModelError(f"{name} {what_it_is_instead(file)}")
-    unknown = libraries.load_for(file, name)
+        raise ModelError(f"{name} {describe_format(file)}")
+    plans = stored_plans(file)
+    unknown = libraries.load_required(plans, name)
     try:
-        model = _load(file, name, engine_of_archive(file))
+        model = _load(file, name, engine_of_plans(plans))
     except ModelError as error:
         if unknown:
-            raise ModelError(f"{name} {libraries.remedy(unknown[0])}") from error
+            target, library = unknown[0]
+            raise ModelError(
+                f"{name} cannot be loaded without the kernel library {library!r}. Register the target "
+                f"{target!r} with jitquant.extend.register_target first."
+            ) from error
         raise
     devices.name_only_the_cpu(model)
     if manifest.kind_of(model) is manifest.ModelKind.QUANTIZED:
         bypass_optimizer(model)
-    # A server that forks its workers from C runs none of Python's handlers.
+    # A server that forks from C skips Python's fork handlers, so stop the thread pool now.
     process.release_threads()
     process.release_heap()
     return model

@@ -7,7 +7,7 @@ from ..passes.ir.signatures import REQUIRED, Signature
 
 
 class Parameters(NamedTuple):
-    """``sole_kind`` is the kind of type of the only ``required`` parameter, where that is known."""
+    """A method's parameters. With only one ``required``, ``sole_kind`` is the kind of its type, if known."""
 
     names: list[str]
     required: list[str]
@@ -30,7 +30,7 @@ class Parameters(NamedTuple):
         return self.sole_kind == "ListType" and isinstance(sample, list)
 
     def unpack(self, sample: Any, has_labels: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional and keyword arguments. A label is an unknown key, or one value too many."""
+        """Positional and keyword arguments. With ``has_labels``, drop unknown keys or an extra last value."""
         if self.takes_whole(sample):
             return (dict(sample) if isinstance(sample, Mapping) else sample,), {}
         if isinstance(sample, Mapping):

@@ -20,10 +20,10 @@ _FEW_STEPS = 32
 
 
 class SequenceStep(NamedTuple):
-    """A call, with the places of the arguments that it has ``written`` to, which count as outputs too.
+    """One call of a sequence. Indices count the call's flattened arguments.
 
-    ``carried`` names the earlier outputs that it takes, by their place as arguments. The oldest of them is
-    from ``reach`` steps before.
+    ``written`` has the arguments that it mutates, which count as outputs too. ``carried`` maps an argument to
+    the earlier output that it is fed. The oldest such output comes from ``reach`` steps before.
     """
 
     call: Call
@@ -32,24 +32,24 @@ class SequenceStep(NamedTuple):
     reach: int = 0
 
 
-def outputs_of(made: Call, result: Any, written: Collection[int], detach: bool = True) -> dict[str, Tensor]:
+def outputs_of(call: Call, result: Any, written: Collection[int], detach: bool = True) -> dict[str, Tensor]:
     """The result of a call that has been made, and the arguments that it has written to."""
-    found, arguments = leaves(made.method, result, detach), tree_leaves((made.args, made.kwargs))
-    for place in written:
+    found, arguments = leaves(call.method, result, detach), tree_leaves((call.args, call.kwargs))
+    for index in written:
         found |= leaves(
-            f"{made.method} (its argument {place})",
-            arguments[place] if place < len(arguments) else None,
+            f"{call.method} (its argument {index})",
+            arguments[index] if index < len(arguments) else None,
             detach,
         )
     return found
 
 
 def written_by(before: Call, after: Call) -> frozenset[int]:
-    """The places of the arguments that differ from a copy that was made before the call."""
+    """The indices of the arguments that a call mutated, given a copy from ``before`` it."""
     pairs = zip(*(tree_leaves((call.args, call.kwargs)) for call in (before, after)), strict=False)
     return frozenset(
-        place
-        for place, (old, new) in enumerate(pairs)
+        index
+        for index, (old, new) in enumerate(pairs)
         if _is_dense_float(old)
         and _is_dense_float(new)
         and not torch.equal(old.nan_to_num(), new.cpu().nan_to_num())
@@ -69,24 +69,23 @@ def _is_dense_float(x: Any) -> bool:
 def carried_into(call: Call, previous: Mapping[str, Tensor]) -> dict[int, str]:
     """The arguments that are outputs of earlier calls: a state that the caller keeps for the model."""
     return {
-        place: name
-        for place, x in enumerate(tree_leaves((call.args, call.kwargs)))
+        index: name
+        for index, x in enumerate(tree_leaves((call.args, call.kwargs)))
         for name, output in previous.items()
         if _is_dense_float(x) and _is_same(x, output)
     }
 
 
 def _is_same(x: Tensor, output: Tensor) -> bool:
-    if (x.dtype, x.shape) != (output.dtype, output.shape):
-        return False
-    return bool((x.detach() - output).float().norm() < _SAME_STATE * output.float().norm())
+    is_alike = (x.dtype, x.shape) == (output.dtype, output.shape)
+    return is_alike and bool((x.detach() - output).float().norm() < _SAME_STATE * output.float().norm())
 
 
 @dataclass(frozen=True)
 class CallSequence(Call):
-    """The model takes its own outputs where the steps carry some. Each output is joined over the steps.
+    """Replays the steps, feeding the model its own carried outputs, and concatenates each output over them.
 
-    Outputs among ``caches`` are left out, as they count only by what they do to the others.
+    Outputs in ``caches`` are not returned, as they matter only through their effect on the others.
     """
 
     steps: tuple[SequenceStep, ...] = ()
@@ -106,27 +105,27 @@ class CallSequence(Call):
         for call, written, carried, _ in self.steps:
             private = call.copy(model)
             arguments, structure = tree_flatten((private.args, private.kwargs))
-            for place, name in carried.items():
-                if name in previous and previous[name].shape == arguments[place].shape:
-                    arguments[place] = previous[name]
-            made = Call(call.method, *tree_unflatten(arguments, structure))
-            outputs = outputs_of(made, made.made_on(model), written, detach=False)
+            for index, name in carried.items():
+                if name in previous and previous[name].shape == arguments[index].shape:
+                    arguments[index] = previous[name]
+            call = Call(call.method, *tree_unflatten(arguments, structure))
+            outputs = outputs_of(call, call.apply(model), written, detach=False)
             previous |= outputs
             for name in outputs.keys() - self.caches:
-                # It may be the model's own state, which the next call changes.
+                # An output may alias the model's state, which the next call changes.
                 parts[name].append(outputs[name].clone())
         return Outputs({name: _joined(parts[name]) for name in sorted(parts)})
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """Rows keep their width if they all have the same, so that logits can still be told."""
+    """Concatenate, keeping the last axis if all parts share it, so that logits are still recognized."""
     if len({x.shape[-1:] for x in parts}) == 1 and all(x.dim() and x.numel() for x in parts):
         return torch.cat([x.reshape(-1, x.size(-1)) for x in parts])
     return torch.cat([x.flatten() for x in parts])
 
 
 def split(steps: Sequence[SequenceStep], count: int, caches: frozenset[str]) -> list[CallSequence]:
-    """Up to ``count`` runs of about one length. No output is carried from one to the next."""
+    """Up to ``count`` sequences of similar length, split only where no output is carried across."""
     bridged = {index - back for index, step in enumerate(steps) for back in range(step.reach)}
     starts = [0]
     for index in range(len(steps)):

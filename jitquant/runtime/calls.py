@@ -34,17 +34,17 @@ class Call:
     kwargs: dict[str, Any]
 
     def copy(self, model: ScriptModule | None = None) -> "Call":
-        """Copies for ``model``: on its device, and requiring gradients as before if it takes gradients."""
+        """Clone the tensors onto ``model``'s device, keeping ``requires_grad`` only if it uses gradients."""
         gradients = needs(model).gradients
 
-        def twin(x: torch.Tensor) -> torch.Tensor:
+        def clone(x: torch.Tensor) -> torch.Tensor:
             return x.detach().clone().requires_grad_(gradients and x.requires_grad)
 
-        args, kwargs = tree_map_only(torch.Tensor, twin, for_model((self.args, self.kwargs), model))
+        args, kwargs = tree_map_only(torch.Tensor, clone, for_model((self.args, self.kwargs), model))
         return Call(self.method, args, kwargs)
 
     def positional(self, model: ScriptModule) -> "Call":
-        """The same call with every argument in its place, for runtimes that take no keywords."""
+        """The same call with only positional arguments, for runtimes that take no keywords."""
         return self.placed(signature_of(model, self.method))
 
     def placed(self, signature: Signature) -> "Call":
@@ -62,9 +62,9 @@ class Call:
 
     def invoke(self, model: ScriptModule) -> Any:
         """Run on copies of the arguments, as a model may write to them."""
-        return self.copy(model).made_on(model)
+        return self.copy(model).apply(model)
 
-    def made_on(self, model: Any) -> Any:
+    def apply(self, model: Any) -> Any:
         # Calling the module rather than its forward runs its hooks too.
         function = model if self.method == "forward" else getattr(model, self.method)
         return function(*self.args, **self.kwargs)
@@ -103,11 +103,11 @@ def calls(model: ScriptModule, samples: Any) -> Iterator[Call]:
             args, kwargs = parameters.unpack(sample, has_labels=isinstance(items, DataLoader))
             if not parameters.fit(args, kwargs):
                 held = f"the keys {', '.join(map(str, kwargs))}" if kwargs else f"{len(args)} value(s)"
-                raise misfit(index, method, parameters.names, f"it has {held}")
+                raise mismatch_error(index, method, parameters.names, f"it has {held}")
             yield Call(method, *for_model((args, kwargs), model))
 
 
-def misfit(index: int, method: str, names: Iterable[str], cause: object) -> CalibrationError:
+def mismatch_error(index: int, method: str, names: Iterable[str], cause: object) -> CalibrationError:
     return CalibrationError(
         f"Sample {index} does not fit {method}({', '.join(names)}): {cause}. Give each sample as a tensor, "
         "a tuple of arguments or a dict of keyword arguments, without labels."
@@ -115,7 +115,7 @@ def misfit(index: int, method: str, names: Iterable[str], cause: object) -> Cali
 
 
 def by_method(model: torch.nn.Module, samples: Any) -> Mapping[str, Any]:
-    """Each method's samples. Tensors by argument, as a tokenizer gives them, are a sample in each row."""
+    """The samples of each method. A dict of tensors, as a tokenizer returns, has one sample in each row."""
     if not isinstance(samples, Mapping):
         return {"forward": samples}
     columns = [x for key, x in samples.items() if torch.is_tensor(x) and not hasattr(model, str(key))]

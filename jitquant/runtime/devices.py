@@ -1,4 +1,4 @@
-"""Brings a user's model to the CPU, where passes work, and a user's samples to the model that is run."""
+"""Moves a user's model to the CPU, where passes run, and samples to the device of the model."""
 
 import copy
 import io
@@ -40,19 +40,19 @@ def _compiled_on_cpu(model: ScriptModule) -> ScriptModule:
     if devices.is_on_cpu(model):
         return model
     # A deep copy would share its code with the model, and that code may name a device.
-    twin = archives.load(io.BytesIO(archives.archive_of(model)))
+    clone = archives.load(io.BytesIO(archives.archive_of(model)))
     # An archive leaves out the statistics of a few rows.
-    load_records(twin, records_of(model))
-    vars(twin).update({name: note for name, note in vars(model).items() if name.startswith(SCOPE)})
-    return twin
+    load_records(clone, records_of(model))
+    vars(clone).update({name: note for name, note in vars(model).items() if name.startswith(SCOPE)})
+    return clone
 
 
 def _eager_on_cpu(model: nn.Module) -> nn.Module:
     copies: dict[int, Any] = {}
     for part in model.modules():
         if isinstance(part, ScriptModule):
-            if (twin := _compiled_on_cpu(part)) is not part:
-                copies[id(part)] = twin
+            if (clone := _compiled_on_cpu(part)) is not part:
+                copies[id(part)] = clone
         else:
             copies |= {id(x): _copy_on_cpu(x) for x in tree_leaves(vars(part)) if accelerators_in(x)}
     return copy.deepcopy(model, copies) if copies else model
@@ -64,8 +64,8 @@ def _copy_on_cpu(data: Tensor | torch.device) -> Tensor | torch.device:
     return data.detach().cpu() if isinstance(data, Tensor) else CPU
 
 
-class OnlyTheCpu(TorchFunctionMode):
-    """Runs eager code on the CPU, though it names another device or reads tensors that lie there."""
+class ForceCpu(TorchFunctionMode):
+    """Runs eager code on the CPU, even if it names another device or reads tensors from one."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -100,29 +100,25 @@ def with_weights_on_device(prepared: ScriptModule) -> ScriptModule:
 
 def running_device(model: object) -> torch.device:
     """Where jitquant runs a model: a prepared one on its own device, and any other on the CPU."""
-    ledger = getattr(getattr(model, SCOPE, None), "ledger", None)
-    return CPU if ledger is None else cast(torch.device, ledger.rows.device)
+    shape_log = getattr(getattr(model, SCOPE, None), "ledger", None)
+    return CPU if shape_log is None else cast(torch.device, shape_log.rows.device)
 
 
 def for_model(data: Any, model: object) -> Any:
-    """Arguments that the model can take. A sample for a GPU may keep some on the CPU, such as lengths."""
+    """Move arguments to the model's device. A GPU sample may keep some on the CPU, such as lengths."""
     device, found = running_device(model), {tensor.device for tensor in tensors_in(data)}
     return data if device in found and found <= {device, CPU} else moved(data, device)
 
 
-def across_devices(method: Callable[..., Any], model: object) -> Callable[..., Any]:
-    """A model's method that takes tensors on any device, and gives its results on that device."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        given = (args, kwargs)
-        if (taken := for_model(given, model)) is given or not any(True for _ in tensors_in(given)):
-            return method(*args, **kwargs)
-        return moved(method(*taken[0], **taken[1]), next(iter(accelerators_in(given)), CPU))
-
-    return run
+def call_across_devices(model: object, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a model's method with tensors from any device, and return the results on that device."""
+    given = (args, kwargs)
+    if (placed := for_model(given, model)) is given or not any(True for _ in tensors_in(given)):
+        return method(*args, **kwargs)
+    return moved(method(*placed[0], **placed[1]), next(iter(accelerators_in(given)), CPU))
 
 
 def accept_any_device(private: _Module, methods: Iterable[str]) -> _Module:
-    """Let a user's function run these methods of a model of our own, wherever its tensors are."""
-    wrap_methods(private, methods, lambda method, /, *a, **k: across_devices(method, private)(*a, **k))
+    """Let a user's function call these methods of our private model with tensors on any device."""
+    wrap_methods(private, methods, lambda *args, **kwargs: call_across_devices(private, *args, **kwargs))
     return private

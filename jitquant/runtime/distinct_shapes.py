@@ -1,19 +1,16 @@
 """Chooses which samples to time, as a model that is fast at one shape may be slow at another."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..passes.ir.data import tensors_in
-
-if TYPE_CHECKING:
-    from .calls import Call
+from .calls import Call
 
 Shapes = tuple[tuple[int, ...], ...]
 
-_BANDS_PER_DOUBLING = 4
+_SHAPES_PER_METHOD = 3
+_BUCKETS_PER_DOUBLING = 4
 
 
 def shapes_of(call: Call) -> Shapes:
@@ -27,19 +24,18 @@ class _Size(NamedTuple):
     shapes: Shapes
 
     @property
-    def band(self) -> int:
-        return int(self.log_elements * _BANDS_PER_DOUBLING)
+    def bucket(self) -> int:
+        return int(self.log_elements * _BUCKETS_PER_DOUBLING)
 
 
 class DistinctShapes:
-    """Is shown calls one by one, and gives ``most`` of each method's that differ in shape.
+    """Picks a few calls of each method that differ in shape, from a stream of calls.
 
-    It holds copies of the least and the greatest call in each band of sizes. The bands grow
-    geometrically, so that takes a few times the memory of the greatest call, however many there are.
+    It keeps copies of the smallest and the largest call in each size bucket. The buckets grow
+    geometrically, so memory stays within a few times that of the largest call.
     """
 
-    def __init__(self, most: int = 3) -> None:
-        self._most = most
+    def __init__(self) -> None:
         self._held: dict[str, dict[_Size, Call]] = {}
 
     def add(self, call: Call) -> None:
@@ -49,16 +45,16 @@ class DistinctShapes:
         if size in held:
             return
         held[size] = call.copy()
-        for inner in sorted(other for other in held if other.band == size.band)[1:-1]:
+        for inner in sorted(other for other in held if other.bucket == size.bucket)[1:-1]:
             del held[inner]
 
     def calls(self) -> list[Call]:
-        """For each method: the least, the greatest and others evenly between, in order of size."""
-        return [held[size] for held in self._held.values() for size in _spread(sorted(held), self._most)]
+        """For each method: the smallest call, the largest and others evenly between, in order of size."""
+        return [held[size] for held in self._held.values() for size in _spread(sorted(held))]
 
 
-def of_distinct_shapes(calls: Iterable[Call], most: int = 3) -> list[Call]:
-    chosen = DistinctShapes(most)
+def of_distinct_shapes(calls: Iterable[Call]) -> list[Call]:
+    chosen = DistinctShapes()
     for call in calls:
         chosen.add(call)
     return chosen.calls()
@@ -70,14 +66,14 @@ def starting_with(first: Call, others: Iterable[Call]) -> list[Call]:
     return [first, *(call for call in others if (call.method, shapes_of(call)) != known)]
 
 
-def _spread(sizes: list[_Size], most: int) -> list[_Size]:
+def _spread(sizes: list[_Size]) -> list[_Size]:
     """The two ends of sorted ``sizes``, then each time the one furthest from those already taken."""
     chosen, rest = sizes[:1], sizes[:0:-1]
 
     def distance(size: _Size) -> float:
         return min(abs(size.log_elements - taken.log_elements) for taken in chosen)
 
-    while rest and len(chosen) < most:
+    while rest and len(chosen) < _SHAPES_PER_METHOD:
         chosen.append(max(rest, key=distance))
         rest.remove(chosen[-1])
     return sorted(chosen)

@@ -25,7 +25,7 @@ def uncompiled(module: Any) -> Any:
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
-    """A setting in which compiled functions run as they were written."""
+    """A context in which compiled functions run eagerly."""
     # Nothing is compiled unless the compiler was imported, which takes seconds.
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()

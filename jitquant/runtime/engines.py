@@ -1,26 +1,22 @@
-"""The target that a result was made for, and the quantized engine that it needs."""
+"""The target that a model was quantized for, and the quantized engine that it needs."""
+
+from typing import Any
 
 from torch.jit import ScriptModule
 
 from ..passes.program import manifest
 from ..passes.targets import registry
-from .archive_formats import File, pickled_attributes
 
 
 def engine_of(model: ScriptModule) -> str | None:
-    """The engine that a result of ours must be loaded and run under, if it needs a certain one."""
-    return _engine_for(target_of(model))
+    """The engine that a quantized model must be loaded and run under, if it needs a specific one."""
+    return engine_of_plans([manifest.read(model).get("plan", {})])
 
 
-def engine_of_archive(file: File) -> str | None:
-    """The same for a saved result, or for a module that holds one, before it is loaded."""
-    plans = [content.get("plan", {}) for content in manifest.in_pickle(pickled_attributes(file))]
-    engines = {_engine_for(plan.get("target")) for plan in plans} - {None}
+def engine_of_plans(plans: list[dict[str, Any]]) -> str | None:
+    targets = {plan["target"] for plan in plans if plan.get("target") in registry.names()}
+    engines = {registry.find(target).engine for target in targets} - {None}
     return engines.pop() if len(engines) == 1 else None
-
-
-def _engine_for(target: str | None) -> str | None:
-    return registry.find(target).engine if target and target in registry.names() else None
 
 
 def target_of(model: ScriptModule) -> str | None:

@@ -1,5 +1,6 @@
 """Runs a prepared model on the user's samples."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..passes.bridge import introspection
 from ..passes.errors import CalibrationError, last_line
 from ..passes.ir.data import tensors_in
 from .calls import Call, Inputs, calls_with_progress, describe, inference
-from .devices import across_devices
+from .devices import call_across_devices
 from .validation_set import ValidationSet
 
 Calibration = Inputs | Callable[[Any], Any]
@@ -19,7 +20,7 @@ class ValidatedSamples(dict[str, Iterable[Any]]):
     """Samples for each method, with two shortcuts for a model whose calls take its own earlier outputs.
 
     ``calibrate`` makes the same calls on the model that it is given, so nothing is run twice. ``validation``
-    gives the calls that the quantized model is judged on.
+    returns the calls to validate the quantized model on.
     """
 
     def __init__(
@@ -40,28 +41,28 @@ def feed(
     may_be_empty: bool = False,
     watch: Callable[[Call], None] = lambda call: None,
 ) -> ValidationSet:
-    """Run the samples, one at a time, and ``keep`` this many calls of each method from all over the set.
+    """Run the samples one at a time, and ``keep`` that many calls of each method, spread over the set.
 
-    ``watch`` is shown each call before it runs.
+    ``watch`` is called with each call before it runs.
     """
-    recorder = _Recorder(prepared, 0 if isinstance(calibration, ValidatedSamples) else keep, watch)
+    proxy = _ModelProxy(prepared, 0 if isinstance(calibration, ValidatedSamples) else keep, watch)
     with inference(prepared):
         if isinstance(calibration, ValidatedSamples):
-            calibration.calibrate(recorder, progress)
+            calibration.calibrate(proxy, progress)
         elif callable(calibration) and not isinstance(calibration, Iterable):
-            calibration(recorder)
+            calibration(proxy)
         else:
             for call in calls_with_progress(prepared, calibration, "calibrating", progress):
-                recorder._run(call.copy(prepared))
-    if not (recorder._count or may_be_empty):
+                proxy._run(call.copy(prepared))
+    if not (proxy._count or may_be_empty):
         raise CalibrationError(
             "The calibration data is empty. Give at least one sample (100 is typical), or none at all "
             "for dynamic quantization."
         )
-    return recorder._kept
+    return proxy._kept
 
 
-class _Recorder:
+class _ModelProxy:
     """Stands in for the prepared model, to count its calls and to explain their failures.
 
     Its own names are private, so that they hide none of the model's.
@@ -94,7 +95,8 @@ class _Recorder:
         index, self._count = self._count, self._count + 1
         self._watch(call)
         try:
-            result = self._kept.record(call, across_devices(getattr(self._model, call.method), self._model))
+            method = functools.partial(call_across_devices, self._model, getattr(self._model, call.method))
+            result = self._kept.record(call, method)
         except Exception as error:
             raise CalibrationError(
                 f"The model raised on calibration sample {index} ({describe([call.args, call.kwargs])}): "

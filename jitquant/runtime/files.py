@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes files atomically."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 
 def write(path: Path, content: bytes) -> None:
-    """Replace the file whole, or leave it as it was."""
+    """Replace the file atomically. On failure it is left as it was."""
     check_writable(path)
     destination = Path(os.path.realpath(path))
     scratch = destination.with_name(f".{secrets.token_hex(6)}.partial")
@@ -40,6 +40,6 @@ def write(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with contextlib.suppress(OSError):
-            # Nor does it delete one that is read-only.
+            # Windows does not delete a read-only file.
             scratch.chmod(0o600)
             scratch.unlink()

@@ -24,7 +24,7 @@ Model = torch.nn.Module | str | os.PathLike[str]
 
 
 class NotScriptable(ModelError):
-    """TorchScript's compiler refuses the module, which may yet be traced."""
+    """TorchScript cannot compile the module, but tracing may still work."""
 
 
 def compiled(model: Model) -> ScriptModule:
@@ -72,5 +72,5 @@ def run(model: ScriptModule, call: Call, failure: str) -> Any:
         raise CalibrationError(
             f"{failure} ({describe([call.args, call.kwargs])}): {last_line(error)}"
         ) from error
-    # A result may be the model's own state, which the next call changes.
+    # A result may alias the model's state, which the next call changes.
     return tree_map_only(torch.Tensor, torch.clone, result)

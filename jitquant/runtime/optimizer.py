@@ -1,6 +1,6 @@
-"""Keeps TorchScript's optimizer away from a result.
+"""Turns TorchScript's optimizer off for a quantized model.
 
-It finds nothing to gain in one, and stalls each method's first two calls: for seconds in a generator. Torch
+The optimizer gains nothing there, and stalls each method's first two calls: for seconds in a generator. Torch
 has no switch for one module, only one for the calling thread.
 """
 

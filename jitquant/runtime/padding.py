@@ -1,6 +1,6 @@
-"""Finds the padded positions of a batch, whose outputs mean nothing and so are not judged.
+"""Finds the padded positions of a batch, whose outputs mean nothing and are left out of validation.
 
-An argument marks padding if the input at the positions that it marks reaches no output but their own.
+An argument is a padding mask if the inputs at its masked positions affect only outputs at those positions.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,20 +21,20 @@ _Runner = Callable[[Call], Any]
 
 
 class _Mask(NamedTuple):
-    """The argument at ``place`` is ``real`` at each position that is no padding."""
+    """A mask argument, which equals ``real`` at each position that is not padding."""
 
-    place: int
+    arg_index: int
     real: bool
     is_time_major: bool = False
 
     def positions(self, call: Call) -> Tensor:
-        found: Tensor = call.args[self.place] == self.real
+        found: Tensor = call.args[self.arg_index] == self.real
         return found.T if self.is_time_major else found
 
 
 @dataclass(frozen=True)
-class Padded(Call):
-    """A call whose ``outputs`` count only at the ``positions`` of their first two axes."""
+class PaddedCall(Call):
+    """A call whose named ``outputs`` are compared only at these ``positions`` of their first two axes."""
 
     positions: Tensor
     outputs: frozenset[str]
@@ -60,11 +60,11 @@ def without_padding(program: Program, samples: Sequence[Call], run: _Runner) -> 
         if call and call.method not in found and (masks := list(_masks_in(call))):
             names = [argument.name for argument in program.methods[call.method].signature.arguments]
             found[call.method] = _padding_of(call, masks, names, run)
-    judged = list(samples)
+    masked = list(samples)
     for index, call in enumerate(calls):
-        if call and (padding := found.get(call.method)) and _is_binary(call.args[padding[0].place]):
-            judged[index] = Padded(call.method, call.args, {}, padding[0].positions(call), padding[1])
-    return judged
+        if call and (padding := found.get(call.method)) and _is_binary(call.args[padding[0].arg_index]):
+            masked[index] = PaddedCall(call.method, call.args, {}, padding[0].positions(call), padding[1])
+    return masked
 
 
 def _is_binary(x: Any) -> bool:
@@ -73,38 +73,37 @@ def _is_binary(x: Any) -> bool:
 
 
 def _masks_in(call: Call) -> Iterator[_Mask]:
-    """Hugging Face marks the real positions, and torch's own layers mark the padded ones, in bools."""
-    for place, x in enumerate(call.args):
+    """Candidate masks. Hugging Face marks real positions; torch's layers mark padded ones, in bools."""
+    for arg_index, x in enumerate(call.args):
         for real in (True, False) if _is_binary(x) else ():
             is_real = x == real
             if (real or x.dtype == torch.bool) and is_real.any(1).all() and not is_real.all():
-                yield from (_Mask(place, real), _Mask(place, real, is_time_major=True))
+                yield from (_Mask(arg_index, real), _Mask(arg_index, real, is_time_major=True))
 
 
 def _padding_of(
     call: Call, masks: Sequence[_Mask], names: Sequence[str], run: _Runner
 ) -> tuple[_Mask, frozenset[str]] | None:
     """The one mask that marks padding, and the outputs that have padded positions."""
-    before, passed = leaves(call.method, run(call)), []
+
+    def outputs_on(args: Sequence[Any]) -> dict[str, Tensor]:
+        return leaves(call.method, run(Call(call.method, tuple(args), {})))
+
+    before, passed = outputs_on(call.args), []
     for mask in masks:
         real = mask.positions(call)
         if not any(_spans(x, real) for x in before.values()):
             continue
-        scrambled = [x if place == mask.place else _scrambled(x, real) for place, x in enumerate(call.args)]
-        unmasked = [
-            torch.full_like(x, mask.real) if place == mask.place else x for place, x in enumerate(call.args)
-        ]
+        scrambled, unmasked = [_scrambled(x, real) for x in call.args], list(call.args)
+        scrambled[mask.arg_index] = call.args[mask.arg_index]
+        unmasked[mask.arg_index] = torch.full_like(call.args[mask.arg_index], mask.real)
         try:
-            outputs, leaks = _changes(
-                before, leaves(call.method, run(Call(call.method, tuple(scrambled), {}))), real
-            )
-            _, hides = _changes(
-                before, leaves(call.method, run(Call(call.method, tuple(unmasked), {}))), real
-            )
+            outputs, leaks = _changes(before, outputs_on(scrambled), real)
+            _, hides = _changes(before, outputs_on(unmasked), real)
         except (RuntimeError, IndexError, torch.jit.Error):
             continue
         # Behind a causal layer, padding on the right is hidden with or without its mask.
-        if outputs and not leaks and (hides or (mask.real and names[mask.place] == "attention_mask")):
+        if outputs and not leaks and (hides or (mask.real and names[mask.arg_index] == "attention_mask")):
             passed.append((mask, outputs))
     return passed[0] if len(passed) == 1 else None
 
@@ -114,7 +113,7 @@ def _spans(x: Any, positions: Tensor) -> bool:
 
 
 def _scrambled(x: Any, real: Tensor) -> Any:
-    """An argument with values from real positions at the others, as those are sure to be valid."""
+    """``x`` with its padded positions overwritten by values from real ones, which are sure to be valid."""
     if not _spans(x, real):
         return x
     values = x[real]

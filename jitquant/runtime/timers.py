@@ -10,7 +10,7 @@ from ..passes.backend.packing import using_engine
 from .calls import Call, needs
 from .engines import engine_of
 
-# It makes one call, and gives the seconds that it took.
+# A timer makes one call, and returns the seconds that it took.
 Timer = Callable[[], float]
 
 # The executor profiles a graph on its first call and specializes it on its second.
@@ -34,14 +34,14 @@ def warm_timer(model: ScriptModule, call: Call) -> Timer:
 
 
 def time_interleaved(
-    timers: Sequence[Timer], fewest: int, most: int = 0, seconds: float = 0.0
+    timers: Sequence[Timer], min_rounds: int, max_rounds: int = 0, seconds: float = 0.0
 ) -> list[list[float]]:
-    """Each timer's times. They take turns, so that a busy moment slows them alike.
+    """Each timer's times. The timers take turns, so that a busy moment slows them alike.
 
-    There are ``fewest`` rounds, and then up to ``most`` while the calls have taken less than ``seconds``.
+    After ``min_rounds``, it goes on up to ``max_rounds`` while the calls have taken under ``seconds``.
     """
     rounds: list[list[float]] = []
-    while len(rounds) < fewest or (len(rounds) < most and seconds > 0):
+    while len(rounds) < min_rounds or (len(rounds) < max_rounds and seconds > 0):
         rounds.append([timer() for timer in timers])
         seconds -= sum(rounds[-1])
     return list(map(list, zip(*rounds, strict=True)))

@@ -1,4 +1,4 @@
-"""Keeps, in bounded memory, some of the calls that calibration makes, to validate the result on."""
+"""Keeps some calibration calls, in bounded memory, to validate the quantized model on."""
 
 import math
 from collections import Counter, defaultdict
@@ -21,40 +21,40 @@ from .wrapped_methods import wrap_methods
 
 SAMPLES = 8
 # Limits on the consecutive calls. The bytes count their outputs too, which validation will hold.
-_MOST_STEPS, _MOST_STEP_BYTES = 2048, 2**26
+_MAX_STEPS, _MAX_STEP_BYTES = 2048, 2**26
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _ATTRIBUTE = f"{SCOPE}_validation_set"
 
 
-class _Spread:
-    """Holds ``most`` calls of each method: the first, and others evenly among however many follow.
+class _Subsampler:
+    """Holds ``limit`` calls of each method: the first, and others evenly among however many follow.
 
-    Multiples of the golden ratio fall evenly and have no period, so samples that take turns all show.
-    Large calls are held in smaller numbers, down to ``SAMPLES``, to stay within ``most_bytes``.
+    Multiples of the golden ratio are evenly spread and aperiodic, so data that cycles is covered too.
+    Large calls are held in smaller numbers, down to ``SAMPLES``, to stay within ``max_bytes``.
     """
 
-    def __init__(self, most: int, most_bytes: float = math.inf) -> None:
-        self._most, self._most_bytes, self._seen = most, most_bytes, 0
+    def __init__(self, limit: int, max_bytes: float = math.inf) -> None:
+        self._limit, self._max_bytes, self._seen = limit, max_bytes, 0
         self._counts: Counter[str] = Counter()
         self._held: dict[str, dict[float, tuple[int, Call]]] = defaultdict(dict)
 
     def wants(self, method: str) -> bool:
         held = self._held[method]
-        return len(held) < self._most or self._rank(method) < max(held, default=0)
+        return len(held) < self._limit or self._rank(method) < max(held, default=0)
 
     def add(self, call: Call) -> None:
         held = self._held[call.method]
         if self.wants(call.method):
             held[self._rank(call.method)] = self._seen, call
-            if len(held) > SAMPLES and sum(_size(kept) for _, kept in held.values()) > self._most_bytes:
-                self._most = len(held) - 1
-        if len(held) > self._most:
+            if len(held) > SAMPLES and sum(_size(kept) for _, kept in held.values()) > self._max_bytes:
+                self._limit = len(held) - 1
+        if len(held) > self._limit:
             del held[max(held)]
         self._counts[call.method] += 1
         self._seen += 1
 
     def calls(self, start: int = 0) -> list[Call]:
-        """The calls that were kept, in the order in which they came, but for the first ``start`` to come."""
+        """The kept calls in their original order, skipping any among the first ``start`` that were added."""
         entries = sorted(entry for held in self._held.values() for entry in held.values())
         return [call for index, call in entries if index >= start]
 
@@ -62,42 +62,39 @@ class _Spread:
         return self._counts[method] * _GOLDEN_RATIO % 1
 
 
-def spread(samples: Iterable[Call], most: int) -> list[Call]:
-    """``most`` calls of each method, from all over ``samples``."""
-    chosen = _Spread(most)
+def spread(samples: Iterable[Call], limit: int) -> list[Call]:
+    """``limit`` calls of each method, from all over ``samples``."""
+    chosen = _Subsampler(limit)
     for call in samples:
         chosen.add(call)
     return chosen.calls()
 
 
 def subsample(samples: Sequence[Call]) -> list[Call]:
-    """The few samples that a result is validated on. Runs are few already, and need each other."""
+    """The few samples to validate on. Call sequences are few already, and depend on each other."""
     has_runs = any(isinstance(call, CallSequence) and len(call.steps) > 1 for call in samples)
     return list(samples) if has_runs else spread(samples, SAMPLES)
 
 
 class ValidationSet:
-    """Calls from all over the calibration data, and its first ones in a row, for a model with state."""
+    """Calls from all over the calibration data, and the first consecutive ones, for a stateful model."""
 
-    def __init__(self, most: int = SAMPLES, most_bytes: float = math.inf) -> None:
-        self._spread = _Spread(most, most_bytes)
+    def __init__(self, limit: int = SAMPLES, max_bytes: float = math.inf) -> None:
+        self._spread = _Subsampler(limit, max_bytes)
         self._steps: list[SequenceStep] = []
-        self._room = _MOST_STEP_BYTES if most else 0
+        self._bytes_left = _MAX_STEP_BYTES if limit else 0
         self._previous: dict[str, Tensor] = {}
-        self._made_at: dict[str, int] = {}
+        self._producer_step: dict[str, int] = {}
         self._written: dict[str, frozenset[int]] = defaultdict(frozenset)
         self._caches: set[str] = set()
         self._floats: set[str] = set()
 
     def record(self, call: Call, function: Callable[..., Any]) -> Any:
-        """Make the call by ``function``, and give its result."""
-        is_step = self._room > 0 and len(self._steps) < _MOST_STEPS
+        """Run the call through ``function``, and return its result."""
+        is_step = self._bytes_left > 0 and len(self._steps) < _MAX_STEPS
         # The model may write to its arguments, and the caller may use them again.
-        kept = (
-            Call(call.method, *_copied((call.args, call.kwargs)))
-            if is_step or self._spread.wants(call.method)
-            else call
-        )
+        is_kept = is_step or self._spread.wants(call.method)
+        kept = Call(call.method, *_copied((call.args, call.kwargs))) if is_kept else call
         result = function(*call.args, **call.kwargs)
         self._spread.add(kept)
         if is_step:
@@ -108,46 +105,44 @@ class ValidationSet:
         return result
 
     def _add_step(self, call: Call, outputs: dict[str, Tensor]) -> None:
-        carried, arguments = (
-            call_sequences.carried_into(call, self._previous),
-            tree_leaves((call.args, call.kwargs)),
-        )
-        # Attention's keys and values have a batch or heads, beside their growing axis and their features.
+        carried = call_sequences.carried_into(call, self._previous)
+        arguments = tree_leaves((call.args, call.kwargs))
+        # A KV cache is a carried output that grows, and has more axes than positions and features.
         self._caches |= {
             name
-            for place, name in carried.items()
+            for index, name in carried.items()
             if name in outputs
             and outputs[name].dim() > 2
-            and outputs[name].numel() > arguments[place].numel()
+            and outputs[name].numel() > arguments[index].numel()
         }
         self._floats |= {name for name, x in outputs.items() if x.is_floating_point()}
-        reach = max((len(self._steps) - self._made_at[name] for name in carried.values()), default=0)
-        self._made_at |= dict.fromkeys(outputs, len(self._steps))
+        reach = max((len(self._steps) - self._producer_step[name] for name in carried.values()), default=0)
+        self._producer_step |= dict.fromkeys(outputs, len(self._steps))
         self._steps.append(SequenceStep(call, self._written[call.method], carried, reach))
         self._previous |= outputs
-        self._room -= _size(call) + sum(x.numel() * x.element_size() for x in outputs.values())
+        self._bytes_left -= _size(call) + sum(x.numel() * x.element_size() for x in outputs.values())
 
     def calls(self, has_state: bool) -> list[Call]:
-        """Every call that is of use, in order."""
-        if not self._is_a_stream(has_state):
+        """The kept calls, in order, without grouping them into sequences."""
+        if not self._is_sequential(has_state):
             return self._spread.calls()
         return [step.call for step in self._steps] + self._spread.calls(len(self._steps))
 
     def samples(self, has_state: bool) -> list[Call]:
-        """Single calls, or runs if the model has a state or is handed back its outputs."""
+        """Single calls, or sequences if the model has state or is fed its own outputs."""
         carried = {name for step in self._steps for name in step.carried.values()}
-        # If all else is state too, what grows is the model's answer.
+        # If every float output is carried, the growing one is the model's answer, not a cache.
         caches = frozenset(self._caches if self._floats - carried else ())
 
         def alone(call: Call) -> CallSequence:
             return CallSequence.of([SequenceStep(call, self._written[call.method])], caches)
 
-        if not self._is_a_stream(has_state):
+        if not self._is_sequential(has_state):
             return [alone(call) if self._written[call.method] else call for call in self._spread.calls()]
         later = spread(self._spread.calls(len(self._steps)), SAMPLES)
         return [*call_sequences.split(self._steps, SAMPLES, caches), *map(alone, later)]
 
-    def _is_a_stream(self, has_state: bool) -> bool:
+    def _is_sequential(self, has_state: bool) -> bool:
         return bool(self._steps) and (has_state or any(step.carried for step in self._steps))
 
 
@@ -162,7 +157,7 @@ def _size(call: Call) -> int:
 
 
 def record_calls(prepared: ScriptModule, kept: ValidationSet) -> ScriptModule:
-    """Have a prepared model record its calls. They stay with this Python object, and are never saved."""
+    """Make a prepared model record its calls. They stay with this Python object, and are never saved."""
 
     def recorded(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.jit.is_tracing():

@@ -1,8 +1,8 @@
 """Traces a module that TorchScript cannot compile, and refuses a trace that would be wrong on other input.
 
-``examples`` binds the user's samples, ``recording`` runs the tracer while ``peeks`` watches, ``checking``
-holds the trace against the module on ``variations``, ``doubts`` settles what those leave open, ``limits``
-finds the ranges that the module demands, and ``interface`` gives the trace the module's signature.
+``examples`` binds the user's samples. ``recording`` runs the tracer while ``value_reads`` logs data-dependent
+reads. ``checking`` compares the trace with the module on ``variations``. ``guard_conditions`` and
+``accepted_ranges`` find the run-time guards, and ``interface`` gives the trace the module's signature.
 """
 
 from .entry_points import Arguments, EntryPoint

@@ -1,7 +1,7 @@
 """Finds the range that a module demands of a number, as in ``if len(x) > 512: raise``.
 
-Python compares such a number unseen, so the limit is found by bisection: the module is run with other
-answers until the last one that it accepts is known.
+The tracer cannot see Python compare such a number. So the limit is found by bisection: the module is run
+with other values forced in, until the last one that it accepts is known.
 """
 
 import math
@@ -12,23 +12,23 @@ import numpy as np
 FAR_INTEGER, FAR_FLOAT = 2**24, 1e30
 _NEIGHBOURS = 8
 
-# Whether the module takes an answer. None says that it neither raises nor runs as before.
+# Whether the module accepts a value. None means that it neither raises nor runs as before.
 Accepts = Callable[[float], bool | None]
 
 
-def range_of(answer: float, accepts: Accepts) -> tuple[float, float] | None:
-    """The lowest and the highest answers that are accepted, or None if they form no simple range."""
-    far = FAR_FLOAT if isinstance(answer, float) else FAR_INTEGER
-    low, high = (_limit(answer, sign * far, accepts) for sign in (-1, 1))
+def range_of(value: float, accepts: Accepts) -> tuple[float, float] | None:
+    """The lowest and the highest accepted values, or None if they form no simple range."""
+    far = FAR_FLOAT if isinstance(value, float) else FAR_INTEGER
+    low, high = (_limit(value, sign * far, accepts) for sign in (-1, 1))
     return None if low is None or high is None or (low, high) == (-math.inf, math.inf) else (low, high)
 
 
-def _limit(answer: float, far: float, accepts: Accepts) -> float | None:
+def _limit(value: float, far: float, accepts: Accepts) -> float | None:
     if accepts(far) is not False:
         return math.copysign(math.inf, far)
-    is_float = isinstance(answer, float)
-    place_of, number_at = (_place_of_float, _float_at) if is_float else (int, int)
-    inside, outside = place_of(answer), place_of(far)
+    is_float = isinstance(value, float)
+    rank_of, number_at = (_rank_of_float, _float_at) if is_float else (int, int)
+    inside, outside = rank_of(value), rank_of(far)
     while abs(outside - inside) > 1:
         middle = (inside + outside) // 2
         if (is_accepted := accepts(number_at(middle))) is None:
@@ -37,15 +37,15 @@ def _limit(answer: float, far: float, accepts: Accepts) -> float | None:
     # A test such as `length % 8` has edges too, but takes numbers beyond them.
     step = outside - inside
     beyond = [number_at(outside + step * count) for count in range(1, _NEIGHBOURS + 1)]
-    beyond += [number_at(inside) + step * abs(answer) * count for count in (1, 2, 3) if answer]
+    beyond += [number_at(inside) + step * abs(value) * count for count in (1, 2, 3) if value]
     return None if any(map(accepts, beyond)) else number_at(inside)
 
 
-def _place_of_float(number: float) -> int:
-    """A float32's place among all of them, so that bisection takes 32 steps at most."""
-    place = int(np.float32(abs(number)).view(np.int32))
-    return -place if number < 0 else place
+def _rank_of_float(number: float) -> int:
+    """A float32's rank among all float32 values, so that bisection takes 32 steps at most."""
+    rank = int(np.float32(abs(number)).view(np.int32))
+    return -rank if number < 0 else rank
 
 
-def _float_at(place: int) -> float:
-    return math.copysign(float(np.int32(abs(place)).view(np.float32)), place)
+def _float_at(rank: int) -> float:
+    return math.copysign(float(np.int32(abs(rank)).view(np.float32)), rank)

@@ -1,4 +1,4 @@
-"""Holds a trace against its module, on the examples and on variations of one."""
+"""Compares a trace with its module, on the examples and on variations of one."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ from ..passes.ir import Builder
 from ..passes.measure.noise import Noise
 from ..runtime.calls import describe, inference
 from . import interface
-from .entry_points import Arguments, EntryPoint, twin_of
+from .entry_points import Arguments, EntryPoint, eval_copy
 from .recording import Recording, copies_of, record, repeatable, run_eagerly, tensors_of, with_tensors
-from .sources import Sources, follows_weights, sources_of
+from .sources import Sources, depends_on_weights, sources_of
 from .value_reads import raiser_of
 from .variations import variations
 
@@ -37,18 +37,18 @@ class Mismatch(ModelError):
 
 
 @dataclass
-class History:
-    """What the checks showed of one peek. ``sizes`` has, for each check, those among its ``sources``.
+class ReadStats:
+    """What the checks showed about one read. ``sizes`` has, for each input, the sizes in its ``sources``.
 
-    ``answers`` are the numbers that it saw. ``may_validate`` says that the function which peeks raised on
+    ``values`` are the scalars that it read. ``may_validate`` says that the function with the read raised on
     some variation of the input.
     """
 
     sources: Sources
-    follows_weights: bool
+    depends_on_weights: bool
     sizes: list[tuple[int, ...]] = field(default_factory=list)
-    answers: list[float] = field(default_factory=list)
-    went_both_ways: bool = False
+    values: list[float] = field(default_factory=list)
+    took_both_branches: bool = False
     may_validate: bool = False
 
     @property
@@ -56,12 +56,12 @@ class History:
         return self.sources.has_data or len(set(self.sizes)) > 1
 
 
-def check(module: nn.Module, entry: EntryPoint, recording: Recording, program: Program) -> list[History]:
-    """Raise unless the recording's ``program`` does as the module does. Give each peek's history."""
+def check(module: nn.Module, entry: EntryPoint, recording: Recording, program: Program) -> list[ReadStats]:
+    """Raise unless the recording's ``program`` matches the module. Return the statistics of each read."""
     count = len(tensors_of(recording.result))
-    traced, histories = _showing_sizes(program, count)
-    refusers: set[CodeType | None] = set()
-    for arguments, expected in _accepted(twin_of(module), entry, recording.example, refusers):
+    traced, all_stats = _instrumented(program, count)
+    raisers: set[CodeType | None] = set()
+    for arguments, expected in _accepted(eval_copy(module), entry, recording.example, raisers):
         try:
             with repeatable(), inference():
                 results, sizes = traced(*copies_of(arguments))
@@ -75,54 +75,53 @@ def check(module: nn.Module, entry: EntryPoint, recording: Recording, program: P
                 f"{_cause(module, entry, recording, arguments)} {REMEDY}",
                 arguments,
             )
-        for peek, history, seen, own in zip(recording.peeks, histories, results[count:], sizes, strict=True):
-            history.went_both_ways |= peek.is_branch and bool(seen) != peek.answer
-            history.sizes.append(own)
-            history.answers += seen.flatten().tolist() if seen.numel() == 1 else []
-    for peek, history in zip(recording.peeks, histories, strict=True):
-        history.may_validate = peek.code in refusers
-    return histories
+        for read, stats, seen, own in zip(recording.reads, all_stats, results[count:], sizes, strict=True):
+            stats.took_both_branches |= read.is_branch and bool(seen) != read.value
+            stats.sizes.append(own)
+            stats.values += seen.flatten().tolist() if seen.numel() == 1 else []
+    for read, stats in zip(recording.reads, all_stats, strict=True):
+        stats.may_validate = read.code in raisers
+    return all_stats
 
 
-def _showing_sizes(program: Program, count: int) -> tuple[torch.jit.ScriptModule, list[History]]:
-    """A module that gives the program's results and the sizes that each peek rests on; blank histories."""
+def _instrumented(program: Program, count: int) -> tuple[torch.jit.ScriptModule, list[ReadStats]]:
+    """A module that also returns the sizes that each read depends on, and empty statistics for each."""
     program = program.copy()
     body = program.methods["forward"].body
     build = Builder(body.end)
-    histories = [
-        History(sources_of(seen), follows_weights(seen)) for seen in interface.flat_results(program)[count:]
-    ]
-    sizes = interface.tuple_of(build, [interface.tuple_of(build, h.sources.sizes) for h in histories])
+    reads = interface.flat_results(program)[count:]
+    all_stats = [ReadStats(sources_of(value), depends_on_weights(value)) for value in reads]
+    sizes = interface.tuple_of(build, [interface.tuple_of(build, s.sources.sizes) for s in all_stats])
     interface.set_result(program, interface.tuple_of(build, [body.results[0], sizes]))
-    return program.to_module(share_weights=True), histories
+    return program.to_module(share_weights=True), all_stats
 
 
 def _accepted(
-    twin: nn.Module, entry: EntryPoint, example: Arguments, refusers: set[CodeType | None]
+    clone: nn.Module, entry: EntryPoint, example: Arguments, raisers: set[CodeType | None]
 ) -> Iterator[tuple[Arguments, Any]]:
     """The examples, then the variations that the module takes, each with the module's result.
 
-    ``refusers`` is given the functions that raise on the other variations.
+    The functions that raise on the other variations are added to ``raisers``.
     """
 
     def taken(candidates: Iterable[Arguments]) -> list[tuple[Arguments, Any]]:
         results = []
         for arguments in candidates:
             try:
-                results.append((arguments, run_eagerly(twin, entry, arguments)))
+                results.append((arguments, run_eagerly(clone, entry, arguments)))
             except Exception as error:
-                refusers.add(raiser_of(error))
+                raisers.add(raiser_of(error))
         return results
 
     for arguments in entry.examples:
-        yield arguments, expect(twin, entry, arguments)
-    for variation in variations(example):
-        yield from taken([variation.arguments]) or taken(variation.fallbacks)
+        yield arguments, eager_result(clone, entry, arguments)
+    for arguments, fallbacks in variations(example):
+        yield from taken([arguments]) or taken(fallbacks)
 
 
-def expect(twin: nn.Module, entry: EntryPoint, arguments: Arguments) -> Any:
+def eager_result(clone: nn.Module, entry: EntryPoint, arguments: Arguments) -> Any:
     try:
-        return run_eagerly(twin, entry, arguments)
+        return run_eagerly(clone, entry, arguments)
     except Exception as error:
         raise CalibrationError(
             f"The model raised on a sample ({describe(arguments)}): {last_line(error)}\n"
@@ -146,30 +145,25 @@ def difference(expected: Any, actual: Any) -> str | None:
 def _is_same(want: Tensor, got: Tensor) -> bool:
     if not want.is_floating_point():
         return torch.equal(want, got)
-    return Noise.between(want, got).sqnr >= (
-        thresholds.SAME_OPS if want.itemsize > 2 else thresholds.SAME_OPS_IN_16_BITS
-    )
+    required = thresholds.SAME_OPS if want.itemsize > 2 else thresholds.SAME_OPS_IN_16_BITS
+    return Noise.between(want, got).sqnr >= required
 
 
 def _cause(module: nn.Module, entry: EntryPoint, recording: Recording, arguments: Arguments) -> str:
-    """The peeks that see something else on these arguments, up to the branch at which the two runs part."""
+    """Name the reads whose values differ on these arguments, up to the branch where the runs diverge."""
     try:
-        others = record(module, entry, arguments).peeks
+        others = record(module, entry, arguments).reads
     except Exception:
         others = []
     suspects = []
-    for peek, other in zip(recording.peeks, others, strict=False):
-        if peek.site != other.site:
+    for read, other in zip(recording.reads, others, strict=False):
+        if read.location != other.location:
             break
-        if peek.seen.shape != other.seen.shape or not torch.equal(peek.seen, other.seen):
-            suspects.append(f"{'a branch' if peek.is_branch else 'a size or a number'} at {peek.site}")
+        if read.traced.shape != other.traced.shape or not torch.equal(read.traced, other.traced):
+            suspects.append(f"{'a branch' if read.is_branch else 'a size or a number'} at {read.location}")
     if not suspects:
         return (
             "Python looked at no value that changed. The module may keep state between calls, read a "
             "tensor's .data, or test a rank or a type."
         )
-    return f"It has baked in {', or '.join(_first_few(suspects))}."
-
-
-def _first_few(items: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(items))[:3]
+    return f"It has baked in {', or '.join(list(dict.fromkeys(suspects))[:3])}."

@@ -22,8 +22,8 @@ _PLAIN = (bool, int, float, str, type(None))
 class EntryPoint:
     """``function`` takes the module and arguments by name. The ``examples`` differ only in their tensors.
 
-    ``defaults`` go into the traced method's signature. One that ``is_lenient`` is for a model whose user
-    cannot edit it: a branch that would be refused is tested at run time, and the arguments' ranks are not.
+    ``defaults`` go into the traced method's signature. ``is_lenient`` is for a model that its user cannot
+    edit: a branch that would be refused is guarded at run time, and the arguments' ranks are not checked.
     With ``traces_ints``, the module's ``int(size)`` stays a traced value.
     """
 
@@ -34,12 +34,12 @@ class EntryPoint:
     traces_ints: bool = False
 
 
-def twin_of(module: nn.Module, shares_parameters: bool = True) -> nn.Module:
+def eval_copy(module: nn.Module, shares_parameters: bool = True) -> nn.Module:
     """A copy in evaluation mode, so that each run starts from the same state."""
-    derived = [x for part in module.modules() for x in vars(part).values() if _is_derived(x)]
-    shared = {id(x): x for x in module.parameters() if shares_parameters} | {
-        id(x): x.detach() for x in derived
-    }
+    attributes = [x for part in module.modules() for x in vars(part).values()]
+    # Deepcopy refuses a tensor that autograd computed, such as the weight that weight norm leaves.
+    shared = {id(x): x.detach() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    shared |= {id(x): x for x in module.parameters() if shares_parameters}
     try:
         return copy.deepcopy(module, shared).eval()
     except Exception as error:
@@ -47,11 +47,6 @@ def twin_of(module: nn.Module, shares_parameters: bool = True) -> nn.Module:
             f"This {type(module).__name__} cannot be copied ({error}), so tracing might change it. Trace it "
             "with jitquant.trace(model, example) and pass the result."
         ) from error
-
-
-def _is_derived(data: Any) -> bool:
-    """Whether this is a tensor that autograd made, as weight norm leaves one. Those cannot be copied."""
-    return isinstance(data, Tensor) and not data.is_leaf
 
 
 def is_named_tuple(data: Any) -> bool:
@@ -65,7 +60,7 @@ def is_plain(data: Any) -> bool:
 def as_result(data: Any, left_out: list[str], name: str = "the result") -> Any:
     """A result as TorchScript can hold it: tensors, in tuples, lists and flat dicts.
 
-    ``left_out`` is given the names of the parts that are none of those.
+    The names of all other parts are appended to ``left_out``.
     """
     if isinstance(data, Tensor) or data is None:
         return data
@@ -123,7 +118,7 @@ def _named_tensors(
         elif data is not None:
             left_out.append(f"{name} ({type(data).__name__})")
         return
-    # What an object holds besides tensors and numbers, such as a cache's dtype, is its own affair.
+    # Other attributes of an arbitrary object, such as a cache's dtype, are dropped without a warning.
     is_record = isinstance(data, tuple | list | Mapping) or dataclasses.is_dataclass(data)
     holders = (*holders, id(data))
     for key, part in parts.items():

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from ..passes.errors import CalibrationError
 from ..passes.notices import notify
 from ..runtime.binding import Parameters
-from ..runtime.calls import Call, by_method, each_sample, misfit
+from ..runtime.calls import Call, by_method, each_sample, mismatch_error
 from ..runtime.devices import accept_any_device
 from ..runtime.distinct_shapes import DistinctShapes
 from ..runtime.validation_set import spread
-from .entry_points import Arguments, EntryPoint, is_named_tuple, is_plain, twin_of
+from .entry_points import Arguments, EntryPoint, eval_copy, is_named_tuple, is_plain
 from .recording import tensors_of
 
 _SPREAD_EXAMPLES = 4
@@ -27,7 +27,7 @@ _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 def entries_for(module: nn.Module, samples: Any) -> dict[str, EntryPoint]:
     """What to trace, from samples in any of the forms that ``quantize`` takes."""
     if callable(samples) and not isinstance(samples, Iterable):
-        return {"forward": _entry(module, "forward", _overheard(module, samples))}
+        return {"forward": _entry(module, "forward", _calls_made_by(module, samples))}
     entries = {}
     for method, items in by_method(module, samples).items():
         if not (isinstance(method, str) and inspect.ismethod(getattr(module, method, None))):
@@ -42,18 +42,18 @@ def entries_for(module: nn.Module, samples: Any) -> dict[str, EntryPoint]:
     return entries
 
 
-def _overheard(module: nn.Module, calibrate: Callable[[Any], Any]) -> list[Call]:
-    twin, heard = accept_any_device(twin_of(module), ["forward"]), []
-    # The twin shares its parameters, so a function that moves its model must not move those.
-    vars(twin).update(dict.fromkeys(("to", "cpu", "cuda"), lambda *args, **kwargs: twin))
-    twin.register_forward_pre_hook(
-        lambda _, args, kwargs: heard.append(Call("forward", args, kwargs).copy()),
+def _calls_made_by(module: nn.Module, calibrate: Callable[[Any], Any]) -> list[Call]:
+    clone, calls = accept_any_device(eval_copy(module), ["forward"]), []
+    # The copy shares its parameters, so a function that moves its model must not move those.
+    vars(clone).update(dict.fromkeys(("to", "cpu", "cuda"), lambda *args, **kwargs: clone))
+    clone.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append(Call("forward", args, kwargs).copy()),
         with_kwargs=True,
         prepend=True,
     )
     with torch.no_grad():
-        calibrate(twin)
-    return heard
+        calibrate(clone)
+    return calls
 
 
 def _call(method: str, signature: inspect.Signature, sample: Any, has_labels: bool) -> Call:
@@ -92,16 +92,16 @@ def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> EntryPoint:
     if not examples:
         raise CalibrationError(f"There are no samples to trace {method} on. Give at least one.")
 
-    def function(twin: nn.Module, arguments: Arguments) -> Any:
+    def function(clone: nn.Module, arguments: Arguments) -> Any:
         args, kwargs = _as_called(signature, arguments)
         # Calling the module rather than its forward runs its hooks too.
-        return (twin if method == "forward" else getattr(twin, method))(*args, **kwargs)
+        return (clone if method == "forward" else getattr(clone, method))(*args, **kwargs)
 
-    _warn_of_gaps(method, signature, examples[0])
+    _warn_of_skipped_parameters(method, signature, examples[0])
     return EntryPoint(function, examples)
 
 
-def _warn_of_gaps(method: str, signature: inspect.Signature, given: Arguments) -> None:
+def _warn_of_skipped_parameters(method: str, signature: inspect.Signature, given: Arguments) -> None:
     placed = [p.name for p in signature.parameters.values() if p.kind is _Parameter.POSITIONAL_OR_KEYWORD]
     for own, traced in zip(placed, given, strict=False):
         if own != traced and traced in placed and tensors_of(given[traced]):
@@ -117,17 +117,17 @@ def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
     try:
         given = signature.bind(*call.args, **call.kwargs).arguments
     except TypeError as error:
-        raise misfit(index, call.method, signature.parameters, error) from error
+        raise mismatch_error(index, call.method, signature.parameters, error) from error
     arguments: Arguments = {}
     for name, value in given.items():
         kind = signature.parameters[name].kind
         if kind is _Parameter.VAR_POSITIONAL:
-            arguments |= {f"{name}_{place}": item for place, item in enumerate(value)}
+            arguments |= {f"{name}_{position}": item for position, item in enumerate(value)}
         else:
             arguments |= value if kind is _Parameter.VAR_KEYWORD else {name: value}
     arguments = {name: dict(x) if isinstance(x, Mapping) else x for name, x in arguments.items()}
     for name, value in arguments.items():
-        if fault := _fault_in(name, value):
+        if fault := _why_untraceable(name, value):
             raise CalibrationError(
                 f"In sample {index}, {name} {fault}. A traced model takes tensors, alone or in tuples, "
                 'lists and dicts, and values that never change. A tokenizer needs return_tensors="pt".'
@@ -137,14 +137,14 @@ def _by_name(signature: inspect.Signature, call: Call, index: int) -> Arguments:
     return arguments
 
 
-def _fault_in(name: str, value: Any) -> str | None:
+def _why_untraceable(name: str, value: Any) -> str | None:
     if not (name.isidentifier() and name.isascii()):
         return "is not a name that TorchScript can give an argument"
     if is_named_tuple(value):
         return "is a named tuple"
     leaves = tree_leaves(value)
-    if strange := [leaf for leaf in leaves if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
-        return f"holds a {type(strange[0]).__name__}"
+    if unsupported := [leaf for leaf in leaves if not (isinstance(leaf, Tensor) or is_plain(leaf))]:
+        return f"holds a {type(unsupported[0]).__name__}"
     if isinstance(value, list | dict) and not (leaves and all(isinstance(x, Tensor) for x in leaves)):
         return f"is a {type(value).__name__} that does not hold only tensors"
     return None
@@ -153,6 +153,7 @@ def _fault_in(name: str, value: Any) -> str | None:
 def _as_called(signature: inspect.Signature, arguments: Arguments) -> tuple[list[Any], Arguments]:
     """The inverse of ``_by_name``."""
     args: list[Any] = []
+    rest: list[Any] = []
     kwargs = dict(arguments)
     star = next((p.name for p in signature.parameters.values() if p.kind is _Parameter.VAR_POSITIONAL), None)
     uses_star = f"{star}_0" in kwargs
@@ -160,8 +161,6 @@ def _as_called(signature: inspect.Signature, arguments: Arguments) -> tuple[list
         must_be_placed = uses_star and parameter.kind is _Parameter.POSITIONAL_OR_KEYWORD
         if name in kwargs and (must_be_placed or parameter.kind is _Parameter.POSITIONAL_ONLY):
             args.append(kwargs.pop(name))
-    place = 0
-    while f"{star}_{place}" in kwargs:
-        args.append(kwargs.pop(f"{star}_{place}"))
-        place += 1
-    return args, kwargs
+    while (name := f"{star}_{len(rest)}") in kwargs:
+        rest.append(kwargs.pop(name))
+    return args + rest, kwargs

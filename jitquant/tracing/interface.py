@@ -2,8 +2,8 @@
 
 forward(%0, %1):                     forward(%ids, %mask, %scale):
   ...                                  raise unless %scale == 2.0
-  return (%logits, %peek)              ...
-                                       raise unless %peek
+  return (%logits, %read)              ...
+                                       raise unless %read
                                        return {"logits": %logits}
 """
 
@@ -24,8 +24,8 @@ from .recording import Recording, tensors_of
 _EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
 
 
-class Guard(NamedTuple):
-    """A run-time test that a peek gets the answer that it got in tracing, or one within ``limits``."""
+class ReadGuard(NamedTuple):
+    """A run-time test that read ``number`` has the value that it had in tracing, or one in ``limits``."""
 
     number: int
     message: str
@@ -48,14 +48,16 @@ def set_result(program: Program, result: Value) -> None:
     method.signature = replace(method.signature, returns=(Argument("", result.type),))
 
 
-def method_of(program: Program, recording: Recording, guards: Sequence[Guard], entry: EntryPoint) -> Method:
+def method_of(
+    program: Program, recording: Recording, guards: Sequence[ReadGuard], entry: EntryPoint
+) -> Method:
     """The method that users call. ``program`` is the recording's, and is used up."""
     flat, results = program.methods["forward"], flat_results(program)
     seen = results[len(tensors_of(recording.result)) :]
     for number, message, limits in guards:
-        peek, copy = recording.peeks[number], seen[number].node
+        read, copy = recording.reads[number], seen[number].node
         if limits is None:
-            Builder.after(copy).inline(_require_truth, copy.inputs[0], peek.answer, message)
+            Builder.after(copy).inline(_require_truth, copy.inputs[0], read.value, message)
         else:
             Builder.after(copy).inline(_require_within, copy.inputs[0], *map(float, limits), message)
     set_result(program, _packed(Builder(flat.body.end), recording.result, iter(results)))
@@ -91,9 +93,8 @@ def _unpacked(build: Builder, name: str, data: Any, value: Value, is_strict: boo
         if is_strict:
             kind = "floats" if data.is_floating_point() else "integers"
             message = f"This model was traced with {data.dim()}-d {kind} in {name}, and takes only those."
-            build.inline(
-                _require, build.op("aten::eq.int", build.op("aten::dim", value), data.dim()), message
-            )
+            rank = build.op("aten::dim", value)
+            build.inline(_require, build.op("aten::eq.int", rank, data.dim()), message)
             is_float = build.op("aten::is_floating_point", value)
             build.inline(_require, build.op("aten::eq.bool", is_float, data.is_floating_point()), message)
         yield value

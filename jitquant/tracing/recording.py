@@ -1,4 +1,4 @@
-"""Runs the tracer on one example, and reads what it gives as a program."""
+"""Runs the tracer on one example, and records its data-dependent reads."""
 
 import contextlib
 import sys
@@ -16,21 +16,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..passes import torchscript
 from ..passes.notices import quiet
-from .entry_points import Arguments, EntryPoint, as_result, twin_of
-from .value_reads import Peek, Peeks
+from .entry_points import Arguments, EntryPoint, as_result, eval_copy
+from .value_reads import ReadRecorder, ValueRead
 
 _Data = TypeVar("_Data")
 
 
 @dataclass(frozen=True)
 class Recording:
-    """``traced`` takes the example's tensors. It gives those of the ``result``, then what each peek saw."""
+    """``traced`` takes the example's tensors. It returns the ``result``'s, then the value of each read."""
 
     traced: torch.jit.ScriptModule
     example: Arguments
     result: Any
-    peeks: list[Peek]
-    steps: list[Hashable]
+    reads: list[ValueRead]
+    ops: list[Hashable]
     left_out: list[str]
 
 
@@ -44,33 +44,33 @@ def with_tensors(data: _Data, tensors: Iterator[Tensor]) -> _Data:
 
 
 def copies_of(arguments: Arguments) -> list[Tensor]:
-    """A model may write to its arguments, and the tracer would take one that is given twice for one."""
+    """Clones, as a model may mutate its arguments, and the tracer merges a tensor that is passed twice."""
     return [tensor.detach().clone() for tensor in tensors_of(arguments)]
 
 
 @contextlib.contextmanager
 def repeatable() -> Iterator[None]:
-    """Two runs in this setting draw the same random numbers, and leave the caller's alone."""
+    """Two runs in this context draw the same random numbers. The caller's generator is not affected."""
     with torch.random.fork_rng(devices=[]), torch.no_grad(), quiet():
         torch.default_generator.manual_seed(0)
         yield
 
 
-def run_eagerly(twin: nn.Module, entry: EntryPoint, arguments: Arguments) -> Any:
-    # Any such mode keeps torch's attention layers off their fast paths, as the tracer does.
-    with repeatable(), Peeks():
-        return as_result(entry.function(twin, with_tensors(arguments, iter(copies_of(arguments)))), [])
+def run_eagerly(clone: nn.Module, entry: EntryPoint, arguments: Arguments) -> Any:
+    # Any TorchFunctionMode keeps torch's attention layers off their fast paths, as the tracer does.
+    with repeatable(), ReadRecorder():
+        return as_result(entry.function(clone, with_tensors(arguments, iter(copies_of(arguments)))), [])
 
 
 @contextlib.contextmanager
 def _custom_functions_inlined() -> Iterator[None]:
-    """Trace the forward of an ``autograd.Function``, which would else stay a call into Python."""
-    stock: Any = vars(Function)["apply"]
+    """Trace the forward of an ``autograd.Function``, which would otherwise stay a call into Python."""
+    original: Any = vars(Function)["apply"]
     thread = threading.get_ident()
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
-            return stock.__func__(cls, *args, **kwargs)
+            return original.__func__(cls, *args, **kwargs)
         if cls.setup_context is not Function.setup_context:
             return cls.forward(*args, **kwargs)
         context: Any = FunctionCtx()
@@ -81,7 +81,7 @@ def _custom_functions_inlined() -> Iterator[None]:
         yield
 
 
-class _LikeInt(type):
+class _TracedInt(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, int)
 
@@ -97,33 +97,34 @@ def _ints_traced(module: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for name in names & sys.modules.keys():
             if name.partition(".")[0] != "torch" and vars(sys.modules[name]).get("int", int) is int:
-                shadow = _LikeInt("int", (int,), {})
+                shadow = _TracedInt("int", (int,), {})
                 patches.enter_context(mock.patch.object(sys.modules[name], "int", shadow, create=True))
         yield
 
 
-def record(module: nn.Module, entry: EntryPoint, example: Arguments, peeks: Peeks | None = None) -> Recording:
-    twin, peeks = twin_of(module), peeks or Peeks()
+def record(
+    module: nn.Module, entry: EntryPoint, example: Arguments, recorder: ReadRecorder | None = None
+) -> Recording:
+    clone, recorder = eval_copy(module), recorder or ReadRecorder()
     results: list[Any] = []
     left_out: list[str] = []
 
     def forward(_: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ints = _ints_traced(twin) if entry.traces_ints else contextlib.nullcontext()
-        with peeks, _custom_functions_inlined(), ints:
-            results.append(as_result(entry.function(twin, with_tensors(example, iter(tensors))), left_out))
-        return (*tensors_of(results[0]), *(peek.seen for peek in peeks.found))
+        ints = _ints_traced(clone) if entry.traces_ints else contextlib.nullcontext()
+        with recorder, _custom_functions_inlined(), ints:
+            results.append(as_result(entry.function(clone, with_tensors(example, iter(tensors))), left_out))
+        return (*tensors_of(results[0]), *(read.traced for read in recorder.reads))
 
-    # It has the module's name and parts, so that ops keep the paths and classes that rules name.
-    stand_in = type(
-        type(module).__name__, (nn.Module,), {"forward": forward, "__module__": module.__module__}
-    )()
+    # The stand-in has the module's name and children, so that ops keep the paths and classes that rules name.
+    members = {"forward": forward, "__module__": module.__module__}
+    stand_in = type(type(module).__name__, (nn.Module,), members)()
     for part in ("_modules", "_parameters", "_buffers"):
-        vars(stand_in)[part] = vars(twin)[part]
+        vars(stand_in)[part] = vars(clone)[part]
     with repeatable():
-        # The checks go further than the tracer's warnings. And it reads every attribute, deprecated or not.
+        # Our checks cover the tracer's warnings. The tracer also reads every attribute, deprecated or not.
         for category in (torch.jit.TracerWarning, FutureWarning, DeprecationWarning):
             warnings.simplefilter("ignore", category)
         traced = torchscript.trace(
             stand_in.eval(), tuple(copies_of(example)), check_trace=False, strict=False
         )
-    return Recording(traced, example, results[0], peeks.found, peeks.steps, left_out)
+    return Recording(traced, example, results[0], recorder.reads, recorder.ops, left_out)

@@ -8,11 +8,13 @@ from ..passes.analysis.flow import closure
 from ..passes.ir import Constant, Value, constant
 
 _SIZES = ("aten::size", "aten::numel")
+# These tensors may be filled in through a view, so they count as data whatever they were made from.
+_FACTORIES = ("aten::new_", "aten::zeros", "aten::ones", "aten::empty", "aten::full")
 
 
 @dataclass
 class Sources:
-    """``has_limit`` tells of a constant over 1 among them, such as a longest length."""
+    """``has_limit`` is set if a constant over 1 is among the sources, such as a maximum length."""
 
     has_data: bool = False
     has_limit: bool = False
@@ -22,14 +24,12 @@ class Sources:
 def sources_of(value: Value) -> Sources:
     found, pending, seen = Sources(), [value], set[Value]()
     while pending:
-        if (value := pending.pop()) in seen:
+        if (value := pending.pop()) in seen or isinstance(value, Constant):
             continue
         seen.add(value)
-        if isinstance(value, Constant):
-            continue
         if value.made_by(*_SIZES):
             found.sizes.append(value)
-        elif value.made_by("prim::Param") or value.node.blocks or _is_written(value):
+        elif value.made_by("prim::Param") or value.node.blocks or value.node.kind.startswith(_FACTORIES):
             return Sources(has_data=True)
         else:
             pending += value.node.inputs
@@ -37,18 +37,11 @@ def sources_of(value: Value) -> Sources:
     return found
 
 
-def follows_weights(value: Value) -> bool:
+def depends_on_weights(value: Value) -> bool:
     """Whether a layer's result, or its size, goes into this value."""
     tensors = [constant(source) for source in closure([value], lambda each: each.node.inputs)]
     floats = [x for x in tensors if isinstance(x, torch.Tensor) and x.is_floating_point()]
     return any(sum(size > 1 for size in x.shape) > 1 for x in floats)
-
-
-def _is_written(value: Value) -> bool:
-    """Whether this may be a tensor that is filled in through a view, whatever it was made from."""
-    return value.node.kind.startswith(
-        ("aten::new_", "aten::zeros", "aten::ones", "aten::empty", "aten::full")
-    )
 
 
 def _is_limit(value: Value) -> bool:

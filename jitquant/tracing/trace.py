@@ -1,4 +1,4 @@
-"""From an eager module and samples to a ScriptModule."""
+"""Turns an eager module and samples into a ScriptModule."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,10 +15,10 @@ from ..passes.notices import notify
 from ..passes.simplify.dead_code import remove_dead_code
 from ..passes.simplify.freeze import freeze
 from ..runtime import models
-from ..runtime.devices import OnlyTheCpu, on_cpu
+from ..runtime.devices import ForceCpu, on_cpu
 from ..runtime.dynamo import eagerly, uncompiled
 from . import checking, interface
-from .entry_points import Arguments, EntryPoint, twin_of
+from .entry_points import Arguments, EntryPoint, eval_copy
 from .examples import entries_for
 from .guard_conditions import guards_for
 from .recording import record, tensors_of
@@ -34,22 +34,22 @@ def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -
     assert isinstance(model, nn.Module)
     given, samples = uncompiled(model), _rereadable(samples)
     model = on_cpu(given)
-    private = twin_of(model, shares_parameters=False)
+    private = eval_copy(model, shares_parameters=False)
     try:
-        with eagerly(), contextlib.nullcontext() if model is given else OnlyTheCpu():
+        with eagerly(), contextlib.nullcontext() if model is given else ForceCpu():
             return trace(private, entries_for(private, samples), preserved), samples
     finally:
-        # This is the cause of whatever else has failed.
+        # A changed parameter explains any other failure, so its error takes precedence.
         _check_parameters(model, private)
 
 
 def _check_parameters(model: nn.Module, private: nn.Module) -> None:
     for (name, before), after in zip(model.named_parameters(), private.parameters(), strict=True):
         if before.shape != after.shape or not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True):
-            raise _changes(model, name)
+            raise _mutation_error(model, name)
 
 
-def _changes(module: nn.Module, name: str) -> ModelError:
+def _mutation_error(module: nn.Module, name: str) -> ModelError:
     return ModelError(f"This {type(module).__name__} changes {name} as it runs, which a trace cannot follow.")
 
 
@@ -73,18 +73,18 @@ def trace(
 
 
 def _checked(module: nn.Module, entry: EntryPoint, preserved: list[str]) -> Program:
-    example = min(entry.examples, key=_unfitness)
-    if not tensors_of(checking.expect(twin_of(module), entry, example)):
+    example = min(entry.examples, key=_example_cost)
+    if not tensors_of(checking.eager_result(eval_copy(module), entry, example)):
         raise ModelError(f"This {type(module).__name__} returns no tensor, so there is nothing to trace.")
     try:
         return _from_example(module, entry, example, preserved)
     except ModelError as error:
         retries = []
         if isinstance(error, checking.Mismatch):
-            # The example may have taken a short cut, as for a mask that hides nothing, and this input not.
+            # The example may have taken a shortcut that this input does not, as an all-ones mask does.
             retries.append((entry, error.arguments))
         if entry.is_lenient:
-            # Its user cannot take the int out of a line such as `int(height * 2)`.
+            # The user cannot edit the int out of a line such as `int(height * 2)`.
             retries.append((replace(entry, traces_ints=True), example))
         for retry in retries:
             with contextlib.suppress(ModelError):
@@ -92,8 +92,8 @@ def _checked(module: nn.Module, entry: EntryPoint, preserved: list[str]) -> Prog
         raise ModelError(str(error)) from error.__cause__
 
 
-def _unfitness(example: Arguments) -> tuple[int, int]:
-    """Code often treats an axis of length 0 or 1 apart. Otherwise the smallest example is the quickest."""
+def _example_cost(example: Arguments) -> tuple[int, int]:
+    """Avoid axes of length 0 or 1, which code often special-cases. Then prefer small examples."""
     tensors = tensors_of(example)
     return sum(size < 2 for x in tensors for size in x.shape), sum(x.numel() for x in tensors)
 
@@ -108,7 +108,7 @@ def _from_example(module: nn.Module, entry: EntryPoint, example: Arguments, pres
     program = flatten(recording.traced, preserved)
     freeze(program)
     if state := sorted(program.used_state() - program.preserved):
-        raise _changes(module, state[0])
+        raise _mutation_error(module, state[0])
     guards = guards_for(module, entry, recording, checking.check(module, entry, recording, program))
     if recording.left_out:
         notify(f"A trace gives only tensors, so the result leaves out {', '.join(recording.left_out)}.")

@@ -1,10 +1,11 @@
-"""Watches for Python looking at a traced tensor, as in ``if x.size(1) > 8`` or ``int(x.max())``.
+"""Records data-dependent reads of traced tensors, as in ``if x.size(1) > 8`` or ``int(x.max())``.
 
-What Python then does with the answer is not in the trace, so each peek may bake something in.
+What Python then does with the value is not in the trace, so each read may bake in a branch or a constant.
 """
 
 import linecache
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _READERS = "__bool__ is_nonzero __int__ __index__ __float__ item tolist numpy __array__".split()
-# For each function that gives Python an answer, the same answer as a tensor that the tracer follows.
+# For each function that returns a Python value, the same value as a tensor that the tracer follows.
 _AS_TENSOR: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_READERS, lambda x, *_, **__: x),
     "__len__": lambda x: x.size(0),
@@ -24,45 +25,45 @@ _AS_TENSOR: dict[str, Callable[..., Any]] = {
     "equal": lambda x, other: x.shape == other.shape and (x == other).all(),
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
 }
-# Their answer is a number of parts, which the trace checks by itself. A loop over a tensor unbinds it.
+# These read a number of parts, which the trace checks by itself. A loop over a tensor unbinds it.
 _INTO_PARTS = frozenset({"unbind", "split", "chunk"})
 
 
 @dataclass(frozen=True)
-class Peek:
-    """``site`` names a line of ``code``. ``seen`` is a traced copy of the ``answer`` that it got."""
+class ValueRead:
+    """One read, at a ``location`` in ``code``. ``traced`` is the ``value`` as a traced tensor."""
 
-    site: str
+    location: str
     code: CodeType
-    answer: Any
-    seen: Tensor
+    value: Any
+    traced: Tensor
 
     @property
     def is_branch(self) -> bool:
-        return isinstance(self.answer, bool)
+        return isinstance(self.value, bool)
 
 
 @dataclass(frozen=True)
-class Lie:
-    """Another ``answer`` for the peek with this ``number``. With ``steps``, the run must still take those."""
+class ForcedRead:
+    """Overrides the ``value`` of the read at this ``index``. With ``ops``, the run must match those."""
 
-    number: int
-    answer: Any
-    steps: Sequence[Hashable] | None = None
+    index: int
+    value: Any
+    ops: Sequence[Hashable] | None = None
 
 
 class Diverged(BaseException):
-    """A lie changed what the model does. It is no Exception, which the model might catch."""
+    """A forced value changed the ops that run. It is not an Exception, which the model might catch."""
 
 
-class Peeks(TorchFunctionMode):
-    """Collects the peeks of a run, and its ``steps``: each op, with the arguments that are no tensors."""
+class ReadRecorder(TorchFunctionMode):
+    """Collects the reads of a run, and its ``ops``: each op, with its non-tensor arguments."""
 
-    def __init__(self, lie: Lie | None = None) -> None:
+    def __init__(self, forced: ForcedRead | None = None) -> None:
         super().__init__()
-        self.lie = lie
-        self.found: list[Peek] = []
-        self.steps: list[Hashable] = []
+        self.forced = forced
+        self.reads: list[ValueRead] = []
+        self.ops: list[Hashable] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -73,26 +74,25 @@ class Peeks(TorchFunctionMode):
             with self:
                 return _assert(*args, **kwargs)
         if name not in _AS_TENSOR and name not in ("__get__", "size", "dim", "__format__", "__repr__"):
-            self._take_step((name, _outline(args), _outline(list(kwargs.values()))))
+            self._record_op((name, _outline(args), _outline(list(kwargs.values()))))
         result = function(*args, **kwargs)
         if name in _INTO_PARTS:
-            self.found.append(Peek(*_caller(), None, torch.tensor(len(result))))
+            self.reads.append(ValueRead(*_caller(), None, torch.tensor(len(result))))
         elif name in _AS_TENSOR:
-            seen = _AS_TENSOR[name](*args, **kwargs)
+            traced = _AS_TENSOR[name](*args, **kwargs)
             # The tracer makes a tensor of a length.
-            answer = int(result) if name == "__len__" else result
-            self.found.append(
-                Peek(*_caller(), answer, seen.clone() if torch.is_tensor(seen) else torch.tensor(seen))
-            )
-            if self.lie and self.lie.number == len(self.found) - 1:
-                return self.lie.answer
+            value = int(result) if name == "__len__" else result
+            traced = traced.clone() if torch.is_tensor(traced) else torch.tensor(traced)
+            self.reads.append(ValueRead(*_caller(), value, traced))
+            if self.forced and self.forced.index == len(self.reads) - 1:
+                return self.forced.value
         return result
 
-    def _take_step(self, step: Hashable) -> None:
-        index = len(self.steps)
-        if self.lie and self.lie.steps is not None and list(self.lie.steps[index : index + 1]) != [step]:
+    def _record_op(self, op: Hashable) -> None:
+        index = len(self.ops)
+        if self.forced and self.forced.ops is not None and list(self.forced.ops[index : index + 1]) != [op]:
             raise Diverged
-        self.steps.append(step)
+        self.ops.append(op)
 
 
 def _assert(condition: Any, message: str) -> None:
@@ -109,10 +109,8 @@ def _outline(data: Any) -> Hashable:
 
 
 def raiser_of(error: BaseException) -> CodeType | None:
-    frames = error.__traceback__
-    while frames and frames.tb_next:
-        frames = frames.tb_next
-    return _code_of(frames.tb_frame) if frames else None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return _code_of(frames[-1]) if frames else None
 
 
 def _code_of(frame: FrameType) -> CodeType:

@@ -1,8 +1,7 @@
 """Makes inputs of other shapes and values from an example. The module may well refuse some of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,32 +10,24 @@ from .entry_points import Arguments
 from .recording import tensors_of, with_tensors
 
 # A longer axis is halved instead, as doubling an image's sides takes four times as long.
-_LONGEST_DOUBLED = 256
+_MAX_DOUBLED = 256
 
 
-class Variation(NamedTuple):
-    """The ``fallbacks`` are for a module that refuses the ``arguments``."""
+def variations(example: Arguments) -> Iterator[tuple[Arguments, list[Arguments]]]:
+    """Each variation, with fallbacks for a module that refuses it.
 
-    arguments: Arguments
-    fallbacks: Sequence[Arguments] = ()
-
-
-def variations(example: Arguments) -> Iterator[Variation]:
-    yield from _of_shapes(example)
-    yield from map(Variation, _of_values(example))
-
-
-def _of_shapes(example: Arguments) -> Iterator[Variation]:
-    """Axes of one length change together, as a mask must follow its tokens. Failing that, they part."""
+    Axes of equal length change together, as a mask must follow its tokens. A fallback changes only one.
+    """
     axes: dict[int, set[int]] = defaultdict(set)
     for tensor in tensors_of(example):
         for axis, size in enumerate(tensor.shape):
             axes[size].add(axis)
     for size in sorted(axes.keys() - {0}):
-        far = 2 * size if size <= _LONGEST_DOUBLED else size // 2
+        far = 2 * size if size <= _MAX_DOUBLED else size // 2
         for new in [2, 3] if size == 1 else sorted({1, size - 1, far}):
             apart = [_resized(example, size, new, axis) for axis in axes[size] if len(axes[size]) > 1]
-            yield Variation(_resized(example, size, new), apart)
+            yield _resized(example, size, new), apart
+    yield from ((arguments, []) for arguments in _of_values(example))
 
 
 def _resized(example: Arguments, size: int, new: int, only_axis: int | None = None) -> Arguments:

@@ -191,7 +191,7 @@ def test_pickled_code_is_not_run(name, model, tmp_path):
         ("x.csv", X, "not a kind of file"),
     ],
 )
-def test_a_misfit_names_its_cause(name, content, message, model, tmp_path):
+def test_a_sample_that_does_not_fit_names_its_cause(name, content, message, model, tmp_path):
     with pytest.raises(CalibrationError, match=message):
         read_samples(write(tmp_path / name, content), model)
 

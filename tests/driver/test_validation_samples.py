@@ -127,7 +127,7 @@ def test_the_values_of_any_output_are_judged(body, gain, is_ruined):
 def test_a_long_stream_is_held_in_bounded_memory_and_its_end_is_still_seen():
     kept = feed(script(nn.Identity()), (torch.tensor(index) for index in range(5000)), keep=8)
     runs = [[int(step.call.args[0]) for step in run.steps] for run in kept.samples(has_state=True)]
-    assert [index for run in runs[:8] for index in run] == list(range(validation_set._MOST_STEPS))
+    assert [index for run in runs[:8] for index in run] == list(range(validation_set._MAX_STEPS))
     assert 8 < len(runs) <= 16 and runs[-1][0] > 4000
 
 

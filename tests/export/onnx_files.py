@@ -36,6 +36,6 @@ def matrices(path):
 
 
 def input_shapes(path):
-    """Each input's sizes, with None for a free axis."""
+    """Each input's sizes, with None for a dynamic axis."""
     inputs = onnxruntime.InferenceSession(path).get_inputs()
     return {x.name: [size if isinstance(size, int) else None for size in x.shape] for x in inputs}

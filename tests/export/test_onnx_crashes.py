@@ -102,7 +102,7 @@ def test_a_crash_is_an_error(owner, name, error, tmp_path, monkeypatch, capfd):
 
 
 @needs_fork
-def test_an_abort_keeps_its_last_words():
+def test_an_abort_reports_its_last_line_of_stderr():
     def abort():
         os.write(2, b"Out of memory.\n")
         os.abort()

@@ -116,6 +116,6 @@ class Rows(nn.Linear):
         return F.linear(x, self.weight).split(8)
 
 
-def test_a_check_is_not_dropped_for_want_of_a_tensor_to_hang_it_on(tmp_path):
+def test_a_check_is_not_dropped_when_no_output_can_carry_it(tmp_path):
     with pytest.raises(ModelError, match="one result is a plain tensor"):
         export_onnx(reference(script(Rows(16, 8))), tmp_path / "m.onnx", [noise(2, 16)])

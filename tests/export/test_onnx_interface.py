@@ -116,7 +116,7 @@ class Averaged(nn.Linear):
         return F.linear(x, self.weight) / x.size(0)
 
 
-def test_a_size_that_is_baked_in_is_not_left_free(tmp_path, monkeypatch):
+def test_a_size_that_is_baked_in_is_not_exported_as_dynamic(tmp_path, monkeypatch):
     def bake(*arguments):
         proto = converted(*arguments)
         proto.graph.node[-1].input[1] = "two"
@@ -168,7 +168,7 @@ class Flattened(nn.Linear):
         (Flattened, lambda n: {"x": noise(n, 16), "rows": noise(3 * n, 16)}),
     ],
 )
-def test_axes_that_change_only_together_are_free(kind, feed, tmp_path):
+def test_axes_that_change_only_together_are_dynamic(kind, feed, tmp_path):
     model, path, other = script(kind(16, 16)), tmp_path / "m.onnx", feed(5)
     export_onnx(reference(model), path, [feed(1)])
     assert sqnr([model(**other)], in_onnx_runtime(path, **other)) > 35

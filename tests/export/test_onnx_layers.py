@@ -1,4 +1,4 @@
-"""Dynamic layers, tables and attention in ONNX files."""
+"""Dynamic layers, embeddings and attention in ONNX files."""
 
 import math
 
@@ -35,7 +35,7 @@ def test_a_transformer_runs_in_integers_at_any_shape(is_eager, tmp_path):
     export_onnx(result, path, inputs)
     assert {dtype for dtype, _ in matrices(path)} == {"int8", "uint8"}
     fused = kernels(path)
-    # The queries, keys and values share one rounding, and only attention multiplies floats.
+    # The queries, keys and values share one quantized input, and only attention multiplies floats.
     assert (fused["MatMulIntegerToFloat"], fused["QuantizeLinear"]) == (7, 5)
     assert fused["MatMul"] + fused["FusedMatMul"] == 2 and not fused["IsNaN"]
     assert input_shapes(path) == {"tokens": [None, None]}
@@ -45,7 +45,7 @@ def test_a_transformer_runs_in_integers_at_any_shape(is_eager, tmp_path):
 
 
 @pytest.mark.parametrize("before", [nn.Identity(), nn.LayerNorm(32, eps=1e-12)], ids=["any", "centred"])
-def test_a_loud_row_spares_the_others(before, tmp_path):
+def test_an_outlier_row_does_not_hurt_the_others(before, tmp_path):
     model, path = script(nn.Sequential(before, nn.Linear(32, 16, bias=False))), tmp_path / "m.onnx"
     export_onnx(reference(model, config=PER_ROW), path, [noise(2, 32)])
     x = (noise(4, 32) + 1) * torch.tensor([[1e4], [1.0], [1e-4], [0.0]])
@@ -86,7 +86,7 @@ class Shared(nn.Module):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_rounded_tables_are_bytes_and_stored_once(bits, tmp_path):
+def test_quantized_embeddings_are_bytes_and_stored_once(bits, tmp_path):
     rules = [*PER_ROW, Rule("weight-only", path="table", bits=bits), Rule(None, path="exact")]
     result, path = reference(script(Shared()), config=rules), tmp_path / "m.onnx"
     a, b = torch.arange(50).view(5, 10), torch.randint(50, (5, 10))

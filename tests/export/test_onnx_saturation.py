@@ -1,4 +1,4 @@
-"""No product in an ONNX file saturates on a CPU without VNNI, whichever CPU wrote it."""
+"""No GEMM in an ONNX file saturates on a CPU without VNNI, whichever CPU wrote it."""
 
 import pytest
 import torch

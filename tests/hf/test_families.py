@@ -147,7 +147,7 @@ def with_config(family, **changes):
     return type(model)(model.config), processor
 
 
-# The wide weights of the tiny models make attention so sharp that it magnifies any rounding.
+# The wide weights of the tiny models make attention so sharp that it magnifies any quantization error.
 def mild_t5():
     return with_config(tiny.t5, initializer_factor=1.0)
 

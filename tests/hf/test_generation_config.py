@@ -169,7 +169,7 @@ def test_padding_is_in_no_ngram():
 
 @pytest.mark.parametrize("family", [tiny.t5, tiny.bart, tiny.whisper])
 @pytest.mark.parametrize("prefix", [[20, 21], [0, 20], [1, 20]])
-def test_an_opening_of_the_users_gets_the_start_token(family, prefix):
+def test_a_users_decoder_prefix_gets_the_start_token(family, prefix):
     model, generator = generator_with(family)
     agreed_tokens(model, generator, inputs_for(model) | {"decoder_input_ids": torch.tensor([prefix] * 8)})
 
@@ -190,7 +190,7 @@ TASKS = {"task_to_id": {"transcribe": 6, "translate": 7}}
         ({"forced_decoder_ids": None}, [1, None, 27]),
     ],
 )
-def test_whisper_opens_as_in_transformers(settings, opening):
+def test_whisper_has_the_decoder_prefix_of_transformers(settings, opening):
     model, generator = generator_with(tiny.whisper, **TASKS, **settings)
     rows = agreed_tokens(model, generator, inputs_for(model), max_new_tokens=3)
     expected = {tuple(token or language for token in opening) for language in (4, 5)}
@@ -205,7 +205,7 @@ def test_whisper_opens_as_in_transformers(settings, opening):
         ({"forced_decoder_ids": [[1, 5], [3, 7]]}, "leave out a position"),
     ],
 )
-def test_an_opening_that_makes_no_sense_is_refused_before_tracing(settings, message):
+def test_an_invalid_decoder_prefix_is_refused_before_tracing(settings, message):
     with pytest.raises(ModelError, match=message):
         decoders.trace_decoder(pretrained_with(tiny.whisper, **settings))
 

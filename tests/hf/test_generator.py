@@ -55,7 +55,7 @@ def test_a_sequence_stops_at_its_end_token(generator):
 
 
 @pytest.mark.parametrize("temperature, top_k", [(2.0, 0), (0.7, 3), (1.0, 1), (1e-30, 999)])
-def test_sampling_follows_the_models_chances(parts, generator, temperature, top_k):
+def test_sampling_follows_the_models_probabilities(parts, generator, temperature, top_k):
     scores = parts[0].model(IDS[:1]).logits[0, -1].double() / temperature
     scores[scores.argsort(descending=True)[top_k or len(scores) :]] = -torch.inf
     drawn = generator.generate(IDS[:1].expand(2000, -1), None, 1, temperature, top_k)[:, -1]
@@ -210,7 +210,7 @@ class Masks(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", [tiny.llama, tiny.bart])
-def test_every_query_sees_a_key_as_old_torch_gives_nan_otherwise(family):
+def test_no_attention_row_is_fully_masked_as_old_torch_gives_nan_otherwise(family):
     generator, mask = generator_with(family)[1], torch.tensor([[0, 0, 1, 1, 1, 1], [0] * 6])
     with Masks() as masks:
         generator(IDS, mask)

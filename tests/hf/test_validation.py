@@ -1,4 +1,4 @@
-"""A generator is judged by its logits, and the file that is written is run."""
+"""A generator is validated on its logits, and the file that is written is run."""
 
 import json
 
@@ -29,7 +29,7 @@ def quantize(family, folder, capsys, *options):
 
 
 @pytest.mark.parametrize("family", [tiny.llama, tiny.t5])
-def test_only_the_logits_are_judged_and_the_summary_gives_their_figures(family, tmp_path, capsys):
+def test_only_the_logits_are_validated_and_the_summary_gives_their_figures(family, tmp_path, capsys):
     report = quantize(family, tmp_path, capsys, "--calibration", tmp_path / "a.txt")
     ((output, figures),) = report["accuracy"].items()
     assert output == "forward['logits']" and 20 <= float(figures[0].removesuffix(" dB")) < 60

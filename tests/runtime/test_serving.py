@@ -63,7 +63,7 @@ class TwoMethods(nn.Module):
 
 
 @pytest.mark.parametrize("method", ["forward", "twice"])
-def test_a_loaded_result_never_meets_the_optimizer(method, tmp_path):
+def test_a_loaded_result_bypasses_the_optimizer(method, tmp_path):
     result, x = jitquant.quantize(TwoMethods().eval(), cost_model=False), noise(4, 64)
     result.save(tmp_path / "m.pt")
     loaded = jitquant.load(tmp_path / "m.pt")

@@ -228,7 +228,7 @@ def validated(y):
     ],
     ids=["a fixed size", "a harmless branch", "a fixed branch", "a log", "validation"],
 )
-def test_a_harmless_look_at_a_size_is_neither_refused_nor_guarded(then):
+def test_a_harmless_read_of_a_size_is_neither_refused_nor_guarded(then):
     model = Around(then)
     result = quantized(model, [noise(4, 6, 8)])
     assert "other way" not in result.code

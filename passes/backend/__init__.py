@@ -1,1 +1,1 @@
-"""What a target is, and what its kernels are written with."""
+"""The interface that a target implements, and the helpers that its emitters share."""

@@ -18,7 +18,7 @@ from ..quant.statistics import OpShapes
 
 @dataclass(frozen=True)
 class Convolution:
-    """One call. ``inputs`` and ``outputs`` count the channels of one group."""
+    """One call of a convolution. ``inputs`` and ``outputs`` count the channels of one group."""
 
     windows: Sequence[Window]
     groups: int
@@ -67,7 +67,7 @@ class Costs:
         return self.conversion_call + elements / self.conversions_per_microsecond
 
     def to_quantize_samples(self, shapes: OpShapes) -> float:
-        """The time to find the range of each of a convolution's samples, round them, and scale the result."""
+        """The time to quantize each of a convolution's samples by its own range, and rescale the result."""
         inputs = math.prod(shapes.input_shape)
         if self.takes_one_sample:
             return (

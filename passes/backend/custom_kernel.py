@@ -15,9 +15,9 @@ def kernel(target: Target) -> Kernel:
     return Kernel("your quantized module", partial(_emit, target.conversions is not None))
 
 
-def _emit(holds_plain_levels: bool, match: Match) -> Value:
+def _emit(uses_uint8: bool, match: Match) -> Value:
     build, operands = match.build, [operand.value for operand in match.inputs]
-    if holds_plain_levels:
+    if uses_uint8:
         operands = [
             build.op(
                 "aten::_make_per_tensor_quantized_tensor", x.value, x.qparams.scale, x.qparams.zero_point
@@ -26,7 +26,7 @@ def _emit(holds_plain_levels: bool, match: Match) -> Value:
         ]
     result = _call(build, match.node, match.node.arg("quantized"), operands)
     result = build.inline(_as_observed, result, *match.output_args)
-    return build.op("aten::int_repr", result) if holds_plain_levels else result
+    return build.op("aten::int_repr", result) if uses_uint8 else result
 
 
 def _as_observed(y: Tensor, scale: float, zero_point: int) -> Tensor:

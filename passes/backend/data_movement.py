@@ -4,6 +4,13 @@ from ..ir import Value
 from .match import Match
 
 
+def cat_operands(match: Match) -> list[Value]:
+    """The tensors to concatenate. Those of a ``stack`` first get its new axis."""
+    if match.node.kind != "aten::stack":
+        return [x.value for x in match.inputs]
+    return [match.build.op("aten::unsqueeze", x.value, match.node.arg("dim")) for x in match.inputs]
+
+
 def same_op(match: Match) -> list[Value]:
     """Emit the op itself, for one that torch also runs on quantized tensors."""
     twin = match.repeat(match.node, match.x)

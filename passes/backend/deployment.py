@@ -1,4 +1,4 @@
-"""What the torch that will load a result can be counted on to have."""
+"""Describes the version of torch that will load a quantized model."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ Version = tuple[int, int]
 
 @dataclass(frozen=True)
 class Runtime:
-    """Without ``oldest_torch`` it is as new as the torch that quantizes."""
+    """The torch that loads a model. Without ``oldest_torch`` it is as new as the one that quantizes."""
 
     oldest_torch: Version | None = None
     quantized_dtypes: bool = True

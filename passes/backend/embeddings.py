@@ -1,4 +1,4 @@
-"""Embedding tables on torch's own kernels. A plain lookup is a sum over bags of one row."""
+"""Embeddings on torch's own kernels. A plain lookup is a sum over bags of one row."""
 
 from functools import partial
 
@@ -24,16 +24,16 @@ def kernels(engines: frozenset[str] = frozenset()) -> dict[tuple[str, Scheme], K
 
 
 def _sum_rows(match: Match, indices: Value, offsets: Value, **options: object) -> Value:
-    table = match.weight(RowwiseEmbedding)
-    op = f"quantized::{table.family(table.bits)}_rowwise_offsets"
-    rows = match.build.op(op, table.packed, indices, offsets, **options)
-    if table.bits == 4 and table.width % 2:
-        rows = match.build.op("aten::contiguous", match.build.op("aten::narrow", rows, 1, 0, table.width))
+    weight = match.weight(RowwiseEmbedding)
+    op = f"quantized::{weight.family(weight.bits)}_rowwise_offsets"
+    rows = match.build.op(op, weight.packed, indices, offsets, **options)
+    if weight.bits == 4 and weight.width % 2:
+        rows = match.build.op("aten::contiguous", match.build.op("aten::narrow", rows, 1, 0, weight.width))
     return rows
 
 
 def _checked_indices(match: Match, engines: frozenset[str]) -> Value:
-    """The indices in one row. Builds without fbgemm, as for Arm, do not check their range."""
+    """The flattened indices. Builds without fbgemm, as for Arm, do not check their range."""
     indices = match.node.arg("indices")
     match.build.inline(input_checks.check_integers, indices)
     if "qnnpack" in engines:

@@ -1,6 +1,6 @@
 """Run-time checks, for input that the float op refuses and an 8-bit kernel does not.
 
-Such a kernel may give an answer, read past its input, or spoil its packed weight for later calls.
+Such a kernel may give an answer, read past its input, or corrupt its packed weight for later calls.
 Each check is meant for ``Builder.inline``, and reads only sizes unless it says otherwise.
 """
 
@@ -31,29 +31,29 @@ def require_sizes(build: Builder, x: Value, least: list[int]) -> None:
 
 
 def require_float32(build: Builder, x: Value) -> None:
-    """Raise on another dtype, which arithmetic would promote, unless the caller has no say in it."""
-    if not all(map(_settles_dtype, _origins(x))):
+    """Raise on another dtype, which arithmetic would promote, unless an earlier op fixes the dtype."""
+    if not all(map(_fixes_dtype, _origins(x))):
         build.inline(check_dtype, x, torch.float32)
 
 
-def guard_smoothing(product: Node) -> None:
+def guard_smoothing(multiply: Node) -> None:
     """Raise on input that a smoothing multiply would promote or broadcast, unless a layer has seen it."""
-    x, factors = product.inputs[0], constant(product.inputs[1])
+    x, factors = multiply.inputs[0], constant(multiply.inputs[1])
     if not any(map(_is_layer, _origins(x))):
-        build = Builder(product)
+        build = Builder(multiply)
         build.inline(check_dtype, x, factors.dtype)
         build.inline(check_features, x, -1, len(factors))
 
 
 def _origins(x: Value) -> Iterator[Node]:
-    """The nearest nodes before a value that settle its dtype, or that cannot be seen through."""
+    """The nearest nodes before a value that fix its dtype, or whose effect on it is unknown."""
     pending, seen = [x], {x}
     while pending:
         value = pending.pop()
         if isinstance(value, Constant):
             continue
         node, sources = value.node, list[Value]()
-        if _settles_dtype(node):
+        if _fixes_dtype(node):
             yield node
         elif node.kind == "prim::If":
             sources = [block.results[node.outputs.index(value)] for block in node.blocks]
@@ -65,7 +65,7 @@ def _origins(x: Value) -> Iterator[Node]:
         seen.update(sources)
 
 
-def _settles_dtype(node: Node) -> bool:
+def _fixes_dtype(node: Node) -> bool:
     if node.signature is None:
         return False
     is_cast = (node.kind, node.overload) == ("aten::to", "dtype")

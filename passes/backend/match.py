@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..ir import Builder, Node, Value
-from ..ops import composite_table, geometry
+from ..ops import composite_table
 from ..ops.inference import Features
 from ..quant.qparams import QParams
 from ..quant.request import Request
@@ -27,9 +27,9 @@ class Operand:
 
 
 class BatchAxes:
-    """Gives kernels the batch axis that they insist on, and takes it off again.
+    """Adds the batch axis that a kernel needs to an unbatched input, and removes it from the result.
 
-    A chain of such kernels keeps the axis throughout, as dead code removal drops the steps between.
+    A chain of such kernels keeps the axis throughout, as dead code removal drops the ops between.
     """
 
     def __init__(self) -> None:
@@ -53,8 +53,8 @@ class Match:
 
     ``rank`` is that of the first operand, if it is proved, and ``least_rank`` a bound on it.
     ``features`` are its channels or its width, if those are proved. An emitter returns the quantized
-    result, or a float one if ``output`` is None. For a table, ``tied_bias`` is the bias of a layer with the
-    same weight, so that both can use one pack.
+    result, or a float one if ``output`` is None. For an embedding, ``tied_bias`` is the bias of a layer with
+    the same weight, so that both can use one pack.
     """
 
     build: Builder
@@ -103,19 +103,13 @@ class Match:
         """This match with another form of its first operand, which has the same qparams."""
         return replace(self, inputs=[replace(self.inputs[0], value=x), *self.inputs[1:]])
 
-    def per_axis(self, name: str, axes: int) -> list[int]:
-        return geometry.for_each_axis(self.node.const(name), axes)
-
     def usual_shape(self, margins: list[int]) -> list[int] | None:
         """A convolution's input shape in calibration, with ``margins`` added on both sides of each axis."""
-        if (
-            self.shapes is None
-            or len(self.shapes.input_shape) != len(margins) + 2
-            or 0 in self.shapes.input_shape
-        ):
+        shape = self.shapes.input_shape if self.shapes else ()
+        if len(shape) != len(margins) + 2 or 0 in shape:
             return None
         # Merged shards may differ in rank, and then the recorded channels are too many.
-        batch, _, *sizes = self.shapes.input_shape
+        batch, _, *sizes = shape
         channels = self.weights[0].shape[1] * self.node.const("groups")
         return [batch, channels, *(size + 2 * margin for size, margin in zip(sizes, margins, strict=True))]
 
@@ -124,11 +118,10 @@ class Match:
         inputs = [*map(self.build.value, operands), *node.inputs[len(operands) :]]
         return self.build.node(node.kind, inputs, [v.type for v in node.outputs], node.signature)
 
-    def batched(self, rank: int, kernel: Callable[[Value], Value]) -> Value:
-        """``kernel`` on the first operand, which may lack the batch axis unless its rank is proved."""
-        if self.least_rank >= rank:
-            return kernel(self.x)
-        return self.batches.apply(self.build, self.x, rank, kernel)
+    def batched(self, rank: int, kernel: Callable[[Value], Value], x: Value | None = None) -> Value:
+        """``kernel`` on the first operand, or on ``x`` in its place, with a batch axis if it may lack one."""
+        x = x or self.x
+        return kernel(x) if self.least_rank >= rank else self.batches.apply(self.build, x, rank, kernel)
 
     def or_fallback(self, is_safe: Value, emit: Callable[["Match"], Value | Sequence[Value]]) -> list[Value]:
         """A float kernel's results for the calls that it takes, and those of torch's ops for the others."""
@@ -139,7 +132,7 @@ class Match:
         return branch.outputs
 
     def guarded(self, is_safe: Value, emit: Callable[["Match"], Value], contiguous: bool = False) -> Value:
-        """A lone unary op's kernel for the calls that it gets right, and the float op for the others.
+        """An unfused unary op's kernel for the calls that it gets right, and the float op for the others.
 
         ``contiguous`` is for a float op whose result depends on its input's layout.
         """

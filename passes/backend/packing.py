@@ -25,14 +25,14 @@ from ..quant.weights import Weight
 PLACEHOLDER = f"{namespaces.PLACEHOLDERS}::packed"
 
 _ENGINE_LOCK = threading.RLock()
+_BACKENDS: Any = torch.backends.quantized
 
 
 def active_engine() -> str:
     """The selected engine. On Apple Silicon torch starts with none, though it has qnnpack."""
-    backends: Any = torch.backends.quantized
-    if backends.engine == "none" and "qnnpack" in backends.supported_engines:
+    if _BACKENDS.engine == "none" and "qnnpack" in _BACKENDS.supported_engines:
         return "qnnpack"
-    return str(backends.engine)
+    return str(_BACKENDS.engine)
 
 
 @contextlib.contextmanager
@@ -41,10 +41,9 @@ def using_engine(engine: str | None) -> Iterator[None]:
 
     Torch cannot go back to having no engine, so then the active one stays selected.
     """
-    backends: Any = torch.backends.quantized
-    if engine is not None and engine not in backends.supported_engines:
+    if engine is not None and engine not in _BACKENDS.supported_engines:
         raise ConfigError(
-            f"This build of torch has no {engine} engine, only {', '.join(backends.supported_engines)}. "
+            f"This build of torch has no {engine} engine, only {', '.join(_BACKENDS.supported_engines)}. "
             'Choose one of those as the target, or "portable".'
         )
     with _ENGINE_LOCK:
@@ -57,9 +56,8 @@ def using_engine(engine: str | None) -> Iterator[None]:
 
 
 def _select(engine: str) -> None:
-    backends: Any = torch.backends.quantized
     if engine != "none":
-        backends.engine = engine
+        _BACKENDS.engine = engine
 
 
 def _signature(op: str) -> signatures.Signature:
@@ -79,6 +77,8 @@ class _Pack:
 
 
 class Packer:
+    """Emits a placeholder for each packed weight. ``finish`` then stores the packs that are still used."""
+
     def __init__(self) -> None:
         self._packs: dict[Hashable, _Pack] = {}
         self._objects: dict[Hashable, tuple[Slot, list[Node]]] = {}
@@ -148,16 +148,13 @@ class Packer:
         for pack in packs:
             pack.placeholders = [node for node in pack.placeholders if not node.erased]
             if pack.on_load or copies[identity(pack.arguments[0])] > 1:
-                self._hold(pack, program)
+                path = f"_packed.{len(program.state)}"
+                program.state[path] = slot = holders.packed_on_load(pack.op, pack.arguments, pack.unpack)
+                for node in pack.placeholders:
+                    build = Builder(node)
+                    holder = build.state(path, slot.type)
+                    node.replace_with(build.attribute(holder, "packed", node.output.type))
             else:
                 packed = holders.prepack(pack.op, pack.arguments)
                 for node in pack.placeholders:
                     node.replace_with(Constant(packed, node.output.type))
-
-    def _hold(self, pack: _Pack, program: Program) -> None:
-        path = f"_packed.{len(program.state)}"
-        program.state[path] = slot = holders.packed_on_load(pack.op, pack.arguments, pack.unpack)
-        for node in pack.placeholders:
-            build = Builder(node)
-            holder = build.state(path, slot.type)
-            node.replace_with(build.attribute(holder, "packed", node.output.type))

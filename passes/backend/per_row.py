@@ -25,8 +25,8 @@ from .match import Match
 UNSIGNED = QParams(1 / QMAX, 0)
 SIGNED = QParams(1 / 127, 128)
 
-_LEAST_SPAN = 1e-30
-# The fused kernel's scale is at least 6.1e-5, which leaves such a row 40 dB.
+LEAST_SPAN = 1e-30
+# The fused kernel's scale is at least 6.1e-5, which gives a row of this RMS an SQNR of 40 dB.
 _LEAST_FUSED_RMS = 0.002
 
 
@@ -41,16 +41,14 @@ class Rows:
         """The rows of ``x`` with their ranges. Each includes zero, which keeps the arithmetic well scaled."""
         centred, x = is_rotated or is_centred(x), build.op("aten::detach", x)
         high = build.op("aten::amax", build.op("aten::abs", x) if centred else x, [-1], True)
-        high = build.op("aten::clamp_min", high, _LEAST_SPAN)
+        high = build.op("aten::clamp_min", high, LEAST_SPAN)
         if centred:
             return cls(x, None, high)
         low = build.op("aten::clamp_max", build.op("aten::amin", x, [-1], True), 0)
-        # Zero must be a level. Else all of a sparse row's zeros get one error, which the weights add up.
-        step = build.op("aten::div.Scalar", build.op("aten::sub.Tensor", high, low), QMAX - 1)
-        low = build.op(
-            "aten::mul.Tensor", build.op("aten::floor", build.op("aten::div.Tensor", low, step)), step
-        )
-        return cls(x, low, build.op("aten::mul.Scalar", step, QMAX))
+        # Zero must be exact. Otherwise all of a sparse row's zeros get one error, which the weights add up.
+        scale = build.op("aten::div.Scalar", build.op("aten::sub.Tensor", high, low), QMAX - 1)
+        qmin = build.op("aten::floor", build.op("aten::div.Tensor", low, scale))
+        return cls(x, build.op("aten::mul.Tensor", qmin, scale), build.op("aten::mul.Scalar", scale, QMAX))
 
     @property
     def qparams(self) -> QParams:
@@ -61,24 +59,30 @@ class Rows:
         shifted = self.x if self.low is None else build.op("aten::sub.Tensor", self.x, self.low)
         return build.op("aten::div.Tensor", shifted, self.span)
 
-    def restore(self, match: Match, products: Value) -> Value:
+    def restore(self, match: Match, y: Value) -> Value:
         """The layer's result, from ``u @ W.T``, which is overwritten."""
         build, span = match.build, self.span
         if self.low is None:
             # This makes NaN of an infinite span. An activation could make plausible numbers of infinities.
             span = build.op("aten::add.Tensor", span, span, alpha=0)
         if match.bias is None:
-            y = build.op("aten::mul_.Tensor", products, span)
+            y = build.op("aten::mul_.Tensor", y, span)
         else:
-            y = build.op("aten::addcmul.out", match.bias, products, span, out=products)
+            y = build.op("aten::addcmul.out", match.bias, y, span, out=y)
         if self.low is not None:
             y = build.op("aten::addcmul_", y, self.low, match.packer.tensor(match.weights[0], "row_sums"))
         return build.op("aten::relu_", y) if match.tail else y
 
 
-def scaled(build: Builder, products: Value, scales: Tensor | None) -> Value:
-    """The products, times any channel scales that were kept out of the kernel."""
-    return products if scales is None else build.op("aten::mul_.Tensor", products, scales)
+def scaled(build: Builder, y: Value, scales: Tensor | None) -> Value:
+    """A matmul's result, times any channel scales that were kept out of the kernel."""
+    return y if scales is None else build.op("aten::mul_.Tensor", y, scales)
+
+
+def epilogue(match: Match, y: Value) -> Value:
+    """Apply the layer's bias and any fused ReLU to a float matmul's result, in place."""
+    y = y if match.bias is None else match.build.op("aten::add_.Tensor", y, match.bias)
+    return match.build.op("aten::relu_", y) if match.tail else y
 
 
 def unless_one_row(
@@ -89,10 +93,8 @@ def unless_one_row(
     x, (weight,) = match.node.inputs[0], match.weights
 
     def one_row(build: Builder) -> Value:
-        y = build.op("quantized::linear_dynamic", x, packed)
-        y = scaled(build, y, scales)
-        y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
-        return build.op("aten::relu_", y) if match.tail else y
+        y = scaled(build, build.op("quantized::linear_dynamic", x, packed), scales)
+        return epilogue(replace(match, build=build), y)
 
     needs_ranges = match.build.inline(_needs_ranges, x, _LEAST_FUSED_RMS * math.sqrt(weight.shape[1]))
     return match.build.choose(needs_ranges, lambda build: many_rows(replace(match, build=build)), one_row)
@@ -107,24 +109,21 @@ def _needs_ranges(x: Tensor, least_norm: float) -> bool:
 
 
 def round_trip(build: Builder, x: Value, rotation: Rotation | None) -> Value:
-    """What the reference graph feeds to the float op. With a basis, the rows stay in it."""
-    rows = (
-        Rows.of(build, x)
-        if rotation is None
-        else Rows.of(build, rotated(build, x, rotation), is_rotated=True)
-    )
+    """What the reference graph feeds to the float op. With a rotation, the rows stay rotated."""
+    x = x if rotation is None else rotated(build, x, rotation)
+    rows = Rows.of(build, x, is_rotated=rotation is not None)
     y = build.inline(_rounded, rows.normalized(build), rows.span, rows.qparams.scale, rows.qparams.zero_point)
     return y if rows.low is None else build.op("aten::add.Tensor", y, rows.low)
 
 
 def symmetric_round_trip(build: Builder, x: Value, rotation: Rotation | None) -> Value:
-    """``round_trip`` for a kernel that takes rows, without quantized dtypes."""
+    """``round_trip`` for a kernel with ``takes_rows``. It uses no quantized dtypes."""
     x = build.op("aten::detach", x) if rotation is None else rotated(build, x, rotation)
-    return build.inline(rounded_by_magnitude, x, _LEAST_SPAN)
+    return build.inline(rounded_by_magnitude, x, LEAST_SPAN)
 
 
 def rotated(build: Builder, x: Value, rotation: Rotation) -> Value:
-    """The rows of ``x`` in another basis, by products of matrices, which take few calls and no branch."""
+    """The Hadamard rotation of the rows of ``x``. It uses matmuls, which take few calls and no branch."""
     flipped = build.op("aten::mul.Tensor", build.op("aten::detach", x), rotation.factors)
     (block, remainder), width = rotation.blocks, len(rotation.factors)
     whole = width - len(remainder)

@@ -1,8 +1,8 @@
 """Dynamic quantization of a convolution's input, with a range for each sample.
 
-A sample is rounded to ``step * (levels - zero_point)``. Its range includes zero, and its zero point is a
-whole level, so that padding stays exact. The range spans one step less than there are, which leaves room
-to round the zero point up, and so no value needs clamping. A sample with inf or NaN gives NaN throughout.
+A sample becomes ``scale * (q - zero_point)``. Its range includes zero, and its zero point is an integer,
+so that padding stays exact. The range spans 254 of the 255 intervals, which leaves room to round the
+zero point up, and so no value needs clamping. A sample with inf or NaN gives NaN throughout.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,15 +13,14 @@ from torch import Tensor
 from ..ir import Builder, Value, types
 from ..quant.qparams import QMAX
 
-STEPS = float(QMAX - 1)
-LEAST_STEP = 1e-30
+INTERVALS = float(QMAX - 1)
+LEAST_SCALE = 1e-30
 
 
-def grids(build: Builder, x: Value, spatial_axes: int) -> tuple[Value, Value]:
-    """Each sample's step and zero point, as float tensors that broadcast against ``x``."""
-    both = build.inline(_grids, x, list(range(-1 - spatial_axes, 0)), STEPS, LEAST_STEP)
-    step, zero_point = build.node("prim::TupleUnpack", [both], [types.TENSOR] * 2).outputs
-    return step, zero_point
+def choose_qparams(build: Builder, x: Value, spatial_axes: int) -> list[Value]:
+    """Each sample's scale and zero point, as float tensors that broadcast against ``x``."""
+    both = build.inline(_grids, x, list(range(-1 - spatial_axes, 0)), INTERVALS, LEAST_SCALE)
+    return build.node("prim::TupleUnpack", [both], [types.TENSOR] * 2).outputs
 
 
 def _grids(x: Tensor, axes: list[int], steps: float, least_step: float) -> tuple[Tensor, Tensor]:
@@ -35,11 +34,11 @@ def one_by_one(build: Builder, batches: Sequence[Value], compute: Callable[..., 
     parts = [build.op("aten::split.Tensor", batch, 1) for batch in batches]
     results = build.node("prim::ListConstruct", [], [types.list_of(types.TENSOR)]).output
 
-    def step(build: Builder, index: Value, carried: list[Value]) -> list[Value]:
+    def body(build: Builder, index: Value, carried: list[Value]) -> list[Value]:
         build.inline(_append, results, compute(build, *(build.inline(_item, each, index) for each in parts)))
         return carried
 
-    build.repeat(build.inline(_count, parts[0]), [], step)
+    build.repeat(build.inline(_count, parts[0]), [], body)
     return build.inline(_joined, results)
 
 
@@ -62,8 +61,8 @@ def _joined(results: list[Tensor]) -> Tensor:
 def round_trip(build: Builder, x: Value, spatial_axes: int, in_float: bool) -> Value:
     """What the reference graph feeds to the float op. ``in_float`` does without quantized dtypes."""
     x = build.op("aten::detach", x)
-    step, zero_point = grids(build, x, spatial_axes)
-    return build.inline(_rounded_in_float if in_float else _rounded, x, step, zero_point)
+    scale, zero_point = choose_qparams(build, x, spatial_axes)
+    return build.inline(_rounded_in_float if in_float else _rounded, x, scale, zero_point)
 
 
 def _rounded(x: Tensor, step: Tensor, zero_point: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .match import Match
 RunLayer = Callable[[Value, int, list[Value], bool], list[Value]]
 
 
-def layer_by_layer(match: Match, x: Value, shapes: RunLayer) -> list[Value]:
+def layer_by_layer(match: Match, x: Value, run_layer: RunLayer) -> list[Value]:
     """The outputs and the last states of the whole stack. Each direction of a layer has its own index."""
     build, count = match.build, len(match.weights) // 2
     directions = 2 if match.node.const("bidirectional") else 1
@@ -21,7 +21,7 @@ def layer_by_layer(match: Match, x: Value, shapes: RunLayer) -> list[Value]:
     for first in range(0, count, directions):
         results = []
         for index in range(first, first + directions):
-            y, *states = shapes(x, index, [start[index] for start in starts], index > first)
+            y, *states = run_layer(x, index, [start[index] for start in starts], index > first)
             results.append(y)
             ends.append(states)
         x = build.op("aten::cat", results, -1) if directions > 1 else results[0]

@@ -16,8 +16,8 @@ def _not_lowered(match: Match) -> NoReturn:
     raise NotImplementedError("the reference graph is not lowered")
 
 
-class _EveryEntry(Mapping[tuple[str, Scheme], Kernel]):
-    """A view of the op table, so that entries registered later are covered too."""
+class _KernelsForEveryOp(Mapping[tuple[str, Scheme], Kernel]):
+    """A view of the op table, so that ops registered later are covered too."""
 
     def __getitem__(self, key: tuple[str, Scheme]) -> Kernel:
         name, scheme = key
@@ -31,4 +31,4 @@ class _EveryEntry(Mapping[tuple[str, Scheme], Kernel]):
         return sum(1 for _ in self)
 
 
-REFERENCE = Target("reference", _EveryEntry(), saturates=False, lowers=False)
+REFERENCE = Target("reference", _KernelsForEveryOp(), saturates=False, lowers=False)

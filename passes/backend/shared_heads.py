@@ -32,7 +32,7 @@ def _before_repeating(repeated: Value, aliases: Aliases) -> tuple[Value, Value] 
     kept = zip((wide[0], wide[1], wide[3], wide[4]), range(4), strict=True)
     if not all(constant(size) == -1 or is_size_of(size, x, axis) for size, axis in kept):
         return None
-    # The number of elements then settles the heads.
+    # The number of elements then determines the number of heads.
     return (x, wide[2]) if all(is_size_of(shape[axis], x, axis) for axis in (0, 2, 3)) else None
 
 

@@ -1,4 +1,4 @@
-"""What a target is: typed data that says what can run, under which conditions, and how."""
+"""Targets and their kernels: data that says which ops can run, under which conditions, and how."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ..ir import Builder, Node, Value
-from ..ops import table
+from ..ops import geometry, table
 from ..quant.formats import WeightFormat
 from ..quant.precision import Precision, Scheme
 from ..quant.qparams import QParams
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Candidate:
-    """An op as the planner would have it run. ``tail`` holds the ops fused onto it, and
-    ``last_shapes`` is the run of the last of them all."""
+    """An op that the planner offers to a kernel. ``tail`` holds the ops of its epilogue, and
+    ``last_shapes`` has the calibration shapes of the group's last op."""
 
     node: Node
     request: Request
@@ -41,11 +41,13 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Trap:
-    """A condition under which a kernel is wrong, crashes or refuses."""
+    """An unsupported case: a condition under which a kernel is wrong, crashes or refuses."""
 
     reason: str
     applies: Callable[[Candidate], bool]
 
+
+MISSES_INPUT = Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node))
 
 Conversion = Callable[[Builder, Value, QParams], Value]
 Emitter = Callable[[Match], Value | Sequence[Value]]
@@ -53,7 +55,7 @@ Emitter = Callable[[Match], Value | Sequence[Value]]
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way to run one entry of the op table.
+    """One way to run one op definition.
 
     Attributes:
         label: Its name in the docs and in reports.
@@ -64,11 +66,11 @@ class Kernel:
         formats: Those of the weights that it takes, by default the usual ones of its scheme.
         pairing: Which two weights of a layer it adds up in 16 bits.
         mixes_operands: It can give floats from several operands, and add a layer's own input to its result.
-        incidental: It is no reason to quantize the result before it. In float, it is used only where it
+        incidental: Its input is never quantized for its sake. In float, it is used only where it
             spares a conversion: on a quantized operand, or with ``float_output`` also before a static op.
         takes_rows: It works under any Hadamard rotation. If it is dynamic, it quantizes each row of its input
             by the row's largest magnitude, and is quick enough to stand in for a static kernel.
-        gives_levels: It is dynamic, but can end as a static kernel does, with ``tails`` and a fixed range.
+        gives_levels: It is dynamic, but can apply ``tails`` and quantize its result to fixed qparams.
     """
 
     label: str
@@ -86,11 +88,11 @@ class Kernel:
     gives_levels: bool = False
 
     def refusal(self, op: Candidate) -> str | None:
-        """The reason of the first trap that applies."""
+        """The reason of the first unsupported case that applies."""
         return next((trap.reason for trap in self.traps if trap.applies(op)), None)
 
     def with_fusion(self, tail: tuple[str, ...], emit: Emitter, traps: Sequence[Trap] = ()) -> Kernel:
-        """A kernel that uses ``emit`` where the entries ``tail`` follow, unless one of ``traps`` applies."""
+        """A kernel that uses ``emit`` for the epilogue ``tail``, unless one of ``traps`` applies."""
 
         def is_ours(followers: Sequence[Node]) -> bool:
             return tuple(table.describe(node).name for node in followers) == tail
@@ -117,16 +119,16 @@ class Target:
         saturates: It may run where pairs of products are summed in 16 bits.
         lowers: False leaves the reference graph as it is.
         call_time: A static layer's fixed cost in microseconds. ``costs`` has the others.
-        conversions: To levels and from them, for a target that does not hold levels in quint8 tensors.
+        conversions: Its quantize and dequantize, if it does not hold quantized values in quint8 tensors.
         before_planning: Passes that reshape the float graph to suit the kernels.
         after_lowering: Passes that tidy up.
         oldest_torch: The first version that can run its kernels.
         quantized_dtypes: Its kernels use quint8 or qint8.
         namespaces: Those of its own ops, whose schemas must declare all that they write or alias.
         library: What registers those ops, unless torch has them.
-        bounds_pairs: Weights are rounded so that they could not saturate, even if this target does not.
+        bounds_pairs: Weights are quantized so that they could not saturate, even if this target does not.
             That costs up to a bit, and keeps a result right under another engine or in ONNX.
-        keeps_levels: Whether a result is to be rounded even if only float ops read it.
+        keeps_levels: Whether a result is to be quantized even if only float ops read it.
         simulates_in_float: Not even its reference graph holds quint8 or qint8 tensors.
         blocks: The groups of several planned ops that it runs as one kernel.
     """
@@ -161,7 +163,7 @@ class Target:
         return next((each for each in kernel.formats if each.bits == bits), None) if kernel else None
 
     def adapted(self, op_def: str, request: Request) -> Request:
-        """The request as a kernel that takes rows will carry it out. Any other takes it as it is."""
+        """The request as a kernel with ``takes_rows`` will carry it out. Any other takes it as it is."""
         if not self.takes_rows(op_def, request.scheme):
             return request
         if request.scheme is Scheme.DYNAMIC:
@@ -172,7 +174,7 @@ class Target:
         )
 
     def format_refusal(self, op_def: str, request: Request) -> str | None:
-        """Why the kernel for an entry cannot take the weights asked for. A reference graph takes any."""
+        """Why the kernel for an op cannot take the weights asked for. A reference graph takes any."""
         wanted, scheme = self.adapted(op_def, request).format, request.scheme
         if wanted is None or not self.lowers:
             return None
@@ -181,7 +183,7 @@ class Target:
         return f"the {self.name} target has no {scheme} kernel for {wanted}"
 
     def weight_limits(self, op_def: str, scheme: Scheme, layer: Node | None = None) -> WeightLimits:
-        """What the kernel for an entry of the op table asks of its weights, or of those of one ``layer``."""
+        """What the kernel for an op definition asks of its weights, or of those of one ``layer``."""
         kernel = self.kernels.get((op_def, scheme))
         return WeightLimits(
             bounds_pairs=self.bounds_pairs or self.saturates,

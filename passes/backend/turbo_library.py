@@ -37,7 +37,7 @@ def path() -> Path:
 
 
 def load_if_built() -> None:
-    """Make turbo results loadable, if the library is built and safe. A fault shows on first real use."""
+    """Make turbo models loadable, if the library is built and safe. A fault shows on first real use."""
     with contextlib.suppress(ConfigError, RuntimeError, OSError):
         if binaries.path_of(kernel_build.file_name()).exists():
             LIBRARY.load()

@@ -1,7 +1,7 @@
-"""Writes attention out in the few ops that ONNX Runtime is quick at.
+"""Decomposes attention into the few ops that ONNX Runtime is quick at.
 
 Torch's exporter scales both the queries and the keys, converts the mask in each layer, and searches all
-the scores for NaN. Here a mask is prepared once, and the scale is one that the runtime folds into a product.
+the scores for NaN. Here a mask is prepared once, and the scale is one that the runtime folds into a matmul.
 """
 
 import math
@@ -17,7 +17,7 @@ from ..program import Program
 
 
 def write_out_attention(program: Program) -> None:
-    """Replace ``scaled_dot_product_attention``, except in its rarer forms, which the exporter is left."""
+    """Replace ``scaled_dot_product_attention``, except in its rarer forms, which are left to the exporter."""
     aliases, masks = Aliases(program), dict[Hashable, list[Value]]()
     for node in filter(_is_plain_attention, list(program.walk())):
         build, mask = Builder(node), node.arg("attn_mask")
@@ -42,10 +42,10 @@ def _is_plain_attention(node: Node) -> bool:
 
 def _scores(build: Builder, node: Node) -> Value:
     query, key = node.arg("query"), node.arg("key")
-    products = build.op("aten::matmul", query, build.op("aten::transpose.int", key, -1, -2))
+    scores = build.op("aten::matmul", query, build.op("aten::transpose.int", key, -1, -2))
     if node.const("scale") is None:
-        return build.inline(_scaled_by_width, products, query)
-    return build.op("aten::mul.Scalar", products, node.arg("scale"))
+        return build.inline(_scaled_by_width, scores, query)
+    return build.op("aten::mul.Scalar", scores, node.arg("scale"))
 
 
 def _scaled_by_width(products: Tensor, query: Tensor) -> Tensor:

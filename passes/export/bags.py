@@ -1,4 +1,4 @@
-"""Respells the bags that take a mean or a maximum, on which torch's exporter and torch differ."""
+"""Rewrites the embedding bags that take a mean or a maximum, on which torch's exporter and torch differ."""
 
 import torch
 from torch import Tensor

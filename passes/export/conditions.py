@@ -1,4 +1,4 @@
-"""Respells the conditions that torch's exporter lacks, or would give a truth for each element.
+"""Rewrites the conditions that torch's exporter lacks, or would turn into elementwise comparisons.
 
 %c = _is_all_true(%x)             %c = all(%x)
 %c = eq(size(%x), [2, 3])         %c = whether the lengths and all the items are equal
@@ -14,11 +14,11 @@ from ..program import Program
 
 def respell_conditions(program: Program) -> None:
     for node in program.walk():
-        if (respelt := _respelt(node)) is not None:
-            node.replace_with(respelt)
+        if (rewritten := _rewritten(node)) is not None:
+            node.replace_with(rewritten)
 
 
-def _respelt(node: Node) -> Value | None:
+def _rewritten(node: Node) -> Value | None:
     build = Builder(node)
     match node.kind, node.overload:
         case "aten::_is_all_true", _:

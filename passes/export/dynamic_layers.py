@@ -1,10 +1,10 @@
-"""Respells dynamic linear layers so that ONNX Runtime multiplies them in integers.
+"""Rewrites dynamic linear layers so that ONNX Runtime multiplies them in integers.
 
-    %u = dequantize(quantize(%x / %span, ...))       %u = dequantize(quantize(%x / %step, 1.0, 128))
-    %y = linear(%span * %u, dequantize(W8), b)       %y = linear(%u, dequantize(W8)) * %step + b
+    %u = dequantize(quantize(%x / %span, ...))       %u = dequantize(quantize(%x / %scale, 1.0, 128))
+    %y = linear(%span * %u, dequantize(W8), b)       %y = linear(%u, dequantize(W8)) * %scale + b
 
 It does so only where both factors come straight from a dequantize, and its kernel takes one range for a
-whole input. So each row's own step, and any zero point, is applied to the product.
+whole input. So each row's own scale, and any zero point, is applied to the matmul's result.
 """
 
 from collections.abc import Hashable, Iterator
@@ -23,8 +23,6 @@ from ..program import Program
 from ..quant.qparams import QMAX
 from ..simplify.dead_code import remove_dead_code
 
-_LEAST_SPAN = 1e-30
-
 
 class _Range(Enum):
     CENTRED_ROWS = auto()
@@ -34,13 +32,13 @@ class _Range(Enum):
 
 @dataclass(frozen=True)
 class DynamicLayer:
-    """A linear layer whose input is ``x``, rounded to levels up to ``top``."""
+    """A linear layer whose input is ``x``, quantized to values up to ``quant_max``."""
 
     node: Node
     weight: Tensor
     x: Value
     range: _Range
-    top: int
+    quant_max: int
 
 
 def _round_trip(x: Pattern, *qparams: object) -> Pattern:
@@ -49,23 +47,23 @@ def _round_trip(x: Pattern, *qparams: object) -> Pattern:
 
 def _over_centred_rows() -> Pattern:
     x = op("aten::detach", operand("x"))
-    span = op("aten::clamp_min", op("aten::amax", op("aten::abs", x), [-1], True), _LEAST_SPAN)
+    span = op("aten::clamp_min", op("aten::amax", op("aten::abs", x), [-1], True), per_row.LEAST_SPAN)
     return span * _round_trip(x / span, per_row.SIGNED.scale, per_row.SIGNED.zero_point)
 
 
 def _over_rows() -> Pattern:
     x = op("aten::detach", operand("x"))
-    highest = op("aten::clamp_min", op("aten::amax", x, [-1], True), _LEAST_SPAN)
+    highest = op("aten::clamp_min", op("aten::amax", x, [-1], True), per_row.LEAST_SPAN)
     lowest = op("aten::clamp_max", op("aten::amin", x, [-1], True), 0)
-    step = op("aten::sub", highest, lowest) / (QMAX - 1)
-    low, span = op("aten::floor", lowest / step) * step, step * QMAX
+    scale = op("aten::sub", highest, lowest) / (QMAX - 1)
+    low, span = op("aten::floor", lowest / scale) * scale, scale * QMAX
     return span * _round_trip(op("aten::sub", x, low) / span, per_row.UNSIGNED.scale, 0) + low
 
 
 def _over_samples() -> Pattern:
-    step, zero_point = operand("step"), operand("zero_point")
-    levels = _round_trip(op("aten::detach", operand("x")) / step + zero_point, 1.0, 0)
-    return op("aten::sub", levels, zero_point) * step
+    scale, zero_point = operand("scale"), operand("zero_point")
+    qvalues = _round_trip(op("aten::detach", operand("x")) / scale + zero_point, 1.0, 0)
+    return op("aten::sub", qvalues, zero_point) * scale
 
 
 _BY_ROW = {_Range.CENTRED_ROWS: _over_centred_rows(), _Range.ROWS: _over_rows()}
@@ -74,21 +72,26 @@ _BY_TENSOR = _round_trip(operand("x"), operand("scale"))
 _CHOSEN_SCALE = op("aten::_choose_qparams_per_tensor", operand("x"), known("reduce_range"))
 
 
+def quantized_weight(layer: Node) -> Tensor | None:
+    """The 8-bit constant that a layer of a reference graph dequantizes as its weight."""
+    stored = layer.arg("weight").made_by("aten::dequantize")
+    weight = constant(stored.inputs[0]) if stored else None
+    return weight if isinstance(weight, Tensor) and weight.dtype in (torch.qint8, torch.quint8) else None
+
+
 def dynamic_layers(program: Program) -> Iterator[DynamicLayer]:
     """The linear layers of a reference graph that have 8-bit weights and find their range at run time."""
     for node in program.walk():
-        stored = node.arg("weight").made_by("aten::dequantize") if node.kind == "aten::linear" else None
-        weight = constant(stored.inputs[0]) if stored else None
-        if isinstance(weight, Tensor) and weight.dtype in (torch.qint8, torch.quint8):
-            if (rounding := _rounding(node.inputs[0])) is not None:
-                yield DynamicLayer(node, weight, *rounding)
+        if node.kind == "aten::linear" and (weight := quantized_weight(node)) is not None:
+            if (quantization := _dynamic_quantization(node.inputs[0])) is not None:
+                yield DynamicLayer(node, weight, *quantization)
 
 
-def _rounding(rounded: Value) -> tuple[Value, _Range, int] | None:
+def _dynamic_quantization(layer_input: Value) -> tuple[Value, _Range, int] | None:
     for range_, pattern in _BY_ROW.items():
-        if found := pattern.first(rounded):
+        if found := pattern.first(layer_input):
             return found["x"], range_, QMAX
-    found = _BY_TENSOR.first(rounded)
+    found = _BY_TENSOR.first(layer_input)
     # The scale is chosen in a branch, which spares an empty tensor.
     branch = found["scale"].made_by("prim::If") if found else None
     if found is None or branch is None:
@@ -99,7 +102,7 @@ def _rounding(rounded: Value) -> tuple[Value, _Range, int] | None:
     return found["x"], _Range.TENSOR, QMAX // 2 if chosen.const("reduce_range") else QMAX
 
 
-def remove_dynamic_rounding(program: Program) -> None:
+def remove_dynamic_quantization(program: Program) -> None:
     """Give dynamic layers their inputs as they are, without the work of finding ranges."""
     for layer in dynamic_layers(program):
         layer.node.set_input(0, layer.x)
@@ -110,35 +113,35 @@ def remove_dynamic_rounding(program: Program) -> None:
 
 
 def use_integer_matmuls(program: Program) -> None:
-    """Respell each dynamic linear layer. Those that share an input round it once."""
+    """Rewrite each dynamic linear layer. Those that share an input quantize it once."""
     aliases, shared = Aliases(program), dict[Hashable, list[Value]]()
     unshared = {layer.node for layer in dynamic_layers(program) if aliases.is_written(layer.x)}
     # One at a time, as a layer's input may be the result of the one just replaced.
     for layer in dynamic_layers(program):
         build, node = Builder(layer.node), layer.node
-        key = node if node in unshared else (layer.x, layer.range, layer.top, node.block)
+        key = node if node in unshared else (layer.x, layer.range, layer.quant_max, node.block)
         if key not in shared:
-            shared[key] = unpacked(build, _levels(build, layer))
-        levels, step, *zero_points = shared[key]
-        y = build.op("aten::linear", levels, node.arg("weight"))
+            shared[key] = unpacked(build, _quantized_input(build, layer))
+        qvalues, scale, *zero_points = shared[key]
+        y = build.op("aten::linear", qvalues, node.arg("weight"))
         for zero_point in zero_points:
             sums = layer.weight.dequantize().sum(1)
             y = build.op("aten::sub.Tensor", y, build.op("aten::mul.Tensor", zero_point, sums))
-        y = build.op("aten::mul.Tensor", y, step)
+        y = build.op("aten::mul.Tensor", y, scale)
         bias = node.arg("bias")
         node.replace_with(y if constant(bias) is None else build.op("aten::add.Tensor", y, bias))
     remove_dead_code(program)
 
 
-def _levels(build: Builder, layer: DynamicLayer) -> Value:
-    """A tuple of the input's levels as floats, their step and, unless it is 0, their zero point."""
+def _quantized_input(build: Builder, layer: DynamicLayer) -> Value:
+    """A tuple of the input's quantized values as floats, their scale, and any zero point."""
     # The exporter has to be told the dtype again after a loop. The runtime drops the cast.
     x = build.op("aten::to.dtype", layer.x, torch.float32)
     if layer.range is _Range.CENTRED_ROWS:
-        return build.inline(_levels_of_centred_rows, x, _LEAST_SPAN)
+        return build.inline(_levels_of_centred_rows, x, per_row.LEAST_SPAN)
     if layer.range is _Range.ROWS:
-        return build.inline(_levels_of_rows, x, _LEAST_SPAN)
-    return build.inline(_levels_of_tensor, x, _LEAST_SPAN, layer.top)
+        return build.inline(_levels_of_rows, x, per_row.LEAST_SPAN)
+    return build.inline(_levels_of_tensor, x, per_row.LEAST_SPAN, layer.quant_max)
 
 
 def _levels_of_centred_rows(x: Tensor, least: float) -> tuple[Tensor, Tensor]:

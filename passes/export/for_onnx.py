@@ -1,9 +1,9 @@
-"""Respells a reference graph in the ops that torch's ONNX exporter knows.
+"""Rewrites a reference graph in the ops that torch's ONNX exporter knows.
 
     dequantize(quantize_per_tensor(%x, s, z))      fake_quantize_per_tensor_affine(%x, s, z, 0, 255)
     dequantize(W8)                                 the same values, as a float constant
 
-Linear layers keep a rounding whose scale is found at run time: see ``dynamic_layers``. Other ops lose it,
+Linear layers keep their dynamic quantization: see ``dynamic_layers``. Other dynamic ops lose it,
 which leaves them with 8-bit weights only.
 """
 
@@ -20,7 +20,7 @@ from ..program import Program
 from ..quant.qparams import QMAX
 from ..simplify.dead_code import remove_dead_code
 from ..simplify.freeze import fold_constants
-from .dynamic_layers import dynamic_layers, remove_dynamic_rounding
+from .dynamic_layers import dynamic_layers, remove_dynamic_quantization
 
 _ALWAYS = {
     "prim::is_nested": False,
@@ -32,7 +32,7 @@ _ALWAYS = {
 
 
 def specialize(program: Program, trial: Trial) -> None:
-    """Use what holds in ONNX, so that the code for other cases goes, which the exporter cannot convert.
+    """Fold what is constant in ONNX. That removes branches for other cases, which the exporter cannot take.
 
     Tensors have the ranks and dtypes that ``trial`` gives them, results are flat, and memory has no layout.
     """
@@ -40,7 +40,7 @@ def specialize(program: Program, trial: Trial) -> None:
     answers = constant_answers(program, trial)
     while _fold_special_cases(program, answers):
         answers = constant_answers(program, trial)
-    _spell_out_axes(program, answers)
+    _make_axes_explicit(program, answers)
     method = program.methods["forward"]
     parts = _parts(method.body.results[0])
     type_ = types.tuple_of([part.type for part in parts])
@@ -52,20 +52,20 @@ def specialize(program: Program, trial: Trial) -> None:
 def _fold_special_cases(program: Program, answers: Mapping[Node, int]) -> bool:
     changed = False
     # Counting visits every node, where any() would stop at the first that changes.
-    while sum(map(_specialize, program.walk())) or _settle_queries(program, answers):
+    while sum(map(_specialize, program.walk())) or _answer_queries(program, answers):
         fold_constants(program)
         changed = True
     return changed
 
 
-def _settle_queries(program: Program, answers: Mapping[Node, int]) -> bool:
+def _answer_queries(program: Program, answers: Mapping[Node, int]) -> bool:
     """Replace queries of types by their answers. Gives whether there were any."""
-    unsteady = varying_values(program)
+    varying = varying_values(program)
     queries = [node for node in program.walk() if node in answers and node.kind not in NEED_A_RANK]
-    settled = [node for node in queries if node.kind in ASK_FOR_A_DTYPE or unsteady.isdisjoint(node.inputs)]
-    for node in settled:
+    answered = [node for node in queries if node.kind in ASK_FOR_A_DTYPE or varying.isdisjoint(node.inputs)]
+    for node in answered:
         node.replace_with(Constant(bool(answers[node]) if node.output.type == types.BOOL else answers[node]))
-    return bool(settled)
+    return bool(answered)
 
 
 def _specialize(node: Node) -> bool:
@@ -139,7 +139,7 @@ def _parts(result: Value) -> list[Value]:
     return [part for item in items for part in _parts(item)]
 
 
-def _spell_out_axes(program: Program, ranks: Mapping[Node, int]) -> None:
+def _make_axes_explicit(program: Program, ranks: Mapping[Node, int]) -> None:
     """Name every axis in the ops of ``NEED_A_RANK``, as the exporter loses track of ranks.
 
     After a ``squeeze`` a rank may depend on an input's sizes. A reshape would then go wrong unnoticed,
@@ -171,18 +171,15 @@ def _as_reshape(node: Node, rank: int) -> Value:
     return build.op("aten::reshape", x, [*sizes[:first], *middle, *sizes[last + 1 :]])
 
 
-def use_fake_quantization(program: Program, activations: bool = True) -> bool:
-    """Replace quantized tensors by rounded floats. Without ``activations``, only weights are rounded."""
+def use_fake_quantization(program: Program, activations: bool) -> None:
+    """Replace quantized tensors by fake-quantized floats. Without ``activations``, only weights are."""
     if not activations:
-        remove_dynamic_rounding(program)
-    changed, kept = False, {layer.node.inputs[0].node for layer in dynamic_layers(program)}
+        remove_dynamic_quantization(program)
+    kept = {layer.node.inputs[0].node for layer in dynamic_layers(program)}
     for node in program.walk():
-        if node.kind != "aten::dequantize" or node in kept:
-            continue
-        if (rounded := _rounded(node, activations)) is not None:
-            node.replace_with(rounded)
-            changed = True
-    return remove_dead_code(program) or changed
+        if node.kind == "aten::dequantize" and node not in kept and (fake := _as_floats(node, activations)):
+            node.replace_with(fake)
+    remove_dead_code(program)
 
 
 def quantized_weights(program: Program) -> list[torch.Tensor]:
@@ -191,11 +188,11 @@ def quantized_weights(program: Program) -> list[torch.Tensor]:
     return [weight for weight in weights if weight.dtype in (torch.qint8, torch.quint8)]
 
 
-def _rounded(dequantize: Node, activations: bool) -> Value | None:
-    levels = dequantize.inputs[0]
-    if isinstance(levels, Constant):
-        return Constant(levels.data.dequantize())
-    if (quantize := levels.made_by("aten::quantize_per_tensor")) is None:
+def _as_floats(dequantize: Node, activations: bool) -> Value | None:
+    quantized = dequantize.inputs[0]
+    if isinstance(quantized, Constant):
+        return Constant(quantized.data.dequantize())
+    if (quantize := quantized.made_by("aten::quantize_per_tensor")) is None:
         return None
     x, scale, zero_point = quantize.inputs[:3]
     if not activations or not isinstance(scale, Constant):

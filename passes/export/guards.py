@@ -88,7 +88,7 @@ def _new_tensor(node: Node) -> Value:
 
 
 def _unwrapped(condition: Value, truth: bool) -> tuple[Value, bool]:
-    """The innermost condition, and the truth that it has when the outermost has ``truth``."""
+    """The innermost condition, and the value that it has when the outermost is ``truth``."""
     node = condition.node
     if node.kind == "aten::__not__":
         return _unwrapped(node.inputs[0], not truth)

@@ -1,4 +1,4 @@
-"""Respells the ops with which transformers build their masks, where torch's exporter fails on them.
+"""Rewrites the ops with which transformers build their masks, where torch's exporter fails on them.
 
 %d = diff(%x, 1, -1)              %d = %x[..., 1:] - %x[..., :-1]
 %n = cumsum(ne(%d, 1), -1)        %n = cumsum(long(ne(%d, 1)), -1)
@@ -28,10 +28,8 @@ def _differences(diff: Node) -> Value:
     build, axis = Builder(diff), diff.arg("dim")
     parts = [diff.arg(name) for name in ("prepend", "self", "append")]
     x = build.op("aten::cat", [part for part in parts if constant(part) is not None], axis)
-    later, earlier = (
-        build.op("aten::slice.Tensor", x, axis, 1),
-        build.op("aten::slice.Tensor", x, axis, 0, -1),
-    )
+    later = build.op("aten::slice.Tensor", x, axis, 1)
+    earlier = build.op("aten::slice.Tensor", x, axis, 0, -1)
     return build.op("aten::sub.Tensor", later, earlier)
 
 

@@ -72,7 +72,7 @@ def companions(method: str) -> list[str]:
 
 
 def add_on_device_methods(program: Program, method: str) -> bool:
-    """They quantize the linear layers that have a dynamic request, and weights that no call changes."""
+    """The new methods quantize each linear layer with a dynamic request and a weight that no call changes."""
     original = program.methods[method]
     reset, pack = _empty([]), _empty(original.body.parameters)
     observe, quantized = original.body.copy(), original.body.copy()
@@ -98,10 +98,8 @@ def add_on_device_methods(program: Program, method: str) -> bool:
 
     usual = original.signature
     silent = replace(usual, returns=(replace(usual.returns[0], type=types.NONE),))
-    signatures, bodies = (
-        (replace(silent, arguments=()), usual, silent, usual),
-        (reset, observe, pack, quantized),
-    )
+    signatures = replace(silent, arguments=()), usual, silent, usual
+    bodies = reset, observe, pack, quantized
     program.methods.update(zip(companions(method), map(Method, signatures, bodies), strict=True))
     program.name_nodes(afresh=True)
     remove_dead_code(program)
@@ -112,10 +110,9 @@ def _eligible(program: Program, method: Method) -> list[Node]:
     # Preserved attributes count as written, but here only the method's own writes matter.
     aliases = Aliases(replace(program, methods={"": method}, preserved=set()))
 
-    def is_steady(value: Value) -> bool:
-        return (source := _source(value)) is not None and not (
-            source in aliases.assigned or aliases.is_written(value)
-        )
+    def is_unchanged(value: Value) -> bool:
+        source = _source(value)
+        return source is not None and source not in aliases.assigned and not aliases.is_written(value)
 
     def is_matrix(value: Value) -> bool:
         data = value.data if isinstance(value, Constant) else program.state[value.node.attrs["path"]].value
@@ -127,7 +124,7 @@ def _eligible(program: Program, method: Method) -> list[Node]:
         if node.kind == "aten::linear"
         and (request := program.requests.get(node.name))
         and request.scheme is Scheme.DYNAMIC
-        and all(map(is_steady, node.inputs[1:]))
+        and all(map(is_unchanged, node.inputs[1:]))
         and is_matrix(node.arg("weight"))
     ]
 

@@ -1,8 +1,8 @@
-"""Respells a write through a view as a write of the whole tensor, since ONNX has no views.
+"""Rewrites a write through a view as a write of the whole tensor, since ONNX has no views.
 
     %v = slice(%x, ...)        %new = add_(clone(slice(%x, ...)), 1)
-    add_(%v, 1)                %places = slice(reshape_as(arange(numel(%x)), %x), ...)
-                               copy_(%x, scatter(%x, %places, %new))
+    add_(%v, 1)                %indices = slice(reshape_as(arange(numel(%x)), %x), ...)
+                               copy_(%x, scatter(%x, %indices, %new))
 
 Torch's exporter loses most such writes. It finds the view of a ``copy_`` or an ``index_put_`` by comparing
 source code, and crashes on a graph that has none.
@@ -31,8 +31,8 @@ def write_whole_tensors(program: Program) -> None:
     for node in program.walk():
         if not _is_view(node):
             for user in (node, *(block.end for block in node.blocks)):
-                _take_views_afresh(user, written)
-    _take_views_afresh(program.methods["forward"].body.end, written)
+                _recreate_views(user, written)
+    _recreate_views(program.methods["forward"].body.end, written)
     for write in writes:
         if _is_view(write.inputs[0].node):
             _write_to_base(write)
@@ -56,7 +56,7 @@ def _base(value: Value) -> Value:
     return value
 
 
-def _take_views_afresh(user: Node, written: set[Value]) -> None:
+def _recreate_views(user: Node, written: set[Value]) -> None:
     """In ONNX a view is a copy, which would miss each write between it and its user."""
     user.set_inputs([_same_view(x, _base(x), user) if _base(x) in written else x for x in user.inputs])
 
@@ -75,18 +75,18 @@ def _same_view(view: Value, tensor: Value, anchor: Node) -> Value:
 def _write_to_base(write: Node) -> None:
     view, build = write.inputs[0], Builder.after(write)
     base = _base(view)
-    places = _same_view(view, build.inline(_numbered, base), build.anchor)
+    indices = _same_view(view, build.inline(_numbered, base), build.anchor)
     if write.kind == "aten::index_put_" and write.const("accumulate") == 0:
-        places = build.op("aten::index.Tensor", places, write.arg("indices"))
-        new = build.op("aten::expand_as", write.arg("values"), places)
+        indices = build.op("aten::index.Tensor", indices, write.arg("indices"))
+        new = build.op("aten::expand_as", write.arg("values"), indices)
         write.erase()
     elif write.kind == "aten::copy_":
-        new = build.op("aten::expand_as", write.inputs[1], places)
+        new = build.op("aten::expand_as", write.inputs[1], indices)
         write.erase()
     else:
         new = write.output
         write.set_input(0, Builder(write).op("aten::clone", view))
-    build.op("aten::copy_", base, build.inline(_scattered, base, places, new))
+    build.op("aten::copy_", base, build.inline(_scattered, base, indices, new))
 
 
 def _numbered(x: Tensor) -> Tensor:

@@ -18,38 +18,38 @@ from ..quant.qparams import QParams
 from ..quant.weights import Weight
 
 # A sample that spans less than this share of the range has lost over two bits.
-_FAINTEST = 0.25
+_LEAST_SPAN_SHARE = 0.25
 
 
 def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weight, qparams: QParams) -> Value:
-    """The result ``y`` of a convolution and its activation, whose operand has been rounded to ``qparams``."""
+    """The result ``y`` of a convolution and its activation, whose operand is quantized with ``qparams``."""
     layer, integers = group[0], weight.integer_view()
     assert integers is not None
     x = layer.inputs[0].node.inputs[0].node.inputs[0]
     low, high = qparams.limits
-    limits = low, high, qparams.scale, _FAINTEST * (high - low)
+    limits = low, high, qparams.scale, _LEAST_SPAN_SHARE * (high - low)
     outside = build.inline(_lie_outside, x, list(range(-1 - geometry.spatial_axes(layer), 0)), *limits)
 
     def in_float(build: Builder) -> Value:
         # A cast to the input's dtype is no constant, so freezing does not store the weight in float.
-        levels = build.op("aten::type_as", integers.levels, x)
-        twins = {
+        qvalues = build.op("aten::type_as", integers.levels, x)
+        copies = {
             layer.inputs[0]: build.op("aten::detach", x),
-            layer.arg("weight"): build.op("aten::mul.Tensor", levels, integers.scale),
+            layer.arg("weight"): build.op("aten::mul.Tensor", qvalues, integers.scale),
         }
         for node in group:
-            inputs = [twins.get(value, value) for value in node.inputs]
-            twins[node.output] = build.node(node.kind, inputs, [y.type], node.signature).output
-        # With the kernel's result first, the mixture has its layout, which the next kernels are quick on.
+            inputs = [copies.get(value, value) for value in node.inputs]
+            copies[node.output] = build.node(node.kind, inputs, [y.type], node.signature).output
+        # With the kernel's result first, ``where`` keeps its layout, which suits the next kernels.
         inside = build.op("aten::logical_not", outside)
-        return build.op("aten::where.self", inside, y, twins[group[-1].output])
+        return build.op("aten::where.self", inside, y, copies[group[-1].output])
 
     return build.choose(build.inline(_any, outside), in_float, lambda _: y)
 
 
-def keep_levels(levels: Value) -> None:
-    """Where a result with a fallback is rounded again, convert it only on the float path."""
-    for dequantize in levels.users:
+def sink_conversions(qvalues: Value) -> None:
+    """Where a result with a fallback is quantized again, convert it only on the float path."""
+    for dequantize in qvalues.users:
         ends = [user for user in dequantize.output.users if user is user.block.end and user.block.owner]
         branch = ends[0].block.owner if len(ends) == 1 else None
         if branch is None or [user.role for user in branch.output.users] != [Role.QUANTIZE]:
@@ -60,7 +60,7 @@ def keep_levels(levels: Value) -> None:
         quantize.move_before(then.end)
         quantize.set_input(0, then.results[0])
         then.end.set_inputs([quantize.output])
-        otherwise.end.set_inputs([levels])
+        otherwise.end.set_inputs([qvalues])
 
 
 def _lie_outside(

@@ -54,18 +54,18 @@ class _Guard:
         flow = Flow(program)
         arguments = [x for method in program.methods.values() for x in method.body.parameters]
         variable = flow.after(arguments, is_differentiable)
-        cut = {value for value in variable if value.node in quantized}
-        behind, spoilt = flow.before(cut, is_differentiable), flow.after(cut, is_differentiable)
+        blocked = {value for value in variable if value.node in quantized}
+        upstream, downstream = flow.before(blocked, is_differentiable), flow.after(blocked, is_differentiable)
         # State carries a gradient from one call to the next, so it is both an argument and a result.
         state = [value for value in variable if value.node.kind == GET_STATE]
         given = flow.after([*arguments, *state], lambda edge: _is_container(edge.source))
 
-        self.entries = {x for x in given & behind if x.node not in quantized and _is_entry(x, quantized)}
+        self.entries = {x for x in given & upstream if x.node not in quantized and _is_entry(x, quantized)}
         switches = [node for node in program.walk() if node.kind == "aten::requires_grad_"]
-        self.entries |= {node.output for node in switches if node.inputs[0] in behind}
+        self.entries |= {node.output for node in switches if node.inputs[0] in upstream}
         self.exits: dict[Node, set[Value]] = {}
-        for user, value in _handed_over(program, flow, given):
-            if value.is_tensor and value in spoilt and user not in quantized:
+        for user, value in _uses_by_caller(program, flow, given):
+            if value.is_tensor and value in downstream and user not in quantized:
                 self.exits.setdefault(user, set()).add(value)
 
     def insert(self, block: Block, earlier: Value | None, is_carried: bool = False) -> None:
@@ -98,7 +98,7 @@ class _Guard:
 
 
 class _Barrier:
-    """One barrier for all the entries so far. They wait until it is needed, so that one loop takes many."""
+    """One barrier for all the entries so far. They are added only when it is needed, in one loop."""
 
     def __init__(self, value: Value | None) -> None:
         self.value = value
@@ -127,11 +127,11 @@ def _is_container(value: Value) -> bool:
 
 
 def _is_entry(value: Value, quantized: set[Node]) -> bool:
-    """Tensors are met as they leave their containers, but a quantized op takes an optional one as it is."""
+    """A tensor is guarded as it leaves its container, but a quantized op may take an optional one as is."""
     return value.is_tensor or (value.type == types.OPTIONAL_TENSOR and not quantized.isdisjoint(value.users))
 
 
-def _handed_over(program: Program, flow: Flow, given: set[Value]) -> Iterator[tuple[Node, Value]]:
+def _uses_by_caller(program: Program, flow: Flow, given: set[Value]) -> Iterator[tuple[Node, Value]]:
     """Where values are returned, stored, written into what is ``given``, or put in a container that is."""
     uses = [(method.body.end, x) for method in program.methods.values() for x in method.body.results]
     for node in program.walk():

@@ -4,7 +4,7 @@
                                       %y = aten::conv2d(%x, ...)
 
 No 8-bit value stands for NaN or infinity. So a tensor that may hold the caller's is checked where it is first
-rounded, and what comes after needs no check. A layer with a range for each row or sample needs none either,
+quantized, and later ops need no check. A layer with a range for each row or sample needs none either,
 if it gives floats: it passes NaN on. Ops under a qconfig are left as torch's own quantizer leaves them.
 """
 
@@ -26,7 +26,7 @@ _Use = tuple[Node, Value]
 
 
 def guard_inputs(program: Program) -> bool:
-    """Raise on a tensor that is not on the CPU, and on NaN or infinity that rounding would hide."""
+    """Raise on a tensor that is not on the CPU, and on NaN or infinity that quantization would hide."""
     nodes, target = program.named_nodes(), target_of(program)
     quantized = {nodes[decision.name]: decision for decision in program.plan.quantized()}
     automatic = [node for node in quantized if not program.requests[node.name].from_qconfig]
@@ -36,7 +36,8 @@ def guard_inputs(program: Program) -> bool:
         return False
     flow, aliases = Flow(program), Aliases(program)
     elsewhere = _uses(unchecked, _on_callers_device(program, flow, set(quantized))) if target.lowers else []
-    not_finite = _first_roundings([n for n in automatic if _hides_nan(quantized[n])], program, flow, aliases)
+    hiding = [node for node in automatic if _hides_nan(quantized[node])]
+    not_finite = _unchecked_operands(hiding, program, flow, aliases)
     _insert(input_checks.check_device, elsewhere, aliases)
     _insert(input_checks.check_finite, not_finite, aliases)
     return bool(elsewhere or not_finite)
@@ -48,17 +49,17 @@ def _hides_nan(decision: Decision) -> bool:
     return decision.scheme is Scheme.STATIC
 
 
-def _first_roundings(rounding: list[Node], program: Program, flow: Flow, aliases: Aliases) -> list[_Use]:
+def _unchecked_operands(quantizing: list[Node], program: Program, flow: Flow, aliases: Aliases) -> list[_Use]:
     """The operands of these ops that may hold the caller's NaN."""
-    ends = set(rounding)
+    ends = set(quantizing)
 
     def reached(checked: set[Value]) -> list[_Use]:
         def passes_nan(edge: Edge) -> bool:
             return not (edge.node in ends or edge.source in checked or is_index(edge.source, edge.node))
 
-        return _uses(rounding, flow.after(arguments(program), passes_nan))
+        return _uses(quantizing, flow.after(arguments(program), passes_nan))
 
-    # What is checked outside any branch is finite on every other way that it takes too.
+    # A tensor that is checked outside any branch needs no check on its other paths.
     always = {x for node, x in reached(set()) if node.block.owner is None and not aliases.is_written(x)}
     return reached(always)
 

@@ -39,10 +39,10 @@ def preserve_layout(program: Program) -> bool:
     aliases = Aliases(program)
     relax_views(program, aliases)
     # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
-    literal = any(program.requests[name].from_qconfig for name in static)
+    from_qconfig = any(program.requests[name].from_qconfig for name in static)
     in_blocks = {name for group in program.plan.groups for name in group.members}
     for method in program.methods.values():
-        _Restorer(method.body, static, in_blocks, aliases).run(exact_results=not literal)
+        _Restorer(method.body, static, in_blocks, aliases).run(exact_results=not from_qconfig)
     return True
 
 
@@ -70,9 +70,8 @@ class _Restorer:
                 self.rearranged.add(node.output)
             elif node.name in static:
                 self.quantized.update(results(node))
-                inherits = self.rearranged.intersection(_operands(node)) and not table.has(
-                    node, Trait.RESETS_LAYOUT
-                )
+                resets = table.has(node, Trait.RESETS_LAYOUT)
+                inherits = not resets and self.rearranged.intersection(_operands(node))
                 if inherits or table.has(node, Trait.CHANGES_LAYOUT):
                     self.rearranged.update(results(node))
             elif _sees_layout(node, aliases):
@@ -80,11 +79,11 @@ class _Restorer:
 
     def run(self, exact_results: bool) -> None:
         """Restore the strides for ops. Callers get them if ``exact_results``, or else the memory format."""
-        self.drain(exact=True)
+        self.walk_back(exact=True)
         self.pending = self.results
-        self.drain(exact_results)
+        self.walk_back(exact_results)
 
-    def drain(self, exact: bool) -> None:
+    def walk_back(self, exact: bool) -> None:
         while self.pending:
             value = self.pending.pop()
             if value not in self.seen and not isinstance(value, Constant):
@@ -196,16 +195,9 @@ def _layout_inputs(value: Value) -> list[Value]:
     node = value.node
     if node.kind == "prim::Param":
         return [*node.block.owner.inputs, *node.block.results] if node.block.owner else []
-    is_global_pool = node.kind in kinds.ADAPTIVE_POOLS and node.const("output_size") in (
-        [1],
-        [1, 1],
-        [1, 1, 1],
-    )
-    if (
-        table.has(node, Trait.RESETS_LAYOUT | Trait.REDUCES)
-        or is_global_pool
-        or effects.reads_only_metadata(node)
-    ):
+    if node.kind in kinds.ADAPTIVE_POOLS and node.const("output_size") in ([1], [1, 1], [1, 1, 1]):
+        return []
+    if table.has(node, Trait.RESETS_LAYOUT | Trait.REDUCES) or effects.reads_only_metadata(node):
         return []
     return [*node.inputs, *(result for block in node.blocks for result in block.results)]
 

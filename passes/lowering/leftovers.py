@@ -9,7 +9,9 @@ from ..program import Program
 
 
 def has_leftovers(program: Program) -> bool:
-    return any(_requantizes(node) or _is_loose_relu(node) or _is_idle_copy(node) for node in program.walk())
+    return any(
+        _requantizes(node) or _is_unfused_relu(node) or _is_redundant_copy(node) for node in program.walk()
+    )
 
 
 def _requantizes(node: Node) -> bool:
@@ -19,14 +21,14 @@ def _requantizes(node: Node) -> bool:
     return isinstance(constant(node.inputs[1]), float)
 
 
-def _is_loose_relu(node: Node) -> bool:
-    """Whether ``fuse_relu`` may take the node in."""
+def _is_unfused_relu(node: Node) -> bool:
+    """Whether ``fuse_relu`` may fuse the node."""
     return (
         node.kind in ("aten::relu", "aten::relu_") and namespaces.of(node.inputs[0].node.kind) == "quantized"
     )
 
 
-def _is_idle_copy(node: Node) -> bool:
+def _is_redundant_copy(node: Node) -> bool:
     """Whether ``remove_copies`` may drop the node. A clone must have no format, and only plain readers."""
     if node.kind == "aten::contiguous":
         return node.inputs[0].made_by("aten::contiguous") is not None

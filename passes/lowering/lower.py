@@ -4,7 +4,7 @@
     %2 = aten::conv2d(%1, dequantize(W8), b, ...)
     %qy = quantize(aten::relu(%2), s, z)          %qy = quantized::conv2d_relu(%qx, <packed>, s, z)
 
-Quantize and dequantize ops that no kernel takes in are left at the edges of each region.
+Quantize and dequantize ops that no kernel absorbs are left at the edges of each region.
 """
 
 from ..analysis import effects
@@ -52,10 +52,10 @@ def emit_kernels(program: Program) -> bool:
                 lowering.replace_float(decision)
             else:
                 lowering.replace(decision)
-        for product in [node for node in program.walk() if node.role is Role.SMOOTHING]:
-            input_checks.guard_smoothing(product)
+        for multiply in [node for node in program.walk() if node.role is Role.SMOOTHING]:
+            input_checks.guard_smoothing(multiply)
         composite_table.decompose(program.walk())
-        _measure_quantized_tensors(program)
+        _read_sizes_from_quantized(program)
         remove_dead_code(program)
         lowering.packer.finish(program)
         if target.conversions:
@@ -85,17 +85,17 @@ class _Lowering:
         self.ranks = {name: facts.rank(*first) for name, first in firsts.items()}
         self.least_ranks = {name: facts.least_rank(*first) for name, first in firsts.items()}
         self.features = prove_features(program.walk())
-        self.dynamic_roundings = {n.serves: n for n in program.walk() if n.role is Role.DYNAMIC_QUANTIZE}
+        self.dynamic_quantizes = {n.serves: n for n in program.walk() if n.role is Role.DYNAMIC_QUANTIZE}
         self.biases = {
             weights[0]: self.nodes[name].const("bias")
             for name, weights in program.weights.items()
             if name in self.nodes and channel_axes.is_linear(self.nodes[name])
         }
-        self.roundings = {
-            step: QParams(node.const("scale"), node.const("zero_point"))
+        self.conversions = {
+            each: QParams(node.const("scale"), node.const("zero_point"))
             for node in program.walk()
             if node.role is Role.QUANTIZE
-            for step in (node, *node.output.users)
+            for each in (node, *node.output.users)
         }
 
     def replace(self, decision: Decision) -> None:
@@ -110,7 +110,7 @@ class _Lowering:
         decision.kernel = _main_kernel(before, anchor, kernel.label)
         self.rewire(ops, values, decision)
         if decision.output is not None and decision.precision is Precision.STATIC_WITH_FALLBACK:
-            fallbacks.keep_levels(values[0])
+            fallbacks.sink_conversions(values[0])
 
     def replace_float(self, decision: Decision) -> None:
         match = self.match(decision)
@@ -146,11 +146,10 @@ class _Lowering:
                 self.rewire([match.node, *match.tail], [value], decision)
 
     def match(self, decision: Decision) -> Match:
-        """What an emitter is given."""
-        sites, ops = self.program.plan.tensors, [self.nodes[name] for name in decision.ops]
+        tensors, ops = self.program.plan.tensors, [self.nodes[name] for name in decision.ops]
         head, weights = ops[0], self.program.weights.get(decision.name, [])
         if decision.scheme is Scheme.DYNAMIC and table.describe(head).operands:
-            head.set_input(0, self.dynamic_roundings[head.name].inputs[0])
+            head.set_input(0, self.dynamic_quantizes[head.name].inputs[0])
         # A kernel runs as soon as it has all its operands.
         anchor = next(node for node in reversed(ops) if node is head or not is_unary(node))
         return Match(
@@ -158,10 +157,10 @@ class _Lowering:
             node=head,
             tail=ops[1:],
             inputs=[
-                Operand(_levels(x), sites[key].qparams)
+                Operand(_quantized_source(x), tensors[key].qparams)
                 for x, key in zip(_operands(ops), decision.inputs, strict=False)
             ],
-            output=sites[decision.output].qparams if decision.output else None,
+            output=tensors[decision.output].qparams if decision.output else None,
             weights=weights,
             rank=self.ranks[head.name],
             shapes=self.program.statistics.shapes.get(head.name),
@@ -171,14 +170,14 @@ class _Lowering:
             least_rank=self.least_ranks[head.name],
             features=self.features.get(head),
             tied_bias=self.biases.get(weights[0]) if weights else None,
-            dequantized=self.roundings,
+            dequantized=self.conversions,
         )
 
-    def convert(self, to_levels: Conversion, from_levels: Conversion) -> None:
-        """Replace the reference graph's quantize and dequantize ops that no kernel took in."""
-        for node, qparams in self.roundings.items():
+    def convert(self, quantize: Conversion, dequantize: Conversion) -> None:
+        """Replace the reference graph's quantize and dequantize ops that no kernel absorbed."""
+        for node, qparams in self.conversions.items():
             if not node.erased:
-                conversion = from_levels if node.kind == "aten::dequantize" else to_levels
+                conversion = dequantize if node.kind == "aten::dequantize" else quantize
                 node.replace_with(conversion(Builder(node), node.inputs[0], qparams))
 
     def rewire(self, group: list[Node], values: list[Value], decision: Decision) -> None:
@@ -193,20 +192,20 @@ class _Lowering:
         if floats[0].node.kind == "prim::ListUnpack":
             floats[0].node.erase()
         for node in reversed(group):
-            # What is left of the users of a fused intermediate asks only for its shape.
+            # Any remaining user of a fused intermediate reads only its shape.
             node.outputs[0].replace_uses(values[0])
             node.erase()
 
 
 def _operands(group: list[Node]) -> list[Value]:
     internal = {node.outputs[0] for node in group}
-    entries = [(node, op_def) for node in group if (op_def := table.lookup(node))]
-    return [value for node, op_def in entries for value in op_def.activations(node) if value not in internal]
+    defined = [(node, op_def) for node in group if (op_def := table.lookup(node))]
+    return [value for node, op_def in defined for value in op_def.activations(node) if value not in internal]
 
 
-def _levels(rounded: Value) -> Value:
-    assert rounded.node.kind == "aten::dequantize"
-    return rounded.node.inputs[0]
+def _quantized_source(dequantized: Value) -> Value:
+    assert dequantized.node.kind == "aten::dequantize"
+    return dequantized.node.inputs[0]
 
 
 def _main_kernel(before: Node, anchor: Node, label: str) -> str:
@@ -224,7 +223,7 @@ def _main_kernel(before: Node, anchor: Node, label: str) -> str:
     return ops[-1] if ops and anchor.kind not in ops else anchor.kind
 
 
-def _measure_quantized_tensors(program: Program) -> None:
+def _read_sizes_from_quantized(program: Program) -> None:
     """Rewrite ``size(dequantize(q))`` as ``size(q)``, which spares the dequantize."""
     for node in program.walk():
         if effects.reads_only_metadata(node):
@@ -233,4 +232,4 @@ def _measure_quantized_tensors(program: Program) -> None:
                 source = cast.inputs[0]
             if source.made_by("aten::dequantize") and node.kind != "prim::device":
                 if not any(map(effects.written_inputs, node.inputs[0].users)):
-                    node.set_input(0, _levels(source))
+                    node.set_input(0, _quantized_source(source))

@@ -1,4 +1,4 @@
-"""Rounds the weights of the ops that the plan quantizes."""
+"""Quantizes the weights of the ops in the plan."""
 
 import copy
 from collections.abc import Callable, Hashable
@@ -30,26 +30,31 @@ _ACCUMULATOR_LIMIT = 2.0**30
 
 
 def quantize_weights(program: Program) -> bool:
-    """Round each quantized op's weights to the plan's format. A weight that ops share is rounded once."""
-    nodes, rounder = program.named_nodes(), _Rounder(program)
+    """Quantize each op's weights to the plan's format. A weight that ops share is quantized once."""
+    nodes, quantizer = program.named_nodes(), _WeightQuantizer(program)
     for decision in program.plan.quantized():
         node = nodes[decision.name]
         op_def = table.lookup(node)
         if op_def is not None and op_def.weights and decision.name not in program.weights:
             matrices = op_def.matrices(node)
-            program.weights[decision.name] = [rounder.round(m, node, op_def, decision) for m in matrices]
-    if rounder.at_risk:
-        _warn_of_saturation(rounder.at_risk)
-    return bool(rounder.rounded)
+            program.weights[decision.name] = [quantizer.quantize(m, node, op_def, decision) for m in matrices]
+    if names := quantizer.at_risk:
+        notify(
+            f"{len(names)} layer(s), such as {names[0]}, multiply full 8-bit activations by full 8-bit "
+            "weights. On x86 CPUs without VNNI that can saturate and give wrong results. Use "
+            "reduce_range=True for activations, as jitquant.get_default_qconfig() does, or use "
+            "jitquant.quantize()."
+        )
+    return bool(quantizer.cache)
 
 
-class _Rounder:
+class _WeightQuantizer:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.rounded: dict[Hashable, Any] = {}
+        self.cache: dict[Hashable, Any] = {}
         self.at_risk: list[str] = []
 
-    def round(self, matrix: torch.Tensor, node: Node, op_def: Op, decision: Decision) -> Weight:
+    def quantize(self, matrix: torch.Tensor, node: Node, op_def: Op, decision: Decision) -> Weight:
         wanted = decision.weight_format
         assert wanted is not None
         limits = target_of(self.program).weight_limits(op_def.name, decision.scheme, node)
@@ -63,45 +68,45 @@ class _Rounder:
         if op_def.is_embedding and wanted in (AFFINE_INT8, AFFINE_INT4):
             return self.once(node, RowwiseEmbedding.of, matrix, wanted.bits)
         if wanted in (INT8, AFFINE_INT8):
-            return self.round_by_channel(matrix, node, decision, limits)
+            return self.quantize_int8(matrix, node, decision, limits)
         return self.once(node, GroupedWeight.of, matrix, wanted, limits.quant_max(wanted.bits))
 
     def once(
         self, node: Node, make: Callable[..., _Weight], matrix: torch.Tensor, *settings: Hashable
     ) -> _Weight:
         key = make, identity(matrix), settings
-        if key not in self.rounded:
-            self.rounded[key] = self.program.weight_cache.call(node.name, make, matrix, *settings)
-        weight: _Weight = self.rounded[key]
+        if key not in self.cache:
+            self.cache[key] = self.program.weight_cache.call(node.name, make, matrix, *settings)
+        weight: _Weight = self.cache[key]
         return weight
 
-    def round_by_channel(
+    def quantize_int8(
         self, matrix: torch.Tensor, node: Node, decision: Decision, limits: WeightLimits
     ) -> QuantizedWeight:
         request = self.program.requests[decision.name]
         operand = self.program.plan.tensors[decision.inputs[0]].qparams if decision.inputs else None
-        top = QMAX // 2 if request.reduce_range else QMAX
+        input_max = QMAX // 2 if request.reduce_range else QMAX
         if operand is not None:
-            top = operand.top
-        # A 7-bit qconfig did not reckon with the full-range results of sigmoid and the like.
-        widen = limits.saturates and top > max(_declared_top(request), QMAX // 2)
+            input_max = operand.top
+        # A 7-bit qconfig does not allow for the 8-bit results of ops such as sigmoid.
+        widen = limits.saturates and input_max > max(_declared_max(request), QMAX // 2)
         floor = _scale_floor(node, operand)
         groups = node.const("groups") if node.kind in kinds.TRANSPOSED_CONVOLUTIONS else None
         weight = self.once(node, _quantize_int8, matrix, groups, request.weight, widen, floor, limits)
-        if limits.can_saturate(weight.levels, top):
+        if limits.can_saturate(weight.levels, input_max):
             self.at_risk.append(decision.name)
         return weight
 
 
 def _rotated(matrix: torch.Tensor, rotation: Rotation, wanted: WeightFormat, limits: WeightLimits) -> Weight:
-    turned = rotation.of_weight(matrix)
+    rotated = rotation.of_weight(matrix)
     if wanted.searched:
-        return RotatedWeight(SearchedWeight.of(turned, wanted, rotation.importance), rotation)
-    scale = limits.finest_scale(turned)
-    return RotatedWeight(QuantizedWeight.of(turned, scale, torch.zeros_like(scale), 0), rotation)
+        return RotatedWeight(SearchedWeight.of(rotated, wanted, rotation.importance), rotation)
+    scale = limits.finest_scale(rotated)
+    return RotatedWeight(QuantizedWeight.of(rotated, scale, torch.zeros_like(scale), 0), rotation)
 
 
-def _declared_top(request: Request) -> int:
+def _declared_max(request: Request) -> int:
     if request.scheme is not Scheme.STATIC or not request.from_qconfig:
         return QMAX
     return getattr(request.activation, "quant_max", None) or QMAX
@@ -117,7 +122,7 @@ def _quantize_int8(
 ) -> QuantizedWeight:
     transposed = transposed_groups is not None
     if transposed_groups and limits.scales_transposed_outputs:
-        return _round_transposed(matrix, transposed_groups, observer, floor, limits)
+        return _quantize_transposed(matrix, transposed_groups, observer, floor, limits)
     if observer is None:
         scale, axis = limits.finest_scale(matrix), None if transposed else 0
         zero_point = torch.zeros_like(scale)
@@ -134,7 +139,7 @@ def _quantize_int8(
     return QuantizedWeight.of(matrix, scale, zero_point, axis)
 
 
-def _round_transposed(
+def _quantize_transposed(
     matrix: torch.Tensor,
     groups: int,
     observer: torch.jit.ScriptModule | None,
@@ -165,7 +170,7 @@ def _observe(
 
 
 def _scale_floor(node: Node, operand: QParams | None) -> tuple[float, ...]:
-    """The least weight scales at which the bias fits the 32-bit accumulator, if any is in doubt."""
+    """The least weight scales at which the bias fits the 32-bit accumulator, or () if it always fits."""
     if operand is None or not isinstance(bias := node.const("bias"), torch.Tensor):
         return ()
     floor = bias.detach().abs().float() / (operand.scale * _ACCUMULATOR_LIMIT)
@@ -174,12 +179,3 @@ def _scale_floor(node: Node, operand: QParams | None) -> tuple[float, ...]:
     if node.kind in kinds.TRANSPOSED_CONVOLUTIONS:
         finest = finest.min()
     return tuple(floor.tolist()) if bool((floor > finest).any()) else ()
-
-
-def _warn_of_saturation(names: list[str]) -> None:
-    notify(
-        f"{len(names)} layer(s), such as {names[0]}, multiply full 8-bit activations by full 8-bit "
-        "weights. On x86 CPUs without VNNI that can saturate and give wrong results. Use "
-        "reduce_range=True for activations, as jitquant.get_default_qconfig() does, or use "
-        "jitquant.quantize()."
-    )

@@ -8,7 +8,6 @@ This reference graph defines what every target must compute. Quantized ops work 
 other float dtypes are cast at the edges.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,43 +38,43 @@ class _Writer:
         self.program = program
         self.nodes = program.named_nodes()
         self.tensors = program.plan.tensors
-        self.read_sites = {site for decision in program.plan.quantized() for site in decision.inputs}
+        self.read_keys = {key for decision in program.plan.quantized() for key in decision.inputs}
         # The float32 result of a dequantize, for the value that other users see.
-        self.rounded: dict[tuple[Value, str], Value] = {}
+        self.dequantize_results: dict[tuple[Value, str], Value] = {}
         self.stored: dict[Weight, Constant] = {}
 
     def write(self, decision: Decision) -> None:
         group = [self.nodes[name] for name in (decision.name, *decision.fused)]
-        head, op_def = group[0], _op_def_of(group[0])
+        head, op_def = group[0], table.describe(group[0])
         matrices = op_def.matrices(head)
         dtype = matrices[0].dtype if matrices else torch.float32
         if decision.scheme is Scheme.STATIC:
-            self.round_operands(group, decision.inputs)
+            self.quantize_operands(group, decision.inputs)
         elif op_def.operands:
             self.convert_operand(head, dtype, decision)
         self.replace_weights(head, op_def)
         for result in results(group[-1]):
-            self.round_result(result, group, decision, dtype)
+            self.quantize_result(result, group, decision, dtype)
 
-    def round_operands(self, group: list[Node], sites: list[str]) -> None:
-        pending, internal = iter(sites), {node.outputs[0] for node in group}
+    def quantize_operands(self, group: list[Node], keys: list[str]) -> None:
+        pending, internal = iter(keys), {node.outputs[0] for node in group}
         for node in group:
-            op_def = _op_def_of(node)
-            # A float tail's other operand has no site, and stays in float.
+            op_def = table.describe(node)
+            # The other operand of a float epilogue has no qparams, and stays in float.
             operands = [
-                self.round_operand(value, site, node)
-                if value not in internal and (site := next(pending, None))
+                self.quantize_operand(value, key, node)
+                if value not in internal and (key := next(pending, None))
                 else value
                 for value in op_def.activations(node)
             ]
             op_def.set_activations(node, operands)
 
-    def round_operand(self, value: Value, site: str, user: Node) -> Value:
-        known = self.rounded.get((value, site))
+    def quantize_operand(self, value: Value, key: str, user: Node) -> Value:
+        known = self.dequantize_results.get((value, key))
         if known is None or known.node.block not in user.block.scopes():
             build = Builder(user)
-            as_float = self.as_float(build, value, getattr(torch, self.tensors[site].dtype), user)
-            known = self.rounded[value, site] = self.round_trip(build, as_float, site)
+            as_float = self.as_float(build, value, getattr(torch, self.tensors[key].dtype), user)
+            known = self.dequantize_results[value, key] = self.round_trip(build, as_float, key)
         return known
 
     def as_float(self, build: Builder, value: Value, dtype: torch.dtype, user: Node) -> Value:
@@ -85,14 +84,14 @@ class _Writer:
             build.inline(input_checks.check_dtype, value, dtype)
         return _cast(build, value, dtype, torch.float32)
 
-    def round_trip(self, build: Builder, value: Value, site: str) -> Value:
-        qparams = self.tensors[site].qparams
+    def round_trip(self, build: Builder, value: Value, key: str) -> Value:
+        qparams = self.tensors[key].qparams
         if qparams.channels is not None:
             axis, scales, zero_points = qparams.channels
             return build.inline(_round_channels, value, torch.tensor(scales), torch.tensor(zero_points), axis)
-        levels = build.op("aten::quantize_per_tensor", value, qparams.scale, qparams.zero_point, torch.quint8)
-        levels.node.role = Role.QUANTIZE
-        return build.op("aten::dequantize.self", levels)
+        qx = build.op("aten::quantize_per_tensor", value, qparams.scale, qparams.zero_point, torch.quint8)
+        qx.node.role = Role.QUANTIZE
+        return build.op("aten::dequantize.self", qx)
 
     def convert_operand(self, head: Node, dtype: torch.dtype, decision: Decision) -> None:
         build = Builder(head)
@@ -100,16 +99,16 @@ class _Writer:
         if decision.scheme is Scheme.DYNAMIC:
             target = self.program.target
             if table.has(head, Trait.DYNAMIC_PER_SAMPLE) and target is not None and not target.lowers:
-                # Dividing by the steps would make floats of integers. A kernel checks this itself.
+                # Dividing by the scales would make floats of integers. A kernel checks this itself.
                 input_checks.require_float32(build, operand)
             before = head.prev
-            operand = self.round_dynamically(build, operand, head)
-            # A kernel does this rounding itself, and finds its input here.
+            operand = self.quantize_dynamically(build, operand, head)
+            # A kernel quantizes its input itself, and lowering finds that input by this role.
             before.next.role, before.next.serves = Role.DYNAMIC_QUANTIZE, head.name
         head.set_input(0, operand)
 
-    def round_dynamically(self, build: Builder, x: Value, head: Node) -> Value:
-        request, target, op_def = self.program.requests[head.name], self.program.target, _op_def_of(head)
+    def quantize_dynamically(self, build: Builder, x: Value, head: Node) -> Value:
+        request, target, op_def = self.program.requests[head.name], self.program.target, table.describe(head)
         in_float = target is not None and target.simulates_in_float
         if op_def.has(Trait.DYNAMIC_PER_SAMPLE):
             return per_sample.round_trip(build, x, geometry.spatial_axes(head), in_float)
@@ -128,13 +127,15 @@ class _Writer:
             if tensor.dim() < 2:
                 return tensor
             weight = next(weights)
-            # A layer's input has been rotated to meet it.
+            # The layer's input has been rotated to match this weight.
             if isinstance(weight, RotatedWeight) and op_def.operands:
                 weight = weight.quantized
             return self.dequantized(build, weight)
 
         for name in op_def.weights:
-            head.set_arg(name, build.value(_map_tensors(convert, head.const(name))))
+            data = head.const(name)
+            converted = list(map(convert, data)) if isinstance(data, list) else convert(data)
+            head.set_arg(name, build.value(converted))
         for index, value in enumerate(head.inputs):
             if isinstance(value, Constant) and value.is_tensor and index not in op_def.operands:
                 if value.data.is_floating_point() and value.data.dtype != torch.float32:
@@ -148,28 +149,20 @@ class _Writer:
             return build.op("aten::dequantize.self", self.stored[weight])
         return _cast(build, self.stored[weight], self.stored[weight].data.dtype, torch.float32)
 
-    def round_result(self, result: Value, group: list[Node], decision: Decision, dtype: torch.dtype) -> None:
-        users, build, site = result.users, Builder.after(result.node), decision.output
-        y = result if site is None else self.round_trip(build, result, site)
+    def quantize_result(
+        self, result: Value, group: list[Node], decision: Decision, dtype: torch.dtype
+    ) -> None:
+        users, build, key = result.users, Builder.after(result.node), decision.output
+        y = result if key is None else self.round_trip(build, result, key)
         if decision.precision is Precision.STATIC_WITH_FALLBACK:
             (weight,), qparams = self.program.weights[decision.name], self.tensors[decision.inputs[0]].qparams
             y = fallbacks.with_fallback(build, y, group, weight, qparams)
-            y = self.round_trip(build, y, site) if site is not None and site in self.read_sites else y
-        wanted = dtype if site is None else getattr(torch, self.tensors[site].dtype)
+            y = self.round_trip(build, y, key) if key is not None and key in self.read_keys else y
+        wanted = dtype if key is None else getattr(torch, self.tensors[key].dtype)
         visible = _cast(build, y, torch.float32, wanted)
         result.replace_uses(visible, users)
-        if site is not None:
-            self.rounded[visible, site] = y
-
-
-def _op_def_of(node: Node) -> Op:
-    op_def = table.lookup(node)
-    assert op_def is not None
-    return op_def
-
-
-def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
-    return [function(tensor) for tensor in data] if isinstance(data, list) else function(data)
+        if key is not None:
+            self.dequantize_results[visible, key] = y
 
 
 def _cast(build: Builder, value: Value, current: torch.dtype, wanted: torch.dtype) -> Value:

@@ -1,4 +1,4 @@
-"""Rotates a layer's input by a float product, for the kernels that cannot do so themselves.
+"""Rotates a layer's input by a float matmul, for the kernels that cannot do so themselves.
 
     %y = kernel(%x, W)          %1 = (%x * factors).unflatten(-1, [-1, 64]) @ H
                                 %y = kernel(%1.flatten(-2), rotated W)
@@ -17,19 +17,19 @@ from ..quant.rotation import RotatedWeight, Rotation
 
 
 class Rotations:
-    """Layers that share an input and a basis share one rotation."""
+    """Layers that share an input and a Hadamard rotation share the rotated input."""
 
     def __init__(self, aliases: Aliases) -> None:
         self._aliases = aliases
         self._done: dict[tuple[Value, Rotation], Value] = {}
 
     def applied(self, match: Match) -> Match:
-        """The match of a rotated layer, once its input has been rotated to meet its weight."""
+        """The match of a rotated layer, once its input has been rotated to match its weight."""
         build, layer, weight = match.build, match.node, match.weight(RotatedWeight)
         x, width = layer.inputs[0], weight.shape[1]
         rotated = self._done.get((x, weight.rotation))
         if rotated is None or rotated.node.block not in layer.block.scopes():
-            # The product with the factors would promote integers, and broadcast a single feature.
+            # Multiplying by the factors would promote integers, and broadcast a single feature.
             input_checks.require_float32(build, x)
             if match.features != Features(width):
                 build.inline(input_checks.check_features, x, -1, width)

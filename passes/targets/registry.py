@@ -18,10 +18,6 @@ from . import server, turbo
 from .engines import ENGINES, engine_target
 
 
-def _always(target: Target) -> Callable[[Runtime], Target]:
-    return lambda runtime: target
-
-
 def _for_engine(name: str) -> Callable[[Runtime], Target]:
     return lambda runtime: engine_target(name)
 
@@ -30,7 +26,7 @@ _FACTORIES: dict[str, Callable[[Runtime], Target]] = {
     **{name: _for_engine(name) for name in ("portable", *ENGINES)},
     "server": server.server_target,
     "turbo": turbo.turbo_target,
-    "reference": _always(REFERENCE),
+    "reference": lambda runtime: REFERENCE,
 }
 _AMENDMENTS: dict[str, list[tuple[tuple[str, Scheme], Callable[[Any], Kernel]]]] = {}
 
@@ -81,7 +77,7 @@ def _check(target: Target, runtime: Runtime) -> None:
 
 def register(target: Target) -> None:
     namespaces.declare(target.namespaces)
-    _FACTORIES[target.name] = _always(target)
+    _FACTORIES[target.name] = lambda runtime: target
     _AMENDMENTS.pop(target.name, None)
 
 

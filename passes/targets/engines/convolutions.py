@@ -20,15 +20,17 @@ from .spatial import padded_with_zeros
 
 
 def kernels(name: str, engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
-    # These forms cost little, and keep a result for one of x86's engines right under the other two.
+    # These forms cost little, and keep a model for one of x86's engines right under the other two.
     engines = engines if name == "qnnpack" else engines | {"fbgemm", "onednn"}
     traps = [degenerate_shapes.SKIPS_ROWS] if "onednn" in engines else []
-    table = {("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), traps)}
+    by_key = {
+        ("conv", Scheme.STATIC): Kernel("quantized::conv{1,2,3}d", partial(_conv, name, engines), traps)
+    }
     if name == "qnnpack":
-        table["conv_transpose", Scheme.STATIC] = Kernel(
+        by_key["conv_transpose", Scheme.STATIC] = Kernel(
             "quantized::conv_transpose{1,2}d", partial(_transposed_conv, engines)
         )
-    return table
+    return by_key
 
 
 def has_transposed_kernel(node: Node, request: Request) -> bool:
@@ -42,44 +44,39 @@ def has_transposed_kernel(node: Node, request: Request) -> bool:
 
 def is_wrong_on_x86(conv: Node) -> bool:
     """Whether the plain kernel is wrong under fbgemm or oneDNN, on inputs of some shape."""
-    faults = (
-        geometry.can_miss_input,
-        geometry.has_channel_multiplier,
-        degenerate_shapes.is_at_risk,
-        _can_overrun,
-    )
-    return any(fault(conv) for fault in faults)
+    is_wrong_in_onednn = geometry.can_miss_input(conv) or geometry.has_channel_multiplier(conv)
+    return is_wrong_in_onednn or degenerate_shapes.is_at_risk(conv) or _can_overrun(conv)
 
 
 def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
     node, build = match.node, match.build
     axes, windows = geometry.spatial_axes(node), geometry.windows(node)
-    stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = (geometry.per_axis(node, key) for key in ("stride", "padding", "dilation"))
     groups, margins, multiplier = geometry.groups(node), [0] * axes, 1
     if "onednn" in engines and geometry.can_miss_input(node):
         padding, margins = margins, padding
     if "onednn" in engines and geometry.has_channel_multiplier(node):
         multiplier = len(match.packer.tensor(match.weights[0], "as_qint8")) // groups
     settings = (stride, padding, dilation, groups * multiplier)
+    may_reorder = name not in ("fbgemm", "qnnpack") and stable_layout.may_change_layout(node)
+    if may_reorder and name == "x86":
+        weight = match.weight(QuantizedWeight)
+        moved = match.packer.once((weight, "for fbgemm"), lambda: stable_layout.with_a_zero_point(weight))
+        may_reorder, match = False, replace(match, weights=[moved])
     # qnnpack runs a 3-d convolution, but can neither save nor load its packed weight.
-    on_load = axes == 3 and "qnnpack" in engines
-    is_unsteady = name not in ("fbgemm", "qnnpack") and stable_layout.may_change_layout(node)
-    if is_unsteady and name == "x86":
-        is_unsteady, match = False, _for_fbgemm(match)
+    on_load = may_reorder or (axes == 3 and "qnnpack" in engines)
     op = f"quantized::conv{axes}d{relu_suffix(match)}{'.new' if axes > 1 else ''}"
 
     def prepacked(build: Builder, op: str, *arguments: object, on_load: bool = False) -> Value:
         owner = private_to(match, engines)
-        return match.packer.pack(
-            build, f"quantized::{op}_prepack", *arguments, private_to=owner, on_load=on_load
-        )
+        return match.packer.pack(build, op, *arguments, private_to=owner, on_load=on_load)
 
     def linear(rows: Value, weight: Tensor, bias: Tensor | None) -> Value:
-        packed = prepacked(build, "linear", weight, bias)
+        packed = prepacked(build, "quantized::linear_prepack", weight, bias)
         return build.op(f"quantized::linear{relu_suffix(match)}", rows, packed, *match.output_args)
 
     def convolve(x: Value, build: Builder, weight: Tensor, bias: Tensor | None) -> Value:
-        packed = prepacked(build, f"conv{axes}d", weight, bias, *settings, on_load=on_load or is_unsteady)
+        packed = prepacked(build, f"quantized::conv{axes}d_prepack", weight, bias, *settings, on_load=on_load)
         return build.op(op, x, packed, *match.output_args)
 
     def kernel(x: Value) -> Value:
@@ -89,13 +86,13 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
         if any(margins):
             x = _padded(build, x, [side for side in reversed(margins) for _ in range(2)])
         if "onednn" in engines:
-            return degenerate_shapes.convolve_thickened(build, node, x, padding, _padded, in_steady_form)
-        return in_steady_form(x)
+            return degenerate_shapes.convolve_safely(build, node, x, padding, _padded, in_stable_layout)
+        return in_stable_layout(x)
 
-    def in_steady_form(x: Value) -> Value:
-        if is_unsteady and stable_layout.is_pointwise(node):
+    def in_stable_layout(x: Value) -> Value:
+        if may_reorder and stable_layout.is_pointwise(node):
             return stable_layout.as_linear(match, x, linear)
-        if is_unsteady:
+        if may_reorder:
             return stable_layout.by_shape(match, x, margins, partial(convolve, x))
         weight = match.packer.tensor(match.weights[0], "as_qint8")
         if "fbgemm" not in engines or any(margins) or not _can_overrun(node):
@@ -109,12 +106,6 @@ def _conv(name: str, engines: frozenset[str], match: Match) -> Value:
 
 def _padded(build: Builder, x: Value, sides: list[int]) -> Value:
     return build.inline(padded_with_zeros, x, sides)
-
-
-def _for_fbgemm(match: Match) -> Match:
-    weight = match.weight(QuantizedWeight)
-    moved = match.packer.once((weight, "for fbgemm"), lambda: stable_layout.with_a_zero_point(weight))
-    return replace(match, weights=[moved])
 
 
 def check_input(match: Match, engines: frozenset[str], x: Value) -> None:
@@ -167,10 +158,10 @@ def _cropped(y: Tensor, x: Tensor, stride: list[int]) -> Tensor:
 
 
 def _transposed_conv(engines: frozenset[str], match: Match) -> Value:
-    axes = geometry.spatial_axes(match.node)
+    node, axes = match.node, geometry.spatial_axes(match.node)
     op = f"quantized::conv_transpose{axes}d"
-    settings = [match.per_axis(name, axes) for name in ("stride", "padding", "output_padding", "dilation")]
-    packed = pack(match, engines, f"{op}_prepack", *settings, geometry.groups(match.node))
+    settings = [geometry.per_axis(node, key) for key in ("stride", "padding", "output_padding", "dilation")]
+    packed = pack(match, engines, f"{op}_prepack", *settings, geometry.groups(node))
 
     def kernel(x: Value) -> Value:
         _check_channels(match, engines, x)

@@ -7,7 +7,6 @@ slice. Such an input gets zeros for one more column or slice of the result, whic
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ...backend.target import Trap
@@ -43,24 +42,33 @@ def is_at_risk(conv: Node) -> bool:
     return _skips_rows(conv) or misreads_columns(conv) or _misreads_slices(conv, geometry.windows(conv))
 
 
-def convolve_thickened(
+def convolve_safely(
     build: Builder, conv: Node, x: Value, padding: list[int], pad: Padder, convolve: Callable[[Value], Value]
 ) -> Value:
-    """``convolve(x)``, which pads by ``padding``. ``pad`` adds zeros on the sides that it is given."""
-    windows = [
-        replace(each, padding=size) for each, size in zip(geometry.windows(conv), padding, strict=True)
-    ]
-    tests = list(_tests(build, conv, x, windows))
-    for axis, is_thin in tests:
+    """``convolve(x)``, which pads by ``padding``, with ``pad`` enlarging any degenerate input first."""
+    windows = [replace(w, padding=size) for w, size in zip(geometry.windows(conv), padding, strict=True)]
+
+    def extended(x: Value, axis: int, is_degenerate: Value) -> Value:
         sides = [0] * (-2 * axis - 1) + [windows[axis].stride]
-        x = _only_if(build, is_thin, x, pad, sides)
+        return build.choose(is_degenerate, lambda inner: pad(inner, x, sides), lambda _: x)
+
+    def cropped(y: Value, axis: int, is_degenerate: Value) -> Value:
+        def without_last(inner: Builder) -> Value:
+            part = inner.op("aten::slice.Tensor", y, axis, 0, -1, 1)
+            return inner.op("aten::clone", part, memory_format=CHANNELS_LAST[len(windows) + 2])
+
+        return build.choose(is_degenerate, without_last, lambda _: y)
+
+    tests = list(_tests(build, conv, x, windows))
+    for test in tests:
+        x = extended(x, *test)
     y = convolve(x)
-    for axis, is_thin in tests:
-        y = _only_if(build, is_thin, y, _without_last, axis, CHANNELS_LAST[len(windows) + 2])
+    for test in tests:
+        y = cropped(y, *test)
     return y
 
 
-def drops_spare(node: Node) -> bool:
+def crops_result(node: Node) -> bool:
     """Whether a branch gives a convolution's result, or a channels-last copy of all but the end of it."""
     if node.kind != "prim::If":
         return False
@@ -70,7 +78,7 @@ def drops_spare(node: Node) -> bool:
 def _tests(
     build: Builder, conv: Node, x: Value, windows: list[geometry.Window]
 ) -> Iterator[tuple[int, Value]]:
-    """Each axis that may be too thin, counted from the end, and whether it is."""
+    """Each axis that may be degenerate, counted from the end, and whether it is."""
     if misreads_columns(conv):
         down, across = (window.span + window.stride - 2 * window.padding for window in windows[-2:])
         yield -1, build.inline(_is_tall_and_narrow, x, down, across)
@@ -80,15 +88,3 @@ def _tests(
 
 def _is_tall_and_narrow(x: Tensor, two_rows: int, two_columns: int) -> bool:
     return x.size(-1) < two_columns and x.size(-2) >= two_rows
-
-
-def _only_if(
-    build: Builder, condition: Value, x: Value, change: Callable[..., Value], *settings: object
-) -> Value:
-    return build.choose(condition, lambda inner: change(inner, x, *settings), lambda _: x)
-
-
-def _without_last(build: Builder, y: Value, axis: int, memory_format: torch.memory_format) -> Value:
-    return build.op(
-        "aten::clone", build.op("aten::slice.Tensor", y, axis, 0, -1, 1), memory_format=memory_format
-    )

@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...backend.data_movement import same_op
+from ...backend.data_movement import cat_operands, same_op
 from ...backend.match import Match
 from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Value, constant, types
 from ...quant.precision import Scheme
 from . import strides
+from .layers import relu_suffix
 
 _QNNPACK_ADD_RATIOS = (2.0**-14, 2.0**8)
 
@@ -21,13 +22,13 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
     qnnpack = "qnnpack" in engines
     add_traps = [Trap("qnnpack cannot add tensors of such different scales", _scales_differ_widely)]
     lookup = partial(_lookup, qnnpack)
-    table = {
+    by_name = {
         "add": Kernel("quantized::add", partial(_add, qnnpack), add_traps if qnnpack else []),
         "mul": Kernel("quantized::mul", _binary),
         "add_scalar": Kernel("quantized::add_scalar", _with_scalar),
         "mul_scalar": Kernel("quantized::mul_scalar", _with_scalar),
         "cat": Kernel("quantized::cat", _cat),
-        "stack": Kernel("quantized::cat", _stack),
+        "stack": Kernel("quantized::cat", _cat),
         "batch_norm": Kernel("quantized::batch_norm", _batch_norm),
         "layer_norm": Kernel("quantized::layer_norm", partial(_norm, ("normalized_shape",))),
         "group_norm": Kernel("quantized::group_norm", _group_norm),
@@ -37,13 +38,14 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
         "sigmoid": Kernel("aten::sigmoid", partial(lookup, _unary)),
         "hardsigmoid": Kernel("aten::hardsigmoid", partial(lookup, _unary)),
         "tanh": Kernel("aten::tanh", partial(lookup, _unary)),
-        "relu": Kernel("aten::relu", partial(_relu, qnnpack)),
+        # qnnpack's elementwise kernels need a batch axis.
+        "relu": Kernel("aten::relu", lambda match: match.batched(int(qnnpack), partial(_unary, match))),
         "leaky_relu": Kernel("aten::leaky_relu", same_op),
         "clamp": Kernel("aten::hardtanh, aten::clamp", partial(_clamp, qnnpack)),
         "shape": Kernel("the same aten op", _shape_op),
         "order": Kernel("the same aten op", same_op),
     }
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+    return {(name, Scheme.STATIC): kernel for name, kernel in by_name.items()}
 
 
 def _shape_op(match: Match) -> Value | list[Value]:
@@ -54,7 +56,7 @@ def _shape_op(match: Match) -> Value | list[Value]:
 
 
 def _kernel_name(match: Match, suffix: str = "") -> str:
-    return match.node.kind.replace("aten::", "quantized::") + suffix + ("_relu" if match.tail else "")
+    return match.node.kind.replace("aten::", "quantized::") + suffix + relu_suffix(match)
 
 
 def _scales_differ_widely(op: Candidate) -> bool:
@@ -68,9 +70,8 @@ def _add(qnnpack: bool, match: Match) -> Value:
         return _binary(match)
     # qnnpack cannot add two 0-d tensors.
     build, operands = match.build, [operand.value for operand in match.inputs]
-    total = build.op(
-        _kernel_name(match), *(build.inline(_with_axis, x) for x in operands), *match.output_args
-    )
+    vectors = [build.inline(_with_axis, x) for x in operands]
+    total = build.op(_kernel_name(match), *vectors, *match.output_args)
     return build.inline(_without_added_axis, total, *operands)
 
 
@@ -96,14 +97,8 @@ def _with_scalar(match: Match) -> Value:
 
 
 def _cat(match: Match) -> Value:
-    operands = [operand.value for operand in match.inputs]
-    return match.build.op(_kernel_name(match), operands, match.node.arg("dim"), *match.output_args)
-
-
-def _stack(match: Match) -> Value:
-    dim = match.node.arg("dim")
-    layers = [match.build.op("aten::unsqueeze", operand.value, dim) for operand in match.inputs]
-    return match.build.op("quantized::cat", layers, dim, *match.output_args)
+    op = f"quantized::cat{relu_suffix(match)}"
+    return match.build.op(op, cat_operands(match), match.node.arg("dim"), *match.output_args)
 
 
 def _batch_norm(match: Match) -> Value:
@@ -146,11 +141,6 @@ def _hardswish(match: Match, x: Value) -> Value:
     return match.build.op("quantized::hardswish", x, *match.output_args)
 
 
-def _relu(qnnpack: bool, match: Match) -> Value:
-    # qnnpack's elementwise kernels need a batch axis.
-    return match.batched(int(qnnpack), partial(_unary, match))
-
-
 def _is_scaled_elu(op: Candidate) -> bool:
     return bool(op.node.const("scale") != 1 or op.node.const("input_scale") != 1)
 
@@ -187,15 +177,15 @@ def _clamp_limits(match: Match) -> tuple[float, float]:
     return min(max(min(low, high), lowest), highest), min(max(high, lowest), highest)
 
 
-def is_idle_clamp(match: Match) -> bool:
-    """Whether rounding to the result's range has clamped already."""
+def is_redundant_clamp(match: Match) -> bool:
+    """Whether quantizing to the result's qparams already clamps as much as the op does."""
     assert match.output is not None
     (low, high), (lowest, highest) = _clamp_limits(match), match.output.limits
     return not match.request.from_qconfig and max(low - lowest, highest - high) <= match.output.scale / 2
 
 
 def _clamp(qnnpack: bool, match: Match) -> Value:
-    if is_idle_clamp(match):
+    if is_redundant_clamp(match):
         return match.x
     node, build, (low, high) = match.node, match.build, _clamp_limits(match)
     if not qnnpack:

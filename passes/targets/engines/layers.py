@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...backend import input_checks
 from ...backend.match import Match
-from ...backend.per_row import Rows, scaled, unless_one_row
+from ...backend.per_row import Rows, epilogue, scaled, unless_one_row
 from ...backend.recurrent import biases_of
 from ...backend.target import Kernel, Trap
 from ...bridge import holders
@@ -51,9 +51,9 @@ def relu_suffix(match: Match) -> str:
 
 
 def private_to(match: Match, engines: frozenset[str]) -> Hashable:
-    """What a packed weight remembers of its first use: qnnpack the qparams, oneDNN the fused op.
+    """The state that a packed weight keeps from its first use: qnnpack's qparams, or oneDNN's fused op.
 
-    A result for any engine heeds oneDNN, as that costs two packs at most.
+    Every target allows for oneDNN, as that costs two packs at most.
     """
     qparams = ([x.qparams for x in match.inputs], match.output) if "qnnpack" in engines else None
     return repr(qparams), relu_suffix(match), bool(match.inputs)
@@ -85,7 +85,7 @@ def _on_any_rank(match: Match, engines: frozenset[str], x: Value, op: str, *argu
         y = match.build.op(op, matrix, *arguments)
         return match.build.inline(_with_axes_of, y, matrix) if "onednn" in engines and match.rank != 2 else y
 
-    return kernel(x) if match.least_rank >= 2 else match.batches.apply(match.build, x, 2, kernel)
+    return match.batched(2, kernel, x)
 
 
 def _with_axes_of(y: Tensor, x: Tensor) -> Tensor:
@@ -95,52 +95,32 @@ def _with_axes_of(y: Tensor, x: Tensor) -> Tensor:
 
 def _linear(engines: frozenset[str], match: Match) -> Value:
     packed = pack(match, engines, "quantized::linear_prepack")
-    return _on_rows(
-        match, engines, match.x, f"quantized::linear{relu_suffix(match)}", packed, *match.output_args
-    )
+    op = f"quantized::linear{relu_suffix(match)}"
+    return _on_rows(match, engines, match.x, op, packed, *match.output_args)
 
 
 def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
-    if match.request.precision.is_per_row:
-        return _linear_per_row(engines, match)
-    if (scales := _scales_to_apply_afterwards(engines, match)) is not None:
-        return _linear_scaled_afterwards(engines, match, scales)
-    packed = pack(match, engines, "quantized::linear_prepack")
-    op = f"quantized::linear{relu_suffix(match)}_dynamic"
-    return _on_rows(match, engines, match.node.inputs[0], op, packed, match.request.reduce_range)
-
-
-def _scales_to_apply_afterwards(engines: frozenset[str], match: Match) -> Tensor | None:
-    """The channels' scales, if the kernel must not be given them."""
-    weight = match.weight(QuantizedWeight)
-    if ONEDNN_ON_ARM in engines and weight.axis is not None:
-        return weight.scale
-    return None
-
-
-def _linear_scaled_afterwards(engines: frozenset[str], match: Match, scales: Tensor) -> Value:
-    build, weight = match.build, match.packer.tensor(match.weights[0], "as_unscaled_qint8")
-    packed = match.packer.pack(build, "quantized::linear_prepack", weight, None)
-    x, reduce_range = match.node.inputs[0], match.request.reduce_range
-    products = _on_rows(match, engines, x, "quantized::linear_dynamic", packed, reduce_range)
-    y = scaled(build, products, scales)
-    y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
-    return build.op("aten::relu_", y) if match.tail else y
-
-
-def _linear_per_row(engines: frozenset[str], match: Match) -> Value:
-    x, scales = match.node.inputs[0], _scales_to_apply_afterwards(engines, match)
-    weight = match.packer.tensor(match.weights[0], "as_qint8" if scales is None else "as_unscaled_qint8")
+    x, weight, request = match.node.inputs[0], match.weight(QuantizedWeight), match.request
+    # Where the kernel would misapply per-channel scales, they are applied to its result.
+    scales = weight.scale if ONEDNN_ON_ARM in engines and weight.axis is not None else None
+    if scales is None and not request.precision.is_per_row:
+        packed = pack(match, engines, "quantized::linear_prepack")
+        op = f"quantized::linear{relu_suffix(match)}_dynamic"
+        return _on_rows(match, engines, x, op, packed, request.reduce_range)
+    qweight = match.packer.tensor(weight, "as_qint8" if scales is None else "as_unscaled_qint8")
+    if not request.precision.is_per_row:
+        packed = match.packer.pack(match.build, "quantized::linear_prepack", qweight, None)
+        y = _on_rows(match, engines, x, "quantized::linear_dynamic", packed, request.reduce_range)
+        return epilogue(match, scaled(match.build, y, scales))
     # Dividing by the rows' ranges would make floats of integers.
     input_checks.require_float32(match.build, x)
     _check_width(match, engines, x)
-    packed = match.packer.pack(match.build, "quantized::linear_prepack", weight, None, private_to="per row")
+    packed = match.packer.pack(match.build, "quantized::linear_prepack", qweight, None, private_to="per row")
 
     def many_rows(match: Match) -> Value:
-        rows = Rows.of(match.build, x, match.request.precision.is_rotated)
-        unit = rows.normalized(match.build)
-        products = _on_any_rank(match, engines, unit, "quantized::linear_dynamic", packed)
-        return rows.restore(match, scaled(match.build, products, scales))
+        rows = Rows.of(match.build, x, request.precision.is_rotated)
+        y = _on_any_rank(match, engines, rows.normalized(match.build), "quantized::linear_dynamic", packed)
+        return rows.restore(match, scaled(match.build, y, scales))
 
     return unless_one_row(match, many_rows, packed, scales)
 
@@ -164,13 +144,13 @@ def _biases(match: Match) -> list[Tensor]:
     return [torch.zeros(weight.shape[0]) if bias is None else bias for weight, bias in pairs]
 
 
-def _ranges_rows(match: Match) -> bool:
+def _is_per_row(match: Match) -> bool:
     """Whether a recurrent layer has a range for each row. A qconfig asks for torch's own kernel."""
     return match.request.scheme is Scheme.DYNAMIC and not match.request.from_qconfig
 
 
 def _recurrent(engines: frozenset[str], match: Match) -> list[Value]:
-    if _ranges_rows(match):
+    if _is_per_row(match):
         return recurrent_rows.stack(match)
     node, weights = match.node, match.weights
     biases = [bias.detach().clone() for bias in _biases(match)]
@@ -242,7 +222,7 @@ def _cell_params(match: Match, weights: list[Weight], biases: list[torch.Tensor]
 
 
 def _cell(engines: frozenset[str], match: Match) -> list[Value]:
-    if _ranges_rows(match):
+    if _is_per_row(match):
         return recurrent_rows.cell(match)
     node = match.node
     _check_recurrent_widths(match, engines)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...analysis import effects, liveness
 from ...backend.match import Match
-from ...backend.target import Candidate, Kernel, Trap
+from ...backend.target import MISSES_INPUT, Candidate, Kernel, Trap
 from ...ir import Builder, Node, Role, Value
 from ...ir.types import CHANNELS_LAST
 from ...ops import geometry
@@ -28,7 +28,7 @@ def fused(kernels: dict[tuple[str, Scheme], Kernel]) -> dict[tuple[str, Scheme],
     traps = [
         Trap("only conv2d fuses with an addition", lambda op: op.node.kind != "aten::conv2d"),
         Trap("the convolution's result is broadcast", _is_broadcast),
-        Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node)),
+        MISSES_INPUT,
         Trap("it is depthwise with a multiplier", lambda op: geometry.has_channel_multiplier(op.node)),
         Trap("its result may be one column", lambda op: degenerate_shapes.misreads_columns(op.node)),
         Trap("it would reorder its weight slowly at other shapes", lambda op: may_change_layout(op.node)),
@@ -67,7 +67,7 @@ def _is_broadcast(op: Candidate) -> bool:
 
 def _conv_with_sum(match: Match) -> Value:
     build, residual = match.build, match.inputs[1].value
-    stride, padding, dilation = (match.per_axis(name, 2) for name in ("stride", "padding", "dilation"))
+    stride, padding, dilation = (geometry.per_axis(match.node, k) for k in ("stride", "padding", "dilation"))
     packed = _pack(match, "quantized::conv2d_prepack", stride, padding, dilation, geometry.groups(match.node))
     margins = [2 * window.padding - window.span for window in geometry.windows(match.node)]
     # The kernel does not check shapes, so broadcast to its result's.
@@ -75,7 +75,7 @@ def _conv_with_sum(match: Match) -> Value:
     check_input(match, frozenset({"onednn"}), x)
     shape = build.inline(_result_shape, x, match.weights[0].shape[0], margins, stride)
     copy = build.op("aten::clone", build.op("aten::expand", residual, shape), memory_format=CHANNELS_LAST[4])
-    # The kernel's schema hides its write. This idle one keeps torch from merging equal copies.
+    # The kernel's schema hides its write. This no-op write keeps torch from merging equal copies.
     accumulator = build.op("aten::requires_grad_", copy, False)
     y = build.op(_SUMS[len(match.tail) - 1], x, accumulator, packed, *match.output_args)
     y.node.role = Role.KERNEL
@@ -107,16 +107,13 @@ def reuse_dead_residuals(program: Program) -> bool:
     ]
     needless = [copy for copy in copies if _is_last_use(copy.inputs[0].node, lives)]
     for copy in needless:
-        copy.replace_with(
-            Builder(copy).op("aten::contiguous", copy.inputs[0], memory_format=CHANNELS_LAST[4])
-        )
+        residual = Builder(copy).op("aten::contiguous", copy.inputs[0], memory_format=CHANNELS_LAST[4])
+        copy.replace_with(residual)
     return bool(needless)
 
 
 def _is_last_use(use: Node, lives: liveness.Liveness) -> bool:
     """Whether the operand is a kernel's own result, of which no view exists and no element is read later."""
-    residual = use.inputs[0]
-    is_a_kernels = residual.node.kind.startswith("quantized::") and effects.returns_fresh_tensors(
-        residual.node
-    )
-    return is_a_kernels and lives.dies_at(residual, use)
+    residual, producer = use.inputs[0], use.inputs[0].node
+    is_fresh = producer.kind.startswith("quantized::") and effects.returns_fresh_tensors(producer)
+    return is_fresh and lives.dies_at(residual, use)

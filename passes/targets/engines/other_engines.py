@@ -1,7 +1,7 @@
-"""Makes a result for one engine raise under another, if a kernel of it would be wrong there.
+"""Makes a model for one engine raise under another, if one of its kernels would be wrong there.
 
 Torch's engines come in two families. x86, fbgemm and onednn each avoid the faults of all three. Between
-them and qnnpack, a result is refused only if it holds one of the ops below, so the rest still run anywhere.
+them and qnnpack, a model is refused only if it holds one of the ops below, so the rest still run anywhere.
 """
 
 from collections.abc import Sequence
@@ -49,9 +49,13 @@ def _emit(
 
 def _has_qnnpack_fault(op_def: str, match: Match) -> bool:
     if op_def == "clamp":
-        return match.rank in (None, 4) and not elementwise.is_idle_clamp(match)
+        return match.rank in (None, 4) and not elementwise.is_redundant_clamp(match)
+    if op_def == "max_pool":
+        return spatial.pads_dilated(match.node)
+    if op_def == "avg_pool":
+        return spatial.has_own_divisor(match.node)
     # qnnpack's two hard activations crash on an empty batch.
-    return op_def in ("hardswish", "hardsigmoid") or spatial.is_wrong_under_qnnpack(op_def, match.node)
+    return op_def in ("hardswish", "hardsigmoid")
 
 
 def _has_x86_fault(op_def: str, match: Match) -> bool:
@@ -65,9 +69,9 @@ def _reuses_pack(match: Match) -> bool:
 
 
 def _saturates(match: Match) -> bool:
-    top = QMAX // 2 if match.request.reduce_range else QMAX
-    top = match.inputs[0].qparams.top if match.inputs else top
-    return any(_ON_X86.can_saturate(weight.levels, top) for weight in _int8_weights(match))
+    input_max = QMAX // 2 if match.request.reduce_range else QMAX
+    input_max = match.inputs[0].qparams.top if match.inputs else input_max
+    return any(_ON_X86.can_saturate(weight.levels, input_max) for weight in _int8_weights(match))
 
 
 def _int8_weights(match: Match) -> list[QuantizedWeight]:
@@ -76,5 +80,5 @@ def _int8_weights(match: Match) -> list[QuantizedWeight]:
 
 def _tiny_weight() -> torch.Tensor:
     """Its channels have scales far apart, so that a wrong one shows."""
-    levels, scales = torch.ones(4, 8, dtype=torch.int8), torch.tensor([1.0, 2.0, 4.0, 8.0])
-    return QuantizedWeight(levels, scales, torch.zeros(4, dtype=torch.int64), 0).as_qint8()
+    qvalues, scales = torch.ones(4, 8, dtype=torch.int8), torch.tensor([1.0, 2.0, 4.0, 8.0])
+    return QuantizedWeight(qvalues, scales, torch.zeros(4, dtype=torch.int64), 0).as_qint8()

@@ -1,8 +1,8 @@
 """Recurrent layers and cells with a range for each sample at each step.
 
-Torch's fused kernels take one range for a whole batch, so a loud sample costs the others their accuracy.
-Here the steps are a loop in the graph. Each row is divided by its largest magnitude before a product, and
-two extra rows, of -1 and of 1, pin the range that the dynamic kernel finds.
+Torch's fused kernels take one range for a whole batch, so an outlier sample costs the others their accuracy.
+Here the steps are a loop in the graph. Each row is divided by its largest magnitude before a matmul, and
+two extra rows, of -1 and of 1, fix the range that the dynamic kernel finds.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from ...ir import Builder, Value, types
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _Linear:
     """One of a cell's two linear layers."""
 
     packed: Value
@@ -25,12 +25,12 @@ class _Layer:
     limits: Tensor
 
     @classmethod
-    def all_of(cls, match: Match) -> list["_Layer"]:
+    def all_of(cls, match: Match) -> list["_Linear"]:
         layers = []
         for weight, bias in zip(match.weights, recurrent.biases_of(match), strict=True):
             outputs, inputs = weight.shape
-            levels = match.packer.tensor(weight, "as_qint8")
-            packed = match.packer.pack(match.build, "quantized::linear_prepack", levels, None)
+            qweight = match.packer.tensor(weight, "as_qint8")
+            packed = match.packer.pack(match.build, "quantized::linear_prepack", qweight, None)
             limits = torch.tensor([[-1.0], [1.0]]).expand(2, inputs)
             layers.append(cls(packed, torch.zeros(outputs) if bias is None else bias.detach(), limits))
         return layers
@@ -38,9 +38,9 @@ class _Layer:
     def __call__(self, build: Builder, rows: Value, addend: Value | Tensor | None = None) -> Value:
         """The layer's result for a matrix, with any ``addend`` in place of the bias."""
         spans = build.inline(_largest_magnitudes, rows)
-        pinned = build.inline(_pinned, rows, spans, self.limits)
-        products = build.op("quantized::linear_dynamic", pinned, self.packed)
-        return build.inline(_restored, products, spans, self.bias if addend is None else addend)
+        scaled = build.inline(_pinned, rows, spans, self.limits)
+        y = build.op("quantized::linear_dynamic", scaled, self.packed)
+        return build.inline(_restored, y, spans, self.bias if addend is None else addend)
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class _Cell:
     """``kind`` is that of the op, without ``aten::`` and ``_cell``."""
 
     kind: str
-    for_input: _Layer
-    for_hidden: _Layer
+    for_input: _Linear
+    for_hidden: _Linear
 
     def project(self, build: Builder, rows: Value) -> Value:
         # A GRU gates a part of its hidden layer's result, so the two biases cannot be added up.
@@ -69,7 +69,9 @@ class _Cell:
 
 def cell(match: Match) -> list[Value]:
     build, x, (only,) = match.build, _input_of(match), _cells_of(match)
-    states = _first_states(build, recurrent.states_of(match), build.op("aten::size.int", x, 0))
+    states = recurrent.states_of(match)
+    samples = build.op("aten::size.int", x, 0)
+    states = [build.inline(_state_for, state, samples) for state in states]
     return only.step(build, only.project(build, x), states)
 
 
@@ -84,12 +86,12 @@ def stack(match: Match) -> list[Value]:
         rows, sizes = build.op("aten::flatten.using_ints", x, 0, 1), build.inline(_equal_sizes, x)
     samples = build.inline(_first, sizes)
 
-    def shapes(rows: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
+    def run_layer(rows: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
         step = _for_running_samples(cells[index].step) if is_packed else cells[index].step
         steps = build.op("aten::split_with_sizes", cells[index].project(build, rows), sizes)
-        return _loop(build, step, steps, _first_states(build, states, samples), is_reversed)
+        return _loop(build, step, steps, [build.inline(_state_for, s, samples) for s in states], is_reversed)
 
-    y, *states = recurrent.layer_by_layer(match, rows, shapes)
+    y, *states = recurrent.layer_by_layer(match, rows, run_layer)
     return [y if is_packed else build.inline(_as_sequences, y, x, node.arg("batch_first")), *states]
 
 
@@ -122,7 +124,7 @@ def _for_running_samples(step: _Step) -> _Step:
 
 
 def _cells_of(match: Match) -> list[_Cell]:
-    kind, layers = match.node.kind.removeprefix("aten::").removesuffix("_cell"), _Layer.all_of(match)
+    kind, layers = match.node.kind.removeprefix("aten::").removesuffix("_cell"), _Linear.all_of(match)
     return [_Cell(kind, *pair) for pair in zip(layers[::2], layers[1::2], strict=True)]
 
 
@@ -130,10 +132,6 @@ def _input_of(match: Match) -> Value:
     # Dividing by the rows' ranges would make floats of integers.
     input_checks.require_float32(match.build, match.node.inputs[0])
     return match.build.op("aten::detach", match.node.inputs[0])
-
-
-def _first_states(build: Builder, states: list[Value], samples: Value) -> list[Value]:
-    return [build.inline(_state_for, state, samples) for state in states]
 
 
 def _state_for(state: Tensor, samples: int) -> Tensor:

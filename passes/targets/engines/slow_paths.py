@@ -49,7 +49,7 @@ def onednn_slow_path(conv: Convolution) -> float:
 
 
 def qnnpack_slow_path(conv: Convolution) -> float:
-    # Other than its two depthwise kernels, qnnpack runs a small matrix product for each group.
+    # Other than its two depthwise kernels, qnnpack runs a small GEMM for each group.
     if conv.groups == 1 or (conv.is_depthwise and conv.taps in (9, 25)):
         return 0.0
     return conv.pixels * conv.groups * (0.006 + 0.0014 * conv.taps)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...backend import input_checks
 from ...backend.data_movement import same_op
 from ...backend.match import Match
-from ...backend.target import Candidate, Kernel, Trap
+from ...backend.target import MISSES_INPUT, Candidate, Kernel, Trap
 from ...ir import Builder, Constant, Node, Value, constant, types
 from ...ops import geometry, kinds
 from ...quant.precision import Scheme
@@ -14,21 +14,21 @@ from . import strides
 
 
 def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
-    max_traps = [Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node))]
+    max_traps = [MISSES_INPUT]
     average_traps = []
     if "qnnpack" in engines:
         single = Trap("qnnpack refuses a 1x1 pooling window", _pools_one_element)
         max_traps += [
             single,
             Trap("qnnpack has no max_pool3d", lambda op: op.node.kind.endswith("3d")),
-            Trap("qnnpack pads a dilated window with the input's edge", lambda op: _pads_dilated(op.node)),
+            Trap("qnnpack pads a dilated window with the input's edge", lambda op: pads_dilated(op.node)),
         ]
         average_traps = [
             single,
-            Trap("qnnpack always divides by the whole window", lambda op: _has_own_divisor(op.node)),
+            Trap("qnnpack always divides by the whole window", lambda op: has_own_divisor(op.node)),
         ]
     no_mode = Trap("torch has no 8-bit kernel for this mode", lambda op: op.node.kind not in _UPSAMPLES)
-    table = {
+    by_name = {
         "max_pool": Kernel("aten::max_pool{1,2,3}d", _pool, max_traps),
         "avg_pool": Kernel("aten::avg_pool{1,2,3}d", _pool, average_traps),
         "adaptive_avg_pool": Kernel("aten::adaptive_avg_pool{1,2,3}d", _pool),
@@ -36,7 +36,7 @@ def kernels(engines: frozenset[str]) -> dict[tuple[str, Scheme], Kernel]:
         "upsample": Kernel("aten::upsample_{nearest,bilinear}", _upsample, [no_mode]),
         "pad": Kernel("aten::pad", _pad),
     }
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+    return {(name, Scheme.STATIC): kernel for name, kernel in by_name.items()}
 
 
 _UPSAMPLES = {"aten::upsample_nearest2d", "aten::upsample_nearest3d", "aten::upsample_bilinear2d"}
@@ -50,7 +50,7 @@ def _pool(match: Match) -> Value:
         # Unlike the float op, the kernel does not take one number for all axes.
         for name in ("kernel_size", "stride", "padding", "dilation"):
             if twin.has_arg(name) and twin.const(name) is not ...:
-                twin.set_arg(name, Constant(match.per_axis(name, axes)))
+                twin.set_arg(name, Constant(geometry.per_axis(match.node, name)))
         if twin.kind in kinds.AVERAGE_POOLS:
             _check_window_fits(match.build, twin)
         return twin.output
@@ -72,9 +72,8 @@ def _check_window_fits(build: Builder, pool: Node) -> None:
     elif any(pool.const(name) is ... for name in ("kernel_size", "stride", "padding")):
         input_checks.require_sizes(build, pool.output, [1] * axes)
     else:
-        input_checks.require_sizes(
-            build, pool.output, [int(w.least_input > 1) for w in geometry.windows(pool)]
-        )
+        least = [int(window.least_input > 1) for window in geometry.windows(pool)]
+        input_checks.require_sizes(build, pool.output, least)
 
 
 def _check_volume(x: Tensor, window: list[int]) -> None:
@@ -180,15 +179,11 @@ def _pools_one_element(op: Candidate) -> bool:
     return window is ... or all(size == 1 for size in window)
 
 
-def is_wrong_under_qnnpack(op_def: str, node: Node) -> bool:
-    return (op_def == "max_pool" and _pads_dilated(node)) or (op_def == "avg_pool" and _has_own_divisor(node))
-
-
-def _pads_dilated(node: Node) -> bool:
+def pads_dilated(node: Node) -> bool:
     return any(window.padding and window.dilation > 1 for window in geometry.windows(node))
 
 
-def _has_own_divisor(node: Node) -> bool:
+def has_own_divisor(node: Node) -> bool:
     if node.has_arg("divisor_override") and node.const("divisor_override") is not None:
         return True
     padding = node.const("padding")

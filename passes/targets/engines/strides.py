@@ -1,4 +1,4 @@
-"""Gives a kernel memory that it reads rightly, without a copy.
+"""Gives a tensor strides that agree with its memory layout, without a copy.
 
 An axis of one element may have any stride, so one tensor can be both contiguous and channels-last,
 or channels-last with strides that do not say so. Pooling, resizing and group norm choose their loop
@@ -40,7 +40,7 @@ def _is_from_convolutions(x: Value, channels_agree: bool) -> bool:
         if node in seen or node.kind in _CONVOLUTIONS:
             continue
         seen.add(node)
-        if degenerate_shapes.drops_spare(node):
+        if degenerate_shapes.crops_result(node):
             pending += node.blocks[1].results
         elif node.kind in _KEEPS_CHANNELS_LAST:
             pending.append(node.inputs[0])

@@ -5,7 +5,7 @@
     %y = scaled_dot_product_attention(%q, %k, %v, %mask)
 
 With one query for each head, the heads of a group can be rows of one head, which reads its keys and values
-where they lie. The shapes are checked at run time, and any other call is computed as it was written.
+without a copy. The shapes are checked at run time, and any other call is computed as it was written.
 """
 
 from torch import Tensor

@@ -27,13 +27,8 @@ from ...quant.statistics import result_key
 _VIEWS = kinds.aten("view reshape transpose permute")
 
 
-def merge_linears(program: Program) -> bool:
-    """Run linear layers that share an input and a request as one."""
-    return merge_siblings(program)
-
-
-def merge_siblings(program: Program, apart: Container[Node] = ()) -> bool:
-    """``merge_linears`` for all layers but those that are to stay ``apart``."""
+def merge_linears(program: Program, apart: Container[Node] = ()) -> bool:
+    """Run linear layers that share an input and a request as one, except those that are to stay ``apart``."""
     aliases = Aliases(program)
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
     for node in program.walk():
@@ -70,10 +65,10 @@ def _can_merge(node: Node, request: Request) -> bool:
 def _ends_in_float(value: Value) -> bool:
     pending = [value]
     while pending:
-        entries = [(user, op_def) for user in pending.pop().users if (op_def := table.lookup(user))]
-        if any(op_def.name != "shape" for _, op_def in entries):
+        defined = [(user, op_def) for user in pending.pop().users if (op_def := table.lookup(user))]
+        if any(op_def.name != "shape" for _, op_def in defined):
             return False
-        pending += [user.outputs[0] for user, _ in entries]
+        pending += [user.outputs[0] for user, _ in defined]
     return True
 
 
@@ -110,7 +105,7 @@ def merge(
 
 
 def _takes_any_strides(value: Value) -> bool:
-    """Whether only matrix products read the value, through views. Those become reshapes."""
+    """Whether only matmuls read the value, through views. Those become reshapes."""
     pending, views = [value], []
     while pending:
         for user in effects.data_users(pending.pop()):

@@ -9,8 +9,6 @@ from ...ops import table
 from ...ops.traits import Trait
 from ...program import Program
 
-_FUSED = "quantized::linear_dynamic"
-
 
 def reuse_memory(program: Program) -> bool:
     """Let an activation, or a smoothing multiply, overwrite a kernel's result that nothing else needs."""
@@ -25,11 +23,7 @@ def reuse_memory(program: Program) -> bool:
 
 
 def _is_kernel(node: Node) -> bool:
-    return _is_own_kernel(node) or (node.kind == _FUSED and node.block.owner is not None)
-
-
-def _is_own_kernel(node: Node) -> bool:
-    """Whether the node is one of a target's own ops, and gives no mere view of an input."""
-    if node.signature is None or not namespaces.is_declared(node.kind):
-        return False
-    return all(result.written or not result.aliased for result in node.signature.returns)
+    """Whether the node is a kernel that a target emitted, and its result is no view of an input."""
+    if node.signature is not None and namespaces.is_declared(node.kind):
+        return all(result.written or not result.aliased for result in node.signature.returns)
+    return node.kind == "quantized::linear_dynamic" and node.block.owner is not None

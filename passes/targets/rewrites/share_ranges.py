@@ -9,22 +9,20 @@ from ...quant.precision import Scheme
 from ...quant.statistics import result_key
 from ...range_analysis.joins import loses_an_operand
 
-_Group = tuple[list[Node], list[Node]]
+_CatsAndProducers = tuple[list[Node], list[Node]]
 
 
 def share_concatenated_ranges(program: Program) -> bool:
-    """Give an operand that only concatenations use their range, which it would be rounded to anyway."""
+    """Give an operand that only concatenations use their range, which it would be requantized to anyway."""
     ranges, changed = program.ranges, False
-    for cats, makers in _groups(program):
+    for cats, producers in _groups(program):
         usable = [seen for cat in cats if (seen := ranges.usable(result_key(cat.name)))]
         if len(usable) == len(cats) and all(_may_share(cat, program) for cat in cats):
-            low, high = (
-                pick(each.qparams.limits[end] for each in usable) for end, pick in enumerate((min, max))
-            )
-            common = usable[0].with_limits(low, high)
+            lows, highs = zip(*(each.qparams.limits for each in usable), strict=True)
+            common = usable[0].with_limits(min(lows), max(highs))
             if any(loses_an_operand(cat, common.qparams.scale, program) for cat in cats):
                 continue
-            for node in (*cats, *makers):
+            for node in (*cats, *producers):
                 own = ranges.get(result_key(node.name))
                 if own and own.finite and own.dtype == common.dtype and _may_share(node, program):
                     ranges[result_key(node.name)] = common
@@ -41,25 +39,25 @@ def _may_share(node: Node, program: Program) -> bool:
     )
 
 
-def _groups(program: Program) -> list[_Group]:
+def _groups(program: Program) -> list[_CatsAndProducers]:
     """Concatenations that have operands in common, and the ops that make those operands."""
-    group_of: dict[Node, _Group] = {}
-    groups: list[_Group] = []
+    group_of: dict[Node, _CatsAndProducers] = {}
+    groups: list[_CatsAndProducers] = []
     for cat in program.walk():
         op_def = table.lookup(cat)
         if op_def is None or op_def.name != "cat" or cat.name not in program.requests:
             continue
-        makers = [maker for value in op_def.activations(cat) if (maker := _maker(value))]
-        group = next((group_of[maker] for maker in makers if maker in group_of), None)
+        producers = [producer for value in op_def.activations(cat) if (producer := _producer(value))]
+        group = next((group_of[producer] for producer in producers if producer in group_of), None)
         if group is None:
             groups.append(group := ([], []))
         group[0].append(cat)
-        group[1].extend(maker for maker in makers if maker not in group_of)
-        group_of.update({maker: group_of.get(maker, group) for maker in makers})
+        group[1].extend(producer for producer in producers if producer not in group_of)
+        group_of.update({producer: group_of.get(producer, group) for producer in producers})
     return groups
 
 
-def _maker(value: Value) -> Node | None:
+def _producer(value: Value) -> Node | None:
     """The op whose result's range the value has, if concatenations alone use it."""
     users = effects.data_users(value)
     if not all(

@@ -43,7 +43,7 @@ def simplify_sizes(program: Program) -> bool:
     for node in program.walk():
         while _look_further_back(node, aliases):
             changed = True
-        earlier = _known_result(node, aliases) or _earlier_twin(node, aliases, seen)
+        earlier = _known_result(node, aliases) or _earlier_duplicate(node, aliases, seen)
         if earlier is not None:
             node.replace_with(earlier)
             changed = True
@@ -130,7 +130,7 @@ def _known_result(node: Node, aliases: Aliases) -> Value | None:
     return None
 
 
-def _earlier_twin(node: Node, aliases: Aliases, seen: dict[Hashable, Node]) -> Value | None:
+def _earlier_duplicate(node: Node, aliases: Aliases, seen: dict[Hashable, Node]) -> Value | None:
     """The result of an equal op on sizes, or of an equal ``unsqueeze``, which each layer repeats."""
     is_on_sizes = node.kind in _ON_SIZES and node.outputs[0].type == types.INT
     if not is_on_sizes and (node.kind != "aten::unsqueeze" or aliases.escapes(node.output)):
@@ -139,8 +139,8 @@ def _earlier_twin(node: Node, aliases: Aliases, seen: dict[Hashable, Node]) -> V
     if any(value.is_tensor and aliases.is_reshaped(value) for value in (*variables, node.output)):
         return None
     key = node.kind, *(identity(x.data) if isinstance(x, Constant) else x for x in node.inputs)
-    twin = seen.get(key)
-    if twin is not None and twin.block in node.block.scopes():
-        return twin.output
+    earlier = seen.get(key)
+    if earlier is not None and earlier.block in node.block.scopes():
+        return earlier.output
     seen[key] = node
     return None

@@ -64,16 +64,8 @@ def _rewrite(node: Node, program: Program, request: Request) -> None:
         for size, s, p, e in zip(sizes, stride, padding, extra, strict=True)
     ]
     input_checks.require_sizes(build, node.inputs[0], [length if length > 1 else 0 for length in least])
-    conv = build.invoke(
-        f"aten::conv{axes}d",
-        node.inputs[0],
-        _by_phase(dense, stride, taps),
-        bias,
-        [1] * axes,
-        [count - 1 for count in taps],
-        [1] * axes,
-        node.const("groups"),
-    )
+    settings = [1] * axes, [count - 1 for count in taps], [1] * axes, node.const("groups")
+    conv = build.invoke(f"aten::conv{axes}d", node.inputs[0], _by_phase(dense, stride, taps), bias, *settings)
     conv.inherit(node)
     y, replaced = conv.output, node
     # A ReLU commutes with the shuffle, and can be fused if it comes first.

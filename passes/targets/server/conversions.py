@@ -1,4 +1,4 @@
-"""Conversions between floats and levels held in plain ``uint8``."""
+"""Conversions between floats and quantized values held in plain ``uint8``."""
 
 import torch
 
@@ -10,19 +10,19 @@ from ...quant.qparams import QMAX, QParams
 def quantize(build: Builder, x: Value, qparams: QParams) -> Value:
     # The cast truncates, so adding a half makes it round.
     offset, gain = torch.tensor(qparams.zero_point + 0.5), 1 / qparams.scale
-    product = x.made_by("aten::mul")
-    if product and product.overload == "Tensor" and product.next is build.anchor and len(x.users) == 1:
+    multiply = x.made_by("aten::mul")
+    if multiply and multiply.overload == "Tensor" and multiply.next is build.anchor and len(x.users) == 1:
         # A gate, or a smoothing factor, is applied in the same pass over memory.
-        scaled = build.op("aten::addcmul", offset, *product.inputs, value=gain)
+        scaled = build.op("aten::addcmul", offset, *multiply.inputs, value=gain)
     else:
         scaled = build.op("aten::add.Tensor", offset, x, alpha=gain)
     return truncate(build, build.op("aten::clamp_", scaled, 0, QMAX))
 
 
-def check_source(levels: Value) -> None:
+def check_source(x: Value) -> None:
     """If a layer's input is about to be quantized, refuse the dtypes that ``quantize`` would promote."""
-    if rounding := levels.made_by("aten::quantize_per_tensor"):
-        input_checks.require_float32(Builder(rounding), rounding.inputs[0])
+    if source := x.made_by("aten::quantize_per_tensor"):
+        input_checks.require_float32(Builder(source), source.inputs[0])
 
 
 def truncate(build: Builder, x: Value) -> Value:
@@ -40,6 +40,6 @@ def dequantize(build: Builder, x: Value, qparams: QParams) -> Value:
 def requantize(build: Builder, x: Value, current: QParams, wanted: QParams) -> Value:
     if (current.scale, current.zero_point) == (wanted.scale, wanted.zero_point):
         return x
-    in_old_steps = QParams(wanted.scale / current.scale, wanted.zero_point)
+    relative = QParams(wanted.scale / current.scale, wanted.zero_point)
     centered = dequantize(build, x, QParams(1.0, current.zero_point))
-    return quantize(build, centered, in_old_steps)
+    return quantize(build, centered, relative)

@@ -16,7 +16,7 @@ from ...quant.precision import Scheme
 from ..engines import degenerate_shapes
 from ..engines.convolutions import with_channels_repeated
 from .conversions import check_source
-from .onednn import ACTIVATION_TAILS, ASYMMETRIC, CURVES_NEED_IMAGES, Filter, OneDNN, packed, parts_of
+from .onednn import ACTIVATION_TAILS, ASYMMETRIC, POST_OP_NEEDS_2D, Filter, OneDNN, packed, parts_of
 
 _FEW_CHANNELS = 4
 
@@ -24,9 +24,12 @@ _FEW_CHANNELS = 4
 def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
     conv_traps = [
         ASYMMETRIC,
-        CURVES_NEED_IMAGES,
+        POST_OP_NEEDS_2D,
         degenerate_shapes.SKIPS_ROWS,
-        Trap("the sum's result may be one column", _sums_misread_columns),
+        Trap(
+            "the sum's result may be one column",
+            lambda op: len(op.inputs) > 1 and degenerate_shapes.misreads_columns(op.node),
+        ),
         Trap("the sum needs a 2-d residual of the same shape", _cannot_sum),
     ]
     images_only = Trap("only a batch of images is normalized in 8 bits", lambda op: op.rank != 4)
@@ -40,10 +43,6 @@ def kernels(onednn: OneDNN) -> dict[tuple[str, Scheme], Kernel]:
     }
 
 
-def _sums_misread_columns(op: Candidate) -> bool:
-    return len(op.inputs) > 1 and degenerate_shapes.misreads_columns(op.node)
-
-
 def _cannot_sum(op: Candidate) -> bool:
     if len(op.inputs) == 1:
         return False
@@ -54,28 +53,27 @@ def _cannot_sum(op: Candidate) -> bool:
 
 def _convolution(onednn: OneDNN, match: Match) -> Value:
     node, operand = match.node, match.inputs[0].qparams
-    axes, (levels, scale, bias) = geometry.spatial_axes(node), parts_of(match)
-    stride, padding, dilation = (match.per_axis(name, axes) for name in ("stride", "padding", "dilation"))
+    axes, (qweight, scale, bias) = geometry.spatial_axes(node), parts_of(match)
+    stride, padding, dilation = (geometry.per_axis(node, name) for name in ("stride", "padding", "dilation"))
     margins, groups = [0] * axes, geometry.groups(node)
     if operand.zero_point or geometry.can_miss_input(node):
         margins, padding = padding, margins
-    multiplier = len(levels) // groups if geometry.has_channel_multiplier(node) else 1
-    filter_ = Filter(levels, scale, bias, stride, padding, dilation, groups * multiplier).on(operand)
+    multiplier = len(qweight) // groups if geometry.has_channel_multiplier(node) else 1
+    filter_ = Filter(qweight, scale, bias, stride, padding, dilation, groups * multiplier).on(operand)
     shape = match.usual_shape(margins) if multiplier == 1 else None
     residual = match.inputs[1] if len(match.inputs) > 1 else None
     activation = next((node for node in match.tail if node.kind != "aten::add"), None)
 
     check_source(match.x)
-    op_def = match.x.made_by("aten::quantize_per_tensor")
+    quantize = match.x.made_by("aten::quantize_per_tensor")
     # The rank is proved only for the convolution's own block.
-    is_image = op_def is not None and op_def.block is match.node.block and match.rank == 4
-    if op_def and is_image and filter_.levels.shape[1] * filter_.groups <= _FEW_CHANNELS:
+    is_image = quantize is not None and quantize.block is match.node.block and match.rank == 4
+    if quantize and is_image and filter_.qweight.shape[1] * filter_.groups <= _FEW_CHANNELS:
         # Torch interleaves an image's planes twice as fast in float as in uint8.
-        op_def.set_input(
-            0, Builder(op_def).op("aten::contiguous", op_def.inputs[0], memory_format=CHANNELS_LAST[4])
-        )
+        image = Builder(quantize).op("aten::contiguous", quantize.inputs[0], memory_format=CHANNELS_LAST[4])
+        quantize.set_input(0, image)
 
-    pad = partial(padded_with_level, level=operand.zero_point)
+    pad = partial(padded_with, value=operand.zero_point)
 
     def convolve(x: Value) -> Value:
         weight = packed(match, x, filter_, shape)
@@ -87,14 +85,14 @@ def _convolution(onednn: OneDNN, match: Match) -> Value:
             x = match.build.inline(with_channels_repeated, x, multiplier)
         if any(margins):
             x = pad(match.build, x, [margin for margin in reversed(margins) for _ in range(2)])
-        y = degenerate_shapes.convolve_thickened(match.build, node, x, padding, pad, convolve)
+        y = degenerate_shapes.convolve_safely(match.build, node, x, padding, pad, convolve)
         return match.build.inline(as_sequence, y) if axes == 1 else y
 
     return match.batched(axes + 2, kernel)
 
 
-def padded_with_level(build: Builder, x: Value, sides: list[int], level: int = 0) -> Value:
-    return build.op("aten::constant_pad_nd", x, sides, level)
+def padded_with(build: Builder, x: Value, sides: list[int], value: int = 0) -> Value:
+    return build.op("aten::constant_pad_nd", x, sides, value)
 
 
 def check_sizes(match: Match, x: Value) -> None:

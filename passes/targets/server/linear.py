@@ -1,5 +1,6 @@
 """Linear layers, as 1x1 convolutions over a column of rows, which beat both libraries' GEMMs on AVX2."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ...backend import input_checks
 from ...backend.match import Match
-from ...backend.per_row import Rows, unless_one_row
+from ...backend.per_row import Rows, epilogue, unless_one_row
 from ...backend.reference_target import RELU
 from ...backend.target import Kernel
 from ...ir import Value, signatures, types
@@ -17,7 +18,7 @@ from . import conversions, packed_weights
 from .matmul import pointwise_weight
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, OneDNN, packed, parts_of
 
-_PLAIN_LEVELS = QParams(1.0, 0)
+_UNIT_QPARAMS = QParams(1.0, 0)
 
 
 def kernels(onednn: OneDNN, fused: Kernel | None) -> dict[tuple[str, Scheme], Kernel]:
@@ -46,29 +47,22 @@ def _with_gelu(match: Match, filter_: Filter, approximation: str) -> Value:
     build, matrix = match.build, parts_of(match)[0]
     weight = match.packer.pack(build, "onednn::qlinear_prepack", matrix, None, on_load=True)
     layer = (weight, filter_.gain.float(), torch.zeros(len(matrix), dtype=torch.int64), filter_.bias.float())
-    rounding = (*match.output_args, None) if match.output else (1.0, 0, torch.float32)
+    output = (*match.output_args, None) if match.output else (1.0, 0, torch.float32)
     flat = build.inline(_as_matrix, match.x)
-    y = build.op("onednn::qlinear_pointwise", flat, 1.0, 0, *layer, *rounding, "gelu", [], approximation)
+    y = build.op("onednn::qlinear_pointwise", flat, 1.0, 0, *layer, *output, "gelu", [], approximation)
     return build.inline(_shaped_like, y, match.x)
 
 
-def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
+def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value | Sequence[Value]:
     """A dynamic layer. Where one range will do, fbgemm's fused kernel beats quantizing op by op."""
-    if fused is not None and not match.request.precision.is_per_row:
-        result = fused.emit(match)
-        assert isinstance(result, Value)
-        return result
-    build = match.build
+    build, is_per_row = match.build, match.request.precision.is_per_row
+    if fused is not None and not is_per_row:
+        return fused.emit(match)
     input_checks.require_float32(build, match.node.inputs[0])
     if fused is None:
-        return (
-            _per_row(onednn, None, match)
-            if match.request.precision.is_per_row
-            else _per_tensor(onednn, match)
-        )
-    holder = match.packer.hold(
-        build, packed_weights.Dynamic, match.packer.tensor(match.weights[0], "as_qint8")
-    )
+        return _per_row(onednn, None, match) if is_per_row else _per_tensor(onednn, match)
+    weight = match.packer.tensor(match.weights[0], "as_qint8")
+    holder = match.packer.hold(build, packed_weights.Dynamic, weight)
     prepack = signatures.find("quantized::linear_prepack")
     assert prepack is not None
     for_one_row = build.attribute(holder, "for_one_row", prepack.returns[0].type)
@@ -77,8 +71,8 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value:
 
 def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:
     rows = Rows.of(match.build, match.node.inputs[0], match.request.precision.is_rotated)
-    rounded = conversions.truncate(match.build, _levels_and_a_half(match, rows))
-    return rows.restore(match, _products(onednn, holder, match, rounded, rows.qparams))
+    qvalues = conversions.truncate(match.build, _scaled_for_truncation(match, rows))
+    return rows.restore(match, _matmul(onednn, holder, match, qvalues, rows.qparams))
 
 
 def _per_tensor(onednn: OneDNN, match: Match) -> Value:
@@ -86,15 +80,13 @@ def _per_tensor(onednn: OneDNN, match: Match) -> Value:
     chosen = build.inline(_choose_qparams, x, match.request.reduce_range)
     scale, zero_point = build.node("prim::TupleUnpack", [chosen], [types.FLOAT, types.INT]).outputs
     scaled = build.op("aten::clamp_", build.inline(_in_steps_and_a_half, x, scale, zero_point), 0, QMAX)
-    y = _products(onednn, None, match, conversions.truncate(build, scaled), _PLAIN_LEVELS)
+    y = _matmul(onednn, None, match, conversions.truncate(build, scaled), _UNIT_QPARAMS)
     y = build.op("aten::sub_.Tensor", y, match.packer.tensor(match.weights[0], "row_sums"), alpha=zero_point)
-    y = build.op("aten::mul_.Scalar", y, scale)
-    y = y if match.bias is None else build.op("aten::add_.Tensor", y, match.bias)
-    return build.op("aten::relu_", y) if match.tail else y
+    return epilogue(match, build.op("aten::mul_.Scalar", y, scale))
 
 
-def _products(onednn: OneDNN, holder: Value | None, match: Match, rows: Value, qparams: QParams) -> Value:
-    """Rows of levels times the weight, in float and without the bias."""
+def _matmul(onednn: OneDNN, holder: Value | None, match: Match, rows: Value, qparams: QParams) -> Value:
+    """Quantized rows times the weight, in float and without the bias."""
     build, (matrix, scale, _) = match.build, parts_of(match)
     filter_ = Filter.pointwise(matrix, scale, torch.zeros(len(matrix))).on(qparams)
     image = build.inline(_as_image, rows)
@@ -102,21 +94,19 @@ def _products(onednn: OneDNN, holder: Value | None, match: Match, rows: Value, q
     return build.inline(_as_rows, onednn.convolve(match, image, filter_, weight), rows)
 
 
-def _levels_and_a_half(match: Match, rows: Rows) -> Value:
-    """The rows in levels plus 0.5, so that truncating rounds them."""
+def _scaled_for_truncation(match: Match, rows: Rows) -> Value:
+    """The rows' unrounded quantized values plus 0.5, so that truncating rounds them."""
     # Torch vectorizes an op only if at most one operand is constant along the row.
-    build, step, width = match.build, rows.qparams.scale, parts_of(match)[0].shape[1]
+    build, scale, width = match.build, rows.qparams.scale, parts_of(match)[0].shape[1]
     if rows.low is None:
         middle = match.packer.once(
             ("middle", width), lambda: torch.full([width], rows.qparams.zero_point + 0.5)
         )
-        return build.op("aten::addcdiv", middle, rows.x, rows.span, value=1 / step)
-    shifted = build.op(
-        "aten::sub.Tensor", rows.x, build.op("aten::sub.Tensor", rows.low, rows.span, alpha=step / 2)
-    )
-    return build.op(
-        "aten::mul_.Tensor", shifted, build.op("aten::div.Tensor", torch.tensor(1 / step), rows.span)
-    )
+        return build.op("aten::addcdiv", middle, rows.x, rows.span, value=1 / scale)
+    origin = build.op("aten::sub.Tensor", rows.low, rows.span, alpha=scale / 2)
+    shifted = build.op("aten::sub.Tensor", rows.x, origin)
+    gain = build.op("aten::div.Tensor", torch.tensor(1 / scale), rows.span)
+    return build.op("aten::mul_.Tensor", shifted, gain)
 
 
 def _choose_qparams(x: Tensor, reduce_range: bool) -> tuple[float, int]:

@@ -24,7 +24,7 @@ def pointwise_weight(build: Builder, holder: Value) -> Value:
 
 
 def offer_matmul(program: Program) -> bool:
-    """Let each pointwise convolution run as a matrix product where the CPU calls for it."""
+    """Let each pointwise convolution run as a matmul where the CPU calls for it."""
     convolutions = [n for n in program.walk() if n.has_arg("qw") and n.arg("qw").node.role is Role.KERNEL]
     for conv in convolutions:
         _branch(conv)

@@ -1,4 +1,4 @@
-"""Ops that only pick or move levels, and so need no arithmetic."""
+"""Ops that only pick or move quantized values, and so need no arithmetic."""
 
 from ...backend import input_checks
 from ...backend.data_movement import pad_with_zero_point, same_op
@@ -17,7 +17,7 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
     nearest_only = Trap(
         "only nearest 2-d resizing takes uint8", lambda op: op.node.kind != "aten::upsample_nearest2d"
     )
-    table = {
+    by_name = {
         "shape": Kernel("the same aten op", same_op),
         "upsample": Kernel("aten::upsample_nearest2d", same_op, [nearest_only]),
         "relu": Kernel("aten::clamp", _clamp),
@@ -25,10 +25,10 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         "pad": Kernel("aten::constant_pad_nd", pad_with_zero_point),
         "cat": Kernel("aten::cat", _cat),
         "max_pool": Kernel(
-            "aten::maximum", _max_pool, [Trap("its window is too wide or overhangs", _is_awkward)]
+            "aten::maximum", _max_pool, [Trap("its window is too wide or overhangs", _is_wide_or_overhangs)]
         ),
     }
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()}
+    return {(name, Scheme.STATIC): kernel for name, kernel in by_name.items()}
 
 
 def _clamp(match: Match) -> Value:
@@ -42,7 +42,7 @@ def _cat(match: Match) -> Value:
     return match.build.op("aten::cat", parts, match.node.arg("dim"))
 
 
-def _is_awkward(op: Candidate) -> bool:
+def _is_wide_or_overhangs(op: Candidate) -> bool:
     rounds_up = op.node.const("ceil_mode")
     return any(
         window.size > _WIDEST_WINDOW or (rounds_up and window.span < window.padding + window.stride)

@@ -1,12 +1,12 @@
 """Calls oneDNN's 8-bit convolution, which every kernel of this target is built on.
 
 oneDNN is fast only when no zero point is involved, so all that is linear is folded into the
-per-channel gain and the bias. With levels q, weight levels w, and an output of scale t and zero point u:
+per-channel gain and the bias. With quantized input q and weight w, and output scale t and zero point u:
 
     y = s * sw * sum(w * (q - z)) + b
     y / t + u = (s * sw / t) * sum(w * q) + (b - s * sw * z * sum(w)) / t + u
 
-A convolution that pads would pad with level 0 rather than z, so its input is padded beforehand.
+A convolution that pads would pad with the integer 0 rather than z, so its input is padded beforehand.
 """
 
 from collections.abc import Mapping
@@ -26,21 +26,21 @@ from .matmul import pointwise_weight
 
 ACTIVATION_TAILS = (("relu",), ("clamp",), ("hardswish",), ("silu",))
 
-_CURVES = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
+_POST_OPS = {"aten::hardswish": "hardswish", "aten::silu": "swish"}
 
 
-CURVES_NEED_IMAGES = Trap(
+POST_OP_NEEDS_2D = Trap(
     "oneDNN fuses hardswish and SiLU only in 2-d",
-    lambda op: op.node.kind != "aten::conv2d" and any(node.kind in _CURVES for node in op.tail),
+    lambda op: op.node.kind != "aten::conv2d" and any(node.kind in _POST_OPS for node in op.tail),
 )
 ASYMMETRIC = Trap("oneDNN takes only symmetric, signed weights", lambda op: op.request.may_have_zero_points)
 
 
 @dataclass(frozen=True)
 class Filter:
-    """A convolution as ``gain * sum(levels * q) + bias`` per output channel."""
+    """A convolution as ``gain * sum(qweight * q) + bias`` per output channel."""
 
-    levels: torch.Tensor
+    qweight: torch.Tensor
     gain: torch.Tensor
     bias: torch.Tensor
     stride: list[int]
@@ -50,9 +50,9 @@ class Filter:
 
     @classmethod
     def pointwise(
-        cls, levels: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor, groups: int = 1
+        cls, qweight: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor, groups: int = 1
     ) -> "Filter":
-        return cls(levels[:, :, None, None], gain, bias, [1, 1], [0, 0], [1, 1], groups)
+        return cls(qweight[:, :, None, None], gain, bias, [1, 1], [0, 0], [1, 1], groups)
 
     @property
     def geometry(self) -> packed_weights.Geometry:
@@ -60,26 +60,23 @@ class Filter:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.groups == 1 and self.levels[0, 0].numel() == 1 and not any(self.padding)
+        return self.groups == 1 and self.qweight[0, 0].numel() == 1 and not any(self.padding)
 
     def on(self, operand: QParams) -> "Filter":
-        """This filter of real values, as one of the operand's levels."""
+        """This filter with the operand's qparams folded in, so that it takes quantized values."""
         gain = self.gain * operand.scale
-        sums = self.levels.flatten(1).sum(1) if operand.zero_point else 0
+        sums = self.qweight.flatten(1).sum(1) if operand.zero_point else 0
         return replace(self, gain=gain, bias=self.bias - gain * operand.zero_point * sums)
 
-    def on_grid(self, build: Builder, step: Value, zero_point: Value) -> tuple[Value, Value]:
+    def on_dynamic(self, build: Builder, scale: Value, zero_point: Value) -> tuple[Value, Value]:
         """The gain and the bias that ``on`` gives, for qparams that are 0-d tensors at run time."""
-        gain = build.op("aten::mul.Tensor", self.gain.float(), step)
-        shift = build.op("aten::mul.Tensor", self.levels.flatten(1).sum(1).float(), zero_point)
+        gain = build.op("aten::mul.Tensor", self.gain.float(), scale)
+        shift = build.op("aten::mul.Tensor", self.qweight.flatten(1).sum(1).float(), zero_point)
         return gain, build.op("aten::addcmul", self.bias.float(), gain, shift, value=-1)
-
-    def into(self, output: QParams) -> "Filter":
-        return replace(self, gain=self.gain / output.scale, bias=self.bias / output.scale + output.zero_point)
 
 
 def parts_of(match: Match) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """A layer's weight levels, and its scale and bias per output channel in float64."""
+    """A layer's int8 weight, and its scale and bias per output channel in float64."""
     weight = match.weight(QuantizedWeight)
     channels = len(weight.levels)
     bias = torch.zeros(channels) if match.bias is None else match.bias.detach()
@@ -88,14 +85,15 @@ def parts_of(match: Match) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 def packed(match: Match, x: Value, filter_: Filter, typical_shape: list[int] | None = None) -> Value:
     """The filter's weight, in a layout that suits ``x`` or is quickly made to."""
-    build, packer, levels = match.build, match.packer, filter_.levels
-    if not packed_weights.may_change_layout(levels, filter_.groups):
-        unit_scales = packer.once(("ones", len(levels)), lambda: torch.ones(len(levels)))
-        arguments = (levels, unit_scales, 1.0, 0, *filter_.geometry, typical_shape)
+    build, packer, qweight = match.build, match.packer, filter_.qweight
+    if not packed_weights.may_change_layout(qweight, filter_.groups):
+        unit_scales = packer.once(("ones", len(qweight)), lambda: torch.ones(len(qweight)))
+        arguments = (qweight, unit_scales, 1.0, 0, *filter_.geometry, typical_shape)
         return packer.pack(build, "onednn::qconv_prepack", *arguments, on_load=True)
     if filter_.is_pointwise:
-        return pointwise_weight(build, packer.hold(build, packed_weights.Pointwise, levels, filter_.geometry))
-    holder = packer.hold(build, packed_weights.Windowed, levels, filter_.geometry, typical_shape)
+        holder = packer.hold(build, packed_weights.Pointwise, qweight, filter_.geometry)
+        return pointwise_weight(build, holder)
+    holder = packer.hold(build, packed_weights.Windowed, qweight, filter_.geometry, typical_shape)
     return build.call_method(holder, "for_shape", [build.op("aten::size", x)], types.TENSOR)
 
 
@@ -115,32 +113,35 @@ class OneDNN:
         activation: Node | None = None,
         output: QParams | None = None,
         residual: Operand | None = None,
-        grid: tuple[Value, Value] | None = None,
+        dynamic_qparams: tuple[Value, Value] | None = None,
     ) -> Value:
-        """Apply a filter of levels, add ``residual``, then ``activation``. No ``output`` means floats.
+        """Convolve ``x``, add ``residual``, then ``activation``. No ``output`` means floats.
 
-        With a ``grid``, the filter is one of real values, and these are the step and the zero point of ``x``.
+        The qparams of ``x`` are folded into the filter already, or else given as ``dynamic_qparams``.
         """
-        post_op, limits, rounding = "none", list[float](), (1.0, 0)
-        if activation is not None and activation.kind in _CURVES:
-            post_op = _CURVES[activation.kind]
-            rounding = (output.scale, output.zero_point) if output else rounding
+        post_op, limits, requantization = "none", list[float](), (1.0, 0)
+        if activation is not None and activation.kind in _POST_OPS:
+            post_op = _POST_OPS[activation.kind]
+            requantization = (output.scale, output.zero_point) if output else requantization
         else:
             if residual is not None:
                 offset = residual.qparams.scale * residual.qparams.zero_point
                 filter_ = replace(filter_, bias=filter_.bias - offset)
-            filter_ = filter_.into(output) if output else filter_
+            if output is not None:
+                scale, zero_point = output.scale, output.zero_point
+                filter_ = replace(filter_, gain=filter_.gain / scale, bias=filter_.bias / scale + zero_point)
             post_op, limits = _clamp(activation, output)
 
-        build, channels = match.build, len(filter_.levels)
+        build, channels = match.build, len(filter_.qweight)
         clamps_afterwards = post_op not in self.post_ops[len(filter_.stride)]
         if clamps_afterwards:
             post_op, limits = "none", []
         zero_points = match.packer.once(("zeros", channels), lambda: torch.zeros(channels, dtype=torch.int64))
         arguments = build.node("prim::ListConstruct", limits, [types.OPTIONAL_NUMBERS]).output
-        gain, bias = filter_.on_grid(build, *grid) if grid else (filter_.gain.float(), filter_.bias.float())
+        static = filter_.gain.float(), filter_.bias.float()
+        gain, bias = filter_.on_dynamic(build, *dynamic_qparams) if dynamic_qparams else static
         operands = (x, 1.0, 0, weight, gain, zero_points)
-        settings = (bias, *filter_.geometry, *rounding, None if output else torch.float32)
+        settings = (bias, *filter_.geometry, *requantization, None if output else torch.float32)
         if residual is None:
             y = build.op(self.op, *operands, *settings, post_op, arguments, "")
             if activation and clamps_afterwards:
@@ -153,27 +154,27 @@ class OneDNN:
         return build.op("onednn::qconv2d_pointwise.binary", *operands, accumulator, *settings, *summing)
 
 
-_ON_IMAGES = ("none", "relu", "hardtanh", *_CURVES.values())
+_ON_IMAGES = ("none", "relu", "hardtanh", *_POST_OPS.values())
 SINCE_2_8 = OneDNN("onednn::qconv_pointwise", {1: ("none", "relu"), 2: _ON_IMAGES, 3: ("none",)})
 SINCE_2_7 = OneDNN("onednn::qconv2d_pointwise", {1: ("none",), 2: _ON_IMAGES, 3: ("none",)})
 
 
 def clamp_limits(node: Node, output: QParams | None) -> tuple[Any, Any]:
-    """The limits of a ReLU or a clamp, as levels if there is an ``output``. None means no limit."""
+    """The limits of a ReLU or a clamp, quantized if there is an ``output``. None means no limit."""
     low, high = (0.0, None) if node.kind == "aten::relu" else map(constant, node.inputs[1:])
     if low is not None and high is not None:
         low = min(low, high)
     if output is None:
         return low, high
-    return _limiting_level(low, output, idle=0), _limiting_level(high, output, idle=QMAX)
+    return _quantized_limit(low, output, no_op=0), _quantized_limit(high, output, no_op=QMAX)
 
 
-def _limiting_level(limit: float | None, output: QParams, idle: int) -> int | None:
-    """The limit as a level, or None if it is absent or at the ``idle`` end of the range."""
+def _quantized_limit(limit: float | None, output: QParams, no_op: int) -> int | None:
+    """The quantized limit, or None if it is absent or at the ``no_op`` end of the range."""
     if limit is None:
         return None
-    level = round(min(max(limit / output.scale + output.zero_point, 0), QMAX))
-    return None if level == idle else level
+    quantized = round(min(max(limit / output.scale + output.zero_point, 0), QMAX))
+    return None if quantized == no_op else quantized
 
 
 def _clamp(activation: Node | None, output: QParams | None) -> tuple[str, list[float]]:

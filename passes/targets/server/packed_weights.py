@@ -1,9 +1,9 @@
 """Weights that are packed on load, so that no input shape makes torch reorder them slowly.
 
-With VNNI, oneDNN picks a convolution's weight layout from the input's shape.
+With VNNI, or with AVX-512 even without it, oneDNN picks a convolution's weight layout from the input's shape.
 Given another layout, torch reorders the weight on every call. Between most blocked layouts it does so
 quickly, but to or from blocks of three vectors it takes a hundred times the convolution's own time.
-So on such a CPU a pointwise layer runs as a matrix product, which keeps one layout, and any other gets
+So on such a CPU a pointwise layer runs as a matmul, which keeps one layout, and any other gets
 a plain weight, which is quick to reorder, unless its input has the shape that it was packed for.
 
 These classes are compiled by TorchScript, and saved with the result.
@@ -15,12 +15,12 @@ from torch import Tensor
 # Stride, padding, dilation and groups.
 Geometry = tuple[list[int], list[int], list[int], int]
 
-_ALWAYS_STEADY_OUTPUTS = 32
+_ALWAYS_STABLE_OUTPUTS = 32
 
 
 def may_change_layout(levels: Tensor, groups: int) -> bool:
     """Whether a group has enough outputs to get blocks of three vectors on any CPU."""
-    return len(levels) // groups > _ALWAYS_STEADY_OUTPUTS
+    return len(levels) // groups > _ALWAYS_STABLE_OUTPUTS
 
 
 def _has_vnni() -> bool:

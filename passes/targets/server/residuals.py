@@ -17,19 +17,19 @@ def reuse_residuals(program: Program) -> bool:
         is_sum = node.kind == _BINARY and node.has_arg("qaccum")
         if not is_sum or (copy := node.arg("qaccum").made_by("aten::clone")) is None:
             continue
-        residual, maker = copy.inputs[0], copy.inputs[0].node
+        residual, producer = copy.inputs[0], copy.inputs[0].node
         is_dead = lives.dies_at(residual, copy, _only_reads)
-        if is_dead and maker.kind.startswith("onednn::"):
+        if is_dead and producer.kind.startswith("onednn::"):
             copy.replace_with(residual)
             changed = True
-        elif is_dead and maker.kind in ("aten::maximum", "aten::cat"):
+        elif is_dead and producer.kind in ("aten::maximum", "aten::cat"):
             # These give new tensors too, but not always channels-last ones.
             copy.kind, copy.signature = "aten::contiguous", signatures.find("aten::contiguous")
             changed = True
         else:
             copied[residual].append(node)
     # In the older torches that can load a result, the sum's schema hides its write. They would merge equal
-    # copies, but for an idle write to each.
+    # copies, but for a no-op write to each.
     for node in (node for sums in copied.values() if len(sums) > 1 for node in sums):
         node.set_arg("qaccum", Builder(node).op("aten::requires_grad_", node.arg("qaccum"), False))
         changed = True

@@ -34,14 +34,14 @@ NAMESPACES = (schemas.NAMESPACE,)
 
 _FAMILIES = (layers, per_sample, pointwise, spatial, dynamic_linear, transformer, recurrent)
 
-_PANEL = 16
+_NR = 16
 
 
-def _idle_lanes(conv: Convolution) -> float:
-    """What a convolution with very few outputs loses, as each pixel takes a whole panel of them."""
-    if conv.groups * conv.outputs >= _PANEL // 4:
+def _unused_lanes(conv: Convolution) -> float:
+    """What a convolution with very few outputs loses, as each pixel takes a whole NR block of them."""
+    if conv.groups * conv.outputs >= _NR // 4:
         return 0.0
-    return conv.pixels * (0.01 + _PANEL * conv.inputs * conv.taps / 100e3)
+    return conv.pixels * (0.01 + _NR * conv.inputs * conv.taps / 100e3)
 
 
 _COSTS = Costs(
@@ -53,7 +53,7 @@ _COSTS = Costs(
     outputs_per_microsecond=5e3,
     sample_ranges=15.0,
     takes_one_sample=True,
-    slow_path=_idle_lanes,
+    slow_path=_unused_lanes,
     fewest_channels={"aten::upsample_bilinear2d": 8, "aten::upsample_nearest2d": 4, "aten::avg_pool2d": 4},
 )
 

@@ -7,7 +7,7 @@ becomes
 
     %z = attention(%q, [], %y, [-1, 64, 64, %b, %t, -1, 32], ..., repeats=2, shape=%shape)
 
-The ops that a kernel took in move to the branch that runs if it declines. For one token they would
+The ops that a kernel absorbed move to the branch that runs if it declines. For one token they would
 otherwise take longer than the kernel.
 """
 
@@ -33,7 +33,7 @@ _PLUMBING = ("prim::ListConstruct", "prim::ListUnpack", "aten::to", "aten::cat")
 
 
 def absorb_views(program: Program) -> bool:
-    """Let attention and rotary embedding read their operands where they lie, and write merged heads."""
+    """Let attention and rotary embedding read their operands without a copy, and write merged heads."""
     if not any(node.kind in _DECLINING for node in program.walk()):
         return False
     aliases = Aliases(program)
@@ -65,8 +65,8 @@ def _merged_heads() -> Pattern:
     y = operand("y").where(lambda y: _call_behind(y.node) is not None, "")
     # Hugging Face's traces state the shape that the result has already.
     own_shape = op("prim::ListConstruct", op("aten::size", y, 0), -1, operand("length"), operand("width"))
-    turned = heads.turned(either(op("aten::reshape", y, own_shape), y))
-    dense = heads.maybe_contiguous(turned)
+    swapped = heads.heads_swapped(either(op("aten::reshape", y, own_shape), y))
+    dense = heads.maybe_contiguous(swapped)
     return either(heads.maybe_contiguous(op("aten::reshape", dense, operand("shape"))), dense)
 
 
@@ -149,21 +149,19 @@ def _read_in_place(call: Node, name: str, x: Value, aliases: Aliases) -> None:
 
 def _appended(x: Value, aliases: Aliases) -> Value:
     """``x``, or its replacement by the kernel if it is a cache with new keys or values at its end."""
-    parts = heads.cache_and_news(x, aliases)
+    parts = heads.cache_and_new(x, aliases)
     if parts is None:
         return x
-    (cache, news), cat = parts, x.node
+    (cache, new), cat = parts, x.node
     build, users = Builder(cat), x.users
-    call = build.invoke(_APPEND, cache, *heads.source(news, aliases))
+    call = build.invoke(_APPEND, cache, *heads.source(new, aliases))
 
     def by_torch(fallback: Builder) -> Value:
         cat.move_before(fallback.anchor)
         return x
 
-    def taken(then: Builder) -> Value:
-        return transformer.as_tensor(then, call.output)
-
-    result = build.choose(transformer.has_result(build, call), taken, by_torch)
+    has_result = transformer.has_result(build, call)
+    result = build.choose(has_result, lambda then: transformer.as_tensor(then, call.output), by_torch)
     x.replace_uses(result, users)
     return result
 
@@ -173,10 +171,10 @@ def _sink_into_fallbacks(program: Program) -> None:
     for node in reversed(list(program.walk())):
         if not _only_rearranges(node) or shared_heads.reads_what_may_change(node, aliases):
             continue
-        homes = {_fallback_of(user, node.block) for value in node.outputs for user in value.users}
-        home = homes.pop() if len(homes) == 1 else None
-        if home is not None:
-            node.move_before(home.start.next)
+        fallbacks = {_fallback_of(user, node.block) for value in node.outputs for user in value.users}
+        fallback = fallbacks.pop() if len(fallbacks) == 1 else None
+        if fallback is not None:
+            node.move_before(fallback.start.next)
 
 
 def _explain_fallbacks(program: Program) -> None:

@@ -1,6 +1,4 @@
-"""Dynamic linear layers and tables. They take one kind of pack, so a tied pair shares it."""
-
-from dataclasses import replace
+"""Dynamic linear layers and embeddings. They take one kind of pack, so a tied pair shares it."""
 
 import torch
 from torch import Tensor
@@ -9,7 +7,7 @@ from ...backend import embeddings
 from ...backend.fusions import HEAD, Tail, then
 from ...backend.match import Match
 from ...backend.target import Kernel, Trap
-from ...ir import Builder, Value
+from ...ir import Builder, Node, Value
 from ...ir.patterns import Pattern, known, op, operand
 from ...ops import channel_axes
 from ...quant.formats import INT8, SEARCHED_INT4
@@ -57,14 +55,13 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         takes_rows=True,
         float_tails=_TAILS,
     )
+    embedding = Kernel(_EMBEDDING, _embedding, [_TOO_WIDE], formats=_FORMATS, takes_rows=True)
     bags = "embedding_bag", Scheme.WEIGHT_ONLY
     return {
         # Torch's kernel takes plain bytes. The result may run on Arm, where that checks no indices.
         bags: embeddings.kernels(frozenset({"qnnpack"}))[bags],
         ("linear", Scheme.DYNAMIC): linear,
-        ("embedding", Scheme.WEIGHT_ONLY): replace(
-            linear, label=_EMBEDDING, emit=_embedding, traps=[_TOO_WIDE], float_tails=()
-        ),
+        ("embedding", Scheme.WEIGHT_ONLY): embedding,
     }
 
 
@@ -72,20 +69,13 @@ def _linear(match: Match) -> Value:
     is_gated = any(node.kind == "aten::mul" for node in match.tail)
     arguments = match.node.inputs[0], *packed(match, match.weights[0], match.bias)
 
-    def call(build: Builder, residual: Value | None = None) -> Value:
-        return build.op(_LINEAR, *arguments, *schemas.activation(*match.tail), is_gated, residual)
+    def call(build: Builder, tail: list[Node], residual: Value | None) -> Value:
+        return build.op(_LINEAR, *arguments, *schemas.activation(*tail), is_gated, residual)
 
-    if (found := schemas.residual_of(match)) is None:
-        return call(match.build)
-    (last, residual), before = found, [match.node, *match.tail][-2]
-    if residual.made_by(_LINEAR, _EMBEDDING):
-        return call(match.build, residual)
+    def fits(residual: Value) -> Value | None:
+        return None if residual.made_by(_LINEAR, _EMBEDDING) else match.build.inline(_is_plain, residual)
 
-    def apart(build: Builder) -> Value:
-        y = call(build)
-        return build.op("aten::add.Tensor", *(y if x is before.output else x for x in last.inputs[:2]))
-
-    return match.build.choose(match.build.inline(_is_plain, residual), lambda b: call(b, residual), apart)
+    return schemas.with_residual(match, call, fits)
 
 
 def _is_plain(residual: Tensor) -> bool:
@@ -94,8 +84,8 @@ def _is_plain(residual: Tensor) -> bool:
 
 
 def _embedding(match: Match) -> Value:
-    table_arguments = packed(match, match.weights[0], match.tied_bias)
-    return match.build.op(_EMBEDDING, match.node.arg("indices"), *table_arguments)
+    arguments = packed(match, match.weights[0], match.tied_bias)
+    return match.build.op(_EMBEDDING, match.node.arg("indices"), *arguments)
 
 
 def packed(match: Match, weight: Weight, bias: Tensor | None) -> tuple[Value, Tensor | None, bool]:
@@ -106,8 +96,8 @@ def packed(match: Match, weight: Weight, bias: Tensor | None) -> tuple[Value, Te
         return schemas.packed(match, weight.levels, weight.scale, bias), None, False
     assert isinstance(weight, SearchedWeight)
     outputs, features = weight.shape
-    grids = match.packer.tensor(weight, "nibbles"), weight.scale, weight.zero_point
-    arguments = *grids, schemas.bias_or_zeros(match, bias, outputs), features
+    quantized = match.packer.tensor(weight, "nibbles"), weight.scale, weight.zero_point
+    arguments = *quantized, schemas.bias_or_zeros(match, bias, outputs), features
     pack = match.packer.pack(
         match.build, schemas.op("pack_4bit"), *arguments, unpack=schemas.op("unpack_4bit")
     )

@@ -25,7 +25,7 @@ _LAYERS = ("conv", "conv_transpose")
 
 
 def is_gated(image: Value) -> bool:
-    """Whether an image is both averaged and multiplied, which are quickest on its levels."""
+    """Whether an image is both averaged and multiplied, which are quickest on its quantized values."""
     users = effects.data_users(image)
     return any(map(spatial.is_global_average, users)) and any(user.kind == "aten::mul" for user in users)
 
@@ -69,15 +69,13 @@ def _pattern() -> Pattern:
 
 def _accepts(members: Sequence[PlannedOp], found: Found, quantized: Container[Value]) -> bool:
     has_gate, has_mean = "gate" in found, "result" in found
-    if (
-        len(members) != 1 + has_gate + has_mean
-        or members[has_gate].decision.precision is not Precision.STATIC
-    ):
+    if len(members) != 1 + has_gate + has_mean:
         return False
-    conv, others = members[has_gate], [*members[:has_gate], *members[has_gate + 1 :]]
-    if any(
-        each.decision.fused or not (each.decision.inputs or each.decision.has_float_kernel) for each in others
-    ):
+    conv = members[has_gate]
+    others = [member.decision for member in members if member is not conv]
+    if conv.decision.precision is not Precision.STATIC:
+        return False
+    if any(other.fused or not (other.inputs or other.has_float_kernel) for other in others):
         return False
     if has_gate and not (found["image"] in quantized and members[0].node.output.users == [conv.node]):
         return False
@@ -100,14 +98,10 @@ def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value
         }
     given = conv.unconverted(operands["image"]) if has_gate else x
     name = schemas.op("convolution_with_mean" if has_mean else "convolution")
-    y, *means = conv.build.invoke(
-        name, *schemas.operand(given), *layers.convolution_arguments(conv), **gating
-    ).outputs
-    return [
-        *[None] * has_gate,
-        y,
-        *(spatial.shaped_as_result(conv.build, matches[-1].node, mean) for mean in means),
-    ]
+    arguments = *schemas.operand(given), *layers.convolution_arguments(conv)
+    y, *means = conv.build.invoke(name, *arguments, **gating).outputs
+    means = [spatial.shaped_as_result(conv.build, matches[-1].node, mean) for mean in means]
+    return [*[None] * has_gate, y, *means]
 
 
 BLOCK = FusedBlock("squeeze-and-excite", _pattern(), _accepts, _emit, further_results=["result"])

@@ -1,6 +1,6 @@
 """The ways in which models make the operands of attention, of shape (batch, head, position, feature).
 
-Each function looks back from an operand. The kernels decline any rank but 4 where one has found something.
+Each function matches the ops before an operand. A kernel that absorbs them declines any rank but 4.
 """
 
 from typing import Any
@@ -18,14 +18,14 @@ def maybe_contiguous(x: Pattern) -> Pattern:
     return either(op("aten::contiguous", x), x)
 
 
-def turned(x: Pattern) -> Pattern:
+def heads_swapped(x: Pattern) -> Pattern:
     """``x`` with its heads and positions swapped."""
     swapped = op("aten::transpose", x, 1, 2), op("aten::transpose", x, 2, 1)
     return either(*swapped, op("aten::permute", x, [0, 2, 1, 3]))
 
 
 _X = operand("x")
-_HEADS = maybe_contiguous(turned(op("aten::reshape", maybe_contiguous(_X), operand("shape"))))
+_HEADS = maybe_contiguous(heads_swapped(op("aten::reshape", maybe_contiguous(_X), operand("shape"))))
 _NARROWED = op("aten::narrow", _X, known("axis"), known("start"), known("width"))
 _SPLIT = op(("aten::split", "aten::split_with_sizes"), _X, known("widths"), known("axis"))
 _TRANSPOSED = either(*(op("aten::transpose", _X, a, b) for a, b in ((2, 3), (3, 2), (-1, -2), (-2, -1))))
@@ -63,7 +63,7 @@ def untransposed(transposed_key: Value) -> Value | None:
     return found["x"] if found else None
 
 
-def cache_and_news(x: Value, aliases: Aliases) -> tuple[Value, Value] | None:
+def cache_and_new(x: Value, aliases: Aliases) -> tuple[Value, Value] | None:
     """The two tensors that were joined along their positions."""
     found = first_unwritten(_JOINED, x, aliases)
     if found is None:

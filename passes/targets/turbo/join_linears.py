@@ -1,4 +1,4 @@
-"""Reshapes the float graph around linear layers, so that their kernel can take in what follows them."""
+"""Reshapes the float graph around linear layers, so that their kernel can fuse what follows them."""
 
 from collections.abc import Hashable
 
@@ -18,7 +18,7 @@ from ...planning.composites import fuse
 from ...planning.matcher import Matcher
 from ...program import Program
 from ...quant.precision import Scheme
-from ..rewrites.merge_linears import merge, merge_siblings, merging_key
+from ..rewrites.merge_linears import merge, merge_linears, merging_key
 from . import schemas
 
 _GATE = op("aten::mul.Tensor", then(operand("x"), *schemas.ACTIVATIONS), operand("other"))
@@ -27,7 +27,7 @@ _GATE = op("aten::mul.Tensor", then(operand("x"), *schemas.ACTIVATIONS), operand
 def join_linears(program: Program) -> bool:
     """Bring each dynamic linear layer next to its activation, and merge those that share an input."""
     layers = [node for node in program.walk() if _is_dynamic(node, program)]
-    changed = _respell_gelus(program)
+    changed = _recompose_gelus(program)
     if not layers:
         return changed
     aliases, joined = Aliases(program), dict[Hashable, Tensor]()
@@ -36,11 +36,11 @@ def join_linears(program: Program) -> bool:
     aliases = Aliases(program)
     for layer in layers:
         changed |= not layer.erased and _pair(layer, program, aliases, joined)
-    # Quantizing an input again costs less than another pass over a result, or a second copy of a table.
+    # Quantizing an input again costs less than another pass over a result, or a second copy of an embedding.
     apart = set(Matcher(program).dynamic_epilogues().values())
-    tables = {identity(node.const("weight")) for node in program.walk() if node.kind == "aten::embedding"}
-    apart |= {layer for layer in layers if not layer.erased and identity(layer.const("weight")) in tables}
-    return merge_siblings(program, apart) or changed
+    embeddings = {identity(node.const("weight")) for node in program.walk() if node.kind == "aten::embedding"}
+    apart |= {layer for layer in layers if not layer.erased and identity(layer.const("weight")) in embeddings}
+    return merge_linears(program, apart) or changed
 
 
 def _is_dynamic(node: Node, program: Program) -> bool:
@@ -51,15 +51,15 @@ def _is_dynamic(node: Node, program: Program) -> bool:
 
 
 def _gate_of(x: Value) -> tuple[Node, Node, Value] | None:
-    """For ``activation(x) * other``: the activation, the product and the other factor."""
+    """For ``activation(x) * other``: the activation, the multiply and the other factor."""
     activation = effects.only_data_user(x)
-    product = effects.only_data_user(activation.outputs[0]) if activation and activation.outputs else None
-    found = next((each for each in _GATE.find(product) if each["x"] is x), None) if product else None
-    return (activation, product, found["other"]) if activation and product and found else None
+    multiply = effects.only_data_user(activation.outputs[0]) if activation and activation.outputs else None
+    found = next((each for each in _GATE.find(multiply) if each["x"] is x), None) if multiply else None
+    return (activation, multiply, found["other"]) if activation and multiply and found else None
 
 
-def _respell_gelus(program: Program) -> bool:
-    """Replace each tanh GELU that is written out by torch's own op."""
+def _recompose_gelus(program: Program) -> bool:
+    """Replace each tanh GELU that is written as arithmetic with torch's own op."""
     composite = Composite(gelu_tanh, [decomposed_gelu()])
     changed = fuse(program, [composite])
     composite_table.decompose(node for node in program.walk() if node.kind == composite.kind)
@@ -87,7 +87,7 @@ def _hoist_view(layer: Node, aliases: Aliases) -> bool:
 
 
 def _narrow_halves(layer: Node) -> bool:
-    """Spell the halves of ``gate, up = linear(x).chunk(2, -1)`` as merging two layers does."""
+    """Rewrite the halves of ``gate, up = linear(x).chunk(2, -1)`` as merging two layers does."""
     chunk, *others = layer.output.users or [layer]
     if others or chunk.kind != "aten::chunk" or (chunk.const("chunks"), chunk.const("dim")) != (2, -1):
         return False
@@ -106,14 +106,14 @@ def _pair(gate: Node, program: Program, aliases: Aliases, joined: dict[Hashable,
     gating, key = _gate_of(gate.output), merging_key(gate, program, aliases)
     if gating is None or key is None:
         return False
-    activation, product, other = gating
+    activation, multiply, other = gating
     up = other.node
     if merging_key(up, program, aliases) != key or up.const("weight").shape != gate.const("weight").shape:
         return False
-    if (gate.output.users, other.users) != ([activation], [product]) or product.block is not gate.block:
+    if (gate.output.users, other.users) != ([activation], [multiply]) or multiply.block is not gate.block:
         return False
     later = up
-    while later not in (gate, product):
+    while later not in (gate, multiply):
         later = later.next
     if later is gate:
         gate.move_before(up)

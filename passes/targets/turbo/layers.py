@@ -16,7 +16,7 @@ from ...quant.weight_limits import Pairing
 from ...quant.weights import QuantizedWeight
 from . import schemas
 
-# A group of one input and this many outputs runs on the matrix kernel, not the depthwise one.
+# A group of one input and this many outputs runs on the GEMM kernel, not the depthwise one.
 _MATRIX_OUTPUTS = 16
 
 
@@ -71,22 +71,21 @@ def _linear(match: Match) -> Value:
 
 
 def _convolution(match: Match) -> Value:
-    return match.build.op(
-        schemas.op("convolution"), *schemas.operand(match.inputs[0]), *convolution_arguments(match)
-    )
+    arguments = *schemas.operand(match.inputs[0]), *convolution_arguments(match)
+    return match.build.op(schemas.op("convolution"), *arguments)
 
 
 def convolution_arguments(match: Match) -> list[object]:
     """Those that follow the input."""
-    node, axes = match.node, geometry.spatial_axes(match.node)
-    settings = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
-    output_padding = match.per_axis("output_padding", axes) if node.has_arg("output_padding") else None
+    node = match.node
+    settings = [geometry.per_axis(node, name) for name in ("stride", "padding", "dilation")]
+    output_padding = geometry.per_axis(node, "output_padding") if node.has_arg("output_padding") else None
     return [packed(match), *settings, output_padding, *_epilogue(match)]
 
 
 def _epilogue(match: Match) -> list[object]:
     """The arguments for the activation, the result and the residual."""
-    arguments: list[object] = [*schemas.activation(*match.tail), *schemas.output(match.output)]
+    arguments = list(schemas.epilogue(match, match.tail))
     if residual := schemas.residual_of(match):
         arguments += [*schemas.operand(match.unconverted(residual[1])), match.tail[0].kind != "aten::add"]
     return arguments
@@ -98,9 +97,9 @@ def packed(match: Match) -> Value:
     def by_output_channel() -> tuple[Tensor, Tensor]:
         if node.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
             return weight.levels, weight.scale
-        levels = channel_axes.by_output_channel(node, weight.levels)
+        qvalues = channel_axes.by_output_channel(node, weight.levels)
         scale = weight.scale if weight.axis is None else weight.scale.repeat(geometry.groups(node))
-        return levels.clone(memory_format=torch.contiguous_format), scale
+        return qvalues.clone(memory_format=torch.contiguous_format), scale
 
-    levels, scale = match.packer.once((weight, node.kind, geometry.groups(node)), by_output_channel)
-    return schemas.packed(match, levels, scale, match.bias, geometry.groups(node))
+    qvalues, scale = match.packer.once((weight, node.kind, geometry.groups(node)), by_output_channel)
+    return schemas.packed(match, qvalues, scale, match.bias, geometry.groups(node))

@@ -1,4 +1,4 @@
-"""Keeps the channels of levels innermost through the ops with which torch would move them out.
+"""Keeps the channels of quantized tensors innermost through the ops with which torch would move them out.
 
 Torch takes about as long to reorder an image's bytes as a convolution takes to compute them::
 
@@ -44,9 +44,9 @@ def keep_channels_innermost(program: Program) -> bool:
     return changed
 
 
-def _only_kernels_see(levels: Value) -> bool:
-    """Whether the layout of these levels passes to no float tensor."""
-    pending, seen = [levels], {levels}
+def _only_kernels_see(quantized: Value) -> bool:
+    """Whether the layout of this quantized tensor passes to no float tensor."""
+    pending, seen = [quantized], {quantized}
     while pending:
         for user in effects.data_users(pending.pop()):
             if user.kind in _REARRANGING:

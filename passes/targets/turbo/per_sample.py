@@ -1,7 +1,7 @@
 """Convolutions with a range for each sample.
 
-The static kernel takes its input's grid as arguments, and can finish in floats or in levels. So each sample
-is one call of it, with the activation and the residual sum.
+The static kernel takes its input's qparams as arguments, and can give floats or quantized values. So each
+sample is one call of it, with the activation and the residual sum.
 """
 
 import math
@@ -19,17 +19,10 @@ from . import layers, schemas
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    traps = [
-        schemas.VOLUMES,
-        schemas.ASYMMETRIC,
-        schemas.SCALED_ELU,
-        schemas.CAST_BEFORE_SUM,
-        layers.OVERFLOWS,
-    ]
     kernel = Kernel(
         schemas.op("convolution"),
         _convolution,
-        traps,
+        [schemas.VOLUMES, schemas.ASYMMETRIC, schemas.SCALED_ELU, schemas.CAST_BEFORE_SUM, layers.OVERFLOWS],
         schemas.ACTIVATION_TAILS,
         float_output=True,
         pairing=layers.pairing,
@@ -40,32 +33,15 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 
 
 def _convolution(match: Match) -> Value:
-    node, axes = match.node, geometry.spatial_axes(match.node)
-    settings = [match.per_axis(name, axes) for name in ("stride", "padding", "dilation")]
-    layer = node.inputs[0], layers.packed(match), *settings, per_sample.STEPS, per_sample.LEAST_STEP
+    x = match.node.inputs[0]
+    settings = [geometry.per_axis(match.node, name) for name in ("stride", "padding", "dilation")]
+    layer = x, layers.packed(match), *settings, per_sample.INTERVALS, per_sample.LEAST_SCALE
 
-    def call(build: Builder, tail: list[Node], residual: Value | None = None) -> Value:
+    def call(build: Builder, tail: list[Node], residual: Value | None) -> Value:
         residual_last = bool(tail) and tail[0].kind != "aten::add"
-        ending = *schemas.activation(*tail), *schemas.output(match.output), residual, residual_last
-        return build.inline(_by_sample, *layer, *ending)
+        return build.inline(_by_sample, *layer, *schemas.epilogue(match, tail), residual, residual_last)
 
-    if (found := schemas.residual_of(match)) is None:
-        return call(match.build, match.tail)
-    total, residual = found
-    at = match.tail.index(total)
-    before = [node, *match.tail][at].output
-
-    def apart(build: Builder) -> Value:
-        y = call(build, match.tail[:at])
-        y = build.op("aten::add.Tensor", *(y if x is before else x for x in total.inputs[:2]))
-        for activation in match.tail[at + 1 :]:
-            y = build.node(
-                activation.kind, [y, *activation.inputs[1:]], [y.type], activation.signature
-            ).output
-        return y
-
-    fits = match.build.inline(_fits, residual, node.inputs[0])
-    return match.build.choose(fits, lambda build: call(build, match.tail, residual), apart)
+    return schemas.with_residual(match, call, lambda residual: match.build.inline(_fits, residual, x))
 
 
 def _fits(residual: Tensor, x: Tensor) -> bool:

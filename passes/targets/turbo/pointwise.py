@@ -1,4 +1,4 @@
-"""Static arithmetic, activations, joins, and the ops that only move levels."""
+"""Static arithmetic, activations, concatenation, and the ops that only move quantized values."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backend import input_checks
-from ...backend.data_movement import pad_with_zero_point, same_op
+from ...backend.data_movement import cat_operands, pad_with_zero_point, same_op
 from ...backend.match import Match
 from ...backend.reference_target import RELU
 from ...backend.target import Kernel
@@ -21,7 +21,7 @@ from . import schemas
 
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    finishing = partial(
+    with_epilogue = partial(
         Kernel,
         traps=[schemas.SCALED_ELU],
         tails=schemas.ACTIVATION_TAILS,
@@ -38,38 +38,37 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         float_output=True,
         float_tails=schemas.ACTIVATION_TAILS,
     )
-    table = {
+    by_name = {
         **dict.fromkeys(schemas.ACTIVATIONS, activation),
-        "add": finishing(schemas.op("add"), partial(_binary, "add")),
-        "mul": finishing(schemas.op("multiply"), partial(_binary, "multiply")),
+        "add": with_epilogue(schemas.op("add"), partial(_binary, "add")),
+        "mul": with_epilogue(schemas.op("multiply"), partial(_binary, "multiply")),
         "add_scalar": scalar,
         "mul_scalar": scalar,
-        "batch_norm": finishing(schemas.op("affine"), _batch_norm),
+        "batch_norm": with_epilogue(schemas.op("affine"), _batch_norm),
         "cat": Kernel(schemas.op("cat"), _cat),
-        "stack": Kernel(schemas.op("cat"), _stack),
+        "stack": Kernel(schemas.op("cat"), _cat),
         "pad": Kernel("aten::constant_pad_nd", _pad),
         "shape": Kernel("the same aten op", _shape_op, incidental=True),
         "order": Kernel("the same aten op", same_op),
     }
     # The kernels compute in float32, so they can also run a float op that stands beside a conversion.
     in_float = {
-        name: replace(table[name], tails=(), incidental=True) for name in (*schemas.ACTIVATIONS, "add", "mul")
+        name: replace(by_name[name], tails=(), incidental=True)
+        for name in (*schemas.ACTIVATIONS, "add", "mul")
     }
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()} | {
+    return {(name, Scheme.STATIC): kernel for name, kernel in by_name.items()} | {
         (name, Scheme.FLOAT): kernel for name, kernel in in_float.items()
     }
 
 
 def narrow_leaky_ranges(program: Program) -> bool:
-    """Give each leaky ReLU the range that it leaves of its operand's, for a kernel that it is fused onto."""
+    """Derive each leaky ReLU's output range from its input's, for a kernel that has it as an epilogue."""
     for node in program.walk():
         request = program.requests.get(node.name)
         if node.kind != "aten::leaky_relu" or request is None or request.from_qconfig:
             continue
-        slope, seen = (
-            node.const("negative_slope"),
-            program.ranges.usable(result_key(node.inputs[0].node.name)),
-        )
+        slope = node.const("negative_slope")
+        seen = program.ranges.usable(result_key(node.inputs[0].node.name))
         if slope is not ... and 0 <= slope <= 1 and seen is not None:
             low, high = seen.qparams.limits
             program.ranges.setdefault(result_key(node.name), seen.with_limits(slope * low, high))
@@ -90,37 +89,32 @@ def _pad(match: Match) -> Value:
 
 def _binary(name: str, match: Match) -> Value:
     first, second = (schemas.operand(match.unconverted(x)) for x in match.node.inputs[:2])
-    finish = (*schemas.activation(*match.tail), *schemas.output(match.output))
-    return match.build.op(schemas.op(name), *first, *second, *finish)
+    return match.build.op(schemas.op(name), *first, *second, *schemas.epilogue(match, match.tail))
 
 
 def _activation(match: Match) -> Value:
     activation = schemas.activation(match.node)
-    if match.inputs and _changes_no_level(match, activation):
+    if match.inputs and _is_redundant(match, activation):
         return match.x
-    arguments = (
-        *schemas.operand(match.unconverted(match.node.inputs[0])),
-        *activation,
-        *schemas.output(match.output),
-    )
-    return match.build.op(schemas.op("activate"), *arguments)
+    x = schemas.operand(match.unconverted(match.node.inputs[0]))
+    return match.build.op(schemas.op("activate"), *x, *activation, *schemas.output(match.output))
 
 
-def _changes_no_level(match: Match, activation: schemas.Activation) -> bool:
-    """Whether the op clamps to limits that its operand's grid keeps to already."""
-    grid = match.inputs[0].qparams
-    if match.output != grid or activation.name not in ("relu", "clamp"):
+def _is_redundant(match: Match, activation: schemas.Activation) -> bool:
+    """Whether the op clamps to limits that its operand's qparams already enforce."""
+    qparams = match.inputs[0].qparams
+    if match.output != qparams or activation.name not in ("relu", "clamp"):
         return False
-    lowest, highest = grid.limits
+    lowest, highest = qparams.limits
     if activation.name == "relu":
         return lowest == 0
-    return activation.alpha < lowest + grid.scale / 2 and activation.beta > highest - grid.scale / 2
+    return activation.alpha < lowest + qparams.scale / 2 and activation.beta > highest - qparams.scale / 2
 
 
 def _with_number(match: Match) -> Value:
     number, is_sum = float(match.node.const("other")), match.node.kind == "aten::add"
     if match.output is not None and not match.tail:
-        # The result's grid is the operand's, moved or stretched to suit, unless zero would leave it.
+        # The result's qparams are the operand's, shifted or scaled, unless zero would then be out of range.
         if match.output.scale == match.inputs[0].qparams.scale if is_sum else number > 0:
             return match.x
     gain, bias = (1.0, number) if is_sum else (number, 0.0)
@@ -146,21 +140,12 @@ def _along_axis_1(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _affine(match: Match, gain: Tensor | Value, bias: Tensor | Value) -> Value:
-    finish = (*schemas.activation(*match.tail), *schemas.output(match.output))
-    return match.build.op(schemas.op("affine"), *schemas.operand(match.inputs[0]), gain, bias, *finish)
+    epilogue = schemas.epilogue(match, match.tail)
+    return match.build.op(schemas.op("affine"), *schemas.operand(match.inputs[0]), gain, bias, *epilogue)
 
 
 def _cat(match: Match) -> Value:
-    return _joined(match, [operand.value for operand in match.inputs])
-
-
-def _stack(match: Match) -> Value:
-    dim = match.node.arg("dim")
-    return _joined(match, [match.build.op("aten::unsqueeze", x.value, dim) for x in match.inputs])
-
-
-def _joined(match: Match, parts: list[Value]) -> Value:
     scales = [operand.qparams.scale for operand in match.inputs]
     zero_points = [operand.qparams.zero_point for operand in match.inputs]
-    dim = match.node.arg("dim")
+    parts, dim = cat_operands(match), match.node.arg("dim")
     return match.build.op(schemas.op("cat"), parts, scales, zero_points, dim, *match.output_args)

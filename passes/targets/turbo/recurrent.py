@@ -1,4 +1,4 @@
-"""Recurrent layers and cells. One product projects the inputs of all steps, and one call runs the steps."""
+"""Recurrent layers and cells. One matmul projects the inputs of all steps, and one call runs the steps."""
 
 from ...backend.match import Match
 from ...backend.recurrent import biases_of, layer_by_layer, states_of
@@ -9,7 +9,7 @@ from . import dynamic_linear, schemas
 from .transformer import as_tensor
 
 _RECURRENT = schemas.op("recurrent")
-_CURVES = {"aten::rnn_tanh_cell": "aten::tanh", "aten::rnn_relu_cell": "aten::relu"}
+_RNN_ACTIVATIONS = {"aten::rnn_tanh_cell": "aten::tanh", "aten::rnn_relu_cell": "aten::relu"}
 
 _PACKED = Trap("the turbo kernel takes no packed sequence", lambda op: op.node.overload == "data")
 _OPEN_LAYOUT = Trap(
@@ -33,12 +33,11 @@ def _stack(match: Match) -> list[Value]:
     def swapped(x: Value) -> Value:
         return build.op("aten::transpose.int", x, 0, 1) if match.node.const("batch_first") else x
 
-    def shapes(x: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
-        return _steps(
-            build, _projected(build, x, packs[2 * index]), states, packs[2 * index + 1], is_reversed
-        )
+    def run_layer(x: Value, index: int, states: list[Value], is_reversed: bool) -> list[Value]:
+        gates = _projected(build, x, packs[2 * index])
+        return _steps(build, gates, states, packs[2 * index + 1], is_reversed)
 
-    y, *states = layer_by_layer(match, swapped(match.node.inputs[0]), shapes)
+    y, *states = layer_by_layer(match, swapped(match.node.inputs[0]), run_layer)
     return [swapped(y), *states]
 
 
@@ -46,8 +45,8 @@ def _cell(match: Match) -> list[Value]:
     node, build = match.node, match.build
     for_input, for_hidden = _packs(match)
     gates = _projected(build, node.inputs[0], for_input)
-    if node.kind in _CURVES:
-        return [build.op(_CURVES[node.kind], _projected(build, node.arg("hx"), for_hidden, gates))]
+    if node.kind in _RNN_ACTIVATIONS:
+        return [build.op(_RNN_ACTIVATIONS[node.kind], _projected(build, node.arg("hx"), for_hidden, gates))]
     return _steps(build, build.op("aten::unsqueeze", gates, 0), states_of(match), for_hidden, False)[1:]
 
 

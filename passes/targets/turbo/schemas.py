@@ -1,6 +1,8 @@
 """The names of the library's ops, and the groups of arguments that they have in common."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from ...quant.qparams import QParams
 NAMESPACE = turbo_library.NAMESPACE
 _NO_SCALE = 0.0
 
-# The entries of the op table that a kernel can apply to its result.
+# The names of the op definitions that a kernel can apply to its result.
 ACTIVATIONS = (
     *("relu", "clamp", "leaky_relu", "elu"),
     *("sigmoid", "hardsigmoid", "hardswish", "silu", "tanh", "gelu"),
@@ -59,14 +61,14 @@ def op(name: str) -> str:
 
 
 def operand(x: Operand | Value) -> tuple[Value, float, int]:
-    """The arguments for levels and their grid, or for floats, whose grid is ignored."""
+    """The arguments for a quantized tensor and its qparams, or for floats, whose qparams are ignored."""
     if isinstance(x, Value):
         return x, _NO_SCALE, 0
     return x.value, x.qparams.scale, x.qparams.zero_point
 
 
 def output(qparams: QParams | None) -> tuple[float | None, int]:
-    """The arguments that ask for levels on a grid, or without one for floats."""
+    """The arguments that ask for a quantized result, or for floats if there are no ``qparams``."""
     return (None, 0) if qparams is None else (qparams.scale, qparams.zero_point)
 
 
@@ -77,6 +79,11 @@ def activation(*nodes: Node) -> Activation:
         if op_def is not None and op_def.name in ACTIVATIONS:
             return _with_settings(op_def.name, node)
     return Activation()
+
+
+def epilogue(match: Match, nodes: list[Node]) -> tuple[object, ...]:
+    """The arguments for the activation among ``nodes``, and for the qparams of the result."""
+    return *activation(*nodes), *output(match.output)
 
 
 def _with_settings(name: str, node: Node) -> Activation:
@@ -95,24 +102,50 @@ def _with_settings(name: str, node: Node) -> Activation:
 
 
 def residual_of(match: Match) -> tuple[Node, Value] | None:
-    """The sum in a layer's tail, and its other operand."""
+    """The sum in a layer's epilogue, and its other operand."""
     for before, node in zip([match.node, *match.tail], match.tail, strict=False):
         if node.kind == "aten::add":
             return node, node.inputs[1] if node.inputs[0] is before.output else node.inputs[0]
     return None
 
 
+def with_residual(
+    match: Match,
+    call: Callable[[Builder, list[Node], Value | None], Value],
+    fits: Callable[[Value], Value | None],
+) -> Value:
+    """``call(build, epilogue, residual)``, with torch adding any residual that the kernel cannot take.
+
+    ``fits`` emits the run-time test of the residual, or gives None if it always passes.
+    """
+    found = residual_of(match)
+    if found is None or (test := fits(found[1])) is None:
+        return call(match.build, match.tail, found[1] if found else None)
+    total, residual = found
+    at = match.tail.index(total)
+    before = [match.node, *match.tail][at].output
+
+    def unfused(build: Builder) -> Value:
+        y = call(build, match.tail[:at], None)
+        y = build.op("aten::add.Tensor", *(y if x is before else x for x in total.inputs[:2]))
+        for activation in match.tail[at + 1 :]:
+            y = replace(match, build=build).repeat(activation, y).output
+        return y
+
+    return match.build.choose(test, lambda build: call(build, match.tail, residual), unfused)
+
+
 def is_scaled_elu(node: Node) -> bool:
     return node.kind == "aten::elu" and (node.const("scale"), node.const("input_scale")) != (1, 1)
 
 
-def packed(match: Match, levels: Tensor, scale: Tensor, bias: Tensor | None, groups: int = 1) -> Value:
-    """A layer's packed weight, from int8 ``levels`` of shape (outputs, inputs of a group, *window).
+def packed(match: Match, qvalues: Tensor, scale: Tensor, bias: Tensor | None, groups: int = 1) -> Value:
+    """A layer's packed weight, from int8 ``qvalues`` of shape (outputs, inputs of a group, *window).
 
     Layers that pass the very same tensors share one pack.
     """
-    channels = len(levels)
-    arguments = levels, scale.float().expand(channels), bias_or_zeros(match, bias, channels), groups
+    channels = len(qvalues)
+    arguments = qvalues, scale.float().expand(channels), bias_or_zeros(match, bias, channels), groups
     return match.packer.pack(match.build, op("pack"), *arguments, unpack=op("unpack"))
 
 

@@ -3,7 +3,7 @@
 from ...analysis.aliasing import Aliases
 from ...analysis.tensors import TensorFacts
 from ...backend.match import Match
-from ...backend.target import Candidate, Kernel, Trap
+from ...backend.target import MISSES_INPUT, Candidate, Kernel, Trap
 from ...ir import Builder, Node, Value, constant
 from ...lowering.layout import picks_by_layout
 from ...ops import geometry
@@ -11,24 +11,26 @@ from ...program import Program
 from ...quant.precision import Scheme
 from . import schemas
 
+_OTHER_AXES = Trap(
+    "only a mean over an image's positions has a kernel", lambda op: not averaged_axes(op.node)
+)
+
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
-    misses = Trap("a window can lie wholly in the padding", lambda op: geometry.can_miss_input(op.node))
-    other_axes = Trap("only a mean over an image's positions has a kernel", _is_other_mean)
     overdetermined = Trap("it is given both a size and scale factors", _has_size_and_factors)
     ambiguous = Trap("the pixels that torch picks depend on the layout", lambda op: picks_by_layout(op.node))
     resize_traps = [schemas.VOLUMES, overdetermined, ambiguous]
     adaptive = schemas.op("adaptive_avg_pool")
-    table = {
-        "max_pool": Kernel(schemas.op("max_pool"), _max_pool, [schemas.VOLUMES, misses]),
+    by_name = {
+        "max_pool": Kernel(schemas.op("max_pool"), _max_pool, [schemas.VOLUMES, MISSES_INPUT]),
         "avg_pool": Kernel(schemas.op("avg_pool"), _avg_pool, [schemas.VOLUMES], float_output=True),
         "adaptive_avg_pool": Kernel(adaptive, _average, [schemas.VOLUMES], float_output=True),
-        "mean": Kernel(adaptive, _average, [other_axes], float_output=True),
+        "mean": Kernel(adaptive, _average, [_OTHER_AXES], float_output=True),
         "upsample": Kernel(schemas.op("resize"), _resize, resize_traps, float_output=True),
     }
     partial = Trap("it averages only a part of the image", lambda op: not is_global_average(op.node))
     in_float = Kernel(adaptive, _average, [partial], incidental=True)
-    return {(name, Scheme.STATIC): kernel for name, kernel in table.items()} | {
+    return {(name, Scheme.STATIC): kernel for name, kernel in by_name.items()} | {
         (name, Scheme.FLOAT): in_float for name in ("adaptive_avg_pool", "mean")
     }
 
@@ -79,10 +81,6 @@ def _average(match: Match) -> Value:
     return shaped_as_result(match.build, node, pooled)
 
 
-def _is_other_mean(op: Candidate) -> bool:
-    return not averaged_axes(op.node)
-
-
 def _max_pool(match: Match) -> Value:
     settings = (*_window(match), _per_axis(match, "dilation"), match.node.arg("ceil_mode"))
     return match.build.op(schemas.op("max_pool"), match.x, *settings)
@@ -108,7 +106,7 @@ def _per_axis(match: Match, name: str, default: Value | None = None) -> Value:
     default = default or given
     if constant(given) is ...:
         return match.build.inline(_listed, given, axes, default)
-    return match.build.value(match.per_axis(name, axes)) if constant(given) else default
+    return match.build.value(geometry.per_axis(match.node, name)) if constant(given) else default
 
 
 def _listed(given: list[int], axes: int, default: list[int]) -> list[int]:

@@ -54,7 +54,7 @@ def run_python(source, *arguments):
     assert done.returncode == 0, done.stderr
 
 
-def test_four_bit_groups_reach_a_kernel_rounded_and_match_the_reference_graph():
+def test_four_bit_groups_reach_a_kernel_quantized_and_match_the_reference_graph():
     model, received, x = mlp(), [], torch.randn(2, 5, 32)
     result = reload(in_four_bits(model, received))
     groups = model[0].weight.detach().view(48, 2, 16)
@@ -124,7 +124,7 @@ def test_a_budget_first_raises_a_narrow_layer_to_eight_bits():
 
 
 @needs_engine("x86")
-def test_a_linear_layer_that_may_be_weight_only_is_no_table():
+def test_a_linear_layer_that_may_be_weight_only_is_no_embedding():
     entry = table.named("linear")
     extend.register_op(dataclasses.replace(entry, schemes=(*entry.schemes, Scheme.WEIGHT_ONLY)))
     for config in ([], [jitquant.Rule("dynamic")]):
@@ -138,16 +138,16 @@ def test_a_linear_layer_that_may_be_weight_only_is_no_table():
 )
 def test_weights_get_all_eight_bits_only_where_the_target_allows_it(changes, is_bounded, effort):
     extend.register_target(dataclasses.replace(extend.find_target("reference"), name="mine", **changes))
-    levels = []
+    qvalues = []
 
     def note_levels(program):
-        levels.extend(weight.levels.float() for weight, *_ in program.weights.values())
+        qvalues.extend(weight.levels.float() for weight, *_ in program.weights.values())
         return False
 
     extend.register_pass(note_levels, after="correct_bias")
     jitquant.quantize(mlp(), samples(64, 32), target="mine", effort=effort, **EVERY_LAYER)
-    assert (pair_bound(levels[0]).max() <= 128) == is_bounded
-    assert (levels[0].abs().amax(1).min() < 120) == is_bounded
+    assert (pair_bound(qvalues[0]).max() <= 128) == is_bounded
+    assert (qvalues[0].abs().amax(1).min() < 120) == is_bounded
 
 
 def test_a_targets_ops_are_trusted_and_their_results_reused():

@@ -110,7 +110,7 @@ if "-o" in sys.argv:
 """
 
 
-def test_a_set_that_the_compiler_lacks_is_left_out_aloud(tmp_path, monkeypatch, capsys):
+def test_an_isa_that_the_compiler_lacks_is_left_out_with_a_notice(tmp_path, monkeypatch, capsys):
     (tmp_path / "compiler.py").write_text(OLD_COMPILER)
     monkeypatch.setenv("CXX", f"{sys.executable} -S {tmp_path / 'compiler.py'}")
     monkeypatch.delenv("JITQUANT_BUILD_SETS", raising=False)

@@ -24,7 +24,7 @@ ENGINES = [pytest.param(name, marks=needs_engine(name)) for name in ("fbgemm", "
 
 
 def spiky(*shape):
-    """Each row has one loud feature, and no two the same, so that smoothing cannot help."""
+    """Each row has one outlier feature, and no two the same, so that smoothing cannot help."""
     x = noise(*shape)
     return x.scatter(-1, torch.randint(shape[-1], (*shape[:-1], 1)), 60.0)
 

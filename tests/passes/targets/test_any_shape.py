@@ -106,7 +106,7 @@ class Bottleneck(nn.Module):
         (lambda: nn.Linear(8, 40), (2, 5, 8), [(8,), (3, 8), (0, 2, 8)], [Rule("dynamic-per-row")]),
     ],
 )
-def test_with_vnni_a_pointwise_layer_is_a_matrix_product(cpu, model, seen, others, config):
+def test_with_vnni_a_pointwise_layer_is_a_matmul(cpu, model, seen, others, config):
     model, data, results = model(), samples(*seen), {}
     for vnni in (False, True):
         cpu(vnni)
@@ -199,14 +199,14 @@ def test_one_row_takes_the_fused_kernel(target):
 
 
 @pytest.mark.parametrize("target", ["server", "portable"])
-def test_one_quiet_row_keeps_its_precision(target):
+def test_one_small_row_keeps_its_precision(target):
     model, x = nn.Linear(64, 64, bias=False), noise(1, 64) * 1e-4
     assert sqnr(model(x), jitquant.quantize(model, target=target, cost_model=False)(x)) > 35
 
 
 @pytest.mark.parametrize("target", ["server", "portable"])
 @pytest.mark.parametrize("rows", [1, 8])
-def test_a_loud_row_spares_its_batch(target, rows):
+def test_an_outlier_row_spares_its_batch(target, rows):
     model = nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512)).eval()
     data = [torch.randn(rows, 512) * gain for gain in (0.1, 0.3, 1.0, 1.0, 1.0, 8.0)]
     result, x = jitquant.quantize(model, data, target=target, repair=False), torch.randn(8, 512)
@@ -214,7 +214,7 @@ def test_a_loud_row_spares_its_batch(target, rows):
     assert plan_of(result).quantized() and sqnr(model(x)[1:], result(x)[1:]) > 25
 
 
-UNSTEADY = {
+LAYOUT_CHANGING = {
     "pointwise": (lambda: nn.Conv2d(32, 192, 1), (2, 32, 5, 5), 0),
     "strided and padded": (lambda: nn.Conv2d(32, 256, 1, 2, 1, bias=False), (2, 32, 5, 5), 0),
     "grouped pointwise": (lambda: nn.Conv1d(64, 320, 1, groups=2), (2, 64, 7), 0),
@@ -224,10 +224,10 @@ UNSTEADY = {
 }
 
 
-@pytest.mark.parametrize("name", UNSTEADY)
+@pytest.mark.parametrize("name", LAYOUT_CHANGING)
 @needs_engine("qnnpack")
 def test_portable_convolutions_need_no_other_layout(name):
-    layer, shape, convolutions = UNSTEADY[name]
+    layer, shape, convolutions = LAYOUT_CHANGING[name]
     model, data = nn.Sequential(layer(), nn.ReLU()), samples(*shape)
     result = quantized(model, data, target="portable")
     counts = ops(result)
@@ -255,8 +255,8 @@ def test_under_x86_such_a_convolution_goes_to_fbgemm():
 
 
 def test_a_moved_zero_point_changes_no_value_and_cannot_saturate():
-    levels = torch.tensor([[127, 1, -127, -1], [64, 64, 0, 0]], dtype=torch.int8)[:, :, None, None]
-    weight = QuantizedWeight(levels, torch.tensor([0.5]), torch.tensor([0]), None)
+    qvalues = torch.tensor([[127, 1, -127, -1], [64, 64, 0, 0]], dtype=torch.int8)[:, :, None, None]
+    weight = QuantizedWeight(qvalues, torch.tensor([0.5]), torch.tensor([0]), None)
     moved = stable_layout.with_a_zero_point(weight)
     assert moved.zero_point.tolist() == [0, -1] and torch.equal(moved.dequantize(), weight.dequantize())
     assert pair_bound(moved.levels.float()).max() <= 128
@@ -288,8 +288,8 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize("target", ["server", "portable"])
 def test_a_recurrent_layer_gives_a_sample_the_same_result_in_any_batch(kind, target):
     model, x = script(Recurrent(kind)), noise(4, 5, 16)
-    result, loud = reload(jitquant.quantize(model, target=target)), x.clone()
-    loud[1, 0, 0], loud[2] = 1e4, 7 * x[2]
+    result, outlier = reload(jitquant.quantize(model, target=target)), x.clone()
+    outlier[1, 0, 0], outlier[2] = 1e4, 7 * x[2]
     assert plan_of(result).quantized()
-    for expected, actual, beside_loud in zip(model(x), result(x), result(loud), strict=True):
-        assert sqnr(expected, actual) > 35 and torch.equal(actual[[0, 3]], beside_loud[[0, 3]])
+    for expected, actual, beside_outlier in zip(model(x), result(x), result(outlier), strict=True):
+        assert sqnr(expected, actual) > 35 and torch.equal(actual[[0, 3]], beside_outlier[[0, 3]])

@@ -125,7 +125,7 @@ ON_ONEDNN = [target for target in (*ENGINE_TARGETS, "server") if target not in (
 
 @pytest.mark.parametrize("target", ON_ONEDNN)
 @pytest.mark.parametrize(
-    ("layer", "thin"),
+    ("layer", "degenerate"),
     [
         (nn.Conv2d(8, 16, 3, 2, 1), [(21, 1), (21, 2), (10, 2), (12, 1), (2, 2), (21, 3)]),
         (nn.Conv2d(8, 48, (7, 3), (1, 2), (3, 0)), [(21, 3), (21, 4), (6, 3), (21, 5)]),
@@ -134,12 +134,12 @@ ON_ONEDNN = [target for target in (*ENGINE_TARGETS, "server") if target not in (
     ],
     ids=["strided", "unsteady", "one slice", "both"],
 )
-def test_onednn_is_given_no_input_that_is_too_thin(target, layer, thin):
+def test_onednn_is_given_no_degenerate_shape(target, layer, degenerate):
     """Only CPUs with AVX-512 give wrong numbers, so the graph is checked too."""
     model = script(nn.Sequential(layer))
-    result = quantized(model, samples(2, 8, *[12] * len(thin[0]), count=2), target)
+    result = quantized(model, samples(2, 8, *[12] * len(degenerate[0]), count=2), target)
     assert "aten::constant_pad_nd" in str(result.graph)
-    assert_right(model, result, *(noise(2, 8, *sizes) for sizes in thin), noise(8, *thin[0]))
+    assert_right(model, result, *(noise(2, 8, *sizes) for sizes in degenerate), noise(8, *degenerate[0]))
 
 
 @pytest.mark.parametrize("target", ON_ONEDNN)

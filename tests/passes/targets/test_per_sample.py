@@ -28,7 +28,7 @@ def per_sample(model, target, **options):
 
 
 def unequal(*shape):
-    """Three samples: a faint one, a loud one that is all positive, and one that is all negative."""
+    """Three samples: a small one, an outlier that is all positive, and one that is all negative."""
     return torch.stack([noise(*shape) * 1e-3, noise(*shape).abs() * 1e3, -noise(*shape).abs() - 1])
 
 

@@ -30,7 +30,7 @@ def test_float_passes_keep_the_results(seed):
 
 
 @pytest.mark.parametrize("seed", range(2 * len(ROUTES)))
-def test_a_result_errs_only_by_rounding(seed):
+def test_a_result_errs_only_by_quantization(seed):
     trial = Trial.of(seed)
     assert not trial.problems(), trial
 

@@ -121,17 +121,17 @@ def test_an_embedding_leaves_the_check_of_its_indices_to_the_kernel():
 
 
 class Narrowed(nn.Module):
-    """What reaches the concatenation has a far smaller range than what ``loud`` gives."""
+    """What reaches the concatenation has a far smaller range than what ``outlier`` gives."""
 
     def __init__(self, narrow):
         super().__init__()
-        self.loud, self.quiet, self.head, self.narrow = conv(3, 8), conv(3, 8), conv(16, 4), narrow
+        self.outlier, self.small, self.head, self.narrow = conv(3, 8), conv(3, 8), conv(16, 4), narrow
         with torch.no_grad():
-            self.quiet.weight /= 10
-            self.quiet.bias /= 10
+            self.small.weight /= 10
+            self.small.bias /= 10
 
     def forward(self, x):
-        parts = [self.narrow(F.max_pool2d(self.loud(x), 1)), F.max_pool2d(self.quiet(x), 1)]
+        parts = [self.narrow(F.max_pool2d(self.outlier(x), 1)), F.max_pool2d(self.small(x), 1)]
         return self.head(torch.cat(parts, 1))
 
 
@@ -140,8 +140,8 @@ def test_a_concatenation_does_not_clip_what_is_narrowed_on_the_way(narrow):
     model, data = Narrowed(narrow), samples(2, 3, 8, 8)
     result = lowered(model, data, least=30)
     plan = plan_of(result)
-    low, high = plan.tensors[plan.decisions["loud:conv2d"].output].qparams.limits
-    values = model.loud(data[0])
+    low, high = plan.tensors[plan.decisions["outlier:conv2d"].output].qparams.limits
+    values = model.outlier(data[0])
     assert ((values < low) | (values > high)).float().mean() < 0.01
 
 

@@ -239,7 +239,7 @@ def test_weights_keep_to_the_bound_of_the_fast_path_and_no_tighter(layer):
     result = jitquant.quantize(nn.Sequential(layer), [x], target="turbo", cost_model=False, effort="high")
     (packed,) = (slot.value for path, slot in passes.flatten(result).state.items() if "_packed" in path)
     turbo = torch.ops.jitquant_turbo
-    levels, *rest = turbo.unpack(packed)
+    qvalues, *rest = turbo.unpack(packed)
     assert turbo.is_pair_safe(packed)
-    wider = (levels * 1.03).round()
+    wider = (qvalues * 1.03).round()
     assert wider.abs().max() > 127 or not turbo.is_pair_safe(turbo.pack(wider.to(torch.int8), *rest))

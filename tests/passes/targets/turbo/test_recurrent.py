@@ -58,7 +58,7 @@ def test_a_cell_runs_on_the_kernel_and_leaves_its_states_alone(model):
 
 
 @torch.no_grad()
-def test_a_loud_sample_spares_the_others():
+def test_an_outlier_sample_spares_the_others():
     model, x = nn.GRU(16, 16).eval(), torch.randn(6, 2, 16)
     result, quiet = quantized(torchscript.trace(model, x)), x[:, :1].clone()
     x[:, 1] *= 1e4

@@ -69,7 +69,7 @@ def executed(model, *arguments):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("name", ONE_CALL)
-def test_a_layer_and_its_tail_are_one_call_that_matches_the_reference_graph(name, bits):
+def test_a_layer_and_its_epilogue_are_one_call_that_matches_the_reference_graph(name, bits):
     model = torchscript.trace(Layers(ONE_CALL[name]), noise(2, 3, 100))
     config = [Rule("dynamic", op="linear", bits=bits)]
     result, reference = reload(turbo(model, config=config)), turbo(model, config=config, debug=True)
@@ -94,7 +94,7 @@ def test_a_layer_and_its_tail_are_one_call_that_matches_the_reference_graph(name
         lambda m, x: m.a(z := x * 2) + z[:1].mul_(3),
     ],
 )
-def test_what_is_near_a_tail_stays_right(body):
+def test_what_is_near_an_epilogue_stays_right(body):
     model, x = torchscript.trace(Layers(body), noise(2, 3, 100)), noise(2, 3, 100)
     assert sqnr(model(x), turbo(model)(x)) > 35
 
@@ -177,7 +177,7 @@ TIES = {
         ("equal", {"skip_passes": ["rotate_rows"]}),
     ],
 )
-def test_a_tied_table_is_stored_once(tie, options):
+def test_a_tied_embedding_is_stored_once(tie, options):
     model, ids = reload(script(Tied(TIES[tie]))), torch.randint(2000, [2, 20])
     result = reload(turbo(model, [ids], **options))
     packs = [path for path in passes.flatten(result).used_state() if path.startswith("_packed")]
@@ -186,7 +186,7 @@ def test_a_tied_table_is_stored_once(tie, options):
     assert sqnr(turbo(model, [ids], debug=True, **options)(ids), result(ids)) > 50
 
 
-def test_a_table_takes_any_indices_and_keeps_its_padding_row():
+def test_an_embedding_takes_any_indices_and_keeps_its_padding_row():
     model = script(nn.Embedding(9, 7, padding_idx=2))
     result = turbo(model)
     for ids in (torch.tensor(3), torch.zeros(0, 2, dtype=torch.int32), torch.arange(9).view(3, 3).t()):

@@ -83,7 +83,7 @@ def test_a_trained_model_computes_what_it_learned():
     assert sqnr(prepared(data[0]), result(data[0])) > 45
 
 
-def test_an_op_that_a_rule_leaves_in_float_is_not_rounded():
+def test_an_op_that_a_rule_leaves_in_float_is_not_quantized():
     model, data = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 8, 3)), samples(*IMAGES)
     result = jitquant.quantize(model, data, config=[Rule(None, path="2")], **TURBO)
     assert ops(result)["aten::conv2d"] == 1 and not ops(result)["jitquant_turbo::dequantize"]

@@ -209,7 +209,10 @@ def _quantized_source(dequantized: Value) -> Value:
 
 
 def _main_kernel(before: Node, anchor: Node, label: str) -> str:
-    """The most specific of the ops emitted between two nodes. Of a target's own, ``label`` picks one."""
+    """The name of the kernel emitted between two nodes. A label may stand for several kernels.
+
+    If only plain aten ops were emitted, it is the op itself, or the label of what took its place.
+    """
     kinds, node = [], before.next
     while node is not anchor:
         kinds += [node.kind, *(inner.kind for block in node.blocks for inner in block.walk())]
@@ -217,10 +220,8 @@ def _main_kernel(before: Node, anchor: Node, label: str) -> str:
     if label in kinds and namespaces.is_declared(label):
         return label
     ops = [kind for kind in kinds if namespaces.of(kind) not in ("prim", namespaces.PLACEHOLDERS)]
-    special = [kind for kind in ops if not kind.startswith("aten::") or "quantized_" in kind]
-    if special:
-        return special[0]
-    return ops[-1] if ops and anchor.kind not in ops else anchor.kind
+    kernels = (kind for kind in ops if not kind.startswith("aten::") or kind.startswith("aten::quantized_"))
+    return next(kernels, label if ops and anchor.kind not in ops else anchor.kind)
 
 
 def _read_sizes_from_quantized(program: Program) -> None:

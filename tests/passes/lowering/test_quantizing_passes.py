@@ -3,7 +3,7 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from support import after, feed, needs_engine, noise, reload, samples, script, sqnr
+from support import EVERY_LAYER, after, feed, needs_engine, noise, reload, samples, script, sqnr
 from torch import nn
 
 import jitquant
@@ -294,3 +294,10 @@ def test_shadow_meters_each_op_on_its_own(model):
     errors = read_meter(module, program.plan)
     assert list(errors) == [d.name for d in program.plan.quantized()]
     assert all(15 < error.sqnr < 60 for error in errors.values())
+
+
+def test_the_plan_names_the_kernel_and_not_the_padding_around_it():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.ZeroPad2d(1), nn.Conv2d(8, 8, 1)).eval()
+    result = jitquant.quantize(model, samples(2, 3, 8, 8, count=2), target="portable", **EVERY_LAYER)
+    kernels = [op.kernel for op in jitquant.explain(result).ops if op.kernel]
+    assert kernels == ["quantized::conv2d_relu", "aten::pad", "quantized::conv2d"]

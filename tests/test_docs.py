@@ -135,7 +135,7 @@ def leads_somewhere(page, link):
 def test_links_lead_somewhere():
     broken = [
         f"{name_of(page)}: {link}"
-        for page in PAGES
+        for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
         for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", page.read_text("utf-8"))
         if not leads_somewhere(page, link)
     ]

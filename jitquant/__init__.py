@@ -3,7 +3,7 @@
 from . import extend
 from .api import calibrate, prepare, quantize
 from .config import Rule, load_recipe, save_recipe
-from .custom import register_observed_custom_module_mapping, register_quantized_custom_module_mapping
+from .custom.mappings import register_observed_custom_module_mapping, register_quantized_custom_module_mapping
 from .data import ImageFormat, read_samples
 from .driver.sharding import merge_calibration, sync_calibration
 from .drop_in import (
@@ -45,15 +45,14 @@ from .passes.errors import (
     PassError,
     VerificationError,
 )
-from .qat import (
-    FakeQuantize,
+from .qat.fake_quantize import FakeQuantize, get_default_qat_qconfig
+from .qat.prepare import prepare_qat_jit
+from .qat.switches import (
     disable_fake_quant,
     disable_observer,
     enable_fake_quant,
     enable_observer,
     freeze_bn_stats,
-    get_default_qat_qconfig,
-    prepare_qat_jit,
     update_bn_stats,
 )
 from .qconfig import (

@@ -1,6 +1,6 @@
 """The functions of ``torch.ao.quantization.quantize_jit``, with the same signatures.
 
-They take their scales from the given observers, add no accuracy tricks, and emit ``quantized::``
+They take their scales from the given observers, run no accuracy passes, and emit ``quantized::``
 ops for the active engine. ``drop_in_check`` has the one exception. They also take a plain module, and
 ``custom_modules``; see docs/guides/custom-modules.md.
 """
@@ -20,7 +20,7 @@ from .config.qconfigs import scripted_observer
 from .custom import CustomModules, steps
 from .custom.swaps import Swap, find_swaps
 from .driver import phases
-from .drop_in_check import checked, watched
+from .drop_in_check import validated, with_recorded_calls
 from .passes import Program, pipelines, run
 from .passes.backend.target import Target
 from .passes.bridge import introspection
@@ -90,7 +90,7 @@ def convert_jit(
     program, swaps = read_observers(source, preserved), steps.recall(source, custom_modules)
     unquantized, planned = program.copy(), _planned(program, swaps, source)
     result = phases.finish(planned.copy(), debug, always_native=True)
-    return phases.deliver(checked(result, planned, unquantized, source, preserved, debug), model, inplace)
+    return phases.deliver(validated(result, planned, unquantized, source, preserved, debug), model, inplace)
 
 
 def convert_dynamic_jit(
@@ -173,16 +173,13 @@ def _configured(
 
 
 def _prepare(
-    model: ScriptModule,
-    qconfig_dict: Config,
-    custom: CustomModules | None,
-    dynamic: bool,
-    lasting: bool = True,
+    model: ScriptModule, config: Config, custom: CustomModules | None, dynamic: bool, lasting: bool = True
 ) -> ScriptModule:
-    rules = _rules(qconfig_dict)
+    rules = _rules(config)
     program, swaps = _configured(model, rules, custom, dynamic, carry=lasting)
     run(program, pipelines.OBSERVE)
-    return watched(steps.remember(movable_module(program, share_weights=not lasting), swaps), rules)
+    prepared = steps.remember(movable_module(program, share_weights=not lasting), swaps)
+    return with_recorded_calls(prepared, rules)
 
 
 def _planned(program: Program, swaps: Sequence[Swap], prepared: ScriptModule | None) -> Program:
@@ -190,7 +187,7 @@ def _planned(program: Program, swaps: Sequence[Swap], prepared: ScriptModule | N
     # As in torch's own functions, plain attributes are kept only on request.
     program.for_host = {path for path in program.for_host if program.state[path].role is SlotRole.BUFFER}
     steps.convert(program, prepared, swaps, program.target)
-    # As in torch, a first layer rounds its input to a fixed range, and a last one its result.
+    # As in torch, the model's input and its last layers' results are quantized to fixed ranges.
     skipped = frozenset({"protect_inputs", "guard_inputs", "keep_scores_apart"})
     program.settings = replace(program.settings, skipped=skipped)
     phases.plan(program)

@@ -1,7 +1,7 @@
 """Checks a drop-in function's result on the calls that calibration made.
 
-Whoever takes an engine's default qconfig wants a good model, and has chosen no scales. So a result that is
-under the floor is made again, with the automatic choices and repair of ``quantize`` in that qconfig's place.
+A user who takes an engine's default qconfig wants a good model, and has chosen no scales. So if the result is
+outside the tolerance, it is made again with the automatic choices and the repair of ``quantize``.
 """
 
 from collections.abc import Sequence
@@ -26,13 +26,13 @@ _KEPT_CALLS, _KEPT_BYTES = 64, 2**28
 _RULES = f"{SCOPE}_rules"
 
 
-def watched(prepared: ScriptModule, rules: Sequence[Rule]) -> ScriptModule:
+def with_recorded_calls(prepared: ScriptModule, rules: Sequence[Rule]) -> ScriptModule:
     """Keep what the check needs with the Python object. A copy or a saved file has none of it."""
     vars(prepared)[_RULES] = rules
     return record_calls(prepared, ValidationSet(_KEPT_CALLS, _KEPT_BYTES))
 
 
-def checked(
+def validated(
     result: ScriptModule,
     planned: Program,
     unquantized: Program,
@@ -40,7 +40,7 @@ def checked(
     preserved: Sequence[str],
     debug: bool,
 ) -> ScriptModule:
-    """``result`` itself, unless a default qconfig has ruined it. ``planned`` is its program."""
+    """``result`` itself, unless it fails validation under a default qconfig. ``planned`` is its program."""
     kept, has_state = recorded_calls(prepared), bool(planned.used_state())
     if not (kept.calls(has_state) and planned.plan.quantized()):
         return result
@@ -52,8 +52,8 @@ def checked(
         return result
     # Custom modules are the user's own work, like a hand-made qconfig.
     if planned.custom or not any(is_default(rule.use) for rule in rules):
-        if poor := validator.poor(errors, planned):
-            validator.warn(planned, poor)
+        if unusable := validator.poor(errors, planned):
+            validator.warn(planned, unusable)
         return result
     again = compiler.prepare(model, Options(config=_automatic(rules, model), preserved_attrs=preserved))
     for call in running.replayable(unquantized, kept.calls(has_state)):
@@ -65,7 +65,7 @@ def checked(
 
 
 def _automatic(rules: Sequence[Rule], model: ScriptModule) -> list[Rule]:
-    """The rules with "auto" for each default qconfig. An op that none selects stays in float, as before."""
+    """The rules with "auto" for each default qconfig. An op that none selects stays in float."""
     catalog = Catalog(phases.simplify(model))
     used = [rule for rule in rules if catalog.select(rule)]
     return [Rule(None), *(replace(rule, use="auto") if is_default(rule.use) else rule for rule in used)]

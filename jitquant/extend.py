@@ -59,11 +59,11 @@ _ARGUMENTS_OF_TRAITS = {Trait.LAYER: ("weight", "bias"), Trait.WEIGHTED: ("weigh
 
 
 def register_op(entry: Op) -> None:
-    """Add an entry to the op table. The reference target can run it at once."""
+    """Add an op definition to the op table. The reference target can run it at once."""
     if isinstance(entry.kinds, str) or not entry.kinds:
-        raise ConfigError('An entry\'s kinds are a set of op names, such as {"aten::softplus"}.')
+        raise ConfigError('An Op\'s kinds are a set of op names, such as {"aten::softplus"}.')
     if not isinstance(entry.traits, Trait):
-        raise ConfigError("An entry's traits are joined by |, as in Trait.ACTIVATION | Trait.CURVE.")
+        raise ConfigError("An Op's traits are joined by |, as in Trait.ACTIVATION | Trait.CURVE.")
     for kind in entry.kinds:
         found = [each for overload in entry.overloads if (each := signatures.find(f"{kind}.{overload}"))]
         if not found:
@@ -87,22 +87,20 @@ def register_composite(
 
 
 def register_kernel(target: str, entry: str, kernel: Kernel, scheme: Scheme = Scheme.STATIC) -> None:
-    """Have a target run an entry of the op table with ``kernel``, or, in float, a composite op."""
+    """Have a target run an op of the op table with ``kernel``, or, in float, a composite op."""
     if entry not in [composite.name for composite in composite_table.registered()]:
-        _check_entries([entry])
+        _check_op_names([entry])
     elif scheme is not Scheme.FLOAT:
         raise ConfigError(f"{entry} is a composite op, whose kernel is for scheme=Scheme.FLOAT.")
-    registry.amend(_lowering(target).name, (entry, scheme), lambda old: kernel)
+    registry.amend(_target_with_kernels(target).name, (entry, scheme), lambda old: kernel)
 
 
 def register_fusion(target: str, pattern: Sequence[str], emit: Emitter, traps: Sequence[Trap] = ()) -> None:
-    """Have a target run a chain of entries as one static kernel, unless one of ``traps`` applies."""
+    """Have a target run a chain of ops as one static kernel, unless one of ``traps`` applies."""
     if isinstance(pattern, str) or len(pattern) < 2:
-        raise ConfigError(
-            f'A pattern names two entries or more, such as ("linear", "sigmoid"); got {pattern!r}.'
-        )
-    _check_entries(pattern)
-    found, key = _lowering(target), (pattern[0], Scheme.STATIC)
+        raise ConfigError(f'A pattern names two ops or more, such as ("linear", "sigmoid"); got {pattern!r}.')
+    _check_op_names(pattern)
+    found, key = _target_with_kernels(target), (pattern[0], Scheme.STATIC)
     if key not in found.kernels:
         raise ConfigError(f"The {found.name} target has no static kernel for {pattern[0]} to fuse onto.")
     if any(entry.name == pattern[0] and entry.derive for entry in table.op_defs()):
@@ -133,7 +131,7 @@ def register_target(target: Target) -> None:
 
 
 def find_entry(op: str) -> Op:
-    """The entry of an op such as "aten::silu" or "aten::add.Tensor", to build a sibling's on."""
+    """The definition of an op such as "aten::silu" or "aten::add.Tensor", to base a similar op's on."""
     kind, _, overload = op.partition(".")
     entry = table.find(kind, overload)
     if entry is table.UNKNOWN:
@@ -146,14 +144,14 @@ def find_target(name: str) -> Target:
     return registry.find(name)
 
 
-def _lowering(name: str) -> Target:
+def _target_with_kernels(name: str) -> Target:
     target = registry.find(name)
     if not target.lowers:
-        raise ConfigError(f"The {name} target has no kernels. It runs every entry in float.")
+        raise ConfigError(f"The {name} target has no kernels. It runs every op in float.")
     return target
 
 
-def _check_entries(names: Sequence[str]) -> None:
+def _check_op_names(names: Sequence[str]) -> None:
     known = [entry.name for entry in table.op_defs()]
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"The op table has no entry {unknown[0]!r}. It has: {', '.join(known)}.")

@@ -30,7 +30,7 @@ def load(
 ) -> ScriptModule:
     """Any TorchScript archive, float or quantized, on the CPU.
 
-    A result gets the kernel library that it needs, which is built first if need be, and is packed for its
+    A quantized model gets its kernel library, which is built first if need be, and is packed for its
     own engine. A file that is damaged or is no archive gets a ``ModelError``.
 
     Args:

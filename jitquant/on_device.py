@@ -1,6 +1,5 @@
 """Dynamic quantization that a model carries out itself, for weights that change after shipping."""
 
-import torch
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -11,7 +10,7 @@ from .passes.backend.packing import using_engine
 from .passes.bridge.assembler import SlotRole
 from .passes.errors import ConfigError, ModelError
 from .passes.export.self_quantizing import add_on_device_methods, companions
-from .passes.ir import types
+from .passes.quant import observer_traits
 from .passes.quant.precision import Scheme
 from .passes.quant.request import Request
 
@@ -48,7 +47,7 @@ def _check_request(request: Request) -> None:
     observer = request.weight
     if request.scheme is not Scheme.FLOAT and (
         request.scheme is not Scheme.DYNAMIC
-        or types.dtype_of_code(getattr(observer, "dtype", -1)) not in (torch.qint8, torch.int8)
+        or not observer_traits.is_signed(observer)
         or getattr(observer, "ch_axis", 0) != 0
         or not hasattr(observer, "reset_min_max_vals")
     ):

@@ -38,7 +38,7 @@ __all__ = [
 
 _QPARAM = re.compile(r"(?:^|_)(scale|zero_point|zp)(?:_i)?$")
 _BITS = re.compile(r"\d+-bit weights")
-_HELD = {"packed": "packed", "for_one_row": "packed", "is_matrix": "has_vnni"}
+_PACKED_ATTRIBUTES = {"packed": "packed", "for_one_row": "packed", "is_matrix": "has_vnni"}
 _QUALIFIER = re.compile(r"__torch__\.(?:\w+\.)*")
 
 
@@ -62,10 +62,10 @@ def graph_text(model: ScriptModule | Program, method: str | None = None) -> str:
     hidden, so that new weights or new calibration data leave the text as it is.
     """
     program = _program(model, method)
-    has_levels = any(namespaces.is_declared(node.kind) for node in program.walk())
+    has_plain_integers = any(namespaces.is_declared(node.kind) for node in program.walk())
     for node in program.walk():
-        _hide_computed_numbers(node, has_levels)
-        _hide_holder(node)
+        _hide_computed_numbers(node, has_plain_integers)
+        _hide_packed_weight(node)
     text = "\n\n".join(show_block(name, program.methods[name].body) for name in sorted(program.methods))
     return _ascii(_QUALIFIER.sub("", text))
 
@@ -137,9 +137,8 @@ def _layer_line(op: ExplainedOp, merged_into: str | None) -> str:
     """Columns are not aligned, so that a change to one layer changes one line."""
     precision = ", ".join([op.precision, *_BITS.findall(op.rounding)])
     group = " + ".join([op.name, *map(op_of, op.fused)])
-    return "  ".join(
-        filter(None, (group, f"merged into {merged_into}" if merged_into else precision, op.kernel))
-    )
+    how = f"merged into {merged_into}" if merged_into else precision
+    return "  ".join(filter(None, (group, how, op.kernel)))
 
 
 def _program(model: ScriptModule | Program, method: str | None) -> Program:
@@ -164,30 +163,30 @@ class _Hidden(str):
         return f"<{self}>"
 
 
-def _hide_computed_numbers(node: Node, has_levels: bool) -> None:
+def _hide_computed_numbers(node: Node, has_plain_integers: bool) -> None:
     arguments = node.signature.arguments if node.signature else ()
     for index, value in enumerate(node.inputs):
         argument = arguments[index] if index < len(arguments) else None
-        if isinstance(value, Constant) and (label := _label(value.data, argument, has_levels)):
+        if isinstance(value, Constant) and (label := _label(value.data, argument, has_plain_integers)):
             node.set_input(index, Constant(_Hidden(label), value.type))
 
 
-def _label(data: Any, argument: Argument | None, has_levels: bool) -> str | None:
+def _label(data: Any, argument: Argument | None, has_plain_integers: bool) -> str | None:
     if type(data) not in (int, float):
         return None
     if argument and (role := _QPARAM.search(argument.name)):
         return "scale" if role[1] == "scale" else "zero_point"
     if isinstance(data, float):
-        # A number that someone typed is short.
+        # A number from the model's source has few digits, unlike a computed one.
         return None if float(f"{data:.4g}") == data else "float"
     # On plain uint8 tensors, zero points and limits enter ordinary arithmetic.
     is_operand = argument is not None and any(t.kind() == "NumberType" for t in types.parts(argument.type))
-    return "level" if has_levels and is_operand and 1 < data < QMAX else None
+    return "level" if has_plain_integers and is_operand and 1 < data < QMAX else None
 
 
-def _hide_holder(node: Node) -> None:
+def _hide_packed_weight(node: Node) -> None:
     """Show a weight that is packed on load like any other."""
-    if node.kind == "prim::GetAttr" and (label := _HELD.get(node.attrs["name"])):
+    if node.kind == "prim::GetAttr" and (label := _PACKED_ATTRIBUTES.get(node.attrs["name"])):
         holder = node.inputs[0]
         node.replace_with(Constant(_Hidden(label), node.output.type))
         if holder.made_by(GET_STATE) and not holder.users:

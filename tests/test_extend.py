@@ -29,18 +29,18 @@ def by_lookup(function):
     def emit(match):
         build, before = match.build, match.inputs[0].qparams
         values = function((torch.arange(256) - before.zero_point) * before.scale)
-        levels = torch.quantize_per_tensor(values, *match.output_args, torch.quint8).int_repr()
+        qvalues = torch.quantize_per_tensor(values, *match.output_args, torch.quint8).int_repr()
         indices = build.op("aten::to.dtype", build.op("aten::int_repr", match.x), torch.int64)
         return build.op(
             "aten::_make_per_tensor_quantized_tensor",
-            build.op("aten::take", levels, indices),
+            build.op("aten::take", qvalues, indices),
             *match.output_args,
         )
 
     return emit
 
 
-def test_an_op_entry_and_its_kernel():
+def test_an_op_definition_and_its_kernel():
     model = between_layers(nn.Softplus())
     assert quantized(model)["aten::dequantize"] == 2
     extend.register_op(extend.Op("softplus", frozenset({"aten::softplus"})))
@@ -144,14 +144,14 @@ def test_a_target():
 
 
 def toy_target(namespace, packings):
-    """Linear layers on plain uint8 levels, by ops of its own. Each packing is noted in ``packings``."""
+    """Linear layers on plain uint8 values, by ops of its own. Each packing is noted in ``packings``."""
 
     def pack(weight):
         packings.append(weight.shape)
         return weight.t().contiguous()
 
-    def gemm(levels, scale, zero_point, packed, bias):
-        return (levels.float() - zero_point) * scale @ packed + bias
+    def gemm(qvalues, scale, zero_point, packed, bias):
+        return (qvalues.float() - zero_point) * scale @ packed + bias
 
     def register_ops():
         library = torch.library.Library(namespace, "FRAGMENT")
@@ -161,25 +161,25 @@ def toy_target(namespace, packings):
         library.impl("gemm", gemm, "CompositeExplicitAutograd")
         return library
 
-    def to_levels(build, x, qparams):
-        steps = build.op("aten::round", build.op("aten::div.Scalar", x, qparams.scale))
-        levels = build.op("aten::clamp", build.op("aten::add.Scalar", steps, qparams.zero_point), 0, 255)
-        return build.op("aten::to.dtype", levels, torch.uint8)
+    def quantize(build, x, qparams):
+        scaled = build.op("aten::round", build.op("aten::div.Scalar", x, qparams.scale))
+        qvalues = build.op("aten::clamp", build.op("aten::add.Scalar", scaled, qparams.zero_point), 0, 255)
+        return build.op("aten::to.dtype", qvalues, torch.uint8)
 
-    def from_levels(build, levels, qparams):
-        steps = build.op("aten::sub.Scalar", levels, float(qparams.zero_point))
-        return build.op("aten::mul.Scalar", steps, qparams.scale)
+    def dequantize(build, qvalues, qparams):
+        scaled = build.op("aten::sub.Scalar", qvalues, float(qparams.zero_point))
+        return build.op("aten::mul.Scalar", scaled, qparams.scale)
 
     def linear(match):
         build, x = match.build, match.inputs[0].qparams
         packed = match.packer.pack(build, f"{namespace}::pack", match.weights[0].dequantize())
         y = build.op(f"{namespace}::gemm", match.x, x.scale, x.zero_point, packed, match.bias)
-        return to_levels(build, y, match.output) if match.output else y
+        return quantize(build, y, match.output) if match.output else y
 
     return extend.Target(
         "toy",
         {("linear", extend.Scheme.STATIC): extend.Kernel(f"{namespace}::gemm", linear, float_output=True)},
-        conversions=(to_levels, from_levels),
+        conversions=(quantize, dequantize),
         quantized_dtypes=False,
         namespaces=(namespace,),
         library=extend.Library("toy kernels", register_ops),
@@ -214,7 +214,7 @@ def test_an_op_a_composite_and_a_target_together():
     library = op_library("together")
     library.define("look_up(Tensor levels, Tensor table) -> Tensor")
     library.define("swiglu(Tensor gate, Tensor up) -> Tensor")
-    library.impl("look_up", lambda levels, table: table[levels.long()], "CompositeExplicitAutograd")
+    library.impl("look_up", lambda qvalues, table: table[qvalues.long()], "CompositeExplicitAutograd")
     library.impl("swiglu", swiglu, "CompositeExplicitAutograd")
 
     extend.register_op(extend.Op("softplus", frozenset({"aten::softplus"})))
@@ -248,7 +248,7 @@ def freeze(program):
         (lambda: extend.register_kernel("x86", "softplus", None), "no entry 'softplus'"),
         (lambda: extend.register_kernel("x87", "relu", None), "no target 'x87'"),
         (lambda: extend.register_kernel("reference", "relu", None), "has no kernels"),
-        (lambda: extend.register_fusion("x86", ("linear",), None), "two entries or more"),
+        (lambda: extend.register_fusion("x86", ("linear",), None), "two ops or more"),
         (lambda: extend.register_fusion("x86", ("relu", "tanh"), None), "result is observed"),
         (lambda: extend.register_composite(swiglu), "one pattern or more"),
         (lambda: extend.register_composite(swiglu, SILU), "no value named 'up'"),

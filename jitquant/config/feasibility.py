@@ -1,4 +1,4 @@
-"""Holds what was asked for against what the target can run, before any time goes into calibration."""
+"""Checks the requests against what the target can run, before any time goes into calibration."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from .qconfigs import check_has_qparams
 
 
 def check_requests(program: Program, target: Target) -> None:
-    """Refuse what has no near equivalent on the target, and give notice of what will be adapted."""
+    """Refuse requests that the target cannot come close to, and warn of those that it will adapt."""
     notices: dict[str, list[str]] = defaultdict(list)
     for node in program.walk():
         request, op_def = program.requests.get(node.name), table.lookup(node)
@@ -39,7 +39,7 @@ def check_requests(program: Program, target: Target) -> None:
 
 
 def check_linear_bits(target: Target, bits: int, asked_by: str) -> None:
-    """Refuse a target that has no kernel for linear layers with weights this narrow."""
+    """Refuse a target that has no kernel for linear layers with weights of this bit width."""
     if target.format_with(bits, "linear", Scheme.DYNAMIC) is None:
         raise ConfigError(
             f"{asked_by} needs a kernel for linear layers with {bits}-bit weights, and the {target.name} "
@@ -58,12 +58,12 @@ def _adaptations(node: Node, op_def: Op, request: Request, target: Target) -> It
             )
         if target.lowers and observer_traits.is_signed(request.activation):
             yield f"The {target.name} target takes unsigned activations, so qint8 is shifted to quint8."
-    has_levels = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and not op_def.is_embedding
-    if request.weight is not None and op_def.weights and has_levels:
+    has_integer_weights = scheme in (Scheme.STATIC, Scheme.DYNAMIC) and not op_def.is_embedding
+    if request.weight is not None and op_def.weights and has_integer_weights:
         check_has_qparams(request.weight, "weight")
         _check_weight_axis(node, op_def, request, target)
         limits = target.weight_limits(op_def.name, scheme)
-        if limits.ranges_can_saturate(_levels(request.activation), _levels(request.weight)):
+        if limits.ranges_can_saturate(_qvalue_count(request.activation), _qvalue_count(request.weight)):
             yield (
                 "Full 8-bit activations times full 8-bit weights can saturate on x86 CPUs without VNNI, "
                 "and give wrong results. Use reduce_range=True in one of the two observers."
@@ -72,15 +72,12 @@ def _adaptations(node: Node, op_def: Op, request: Request, target: Target) -> It
             raise ConfigError(
                 f"The {target.name} target's kernels take only weights with a symmetric qscheme."
             )
-    if (
-        scheme is not Scheme.STATIC
-        and not op_def.refusal(node)
-        and (reason := _trap(node, op_def, request, target))
-    ):
-        yield f"The {target.name} target cannot run {scheme} here, so it stays float: {reason}."
+    if scheme is not Scheme.STATIC and not op_def.refusal(node):
+        if reason := _why_unsupported(node, op_def, request, target):
+            yield f"The {target.name} target cannot run {scheme} here, so it stays float: {reason}."
 
 
-def _levels(observer: ScriptModule | None) -> int:
+def _qvalue_count(observer: ScriptModule | None) -> int:
     low, high = getattr(observer, "quant_min", None), getattr(observer, "quant_max", None)
     return 0 if low is None or high is None else int(high - low + 1)
 
@@ -98,7 +95,7 @@ def _check_weight_axis(node: Node, op_def: Op, request: Request, target: Target)
             )
 
 
-def _trap(node: Node, op_def: Op, request: Request, target: Target) -> str | None:
+def _why_unsupported(node: Node, op_def: Op, request: Request, target: Target) -> str | None:
     """Why the target refuses a scheme that needs no calibration."""
     kernel = target.kernels.get((op_def.name, request.scheme))
     if kernel is None:

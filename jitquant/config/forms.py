@@ -8,15 +8,14 @@ from ..passes.errors import ConfigError
 from .recipes import load_recipe
 from .rules import Rule, is_qconfig
 
-# Rules, a qconfig_dict, a recipe's path, a qconfig or a QConfigMapping. The last two go by their shape.
+# Rules, a qconfig_dict, a recipe's path, a qconfig or a QConfigMapping. The last two are duck-typed.
 Config = Iterable[Rule] | Rule | Mapping[str, Any] | str | os.PathLike[str] | Any
 
 _SECTIONS = ("object_type", "module_name_regex", "module_name", "module_name_object_type_order")
 
 
-class StockRule(Rule):
-    """A QConfigMapping's entry for one of torch's own types. The default mappings list dozens,
-    so no model is expected to have them all."""
+class OptionalRule(Rule):
+    """A rule that need not match any op. Torch's default QConfigMappings have one for dozens of types."""
 
 
 def as_rules(config: Config) -> list[Rule]:
@@ -34,10 +33,10 @@ def as_rules(config: Config) -> list[Rule]:
     if is_qconfig(config):
         return [Rule(config)]
     rules: list[Any] = list(config) if isinstance(config, Iterable) else [config]
-    if strays := [rule for rule in rules if not isinstance(rule, Rule)]:
+    if invalid := [rule for rule in rules if not isinstance(rule, Rule)]:
         raise ConfigError(
             "A configuration is a list of jitquant.Rule, a dict from module path to qconfig, a "
-            f"QConfigMapping or the path of a recipe file; got {strays[0]!r}."
+            f"QConfigMapping or the path of a recipe file; got {invalid[0]!r}."
         )
     return rules
 
@@ -59,18 +58,18 @@ def _of_sections(sections: Mapping[str, Any]) -> list[Rule]:
     types, regexes, paths, calls = (sections.get(section, []) for section in _SECTIONS)
     return [
         *([Rule(sections[""])] if sections.get("") else []),
-        *(_of_object_type(*op_def) for op_def in types),
-        # There the first regex wins, and need only match the start of a path.
+        *(_of_object_type(*row) for row in types),
+        # In a QConfigMapping the first regex wins, and it need only match the start of a path.
         *(Rule(qconfig, regex=f"(?:{regex}).*") for regex, qconfig in regexes[::-1]),
         *_of_paths(dict(paths)),
-        *(_of_call(*op_def) for op_def in calls),
+        *(_of_call(*row) for row in calls),
     ]
 
 
 def _of_object_type(kind: Any, qconfig: Any) -> Rule:
     if not isinstance(kind, type):
-        return StockRule(qconfig, op=kind)
-    return (StockRule if kind.__module__.startswith("torch.") else Rule)(qconfig, module_type=kind)
+        return OptionalRule(qconfig, op=kind)
+    return (OptionalRule if kind.__module__.startswith("torch.") else Rule)(qconfig, module_type=kind)
 
 
 def _of_call(path: str, kind: Any, index: int, qconfig: Any) -> Rule:

@@ -1,5 +1,6 @@
-"""Reads our qconfigs and torch's alike, by their shape."""
+"""Turns qconfigs into requests. They are duck-typed, so torch's work as well as ours."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,48 +16,41 @@ from ..passes.torchscript import script
 from ..qconfig import QConfig, get_default_qconfig
 from .rules import is_qconfig
 
-_TABLE_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
-# Of torch's histogram observer, and of ours.
-_USUAL_BINS = (2048, 8192)
+_EMBEDDING_BITS = {"embedding_bag_byte": 8, "embedding_bag_4bit": 4}
+# The default bins of torch's histogram observer, and of ours.
+_DEFAULT_BINS = (2048, 8192)
 _EIGHT_BIT = (torch.quint8, torch.qint8, torch.uint8, torch.int8)
 
 
 def to_request(qconfig: Any, dynamic: bool) -> Request:
     activation, weight = (scripted_observer(qconfig, role) for role in ("activation", "weight"))
-    if bits := _table_bits(activation) or _table_bits(weight):
-        weight_format = weight_only_format(bits)
-        return Request(
-            Precision.WEIGHT_ONLY, weight=weight, weight_format=weight_format, origin=Origin.QCONFIG
-        )
+    request = partial(Request, weight=weight, origin=Origin.QCONFIG)
+    if bits := _embedding_bits(activation) or _embedding_bits(weight):
+        return request(Precision.WEIGHT_ONLY, weight_format=weight_only_format(bits))
     dynamic = dynamic or getattr(activation, "is_dynamic", False)
     if observer_traits.dtype(weight) == torch.float16 and (
         dynamic or observer_traits.dtype(activation) not in _EIGHT_BIT
     ):
-        return Request(Precision.FLOAT16, weight=weight, origin=Origin.QCONFIG)
+        return request(Precision.FLOAT16)
     if dynamic:
         # Torch's dynamic layers always reduce the range. Only our dynamic observer can ask otherwise.
-        asks = getattr(activation, "is_dynamic", False) and hasattr(activation, "symmetric")
-        return Request(
-            Precision.DYNAMIC,
-            weight=weight,
-            origin=Origin.QCONFIG,
-            reduce_range=bool(activation.reduce_range) if asks else True,
-        )
-    return Request(Precision.STATIC, activation, weight, reduce_range=True, origin=Origin.QCONFIG)
+        is_ours = getattr(activation, "is_dynamic", False) and hasattr(activation, "symmetric")
+        return request(Precision.DYNAMIC, reduce_range=bool(activation.reduce_range) if is_ours else True)
+    return request(Precision.STATIC, activation, reduce_range=True)
 
 
 def is_default(qconfig: Any) -> bool:
     """Whether this is what ``get_default_qconfig`` gives for some engine, here or in torch."""
     x86, qnnpack = get_default_qconfig("x86"), get_default_qconfig("qnnpack")
-    torchs_for_onednn = QConfig(qnnpack.activation, x86.weight)
-    return is_qconfig(qconfig) and _settings(qconfig) in map(_settings, (x86, qnnpack, torchs_for_onednn))
+    torch_onednn = QConfig(qnnpack.activation, x86.weight)
+    return is_qconfig(qconfig) and _settings(qconfig) in map(_settings, (x86, qnnpack, torch_onednn))
 
 
 def _settings(qconfig: Any) -> list[Any]:
     names = ("original_name", "dtype", "qscheme", "quant_min", "quant_max", "ch_axis")
     observers = [scripted_observer(qconfig, role) for role in QConfig._fields]
-    has_usual_bins = getattr(observers[0], "bins", None) in _USUAL_BINS
-    return [has_usual_bins, *(getattr(observer, name, None) for observer in observers for name in names)]
+    has_default_bins = getattr(observers[0], "bins", None) in _DEFAULT_BINS
+    return [has_default_bins, *(getattr(observer, name, None) for observer in observers for name in names)]
 
 
 def scripted_observer(qconfig: Any, role: str) -> ScriptModule:
@@ -77,10 +71,10 @@ def scripted_observer(qconfig: Any, role: str) -> ScriptModule:
         ) from error
 
 
-def _table_bits(observer: ScriptModule) -> int | None:
+def _embedding_bits(observer: ScriptModule) -> int | None:
     if getattr(observer, "qscheme", None) == types.FLOAT_QPARAMS:
         return 4 if observer_traits.dtype(observer) == torch.quint4x2 else 8
-    return _TABLE_BITS.get(getattr(observer, "custom_op", ""))
+    return _EMBEDDING_BITS.get(getattr(observer, "custom_op", ""))
 
 
 def check_has_qparams(observer: ScriptModule, role: str) -> None:

@@ -39,7 +39,7 @@ def load_recipe(path: str | os.PathLike[str]) -> list[Rule]:
     """The rules in a recipe file."""
     try:
         # Given bytes, json detects UTF-8 and UTF-16, with or without a byte order mark.
-        content = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+        content = json.loads(Path(path).read_bytes(), object_pairs_hook=_reject_duplicate_keys)
     except OSError as error:
         raise ConfigError(f"The recipe file {path} cannot be read: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -65,7 +65,7 @@ def load_recipe(path: str | os.PathLike[str]) -> list[Rule]:
     return rules
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     keys = [key for key, _ in pairs]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise ValueError(f"one object has the key {repeated[0]!r} twice")
@@ -87,8 +87,8 @@ def _from_row(row: Any) -> Rule:
     keys = ("use", "bits", *SELECTORS)
     if unknown := [key for key in row if key not in keys]:
         raise ConfigError(f"There is no key {unknown[0]!r}. The nearest are: {nearest(unknown[0], keys)}.")
-    if blank := [key for key in SELECTORS if key in row and row[key] is None]:
-        raise ConfigError(f"{blank[0]!r} is null. Leave the key out if the rule is meant for every op.")
+    if nulls := [key for key in SELECTORS if key in row and row[key] is None]:
+        raise ConfigError(f"{nulls[0]!r} is null. Leave the key out if the rule is meant for every op.")
     if isinstance(use := row["use"], dict):
         if set(use) != set(QConfig._fields):
             raise ConfigError('A qconfig has the keys "activation" and "weight".')

@@ -17,7 +17,7 @@ from ..passes.quant.request import Origin, Request, weight_only_format
 from ..passes.reasons import NO_REASON, Reason
 from ..passes.torchscript import script
 from . import Rule
-from .forms import StockRule
+from .forms import OptionalRule
 from .qconfigs import to_request
 from .rules import Catalog, is_qconfig
 
@@ -26,9 +26,9 @@ _FLOAT = Request(Precision.FLOAT, origin=Origin.RULE, reason=Reason("the configu
 
 def request_automatically(program: Program, calibrated: bool, rules: Sequence[Rule] = ()) -> None:
     """For ``quantize``: ops that no rule selects are automatic, and a mistaken rule is an error."""
-    chosen, complaints = choose_rules(program, rules)
-    if complaints:
-        raise ConfigError("\n".join(complaints))
+    chosen, messages = choose_rules(program, rules)
+    if messages:
+        raise ConfigError("\n".join(messages))
     automatic = _automatic(program, calibrated)
     program.requests.update(automatic)
     _request(program, chosen, calibrated, dynamic=False)
@@ -39,21 +39,21 @@ def request_automatically(program: Program, calibrated: bool, rules: Sequence[Ru
 
 def request_by_rules(program: Program, rules: Sequence[Rule], dynamic: bool) -> None:
     """For the drop-in functions: ops that no rule selects stay float, and a mistaken rule warns."""
-    chosen, complaints = choose_rules(program, rules)
-    for complaint in complaints:
-        notify(complaint)
+    chosen, messages = choose_rules(program, rules)
+    for message in messages:
+        notify(message)
     _request(program, chosen, not dynamic, dynamic)
 
 
 def choose_rules(program: Program, rules: Sequence[Rule]) -> tuple[dict[Node, Rule], list[str]]:
-    """The last rule to select each op, and what is wrong with the rules that select none."""
-    catalog, chosen, complaints = Catalog(program), {}, []
+    """The last rule to select each op, and an error message for each rule that selects none."""
+    catalog, chosen, messages = Catalog(program), {}, []
     for rule in rules:
         selected = catalog.select(rule)
         chosen.update(dict.fromkeys(selected, rule))
-        if not selected and not isinstance(rule, StockRule) and (complaint := catalog.complaint(rule)):
-            complaints.append(complaint)
-    return chosen, complaints
+        if not selected and not isinstance(rule, OptionalRule) and (message := catalog.why_unmatched(rule)):
+            messages.append(message)
+    return chosen, messages
 
 
 def _automatic(program: Program, calibrated: bool) -> dict[str, Request]:
@@ -64,14 +64,14 @@ def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynam
     named = any(isinstance(rule.use, str) for rule in chosen.values())
     automatic = _automatic(program, calibrated) if named else {}
     qconfigs = {id(rule.use): rule.use for rule in chosen.values() if is_qconfig(rule.use)}
-    literal = {key: to_request(qconfig, dynamic) for key, qconfig in qconfigs.items()}
+    by_qconfig = {key: to_request(qconfig, dynamic) for key, qconfig in qconfigs.items()}
     for node, rule in chosen.items():
         if rule.use is None:
             request = _FLOAT
-        elif id(rule.use) in literal:
-            request = literal[id(rule.use)]
+        elif id(rule.use) in by_qconfig:
+            request = by_qconfig[id(rule.use)]
         elif node.name in automatic:
-            request = _by_name(rule, automatic[node.name], node)
+            request = _named_request(rule, automatic[node.name], node)
         else:
             continue
         if request.scheme is Scheme.STATIC and not calibrated:
@@ -82,16 +82,16 @@ def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynam
         program.requests[node.name] = request
 
 
-def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
+def _named_request(rule: Rule, automatic: Request, node: Node) -> Request:
     if rule.use == "auto":
         return automatic
-    # An embedding table has one 8-bit form, whatever the layers around it use.
+    # An embedding can only be weight-only, whatever the layers around it use.
     if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
         return Request(Precision.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
     if rule.use == "static":
         return replace(automatic, precision=Precision.STATIC, origin=Origin.RULE, reason=NO_REASON)
     precision = Precision(rule.use)
-    # A convolution may yet become a linear layer.
+    # A later pass may turn a convolution into a linear layer, so convolutions keep the rotation.
     if precision is Precision.ROTATED and not channel_axes.is_plain_layer(node):
         precision = Precision.PER_ROW
     weight_format = SEARCHED_INT4 if rule.bits == 4 and channel_axes.is_linear(node) else None
@@ -99,7 +99,7 @@ def _by_name(rule: Rule, automatic: Request, node: Node) -> Request:
 
 
 def rule_name(precision: Precision) -> str | None:
-    """What a rule uses to ask for this precision. A float fallback has no rule, and is chosen again."""
+    """The ``use`` of a rule for this precision. No rule names a float fallback, so "auto" picks it again."""
     names = {
         Precision.FLOAT: None,
         Precision.STATIC_WITH_FALLBACK: "auto",
@@ -110,17 +110,15 @@ def rule_name(precision: Precision) -> str | None:
 
 def rules_for(program: Program) -> list[Rule]:
     """Rules that fix each layer at the precision that it now has."""
-    rules = []
+    rules, target = [], target_of(program)
     for node in program.walk():
         request, op_def = program.requests.get(node.name), table.lookup(node)
         if request and op_def and op_def.weights and not request.from_qconfig and not op_def.refusal(node):
             precision = request.precision
             if request.scheme is Scheme.STATIC and Scheme.STATIC not in op_def.schemes:
                 precision = Precision(op_def.schemes[0])
-            elif precision is Precision.ROTATED and target_of(program).takes_rows(
-                op_def.name, Scheme.DYNAMIC
-            ):
-                # This kernel rotates unasked, and a recipe that asks would slow other targets down.
+            elif precision is Precision.ROTATED and target.takes_rows(op_def.name, Scheme.DYNAMIC):
+                # This kernel always rotates. A recipe that asked for rotation would slow other targets down.
                 precision = Precision.PER_ROW
             rules.append(Rule(rule_name(precision), name=node.name, bits=request.bits))
     return rules

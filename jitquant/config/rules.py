@@ -18,9 +18,9 @@ from ..passes.quant.precision import Precision, Scheme
 _DYNAMIC = tuple(precision.value for precision in Precision if precision.scheme is Scheme.DYNAMIC)
 SCHEME_NAMES = ("auto", "static", *_DYNAMIC, "float16", "weight-only")
 SELECTORS = ("path", "regex", "module_type", "op", "method", "name")
-_NARROW_SCHEMES = (*_DYNAMIC, "weight-only")
+_LOW_BIT_SCHEMES = (*_DYNAMIC, "weight-only")
 
-# Spellings that are gone by the time rules are applied.
+# Simplification renames these ops before rules are applied.
 _CANONICAL_OPS = {"iadd": "add", "imul": "mul", "relu6": "hardtanh", "concat": "cat", "concatenate": "cat"}
 
 
@@ -34,10 +34,10 @@ class Rule:
         path: A module's dotted path, or a glob. It covers the modules inside too, as do the next two.
         regex: A pattern for a module's whole path.
         module_type: A module's exact class, or the name of one.
-        op: An op such as "conv2d" or ``torch.add``, or an entry of the op table such as "conv".
+        op: An op such as "conv2d" or ``torch.add``, or the name of an op definition such as "conv".
         method: A public method of the model.
         name: One op, by the name that reports give it, such as "layer1.0.conv1:conv2d".
-        bits: 8 or 4, for the weights of tables and linear layers under "weight-only" or a dynamic scheme.
+        bits: 8 or 4, for the weights of embeddings and linear layers under "weight-only" or a dynamic scheme.
     """
 
     use: Any
@@ -63,7 +63,7 @@ class Rule:
                 f"A rule cannot use {self.use!r}. Give None for float, a qconfig, or one of: "
                 f"{', '.join(SCHEME_NAMES)}."
             )
-        if type(self.bits) is not int or self.bits not in ((4, 8) if self.use in _NARROW_SCHEMES else (8,)):
+        if type(self.bits) is not int or self.bits not in ((4, 8) if self.use in _LOW_BIT_SCHEMES else (8,)):
             raise ConfigError(
                 f'bits is 8, or 4 with "weight-only" or "dynamic"; got {self.bits!r} with {self.use!r}.'
             )
@@ -122,12 +122,12 @@ class Catalog:
             node
             for node in nodes
             if rule.method in (None, self.methods[node])
-            and (op is False or op in _spellings(node))
+            and (op is False or op in _op_names(node))
             and covers(rule, node.path, self.classes)
         ]
 
-    def complaint(self, rule: Rule) -> str | None:
-        """What is wrong with a rule that selects no op. It may name a module whose ops were folded away."""
+    def why_unmatched(self, rule: Rule) -> str | None:
+        """The error for a rule that selects no op. None if it names a module whose ops were folded away."""
         if not {"op", "method", "name"} & set(rule.selectors):
             if any(covers(rule, path, self.classes) for path in self.classes):
                 return None
@@ -135,13 +135,13 @@ class Catalog:
             "path": list(self.classes),
             "regex": list(self.classes),
             "module_type": [name.rpartition(".")[2] for name in self.classes.values()],
-            "op": [spelling for node in self.methods for spelling in _spellings(node)],
+            "op": [name for node in self.methods for name in _op_names(node)],
             "method": list(self.methods.values()),
             "name": list(self.named),
         }
         for selector, wanted in rule.selectors.items():
             alone = Rule(None, **{selector: wanted})
-            if self.select(alone) or (alone.selectors != rule.selectors and not self.complaint(alone)):
+            if self.select(alone) or (alone.selectors != rule.selectors and not self.why_unmatched(alone)):
                 continue
             if selector in ("path", "regex", "module_type") and len(self.classes) == 1:
                 return f"{rule} matches nothing. The model has no submodules; a frozen one never has."
@@ -152,12 +152,12 @@ class Catalog:
 
 def covers(rule: Rule, path: str, classes: Mapping[str, str]) -> bool:
     """Whether the module at ``path``, or one around it, meets the rule's selectors for modules."""
-    around = list(_enclosing(path))
+    enclosing = list(_enclosing(path))
     glob, regex, type_ = rule.path, rule.regex, rule.module_type
     return (
-        (glob is None or any(p == glob or fnmatch.fnmatchcase(p, glob) for p in around))
-        and (regex is None or any(re.fullmatch(regex, p) for p in around))
-        and (type_ is None or any(is_named(classes.get(p, ""), str(type_)) for p in around))
+        (glob is None or any(p == glob or fnmatch.fnmatchcase(p, glob) for p in enclosing))
+        and (regex is None or any(re.fullmatch(regex, p) for p in enclosing))
+        and (type_ is None or any(is_named(classes.get(p, ""), str(type_)) for p in enclosing))
     )
 
 
@@ -173,6 +173,6 @@ def _canonical(op: str) -> str:
     return _CANONICAL_OPS.get(op, op)
 
 
-def _spellings(node: Node) -> list[str]:
+def _op_names(node: Node) -> list[str]:
     op_def = table.lookup(node)
     return [_canonical(node.kind), *([op_def.name] if op_def else [])]

@@ -1,4 +1,4 @@
-"""Which classes stand in for a custom module: registered for the process, or given to one call."""
+"""The classes that replace a custom module. They are registered for the process, or given to one call."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,8 +71,6 @@ def check_complete(name: str, classes: Classes) -> None:
 
 
 def _name(key: object) -> str:
-    return (
-        qualified_name(key)
-        if isinstance(key, type)
-        else str(key).removeprefix("__torch__.").removeprefix("__main__.")
-    )
+    if isinstance(key, type):
+        return qualified_name(key)
+    return str(key).removeprefix("__torch__.").removeprefix("__main__.")

@@ -29,7 +29,7 @@ def rebuild(
     cls = cls or introspection.python_class(compiled) or _find_class(name, known)
     if cls is None:
         raise ModelError(
-            f"{path} cannot be rebuilt as an eager module, because its class {name} is not at hand. "
+            f"{path} cannot be rebuilt as an eager module, because its class {name} cannot be found. "
             "Import the module that defines it first, or quantize the eager model."
         )
     module: nn.Module = object.__new__(cls)
@@ -50,19 +50,19 @@ def rebuild(
     return module
 
 
-def updated(template: nn.Module, compiled: ScriptModule) -> nn.Module:
+def with_state_of(template: nn.Module, compiled: ScriptModule) -> nn.Module:
     """A copy of the eager module that ``compiled`` was made from, in the state that it has now."""
-    twin = copy.deepcopy(template)
+    result = copy.deepcopy(template)
     parts = dict(compiled.named_modules(remove_duplicate=False))
-    for path, module in twin.named_modules():
+    for path, module in result.named_modules():
         if path in parts and not isinstance(module, ScriptModule):
             _copy_attributes(parts[path], module)
-    return twin
+    return result
 
 
 def qconfig_of(activation: ScriptModule, weight: ScriptModule) -> QConfig:
     """A qconfig that makes eager copies of two compiled observers."""
-    return QConfig(*(partial(copy.deepcopy, rebuild(blank, "An observer")) for blank in (activation, weight)))
+    return QConfig(*(partial(copy.deepcopy, rebuild(each, "An observer")) for each in (activation, weight)))
 
 
 def _find_class(name: str, known: list[type]) -> type | None:
@@ -79,13 +79,10 @@ def _constants(cls: type) -> list[str]:
 
 def _copy_attributes(compiled: ScriptModule, module: nn.Module) -> None:
     for name, slot in introspection.attributes(compiled).items():
-        value = (
-            slot.value.detach().clone() if isinstance(slot.value, torch.Tensor) else copy.deepcopy(slot.value)
-        )
+        saved = slot.value
+        value = saved.detach().clone() if isinstance(saved, torch.Tensor) else copy.deepcopy(saved)
         if slot.role is SlotRole.PARAMETER:
-            module._parameters[name] = (
-                None if value is None else nn.Parameter(value, slot.value.requires_grad)
-            )
+            module._parameters[name] = None if value is None else nn.Parameter(value, saved.requires_grad)
         elif slot.role is SlotRole.BUFFER:
             module._buffers[name] = value
         elif not isinstance(getattr(module, name, None), torch.dtype | torch.qscheme | torch.memory_format):

@@ -25,8 +25,8 @@ from ..passes.quant.statistics import result_key
 from ..passes.torchscript import script
 from ..qconfig import QConfig
 from .mappings import Classes, CustomModules, check_complete, known_classes
-from .rebuild import qconfig_of, rebuild, updated
-from .swaps import Swap, made_by, with_qconfig
+from .rebuild import qconfig_of, rebuild, with_state_of
+from .swaps import Swap, construct, with_qconfig
 
 _REMEMBERED = "_jitquant_swaps"
 
@@ -52,9 +52,8 @@ def install(program: Program, swaps: Sequence[Swap]) -> None:
         program.module_classes[swap.path] = swap.float_name
         program.custom[swap.path] = {"class": swap.float_name, "is_static": swap.is_static, "number": number}
         for role in QConfig._fields:
-            program.state[f"{SCOPE}.custom.{role}{number}"] = Slot.of_module(
-                scripted_observer(swap.qconfig, role)
-            )
+            observer = scripted_observer(swap.qconfig, role)
+            program.state[f"{SCOPE}.custom.{role}{number}"] = Slot.of_module(observer)
         for call in calls:
             call.path = swap.path
             if swap.is_static:
@@ -77,7 +76,7 @@ def remember(prepared: ScriptModule, swaps: Sequence[Swap]) -> ScriptModule:
 
 
 def recall(prepared: ScriptModule, given: CustomModules | None) -> list[Swap]:
-    """A prepared model's swaps. After a copy or a load they are rebuilt from what it holds."""
+    """A prepared model's swaps. After a copy or a load, they are rebuilt from its submodules."""
     if _REMEMBERED in vars(prepared) and given is None:
         return list(vars(prepared)[_REMEMBERED])
     known, modules, swaps = known_classes(given), dict(prepared.named_modules(remove_duplicate=False)), []
@@ -100,7 +99,7 @@ def convert(program: Program, prepared: ScriptModule | None, swaps: Sequence[Swa
     for swap in swaps:
         calls = [user for read in _reads(program, swap.path) for user in read.output.users]
         if swap.path in calibrated and calls:
-            swap = replace(swap, observed=updated(swap.observed, calibrated[swap.path]))
+            swap = replace(swap, observed=with_state_of(swap.observed, calibrated[swap.path]))
         if not swap.is_static:
             if calls:
                 _replace_module(program, swap.path, _quantized(target, swap, None, calls))
@@ -115,9 +114,10 @@ def convert(program: Program, prepared: ScriptModule | None, swaps: Sequence[Swa
 
 def _quantized(target: Target, swap: Swap, seen: ScriptModule | None, calls: Sequence[Node]) -> Slot:
     observed, observer = with_qconfig(copy.deepcopy(swap.observed), swap.qconfig), swap.qconfig.activation()
-    observed.activation_post_process = observer if seen is None else updated(observer, seen)
+    observed.activation_post_process = observer if seen is None else with_state_of(observer, seen)
     with using_engine(target.engine):
-        quantized = _scripted(made_by(swap.quantized, "from_observed", observed, swap.path), calls, swap.path)
+        eager = construct(swap.quantized, "from_observed", observed, swap.path)
+        quantized = _scripted(eager, calls, swap.path)
     # A copy would pack its weights anew, for whichever engine is active then.
     return replace(Slot.of_module(quantized), role=SlotRole.PACKED)
 
@@ -160,5 +160,5 @@ def _check_is_static_op(call: Node, observed: ScriptModule) -> None:
         if aliases.is_written(parameter) and effects.data_users(value) != [call]:
             raise ModelError(
                 f"The custom module {call.path} writes to an input that the model also uses elsewhere. "
-                "Its quantized form would get a rounded copy, so make it work out of place."
+                "Its quantized form would get a copy, so make it work out of place."
             )

@@ -18,7 +18,7 @@ from ..passes.bridge.assembler import is_raw_module, wrap
 from ..passes.bridge.source import Source
 from ..passes.errors import ConfigError, ModelError
 from ..passes.notices import notify, quiet
-from ..passes.quant.precision import Scheme
+from ..passes.quant.precision import Precision, Scheme
 from ..qconfig import (
     QConfig,
     default_per_channel_weight_observer,
@@ -29,15 +29,12 @@ from ..runtime.devices import on_cpu
 from .mappings import Classes, CustomModules, check_complete, known_classes
 from .rebuild import qconfig_of, rebuild
 
-# Layers that jitquant scales itself give full 8-bit activations, which only 7-bit weights cannot saturate.
+# Automatic layers give full 8-bit activations, so the weights must have 7 bits to avoid saturation.
 _STATIC = QConfig(HistogramObserver, default_per_channel_weight_observer.with_args(reduce_range=True))
 _BY_SCHEME = {
     "static": _STATIC,
-    "dynamic": per_channel_dynamic_qconfig,
-    "dynamic-per-row": per_channel_dynamic_qconfig,
-    "dynamic-rotated": per_channel_dynamic_qconfig,
-    "dynamic-per-sample": per_channel_dynamic_qconfig,
     "float16": float16_dynamic_qconfig,
+    **{each.value: per_channel_dynamic_qconfig for each in Precision if each.scheme is Scheme.DYNAMIC},
 }
 
 
@@ -86,7 +83,7 @@ def find_swaps(
         if is_static and not calibrated:
             raise ConfigError(f"The custom module {path} has a static qconfig, which needs calibration data.")
         eager = _eager(on_cpu(module), path, classes, [c.source for c in known.values() if c.source])
-        observed = made_by(classes.observed, "from_float", with_qconfig(eager, qconfig), path)
+        observed = construct(classes.observed, "from_float", with_qconfig(eager, qconfig), path)
         swaps.append(Swap(path, names[path], observed, classes.quantized, qconfig, is_static))
     return swaps
 
@@ -108,7 +105,7 @@ def with_qconfig(module: nn.Module, qconfig: Any) -> nn.Module:
     return module
 
 
-def made_by(cls: Any, method: str, module: nn.Module, path: str) -> nn.Module:
+def construct(cls: Any, method: str, module: nn.Module, path: str) -> nn.Module:
     try:
         with quiet():
             made = getattr(cls, method)(module)
@@ -124,16 +121,15 @@ def _modules(model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
     everywhere = dict(model.named_modules(remove_duplicate=False))
     if isinstance(model, ScriptModule):
         source = Source(model)
-        return {
-            m.path: everywhere[m.path] for m in source.modules() if m.path == m.home
-        }, source.module_classes()
-    names = {
-        path: introspection.class_name(module)
-        if isinstance(module, ScriptModule)
-        else qualified_name(type(module))
-        for path, module in everywhere.items()
-    }
-    return dict(model.named_modules()), names
+        modules = {m.path: everywhere[m.path] for m in source.modules() if m.path == m.home}
+        return modules, source.module_classes()
+    return dict(model.named_modules()), {path: _class_name(module) for path, module in everywhere.items()}
+
+
+def _class_name(module: nn.Module) -> str:
+    if isinstance(module, ScriptModule):
+        return introspection.class_name(module)
+    return qualified_name(type(module))
 
 
 def _qconfig(path: str, names: dict[str, str], rules: Sequence[Rule], calibrated: bool) -> Any:
@@ -151,6 +147,5 @@ def _eager(module: nn.Module, path: str, classes: Classes, known: list[type]) ->
     # For a class known by name only, a bare module with the same attributes is all that from_float needs.
     bare = type(module.original_name, (nn.Module,), {})
     with quiet(), torch.no_grad():
-        return rebuild(
-            module, path, classes.source or introspection.python_class(module) or bare, known
-        ).eval()
+        cls = classes.source or introspection.python_class(module) or bare
+        return rebuild(module, path, cls, known).eval()

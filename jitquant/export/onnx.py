@@ -10,7 +10,7 @@ from typing import Any
 from torch.jit import ScriptModule
 
 from .. import tracing
-from ..config.forms import StockRule
+from ..config.forms import OptionalRule
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
 from ..passes.errors import ConfigError, ModelError
@@ -137,7 +137,7 @@ def settings_for_onnx(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         **settings,
         "target": "reference" if target == "auto" else target,
-        "config": [*(StockRule(None, op=op) for op in FLOAT_ONLY), *settings.get("config", ())],
+        "config": [*(OptionalRule(None, op=op) for op in FLOAT_ONLY), *settings.get("config", ())],
         # Torch's costs say nothing about another runtime's.
         "cost_model": False,
         "debug": True,

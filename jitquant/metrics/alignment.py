@@ -1,7 +1,7 @@
 """Pairs up outputs whose order or length depends on the data, so that like is compared with like.
 
-What has no counterpart is told by flags under a new name. They are all true in the first result, and in the
-second they are true for each item that both have.
+Unmatched items are reported as an extra boolean output. It is all true in the first result, and in the second
+it is true for each item that both results have.
 """
 
 from collections import Counter, defaultdict
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .detections import Named, add_flags, siblings, with_detections_matched
 
-# Two rows are one item if they differ by less than this share of a row's mean power.
-_MOST_DISTANCE = 0.1
+# Two rows are one item if they differ by less than this fraction of a row's mean power.
+_MAX_DISTANCE = 0.1
 # Narrower rows are near some other row by chance, so they can be compared only by position.
-_LEAST_WIDTH = 3
-_MOST_PAIRS = 2**26
+_MIN_WIDTH = 3
+_MAX_PAIRS = 2**26
 
 
 def aligned(results: Sequence[tuple[Named, Named]]) -> list[tuple[Named, Named]]:
@@ -49,11 +49,9 @@ def _align_rows(axes: Mapping[str, int], wanted: Named, given: Named) -> Tensor:
     for each in (wanted, given):
         each.update({name: each[name].movedim(axis, 0) for name, axis in axes.items()})
     for name in axes:
-        # Along any further axis that differs, the rows are compared as far as both go.
-        shared = (
-            slice(None),
-            *(slice(min(sizes)) for sizes in zip(wanted[name].shape[1:], given[name].shape[1:], strict=True)),
-        )
+        # If another axis differs too, only the common part of each row is compared.
+        sizes = map(min, wanted[name].shape[1:], given[name].shape[1:])
+        shared = (slice(None), *map(slice, sizes))
         wanted[name], given[name] = wanted[name][shared], given[name][shared]
     floats = [name for name in axes if wanted[name].is_floating_point()]
     counts = [len(each[next(iter(axes))]) for each in (wanted, given)]
@@ -79,15 +77,15 @@ def _as_rows(x: Tensor) -> Tensor:
 def _nearest(first: Sequence[Tensor], second: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The rows of the first outputs that are near a row of the second ones, and those rows."""
     norms = [x.double().nan_to_num(0, 0, 0).square().mean().sqrt().clamp(min=1e-30) for x in first]
-    wanted, given = (
-        torch.cat(
-            [_as_rows(x).double().nan_to_num(0, 0, 0) / norm for x, norm in zip(each, norms, strict=True)], 1
-        ).float()
-        for each in (first, second)
-    )
-    if wanted.size(1) < _LEAST_WIDTH or len(wanted) * len(given) > _MOST_PAIRS:
+
+    def features(outputs: Sequence[Tensor]) -> Tensor:
+        rows = [_as_rows(x).double().nan_to_num(0, 0, 0) for x in outputs]
+        return torch.cat([x / norm for x, norm in zip(rows, norms, strict=True)], 1).float()
+
+    wanted, given = features(first), features(second)
+    if wanted.size(1) < _MIN_WIDTH or len(wanted) * len(given) > _MAX_PAIRS:
         common = torch.arange(min(len(wanted), len(given)))
         return common, common
     distances, nearest = torch.cdist(wanted, given).min(1)
-    (near,) = (distances.square() < _MOST_DISTANCE * wanted.size(1)).nonzero(as_tuple=True)
+    (near,) = (distances.square() < _MAX_DISTANCE * wanted.size(1)).nonzero(as_tuple=True)
     return near, nearest[near]

@@ -10,16 +10,16 @@ from torch import Tensor
 
 Named = dict[str, Tensor]
 
-_LEAST_OVERLAP = 0.5
-# A detection counts if its score is this share of the best one's. Detectors list many that nobody uses.
+_MIN_IOU = 0.5
+# A detection counts if its score is this fraction of the best one's. Detectors list many that nobody uses.
 _CONFIDENT = 0.3
 # A row that holds a whole detection has a box, a score, and perhaps a label and one more number.
 _ROW_WIDTHS = range(4, 8)
-# Fewer rows of any other numbers may look like boxes by chance.
+# With fewer rows than this, other numbers may look like boxes by chance.
 _FEW_ROWS = 8
 # A box's match is among the few that overlap it most, or in its own place.
 _CANDIDATES = 8
-_MOST_PAIRS = 2**24
+_MAX_PAIRS = 2**24
 
 
 def with_detections_matched(wanted: Named, given: Named) -> tuple[Named, Named]:
@@ -27,7 +27,7 @@ def with_detections_matched(wanted: Named, given: Named) -> tuple[Named, Named]:
     wanted, given = dict(wanted), dict(given)
     for parent, names in siblings(wanted).items():
         for group in list(_detections(names, wanted, given)):
-            order, other, flags = _match(_Found.of(group, wanted), _Found.of(group, given))
+            order, other, flags = _match(_Detections.of(group, wanted), _Detections.of(group, given))
             # Boxes that kept their places, such as a detector's before any sorting, need no matching.
             if torch.equal(order, other) and wanted[group.boxes].shape == given[group.boxes].shape:
                 flags |= wanted[group.boxes].size(-2) < _FEW_ROWS
@@ -51,7 +51,7 @@ def siblings(outputs: Named) -> dict[str, list[str]]:
     return found
 
 
-class _Group(NamedTuple):
+class _DetectionOutputs(NamedTuple):
     """Outputs with a row for each detection, over their first ``axes``, which may include a batch."""
 
     boxes: str
@@ -59,26 +59,26 @@ class _Group(NamedTuple):
     axes: int
 
 
-def _detections(names: list[str], wanted: Named, given: Named) -> Iterator[_Group]:
+def _detections(names: list[str], wanted: Named, given: Named) -> Iterator[_DetectionOutputs]:
     names = [name for name in names if name in given and wanted[name].dim() == given[name].dim()]
     boxes = [
         name for name in names if _are_boxes(wanted[name]) and wanted[name].shape[-1] == given[name].shape[-1]
     ]
     for name in boxes:
         axes = wanted[name].dim() - 1
-        if wanted[name][..., 0].numel() * given[name][..., 0].numel() > _MOST_PAIRS:
+        if wanted[name][..., 0].numel() * given[name][..., 0].numel() > _MAX_PAIRS:
             continue
-        beside = [
+        companions = [
             other
             for other in names
             if other not in boxes
             and all(each[other].shape[:axes] == each[name].shape[:axes] for each in (wanted, given))
         ]
-        names = [other for other in names if other not in beside]
-        # Alone, ordered chances look like boxes too, but they keep their number and stay under 1.
+        names = [other for other in names if other not in companions]
+        # Sorted probabilities look like boxes too, but their count is fixed and they stay under 1.
         is_plausible = wanted[name].shape != given[name].shape or bool((wanted[name] > 1).any())
-        if beside or (is_plausible and (wanted[name].size(-1) > 4 or wanted[name].size(-2) >= _FEW_ROWS)):
-            yield _Group(name, [name, *beside], axes)
+        if companions or (is_plausible and (wanted[name].size(-1) > 4 or wanted[name].size(-2) >= _FEW_ROWS)):
+            yield _DetectionOutputs(name, [name, *companions], axes)
 
 
 def _are_boxes(x: Tensor) -> bool:
@@ -92,7 +92,7 @@ def _are_scores(x: Tensor) -> bool:
     return x.is_floating_point() and bool(((x >= 0) & (x <= 1)).all())
 
 
-class _Found(NamedTuple):
+class _Detections(NamedTuple):
     """One result's detections. Those that match have equal ``keys``: their image and their labels."""
 
     boxes: Tensor
@@ -100,26 +100,23 @@ class _Found(NamedTuple):
     keys: Tensor
 
     @classmethod
-    def of(cls, group: _Group, outputs: Named) -> "_Found":
+    def of(cls, group: _DetectionOutputs, outputs: Named) -> "_Detections":
         rows, *rest = (outputs[name].flatten(0, group.axes - 1) for name in group.names)
         columns = [*rows.unbind(1)[4:], *(x for x in rest if x.dim() == 1)]
         scores = next((x for x in columns if x.is_floating_point()), torch.ones(len(rows)))
         labels = [x.long() for x in rest if x.dim() == 1 and not x.is_floating_point()]
         image = torch.arange(len(rows)) // max(1, outputs[group.boxes].size(-2))
         keys = torch.stack([image, *labels, *(x.long() for x in rows.unbind(1)[5:6])], 1)
-        return cls(
-            rows[:, :4].float(), scores.float() if _are_scores(scores) else torch.ones(len(rows)), keys
-        )
+        scores = scores.float() if _are_scores(scores) else torch.ones(len(rows))
+        return cls(rows[:, :4].float(), scores, keys)
 
 
-def _match(first: _Found, second: _Found) -> tuple[Tensor, Tensor, Tensor]:
+def _match(first: _Detections, second: _Detections) -> tuple[Tensor, Tensor, Tensor]:
     """The rows of each that match, the best overlaps taken first, and a flag for each confident detection."""
-    overlaps = _overlaps(first.boxes, second.boxes) * (first.keys[:, None] == second.keys).all(2)
+    overlaps = _iou(first.boxes, second.boxes) * (first.keys[:, None] == second.keys).all(2)
     best = overlaps.topk(min(_CANDIDATES, overlaps.size(1)), 1)[1]
-    is_best = torch.zeros_like(overlaps, dtype=torch.bool).scatter_(1, best, True) | torch.eye(
-        *overlaps.shape, dtype=torch.bool
-    )
-    candidates = (is_best & (overlaps >= _LEAST_OVERLAP)).nonzero()
+    is_best = torch.eye(*overlaps.shape, dtype=torch.bool).scatter_(1, best, True)
+    candidates = (is_best & (overlaps >= _MIN_IOU)).nonzero()
     # Of boxes that overlap alike, the one with the nearest score is the match.
     distances = (first.scores[:, None] - second.scores).abs() - overlaps
     pairs: dict[int, int] = {}
@@ -128,17 +125,17 @@ def _match(first: _Found, second: _Found) -> tuple[Tensor, Tensor, Tensor]:
         if row not in pairs and other not in taken:
             pairs[row] = other
             taken.add(other)
-    least = _CONFIDENT * max([*first.scores.tolist(), *second.scores.tolist()], default=0)
-    flags = [row in pairs for row, score in enumerate(first.scores.tolist()) if score >= least]
+    min_score = _CONFIDENT * max([*first.scores.tolist(), *second.scores.tolist()], default=0)
+    flags = [row in pairs for row, score in enumerate(first.scores.tolist()) if score >= min_score]
     flags += [
-        False for row, score in enumerate(second.scores.tolist()) if score >= least and row not in taken
+        False for row, score in enumerate(second.scores.tolist()) if score >= min_score and row not in taken
     ]
     order = sorted(pairs)
     indices = torch.tensor([order, [pairs[row] for row in order]], dtype=torch.long)
     return indices[0], indices[1], torch.tensor(flags, dtype=torch.bool)
 
 
-def _overlaps(first: Tensor, second: Tensor) -> Tensor:
+def _iou(first: Tensor, second: Tensor) -> Tensor:
     """Intersection over union, of each box with each. Boxes with no area overlap if they are equal."""
     low, high = first[:, None, :2].maximum(second[:, :2]), first[:, None, 2:].minimum(second[:, 2:])
     shared = (high - low).clamp(min=0).prod(2)

@@ -19,7 +19,7 @@ _NOISE_OVER_CHANCE = 4.0
 
 
 class Verdict(NamedTuple):
-    """``figures`` are an output's metrics in words, and ``figure`` is the one that matters most."""
+    """``figures`` describe each of an output's metrics, and ``figure`` is the one to show first."""
 
     output: str
     margin: float
@@ -35,14 +35,16 @@ class Verdict(NamedTuple):
 
 
 def verdicts(errors: Errors, tolerance: Tolerance, chance: Errors | None = None) -> list[Verdict]:
-    """The outputs that have changed, the worst first, but for those that ``chance`` changes about as much."""
+    """The outputs that have changed, the worst first.
+
+    ``chance`` is the run-to-run error of a random model. An output with a similar error is left out.
+    """
     largest = max((error.noise.signal for error in errors.values() if error.is_float), default=0)
     found = []
     for name, error in errors.items():
         noise = error.noise.noise
-        if not noise or (
-            chance and name in chance and noise <= _NOISE_OVER_CHANCE * chance[name].noise.noise
-        ):
+        random_noise = chance[name].noise.noise if chance and name in chance else 0.0
+        if noise <= _NOISE_OVER_CHANCE * random_noise:
             continue
         if not error.is_float:
             metrics = list(_of_integers(error, tolerance))
@@ -61,20 +63,20 @@ def _of_floats(error: OutputError, tolerance: Tolerance, largest: float) -> Iter
     divergence = error.divergence
     is_informative = divergence and Noise(divergence.from_uniform, divergence.kl).sqnr > tolerance.sqnr
     if not (tolerance.logits_by_kl and is_informative):
-        # An output of zeros is held against the model's largest one.
+        # An output of zeros is measured against the model's largest output.
         sqnr = Noise(error.noise.signal or largest, error.noise.noise).sqnr
         yield sqnr - tolerance.sqnr, f"{sqnr:.1f} dB"
-        # A quarter of the samples tell, or most of them if each is small.
-        total, alone = len(error.samples), sorted(each.sqnr for each in error.samples if each.signal)
+        # An output fails if a quarter of the samples do, or most of them if each has few values.
+        total, per_sample = len(error.samples), sorted(each.sqnr for each in error.samples if each.signal)
         count = total // 2 + 1 if error.largest_sample < _FEW_VALUES else math.ceil(total / 4)
-        if tolerance.per_sample and count <= len(alone) and (low := alone[count - 1]) < sqnr:
+        if tolerance.per_sample and count <= len(per_sample) and (low := per_sample[count - 1]) < sqnr:
             yield low - tolerance.sqnr, f"at most {low:.1f} dB on {count} of {total} samples"
-    if divergence and divergence.kl and (most := tolerance.most_kl(error.classes)):
-        yield Noise(most, divergence.kl).sqnr, f"a KL divergence of {divergence.kl:.2g}"
+    if divergence and divergence.kl and (max_kl := tolerance.most_kl(error.classes)):
+        yield Noise(max_kl, divergence.kl).sqnr, f"a KL divergence of {divergence.kl:.2g}"
 
 
 def _of_integers(error: OutputError, tolerance: Tolerance) -> Iterator[tuple[float, str]]:
-    """Integers pass as labels or as amounts. One label may flip at any precision, by a tie."""
+    """Integers may pass as labels or as magnitudes. One flipped label is allowed, since ties happen."""
     if tolerance.flips is not None:
         flips = error.differing - (error.values > 1)
         # Labels flip in proportion to the noise's amplitude.

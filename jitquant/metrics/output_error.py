@@ -19,7 +19,7 @@ class Divergence:
     """The KL divergence of softmaxes, as a mean over rows, in nats.
 
     SQNR misleads on logits. It counts an offset that softmax drops as signal, and the many unlikely classes
-    as much as the few that matter. ``from_uniform`` is the divergence of a model that knows nothing.
+    as much as the few that matter. ``from_uniform`` is the divergence of a uniform prediction.
     """
 
     kl: float = 0.0
@@ -35,13 +35,11 @@ class Divergence:
         chunks = (x.reshape(-1, classes).split(max(1, CHUNK // classes)) for x in (expected, actual))
         for wanted, given in zip(*chunks, strict=True):
             wanted, given = wanted.float().log_softmax(-1), given.float().log_softmax(-1)
-            chances = wanted.exp()
-            # A masked class has no chance, and a row that is all masked has NaN.
-            is_possible = chances > 0
-            kl = (
-                torch.where(is_possible, chances * (wanted - given), 0).sum(-1).nan_to_num(math.inf, math.inf)
-            )
-            from_uniform = torch.where(is_possible, chances * (wanted + math.log(classes)), 0).sum(-1)
+            probs = wanted.exp()
+            # A masked class has probability 0, and a fully masked row has NaN.
+            is_possible = probs > 0
+            kl = torch.where(is_possible, probs * (wanted - given), 0).sum(-1).nan_to_num(math.inf, math.inf)
+            from_uniform = torch.where(is_possible, probs * (wanted + math.log(classes)), 0).sum(-1)
             total += cls(max(float(kl.mean()), 0), max(float(from_uniform.mean()), 0), len(wanted))
         return total
 
@@ -84,17 +82,14 @@ class OutputError:
         if actual is not None and actual.dtype != expected.dtype:
             self.changed_dtype = expected.dtype, actual.dtype
         if is_logits and self.divergence is not None:
-            self.divergence, self.classes = (
-                self.divergence + Divergence.between(expected, actual),
-                expected.shape[-1],
-            )
+            self.divergence += Divergence.between(expected, actual)
+            self.classes = expected.shape[-1]
         else:
             self.divergence = None
         if not self.is_float:
             self.differing += expected.numel() if actual is None else int((expected != actual).sum())
-            self.foreground += (
-                expected.numel() if actual is None else int(((expected != 0) | (actual != 0)).sum())
-            )
+            background = 0 if actual is None else int(((expected == 0) & (actual == 0)).sum())
+            self.foreground += expected.numel() - background
 
 
 Errors = dict[str, OutputError]
@@ -108,15 +103,14 @@ def errors_between(
 ) -> Errors:
     """The error of each output in two models' results for calls of these methods.
 
-    Without ``logit_widths``, none is taken for logits."""
+    Without ``logit_widths``, no output is treated as logits."""
     errors: Errors = {}
     results = zip(methods, expected, actual, strict=True)
     for wanted, given in aligned([(leaves(method, a), leaves(method, b)) for method, a, b in results]):
         for name, tensor in wanted.items():
             is_logits = logit_widths is not None and name in given and are_logits(name, tensor, logit_widths)
-            errors.setdefault(name, OutputError(tensor.is_floating_point())).add(
-                tensor, given.get(name), is_logits
-            )
+            error = errors.setdefault(name, OutputError(tensor.is_floating_point()))
+            error.add(tensor, given.get(name), is_logits)
     return errors
 
 
@@ -131,6 +125,5 @@ def total_noise(expected: Any, actual: Any) -> Noise:
         raise VerificationError(f"An output changed from {expected.dtype} to {actual.dtype}. {PLEASE_REPORT}")
     if not expected.is_floating_point() or expected.is_nested:
         return Noise()
-    return Noise.between(
-        expected, actual if isinstance(actual, Tensor) and actual.shape == expected.shape else None
-    )
+    is_comparable = isinstance(actual, Tensor) and actual.shape == expected.shape
+    return Noise.between(expected, actual if is_comparable else None)

@@ -14,12 +14,12 @@ from ..passes import torchscript
 
 LOGITS, EMBEDDINGS = "logits", "embeddings"
 
-_TELLING_WORDS = {
+_KEYWORDS = {
     LOGITS: re.compile("logit|log_?prob", re.IGNORECASE),
     EMBEDDINGS: re.compile("embed|hidden_state|pooler_output|pooled", re.IGNORECASE),
 }
-# Rows that spread wider than this are amounts: their softmax is all or nothing.
-_WIDEST_SPREAD = 12.0
+# Rows that spread wider than this are not logits, as their softmax would be one-hot.
+_MAX_LOGIT_SPREAD = 12.0
 
 
 class Outputs(dict[str, Tensor]):
@@ -29,7 +29,7 @@ class Outputs(dict[str, Tensor]):
 def leaves(method: str, result: Any, detach: bool = True) -> dict[str, Tensor]:
     """The tensors and numbers in a result, as dense tensors under names such as ``forward[0]``.
 
-    A text is a label for each of its words.
+    A string becomes one integer label for each of its words.
     """
     if isinstance(result, Outputs):
         return {name: x.detach() if detach else x for name, x in result.items()}
@@ -50,9 +50,9 @@ def leaves(method: str, result: Any, detach: bool = True) -> dict[str, Tensor]:
 
 
 def kind_by_name(name: str) -> str:
-    """``LOGITS``, ``EMBEDDINGS`` or nothing, by the innermost telling key of a name, or by its method."""
+    """``LOGITS``, ``EMBEDDINGS`` or "", from the innermost part of the name that has one of the keywords."""
     parts = reversed(name.split("["))
-    return next((kind for part in parts for kind, words in _TELLING_WORDS.items() if words.search(part)), "")
+    return next((kind for part in parts for kind, words in _KEYWORDS.items() if words.search(part)), "")
 
 
 def has_rows(values: Tensor) -> bool:
@@ -76,6 +76,6 @@ def are_logits(name: str, values: Tensor, widths: Collection[int]) -> bool:
         return False
     rows = values.reshape(-1, values.shape[-1])
     rows = rows[:: max(1, len(rows) // 16)].float()
-    # Medians pass over the classes that a large negative number masks.
+    # Medians ignore the classes that a large negative number masks.
     distances = (rows - rows.median(-1, keepdim=True).values).abs()
-    return bool(1.5 * distances.nan_to_num(0.0, 0.0).median() <= _WIDEST_SPREAD)
+    return bool(1.5 * distances.nan_to_num(0.0, 0.0).median() <= _MAX_LOGIT_SPREAD)

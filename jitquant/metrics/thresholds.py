@@ -11,8 +11,8 @@ class Tolerance:
     Attributes:
         sqnr: The least SQNR of a float output, over all samples.
         per_sample: Most single samples must have that SQNR too, as a large one hides the others.
-        kl: The greatest KL divergence of logits in nats, by the least number of classes.
-        flips: The greatest share of an integer output that may differ, or None for any.
+        kl: Maps a minimum number of classes to the greatest KL divergence of such logits, in nats.
+        flips: The greatest fraction of an integer output that may differ, or None for any.
         logits_by_kl: The SQNR of logits does not count while they keep most of their information.
     """
 
@@ -27,13 +27,13 @@ class Tolerance:
 
 
 # Repair holds a model to this. Over a vocabulary SQNR says little, and the limit is 1% of perplexity. Among
-# many labels, as an image model has, mostly the first counts. The limits for few classes and for integers are
+# an image model's many labels, mostly the top one counts. The limits for few classes and for integers are
 # what about 20 dB gives them.
 REQUIRED = Tolerance(20.0, per_sample=True, kl={2048: 0.01, 256: 0.03, 0: 0.1}, flips=0.1)
 # Outside this, the user gets a warning. Its KL divergence is 1.3 times the perplexity.
 USABLE = Tolerance(15.0, per_sample=True, kl={0: 0.25}, flips=0.15)
 USABLE_AT_4_BITS = replace(USABLE, logits_by_kl=True)
-# A report calls this close. Integers that are this close are amounts, such as pixels, and not labels.
+# A report calls this close. Integers that are this close are magnitudes, such as pixels, and not labels.
 CLOSE = 25.0
 
 # A kernel against the reference graph. It may round a value the other way, or differ by its own rounding.

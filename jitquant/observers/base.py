@@ -1,4 +1,4 @@
-"""What all observers share, and the step from a range to qparams."""
+"""What all observers share, and the computation of qparams from a range."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from ..passes.errors import ConfigError
 from ..passes.quant.qparams import SMALLEST_SCALE
 from .merging import load_merged, merged_state
 
-_LEVELS = {
+_DTYPE_RANGES = {
     torch.quint8: (0, 255),
     torch.uint8: (0, 255),
     torch.qint8: (-128, 127),
@@ -43,7 +43,7 @@ class Observer(nn.Module):
 
     @torch.jit.unused
     def merge(self, other: nn.Module) -> None:
-        """Take in what a like observer has seen."""
+        """Add what another observer of the same kind has seen."""
         load_merged(self, merged_state(self.state_dict(), other.state_dict()))
 
     @torch.jit.unused
@@ -79,7 +79,7 @@ class RangeObserver(Observer):
         self.qscheme = qscheme
         self.symmetric = qscheme == qschemes[1]
         self.reduce_range = reduce_range
-        self.quant_min, self.quant_max = level_range(dtype, reduce_range, quant_min, quant_max)
+        self.quant_min, self.quant_max = quant_range(dtype, reduce_range, quant_min, quant_max)
         self.eps = eps
         self.register_buffer("min_val", torch.tensor(math.inf))
         self.register_buffer("max_val", torch.tensor(-math.inf))
@@ -117,12 +117,12 @@ class RangeObserver(Observer):
         return scale, zero_point.clamp(self.quant_min, self.quant_max).masked_fill(unseen, 0)
 
 
-def level_range(
+def quant_range(
     dtype: torch.dtype, reduce_range: bool, quant_min: int | None, quant_max: int | None
 ) -> tuple[int, int]:
-    if dtype not in _LEVELS:
+    if dtype not in _DTYPE_RANGES:
         raise ConfigError(f"Observers take an 8-bit dtype such as torch.quint8, not {dtype}.")
-    lowest, highest = _LEVELS[dtype]
+    lowest, highest = _DTYPE_RANGES[dtype]
     low = lowest if quant_min is None else quant_min
     high = highest if quant_max is None else quant_max
     if reduce_range:

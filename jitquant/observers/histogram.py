@@ -97,7 +97,7 @@ def _clipping_error(centers: Tensor, counts: Tensor, limits: Tensor) -> Tensor:
 
 
 class PercentileObserver(_Histogram):
-    """Clips the share ``100 - percentile`` percent of the values at each end."""
+    """Clips ``100 - percentile`` percent of the values at each end."""
 
     def __init__(self, percentile: float = 99.99, bins: int = 8192, *args: Any, **kwargs: Any) -> None:
         super().__init__(bins, *args, **kwargs)

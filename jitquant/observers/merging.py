@@ -1,5 +1,6 @@
 """Combines the states of two recorders into that of one that saw all their samples."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -15,16 +16,8 @@ Records = dict[str, dict[str, Tensor]]
 _PROFILED = ("min_val", "max_val", "sums", "shares", "log_power")
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "min_val": torch.minimum,
-    "max_val": torch.maximum,
-    "exponent": torch.maximum,
-    "rows": torch.maximum,
-    "seen": torch.maximum,
-    "sums": torch.add,
-    "counts": torch.add,
-    "shares": torch.add,
-    "log_power": torch.add,
-    "row_count": torch.add,
-    "left_out": torch.add,
+    **dict.fromkeys(("max_val", "exponent", "rows", "seen"), torch.maximum),
+    **dict.fromkeys(("sums", "counts", "shares", "log_power", "row_count", "left_out"), torch.add),
 }
 
 
@@ -44,9 +37,7 @@ def merged_state(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> di
         name, pair = key.rpartition(".")[2], [ours[key].cpu(), theirs[key].cpu()]
         if name == "counts":
             exponents = [int(state[key.removesuffix(name) + "exponent"]) for state in (ours, theirs)]
-            pair = [
-                coarsened(counts, max(exponents) - own) for counts, own in zip(pair, exponents, strict=True)
-            ]
+            pair = [coarsened(x, max(exponents) - own) for x, own in zip(pair, exponents, strict=True)]
         filled = [tensor for tensor in pair if tensor.numel()]
         if name == "row_hashes":
             merged[key] = torch.cat(pair).unique()
@@ -64,20 +55,17 @@ def merged_state(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> di
 def load_merged(module: torch.nn.Module, state: Mapping[str, Tensor]) -> None:
     for key, buffer in module.state_dict().items():
         if key in state:
-            owner, _, name = key.rpartition(".")
-            target = module
-            for step in filter(None, owner.split(".")):
-                target = getattr(target, step)
-            setattr(target, name, state[key].to(buffer))
+            *owners, name = key.split(".")
+            setattr(functools.reduce(getattr, owners, module), name, state[key].to(buffer))
 
 
 def records_of(prepared: ScriptModule) -> Records:
-    """All that a prepared model has recorded, with what its file would leave out."""
+    """All that a prepared model has recorded, including what is left out when it is saved."""
     return {path: aggregates.recorded(recorder) for path, recorder in aggregates.recorders_of(prepared)}
 
 
 def merged_records(ours: Records, theirs: Records) -> Records:
-    """Of two models with one setup. Either may lack a recorder, or a statistic that is not an observer's."""
+    """Merge two models with the same setup. Either may lack a recorder, or a profiler's statistic."""
     merged = dict(ours)
     for path in ours.keys() & theirs.keys():
         optional = (ours[path].keys() ^ theirs[path].keys()) & {*aggregates.BOOKKEEPING, *_PROFILED}

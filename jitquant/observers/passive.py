@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..passes.errors import ConfigError
-from .base import Observer, level_range
+from .base import Observer, quant_range
 
 
 class FixedQParamsObserver(Observer):
@@ -26,7 +26,7 @@ class FixedQParamsObserver(Observer):
     ) -> None:
         super().__init__(dtype)
         self.qscheme = qscheme
-        self.quant_min, self.quant_max = level_range(dtype, False, quant_min, quant_max)
+        self.quant_min, self.quant_max = quant_range(dtype, False, quant_min, quant_max)
         if not (0 < scale < math.inf and self.quant_min <= zero_point <= self.quant_max):
             raise ConfigError(
                 f"The scale must be positive and the zero point between {self.quant_min} and "

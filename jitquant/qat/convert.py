@@ -18,10 +18,10 @@ from .switches import disable_fake_quant, disable_observer
 def with_fixed_ranges(model: ScriptModule) -> ScriptModule:
     """A copy in evaluation mode whose ranges no longer move."""
     with quiet():
-        twin = copy.deepcopy(model).eval().apply(disable_observer)
-    quantizers = {path: module for path, module in twin.named_modules() if is_fake_quantizer(module)}
+        frozen = copy.deepcopy(model).eval().apply(disable_observer)
+    quantizers = {path: module for path, module in frozen.named_modules() if is_fake_quantizer(module)}
     unused = [path for path, module in quantizers.items() if _never_ran(module)]
-    # Preparing shows each weight to its quantizer, so only the others tell whether the model ran.
+    # Preparation runs each weight's quantizer once, so only the others tell whether the model ran.
     if unused and all(path in unused or "weight_fake_quant" in path for path in quantizers):
         raise CalibrationError(
             "Nothing was learned: the model was never run with its observers enabled. Train it before "
@@ -36,11 +36,11 @@ def with_fixed_ranges(model: ScriptModule) -> ScriptModule:
         )
     for path in unused:
         disable_fake_quant(quantizers[path])
-    return twin
+    return frozen
 
 
 def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[str] = ()) -> Program:
-    """The planned program of a ``with_fixed_ranges`` model."""
+    """The planned program of a model from ``with_fixed_ranges``."""
     program = flatten(model, preserved)
     program.target = target
     run(program, pipelines.as_trained(simulates_all=manifest.kind_of(model) is not None))
@@ -49,6 +49,6 @@ def planned_as_trained(model: ScriptModule, target: Target, preserved: Iterable[
 
 def _never_ran(quantizer: Any) -> bool:
     """Whether it has neither a range that it saw nor a scale that it was given."""
-    least = getattr(getattr(quantizer, "activation_post_process", None), "min_val", None)
-    has_range = getattr(quantizer, "has_range", least is not None and least.isfinite().any())
+    min_val = getattr(getattr(quantizer, "activation_post_process", None), "min_val", None)
+    has_range = getattr(quantizer, "has_range", min_val is not None and min_val.isfinite().any())
     return not has_range and bool((quantizer.scale == 1).all())

@@ -1,4 +1,4 @@
-"""The module that simulates rounding, and the default qconfigs made of it."""
+"""The module that simulates quantization, and the default qconfigs made of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,10 +24,10 @@ _BRANCHLESS = (MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserve
 
 
 class FakeQuantize(Observer):
-    """Rounds a float tensor as 8-bit kernels will, and lets gradients through where it does not clip.
+    """Quantizes and dequantizes a tensor as 8-bit kernels will. Gradients pass where it does not clip.
 
-    ``observer(**arguments)`` chooses the range. In evaluation mode the range holds still, so that
-    test data does not move it, unless there is none yet or rounding is switched off for calibration.
+    ``observer(**arguments)`` chooses the range. In evaluation mode the range is frozen, so that test data
+    does not move it. The exceptions are when there is no range yet, and when fake quantization is disabled.
     """
 
     scale: Tensor
@@ -48,7 +48,7 @@ class FakeQuantize(Observer):
         self.is_per_channel = inner.qscheme in PER_CHANNEL
         self.ch_axis = getattr(inner, "ch_axis", -1)
         self.is_branchless = type(inner) in _BRANCHLESS
-        # Such qparams come with the moving average. Any others take a call of calculate_qparams.
+        # The moving-average update gives such qparams too. Any others need a call of calculate_qparams.
         self.has_default_rule = (
             type(self).calculate_qparams is FakeQuantize.calculate_qparams
             and inner.qscheme in (torch.per_tensor_affine, torch.per_channel_symmetric)
@@ -76,7 +76,7 @@ class FakeQuantize(Observer):
             self.scale.copy_(scale)
             self.zero_point.copy_(zero_point)
             self.has_range.fill_(True)
-        # Until it has a range, or a scale that was set by hand, there is no grid to round to.
+        # Until it has a range, or a scale that was set by hand, there are no qparams to quantize with.
         if not rounds or not (bool(self.has_range) or bool((self.scale != 1).any())):
             return x
         if self.is_per_channel:
@@ -114,7 +114,7 @@ class FakeQuantize(Observer):
             self.has_range.logical_or_(self.observer_enabled[0])
 
     def _average_tensor(self, x: Tensor, least: Tensor, most: Tensor, rate: float) -> None:
-        """Move the range, and set affine qparams. The kernel rounds too, so it gets only the extremes."""
+        """Move the range, and set affine qparams. The kernel also quantizes, so it gets only min and max."""
         low, high = torch.aminmax(flat(x))
         ends, on = torch.stack([low, high]).float(), self.observer_enabled
         torch.fused_moving_avg_obs_fake_quant(
@@ -168,7 +168,7 @@ def get_default_qat_qconfig(backend: str = "x86", version: int = 1) -> QConfig:
     if version not in (0, 1):
         raise ConfigError(f"The default training qconfigs have the versions 0 and 1, not {version}.")
     get_default_qconfig(backend)
-    # x86 without VNNI needs one factor in 7 bits. Taking that bit from the weights leaves activations
+    # x86 without VNNI needs one operand in 7 bits. Taking that bit from the weights leaves activations
     # to be clipped where kernels clip them anyway, so the result needs no extra clamps.
     weight = FakeQuantize.with_args(
         observer=MovingAveragePerChannelMinMaxObserver,

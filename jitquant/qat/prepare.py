@@ -1,4 +1,4 @@
-"""``prepare_qat_jit``: a compiled model that trains with its rounding simulated."""
+"""``prepare_qat_jit``: a compiled model that trains with quantization simulated."""
 
 from typing import Any
 
@@ -28,19 +28,16 @@ def prepare_qat_jit(model: nn.Module, qconfig_dict: Config, inplace: bool = Fals
     """
     source = phases.compiled(model, inplace)
     rules = as_rules(qconfig_dict)
-    if has_fake_quantizers(source) or manifest.kind_of(source) in (
-        manifest.ModelKind.PREPARED,
-        manifest.ModelKind.QUANTIZED,
-    ):
+    if has_fake_quantizers(source) or manifest.kind_of(source) not in (None, manifest.ModelKind.FLOAT):
         raise ModelError("This model is prepared or quantized already. Start from the float model.")
     program = trainable(source)
     deployed = program.copy()
     run(deployed, pipelines.SIMPLIFY)
     requests.request_by_rules(deployed, rules, dynamic=False)
     check_requests(deployed, registry.find(registry.active_engine()))
-    simulate(program, deployed, _fixed)
+    simulate(program, deployed, _fixed_fake_quantizer)
     return phases.deliver(on_device_of(program.to_module().train(), model), model, inplace)
 
 
-def _fixed(qparams: QParams) -> Any:
+def _fixed_fake_quantizer(qparams: QParams) -> Any:
     return script(FakeQuantize(FixedQParamsObserver, scale=qparams.scale, zero_point=qparams.zero_point))

@@ -1,4 +1,4 @@
-"""Functions for ``model.apply``. They know modules by their shape, as a loaded archive has no classes."""
+"""Functions for ``model.apply``. They go by a module's attributes, as a loaded archive has no classes."""
 
 import torch
 from torch import nn
@@ -8,7 +8,7 @@ from ..passes.training.simulate import is_fake_quantizer
 
 
 def enable_fake_quant(module: nn.Module) -> None:
-    """Make a fake-quantizer round."""
+    """Make a fake-quantizer quantize."""
     _switch(module, "enable_fake_quant", flag="fake_quant_enabled", on=True)
 
 
@@ -23,7 +23,7 @@ def enable_observer(module: nn.Module) -> None:
 
 
 def disable_observer(module: nn.Module) -> None:
-    """Hold a fake-quantizer's range."""
+    """Freeze a fake-quantizer's range."""
     _switch(module, "disable_observer", flag="observer_enabled", on=False)
 
 

@@ -18,7 +18,7 @@ _Pattern = tuple[tuple[str, ...], ...]
 
 
 def family(name: str) -> str:
-    """The name without its numbers, which is the same for its twins in other blocks."""
+    """The name without its numbers, which is the same for the same op in every block."""
     return re.sub(r"[0-9]+", "*", name)
 
 
@@ -36,7 +36,7 @@ def patterns(names: Iterable[str], width: int) -> list[str]:
         found = _joined(found, place, numbers=True)
     for place in reversed(places):
         found = _joined(found, place, numbers=False)
-    return [_spelled(part) for pattern in found for part in _narrowed(pattern, width)]
+    return [_formatted(part) for pattern in found for part in _split_to_fit(pattern, width)]
 
 
 def _joined(found: list[_Pattern], place: int, numbers: bool) -> list[_Pattern]:
@@ -64,9 +64,9 @@ def _is_number(token: str) -> bool:
     return token.isascii() and token.isdigit()
 
 
-def _narrowed(pattern: _Pattern, width: int) -> Iterator[_Pattern]:
+def _split_to_fit(pattern: _Pattern, width: int) -> Iterator[_Pattern]:
     """The pattern, or else parts of it, with its widest braces split."""
-    if len(_spelled(pattern)) <= width:
+    if len(_formatted(pattern)) <= width:
         yield pattern
         return
     place = max(range(len(pattern)), key=lambda index: len(_braces(pattern[index])))
@@ -76,14 +76,14 @@ def _narrowed(pattern: _Pattern, width: int) -> Iterator[_Pattern]:
         return
     middle = len(tokens) // 2
     for half in (tokens[:middle], tokens[middle:]):
-        yield from _narrowed((*pattern[:place], half, *pattern[place + 1 :]), width)
+        yield from _split_to_fit((*pattern[:place], half, *pattern[place + 1 :]), width)
 
 
 def _in_order(tokens: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(tokens, key=int)) if _is_number(tokens[0]) else tokens
 
 
-def _spelled(pattern: _Pattern) -> str:
+def _formatted(pattern: _Pattern) -> str:
     return "".join(map(_braces, pattern))
 
 

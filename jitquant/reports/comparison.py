@@ -27,8 +27,8 @@ from .summary import plan_of
 _LAYER_SAMPLES = 16
 _TIMING_SECONDS = 1.0
 _LAYERS_SHOWN = 10
-# A reference graph whose SQNR is further than this from the result's is not quite its twin.
-_DECIBELS_APART = 3.0
+# A reference graph whose SQNR differs from the quantized model's by more than this gives only estimates.
+_MAX_SQNR_GAP = 3.0
 
 
 @dataclass(frozen=True)
@@ -82,16 +82,7 @@ class Comparison:
     def __repr__(self) -> str:
         outputs = output_table.columns(self.outputs)
         headings = [f"output, {self.samples} samples", *list(outputs)[1:]]
-        layers = [
-            (
-                x.name,
-                x.scheme,
-                text.decibels(x.own_sqnr),
-                text.decibels(x.accumulated_sqnr),
-                text.percent(x.clipped, 3),
-            )
-            for x in self.worst_layers()[:_LAYERS_SHOWN]
-        ]
+        layers = [_layer_row(layer) for layer in self.worst_layers()[:_LAYERS_SHOWN]]
         costs = [
             ("size", *map(text.size, self.size_bytes)),
             (f"latency, {self.threads} thread(s)", *map(text.milliseconds, self.latency_ms)),
@@ -105,6 +96,11 @@ class Comparison:
             *self.notes,
         ]
         return "\n\n".join(filter(None, sections))
+
+
+def _layer_row(layer: Layer) -> tuple[str, ...]:
+    errors = map(text.decibels, (layer.own_sqnr, layer.accumulated_sqnr))
+    return layer.name, layer.scheme, *errors, text.percent(layer.clipped, 3)
 
 
 def compare(
@@ -139,8 +135,8 @@ def compare_as_planned(
     other, inputs = tracing.compiled(quantized, inputs)
     pair = [models.private_copy(source), models.private_copy(other)]
     original, result = pair
-    stages = [manifest.kind_of(model) for model in pair]
-    if stages[0] is manifest.ModelKind.QUANTIZED and stages[1] is not manifest.ModelKind.QUANTIZED:
+    is_quantized = manifest.kind_of(result) is manifest.ModelKind.QUANTIZED
+    if manifest.kind_of(original) is manifest.ModelKind.QUANTIZED and not is_quantized:
         raise ConfigError("The first model is quantized and the second is not. Give the float model first.")
     sizes = len(archives.archive_of(original)), len(archives.archive_of(result))
     meter, first_meter, count = OutputMeter(original), OutputMeter(), 0
@@ -163,12 +159,12 @@ def compare_as_planned(
     reshaped = output_table.folded([output for output in meter.outputs() if output.reshaped])
     notes = [f"{output.name} changed its shape on {output.reshaped} sample(s)." for output in reshaped]
     measured: list[Layer] = []
-    if layers and stages[1] is not manifest.ModelKind.QUANTIZED:
+    if layers and not is_quantized:
         notes.append("The second model carries no plan of jitquant's, so there are no figures for layers.")
     elif layers:
         planned = planned or replanned(source, plan_of(result), first)
-        measured, doubts = _layers(planned, plan_of(result), first, first_expected, first_meter.sqnr)
-        notes += doubts
+        measured, caveats = _layers(planned, plan_of(result), first, first_expected, first_meter.sqnr)
+        notes += caveats
     timed = _timed(pair, starting_with(first[0], distinct.calls()))
     return Comparison(
         samples=count,
@@ -179,7 +175,7 @@ def compare_as_planned(
         threads=torch.get_num_threads(),
         layers=tuple(measured),
         notes=tuple(notes),
-        explanation=explain(result) if stages[1] is manifest.ModelKind.QUANTIZED else None,
+        explanation=explain(result) if is_quantized else None,
         latency_by_shape=tuple(timed),
     )
 
@@ -193,11 +189,7 @@ def _timed(pair: Sequence[ScriptModule], calls: Sequence[Call]) -> list[TimedSha
 
 
 def _layers(
-    program: Program | None,
-    plan: Plan,
-    calls: Sequence[Call],
-    expected: list[Any],
-    sqnr: float | None,
+    program: Program | None, plan: Plan, calls: Sequence[Call], expected: list[Any], sqnr: float | None
 ) -> tuple[list[Layer], list[str]]:
     """The layers, and what the reader should know before trusting them."""
     if program is None:
@@ -206,7 +198,7 @@ def _layers(
     meter = OutputMeter()
     for call, wanted, given in zip(calls, expected, outputs, strict=True):
         meter.add(call.method, wanted, given)
-    if sqnr is None or meter.sqnr is None or abs(sqnr - meter.sqnr) <= _DECIBELS_APART:
+    if sqnr is None or meter.sqnr is None or abs(sqnr - meter.sqnr) <= _MAX_SQNR_GAP:
         return layers, []
     return layers, [
         f"The figures for layers are estimates. They come from a rebuilt graph that scores "

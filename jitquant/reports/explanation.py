@@ -22,8 +22,8 @@ _SCREEN_LINES = 50
 class ExplainedOp:
     """One op, with those ``fused`` into its kernel. ``reason`` says why it has no better scheme.
 
-    ``precision`` refines ``scheme``, as in "dynamic-per-row". ``rounding`` tells of weights under 8 bits, and
-    of rotation.
+    ``precision`` refines ``scheme``, as in "dynamic-per-row". ``rounding`` mentions weights under 8 bits,
+    and rotation.
     """
 
     name: str
@@ -44,8 +44,8 @@ class ExplainedOp:
 class Explanation:
     """The shares are those of multiply-adds and of float weight bytes that are quantized, if known.
 
-    ``repair`` says what was eased to make the outputs sound, if anything. As text, an explanation that
-    would not fit a screen has its repeated blocks folded and its plumbing left out.
+    ``repair`` says which layers got a higher precision to bring the outputs within tolerance. As text, an
+    explanation that would not fit a screen has its repeated blocks folded and its minor ops left out.
     """
 
     target: str
@@ -62,7 +62,7 @@ class Explanation:
         ops = tuple(
             ExplainedOp(
                 d.name, d.path, d.method, d.kind, str(d.scheme), d.kernel, str(d.reason),
-                (*d.fused, *d.members), d.macs, d.weight_bytes, folding.rounding_of(d), str(d.precision),
+                (*d.fused, *d.members), d.macs, d.weight_bytes, folding.weight_notes(d), str(d.precision),
             )
             for d in plan.decisions.values()
         )  # fmt: skip
@@ -101,7 +101,7 @@ class Explanation:
 def explain(model: models.Model, calibration: Calibration | None = None, **options: Any) -> Explanation:
     """Each op's scheme and kernel, or the reason that it stays float.
 
-    A result of jitquant says what was done to it. For any other model this is a dry run of
+    A quantized model carries this in its plan. For any other model this is a dry run of
     ``quantize``, which takes the same calibration data and options.
     """
     module, calibration = tracing.compiled(model, calibration, options.get("preserved_attrs", ()))

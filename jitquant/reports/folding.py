@@ -26,7 +26,7 @@ def folded(ops: Sequence[Decision], totals: Iterable[str]) -> str:
     shown = notable.notable_ops(ops)
     groups = defaultdict(list)
     for op in shown:
-        groups[_scheme(op), op.kernel, rounding_of(op), reason_groups.gist(op.reason)].append(op)
+        groups[_scheme(op), op.kernel, weight_notes(op), reason_groups.group_key(op.reason)].append(op)
     lines = []
     # What stays in float comes last, where a terminal leaves it in view.
     for group in sorted(groups.values(), key=lambda group: _scheme(group[0]) == "float"):
@@ -35,13 +35,13 @@ def folded(ops: Sequence[Decision], totals: Iterable[str]) -> str:
     for line in totals:
         lines += _wrapped(line)
     lines.append(
-        f"Left out as plumbing: {len(ops) - len(shown)} of {len(ops)} ops. "
+        f"Left out as minor: {len(ops) - len(shown)} of {len(ops)} ops. "
         "in_full(), or jitquant inspect --all, lists every op."
     )
     return "\n".join(lines).lstrip("\n")
 
 
-def rounding_of(op: Decision) -> str:
+def weight_notes(op: Decision) -> str:
     """What is unusual in how the op's weights are quantized."""
     notes = [str(op.weight_format)] if op.weight_format and op.weight_format.searched else []
     if op.precision.is_rotated:
@@ -50,24 +50,24 @@ def rounding_of(op: Decision) -> str:
 
 
 def _scheme(op: Decision) -> str:
-    # The plan calls what is left of a merged layer float, though its weights are in the other layer's kernel.
+    # The plan lists a merged layer as float, though its weights are in the other layer's kernel.
     return "merged" if op.merged_into else str(op.scheme)
 
 
 def _heading(group: Sequence[Decision]) -> str:
     first = group[0]
-    details = first.kernel, rounding_of(first), reason_groups.merged([op.reason for op in group])
+    details = first.kernel, weight_notes(first), reason_groups.merged([op.reason for op in group])
     return f"{_scheme(first)}, {len(group)} op(s): {'; '.join(filter(None, details))}".removesuffix(": ")
 
 
 def _patterns(group: Sequence[Decision]) -> list[str]:
-    names_by_tail = defaultdict(list)
+    names_by_epilogue = defaultdict(list)
     for op in group:
-        names_by_tail["".join(f" + {braces.op_of(name)}" for name in op.fused)].append(op.name)
+        names_by_epilogue["".join(f" + {braces.op_of(name)}" for name in op.fused)].append(op.name)
     return [
-        printable(pattern + tail)
-        for tail, names in names_by_tail.items()
-        for pattern in braces.patterns(names, _WIDTH - len(_INDENT + tail))
+        printable(pattern + epilogue)
+        for epilogue, names in names_by_epilogue.items()
+        for pattern in braces.patterns(names, _WIDTH - len(_INDENT + epilogue))
     ]
 
 

@@ -1,4 +1,4 @@
-"""Tells the ops that a short listing must show from the plumbing between them."""
+"""Picks the ops that a short listing must show. Views, copies and other minor ops are left out."""
 
 from collections.abc import Sequence
 
@@ -17,13 +17,13 @@ _OTHER_LAYERS = kinds.aten(
 
 
 def notable_ops(ops: Sequence[Decision]) -> list[Decision]:
-    """The layers, the ops that have a kernel, and the float ops whose twins in other blocks have one."""
-    entries = table.op_defs()
-    moves = {kind for op_def in entries if op_def.name == "shape" for kind in op_def.kinds}
+    """The layers, the ops that have a kernel, and the float ops that have a kernel in another block."""
+    op_defs = table.op_defs()
+    moves = {kind for op_def in op_defs if op_def.name == "shape" for kind in op_def.kinds}
     layers = _OTHER_LAYERS.union(
-        *(op_def.kinds for op_def in entries if op_def.weights or op_def.has(Trait.NORM))
+        *(op_def.kinds for op_def in op_defs if op_def.weights or op_def.has(Trait.NORM))
     )
-    with_kernels = {_twins(op) for op in ops if op.kernel or op.scheme is not Scheme.FLOAT}
+    with_kernels = {_position(op) for op in ops if op.kernel or op.scheme is not Scheme.FLOAT}
 
     def matters(op: Decision) -> bool:
         if op.weight_bytes or op.macs or op.kind in layers or op.merged_into:
@@ -31,11 +31,11 @@ def notable_ops(ops: Sequence[Decision]) -> list[Decision]:
         # Nothing is known of an op that is not torch's own, so it may be a layer.
         if not op.kind.startswith(("aten::", "prim::")):
             return True
-        return op.kind not in moves and _twins(op) in with_kernels
+        return op.kind not in moves and _position(op) in with_kernels
 
     return list(filter(matters, ops))
 
 
-def _twins(op: Decision) -> str:
-    """What an op shares with its twins in other blocks. Without module paths, only its kind is known."""
+def _position(op: Decision) -> str:
+    """A key that is equal for the same op in every block. Without module paths, only its kind is known."""
     return family(op.name) if op.path else op.kind

@@ -1,7 +1,7 @@
 """Each output's figures, as reports and exports give them."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -24,10 +24,10 @@ from ..passes.measure.logits import logit_widths
 from ..passes.program import manifest
 from .text import bounded, decibels, percent
 
-# Narrower rows are more often amounts, such as the corners of a box.
-_NARROWEST_EMBEDDING = 32
+# Narrower rows are more often magnitudes, such as the corners of a box.
+_MIN_EMBEDDING_WIDTH = 32
 # Wider rows from a linear layer are those of a vocabulary.
-_WIDEST_PROJECTION = 4096
+_MAX_PROJECTION_WIDTH = 4096
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class OutputMeter:
 
     def __init__(self, float_model: ScriptModule | None = None) -> None:
         self._model = float_model
-        self._tallies: dict[str, _Tally] = {}
+        self._totals: dict[str, _Accumulator] = {}
 
     def add(self, method: str, expected: Any, actual: Any) -> None:
         wanted, given = with_detections_matched(leaves(method, expected), leaves(method, actual))
@@ -69,12 +69,12 @@ class OutputMeter:
                 "Compare a result with the model that it was made from."
             )
         for name, tensor in wanted.items():
-            if name not in self._tallies:
-                self._tallies[name] = _Tally(name, tensor.is_floating_point())
-            tally = self._tallies[name]
-            if tally.kind is None and tensor.dim() and tensor.numel():
-                tally.kind = self._kind(name, tensor)
-            tally.add(tensor, given.get(name))
+            if name not in self._totals:
+                self._totals[name] = _Accumulator(name, tensor.is_floating_point())
+            total = self._totals[name]
+            if total.kind is None and tensor.dim() and tensor.numel():
+                total.kind = self._kind(name, tensor)
+            total.add(tensor, given.get(name))
 
     def _kind(self, name: str, values: Tensor) -> str:
         if self._model is None or not values.is_floating_point():
@@ -83,7 +83,7 @@ class OutputMeter:
             return EMBEDDINGS if _rows_of(values).shape[-1] > 1 else ""
         if are_logits(name, values, self._logit_widths or ()):
             return LOGITS
-        is_wide = has_rows(values) and values.dim() > 1 and values.shape[-1] >= _NARROWEST_EMBEDDING
+        is_wide = has_rows(values) and values.dim() > 1 and values.shape[-1] >= _MIN_EMBEDDING_WIDTH
         is_known = self._logit_widths is not None and not kind_by_name(name)
         return EMBEDDINGS if is_wide and is_known and not are_probabilities(values) else ""
 
@@ -98,7 +98,7 @@ class OutputMeter:
             return None
 
     def outputs(self) -> tuple[Output, ...]:
-        return tuple(tally.output() for tally in self._tallies.values())
+        return tuple(total.output() for total in self._totals.values())
 
     def describe(self) -> str:
         return ", ".join(
@@ -118,13 +118,13 @@ class OutputMeter:
         return min(shares, default=1.0)
 
 
-class _Tally:
-    """An output's error, with its top choices and the directions of its rows."""
+class _Accumulator:
+    """An output's error, with the top-1 agreement and the cosine similarity of its rows."""
 
     def __init__(self, name: str, is_float: bool) -> None:
         self.name, self.error = name, OutputError(is_float)
         self.kind: str | None = None
-        self.reshaped = self.choices = self.same_choices = self.directions = 0
+        self.reshaped = self.choices = self.same_choices = self.cosine_count = 0
         self.cosine_sum, self.worst_cosine = 0.0, 1.0
 
     def add(self, expected: Tensor, actual: Tensor | None) -> None:
@@ -134,48 +134,42 @@ class _Tally:
             self.error.add(expected, actual, is_logits=self.kind == LOGITS)
         if has_rows(expected) and (expected.dim() > 1 or self.kind == LOGITS):
             self.choices += expected.numel() // expected.shape[-1]
-            self.same_choices += (
-                0 if actual is None else int((expected.argmax(-1) == actual.argmax(-1)).sum())
-            )
+            if actual is not None:
+                self.same_choices += int((expected.argmax(-1) == actual.argmax(-1)).sum())
         if expected.numel() and (self.kind == EMBEDDINGS or self._may_be_projection(expected)):
             self._add_cosines(expected, actual)
 
     def _may_be_projection(self, values: Tensor) -> bool:
         """Whether logits may be embeddings after all. Only a name tells a classifier from a projection."""
         is_unnamed = self.kind == LOGITS and not kind_by_name(self.name)
-        return is_unnamed and _NARROWEST_EMBEDDING <= values.shape[-1] <= _WIDEST_PROJECTION
+        return is_unnamed and _MIN_EMBEDDING_WIDTH <= values.shape[-1] <= _MAX_PROJECTION_WIDTH
 
     def _add_cosines(self, expected: Tensor, actual: Tensor | None) -> None:
         wanted = _rows_of(expected).double()
         given = 0 * wanted if actual is None else _rows_of(actual).double()
         lengths = wanted.norm(dim=1)
         cosines = (wanted * given).sum(1) / (lengths * given.norm(dim=1))
-        # A row of zeros, as padding may be, has no direction to keep. One that has lost its own scores 0.
+        # A row of zeros, as padding may be, has no direction to keep. A row that became zero scores 0.
         cosines = cosines[lengths.isfinite() & (lengths > 0)].nan_to_num(0.0, 0.0, 0.0).clamp(-1, 1)
         if len(cosines):
-            self.directions, self.cosine_sum = (
-                self.directions + len(cosines),
-                self.cosine_sum + float(cosines.sum()),
-            )
+            self.cosine_count += len(cosines)
+            self.cosine_sum += float(cosines.sum())
             self.worst_cosine = min(self.worst_cosine, float(cosines.min()))
 
     def output(self) -> Output:
         error = self.error
         if not error.is_float:
-            return Output(
-                self.name,
-                None,
-                None,
-                1 - error.differing / error.values if error.values else None,
-                self.reshaped,
-            )
+            agreement = 1 - error.differing / error.values if error.values else None
+            return Output(self.name, None, None, agreement, self.reshaped)
         agreement = self.same_choices / self.choices if self.choices else None
-        cosines = (self.cosine_sum / self.directions, self.worst_cosine) if self.directions else (None, None)
-        logits = (
-            (error.divergence.kl, agreement) if self.kind == LOGITS and error.divergence else (None, None)
-        )
         figures = bounded(error.noise.sqnr), error.noise.largest, agreement
-        return Output(self.name, *figures, self.reshaped, self.kind or "", *cosines, *logits)
+        output = Output(self.name, *figures, self.reshaped, self.kind or "")
+        if self.cosine_count:
+            cosine = self.cosine_sum / self.cosine_count
+            output = replace(output, cosine=cosine, worst_cosine=self.worst_cosine)
+        if self.kind == LOGITS and error.divergence:
+            output = replace(output, kl=error.divergence.kl, top_agreement=agreement)
+        return output
 
 
 def _rows_of(embeddings: Tensor) -> Tensor:

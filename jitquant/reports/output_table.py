@@ -1,7 +1,8 @@
 """The table of a comparison's outputs, as the text and the page both show it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from ..metrics.outputs import EMBEDDINGS, LOGITS
 from . import braces, text
@@ -10,10 +11,12 @@ from .output_figures import Output
 # Fewer outputs than this are more likely to be separate heads than a cache.
 _SHORTEST_RUN = 5
 _NAME_WIDTH = 60
+_ERRORS = ("largest_error", "reshaped", "kl")
+_SCORES = ("sqnr", "agreement", "cosine", "worst_cosine", "top_agreement")
 
 
 def folded(outputs: Sequence[Output]) -> list[Output]:
-    """The outputs, with each run of like ones that differ only in their numbers as one."""
+    """The outputs, with one row for each long run whose names differ only in their numbers."""
     runs = defaultdict(list)
     for output in outputs:
         runs[braces.family(output.name), output.kind, output.sqnr is None].append(output)
@@ -55,20 +58,10 @@ def _shown(figure: float | None, form: str) -> str:
 
 
 def _worst_of(run: Sequence[Output]) -> Output:
-    def worst(pick: Callable[..., float | None], field: str) -> float | None:
-        figures = [getattr(output, field) for output in run]
-        return pick((figure for figure in figures if figure is not None), default=None)
-
+    worst: dict[str, Any] = {}
+    for field in (*_ERRORS, *_SCORES):
+        pick = max if field in _ERRORS else min
+        worst[field] = pick((x for output in run if (x := getattr(output, field)) is not None), default=None)
     pattern, *others = braces.patterns([output.name for output in run], _NAME_WIDTH)
-    return Output(
-        name=f"{braces.family(run[0].name) if others else pattern} (worst of {len(run)})",
-        sqnr=worst(min, "sqnr"),
-        largest_error=worst(max, "largest_error"),
-        agreement=worst(min, "agreement"),
-        reshaped=max(output.reshaped for output in run),
-        kind=run[0].kind,
-        cosine=worst(min, "cosine"),
-        worst_cosine=worst(min, "worst_cosine"),
-        kl=worst(max, "kl"),
-        top_agreement=worst(min, "top_agreement"),
-    )
+    name = braces.family(run[0].name) if others else pattern
+    return Output(f"{name} (worst of {len(run)})", kind=run[0].kind, **worst)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 
@@ -21,15 +20,13 @@ _CHARTED = 12
 _DETAILED = 6
 
 
-@dataclass(frozen=True)
-class _Verdict:
+class _Banner(NamedTuple):
     tone: str
     headline: str
     advice: str
 
 
-@dataclass(frozen=True)
-class _Bar:
+class _Bar(NamedTuple):
     """In percent of the plot."""
 
     x: float
@@ -62,22 +59,22 @@ def render(comparison: Comparison, title: str, min_sqnr: float | None) -> str:
     )
 
 
-def _verdict(comparison: Comparison, min_sqnr: float | None) -> _Verdict:
+def _verdict(comparison: Comparison, min_sqnr: float | None) -> _Banner:
     sqnr = comparison.sqnr
     own_metric = "SQNR is a proxy, so check your own metric too."
-    mend = "Keep the worst layers below in float, set min_sqnr, or calibrate on more typical data."
+    remedy = "Keep the worst layers below in float, set min_sqnr, or calibrate on more typical data."
     if sqnr is None:
-        return _Verdict("fair", "The model has no float outputs to score", "See their agreement below.")
+        return _Banner("fair", "The model has no float outputs to score", "See their agreement below.")
     score = text.decibels(sqnr)
     if min_sqnr is not None and sqnr < min_sqnr:
-        return _Verdict("poor", f"Fails: {score}, below the {min_sqnr:g} dB asked for", mend)
+        return _Banner("poor", f"Fails: {score}, below the {min_sqnr:g} dB asked for", remedy)
     if min_sqnr is not None:
-        return _Verdict("good", f"Passes: {score}, against the {min_sqnr:g} dB asked for", own_metric)
+        return _Banner("good", f"Passes: {score}, against the {min_sqnr:g} dB asked for", own_metric)
     if sqnr < thresholds.USABLE.sqnr:
-        return _Verdict("poor", f"Far from the float model: {score}", mend)
+        return _Banner("poor", f"Far from the float model: {score}", remedy)
     if sqnr < thresholds.CLOSE:
-        return _Verdict("fair", f"Noticeably different from the float model: {score}", own_metric)
-    return _Verdict("good", f"Close to the float model: {score}", own_metric)
+        return _Banner("fair", f"Noticeably different from the float model: {score}", own_metric)
+    return _Banner("good", f"Close to the float model: {score}", own_metric)
 
 
 def position(value: float, values: Range) -> float:

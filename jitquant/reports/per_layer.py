@@ -1,7 +1,7 @@
 """Measures each quantized layer against the float model.
 
-A lowered graph has no layers left to look at. So the float model is planned again, given the result's
-own schemes and scales, and run as the reference graph.
+A lowered graph has no layers left to look at. So the float model is planned again, with the quantized model's
+schemes and scales, and run as the reference graph.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch.jit import ScriptModule
 
 from .. import compiler
 from ..config import Rule
-from ..config.forms import StockRule
+from ..config.forms import OptionalRule
 from ..config.requests import rule_name
 from ..driver import running
 from ..metrics.output_error import total_noise
@@ -36,7 +36,7 @@ from .text import bounded
 _RESCALING = ("equalize_channels", "smooth_activations", "smooth_rotated_inputs")
 
 _BINS = 72
-# A histogram reaches this share of the 8-bit range beyond either limit.
+# A histogram reaches this fraction of the 8-bit range beyond either limit.
 _MARGIN = 0.25
 
 
@@ -56,7 +56,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Layer:
-    """``own_sqnr`` is measured on exact inputs, and ``accumulated_sqnr`` after all earlier rounding."""
+    """``own_sqnr`` is measured on exact inputs, and ``accumulated_sqnr`` after all earlier layers."""
 
     name: str
     scheme: str
@@ -81,7 +81,7 @@ def replanned(model: ScriptModule, plan: Plan, calls: Sequence[Call]) -> Program
     was_rescaled = any(decision.rescaled for decision in plan.decisions.values())
     options = Options(
         target=plan.target,
-        config=_pinning(plan),
+        config=_rules_of(plan),
         cost_model=False,
         repair=False,
         skip_passes=() if was_rescaled else _RESCALING,
@@ -93,12 +93,12 @@ def replanned(model: ScriptModule, plan: Plan, calls: Sequence[Call]) -> Program
     # A rescaled layer's factors come from the data, so its ranges must come from the same data.
     rescaled = [d for each in (plan, program.plan) for d in each.quantized() if d.rescaled]
     keys = {key for decision in rescaled for key in (*decision.inputs, decision.output)}
-    fresh = {key: site for key, site in program.plan.tensors.items() if key in keys}
+    fresh = {key: tensor for key, tensor in program.plan.tensors.items() if key in keys}
     program.plan = replace(plan, tensors=plan.tensors | fresh)
     return program
 
 
-def _pinning(plan: Plan) -> list[Rule]:
+def _rules_of(plan: Plan) -> list[Rule]:
     """Rules that give each layer its scheme again. They may name layers that the model lacks."""
     rules: list[Rule] = []
     for name, own in plan.decisions.items():
@@ -106,28 +106,28 @@ def _pinning(plan: Plan) -> list[Rule]:
         decision = plan.decisions.get(own.merged_into or name, own)
         if decision.weight_bytes:
             use = rule_name(decision.precision)
-            is_narrow = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4
-            bits = 4 if is_narrow or decision.weight_format == SEARCHED_INT4 else 8
-            rules.append(StockRule(use, name=name, bits=bits))
+            is_4_bit = decision.scheme is Scheme.WEIGHT_ONLY and decision.weight_format == AFFINE_INT4
+            bits = 4 if is_4_bit or decision.weight_format == SEARCHED_INT4 else 8
+            rules.append(OptionalRule(use, name=name, bits=bits))
     return rules
 
 
 def measure_layers(program: Program, lowered: Plan, calls: Sequence[Call]) -> tuple[list[Layer], list[Any]]:
     """The layers that ran, and the reference graph's outputs. The ``lowered`` plan names their kernels."""
     plan = program.plan
-    exact, rounded = build(program, pipelines.EXACT_TENSORS), build(program, pipelines.QUANTIZED_TENSORS)
+    exact, simulated = build(program, pipelines.EXACT_TENSORS), build(program, pipelines.QUANTIZED_TENSORS)
     shadowed = build(program, pipelines.OWN_ERRORS)
     meters = {decision.name: _LayerMeter(decision, plan) for decision in lowered.quantized()}
     outputs = []
     for call in calls:
         call.on(exact)
         call.on(shadowed)
-        outputs += running.outputs(rounded, [call])
-        expected, actual = drain_taps(exact, plan), drain_taps(rounded, plan)
+        outputs += running.outputs(simulated, [call])
+        expected, actual = drain_taps(exact, plan), drain_taps(simulated, plan)
         for (name, role), tensors in expected.items():
             meters[name].add(role, tensors, actual[name, role])
     own = read_meter(shadowed, plan)
-    # An op that only moves values would be blamed for the rounding of its operand.
+    # An op that only moves values would be blamed for the quantization error of its operand.
     nodes = program.named_nodes()
     moves = {name for name in own if (op_def := table.lookup(nodes[name])) and op_def.name == "shape"}
     return [meters[name].layer(error) for name, error in own.items() if name not in moves], outputs
@@ -166,10 +166,10 @@ class _RangeMeter:
     def add(self, tensor: torch.Tensor) -> None:
         values = tensor.double().nan_to_num(0.0)
         if values.numel():
-            (low, high), half_step = self.qparams.limits, self.qparams.scale / 2
+            (low, high), half_scale = self.qparams.limits, self.qparams.scale / 2
             self.least = min(self.least, float(values.min()))
             self.greatest = max(self.greatest, float(values.max()))
-            self.clipped += int(((values < low - half_step) | (values > high + half_step)).sum())
+            self.clipped += int(((values < low - half_scale) | (values > high + half_scale)).sum())
             self.counts += values.clamp_(*self.span).histc(_BINS, *self.span).long()
 
     def range(self) -> Range | None:

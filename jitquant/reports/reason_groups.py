@@ -1,4 +1,4 @@
-"""Says once what several reasons say, if they differ only in their figures or in the ops that they name."""
+"""Merges reasons that differ only in their figures or in the ops that they name."""
 
 from collections.abc import Sequence
 
@@ -13,13 +13,13 @@ class _Span(tuple[float, ...]):
         return " to ".join(dict.fromkeys(format(end, spec) for end in (min(self), max(self))))
 
 
-def gist(reason: Reason) -> tuple[str, str]:
-    """What is equal for reasons that can be merged."""
+def group_key(reason: Reason) -> tuple[str, str]:
+    """A key that is equal for reasons that can be merged."""
     return reason.template, op_of(reason.op)
 
 
 def merged(reasons: Sequence[Reason]) -> str:
-    """One text for several reasons with the same gist. Figures become ranges, and names get a ``*``."""
+    """One text for several reasons with the same key. Figures become ranges, and names get a ``*``."""
     spans = map(_Span, zip(*(reason.figures for reason in reasons), strict=True))
     names = {reason.op for reason in reasons}
     names = names if len(names) == 1 else set(map(family, names))

@@ -1,4 +1,4 @@
-"""What a quantized model says about itself."""
+"""Reads a quantized model's plan, and sums it up."""
 
 from collections import Counter, defaultdict
 
@@ -9,26 +9,26 @@ from ..passes.program import manifest
 from ..passes.quant import stored
 from ..passes.quant.plan import Plan
 from ..passes.quant.precision import Scheme
-from .reason_groups import gist, merged
+from .reason_groups import group_key, merged
 
-_MOST_REASONS = 4
+_MAX_REASONS = 4
 
 
 def plan_of(model: ScriptModule) -> Plan:
-    stage = manifest.kind_of(model)
-    if stage is manifest.ModelKind.FLOAT:
+    kind = manifest.kind_of(model)
+    if kind is manifest.ModelKind.FLOAT:
         return Plan()
-    if stage is not manifest.ModelKind.QUANTIZED:
+    if kind is not manifest.ModelKind.QUANTIZED:
         raise ModelError("This model was not quantized by jitquant, so it carries no plan.")
     return stored.read_plan(manifest.read(model)["plan"])
 
 
-def summarize(plan: Plan, most_reasons: int | None = _MOST_REASONS) -> list[str]:
+def summarize(plan: Plan, most_reasons: int | None = _MAX_REASONS) -> list[str]:
     """A few lines: what was quantized, and the most common reasons why layers with weights were not."""
     alike = defaultdict(list)
     for decision in plan.decisions.values():
         if decision.scheme is Scheme.FLOAT and decision.weight_bytes:
-            alike[gist(decision.reason)].append(decision.reason)
+            alike[group_key(decision.reason)].append(decision.reason)
     groups = sorted(alike.values(), key=len, reverse=True)
     shown = groups[:most_reasons]
     lines = [f"{len(group)} layer(s) stay in float: {merged(group)}" for group in shown]
@@ -39,16 +39,13 @@ def summarize(plan: Plan, most_reasons: int | None = _MOST_REASONS) -> list[str]
 
 def totals(plan: Plan) -> list[str]:
     counts = Counter(decision.scheme for decision in plan.quantized())
-    lines = [
-        ", ".join(f"{count} {scheme}" for scheme, count in counts.items()) + " ops"
-        if counts
-        else "no op was quantized"
-    ]
+    listed = ", ".join(f"{count} {scheme}" for scheme, count in counts.items())
+    lines = [f"{listed} ops" if counts else "no op was quantized"]
     for measure, label in (("macs", "multiply-adds"), ("weight_bytes", "weight bytes")):
         if (share := plan.quantized_share(measure)) is not None:
             lines[0] += f"; {share:.0%} of {label}"
-    if narrow := sum(1 for d in plan.quantized() if d.weight_format and d.weight_format.searched):
-        lines.append(f"{narrow} layer(s) have 4-bit weights")
+    if low_bit := sum(1 for d in plan.quantized() if d.weight_format and d.weight_format.searched):
+        lines.append(f"{low_bit} layer(s) have 4-bit weights")
     if plan.repair:
         lines.append(plan.repair)
     return lines

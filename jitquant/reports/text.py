@@ -9,8 +9,8 @@ from typing import Any
 JSON_FORMAT = 1
 
 # JSON has no infinity, which is the SQNR of an exact result.
-_MOST_DECIBELS = 200.0
-_MOST_LIKE_SHAPES = 4
+_MAX_DECIBELS = 200.0
+_MAX_REPEATS = 4
 
 
 def as_json(content: Any) -> dict[str, Any]:
@@ -29,13 +29,13 @@ def _finite(data: Any) -> Any:
 
 
 def bounded(sqnr: float) -> float:
-    return -_MOST_DECIBELS if math.isnan(sqnr) else max(-_MOST_DECIBELS, min(sqnr, _MOST_DECIBELS))
+    return -_MAX_DECIBELS if math.isnan(sqnr) else max(-_MAX_DECIBELS, min(sqnr, _MAX_DECIBELS))
 
 
 def decibels(sqnr: float | None) -> str:
     if sqnr is None:
         return "-"
-    return "exact" if sqnr >= _MOST_DECIBELS else f"{sqnr:.1f} dB"
+    return "exact" if sqnr >= _MAX_DECIBELS else f"{sqnr:.1f} dB"
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -51,12 +51,12 @@ def milliseconds(value: float) -> str:
 
 
 def call(method: str, shapes: Iterable[Sequence[int]]) -> str:
-    """A call's method and shapes, as in ``forward(1x64, 1x64)``. A cache's many like shapes are counted."""
+    """A call's method and shapes, as in ``forward(1x64, 1x64)``. Many equal shapes are counted."""
     names = ["x".join(map(str, shape)) or "scalar" for shape in shapes]
     counts = Counter(names)
     arguments = []
     for name in names:
-        if counts[name] <= _MOST_LIKE_SHAPES:
+        if counts[name] <= _MAX_REPEATS:
             arguments.append(name)
         elif (counted := f"{counts[name]} of {name}") not in arguments:
             arguments.append(counted)

@@ -13,8 +13,8 @@ from ..passes.notices import quiet
 from ..runtime.calls import Call
 from ..runtime.timers import time_interleaved, warm_timer
 
-_FEWEST_CALLS = 5
-_MOST_CALLS = 10_000
+_MIN_CALLS = 5
+_MAX_CALLS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class OpTime:
     share: float
 
 
-def latencies(subjects: Sequence[ScriptModule], call: Call, seconds: float) -> list[Latency]:
+def latencies(models: Sequence[ScriptModule], call: Call, seconds: float) -> list[Latency]:
     with quiet():
         seconds_taken = time_interleaved(
-            [warm_timer(m, call) for m in subjects], _FEWEST_CALLS, _MOST_CALLS, seconds
+            [warm_timer(m, call) for m in models], _MIN_CALLS, _MAX_CALLS, seconds
         )
     deciles = [statistics.quantiles(times, n=10, method="inclusive") for times in seconds_taken]
     return [Latency(1e3 * cuts[4], 1e3 * cuts[0], 1e3 * cuts[8], len(seconds_taken[0])) for cuts in deciles]
@@ -49,7 +49,7 @@ def profile(model: ScriptModule, call: Call) -> list[OpTime]:
     with quiet():
         timer = warm_timer(model, call)
         with torch.autograd.profiler.profile() as recording:
-            for _ in range(_FEWEST_CALLS):
+            for _ in range(_MIN_CALLS):
                 timer()
     microseconds: Counter[str] = Counter()
     counts: Counter[str] = Counter()
@@ -59,7 +59,7 @@ def profile(model: ScriptModule, call: Call) -> list[OpTime]:
             counts[event.name] += 1
     total = microseconds.total() or 1
     return [
-        OpTime(op, counts[op] / _FEWEST_CALLS, spent / 1e3 / _FEWEST_CALLS, spent / total)
+        OpTime(op, counts[op] / _MIN_CALLS, spent / 1e3 / _MIN_CALLS, spent / total)
         for op, spent in microseconds.most_common()
     ]
 

@@ -1,1 +1,1 @@
-"""Passes that keep a model's quality. They leave literal requests alone."""
+"""Passes that keep a model's quality. They leave the ops that have a qconfig alone."""

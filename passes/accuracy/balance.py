@@ -1,7 +1,7 @@
 """Rounds the taps of each convolution window so that their errors cancel (after SQuant, Guo et al. 2022).
 
 Neighbouring pixels are alike, so what counts most is the sum of a window's errors. Where that
-exceeds half a step, the taps that were closest to a tie are rounded the other way.
+exceeds half the scale, the taps that were closest to a tie are rounded the other way.
 """
 
 import torch
@@ -13,7 +13,7 @@ from ..quant.weights import IntegerView
 
 
 def balance_windows(program: Program) -> bool:
-    """Keep the summed rounding error of each convolution window within half a step."""
+    """Keep the summed rounding error of each convolution window within half the scale."""
     nodes, changed = program.named_nodes(), False
     users = program.weight_uses()
     for name, (nearest, *_) in program.weights.items():
@@ -28,10 +28,10 @@ def balance_windows(program: Program) -> bool:
 
 
 def _balanced(weight: Tensor, nearest: IntegerView) -> Tensor:
-    """The new levels. Each stays within one step of its weight, so no pair comes to saturate."""
-    levels = nearest.levels.flatten(2)
-    errors = levels - (weight.detach().float() / nearest.scale).flatten(2)
+    """The new integers. Each is within 1 of its scaled weight, so no pair comes to saturate."""
+    qvalues = nearest.levels.flatten(2)
+    errors = qvalues - (weight.detach().float() / nearest.scale).flatten(2)
     excess = errors.sum(2, keepdim=True).round()
     ranks = (errors * excess.sign()).argsort(dim=2, descending=True, stable=True).argsort(dim=2)
-    flipped = levels - (ranks < excess.abs()) * excess.sign()
+    flipped = qvalues - (ranks < excess.abs()) * excess.sign()
     return flipped.clamp_(-nearest.quant_max, nearest.quant_max).to(torch.int8).view(weight.shape)

@@ -1,4 +1,4 @@
-"""Clips each activation where that loses less than rounding its whole range would."""
+"""Clips each activation where that loses less than quantizing its whole range would."""
 
 from ..program import Program
 

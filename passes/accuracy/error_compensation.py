@@ -26,53 +26,50 @@ def compensate_rounding(program: Program) -> bool:
         gram = program.statistics.grams.get(name)
         if gram is None or users[nearest] > 1:
             continue
-        steps, op_def, weight = nearest.integer_view(), table.lookup(nodes[name]), nodes[name].const("weight")
-        if steps is None or op_def is None:
+        if (integers := nearest.integer_view()) is None:
             continue
+        op_def, weight = table.describe(nodes[name]), nodes[name].const("weight")
         if len(gram) == weight[0].numel() and gram.isfinite().all() and gram.diagonal().any():
             if isinstance(nearest, RotatedWeight):
                 weight, gram = nearest.rotation.of_weight(weight), nearest.rotation.of_gram(gram)
             scheme = program.plan.decisions[name].scheme
             limits = target_of(program).weight_limits(op_def.name, scheme, nodes[name])
-            levels = program.weight_cache.call(name, _levels, weight, steps, gram, limits)
-            program.weights[name] = [nearest.with_levels(levels)]
+            qvalues = program.weight_cache.call(name, _compensated, weight, integers, gram, limits)
+            program.weights[name] = [nearest.with_levels(qvalues)]
             changed = True
     return changed
 
 
-def _levels(weight: Tensor, nearest: IntegerView, gram: Tensor, limits: WeightLimits) -> Tensor:
-    """The new levels. Columns go in the kernels' own order, so that each pair can be kept in bounds."""
+def _compensated(weight: Tensor, nearest: IntegerView, gram: Tensor, limits: WeightLimits) -> Tensor:
+    """The new integers. Columns go in the kernels' own order, so that each pair can be kept in bounds."""
     order = torch.arange(len(gram)).view(weight.shape[1], -1).t().flatten()
     gram = gram[order][:, order].double()
     gram.diagonal().add_(_DAMPING * gram.diagonal().mean())
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float()
-    # Errors pass between groups, so a whole row is measured in one unit: its widest step.
-    sizes = nearest.scale.flatten(1)
-    unit = sizes.amax(1, keepdim=True)
-    steps = (sizes / unit).t().expand(len(order), -1)[order]
+    cholesky = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float()
+    # Errors pass between groups, so a whole row is measured in one unit: its largest scale.
+    row_scales = nearest.scale.flatten(1)
+    unit = row_scales.amax(1, keepdim=True)
+    scales = (row_scales / unit).t().expand(len(order), -1)[order]
     columns = (weight.detach().float().flatten(1) / unit).t()[order].contiguous()
-    bottom, zero_points = -nearest.quant_max, torch.zeros(len(order), 1)
+    quant_min, zero_points = -nearest.quant_max, torch.zeros(len(order), 1)
     if nearest.zero_point is not None:
-        bottom, zero_points = 0, nearest.zero_point.flatten(1).t()[order]
+        quant_min, zero_points = 0, nearest.zero_point.flatten(1).t()[order]
     for start in range(0, len(columns), _BLOCK):
         stop = min(start + _BLOCK, len(columns))
         errors = torch.empty(stop - start, columns.shape[1])
         for index in range(start, stop):
-            level = (
-                (columns[index] / steps[index] + zero_points[index])
-                .round_()
-                .clamp_(bottom, nearest.quant_max)
-            )
+            qvalue = (columns[index] / scales[index] + zero_points[index]).round_()
+            qvalue.clamp_(quant_min, nearest.quant_max)
             if limits.bounds_pairs and index % 2:
-                level.clamp_(-PAIR_LIMIT - columns[index - 1], PAIR_LIMIT - columns[index - 1])
-            rounded = (level - zero_points[index]) * steps[index]
-            error = errors[index - start] = (columns[index] - rounded) / spread[index, index]
-            columns[index + 1 : stop].addr_(spread[index, index + 1 : stop], error, alpha=-1)
-            columns[index] = level
-        columns[stop:].addmm_(spread[start:stop, stop:].t(), errors, alpha=-1)
-    levels = columns[order.argsort()].t().reshape(weight.shape)
+                qvalue.clamp_(-PAIR_LIMIT - columns[index - 1], PAIR_LIMIT - columns[index - 1])
+            dequantized = (qvalue - zero_points[index]) * scales[index]
+            error = errors[index - start] = (columns[index] - dequantized) / cholesky[index, index]
+            columns[index + 1 : stop].addr_(cholesky[index, index + 1 : stop], error, alpha=-1)
+            columns[index] = qvalue
+        columns[stop:].addmm_(cholesky[start:stop, stop:].t(), errors, alpha=-1)
+    qvalues = columns[order.argsort()].t().reshape(weight.shape)
     if limits.bounds_pairs:
         # Odd channel counts pair in a second way too. A row that fails there keeps its plain rounding.
-        is_safe = (limits.pairing.bound(levels) <= PAIR_LIMIT).view(-1, *[1] * (weight.dim() - 1))
-        levels = torch.where(is_safe, levels, nearest.levels)
-    return levels.to(torch.int8).contiguous()
+        is_safe = (limits.pairing.bound(qvalues) <= PAIR_LIMIT).view(-1, *[1] * (weight.dim() - 1))
+        qvalues = torch.where(is_safe, qvalues, nearest.levels)
+    return qvalues.to(torch.int8).contiguous()

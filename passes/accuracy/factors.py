@@ -35,13 +35,13 @@ _WORTHWHILE_ERROR = 0.9
 _WORTHWHILE_SPREAD = 2.0
 
 
-def _best(choices: Sequence[_Choice], error: Callable[[_Choice], float], present: float) -> _Choice | None:
+def _best(choices: Sequence[_Choice], error: Callable[[_Choice], float], current: float) -> _Choice | None:
     errors = list(map(error, choices))
-    return choices[errors.index(min(errors))] if min(errors) < _WORTHWHILE_ERROR * present else None
+    return choices[errors.index(min(errors))] if min(errors) < _WORTHWHILE_ERROR * current else None
 
 
 def smoothing(layers: Sequence[Node], program: Program) -> Tensor | None:
-    """For dynamic layers, which cannot clip. Without rows to simulate, input and weights share alike."""
+    """For dynamic layers, which cannot clip. Without rows to simulate, both exponents are one half."""
     if not (expected := _expected(layers, program)):
         return None
     activation, weight = _magnitudes(list(expected.values()))
@@ -65,10 +65,8 @@ def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
     if not (static or (expected and any(requests[x.name].precision is Precision.PER_SAMPLE for x in layers))):
         return None
     activation, weight = _magnitudes(list(expected.values()))
-    activation, weight = (
-        activation.clamp(min=activation.quantile(_WELL_KNOWN).clamp(min=1e-4)),
-        _floored(weight),
-    )
+    activation = activation.clamp(min=activation.quantile(_WELL_KNOWN).clamp(min=1e-4))
+    weight = _floored(weight)
 
     def error(factor: Tensor, headroom: float = HEADROOM) -> float:
         return sum(
@@ -77,10 +75,10 @@ def equalizing(layers: Sequence[Node], program: Program) -> Tensor | None:
 
     factors = [_centered(activation**alpha / weight**beta) for alpha, beta in _EXPONENTS]
     best = _best(factors, error, error(torch.ones_like(weight), 1.0))
-    return None if best is None or _hurts(best, list(expected), program) else best
+    return None if best is None or _raises_error(best, list(expected), program) else best
 
 
-def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
+def _raises_error(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
     """Whether the simulated error clearly rises. It is only rough, so a close case is left to the formula."""
     before = after = 0.0
     for layer in layers:
@@ -92,43 +90,35 @@ def _hurts(factor: Tensor, layers: Sequence[Node], program: Program) -> bool:
 
 
 def best_rotation(ops: Sequence[Node], program: Program) -> tuple[Rotation, float] | None:
-    """For rotated ops that share one: the plain rotation or a smoothed one, and its error.
+    """The better of the plain rotation and a smoothed one for ops that share a rotation, and its error.
 
     Rotation evens out the features within a block, but the noise still grows with the norms of input and
     weight. Their product is least if each feature is as large in one as in the other. That suits the largest
-    rows and may ruin the rest, so the simulation holds each row against its own result.
+    rows and may ruin the rest, so the simulation measures each row's error relative to that row.
     """
     if (simulated := SimulatedError.of(ops, program)) is None:
         return None
-    keys = {op: operand_key(op.name, 0) for op in ops if op.name in program.statistics.rows}
-    channel_stats = {
-        op: program.statistics.channel_stats[key]
-        for op, key in keys.items()
-        if key in program.statistics.channel_stats
-    }
-    power = torch.stack([stats.power for stats in channel_stats.values()]).mean(0)
+    stats, rows = program.statistics.channel_stats, program.statistics.rows
+    measured = [op for op in dict.fromkeys(ops) if op.name in rows and operand_key(op.name, 0) in stats]
+    power = torch.stack([stats[operand_key(op.name, 0)].power for op in measured]).mean(0)
     spread = (power - simulated.corrected_mean.square()).clamp(min=0).sqrt()
-    ratio = _relative(
-        torch.linalg.vector_norm(stacked_weight(list(channel_stats)).float(), dim=0)
-    ) / _relative(spread)
+    norms = torch.linalg.vector_norm(stacked_weight(measured).float(), dim=0)
+    ratio = _relative(norms) / _relative(spread)
     plain, error = Rotation.plain(len(ratio)), functools.cache(simulated.rotated_relative_noise)
-    rotation = (
-        _best([Rotation.smoothed(ratio**strength) for strength in _ROTATED_STRENGTHS], error, error(plain))
-        or plain
-    )
-    # Fitted weights weigh each rotated feature by its power. Few rows tell that only roughly.
+    smoothed = [Rotation.smoothed(ratio**strength) for strength in _ROTATED_STRENGTHS]
+    rotation = _best(smoothed, error, error(plain)) or plain
+    # The MSE search weighs each rotated feature by its power. A few rows give only a rough estimate of that.
     power = rotation.of_rows(simulated.rows.flatten(1) - simulated.corrected_mean).square()
-    shares = (power / power.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
-    return replace(rotation, importance=shares + 0.25 if shares.isfinite().all() else None), error(rotation)
+    relative_power = (power / power.mean(1, keepdim=True).clamp(min=TINY)).mean(0)
+    importance = relative_power + 0.25 if relative_power.isfinite().all() else None
+    return replace(rotation, importance=importance), error(rotation)
 
 
 def _expected(layers: Sequence[Node], program: Program) -> dict[Node, ExpectedError]:
     """For those of the layers that are quantized, and whose input and weight are not all zeros."""
     quantized = [x for x in layers if program.requests[x.name].scheme in (Scheme.STATIC, Scheme.DYNAMIC)]
     errors = {layer: error.sampled() for layer in quantized if (error := ExpectedError.of(layer, program))}
-    return {
-        layer: error for layer, error in errors.items() if error.stats.magnitude.any() and error.weight.any()
-    }
+    return {layer: e for layer, e in errors.items() if e.stats.magnitude.any() and e.weight.any()}
 
 
 def _magnitudes(layers: Sequence[ExpectedError]) -> tuple[Tensor, Tensor]:

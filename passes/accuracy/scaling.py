@@ -1,15 +1,15 @@
 """Moves range between activations and weights, channel by channel.
 
 Dividing an activation's channel by s, and multiplying the weights that read it by s, changes no
-float result. But one wide channel no longer sets the step for all the others. ``factors`` picks s.
+float result. But one wide channel no longer sets the scale for all the others. ``factors`` picks s.
 
-``equalize_channels`` folds the division into the layers that make the activation, through any ops
+``equalize_channels`` folds the division into the layers that produce the activation, through any ops
 that commute with it. ``smooth_activations`` serves the remaining linear layers with a multiply, and
 ``smooth_rotated_inputs`` makes the division a part of a layer's rotation.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -37,11 +37,11 @@ _SMOOTHING = Request(Precision.FLOAT, reason=Reason("it smooths the input of the
 
 @dataclass
 class _Region:
-    """Values that must be scaled alike, with the layers that make them and that read them."""
+    """Values that must be scaled alike, with the layers that produce them and that read them."""
 
     axis: int
     values: list[Value] = field(default_factory=list)
-    makers: list[Node] = field(default_factory=list)
+    producers: list[Node] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
 
 
@@ -53,8 +53,8 @@ def equalize_channels(program: Program) -> bool:
             region, is_closed = scaler.region(node)
             seen.update(region.values)
             if is_closed and (factor := factors.equalizing(region.readers, program)) is not None:
-                for maker in region.makers:
-                    scaler.divide_output(maker, factor)
+                for producer in region.producers:
+                    scaler.divide_output(producer, factor)
                 scaler.apply(region, factor)
                 changed = True
     return changed
@@ -65,27 +65,20 @@ def smooth_activations(program: Program) -> bool:
     scaler, changed = _Scaler(program), False
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in program.walk():
-        if (
-            channel_axes.is_linear(node)
-            and scaler.is_reader(node)
-            and not scaler.aliases.is_written(node.inputs[0])
-        ):
-            request, shapes = program.requests[node.name], program.statistics.shapes.get(node.name)
-            if request.precision.is_rotated:
-                continue
-            # A layer that sees a single row is too quick to bear another op.
-            if (
-                request.scheme is Scheme.DYNAMIC
-                and shapes is not None
-                and math.prod(shapes.input_shape[:-1]) > 1
-            ):
+        if not (channel_axes.is_linear(node) and scaler.is_reader(node)):
+            continue
+        precision, shapes = program.requests[node.name].precision, program.statistics.shapes.get(node.name)
+        if precision.scheme is Scheme.DYNAMIC and not precision.is_rotated:
+            # A layer that sees a single row is so quick that another op would slow it down.
+            has_rows = shapes is not None and math.prod(shapes.input_shape[:-1]) > 1
+            if has_rows and not scaler.aliases.is_written(node.inputs[0]):
                 groups[node.inputs[0], node.block].append(node)
     for readers in groups.values():
         x, region = readers[0].inputs[0], _Region(-1, readers=readers)
         if (factor := factors.smoothing(readers, program)) is None:
             continue
         is_private = set(effects.data_users(x)) == set(readers)
-        if is_private and scaler.is_maker(x.node, -1):
+        if is_private and scaler.is_producer(x.node, -1):
             scaler.divide_output(x.node, factor)
             region.values.append(x)
         elif is_private and (gain := _gain_of(x.node, factor, program)) is not None:
@@ -113,9 +106,8 @@ def smooth_rotated_inputs(program: Program) -> bool:
             is_smoothed = rotation.factors is not Rotation.plain(len(rotation.factors)).factors
             for op in ops:
                 request = program.requests[op.name]
-                program.requests[op.name] = replace(
-                    request, rotation=rotation, rescaled=request.rescaled or is_smoothed
-                )
+                rescaled = request.rescaled or is_smoothed
+                program.requests[op.name] = replace(request, rotation=rotation, rescaled=rescaled)
             changed = True
     return changed
 
@@ -141,38 +133,38 @@ def _with_one_rotation(program: Program) -> list[list[Node]]:
 
 
 def _gain_of(node: Node, factor: Tensor, program: Program) -> Constant | None:
-    """The constant in a product that scales each channel, as an RMS norm ends with."""
-    request = program.requests.get(node.name)
-    if (node.kind, node.overload) != ("aten::mul", "Tensor") or (request and request.from_qconfig):
+    """The constant of a multiplication that scales each channel, like the last op of an RMS norm."""
+    if (node.kind, node.overload) != ("aten::mul", "Tensor") or _has_qconfig(node, program):
         return None
     constants = (x for x in node.inputs if isinstance(x, Constant) and x.data.is_floating_point())
     return next((gain for gain in constants if gain.data.shape == factor.shape), None)
+
+
+def _has_qconfig(node: Node, program: Program) -> bool:
+    return program.requests.get(node.name, IN_FLOAT).from_qconfig
 
 
 class _Scaler:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.aliases = Aliases(program)
-        self.uses: dict[Hashable, int] = defaultdict(int)
-        for node in program.walk():
-            if table.has(node, Trait.LAYER) and node.const("weight") is not ...:
-                self.uses[identity(node.const("weight"))] += 1
+        weights = (node.const("weight") for node in program.walk() if table.has(node, Trait.LAYER))
+        self.uses = Counter(identity(weight) for weight in weights if weight is not ...)
 
     def is_layer(self, node: Node) -> bool:
         """Whether the op's weight may be rescaled. One that several ops share must stay one tensor."""
-        op_def, request = table.lookup(node), self.program.requests.get(node.name)
+        op_def = table.lookup(node)
         if not channel_axes.is_plain_layer(node) or op_def is None or op_def.refusal(node):
             return False
-        return not (request and request.from_qconfig) and self.uses[identity(node.const("weight"))] <= 1
+        return not _has_qconfig(node, self.program) and self.uses[identity(node.const("weight"))] <= 1
 
     def is_reader(self, node: Node) -> bool:
         return self.is_layer(node) and operand_key(node.name, 0) in self.program.statistics.channel_stats
 
-    def is_maker(self, node: Node, axis: int) -> bool:
+    def is_producer(self, node: Node, axis: int) -> bool:
         if node.kind == "aten::layer_norm":
             is_affine = all(isinstance(node.const(name), Tensor) for name in ("weight", "bias"))
-            request = self.program.requests.get(node.name)
-            return axis == -1 and is_affine and not (request and request.from_qconfig)
+            return axis == -1 and is_affine and not _has_qconfig(node, self.program)
         return self.is_layer(node) and layer_axis(node) == axis
 
     def region(self, reader: Node) -> tuple[_Region, bool]:
@@ -187,8 +179,8 @@ class _Scaler:
             seen.add(value)
             region.values.append(value)
             is_closed &= not self.aliases.is_written(value)
-            if self.is_maker(value.node, axis):
-                region.makers.append(value.node)
+            if self.is_producer(value.node, axis):
+                region.producers.append(value.node)
             elif self.commutes(value.node, axis):
                 pending += [operand for operand in value.node.inputs if operand.is_tensor]
             else:
@@ -201,38 +193,34 @@ class _Scaler:
                     pending.append(user.outputs[0])
                 else:
                     is_closed = False
-        widths = {*map(_input_width, region.readers), *map(_output_width, region.makers)}
+        widths = {layer.const("weight").shape[1] * geometry.groups(layer) for layer in region.readers}
+        for producer in region.producers:
+            widths.add(producer.const("weight").shape[-1 if producer.kind == "aten::layer_norm" else 0])
         return region, is_closed and len(widths) == 1
 
     def commutes(self, node: Node, axis: int) -> bool:
         """Whether scaling the channels of the op's operands scales its result alike."""
-        request = self.program.requests.get(node.name)
-        if (request and request.from_qconfig) or any(
-            isinstance(v, Constant) and v.is_tensor for v in node.inputs
-        ):
+        has_constant = any(isinstance(value, Constant) and value.is_tensor for value in node.inputs)
+        if has_constant or _has_qconfig(node, self.program):
             return False
         if node.kind == "aten::flatten":
             pool = node.inputs[0].made_by("aten::adaptive_avg_pool2d")
-            is_vector = (
-                pool is not None and pool.const("output_size") == [1, 1] and node.const("start_dim") == 1
-            )
+            is_global = pool is not None and pool.const("output_size") == [1, 1]
+            is_vector = is_global and node.const("start_dim") == 1
             return is_vector and axis == -3 and all(map(channel_axes.is_linear, node.output.users))
         if table.has(node, Trait.RESAMPLES):
             return axis == -1 - geometry.spatial_axes(node)
         return table.has(node, Trait.COMMUTES_WITH_SCALING)
 
-    def divide_output(self, maker: Node, factor: Tensor) -> None:
-        weight, bias = maker.const("weight"), maker.const("bias")
+    def divide_output(self, producer: Node, factor: Tensor) -> None:
+        weight, bias = producer.const("weight"), producer.const("bias")
         gain = factor.reciprocal().to(weight.dtype)
-        scaled = (
-            weight * gain
-            if maker.kind == "aten::layer_norm"
-            else channel_axes.scale_output_channels(maker, gain)
-        )
-        maker.set_arg("weight", Constant(scaled))
-        self.mark_rescaled([maker.name])
+        is_norm = producer.kind == "aten::layer_norm"
+        scaled = weight * gain if is_norm else channel_axes.scale_output_channels(producer, gain)
+        producer.set_arg("weight", Constant(scaled))
+        self.mark_rescaled([producer.name])
         if bias is not None:
-            maker.set_arg("bias", Constant(bias * gain))
+            producer.set_arg("bias", Constant(bias * gain))
 
     def apply(self, region: _Region, factor: Tensor) -> None:
         gain, keys = factor.reciprocal(), list(_keys(region))
@@ -247,7 +235,7 @@ class _Scaler:
         requests.update({name: replace(requests[name], rescaled=True) for name in names if name in requests})
 
     def renew_ranges(self, keys: Sequence[str]) -> None:
-        """Their histograms no longer hold, so the ranges of rescaled tensors become their padded extremes."""
+        """Set the ranges of rescaled tensors to min and max with headroom, as the histograms are stale."""
         ranges, channel_stats = self.program.ranges, self.program.statistics.channel_stats
         old = {key: ranges.pop(key) for key in keys if key in ranges}
         new = {
@@ -269,19 +257,12 @@ def _rescaled(
     def per_tap(matrix: Tensor) -> Tensor:
         return gain.repeat_interleave(matrix.shape[1] // len(gain))
 
-    names = [reader.name for reader in readers]
-    channel_stats = {key: statistics.channel_stats[key] for key in keys if key in statistics.channel_stats}
-    rows, grams = (
-        {name: each[name] for name in names if name in each} for each in (statistics.rows, statistics.grams)
-    )
-    return statistics.updated(
-        channel_stats={
-            key: old.scaled(gain) if old.mean.shape == gain.shape else None
-            for key, old in channel_stats.items()
-        },
-        rows={name: old * per_tap(old) for name, old in rows.items()},
-        grams={name: old * per_tap(old) * per_tap(old)[:, None] for name, old in grams.items()},
-    )
+    names = {reader.name for reader in readers}
+    stats = {key: statistics.channel_stats[key] for key in keys if key in statistics.channel_stats}
+    scaled = {key: x.scaled(gain) if x.mean.shape == gain.shape else None for key, x in stats.items()}
+    rows = {op: x * per_tap(x) for op, x in statistics.rows.items() if op in names}
+    grams = {op: x * per_tap(x) * per_tap(x)[:, None] for op, x in statistics.grams.items() if op in names}
+    return statistics.updated(channel_stats=scaled, rows=rows, grams=grams)
 
 
 def _keys(region: _Region) -> Iterable[str]:
@@ -291,14 +272,6 @@ def _keys(region: _Region) -> Iterable[str]:
         for user in value.users:
             if user not in region.readers:
                 yield operand_key(user.name, user.inputs.index(value))
-
-
-def _input_width(layer: Node) -> int:
-    return int(layer.const("weight").shape[1] * geometry.groups(layer))
-
-
-def _output_width(maker: Node) -> int:
-    return int(maker.const("weight").shape[-1 if maker.kind == "aten::layer_norm" else 0])
 
 
 def _scale_input_channels(layer: Node, factor: Tensor) -> Tensor:

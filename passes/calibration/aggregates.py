@@ -1,4 +1,4 @@
-"""Statistics that are saved only once they pool enough rows, as those of a few rows give the rows away.
+"""Statistics that are saved only once they cover enough rows. Those of a few rows would leak the data.
 
 The extremes and sums of one row are that row, and a Gram matrix of fewer rows than columns spans them.
 """
@@ -14,12 +14,12 @@ from .recorders import SCOPE
 
 # A profile has five numbers for each channel, from which five values could be solved.
 FEWEST_ROWS = 6
-# What an ``Aggregates`` notes beside its statistics.
+# What an ``Aggregates`` keeps besides its statistics.
 BOOKKEEPING = ("row_count", "row_hashes", "pooled", "left_out")
 
 
 class Aggregates(nn.Module):
-    """Holds a recorder's ``tensors``. They are no buffers, so a state dict never has them.
+    """Holds a recorder's ``tensors``. They are not buffers, so a state dict never has them.
 
     They are saved once they come from ``fewest`` rows, which must differ, as a repeat hides nothing. Until
     then a file has only the number of rows that were ``left_out``.
@@ -76,7 +76,7 @@ class Aggregates(nn.Module):
 
 
 def recorded(recorder: ScriptModule) -> dict[str, Tensor]:
-    """A recorder's buffers and aggregates, on the CPU. What has a name in both is their sum."""
+    """A recorder's buffers and aggregates, on the CPU. Two tensors with the same name are added."""
     state = {name: buffer.cpu() for name, buffer in recorder.state_dict().items()}
     if not hasattr(recorder, "aggregates"):
         return migrations.recorder_state(state)
@@ -94,7 +94,7 @@ def recorders_of(prepared: ScriptModule) -> Iterator[tuple[str, ScriptModule]]:
 
 
 def load_aggregates(recorder: ScriptModule, state: Mapping[str, Tensor]) -> None:
-    """Take those of ``state``'s tensors that are none of the recorder's buffers."""
+    """Load the tensors of ``state`` that are not buffers of the recorder."""
     if hasattr(recorder, "aggregates"):
         buffers = recorder.state_dict()
         filled = {name: x for name, x in state.items() if x.numel() and name not in buffers}
@@ -104,6 +104,6 @@ def load_aggregates(recorder: ScriptModule, state: Mapping[str, Tensor]) -> None
 
 
 def is_representative(state: Mapping[str, Tensor]) -> bool:
-    """Whether there are sums, and they have at least as many rows as files left out."""
+    """Whether there are sums, and they cover at least as many rows as saving left out."""
     kept, left_out = (int(state.get(name, 0)) for name in ("row_count", "left_out"))
     return "sums" in state and state["sums"].numel() > 0 and kept >= left_out

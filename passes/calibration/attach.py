@@ -1,4 +1,4 @@
-"""Adds to a prepared model the per-channel profilers and the gauges that the accuracy passes need."""
+"""Adds the recorders of per-channel and per-tensor statistics that the accuracy passes need."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,28 +19,28 @@ from ..torchscript import script
 from . import aggregates, channel_stats, synthetic_rows, tensor_stats
 from .recorders import SCOPE, call_module
 
-_GAUGES = f"{SCOPE}.gauges"
+_TENSOR_RECORDERS = f"{SCOPE}.gauges"
 
 
 def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
-    """Profile each layer's input and each observed result. Return the manifest's part on them."""
-    nodes, gauged = program.named_nodes(), list(_to_gauge(program, plan))
-    blanks: dict[int, Slot] = {}
+    """Profile each layer's input and each observed result. Return the manifest's entries for them."""
+    nodes, measured = program.named_nodes(), list(_tensors_to_measure(program, plan))
+    prototypes: dict[int, Slot] = {}
     by_value: dict[tuple[Value, str, Block, int], str] = {}
     by_key: dict[str, str] = {}
     grams: dict[str, str] = {}
-    products: dict[str, str] = {}
+    matmuls: dict[str, str] = {}
 
     def record(path: str, value: Value, axis: int, build: Builder) -> str:
-        if axis not in blanks:
-            blanks[axis] = Slot.of_module(script(channel_stats.Profiler(axis)))
-        program.state[path] = blanks[axis]
+        if axis not in prototypes:
+            prototypes[axis] = Slot.of_module(script(channel_stats.Profiler(axis)))
+        program.state[path] = prototypes[axis]
         call_module(program, build, path, value)
         return path
 
-    def attach(key: str, site: str, value: Value, axis: int, build: Builder) -> None:
-        # A value that is written to has a site for each use, and so a profile for each.
-        place = (value, site, build.anchor.block, axis)
+    def attach(key: str, tensor_key: str, value: Value, axis: int, build: Builder) -> None:
+        # A value that is written to is quantized anew for each use, so each use has a profile.
+        place = (value, tensor_key, build.anchor.block, axis)
         if place not in by_value:
             by_value[place] = record(f"{SCOPE}.profilers.{len(by_value)}", value, axis, build)
         by_key[key] = by_value[place]
@@ -60,18 +60,16 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if decision.output and op_def and op_def.derive is None:
             if (axis := channel_axis(last.outputs[0])) is not None:
                 attach(result_key(last.name), decision.output, last.outputs[0], axis, Builder.after(last))
-        # The ReLU that a linear layer is fused with hides the power of its product.
+        # The ReLU that a linear layer is fused with hides the power of its matmul's result.
         if is_dynamic_linear(node) and (key := result_key(node.name)) not in by_key:
-            products[key] = record(f"{SCOPE}.products.{len(products)}", node.output, -1, Builder.after(node))
-    gauge_paths = _attach_gauges(program, gauged)
-    return {"profilers": by_key, "products": products, "grams": grams, "gauges": gauge_paths}
+            matmuls[key] = record(f"{SCOPE}.products.{len(matmuls)}", node.output, -1, Builder.after(node))
+    tensor_paths = _attach_tensor_recorders(program, measured)
+    return {"profilers": by_key, "products": matmuls, "grams": grams, "gauges": tensor_paths}
 
 
-def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
-    """The key, value and reader of what joins and 8-bit sums take, and of what layers give to a pole."""
-    automatic = {
-        name for name, request in program.requests.items() if request.activation and not request.from_qconfig
-    }
+def _tensors_to_measure(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
+    """The key, value and reader of each operand of a concatenation, an 8-bit add or a singularity."""
+    automatic = {name for name, r in program.requests.items() if r.activation and not r.from_qconfig}
     if not automatic:
         return
     for node in program.walk():
@@ -82,22 +80,22 @@ def _to_gauge(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]
                 if not isinstance(value, Constant):
                     yield operand_key(node.name, index), value, node
     flow = Flow(program)
-    for pole in singularities.find_singularities(program):
-        if singularities.layers_before(pole, flow):
-            yield pole.key, pole.operand, pole.node
+    for singularity in singularities.find_singularities(program):
+        if singularities.layers_before(singularity, flow):
+            yield singularity.key, singularity.operand, singularity.node
 
 
-def _attach_gauges(program: Program, gauged: list[tuple[str, Value, Node]]) -> dict[str, str]:
-    if not gauged:
+def _attach_tensor_recorders(program: Program, measured: list[tuple[str, Value, Node]]) -> dict[str, str]:
+    if not measured:
         return {}
-    blank = Slot.of_module(script(tensor_stats.Gauge()))
+    prototype = Slot.of_module(script(tensor_stats.Gauge()))
     paths: dict[tuple[Value, Block], str] = {}
-    for _, value, reader in gauged:
+    for _, value, reader in measured:
         if (value, reader.block) not in paths:
-            path = paths[value, reader.block] = f"{_GAUGES}.{len(paths)}"
-            program.state[path] = blank
+            path = paths[value, reader.block] = f"{_TENSOR_RECORDERS}.{len(paths)}"
+            program.state[path] = prototype
             call_module(program, Builder(reader), path, value)
-    return {key: paths[value, reader.block] for key, value, reader in gauged}
+    return {key: paths[value, reader.block] for key, value, reader in measured}
 
 
 def read_profilers(program: Program, content: Mapping[str, Any], modules: Mapping[str, Any]) -> Statistics:
@@ -105,17 +103,16 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
     profiled = content["profilers"] | content["products"]
     paths = {*profiled.values(), *content["grams"].values()}
     states = {path: aggregates.recorded(modules[path]) for path in paths}
-    if thin := sum("left_out" in state for state in states.values()):
+    if omitted := sum("left_out" in state for state in states.values()):
         notify(
-            f"A saved prepared model left out {thin} of its {len(states)} statistics, as they came from so "
-            "few rows that they would show the samples. The result may be less accurate than that of one "
-            "run. Give each shard more samples, or merge the shards before saving."
+            f"A saved prepared model left out {omitted} of its {len(states)} statistics, as they came from "
+            "so few rows that they would show the samples. The result may be less accurate than that of "
+            "one run. Give each shard more samples, or merge the shards before saving."
         )
-    read = {path: channel_stats.read_profile(states[path]) for path in set(profiled.values())}
+    read = {path: channel_stats.read_channel_stats(states[path]) for path in set(profiled.values())}
     grams = {name: states[path] for name, path in content["grams"].items()}
-    of_tensors = {
-        key: tensor_stats.read_gauge(modules[path]) for key, path in (content["gauges"] or {}).items()
-    }
+    tensor_paths = content["gauges"] or {}
+    of_tensors = {key: tensor_stats.read_tensor_stats(modules[path]) for key, path in tensor_paths.items()}
     statistics = Statistics(
         shapes=program.statistics.shapes,
         channel_stats={key: stats for key, path in profiled.items() if (stats := read[path])},

@@ -84,8 +84,8 @@ def has_gram(layer: Node) -> bool:
     return is_dense and layer.const("weight")[0].numel() <= MAX_GRAM_SIZE
 
 
-def read_profile(state: Mapping[str, Tensor]) -> ChannelStats | None:
-    """The profile in what a ``Profiler`` has recorded."""
+def read_channel_stats(state: Mapping[str, Tensor]) -> ChannelStats | None:
+    """The statistics in the state of a ``Profiler``."""
     if not is_representative(state) or not state["sums"].isfinite().all():
         return None
     count, total, squares = state["sums"]

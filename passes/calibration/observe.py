@@ -7,8 +7,8 @@
                                       ledger(1, %z, %y)
                                       probes.1(%z)
 
-The ledger's calls also anchor the manifest to the graph: row n describes the op whose result is
-passed with index n. That survives saving and loading, which names and node attributes do not.
+``ledger`` is the shape log. Its calls also tie the manifest to the graph: row n describes the op whose result
+is passed with index n. That survives saving and loading, which names and node attributes do not.
 """
 
 import contextlib
@@ -45,20 +45,19 @@ from .aggregates import recorders_of
 from .attach import attach_profilers, read_profilers
 from .recorders import SCOPE, call_module
 
-_LEDGER = f"{SCOPE}.ledger"
-# The parts of a manifest on which two shards must agree. Gauges and products are not, as a shard
-# may have none.
+_SHAPE_LOG = f"{SCOPE}.ledger"
+# The parts of a manifest on which two shards must agree. A shard may lack "gauges" and "products".
 _SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
 
 
 def insert_observers(program: Program) -> bool:
     """Make the program record the shapes and ranges that planning needs."""
     # Observe all that could be static, so that one calibration serves any choice of schemes.
-    hopes = {
+    all_static = {
         name: request.at(Precision.STATIC) if request.activation and not request.from_qconfig else request
         for name, request in program.requests.items()
     }
-    plan = make_plan(replace(program, requests=hopes), REFERENCE, before_calibration=True)
+    plan = make_plan(replace(program, requests=all_static), REFERENCE, before_calibration=True)
     nodes = [node for node in program.walk() if node.name and results(node)]
     content = {
         "classes": program.module_classes,
@@ -69,11 +68,10 @@ def insert_observers(program: Program) -> bool:
     }
     # This analyses the program, and would take each call of a recorder for a write.
     content |= attach_profilers(program, plan)
-    _write_ledger(program, nodes)
+    _attach_shape_log(program, nodes)
     content["probes"] = _attach_probes(program, plan)
-    program.state[manifest.ATTRIBUTE] = Slot(
-        manifest.encode(manifest.ModelKind.PREPARED, **content), types.STR
-    )
+    encoded = manifest.encode(manifest.ModelKind.PREPARED, **content)
+    program.state[manifest.ATTRIBUTE] = Slot(encoded, types.STR)
     program.carried |= {path for path in program.state if path.startswith(SCOPE)}
     return True
 
@@ -81,10 +79,10 @@ def insert_observers(program: Program) -> bool:
 def movable_module(observed: Program, share_weights: bool = False) -> torch.jit.ScriptModule:
     """The prepared model of a program with observers, which runs on any device that it is moved to."""
 
-    def ledger_rows(build: Builder) -> Value:
-        return build.attribute(build.state(_LEDGER, observed.state[_LEDGER].type), "rows", types.TENSOR)
+    def shape_log_rows(build: Builder) -> Value:
+        return build.attribute(build.state(_SHAPE_LOG, observed.state[_SHAPE_LOG].type), "rows", types.TENSOR)
 
-    placement.follow_device(observed, ledger_rows)
+    placement.follow_device(observed, shape_log_rows)
     return observed.to_module(share_weights)
 
 
@@ -135,29 +133,29 @@ def _store_requests(program: Program, nodes: list[Node]) -> dict[str, Any]:
     return {"ops": ops, "requests": [json.loads(text) for text in requests]}
 
 
-def _write_ledger(program: Program, nodes: list[Node]) -> None:
-    program.state[_LEDGER] = Slot.of_module(script(probes.Ledger(len(nodes))))
+def _attach_shape_log(program: Program, nodes: list[Node]) -> None:
+    program.state[_SHAPE_LOG] = Slot.of_module(script(probes.Ledger(len(nodes))))
     for index, node in enumerate(nodes):
         result = results(node)[0]
         first = node.inputs[0] if node.inputs else result
         operand = first if first.is_tensor and not isinstance(first, Constant) else result
-        call_module(program, Builder.after(result.node), _LEDGER, index, result, operand)
+        call_module(program, Builder.after(result.node), _SHAPE_LOG, index, result, operand)
 
 
 def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
-    """Return the probe that covers each operand and result. A shared site has one probe."""
+    """Return the probe that covers each operand and result. A shared tensor has one probe."""
     nodes = program.named_nodes()
-    blanks: dict[int, Slot] = {}
-    by_site: dict[str, str] = {}
+    prototypes: dict[int, Slot] = {}
+    by_tensor: dict[str, str] = {}
     by_key: dict[str, str] = {}
 
-    def attach(site: str, value: Value, build: Builder, *candidates: str) -> None:
+    def attach(tensor_key: str, value: Value, build: Builder, *candidates: str) -> None:
         requests = filter(None, map(program.requests.get, candidates))
         observer = next(request.activation for request in requests if request.activation)
-        if id(observer) not in blanks:
-            blanks[id(observer)] = Slot.of_module(script(probes.probe_for(observer)))
-        path = by_site[site] = f"{SCOPE}.probes.{len(by_site)}"
-        program.state[path] = blanks[id(observer)]
+        if id(observer) not in prototypes:
+            prototypes[id(observer)] = Slot.of_module(script(probes.probe_for(observer)))
+        path = by_tensor[tensor_key] = f"{SCOPE}.probes.{len(by_tensor)}"
+        program.state[path] = prototypes[id(observer)]
         call_module(program, build, path, value)
 
     for decision in plan.decisions.values():
@@ -165,19 +163,21 @@ def _attach_probes(program: Program, plan: Plan) -> dict[str, str]:
         op_def = table.lookup(node)
         if decision.scheme is not Scheme.STATIC or op_def is None:
             continue
-        for index, (site, value) in enumerate(zip(decision.inputs, op_def.activations(node), strict=True)):
+        for index, (tensor_key, value) in enumerate(
+            zip(decision.inputs, op_def.activations(node), strict=True)
+        ):
             key = operand_key(decision.name, index)
             # A result whose qparams are derived is not observed, unless a layer may need that.
-            if site == key or (site not in by_site and op_def.weights):
-                attach(site, value, Builder(node), decision.name)
-            if site in by_site:
-                by_key[key] = by_site[site]
-        # Alone it keeps its operand's range, but onednn can fuse it and use its own.
+            if tensor_key == key or (tensor_key not in by_tensor and op_def.weights):
+                attach(tensor_key, value, Builder(node), decision.name)
+            if tensor_key in by_tensor:
+                by_key[key] = by_tensor[tensor_key]
+        # A lone leaky_relu keeps its operand's range, but onednn can fuse it and then needs its result's.
         may_fuse = op_def.name == "leaky_relu" and node.inputs[0].made_by("aten::linear")
         if op_def.derive is None or may_fuse:
             last, key = nodes[decision.last], result_key(decision.last)
             attach(key, last.outputs[0], Builder.after(last), decision.last, decision.name)
-            by_key[key] = by_site[key]
+            by_key[key] = by_tensor[key]
     return by_key
 
 
@@ -216,13 +216,13 @@ def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = 
 def read_statistics(program: Program, prepared: torch.jit.ScriptModule) -> None:
     """Give a float program the statistics and ranges that its prepared form has recorded."""
     content, modules = manifest.read(prepared), dict(prepared.named_modules(remove_duplicate=False))
-    shapes = zip((op[0] for op in content["ops"]), probes.read_ledger(modules[_LEDGER]), strict=True)
+    shapes = zip((op[0] for op in content["ops"]), probes.read_shape_log(modules[_SHAPE_LOG]), strict=True)
     seen = {path: probes.read_probe(modules[path]) for path in set(content["probes"].values())}
     program.statistics = Statistics(shapes={name: seen for name, seen in shapes if seen})
     program.ranges = Ranges({key: seen[path] for key, path in content["probes"].items()})
-    _start_from_extremes(program)
+    _start_from_min_max(program)
     program.statistics = read_profilers(program, content, modules)
-    _lend_to_helper_methods(program)
+    _share_with_helper_methods(program)
 
 
 def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, Any]) -> None:
@@ -231,7 +231,7 @@ def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, A
         node.name = node.origin = ""
     for call in program.walk():
         receiver = call.inputs[0].node.attrs.get("path", "") if call.kind == "prim::CallMethod" else ""
-        if receiver == _LEDGER:
+        if receiver == _SHAPE_LOG:
             name, kind, path, origin, rank, request = content["ops"][constant(call.inputs[1])][:6]
             node = call.inputs[2].node
             node = node.inputs[0].node if node.kind == "prim::ListUnpack" else node
@@ -245,12 +245,12 @@ def _restore_ops(program: Program, content: dict[str, Any], modules: dict[str, A
             call.erase()
     for node in list(program.walk()):
         read = node.inputs[0].made_by("prim::GetAttr") if node.kind == "prim::device" else None
-        if read is not None and read.inputs[0].node.attrs.get("path") == _LEDGER:
+        if read is not None and read.inputs[0].node.attrs.get("path") == _SHAPE_LOG:
             placement.stay_on_cpu(node.output)
     program.name_nodes()
 
 
-def _lend_to_helper_methods(program: Program) -> None:
+def _share_with_helper_methods(program: Program) -> None:
     """Let a public method that calibration ran only through another use the ranges seen there.
 
     Only a method with convolutions does so. Linear layers are safer run dynamically.
@@ -267,19 +267,19 @@ def _lend_to_helper_methods(program: Program) -> None:
             continue
         if any(node.kind.startswith("aten::conv") for node in nodes):
             for node in nodes:
-                if len(twins := ran.get(node.origin, [])) == 1:
-                    _lend(program, twins[0], node.name)
+                if len(sources := ran.get(node.origin, [])) == 1:
+                    _copy_statistics(program, sources[0], node.name)
 
 
-def _lend(program: Program, source: str, destination: str) -> None:
+def _copy_statistics(program: Program, source: str, destination: str) -> None:
     program.statistics = program.statistics.updated(shapes={destination: program.statistics.shapes[source]})
     program.move_result(source, destination)
     if (seen := program.ranges.get(operand_key(source, 0))) is not None:
         program.ranges[operand_key(destination, 0)] = seen
 
 
-def _start_from_extremes(program: Program) -> None:
-    """Give the tensors that no qconfig watches the range from their least to their greatest value."""
+def _start_from_min_max(program: Program) -> None:
+    """Start the range of each tensor without a qconfig at its min and max."""
     owners: dict[ObservedRange, str] = {}
     for key, seen in program.ranges.items():
         owners.setdefault(seen, op_of(key))

@@ -21,7 +21,7 @@ _CEILING = 64
 
 
 class Ledger(nn.Module):
-    """One row per op: bounds on its result's dtype and on ranks, then its result's and input's shapes.
+    """The shape log. Each op has a row: bounds on dtype and ranks, then its result's and input's shapes.
 
     A shape is that of the calls of the highest rank. Past ``MAX_RANK`` its leading axes count as one.
     """
@@ -52,8 +52,8 @@ class Ledger(nn.Module):
         return sizes + [0] * (self.max_rank - len(sizes))
 
 
-def read_ledger(ledger: torch.jit.ScriptModule) -> list[OpShapes | None]:
-    return [_read_row(row) if any(row) else None for row in ledger.rows.tolist()]
+def read_shape_log(shape_log: torch.jit.ScriptModule) -> list[OpShapes | None]:
+    return [_read_row(row) if any(row) else None for row in shape_log.rows.tolist()]
 
 
 def _read_row(row: list[int]) -> OpShapes:
@@ -92,7 +92,7 @@ class Probe(nn.Module):
 
 
 class HistogramProbe(Probe):
-    """Keeps the counts of a few rows out of its observer's buffer, as they list those rows' values."""
+    """Keeps the counts out of the observer's buffer while they cover so few rows that they leak the data."""
 
     def __init__(self, observer: nn.Module) -> None:
         super().__init__(observer)

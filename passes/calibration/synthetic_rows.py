@@ -36,9 +36,9 @@ def of_layers(
 
 
 def _rows_like(stats: ChannelStats, state: Mapping[str, Tensor]) -> Tensor:
-    """A linear layer's typical rows, as one loud row can decide the mean and the power of the profile.
+    """A linear layer's typical rows, as one outlier row can decide the mean and the power of the profile.
 
-    Their power is the geometric mean of the real rows', and each channel has its usual share of that.
+    Their power is the geometric mean of the real rows', and each channel has its usual fraction of that.
     """
     rows = _normal(stats, min(int(state["sums"][0, 0]), _ROWS), 1)[..., 0]
     if "log_power" in state:

@@ -1,4 +1,4 @@
-"""The size of a tensor's values, for tensors that get no range of their own."""
+"""Records the min, max and power of tensors that have no observer of their own."""
 
 import math
 
@@ -30,7 +30,7 @@ class Gauge(nn.Module):
             self.sums[1].add_(values.square().sum())
 
 
-def read_gauge(gauge: torch.jit.ScriptModule) -> TensorStats | None:
-    count, squares = gauge.sums.tolist()
-    stats = TensorStats(float(gauge.min_val), float(gauge.max_val), squares / max(count, 1))
+def read_tensor_stats(recorder: torch.jit.ScriptModule) -> TensorStats | None:
+    count, squares = recorder.sums.tolist()
+    stats = TensorStats(float(recorder.min_val), float(recorder.max_val), squares / max(count, 1))
     return stats if math.isfinite(stats.low + stats.high + stats.power) else None

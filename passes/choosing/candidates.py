@@ -13,22 +13,22 @@ from ..quant.request import Request
 from .cost_model import is_worthwhile
 
 
-def higher_precisions(layer: Node, present: Request, program: Program) -> list[Request]:
-    """Requests of ever higher precision than the ``present`` one. The last is for float."""
-    wide = replace(present, weight_format=None)
-    found = [wide] if present.bits < 8 else []
+def higher_precisions(layer: Node, current: Request, program: Program) -> list[Request]:
+    """Requests of ever higher precision than the ``current`` one. The last is for float."""
+    at_8_bits = replace(current, weight_format=None)
+    found = [at_8_bits] if current.bits < 8 else []
     if channel_axes.is_dynamic_linear(layer):
-        if not present.precision.is_per_row:
-            found.append(wide.at(Precision.PER_ROW))
-        may_rotate = not present.precision.is_rotated and "rotate_rows" not in program.settings.skipped
-        if may_rotate and is_worthwhile(layer, wide.at(Precision.ROTATED), program):
-            found.append(wide.at(Precision.ROTATED))
+        if not current.precision.is_per_row:
+            found.append(at_8_bits.at(Precision.PER_ROW))
+        may_rotate = not current.precision.is_rotated and "rotate_rows" not in program.settings.skipped
+        if may_rotate and is_worthwhile(layer, at_8_bits.at(Precision.ROTATED), program):
+            found.append(at_8_bits.at(Precision.ROTATED))
         if ("linear", Scheme.FLOAT16) in target_of(program).kernels:
-            found.append(wide.at(Precision.FLOAT16))
-    elif present.scheme is Scheme.STATIC and can_run_per_sample(layer, wide, program):
-        if is_worthwhile(layer, wide.at(Precision.PER_SAMPLE), program):
-            found.append(wide.at(Precision.PER_SAMPLE))
-    return [*found, wide.at(Precision.FLOAT)]
+            found.append(at_8_bits.at(Precision.FLOAT16))
+    elif current.scheme is Scheme.STATIC and can_run_per_sample(layer, at_8_bits, program):
+        if is_worthwhile(layer, at_8_bits.at(Precision.PER_SAMPLE), program):
+            found.append(at_8_bits.at(Precision.PER_SAMPLE))
+    return [*found, at_8_bits.at(Precision.FLOAT)]
 
 
 def can_run_per_sample(layer: Node, request: Request, program: Program) -> bool:

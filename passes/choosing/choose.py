@@ -44,9 +44,8 @@ def initial_requests(program: Program, observer: ScriptModule | None) -> dict[st
             return Request(Precision.DYNAMIC)
         return Request(Precision.FLOAT, reason=Reason("it needs calibration data"))
 
-    return {
-        name: lowest(op_def) for name, node in program.named_nodes().items() if (op_def := table.lookup(node))
-    }
+    nodes = program.named_nodes()
+    return {name: lowest(op_def) for name, node in nodes.items() if (op_def := table.lookup(node))}
 
 
 def choose_schemes(program: Program) -> bool:
@@ -75,12 +74,8 @@ def _choose_for_linear(layer: Node, request: Request, program: Program) -> None:
     elif program.statistics.shapes and layer.name not in program.statistics.shapes:
         _set(program, layer, Precision.PER_ROW, Reason("calibration never ran it"))
     elif (sqnr := static_input_sqnr(layer, program)) < _STATIC_SQNR:
-        _set(
-            program,
-            layer,
-            Precision.PER_ROW,
-            Reason("one range for all inputs would leave only {:.0f} dB", (sqnr,)),
-        )
+        reason = Reason("one range for all inputs would leave only {:.0f} dB", (sqnr,))
+        _set(program, layer, Precision.PER_ROW, reason)
     elif request.scheme is not Scheme.STATIC or not program.statistics.shapes:
         _set(program, layer, Precision.PER_ROW)
 
@@ -96,7 +91,7 @@ def protect_gradients(program: Program) -> bool:
 def protect_ranges(program: Program) -> bool:
     """Do not quantize what grows with the input, nears a singularity, or is small beside the rest."""
     flow = Flow(program)
-    # Not even a qconfig asks for a finite result to become infinite.
+    # This overrides qconfigs too, as it keeps a finite result from becoming infinite.
     changed = _protect(singularities.floors(program, flow), program, despite_qconfigs=True)
     for findings in (
         singularities.magnified_layers(program, flow),
@@ -123,16 +118,16 @@ def _protect(findings: Findings, program: Program, despite_qconfigs: bool = Fals
         if request.is_automatic and request.precision is Precision.PER_SAMPLE:
             _set(program, layer, Precision.FLOAT, findings.without_fixed_range[layer])
         elif request.is_automatic:
-            _leave_static(program, layer, findings.without_fixed_range[layer])
+            _raise_from_static(program, layer, findings.without_fixed_range[layer])
     for node, request in _with_requests(findings.float_results, program):
         if despite_qconfigs or not request.from_qconfig:
-            reason = _give_floats(program, node, findings.float_results[node])
+            reason = _keep_result_in_float(program, node, findings.float_results[node])
             if table.has(node, Trait.LAYER) and not _static_kernel_gives_floats(node, program):
-                _leave_static(program, node, reason)
+                _raise_from_static(program, node, reason)
     return program.requests != before
 
 
-def _leave_static(program: Program, layer: Node, reason: Reason) -> None:
+def _raise_from_static(program: Program, layer: Node, reason: Reason) -> None:
     if program.requests[layer.name].scheme is Scheme.STATIC:
         has_rows = channel_axes.is_dynamic_linear(layer) or can_take_rows(layer, program)
         _set(program, layer, Precision.PER_ROW if has_rows else Precision.FLOAT, reason)
@@ -156,15 +151,16 @@ def protect_inputs(program: Program) -> bool:
     if program.target is None or not any(map(_is_automatic_static, program.requests.values())):
         return False
     flow = Flow(program)
-    given = input_scale.input_values(program, flow)
-    for value in given:
+    model_inputs = input_scale.input_values(program, flow)
+    for value in model_inputs:
         if _is_automatic_static(program.requests.get(value.node.name)):
-            _give_floats(program, value.node, Reason("a fixed range would clip the model's input"))
-    _grant(program, _without_fixed_ranges(given, Reason("it reads the model's input"), program))
+            _keep_result_in_float(program, value.node, Reason("a fixed range would clip the model's input"))
+    first = _without_fixed_ranges(model_inputs, Reason("it reads the model's input"), program)
+    _apply_requests(program, first)
     reason = Reason("its input grows with the model's")
     later = _without_fixed_ranges(input_scale.scaled_by_input(program, flow), reason, program)
     if later and program.settings.cost_margin and cost_model.is_affordable(later, program):
-        _grant(program, later)
+        _apply_requests(program, later)
     return True
 
 
@@ -187,16 +183,15 @@ def _without_fixed_ranges(values: set[Value], reason: Reason, program: Program) 
         elif can_run_per_sample(layer, request, program):
             requests[layer] = request.at(Precision.PER_SAMPLE, reason)
         elif target_of(program).lowers:
-            requests[layer] = request.at(
-                Precision.STATIC_WITH_FALLBACK, reason.within("", ", so it has a float path")
-            )
+            why = reason.within("", ", so it has a float path")
+            requests[layer] = request.at(Precision.STATIC_WITH_FALLBACK, why)
         else:
             # The reference graph is exported to runtimes that take no such branch.
             requests[layer] = request.at(Precision.FLOAT, reason)
     return requests
 
 
-def _grant(program: Program, requests: dict[Node, Request]) -> None:
+def _apply_requests(program: Program, requests: dict[Node, Request]) -> None:
     for layer, request in requests.items():
         program.requests[layer.name], key = request, operand_key(layer.name, 0)
         seen, stats = program.ranges.get(key), program.statistics.channel_stats.get(key)
@@ -224,9 +219,9 @@ def apply_cost_model(program: Program) -> bool:
 
 
 def rotate_rows(program: Program) -> bool:
-    """Have layers and tables quantized after a Hadamard rotation, where the target's kernel can do that.
+    """Have layers and embeddings quantized after a Hadamard rotation, where the target's kernel can do that.
 
-    On other targets a rotation costs a float product. It is spent on the layers that calibration has not
+    On other targets a rotation costs a float matmul. It is used for the layers that calibration has not
     seen, as nothing else keeps a few outlier features from setting the scale of their whole row.
     """
     target, before = program.target, dict(program.requests)
@@ -237,22 +232,20 @@ def rotate_rows(program: Program) -> bool:
         if target.takes_rows(op_def.name, request.scheme):
             rotated = Precision.WEIGHT_ONLY_ROTATED if op_def.is_embedding else Precision.ROTATED
             program.requests[node.name] = target.adapted(op_def.name, request.at(rotated))
-        elif (
-            request.is_automatic and request.precision is Precision.PER_ROW and request.weight_format is None
-        ):
+        elif request.is_automatic and request.precision is Precision.PER_ROW and not request.weight_format:
             if node.name not in program.statistics.shapes and channel_axes.is_dynamic_linear(node):
                 _set(program, node, Precision.ROTATED)
     return program.requests != before
 
 
 def narrow_weights(program: Program) -> bool:
-    """Give automatic layers weights of ``weight_bits``, but for the last layers and small tables."""
+    """Give automatic layers weights of ``weight_bits``, except the last layers and small embeddings."""
     if program.settings.weight_bits == 8:
         return False
     formats = low_bits.formats(program)
     for node, weight_format in formats.items():
         program.requests[node.name] = replace(program.requests[node.name], weight_format=weight_format)
-    low_bits.keep_8_bits(dict(low_bits.by_role(list(formats), program)), program)
+    low_bits.keep_8_bits(low_bits.sensitive_ops(list(formats), program), program)
     return bool(formats)
 
 
@@ -264,7 +257,7 @@ def _set(program: Program, node: Node, precision: Precision, reason: Reason | No
     program.requests[node.name] = program.requests[node.name].at(precision, reason)
 
 
-def _give_floats(program: Program, node: Node, reason: Reason) -> Reason:
+def _keep_result_in_float(program: Program, node: Node, reason: Reason) -> Reason:
     """Have the op's result stay in float. The first reason for that is kept, and returned."""
     request = program.requests[node.name]
     program.requests[node.name] = replace(request, float_output=request.float_output or reason)

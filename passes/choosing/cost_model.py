@@ -25,7 +25,7 @@ from ..quant.statistics import OpShapes
 _FLOAT_MACS = 35e3
 _WEIGHT_BYTES = 12e3
 _FLOAT_OUTPUTS = 1.2e3
-_FLOAT_PRODUCTS = 4e3
+_FLOAT_MULTIPLIES = 4e3
 
 _ROTATION_CALL = 15.0
 _FLOAT_LANES = 8
@@ -33,8 +33,8 @@ _ASSUMED_ROWS = 32
 _ASSUMED_OUTPUTS = 2**17
 # A kernel's work for each pixel outweighs two conversion calls from about here.
 _MANY_PIXELS = 1000
-# Protecting the layers behind the first may cost this share of all layers' time, or so many microseconds.
-_AFFORDABLE_SHARE = 0.03
+# Protecting the layers behind the first may cost this fraction of all layers' time, or so many microseconds.
+_AFFORDABLE_FRACTION = 0.03
 _AFFORDABLE_TIME = 250.0
 # A float fallback's input is dequantized, searched for both extremes, and quantized again.
 _FALLBACK_PASSES = 4
@@ -42,10 +42,10 @@ _FALLBACK_PASSES = 4
 
 def layers_too_small(program: Program) -> list[Node]:
     """The automatic layers of each quantized region that would be slower than float, with its conversions."""
-    target, found = target_of(program), []
-    for region, conversions in _regions(program, target):
+    found = []
+    for region, conversions in _regions(program):
         requests = {node: program.requests[node.name] for node in region}
-        times = [_times(node, request, program, target) for node, request in requests.items()]
+        times = [_times(node, request, program) for node, request in requests.items()]
         in_float, in_int8 = map(sum, zip(*times, strict=True))
         is_slower = program.settings.cost_margin * (in_int8 + conversions) > in_float
         if is_slower and all(request.is_automatic for request in requests.values()):
@@ -57,7 +57,7 @@ def time_under(layer: Node, request: Request, program: Program) -> float:
     """The time of one call of a convolution or a linear layer, or 0 for an op that is not priced."""
     if not _is_layer(layer):
         return 0.0
-    in_float, quantized = _times(layer, request, program, target_of(program))
+    in_float, quantized = _times(layer, request, program)
     return in_float if request.scheme is Scheme.FLOAT else quantized
 
 
@@ -68,19 +68,19 @@ def is_worthwhile(layer: Node, request: Request, program: Program) -> bool:
 
 
 def is_affordable(requests: dict[Node, Request], program: Program) -> bool:
-    """Whether these layers still beat float under new requests, and cost little more time and room."""
+    """Whether these layers still beat float under new requests, and cost little more time and space."""
     if any(r.scheme is Scheme.FLOAT or not is_worthwhile(layer, r, program) for layer, r in requests.items()):
         return False
     nodes = [node for node in program.walk() if node.name in program.requests]
     stored_twice = [layer for layer, r in requests.items() if r.precision is Precision.STATIC_WITH_FALLBACK]
-    if _weight_count(stored_twice) > _AFFORDABLE_SHARE * _weight_count(nodes):
+    if _weight_count(stored_twice) > _AFFORDABLE_FRACTION * _weight_count(nodes):
         return False
-    present = {node: time_under(node, program.requests[node.name], program) for node in nodes}
-    extra = sum(time_under(layer, request, program) - present[layer] for layer, request in requests.items())
+    current = {node: time_under(node, program.requests[node.name], program) for node in nodes}
+    extra = sum(time_under(layer, request, program) - current[layer] for layer, request in requests.items())
     for layer in stored_twice:
         elements = math.prod(program.statistics.shapes[layer.name].input_shape)
         extra += _FALLBACK_PASSES * target_of(program).costs.to_convert(elements)
-    return extra <= max(_AFFORDABLE_SHARE * sum(present.values()), _AFFORDABLE_TIME)
+    return extra <= max(_AFFORDABLE_FRACTION * sum(current.values()), _AFFORDABLE_TIME)
 
 
 def _weight_count(nodes: list[Node]) -> int:
@@ -95,9 +95,7 @@ def ops_with_slow_kernels(program: Program) -> Iterator[Node]:
         if request is None or shapes is None or not request.is_automatic:
             continue
         if request.scheme is Scheme.STATIC or request.precision is Precision.PER_SAMPLE:
-            if _has_too_few_channels(node, shapes, target) or _is_slow_convolution(
-                node, shapes, program, target
-            ):
+            if _has_too_few_channels(node, shapes, target) or _is_slow_convolution(node, shapes, program):
                 yield node
 
 
@@ -113,13 +111,13 @@ def _has_too_few_channels(node: Node, shapes: OpShapes, target: Target) -> bool:
     return pixels >= _MANY_PIXELS and channels < target.costs.fewest_channels[node.kind]
 
 
-def _is_slow_convolution(node: Node, shapes: OpShapes, program: Program, target: Target) -> bool:
+def _is_slow_convolution(node: Node, shapes: OpShapes, program: Program) -> bool:
     if node.kind not in kinds.CONVOLUTIONS or not _is_layer(node):
         return False
-    conv = Convolution.of(node, shapes)
+    conv, target = Convolution.of(node, shapes), target_of(program)
     if not target.costs.slow_path(conv):
         return False
-    in_float, in_int8 = _times(node, program.requests[node.name], program, target)
+    in_float, in_int8 = _times(node, program.requests[node.name], program)
     # The float kernel has slow cases too: it reorders its input, and works on whole vectors of outputs.
     inputs = math.prod(shapes.input_shape)
     in_float += inputs / _FLOAT_OUTPUTS
@@ -136,31 +134,31 @@ def _is_layer(node: Node) -> bool:
     return bool(node.const("weight").numel())
 
 
-def _regions(program: Program, target: Target) -> list[tuple[list[Node], float]]:
+def _regions(program: Program) -> list[tuple[list[Node], float]]:
     """Layers that pass 8-bit tensors among them, and the time to quantize what enters each such group."""
+    target = target_of(program)
     plan, regions = make_plan(program, target), DisjointSets()
     for decision in plan.quantized():
         regions.merge(filter(None, (decision.name, *decision.inputs, decision.output)))
-    made = {decision.output for decision in plan.quantized()}
+    produced = {decision.output for decision in plan.quantized()}
     layers: dict[Hashable, list[Node]] = defaultdict(list)
     entering: dict[Hashable, dict[str, int]] = defaultdict(dict)
     for node in program.walk():
         request = program.requests.get(node.name)
         if request and request.scheme in (Scheme.STATIC, Scheme.DYNAMIC) and _is_layer(node):
             layers[regions.find(node.name)].append(node)
-            shapes, sites = program.statistics.shapes.get(node.name), plan.decisions[node.name].inputs
-            if shapes and sites and sites[0] not in made:
-                entering[regions.find(node.name)][sites[0]] = math.prod(shapes.input_shape)
-    return [
-        (nodes, sum(map(target.costs.to_convert, entering[key].values()))) for key, nodes in layers.items()
-    ]
+            shapes, keys = program.statistics.shapes.get(node.name), plan.decisions[node.name].inputs
+            if shapes and keys and keys[0] not in produced:
+                entering[regions.find(node.name)][keys[0]] = math.prod(shapes.input_shape)
+    convert = target.costs.to_convert
+    return [(nodes, sum(map(convert, entering[key].values()))) for key, nodes in layers.items()]
 
 
-def _times(node: Node, request: Request, program: Program, target: Target) -> tuple[float, float]:
+def _times(node: Node, request: Request, program: Program) -> tuple[float, float]:
     """A layer's time in float, and as the request would have it."""
-    op_def, shapes, costs = table.lookup(node), program.statistics.shapes.get(node.name), target.costs
-    assert op_def is not None and op_def.float_call is not None
-    weight = node.const("weight")
+    op_def, weight, target = table.describe(node), node.const("weight"), target_of(program)
+    assert op_def.float_call is not None
+    shapes, costs = program.statistics.shapes.get(node.name), target.costs
     if shapes is None and op_def.has(Trait.DYNAMIC_PER_SAMPLE) and not program.statistics.shapes:
         shapes = _assumed_shapes(node)
     macs = work.multiply_adds(node, shapes) if shapes else _ASSUMED_ROWS * weight.numel()
@@ -172,11 +170,11 @@ def _times(node: Node, request: Request, program: Program, target: Target) -> tu
     if shapes and request.precision is Precision.PER_SAMPLE:
         in_int8 += target.call_time + costs.to_quantize_samples(shapes)
     elif request.scheme is Scheme.DYNAMIC:
-        ranges_rows = request.precision.is_per_row and macs > weight.numel()
-        in_int8 += target.call_time + costs.row_ranges if ranges_rows else costs.dynamic_call
+        is_per_row = request.precision.is_per_row and macs > weight.numel()
+        in_int8 += target.call_time + costs.row_ranges if is_per_row else costs.dynamic_call
         in_int8 += macs / len(weight) / costs.conversions_per_microsecond
         if request.precision.is_rotated and not target.takes_rows(op_def.name, request.scheme):
-            in_int8 += _ROTATION_CALL + macs / len(weight) * (BLOCK / _FLOAT_MACS + 1 / _FLOAT_PRODUCTS)
+            in_int8 += _ROTATION_CALL + macs / len(weight) * (BLOCK / _FLOAT_MACS + 1 / _FLOAT_MULTIPLIES)
     else:
         in_int8 += target.call_time
     if shapes and node.kind in kinds.CONVOLUTIONS:

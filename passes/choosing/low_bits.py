@@ -1,7 +1,7 @@
-"""Finds the layers and tables that can have weights of fewer than 8 bits, and those that should not."""
+"""Finds the layers and embeddings that can have weights of fewer than 8 bits, and those that should not."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from ..accuracy import factors
@@ -16,13 +16,20 @@ from ..quant.formats import WeightFormat
 from ..quant.precision import Scheme
 from ..reasons import Reason
 
-# A table's errors enter every layer, which only one with this share of the weights makes up for.
-_LARGE_TABLE = 0.1
+# An embedding's errors reach every layer, so it gets fewer bits only if it has this fraction of the weights.
+_LARGE_EMBEDDING = 0.1
 
 
 def formats(program: Program) -> dict[Node, WeightFormat]:
     """The format of ``weight_bits`` for each automatic op whose kernel has one."""
-    return dict(_narrow_formats(program))
+    found, bits = {}, program.settings.weight_bits
+    for name, node in program.named_nodes().items():
+        request, op_def = program.requests.get(name), table.lookup(node)
+        if request and request.is_automatic and op_def and op_def.weights == ("weight",):
+            weight_format = target_of(program).format_with(bits, op_def.name, request.scheme)
+            if weight_format and op_def.matrices(node):
+                found[node] = weight_format
+    return found
 
 
 def keep_8_bits(reasons: Mapping[str, Reason], program: Program) -> None:
@@ -33,37 +40,22 @@ def keep_8_bits(reasons: Mapping[str, Reason], program: Program) -> None:
         if owner := owners.get(identity(node.const("weight"))):
             reason = reasons.get(node.name) or Reason("it shares them with {op}", op=owner)
             reason = reason.within("its weights keep 8 bits, as ")
-            program.requests[node.name] = replace(
-                program.requests[node.name], weight_format=None, reason=reason
-            )
+            request = program.requests[node.name]
+            program.requests[node.name] = replace(request, weight_format=None, reason=reason)
 
 
-def _narrow_formats(program: Program) -> Iterator[tuple[Node, WeightFormat]]:
-    for name, node in program.named_nodes().items():
-        request, op_def = program.requests.get(name), table.lookup(node)
-        if (
-            request
-            and op_def
-            and request.is_automatic
-            and op_def.weights == ("weight",)
-            and op_def.matrices(node)
-        ):
-            narrow = target_of(program).format_with(program.settings.weight_bits, op_def.name, request.scheme)
-            if narrow is not None:
-                yield node, narrow
-
-
-def by_role(nodes: list[Node], program: Program) -> Iterator[tuple[str, Reason]]:
-    """The last layers and the small tables, with the reasons that they keep 8 bits."""
+def sensitive_ops(nodes: list[Node], program: Program) -> dict[str, Reason]:
+    """The last layers and the small embeddings, with the reasons that they keep 8 bits."""
     layers = [node for node in program.walk() if table.describe(node).weights]
     hidden = Flow(program).before(node.inputs[0] for node in layers)
-    total = weight_count(nodes)
+    total, reasons = weight_count(nodes), {}
     for node in nodes:
         if not table.describe(node).is_embedding:
             if node.output not in hidden:
-                yield node.name, Reason("it is a last layer")
-        elif weight_count([node]) < _LARGE_TABLE * total:
-            yield node.name, Reason("the table is small")
+                reasons[node.name] = Reason("it is a last layer")
+        elif weight_count([node]) < _LARGE_EMBEDDING * total:
+            reasons[node.name] = Reason("the table is small")
+    return reasons
 
 
 def errors(program: Program) -> dict[Node, float]:

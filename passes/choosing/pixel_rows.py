@@ -1,7 +1,7 @@
 """Rewrites a 1x1 convolution that is to have a range for each row as a linear layer, whose rows are pixels.
 
-It is for targets whose kernel ranges rows itself. Their images have the channels innermost, so nothing is
-moved::
+It is for targets whose linear kernel finds each row's range itself. Their images are channels-last, so
+``movedim`` copies nothing::
 
     %y = aten::conv2d(%x, W, b, ...)          %y = movedim(aten::linear(movedim(%x, -3, -1), W, b), -1, -3)
 """

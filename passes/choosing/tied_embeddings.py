@@ -11,30 +11,24 @@ from ..quant.precision import Scheme
 
 
 def tie_tables(program: Program) -> bool:
-    """Make one tensor of a table and each weight that equals it, where the target can then store it once."""
+    """Tie each embedding to the weights that equal it, where the target can then store it once."""
     if program.target is None or not program.target.takes_rows("embedding", Scheme.WEIGHT_ONLY):
         return False
-    changed = False
-    tables = [
-        node for node in program.walk() if table.describe(node).is_embedding and _matrix(node) is not None
-    ]
-    for node in program.walk():
-        is_reader = table.describe(node).is_embedding or channel_axes.is_linear(node)
-        if not is_reader or (weight := _matrix(node)) is None:
-            continue
-        twin = next((each for each in tables if _are_equal(each.const("weight"), weight)), node)
-        if identity(twin.const("weight")) != identity(weight):
-            node.set_arg("weight", twin.arg("weight"))
+    weights = {node: weight for node in program.walk() if (weight := _matrix(node)) is not None}
+    embeddings, changed = [node for node in weights if table.describe(node).is_embedding], False
+    for node, weight in weights.items():
+        tied = next((each for each in embeddings if _are_equal(each.const("weight"), weight)), node)
+        if identity(tied.const("weight")) != identity(weight):
+            node.set_arg("weight", tied.arg("weight"))
             changed = True
     return changed
 
 
 def _matrix(node: Node) -> Tensor | None:
-    weight = node.const("weight")
+    is_reader = table.describe(node).is_embedding or channel_axes.is_linear(node)
+    weight = node.const("weight") if is_reader else None
     return weight if isinstance(weight, Tensor) and weight.layout == torch.strided else None
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return identity(first) == identity(second) or torch.equal(first, second)
+    return first.dtype == second.dtype and (identity(first) == identity(second) or torch.equal(first, second))

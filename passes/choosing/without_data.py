@@ -1,6 +1,6 @@
 """Chooses the convolutions that take a range for each sample when there is no calibration data.
 
-Nothing will check the result, so these are only the convolutions that pretrained models bear it in: dense
+Nothing will check the result, so only those are chosen that tolerate it in pretrained models: dense
 ones on images, which read the model's input or other convolutions' rectified results.
 """
 
@@ -15,10 +15,12 @@ from ..program import Program
 from ..quant.precision import Scheme
 
 # These leave channels about as even as a convolution made them.
-_HARMLESS = Trait.MOVES | Trait.CONCATENATES | Trait.RESAMPLES | Trait.CLAMPS | Trait.COMMUTES_WITH_SCALING
-_TRUSTED_MAKERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::batch_norm"}
+_KEEPS_CHANNELS_EVEN = (
+    Trait.MOVES | Trait.CONCATENATES | Trait.RESAMPLES | Trait.CLAMPS | Trait.COMMUTES_WITH_SCALING
+)
+_TRUSTED_PRODUCERS = kinds.CONVOLUTIONS | kinds.TRANSPOSED_CONVOLUTIONS | {"aten::batch_norm"}
 # A first layer whose weights for two channels differ by more than this expects them in different units.
-_MOST_SPREAD = 16.0
+_MAX_SPREAD = 16.0
 
 
 def convolutions(program: Program) -> list[tuple[Node, str | None]]:
@@ -31,7 +33,7 @@ def convolutions(program: Program) -> list[tuple[Node, str | None]]:
         return []
     flow = Flow(program)
     features = flow.after(node.output for node in program.walk() if table.has(node, Trait.LAYER))
-    return [(conv, _obstacle(conv, flow, features)) for conv in found]
+    return [(conv, _why_data_is_needed(conv, flow, features)) for conv in found]
 
 
 def _lacks_data(node: Node, program: Program) -> bool:
@@ -41,7 +43,7 @@ def _lacks_data(node: Node, program: Program) -> bool:
     return request.is_automatic and request.activation is None and bool(node.const("weight").numel())
 
 
-def _obstacle(conv: Node, flow: Flow, features: set[Value]) -> str | None:
+def _why_data_is_needed(conv: Node, flow: Flow, features: set[Value]) -> str | None:
     """Why one range may not hold a sample. ``features`` are the values that any layer leads to."""
     if geometry.spatial_axes(conv) == 1:
         return "one range may lose the quiet parts of a sequence"
@@ -51,15 +53,15 @@ def _obstacle(conv: Node, flow: Flow, features: set[Value]) -> str | None:
         return "one range may lose a group whose channels are faint"
     if conv.inputs[0] not in features:
         norms = torch.linalg.vector_norm(conv.const("weight").detach().float(), dim=(0, 2, 3))
-        is_even = norms.max() <= _MOST_SPREAD * norms.min()
+        is_even = norms.max() <= _MAX_SPREAD * norms.min()
         return None if is_even else "its weights suggest input channels of very different sizes"
-    makers = (value.node for value in flow.before(conv.inputs[:1], lambda edge: _is_harmless(edge.node)))
-    doubtful = {node.kind for node in makers if not _is_harmless(node)} - _TRUSTED_MAKERS
-    return f"{min(doubtful)} may leave its input's channels too uneven for one range" if doubtful else None
+    sources = flow.before(conv.inputs[:1], lambda edge: _keeps_channels_even(edge.node))
+    untrusted = {x.node.kind for x in sources if not _keeps_channels_even(x.node)} - _TRUSTED_PRODUCERS
+    return f"{min(untrusted)} may leave its input's channels too uneven for one range" if untrusted else None
 
 
-def _is_harmless(node: Node) -> bool:
+def _keeps_channels_even(node: Node) -> bool:
     if node.kind.startswith("prim::"):
         return not effects.is_opaque(node)
     is_gain = (node.kind, node.overload) == ("aten::mul", "Scalar")
-    return is_gain or table.describe_functional(node).has(_HARMLESS)
+    return is_gain or table.describe_functional(node).has(_KEEPS_CHANNELS_EVEN)

@@ -1,11 +1,11 @@
-"""Lets gradients tell what the rounding of each op does to the outputs, for all ops in one run.
+"""Measures by gradients how each op's quantization error changes the outputs, for all ops in one run.
 
     %y = aten::linear(%x, ...)        %f = aten::linear(%x, ...)     a float copy
                                       %s = aten::linear(%x, ...)     the planned op
                                       %y = %f + gain * (%s - %f)     with a gain of 0 for each row
 
 The model computes what it does in float. An output's derivative by a gain is, to first order, what the
-rounding errors of that row add to the output.
+quantization errors of that row add to the output.
 """
 
 from typing import NamedTuple
@@ -29,14 +29,14 @@ class _Mixer(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.mixed = [(0, torch.zeros(0), torch.zeros(0), 0.0)]
+        self.mixed = []
 
-    def forward(self, index: int, axis: int, exact: Tensor, rounded: Tensor) -> Tensor:
+    def forward(self, index: int, axis: int, exact: Tensor, quantized: Tensor) -> Tensor:
         if not exact.is_floating_point() or exact.is_nested or exact.numel() == 0:
             return exact
-        if exact.size() != rounded.size():
+        if exact.size() != quantized.size():
             return exact
-        error = (rounded.detach() - exact.detach()).nan_to_num(0.0, 0.0, 0.0)
+        error = (quantized.detach() - exact.detach()).nan_to_num(0.0, 0.0, 0.0)
         signal = torch.linalg.vector_norm(exact.detach().float().nan_to_num(0.0, 0.0, 0.0))
         own = float(torch.linalg.vector_norm(error.float()) / signal.clamp(min=1e-30)) ** 2
         rows = list(exact.size())
@@ -60,12 +60,12 @@ class InjectedError(NamedTuple):
 def insert_gains(program: Program) -> bool:
     """Run each quantized op on the side, and add its error to the float result with a gain of 0."""
     install(program, _MIXER, _Mixer())
-    for index, group, twins in run_beside(program, program.plan.quantized()):
+    for index, group, copies in run_beside(program, program.plan.quantized()):
         if (result := group[-1].outputs[0]).is_tensor:
-            build, users = Builder.after(group[-1]), twins[result].users
+            build, users = Builder.after(group[-1]), copies[result].users
             mixer = build.state(_MIXER, program.state[_MIXER].type)
-            arguments = [index, channel_axes.layer_axis(group[0]) or -1, twins[result], result]
-            twins[result].replace_uses(build.call_method(mixer, "forward", arguments, types.TENSOR), users)
+            arguments = [index, channel_axes.layer_axis(group[0]) or -1, copies[result], result]
+            copies[result].replace_uses(build.call_method(mixer, "forward", arguments, types.TENSOR), users)
     return bool(program.plan.quantized())
 
 
@@ -78,9 +78,7 @@ def last_ops(program: Program) -> set[str]:
 
 
 def drain_injected_errors(module: torch.jit.ScriptModule, plan: Plan) -> list[InjectedError]:
-    """What has run since the last call."""
+    """The errors of the ops that have run since the last call."""
     mixer, decisions = getattr(module, _MIXER), plan.quantized()
-    # The first item is only there to give the list its type.
-    first, *mixed = mixer.mixed
-    mixer.mixed = [first]
+    mixed, mixer.mixed = mixer.mixed, []
     return [InjectedError(decisions[index].name, *rest) for index, *rest in mixed]

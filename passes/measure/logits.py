@@ -1,4 +1,4 @@
-"""Finds the results that may be logits, whose worth is in their softmax."""
+"""Finds the results that may be logits. Only their softmax matters."""
 
 from ..analysis.flow import Edge, Flow
 from ..ir import Constant

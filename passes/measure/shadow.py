@@ -5,7 +5,7 @@
                                       meter(0, %y, %s)
 
 Later passes change only the planned op. On a float program, quantizing then shows what each op
-loses by rounding; on a reference graph, lowering shows how far each kernel strays.
+loses; on a reference graph, lowering shows how far each kernel is from the reference.
 """
 
 import functools
@@ -54,16 +54,15 @@ class _Meter(nn.Module):
 def shadow(program: Program) -> bool:
     """Run each op that has a kernel on the side, and meter its results against an untouched copy's."""
     decisions, nodes = _metered(program.plan), program.named_nodes()
-    most_results = max(
-        (len(nodes[d.name].outputs) for d in decisions if d.members and d.name in nodes), default=1
-    )
+    composites = [nodes[d.name] for d in decisions if d.members and d.name in nodes]
+    most_results = max((len(node.outputs) for node in composites), default=1)
     install(program, _METER, _Meter(len(decisions), most_results))
-    for index, group, twins in run_beside(program, decisions):
-        first = Builder(twins[group[0].outputs[0]].node)
+    for index, group, copies in run_beside(program, decisions):
+        first = Builder(copies[group[0].outputs[0]].node)
         first.call_method(first.state(_METER, program.state[_METER].type), "begin", [index])
         build = Builder.after(group[-1])
         for position, value in enumerate(group[-1].outputs[: None if decisions[index].members else 1]):
-            call_module(program, build, _METER, index, position, twins[value], value)
+            call_module(program, build, _METER, index, position, copies[value], value)
     return bool(decisions)
 
 
@@ -72,21 +71,21 @@ def run_beside(
 ) -> Iterator[tuple[int, list[Node], dict[Value, Value]]]:
     """Have an unnamed copy of each decision's ops feed the model in their place.
 
-    Gives each decision's index, its ops, and the copy's values by theirs.
+    Gives each decision's index, its ops, and a map from their values to the copy's.
     """
     nodes = program.named_nodes()
     # A model that was planned again to explain a result may lack one of its composite ops.
     groups = {index: _ops_of(d, nodes) for index, d in enumerate(decisions) if d.name in nodes}
     for index, group in groups.items():
-        twins: dict[Value, Value] = {}
+        copies: dict[Value, Value] = {}
         for node in group:
-            twin = node.copy([twins.get(value, value) for value in node.inputs])
-            twin.name = ""
-            twin.move_before(node)
-            twins.update(zip(node.outputs, twin.outputs, strict=True))
-        for value, twin_value in twins.items():
-            value.replace_uses(twin_value, [user for user in value.users if user not in group])
-        yield index, group, twins
+            copy = node.copy([copies.get(value, value) for value in node.inputs])
+            copy.name = ""
+            copy.move_before(node)
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+        for value, copied in copies.items():
+            value.replace_uses(copied, [user for user in value.users if user not in group])
+        yield index, group, copies
 
 
 def dequantize_weights(program: Program) -> bool:
@@ -103,7 +102,7 @@ def _metered(plan: Plan) -> list[Decision]:
 
 
 def _ops_of(decision: Decision, nodes: dict[str, Node]) -> list[Node]:
-    """The group's ops in program order, with the rounding of its results if that is there."""
+    """The group's ops in program order, with the quantize and dequantize of its results, if any."""
     group = [nodes[name] for name in decision.ops]
     outputs = results(group[-1])
     if outputs[0].node is not group[-1]:

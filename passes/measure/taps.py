@@ -4,7 +4,7 @@
                                       %y = aten::linear(%x, ...)
                                       taps(1, %y)
 
-If quantization is inserted afterwards, the tap on a result sees it rounded.
+If quantization is inserted afterwards, the tap on a result sees it quantized.
 """
 
 from collections import defaultdict
@@ -29,7 +29,7 @@ class _Taps(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen = [(0, torch.zeros(0))]
+        self.seen = []
 
     def forward(self, index: int, x: Tensor) -> None:
         if x.is_floating_point() and not x.is_nested:
@@ -52,8 +52,7 @@ def drain_taps(module: torch.jit.ScriptModule, plan: Plan) -> dict[tuple[str, st
     """What was recorded since the last call, by op name and role."""
     taps, decisions = getattr(module, _TAPS), plan.quantized()
     found = defaultdict(list)
-    # The first item is only there to give the list its type.
-    for index, tensor in taps.seen[1:]:
+    for index, tensor in taps.seen:
         found[decisions[index // 2].name, RESULT if index % 2 else OPERAND].append(tensor)
-    taps.seen = taps.seen[:1]
+    taps.seen = []
     return found

@@ -27,8 +27,7 @@ class _Log(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        # The first entry is only there to give the list its type.
-        self.entries = [(0, 0)]
+        self.entries = []
 
     def forward(self, index: int, answer: int) -> None:
         self.entries.append((index, answer))
@@ -48,7 +47,7 @@ def constant_answers(program: Program, trial: Trial) -> dict[Node, int]:
     module = logging.to_module(share_weights=True)
     trial(module)
     nodes, seen = list(program.walk()), defaultdict(set)
-    for index, logged in getattr(module, _LOG).entries[1:]:
+    for index, logged in getattr(module, _LOG).entries:
         seen[nodes[index]].add(logged)
     return {node: answers.pop() for node, answers in seen.items() if len(answers) == 1}
 
@@ -64,13 +63,13 @@ def _answer(node: Node, build: Builder) -> Value | None:
 
 def varying_values(program: Program) -> set[Value]:
     """The values whose rank or identity may depend on an input's sizes, whatever the trials saw."""
-    unsteady: set[Value] = set()
+    varying: set[Value] = set()
     for node in program.walk():
         if node.blocks or node.kind in ("aten::squeeze", "aten::squeeze_"):
-            unsteady.update(node.outputs, *(block.parameters for block in node.blocks))
-        elif not unsteady.isdisjoint(node.inputs) and not _states_its_rank(node):
-            unsteady.update(node.outputs)
-    return unsteady
+            varying.update(node.outputs, *(block.parameters for block in node.blocks))
+        elif not varying.isdisjoint(node.inputs) and not _states_its_rank(node):
+            varying.update(node.outputs)
+    return varying
 
 
 def _states_its_rank(node: Node) -> bool:

@@ -1,1 +1,1 @@
-"""From what the user asks for (requests) and what calibration saw (evidence) to a plan."""
+"""Makes a plan from the user's requests and the calibration statistics."""

@@ -45,15 +45,14 @@ def fuse(program: Program, composites: Sequence[Composite]) -> bool:
     """Gather float ops into these composite ops."""
     program.name_nodes()
     changed = remove_noop_casts(program)
-    fuser, spellings = _Fuser(program), {each.name: _rules(each) for each in composites}
+    fuser, rule_sets = _Fuser(program), {each.name: _rules(each) for each in composites}
     # Backwards, so that a pattern is tried before those that are parts of it.
     for node in reversed(list(program.walk())):
         if not node.erased:
-            fuser.visit(node, spellings)
+            fuser.visit(node, rule_sets)
     program.name_nodes()
-    program.statistics = program.statistics.updated(
-        shapes={node.name: shapes for node, shapes in fuser.fused.items()}
-    )
+    shapes = {node.name: seen for node, seen in fuser.fused.items()}
+    program.statistics = program.statistics.updated(shapes=shapes)
     return changed or bool(fuser.fused)
 
 
@@ -68,12 +67,12 @@ class _Fuser:
     def __init__(self, program: Program) -> None:
         self.program, self.matcher = program, Matcher(program)
         self.aliases, self.order = self.matcher.aliases, self.matcher.order
-        self.layers_of_tails = self.matcher.dynamic_epilogues()
+        self.epilogue_owners = self.matcher.dynamic_epilogues()
         self.fused: dict[Node, OpShapes | None] = {}
 
-    def visit(self, node: Node, spellings: "dict[str, RewriteRules[_Fuser, Node]]") -> None:
+    def visit(self, node: Node, rule_sets: "dict[str, RewriteRules[_Fuser, Node]]") -> None:
         nearest: list[tuple[str, Miss]] = []
-        for name, rules in spellings.items():
+        for name, rules in rule_sets.items():
             misses: list[Miss] = []
             if rules.apply(self, node, misses):
                 return
@@ -90,18 +89,15 @@ class _Fuser:
         for argument in composite.signature.arguments:
             value = _operand(found, argument)
             if value is None:
-                # Less near than a whole match: commuted operands may still fit.
-                return Miss(
-                    Reason.plain(f"its {argument.name} is no {types.show(argument.type)}"), len(members) - 1
-                )
+                # This ranks below a whole match, as commuted operands may still fit.
+                reason = Reason.plain(f"its {argument.name} is no {types.show(argument.type)}")
+                return Miss(reason, len(members) - 1)
             operands.append(value)
-        anchor = self.first_need(members, results)
-        if reason := next(self.objections(members, operands, results, anchor), None):
-            return Miss(reason, len(members))
-        signature = composite.signature
-        node = Builder(anchor, found.root).node(
-            signature.kind, operands, [v.type for v in results], signature
-        )
+        anchor = self.insertion_point(members, results)
+        if refusal := next(self.refusals(members, operands, results, anchor), None):
+            return Miss(refusal, len(members))
+        signature, result_types = composite.signature, [value.type for value in results]
+        node = Builder(anchor, found.root).node(signature.kind, operands, result_types, signature)
         self.order[node] = self.order[anchor] - 0.5
         node.members, self.fused[node] = self.summary(members), self.shapes_of(members, operands[0])
         for old, new in zip(results, node.outputs, strict=True):
@@ -124,24 +120,23 @@ class _Fuser:
         readers = [shapes[m.name] for m in members if m.name in shapes and m.inputs[0] is first_operand]
         if not readers:
             return replace(last, input_shape=())
-        return replace(
-            last, input_shape=readers[0].input_shape, input_is_broadcast=readers[0].input_is_broadcast
-        )
+        first = readers[0]
+        return replace(last, input_shape=first.input_shape, input_is_broadcast=first.input_is_broadcast)
 
-    def first_need(self, members: list[Node], results: list[Value]) -> Node:
+    def insertion_point(self, members: list[Node], results: list[Value]) -> Node:
         """The node before which the composite must run: its root, or an earlier user of another result."""
         users = {user for value in results for user in value.users if user not in members}
         for node in _span(members):
-            if node in users or any(_uses_within(node, users)):
+            if node in users or any(block in user.block.scopes() for block in node.blocks for user in users):
                 return node
         return members[-1]
 
-    def objections(
+    def refusals(
         self, members: list[Node], operands: list[Value], results: list[Value], anchor: Node
     ) -> Iterator[Reason]:
         """The reasons why these ops cannot run as one, just before ``anchor``."""
-        yield from self.matcher.objections(members, results)
-        yield from filter(None, map(self.claim_on, members))
+        yield from self.matcher.refusals(members, results)
+        yield from filter(None, map(self.why_kept_apart, members))
         for value in operands:
             if value.node in members or self.order.get(value.node, -1) >= self.order[anchor]:
                 yield Reason("one of its results is needed before all its operands are there")
@@ -154,21 +149,21 @@ class _Fuser:
     def is_view_of(self, result: Value, operand: Value) -> bool:
         return not effects.returns_fresh_tensors(result.node) and self.aliases.may_alias(result, operand)
 
-    def claim_on(self, member: Node) -> Reason | None:
-        """Why an op must stay apart: the user said how it is to run, or it is or ends a quantized layer."""
-        if layer := self.layers_of_tails.get(member):
+    def why_kept_apart(self, member: Node) -> Reason | None:
+        """Why an op must stay apart: the user configured it, or it is a quantized layer or its epilogue."""
+        if layer := self.epilogue_owners.get(member):
             return Reason("it ends a layer, and runs in the kernel of {op}", op=layer.name)
         request, op_def = self.program.requests.get(member.name), table.lookup(member)
         if request is None:
             return None
-        is_users = request.origin in (Origin.RULE, Origin.QCONFIG)
+        is_configured = request.origin in (Origin.RULE, Origin.QCONFIG)
         if request.scheme is Scheme.FLOAT:
-            return Reason("{op} is to be left as it is", op=member.name) if is_users else None
+            return Reason("{op} is to be left as it is", op=member.name) if is_configured else None
         if op_def is None or not op_def.can_run_at(request.precision):
             return None
         target = self.program.target
         has_kernel = target is None or (op_def.name, request.scheme) in target.kernels
-        if op_def.weights or (has_kernel and is_users):
+        if op_def.weights or (has_kernel and is_configured):
             return Reason("{op} is to be quantized", op=member.name)
         return None
 
@@ -192,7 +187,3 @@ def _span(members: list[Node]) -> Iterator[Node]:
     while node is not root:
         yield node
         node = node.next
-
-
-def _uses_within(node: Node, users: set[Node]) -> Iterator[bool]:
-    return (block in user.block.scopes() for block in node.blocks for user in users)

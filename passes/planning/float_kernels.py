@@ -7,7 +7,7 @@ import torch
 from ..analysis import effects
 from ..analysis.tensors import TensorFacts
 from ..backend.target import Candidate, Kernel, Target
-from ..ir import Node, Value
+from ..ir import Node
 from ..ops import composite_table, table
 from ..ops.definition import results
 from ..quant.plan import Decision, Plan
@@ -18,8 +18,8 @@ from .matcher import Matcher
 
 
 def plan_float_kernels(matcher: Matcher, target: Target, plan: Plan) -> None:
-    """Add to ``plan`` the float kernels, the float tails of static ones, and the members of composite ops."""
-    planner = _FloatPlanner(matcher, target, plan)
+    """Add to ``plan`` the float kernels, the float epilogues of static ones, and composite ops' members."""
+    planner = _FloatPlanner(matcher, plan)
     for name, decision in list(plan.decisions.items()):
         node = planner.nodes[name]
         if node.members.names:
@@ -32,11 +32,11 @@ def plan_float_kernels(matcher: Matcher, target: Target, plan: Plan) -> None:
         if decision.scheme is Scheme.STATIC and decision.output is None:
             planner.extend(decision, target.kernels[table.describe(node).name, Scheme.STATIC])
         elif decision.scheme is Scheme.FLOAT and (kernel := float_kernel(target, node)):
-            planner.offer(decision, kernel)
+            planner.try_kernel(decision, kernel)
 
 
 def float_kernel(target: Target, node: Node) -> Kernel | None:
-    """The target's kernel for a composite op, or for an entry of the op table in float."""
+    """The target's kernel for a composite op, or for an op of the op table in float."""
     if not target.lowers:
         return None
     if composite := composite_table.lookup(node):
@@ -49,34 +49,31 @@ def float_kernel(target: Target, node: Node) -> Kernel | None:
 
 
 class _FloatPlanner:
-    def __init__(self, matcher: Matcher, target: Target, plan: Plan) -> None:
+    def __init__(self, matcher: Matcher, plan: Plan) -> None:
         self.matcher, self.program, self.plan = matcher, matcher.program, plan
         self.nodes = self.program.named_nodes()
         self.taken = {self.nodes[name] for decision in plan.quantized() for name in decision.ops}
-        self.static = {
-            self.nodes[name] for d in plan.quantized() if d.scheme is Scheme.STATIC for name in d.ops
-        }
+        static = [d for d in plan.quantized() if d.scheme is Scheme.STATIC]
+        self.static = {self.nodes[name] for decision in static for name in decision.ops}
         self.quantized = {x for d in plan.quantized() if d.output for x in results(self.nodes[d.last])}
 
     @functools.cached_property
     def facts(self) -> TensorFacts:
         return TensorFacts(self.matcher.aliases, self.program.walk())
 
-    def offer(self, decision: Decision, kernel: Kernel) -> None:
+    def try_kernel(self, decision: Decision, kernel: Kernel) -> None:
         node, request = self.nodes[decision.name], self.program.requests.get(decision.name, IN_FLOAT)
         if request.is_left_alone or node in self.matcher.differentiated:
             return
         shapes = self.program.statistics.shapes.get(node.name)
-        candidate = Candidate(
-            node, request, rank=self.facts.rank(node.inputs[0], node), shapes=shapes, last_shapes=shapes
-        )
-        refusal = kernel.refusal(candidate)
+        rank = self.facts.rank(node.inputs[0], node)
+        refusal = kernel.refusal(Candidate(node, request, rank=rank, shapes=shapes, last_shapes=shapes))
         if kernel.incidental:
-            if not refusal and self.is_plain([node]):
-                tail = self.longest_tail(decision, kernel)
-                if self.spares_a_conversion([node, *tail], kernel):
+            if not refusal and self.reads_plain_float32([node]):
+                epilogue = self.longest_epilogue(decision, kernel)
+                if self.saves_a_conversion([node, *epilogue], kernel):
                     decision.has_float_kernel = True
-                    self.fuse(decision, tail)
+                    self.fuse(decision, epilogue)
             return
         decision.has_float_kernel = refusal is None
         if refusal or decision.members:
@@ -85,19 +82,17 @@ class _FloatPlanner:
     def extend(self, decision: Decision, kernel: Kernel) -> None:
         """Give a static kernel whose result is in float the float ops that follow it."""
         if kernel.float_tails and all(self.plan.tensors[key].dtype == "float32" for key in decision.inputs):
-            self.fuse(decision, self.longest_tail(decision, kernel))
+            self.fuse(decision, self.longest_epilogue(decision, kernel))
 
-    def longest_tail(self, decision: Decision, kernel: Kernel) -> list[Node]:
+    def longest_epilogue(self, decision: Decision, kernel: Kernel) -> list[Node]:
         """The most ops that can follow those that the decision has already."""
         head, *own = (self.nodes[name] for name in decision.ops)
-        request, taken = (
-            self.program.requests.get(head.name, IN_FLOAT),
-            self.taken.difference(own) if own else self.taken,
-        )
-        tails = (
-            tail for tail in self.matcher.float_tails(head, kernel, request, taken) if tail[: len(own)] == own
-        )
-        return next((tail[len(own) :] for tail in tails if self.is_plain(tail[len(own) :])), [])
+        request = self.program.requests.get(head.name, IN_FLOAT)
+        taken = self.taken.difference(own) if own else self.taken
+        for ops in self.matcher.float_epilogues(head, kernel, request, taken):
+            if ops[: len(own)] == own and self.reads_plain_float32(ops[len(own) :]):
+                return ops[len(own) :]
+        return []
 
     def fuse(self, decision: Decision, ops: list[Node]) -> None:
         self.taken.update(ops, [self.nodes[decision.name]])
@@ -105,17 +100,13 @@ class _FloatPlanner:
             decision.fused.append(node.name)
             del self.plan.decisions[node.name]
 
-    def is_plain(self, ops: list[Node]) -> bool:
+    def reads_plain_float32(self, ops: list[Node]) -> bool:
         """Whether all that the ops read is float32, and is never written to."""
         operands = [(x, node) for node in ops for x in table.describe(node).activations(node)]
-        return all(
-            self.is_float32(x, node) and not self.matcher.aliases.is_written(x) for x, node in operands
-        )
+        is_float32 = all(self.facts.dtype(x, node) == torch.float32 for x, node in operands)
+        return is_float32 and not any(self.matcher.aliases.is_written(x) for x, _ in operands)
 
-    def is_float32(self, value: Value, user: Node) -> bool:
-        return self.facts.dtype(value, user) == torch.float32
-
-    def spares_a_conversion(self, ops: list[Node], kernel: Kernel) -> bool:
+    def saves_a_conversion(self, ops: list[Node], kernel: Kernel) -> bool:
         """Whether the kernel can read a quantized tensor, or write one for the static ops that follow."""
         if not self.quantized.isdisjoint(ops[0].inputs):
             return True

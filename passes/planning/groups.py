@@ -20,7 +20,7 @@ def plan_blocks(matcher: Matcher, blocks: list[FusedBlock], plan: Plan) -> None:
         decisions = list({owners[node].name: owners[node] for node in matcher.in_order(found.nodes)}.values())
         ops = [nodes[name] for decision in decisions for name in decision.ops]
         given = [*results(ops[-1]), *(found[name] for name in block.further_results if name in found)]
-        if any(matcher.objections(ops, given, may_read_shapes=True)):
+        if any(matcher.refusals(ops, given, may_read_shapes=True)):
             return None
         if any(matcher.aliases.is_written(value) for node in ops for value in node.inputs):
             return None

@@ -1,4 +1,4 @@
-"""Counts the float weights that are no layer's own, so that a plan's shares are of the whole file."""
+"""Counts the float weights that belong to no layer, so that a plan's percentages cover the whole file."""
 
 import torch
 from torch import Tensor
@@ -21,12 +21,8 @@ def other_weight_bytes(program: Program) -> int:
 
 def _is_weight(x: Tensor) -> bool:
     """Vectors, such as biases, are not counted for layers either. A tensor of two values is a mask."""
-    if (
-        not x.is_floating_point()
-        or x.layout != torch.strided
-        or not x.numel()
-        or sum(size > 1 for size in x.shape) < 2
-    ):
+    is_dense = x.is_floating_point() and x.layout == torch.strided and x.numel()
+    if not is_dense or sum(size > 1 for size in x.shape) < 2:
         return False
     x = x.half() if x.element_size() == 1 else x
     return bool(((x != x.amin()) & (x != x.amax())).any())

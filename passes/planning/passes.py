@@ -1,3 +1,5 @@
+"""The planning pass."""
+
 from ..backend.target import Target
 from ..errors import ConfigError
 from ..program import Program

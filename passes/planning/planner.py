@@ -1,13 +1,13 @@
 """Decides, op by op in program order, what is quantized and how.
 
-Before calibration the planner is hopeful, and its plan says what to observe. After calibration it has
-the statistics and the target's traps. The cost model then asks it for a trial plan, before the final one.
+Before calibration, the planner assumes that every request can be met, and its plan says what to observe.
+Afterwards it uses the statistics, and avoids the cases that the target does not support.
 """
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -43,7 +43,7 @@ def make_plan(
     planner = _Planner(program, target, before_calibration, why_unseen)
     for name, method in program.methods.items():
         planner.plan_method(name, method.body)
-    planner.drop_needless_outputs()
+    planner.drop_unused_quantization()
     return planner.plan
 
 
@@ -55,13 +55,13 @@ class _Refusal(Exception):
 
 
 @dataclass
-class _Group:
-    """A decision in the making, with the sites that it would add."""
+class _Fusion:
+    """An op and its epilogue while they are being planned, with the quantized tensors that they would add."""
 
     node: Node
     op_def: Op
     request: Request
-    tail: Sequence[Node] = ()
+    epilogue: Sequence[Node] = ()
     operands: list[Value] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
     output: str | None = None
@@ -69,17 +69,13 @@ class _Group:
 
     @property
     def last(self) -> Node:
-        return self.tail[-1] if self.tail else self.node
+        return self.epilogue[-1] if self.epilogue else self.node
 
 
 class _Planner:
     def __init__(self, program: Program, target: Target, before_calibration: bool, why_unseen: str) -> None:
-        self.program, self.target, self.before_calibration, self.why_unseen = (
-            program,
-            target,
-            before_calibration,
-            why_unseen,
-        )
+        self.program, self.target = program, target
+        self.before_calibration, self.why_unseen = before_calibration, why_unseen
         self.shapes = program.statistics.shapes
         self.matcher = Matcher(program)
         self.aliases, self.differentiated = self.matcher.aliases, self.matcher.differentiated
@@ -115,7 +111,7 @@ class _Planner:
         for attempt in self.attempts(request, op_def):
             try:
                 self.check_legal(node, op_def)
-                self.commit(self.best_group(node, op_def, attempt), decision)
+                self.commit(self.best_fusion(node, op_def, attempt), decision)
                 break
             except _Refusal as refusal:
                 reasons.append(refusal.reason)
@@ -149,7 +145,7 @@ class _Planner:
         if seen is not None and not seen.finite:
             raise _Refusal("calibration saw inf or NaN in its input", final=True)
 
-    def best_group(self, node: Node, op_def: Op, request: Request) -> _Group:
+    def best_fusion(self, node: Node, op_def: Op, request: Request) -> _Fusion:
         """The longest fusion that the target can run. The lone op comes last, and may be refused."""
         scheme = request.scheme
         kernel = self.target.kernels.get((op_def.name, scheme))
@@ -158,169 +154,159 @@ class _Planner:
         if op_def.weights and (reason := self.target.format_refusal(op_def.name, request)):
             raise _Refusal(reason)
         request = self.target.adapted(op_def.name, request)
-        if scheme is Scheme.DYNAMIC and (handed_on := self.handing_on_levels(node, op_def, request, kernel)):
-            return handed_on
-        if scheme is Scheme.DYNAMIC and (
-            tail := next(self.matcher.float_tails(node, kernel, request, self.absorbed), None)
-        ):
-            return self.group(_Group(node, op_def, request, tail), scheme, kernel)
+        if scheme is Scheme.DYNAMIC:
+            if fusion := self.dynamic_with_quantized_output(node, op_def, request, kernel):
+                return fusion
+            if epilogue := next(self.matcher.float_epilogues(node, kernel, request, self.absorbed), None):
+                return self.complete(_Fusion(node, op_def, request, epilogue), kernel)
         if kernel.gives_levels:
-            return self.group(_Group(node, op_def, request), scheme, kernel)
+            return self.complete(_Fusion(node, op_def, request), kernel)
         # What a clamp cuts off need not be represented, so its result is the one to observe.
         clamps = [("clamp",)] if self.before_calibration and kernel.tails and not request.from_qconfig else []
-        for tail in self.matcher.quantized_epilogues(node, [*kernel.tails, *clamps], self.absorbed):
-            if request.precision is Precision.STATIC_WITH_FALLBACK and not all(map(is_unary, tail)):
+        for epilogue in self.matcher.quantized_epilogues(node, [*kernel.tails, *clamps], self.absorbed):
+            if request.precision is Precision.STATIC_WITH_FALLBACK and not all(map(is_unary, epilogue)):
                 continue
-            try:
-                return self.group(_Group(node, op_def, request, tail), scheme, kernel)
-            except _Refusal:
-                continue
-        return self.group(_Group(node, op_def, request), scheme, kernel)
+            with contextlib.suppress(_Refusal):
+                return self.complete(_Fusion(node, op_def, request, epilogue), kernel)
+        return self.complete(_Fusion(node, op_def, request), kernel)
 
-    def handing_on_levels(self, node: Node, op_def: Op, request: Request, kernel: Kernel) -> _Group | None:
-        """A dynamic layer that rounds its result as a static one does, if only static layers read that."""
+    def dynamic_with_quantized_output(
+        self, node: Node, op_def: Op, request: Request, kernel: Kernel
+    ) -> _Fusion | None:
+        """A dynamic layer that quantizes its result as a static one does, if only static layers read it."""
         if not kernel.gives_levels or node.output not in self.before_static_layers:
             return None
-        for tail in (*self.matcher.quantized_epilogues(node, kernel.tails, self.absorbed), []):
+        for epilogue in (*self.matcher.quantized_epilogues(node, kernel.tails, self.absorbed), []):
             with contextlib.suppress(_Refusal):
-                group = _Group(node, op_def, request, tail)
-                self.find_output(group, kernel)
-                return self.group(group, Scheme.DYNAMIC, kernel) if group.output else None
+                fusion = _Fusion(node, op_def, request, epilogue)
+                self.find_output(fusion, kernel)
+                return self.complete(fusion, kernel) if fusion.output else None
         return None
 
     @functools.cached_property
     def before_static_layers(self) -> set[Value]:
         return values_before_static_layers(self.program)
 
-    def group(self, group: _Group, scheme: Scheme, kernel: Kernel) -> _Group:
-        if scheme is Scheme.STATIC:
-            self.find_inputs(group, kernel)
-            self.find_output(group, kernel)
+    def complete(self, fusion: _Fusion, kernel: Kernel) -> _Fusion:
+        """Find the quantized operands and result, and raise if the kernel refuses them."""
+        if fusion.request.scheme is Scheme.STATIC:
+            self.find_inputs(fusion, kernel)
+            self.find_output(fusion, kernel)
         if not self.before_calibration:
-            node = group.node
+            node = fusion.node
             candidate = Candidate(
                 node,
-                group.request,
-                group.tail,
-                [self.site(group, key).qparams for key in group.inputs],
-                self.site(group, group.output).qparams if group.output else None,
+                fusion.request,
+                fusion.epilogue,
+                [self.tensor(fusion, key).qparams for key in fusion.inputs],
+                self.tensor(fusion, fusion.output).qparams if fusion.output else None,
                 self.facts.rank(node.inputs[0], node),
                 self.shapes.get(node.name),
-                self.shapes.get(group.last.name),
+                self.shapes.get(fusion.last.name),
             )
             if reason := kernel.refusal(candidate):
                 raise _Refusal(reason)
-        return group
+        return fusion
 
-    def site(self, group: _Group, key: str) -> QuantizedTensor:
-        return group.tensors.get(key) or self.plan.tensors[key]
+    def tensor(self, fusion: _Fusion, key: str) -> QuantizedTensor:
+        return fusion.tensors.get(key) or self.plan.tensors[key]
 
-    def find_inputs(self, group: _Group, kernel: Kernel) -> None:
-        node, worth = group.node, group.op_def.worth
+    def find_inputs(self, fusion: _Fusion, kernel: Kernel) -> None:
+        node, worth = fusion.node, fusion.op_def.worth
         if worth is Worth.IF_ASKED:
-            worth = Worth.ALWAYS if group.request.from_qconfig else Worth.IF_PRODUCED
+            worth = Worth.ALWAYS if fusion.request.from_qconfig else Worth.IF_PRODUCED
         first = node.inputs[0]
-        if not first.is_tensor and (
-            not first.made_by("prim::ListConstruct") or self.aliases.is_edited(first)
-        ):
+        is_fixed_list = first.made_by("prim::ListConstruct") and not self.aliases.is_edited(first)
+        if not (first.is_tensor or is_fixed_list):
             raise _Refusal("its list of operands is built at run time")
-        for index, value in enumerate(group.op_def.activations(node)):
+        for index, value in enumerate(fusion.op_def.activations(node)):
             key = self.available(value, node, worth)
             if key is None and worth is Worth.ALWAYS:
                 key = operand_key(node.name, index)
-                group.tensors[key] = self.observed(self.program.ranges.get(key), node)
-                if not self.holds(group.tensors[key], value):
+                fusion.tensors[key] = self.observed(self.program.ranges.get(key), node)
+                if not self.range_holds(fusion.tensors[key], value):
                     raise _Refusal("an op before it leaves the range that calibration recorded")
-            if key is None and self.can_join(value, group):
-                key = result_key(group.last.name)
+            if key is None and self.can_join(value, fusion):
+                key = result_key(fusion.last.name)
             if key is None:
                 raise _Refusal(_FLOAT_INPUT)
-            group.operands.append(value)
-            group.inputs.append(key)
-        if not group.inputs:
+            fusion.operands.append(value)
+            fusion.inputs.append(key)
+        if not fusion.inputs:
             raise _Refusal("it has no operands")
-        for previous, follower in zip((node, *group.tail), group.tail, strict=False):
-            for value in _side_operands(follower, previous):
+        for previous, follower in zip((node, *fusion.epilogue), fusion.epilogue, strict=False):
+            operands = table.describe(follower).activations(follower)
+            for value in (x for x in operands if x is not previous.outputs[0]):
                 key = self.available(value, follower, Worth.IF_AVAILABLE)
                 if kernel.mixes_operands and value is first and not self.aliases.is_written(value):
-                    key = group.inputs[0]
+                    key = fusion.inputs[0]
                 if key is None:
                     raise _Refusal("the other operand is in float")
-                group.operands.append(value)
-                group.inputs.append(key)
+                fusion.operands.append(value)
+                fusion.inputs.append(key)
 
-    def can_join(self, value: Value, group: _Group) -> bool:
+    def can_join(self, value: Value, fusion: _Fusion) -> bool:
         """Whether a float operand among a concatenation's 8-bit ones can be quantized to its range."""
-        if group.op_def.name != "cat" or group.request.from_qconfig:
+        if fusion.op_def.name != "cat" or fusion.request.from_qconfig:
             return False
-        shapes = [self.shapes.get(name) for name in (value.node.name, group.node.name)]
-        is_alike = self.before_calibration or (
-            all(shapes) and len({each.dtype for each in shapes if each}) == 1
-        )
-        return is_alike and any(operand in self.produced for operand in group.op_def.activations(group.node))
+        shapes = [self.shapes.get(name) for name in (value.node.name, fusion.node.name)]
+        has_one_dtype = all(shapes) and len({each.dtype for each in shapes if each}) == 1
+        operands = fusion.op_def.activations(fusion.node)
+        return (self.before_calibration or has_one_dtype) and any(x in self.produced for x in operands)
 
     def available(self, value: Value, user: Node, worth: Worth) -> str | None:
-        """The site of a quantized form of ``value`` that ``user`` can reach."""
+        """The key of a quantized form of ``value`` that ``user`` can reach."""
         if value in self.produced or worth is Worth.IF_PRODUCED:
             return self.produced.get(value)
         reachable = (self.converted.get((value, block)) for block in user.block.scopes())
         return next((key for key in reachable if key), None)
 
-    def find_output(self, group: _Group, kernel: Kernel) -> None:
-        last, derive = group.last, group.op_def.derive
+    def find_output(self, fusion: _Fusion, kernel: Kernel) -> None:
+        last, derive = fusion.last, fusion.op_def.derive
         if not results(last):
             raise _Refusal("its list of results is used whole")
         if not effects.returns_fresh_tensors(last) and any(map(self.aliases.is_written, results(last))):
             raise _Refusal("its result is a view that is written to")
-        if derive is not None and group.inputs[0] in self.per_channel:
+        if derive is not None and fusion.inputs[0] in self.per_channel:
             raise _Refusal("its input has a scale per channel")
-        if reason := self.why_unrounded(group):
-            if not self.can_spare_rounding(group, kernel):
+        requests = (self.program.requests.get(op.name, _NOT_ASKED) for op in (fusion.node, *fusion.epilogue))
+        if reason := next((request.float_output for request in requests if request.float_output), None):
+            # On the reference target any layer can give floats.
+            is_reference = not self.target.lowers and fusion.op_def.weights
+            if fusion.request.from_qconfig or not (is_reference or self.can_give_floats(fusion, kernel)):
                 raise _Refusal(reason)
             return
         if derive is shared:
-            self.check_fits(group.node, self.site(group, group.inputs[0]))
-            group.output = group.inputs[0]
+            self.check_fits(fusion.node, self.tensor(fusion, fusion.inputs[0]))
+            fusion.output = fusion.inputs[0]
             return
-        group.output = result_key(last.name)
-        if group.tail and (fixed := _derivation(last)) and fixed is not shared:
+        fusion.output = result_key(last.name)
+        if fusion.epilogue and (fixed := _derivation(last)) and fixed is not shared:
             before = last.inputs[0].node
             inner = self.observed(self.observation_of(before), before)
             self.check_fits(last, inner)
-            group.tensors[group.output] = QuantizedTensor(fixed(last, inner.qparams), inner.dtype)
+            fusion.tensors[fusion.output] = QuantizedTensor(fixed(last, inner.qparams), inner.dtype)
             return
         if derive is not None:
-            operand = self.site(group, group.inputs[0])
-            self.check_fits(group.node, operand)
-            group.tensors[group.output] = QuantizedTensor(derive(group.node, operand.qparams), operand.dtype)
+            operand = self.tensor(fusion, fusion.inputs[0])
+            self.check_fits(fusion.node, operand)
+            fusion.tensors[fusion.output] = replace(operand, qparams=derive(fusion.node, operand.qparams))
             return
         seen = self.observation_of(last)
-        if seen is None and not self.before_calibration and self.can_give_floats(group, kernel):
-            group.output = None
+        if seen is None and not self.before_calibration and self.can_give_floats(fusion, kernel):
+            fusion.output = None
         else:
-            group.tensors[group.output] = self.observed(seen, last)
-            self.check_fits(last, group.tensors[group.output])
+            fusion.tensors[fusion.output] = self.observed(seen, last)
+            self.check_fits(last, fusion.tensors[fusion.output])
 
-    def why_unrounded(self, group: _Group) -> Reason | None:
-        reasons = (
-            self.program.requests.get(node.name, _NOT_ASKED).float_output
-            for node in (group.node, *group.tail)
-        )
-        return next(filter(None, reasons), None)
-
-    def can_spare_rounding(self, group: _Group, kernel: Kernel) -> bool:
-        """Whether the group can give floats. On the reference target any layer can."""
-        is_reference_layer = not self.target.lowers and bool(group.op_def.weights)
-        return self.can_give_floats(group, kernel) or (is_reference_layer and not group.request.from_qconfig)
-
-    def can_give_floats(self, group: _Group, kernel: Kernel) -> bool:
-        if not kernel.float_output or group.request.from_qconfig:
+    def can_give_floats(self, fusion: _Fusion, kernel: Kernel) -> bool:
+        if not kernel.float_output or fusion.request.from_qconfig:
             return False
-        if group.op_def.weights and len(group.inputs) <= 1:
+        if fusion.op_def.weights and len(fusion.inputs) <= 1:
             return True
         # Only a lone layer's floats are cast back, to the dtype of its weight.
-        is_float32 = all(self.site(group, key).dtype == "float32" for key in group.inputs)
-        return is_float32 and (kernel.mixes_operands or len(group.inputs) == 1)
+        is_float32 = all(self.tensor(fusion, key).dtype == "float32" for key in fusion.inputs)
+        return is_float32 and (kernel.mixes_operands or len(fusion.inputs) == 1)
 
     def check_fits(self, node: Node, operand: QuantizedTensor) -> None:
         if not self.fits(node, operand):
@@ -332,10 +318,10 @@ class _Planner:
             return True
         return op_def.fits(node, operand.qparams)
 
-    def holds(self, site: QuantizedTensor, value: Value) -> bool:
-        """Whether a range holds for the value. It may have been observed before ops that share theirs."""
+    def range_holds(self, tensor: QuantizedTensor, value: Value) -> bool:
+        """Whether a range holds for the value. It may have been observed before ops that keep qparams."""
         while _derivation(value.node) is shared:
-            if not self.fits(value.node, site):
+            if not self.fits(value.node, tensor):
                 return False
             value = value.node.inputs[0]
             if value.made_by("prim::ListUnpack"):
@@ -343,7 +329,7 @@ class _Planner:
         return True
 
     def observation_of(self, node: Node) -> ObservedRange | None:
-        """What was seen of a result, whether for its own sake or as another op's operand."""
+        """The range of a result, whether it was observed as a result or as another op's operand."""
         keys = [result_key(node.name), *_operand_keys(node.outputs[0])]
         if len(users := effects.data_users(node.outputs[0])) == 1 and users[0].kind in _CLAMPS:
             keys.append(result_key(users[0].name))
@@ -362,51 +348,52 @@ class _Planner:
             raise _Refusal("calibration saw inf or NaN there")
         return QuantizedTensor(seen.qparams, str(seen.dtype).removeprefix("torch."))
 
-    def commit(self, group: _Group, decision: Decision) -> None:
-        request, scheme = group.request, group.request.scheme
-        decision.precision, decision.inputs, decision.output = request.precision, group.inputs, group.output
+    def commit(self, fusion: _Fusion, decision: Decision) -> None:
+        request, scheme = fusion.request, fusion.request.scheme
+        decision.precision, decision.inputs, decision.output = request.precision, fusion.inputs, fusion.output
         decision.weight_format = request.format if decision.weight_bytes else None
         decision.rescaled = request.rescaled
-        decision.fused = [node.name for node in group.tail]
-        self.absorbed.update(group.tail)
-        self.plan.tensors.update(group.tensors)
-        self.note_per_channel_sites(group)
-        # Other ops must not read its clipped operand, nor round its float path's result without need.
+        decision.fused = [node.name for node in fusion.epilogue]
+        self.absorbed.update(fusion.epilogue)
+        self.plan.tensors.update(fusion.tensors)
+        self.note_per_channel_tensors(fusion)
+        # Other ops must not read its clipped operand, and its float path's result must not be quantized
+        # needlessly.
         falls_back = request.precision is Precision.STATIC_WITH_FALLBACK
         # A value that is written to may differ at its next use, so each use quantizes it anew.
-        for value, key in zip(group.operands, group.inputs, strict=True):
+        for value, key in zip(fusion.operands, fusion.inputs, strict=True):
             is_private = falls_back or self.aliases.is_written(value)
-            if key in group.tensors and key != group.output and not is_private:
-                self.converted[value, group.node.block] = key
-        if group.output is not None:
-            for value in results(group.last):
+            if key in fusion.tensors and key != fusion.output and not is_private:
+                self.converted[value, fusion.node.block] = key
+        if fusion.output is not None:
+            for value in results(fusion.last):
                 gives_floats = falls_back and value not in self.before_static_layers
                 if not (gives_floats or self.aliases.is_written(value)):
-                    self.produced[value] = group.output
-            kernel = self.target.kernels[group.op_def.name, scheme]
-            if self.can_give_floats(group, kernel) and not self.target.keeps_levels(group.last.outputs[0]):
+                    self.produced[value] = fusion.output
+            kernel = self.target.kernels[fusion.op_def.name, scheme]
+            if self.can_give_floats(fusion, kernel) and not self.target.keeps_levels(fusion.last.outputs[0]):
                 self.could_give_floats.append(decision)
-            if kernel.incidental and group.request.is_automatic:
+            if kernel.incidental and fusion.request.is_automatic:
                 self.incidental[decision.name] = decision
 
-    def note_per_channel_sites(self, group: _Group) -> None:
-        own = group.request.activation
-        last = self.program.requests.get(group.last.name, _NOT_ASKED).activation
-        for key in group.tensors:
-            if observer_traits.channel_axis((last or own) if key == group.output else own) is not None:
+    def note_per_channel_tensors(self, fusion: _Fusion) -> None:
+        own = fusion.request.activation
+        last = self.program.requests.get(fusion.last.name, _NOT_ASKED).activation
+        for key in fusion.tensors:
+            if observer_traits.channel_axis((last or own) if key == fusion.output else own) is not None:
                 self.per_channel.add(key)
 
-    def drop_needless_outputs(self) -> None:
+    def drop_unused_quantization(self) -> None:
         if self.before_calibration:
             return
         readers = [d for d in self.plan.decisions.values() if d.name not in self.incidental]
         needed = {key for decision in readers for key in decision.inputs}
-        needless = {decision.output for decision in self.could_give_floats} - needed
+        unused = {decision.output for decision in self.could_give_floats} - needed
         for decision in self.could_give_floats:
-            if decision.output in needless:
+            if decision.output in unused:
                 decision.output = None
         for decision in self.incidental.values():
-            if decision.output in needless:
+            if decision.output in unused:
                 decision.precision, decision.reason = Precision.FLOAT, _FLOAT_INPUT
                 decision.inputs, decision.output = [], None
 
@@ -414,12 +401,6 @@ class _Planner:
 def _derivation(node: Node) -> Derivation | None:
     op_def = table.lookup(node)
     return op_def.derive if op_def else None
-
-
-def _side_operands(follower: Node, previous: Node) -> list[Value]:
-    op_def = table.lookup(follower)
-    assert op_def is not None
-    return [value for value in op_def.activations(follower) if value is not previous.outputs[0]]
 
 
 def _operand_keys(value: Value) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Finds the results that will be rounded to a fixed range whoever makes them."""
+"""Finds the results that will be quantized to a fixed range, whichever op produces them."""
 
 from ..analysis.flow import Edge, Flow
 from ..ir import Node, Value
@@ -19,7 +19,7 @@ def values_before_static_layers(program: Program) -> set[Value]:
     def is_between_layers(edge: Edge) -> bool:
         return not table.describe(edge.node).weights
 
-    rounded = [layer.inputs[0] for layer in layers if is_static(layer)]
-    unrounded = [value for layer in layers if not is_static(layer) for value in layer.inputs]
-    unrounded += [value for method in program.methods.values() for value in method.body.results]
-    return flow.before(rounded, is_between_layers) - flow.before(unrounded, is_between_layers)
+    static_inputs = [layer.inputs[0] for layer in layers if is_static(layer)]
+    other_uses = [value for layer in layers if not is_static(layer) for value in layer.inputs]
+    other_uses += [value for method in program.methods.values() for value in method.body.results]
+    return flow.before(static_inputs, is_between_layers) - flow.before(other_uses, is_between_layers)

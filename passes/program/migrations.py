@@ -96,7 +96,7 @@ def recorder_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def tensor_stats_from_ranges(ranges: Ranges) -> dict[str, TensorStats]:
     """Estimates, for a prepared model from before calibration kept statistics per tensor."""
-    limits = {key: seen.qparams.limits for key, seen in ranges.items() if seen.is_usable}
+    limits = {key: seen.qparams.limits for key in ranges if (seen := ranges.usable(key))}
     return {
         key: TensorStats(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2)
         for key, (low, high) in limits.items()

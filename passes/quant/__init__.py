@@ -1,1 +1,1 @@
-"""Plain data on how values are quantized: qparams, weights, requests, evidence and the plan."""
+"""Plain data on how values are quantized: qparams, weights, requests, statistics and the plan."""

@@ -7,7 +7,7 @@ from ..errors import ConfigError
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Integer levels of up to 8 ``bits``, or floats of 16.
+    """Integers of up to 8 ``bits``, or floats of 16.
 
     Each ``group_size`` neighbours in a row, which is all that one output channel reads, share a scale.
     With None a scale covers a whole row at least. A ``symmetric`` format has no zero points. A ``searched``
@@ -27,15 +27,14 @@ class WeightFormat:
         if self.is_float and (self.group_size is not None or not self.symmetric):
             raise ConfigError("float16 weights have neither groups nor zero points.")
         if self.searched and self.symmetric:
-            raise ConfigError("Fitted weights have zero points, so they need symmetric=False.")
+            raise ConfigError("Searched weights have zero points, so they need symmetric=False.")
 
     def __str__(self) -> str:
         if self.is_float:
             return "float16 weights"
         groups = f" in groups of {self.group_size}" if self.group_size else ""
-        return f"{self.bits}-bit weights{groups}" + (
-            "" if self.symmetric or self.searched else " with zero points"
-        )
+        zero_points = "" if self.symmetric or self.searched else " with zero points"
+        return f"{self.bits}-bit weights{groups}{zero_points}"
 
     @property
     def is_float(self) -> bool:

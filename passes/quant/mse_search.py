@@ -1,6 +1,6 @@
-"""Weights in groups whose grids are searched for, as a few levels should not be spent on the extremes."""
+"""Group-wise weights whose qparams minimize the squared error. At few bits, that beats min and max."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -8,93 +8,81 @@ from torch import Tensor
 
 from .formats import WeightFormat
 from .weight_limits import LEAST_SCALE
-from .weights import IntegerView, Weight
+from .weights import IntegerView, IntegerWeight, expand_groups
 
-# The search starts from grids that leave out these shares of a group's range, below and above.
-_CUTS = ((0.0, 0.0), (0.06, 0.0), (0.0, 0.06), (0.05, 0.05))
+# The search starts from qparams that clip these fractions of a group's range, below and above.
+_CLIPS = ((0.0, 0.0), (0.06, 0.0), (0.0, 0.06), (0.05, 0.05))
 _REFITS = 2
 # Weights that are searched at a time, so that they stay in the cache.
 _CHUNK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
-class SearchedWeight(Weight):
-    """A matrix as ``scale * (levels - zero_point)``, with unsigned levels, one to a byte.
+class SearchedWeight(IntegerWeight):
+    """A matrix of unsigned integers.
 
     ``scale`` and ``zero_point`` are bfloat16, with a column for each group, of which the last may be short.
     """
 
-    levels: Tensor
-    scale: Tensor
-    zero_point: Tensor
     format: WeightFormat
 
     @classmethod
     def of(cls, matrix: Tensor, format: WeightFormat, importance: Tensor | None = None) -> "SearchedWeight":
-        """The rounding with the least squared error that is found, each column's times its ``importance``."""
+        """Search for the least squared error, in which each column counts by its ``importance``."""
         width = matrix.shape[1]
-        size, top = format.group_size or width, 2**format.bits - 1
+        size, quant_max = format.group_size or width, 2**format.bits - 1
         importance = torch.ones(width, dtype=torch.float32) if importance is None else importance
-        shares = F.pad(importance, (0, -width % size)).view(-1, size)
-        shares = shares / shares.sum(1, keepdim=True)
+        importance = F.pad(importance, (0, -width % size)).view(-1, size)
+        importance = importance / importance.sum(1, keepdim=True)
         parts = []
         for rows in matrix.detach().split(max(1, _CHUNK // width)):
             groups = F.pad(rows.float(), (0, -width % size), mode="replicate").view(len(rows), -1, size)
-            parts.append(_search(groups, shares, top))
-        levels, scale, zero_point = (torch.cat(part).flatten(1) for part in zip(*parts, strict=True))
-        return cls(levels[:, :width].contiguous(), scale, zero_point, format)
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.levels.shape
-
-    def dequantize(self) -> Tensor:
-        return self.levels.float().sub_(self._spread(self.zero_point)).mul_(self._spread(self.scale))
+            parts.append(_search(groups, importance, quant_max))
+        qvalues, scale, zero_point = (torch.cat(part).flatten(1) for part in zip(*parts, strict=True))
+        return cls(qvalues[:, :width].contiguous(), scale, zero_point, format)
 
     def integer_view(self) -> IntegerView:
-        top = 2**self.format.bits - 1
-        return IntegerView(self.levels, self._spread(self.scale), top, self._spread(self.zero_point))
-
-    def with_levels(self, levels: Tensor) -> Weight:
-        return replace(self, levels=levels.to(torch.uint8))
+        quant_max = 2**self.format.bits - 1
+        return IntegerView(
+            self.levels, self._per_element(self.scale), quant_max, self._per_element(self.zero_point)
+        )
 
     def nibbles(self) -> Tensor:
-        """Levels of 4 bits, two to a byte with the first in its low half."""
+        """The 4-bit values, two to a byte with the first in its low half."""
         even = F.pad(self.levels, (0, self.shape[1] % 2))
         return even[:, 0::2] | even[:, 1::2] << 4
 
-    def _spread(self, per_group: Tensor) -> Tensor:
-        width = self.shape[1]
-        return per_group.float().repeat_interleave(self.format.group_size or width, 1)[:, :width]
+    def _per_element(self, per_group: Tensor) -> Tensor:
+        return expand_groups(per_group, self.format, self.shape)
 
 
-def _search(groups: Tensor, shares: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The groups' levels, scales and zero points. Rounding alternates with a least-squares fit."""
-    # The grids reach zero, or bfloat16 could not hold the zero point of close values.
+def _search(groups: Tensor, importance: Tensor, quant_max: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The groups' integers, scales and zero points. Rounding alternates with a least-squares fit."""
+    # The ranges include zero, or bfloat16 could not hold the zero point of close values.
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
     # A fit's sums stay finite in units of the range.
-    unit = (high / top - low / top).clamp_(min=LEAST_SCALE)
+    unit = (high / quant_max - low / quant_max).clamp_(min=LEAST_SCALE)
     values, low = groups / unit, low / unit
-    mean = (values * shares).sum(2, keepdim=True)
-    centred = (values - mean).mul_(shares)
+    mean = (values * importance).sum(2, keepdim=True)
+    centred = (values - mean).mul_(importance)
     best = torch.ones_like(low), -low
     most_explained = torch.zeros_like(low)
-    for below, above in _CUTS:
+    for below, above in _CLIPS:
         scale = torch.full_like(low, 1 - below - above)
-        zero_point = -(low + below * top) / scale
+        zero_point = -(low + below * quant_max) / scale
         for _ in range(_REFITS):
-            levels = _levels(values, scale, zero_point, top)
-            middle = (levels * shares).sum(2, keepdim=True)
-            covariance = (levels.sub_(middle) * centred).sum(2, keepdim=True)
-            scale = covariance / levels.square_().mul_(shares).sum(2, keepdim=True)
+            qvalues = _quantize(values, scale, zero_point, quant_max)
+            middle = (qvalues * importance).sum(2, keepdim=True)
+            covariance = (qvalues.sub_(middle) * centred).sum(2, keepdim=True)
+            scale = covariance / qvalues.square_().mul_(importance).sum(2, keepdim=True)
             zero_point = middle - mean / scale
         # A group of equal values has no such fit, and NaN is never better.
-        is_better = (covariance * scale > most_explained) & (zero_point.abs() <= 2 * top) & (scale < 2)
+        is_better = (covariance * scale > most_explained) & (zero_point.abs() <= 2 * quant_max) & (scale < 2)
         most_explained = torch.where(is_better, covariance * scale, most_explained)
         best = torch.where(is_better, scale, best[0]), torch.where(is_better, zero_point, best[1])
     scale, zero_point = (best[0] * unit).bfloat16(), best[1].bfloat16()
-    return _levels(groups, scale.float(), zero_point.float(), top).to(torch.uint8), scale, zero_point
+    return _quantize(groups, scale.float(), zero_point.float(), quant_max).to(torch.uint8), scale, zero_point
 
 
-def _levels(values: Tensor, scale: Tensor, zero_point: Tensor, top: int) -> Tensor:
-    return (values * scale.reciprocal()).add_(zero_point).round_().clamp_(0, top)
+def _quantize(values: Tensor, scale: Tensor, zero_point: Tensor, quant_max: int) -> Tensor:
+    return (values * scale.reciprocal()).add_(zero_point).round_().clamp_(0, quant_max)

@@ -1,4 +1,4 @@
-"""What a scripted observer says about itself. Ours and torch's are read alike, by their shape."""
+"""Reads the settings of a scripted observer. It is duck-typed, so torch's work as well as ours."""
 
 import torch
 from torch.jit import ScriptModule

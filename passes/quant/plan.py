@@ -21,7 +21,7 @@ class Decision:
         fused: The ops that the same kernel applies to the op's result.
         members: The ops that a composite op has replaced.
         merged_into: The layer that computes this one's result along with its own.
-        inputs: The keys in ``Plan.sites`` of its quantized operands.
+        inputs: The keys in ``Plan.tensors`` of its quantized operands.
         output: The key of its quantized result, or None if it gives floats.
         kernel: The kernel's name, once the op is lowered.
         has_float_kernel: The op stays in float, and the target has a kernel for that.
@@ -87,8 +87,8 @@ class Plan:
     """``oldest_torch`` is the first version that has the target's kernels, if that is known.
 
     ``libraries`` holds the version of each kernel library that the lowered graph needs, by name.
-    ``repair`` says what was eased to make the outputs sound, if anything, and at what cost.
-    ``other_weight_bytes`` are those of float weights that no layer has as its own, such as stacked experts.
+    ``repair`` says which layers got a higher precision to bring the outputs within tolerance, and the cost.
+    ``other_weight_bytes`` are those of float weights that belong to no layer, such as stacked experts.
     """
 
     target: str = ""

@@ -1,6 +1,6 @@
 """The quantization parameters of activations, as plain data.
 
-A real value is ``scale * (level - zero_point)``.
+A real value is ``scale * (qvalue - zero_point)``.
 """
 
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Channels(NamedTuple):
 
 @dataclass(frozen=True)
 class QParams:
-    """How an activation is held in 8 unsigned bits. ``top`` is the highest level that its range uses.
+    """How an activation is held in 8 unsigned bits. ``top`` is the observer's ``quant_max``.
 
     Only the reference target has ``channels``. The other fields are then those of the widest one.
     """

@@ -22,10 +22,6 @@ class ObservedRange:
     finite: bool
     limits: tuple[float, float] | None = None
 
-    @property
-    def is_usable(self) -> bool:
-        return self.finite and self.dtype is not None
-
     def with_limits(self, low: float, high: float) -> "ObservedRange":
         return replace(self, limits=(low, high))
 
@@ -53,4 +49,5 @@ class Ranges(dict[str, ObservedRange]):
 
     def usable(self, key: str) -> ObservedRange | None:
         """The range of a tensor in which calibration saw finite floats, and nothing else."""
-        return self[key] if key in self and self[key].is_usable else None
+        seen = self.get(key)
+        return seen if seen and seen.finite and seen.dtype is not None else None

@@ -21,7 +21,7 @@ USUAL_FORMATS = {
 
 
 def weight_only_format(bits: int) -> WeightFormat | None:
-    """The format that a request names for a table of this width. The usual width needs none."""
+    """The format that a request names for an embedding of this bit width. 8 bits need none."""
     return None if bits == 8 else WeightFormat(bits, symmetric=False)
 
 
@@ -41,7 +41,7 @@ class Request:
     """The planner grants a request if the target has a kernel for it.
 
     Attributes:
-        activation: A scripted observer, which is copied for each tensor that it watches.
+        activation: A scripted observer, which is copied for each tensor that it observes.
         weight: The observer of the weight. Without one, the compiler picks the weight's scales.
         reduce_range: A dynamic op uses only 7 bits of its input.
         weight_format: Without one, the weights get the usual format of the scheme.

@@ -1,4 +1,4 @@
-"""Another basis for a layer's input features, in which no feature stands out.
+"""The Hadamard rotation of a layer's input features, after which no feature is an outlier.
 
 With H an orthonormal and symmetric matrix, and any factors f but 0:
 
@@ -28,13 +28,13 @@ class Rotation:
     @staticmethod
     @functools.cache
     def plain(width: int) -> "Rotation":
-        """The basis that needs no data. Its signs keep a mean that all features have out of one of them."""
+        """The rotation that needs no data. Random signs keep a common mean from ending up in one feature."""
         signs = torch.randint(2, [width], generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         return Rotation(2 * signs - 1)
 
     @staticmethod
     def smoothed(gain: Tensor) -> "Rotation":
-        """The plain basis, for features that are first multiplied by ``gain``."""
+        """The plain rotation, for features that are first multiplied by ``gain``."""
         return Rotation(Rotation.plain(len(gain)).factors * gain)
 
     @property
@@ -81,7 +81,7 @@ def _remainder(width: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class RotatedWeight(Weight):
-    """A matrix that was ``quantized`` in another basis. Its steps and levels are those in that basis."""
+    """A matrix that was ``quantized`` after a rotation. Its integers and scales are the rotated matrix's."""
 
     quantized: Weight
     rotation: Rotation

@@ -71,7 +71,7 @@ class ChannelStats:
 
 @dataclass(frozen=True)
 class TensorStats:
-    """A tensor's extremes, and the mean square of its values but for zeros, which are never rounded."""
+    """A tensor's extremes, and the mean square of its non-zero values. Zeros are quantized exactly."""
 
     low: float
     high: float
@@ -88,7 +88,7 @@ class TensorStats:
 
     @property
     def scale(self) -> float:
-        """That of a range of its own."""
+        """The scale that the tensor would have with qparams of its own."""
         return (max(self.high, 0.0) - min(self.low, 0.0)) / QMAX
 
 
@@ -97,9 +97,9 @@ class Statistics:
     """A pass that changes what a tensor holds makes new statistics for it, with ``updated``.
 
     Attributes:
-        runs: The shapes of each op that ran, by op name.
-        profiles: Per-channel statistics, by ``operand_key`` and ``result_key``.
-        extents: Per-tensor statistics, by the same keys.
+        shapes: The shapes of each op that ran, by op name.
+        channel_stats: Per-channel statistics, by ``operand_key`` and ``result_key``.
+        tensor_stats: Per-tensor statistics, by the same keys.
         grams: The Gram matrix of a layer's input, by op name.
         rows: Synthetic rows with the statistics of a layer's input. Those of a convolution are patches.
     """
@@ -117,8 +117,7 @@ class Statistics:
 
     def updated(self, **changes: Mapping[str, Any]) -> "Statistics":
         """A copy with new entries in some tables. None removes an entry."""
-        tables = {name: dict(getattr(self, name)) | dict(entries) for name, entries in changes.items()}
+        tables: dict[str, Any] = {}
         for name, entries in changes.items():
-            for key in [key for key, op_def in entries.items() if op_def is None]:
-                del tables[name][key]
+            tables[name] = {key: x for key, x in {**getattr(self, name), **entries}.items() if x is not None}
         return replace(self, **tables)

@@ -56,13 +56,12 @@ def read_request(row: Row, observer_at: Callable[[str], Any]) -> Request:
 
 def write_plan(plan: Plan) -> Row:
     """The plan's fields. Decisions are rows under ``columns``, since a large model has thousands."""
+    rows = [[_cell(getattr(d, name)) for name in _DECISION_FIELDS] for d in plan.decisions.values()]
     return vars(plan) | {
         "columns": _DECISION_FIELDS,
-        "decisions": [
-            [_cell(getattr(d, name)) for name in _DECISION_FIELDS] for d in plan.decisions.values()
-        ],
+        "decisions": rows,
         "groups": list(map(asdict, plan.groups)),
-        "tensors": {key: _write_site(site) for key, site in plan.tensors.items()},
+        "tensors": {key: _write_tensor(tensor) for key, tensor in plan.tensors.items()},
     }
 
 
@@ -71,16 +70,16 @@ def read_plan(content: Row) -> Plan:
     tables = {
         "decisions": {row["name"]: Decision(**_read(row, _DECISION_FIELDS)) for row in rows},
         "groups": [Group(**row) for row in content["groups"]],
-        "tensors": {key: _read_site(*cells) for key, cells in content["tensors"].items()},
+        "tensors": {key: _read_tensor(*cells) for key, cells in content["tensors"].items()},
     }
     return Plan(**_read({**content, **tables}, tuple(field.name for field in fields(Plan))))
 
 
-def _write_site(site: QuantizedTensor) -> list[Any]:
-    qparams = site.qparams
-    return [qparams.scale, qparams.zero_point, qparams.top, site.dtype, *(qparams.channels or ())]
+def _write_tensor(tensor: QuantizedTensor) -> list[Any]:
+    qparams = tensor.qparams
+    return [qparams.scale, qparams.zero_point, qparams.top, tensor.dtype, *(qparams.channels or ())]
 
 
-def _read_site(scale: float, zero_point: int, top: int, dtype: str, *per_channel: Any) -> QuantizedTensor:
+def _read_tensor(scale: float, zero_point: int, top: int, dtype: str, *per_channel: Any) -> QuantizedTensor:
     channels = Channels(per_channel[0], *map(tuple, per_channel[1:])) if per_channel else None
     return QuantizedTensor(QParams(scale, zero_point, top, channels=channels), dtype)

@@ -1,4 +1,4 @@
-"""What a kernel asks of the levels and scales of its weights."""
+"""What a kernel requires of its weights' integers and scales."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,7 +9,8 @@ from torch import Tensor
 from .qparams import SMALLEST_SCALE
 
 WEIGHT_LIMIT = 127
-# The most that two levels may sum to, if their products with 8-bit activations are to fit in 16 bits.
+# The most that two quantized weights may sum to, if their products with 8-bit activations are to fit in 16
+# bits.
 PAIR_LIMIT = 128
 LEAST_SCALE = 1e-30
 
@@ -38,9 +39,9 @@ class Pairing(Enum):
 
 @dataclass(frozen=True)
 class WeightLimits:
-    """``Target.weight_limits`` gives these, and all that rounds or checks weights reads them.
+    """``Target.weight_limits`` gives these, and all code that quantizes or checks weights reads them.
 
-    With ``bounds_pairs``, scales and levels that jitquant chooses keep to ``PAIR_LIMIT``. A kernel that
+    With ``bounds_pairs``, scales and integers that jitquant chooses keep to ``PAIR_LIMIT``. A kernel that
     ``saturates`` is wrong beyond it. A ``symmetric`` one takes no zero point but 0, and one without
     ``channel_scales`` takes one scale for a whole weight.
     """
@@ -67,17 +68,17 @@ class WeightLimits:
         return bound.div_(WEIGHT_LIMIT).clamp_(min=LEAST_SCALE)
 
     def quant_max(self, bits: int) -> int:
-        """The highest level that keeps to the limits, whatever its neighbours are."""
-        top = (1 << (bits - 1)) - 1
-        return min(top, PAIR_LIMIT // 2 - 1) if self.bounds_pairs else top
+        """The highest integer that keeps to the limits, whatever its neighbours are."""
+        highest = (1 << (bits - 1)) - 1
+        return min(highest, PAIR_LIMIT // 2 - 1) if self.bounds_pairs else highest
 
-    def can_saturate(self, levels: Tensor, top_activation: int) -> bool:
-        """Whether these levels can overflow with activations of levels up to ``top_activation``."""
-        return self.saturates and top_activation * float(pair_bound(levels.float()).max()) > _INT16_MAX
+    def can_saturate(self, qvalues: Tensor, top_activation: int) -> bool:
+        """Whether these weights can overflow with quantized activations of up to ``top_activation``."""
+        return self.saturates and top_activation * float(pair_bound(qvalues.float()).max()) > _INT16_MAX
 
-    def ranges_can_saturate(self, activation_levels: int, weight_levels: int) -> bool:
-        """Whether some weight can overflow, given only how many levels each factor has."""
-        return self.saturates and min(activation_levels, weight_levels) > PAIR_LIMIT
+    def ranges_can_saturate(self, activation_values: int, weight_values: int) -> bool:
+        """Whether some weight can overflow, given only how many quantized values each operand has."""
+        return self.saturates and min(activation_values, weight_values) > PAIR_LIMIT
 
 
 def pair_bound(weight: Tensor) -> Tensor:

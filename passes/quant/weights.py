@@ -1,5 +1,6 @@
-"""Rounded weights, as plain data."""
+"""Quantized weights, as plain data."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -13,9 +14,9 @@ FLOAT16_MAX = 65504.0
 
 
 class IntegerView(NamedTuple):
-    """A weight as ``levels * size``, where no level may pass ``top`` in magnitude. ``size`` broadcasts.
+    """A weight as ``levels * scale``, with integers of magnitude up to ``quant_max``. ``scale`` broadcasts.
 
-    With a ``zero_point`` it is ``(levels - zero_point) * size``, and no level is negative.
+    With a ``zero_point`` it is ``(levels - zero_point) * scale``, and no integer is negative.
     """
 
     levels: torch.Tensor
@@ -25,10 +26,10 @@ class IntegerView(NamedTuple):
 
 
 class Weight(Protocol):
-    """What passes know of a rounded weight, in any format. Only emitters look further."""
+    """What passes know of a quantized weight, in any format. Only emitters look further."""
 
     def __hash__(self) -> int:
-        """A weight equals only itself, so that ops which share one can be told by it."""
+        """A weight equals only itself, so that passes can find the ops that share one."""
         return id(self)
 
     @property
@@ -36,28 +37,52 @@ class Weight(Protocol):
         """The shape of the float weight."""
 
     def dequantize(self) -> torch.Tensor:
-        """The rounded values, in float32."""
+        """The dequantized values, in float32."""
 
     def stored(self) -> torch.Tensor:
         """The tensor that the reference graph holds: a quantized or a float one, with the same values."""
         return self.dequantize()
 
     def integer_view(self) -> IntegerView | None:
-        """The levels and their steps, or None unless a pass may choose other levels."""
+        """The integers and their scales, or None unless a pass may choose other integers."""
         return None
 
     def with_levels(self, levels: torch.Tensor) -> "Weight":
-        """This weight with other levels, if it has ``steps``."""
-        raise TypeError(f"A {type(self).__name__} has no levels to choose.")
+        """This weight with other integers, if it has an ``integer_view``."""
+        raise TypeError(f"A {type(self).__name__} has no integers to choose.")
 
 
 @dataclass(frozen=True, eq=False)
-class QuantizedWeight(Weight):
-    """Signed 8-bit levels in the op's own layout, with one scale, or one per index of ``axis``."""
+class IntegerWeight(Weight):
+    """``scale * (levels - zero_point)``. ``levels`` are the quantized values, in the op's own layout."""
 
     levels: torch.Tensor
     scale: torch.Tensor
     zero_point: torch.Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.levels.shape
+
+    def centered(self) -> torch.Tensor:
+        """The integers less their zero point, as floats."""
+        return self.levels.float().sub_(self._per_element(self.zero_point))
+
+    def dequantize(self) -> torch.Tensor:
+        return self.centered().mul_(self._per_element(self.scale))
+
+    def with_levels(self, levels: torch.Tensor) -> Weight:
+        return replace(self, levels=levels.to(self.levels.dtype))
+
+    @abstractmethod
+    def _per_element(self, qparam: torch.Tensor) -> torch.Tensor:
+        """``scale`` or ``zero_point``, in a shape that broadcasts against the weight."""
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight(IntegerWeight):
+    """Signed 8-bit integers, with one scale, or one per index of ``axis``."""
+
     axis: int | None
 
     @classmethod
@@ -70,27 +95,13 @@ class QuantizedWeight(Weight):
         levels = scaled.round_().add_(_along(zero_point, axis, weight)).clamp_(-128, 127)
         return cls(levels.to(torch.int8, memory_format=torch.contiguous_format), scale, zero_point, axis)
 
-    @property
-    def shape(self) -> torch.Size:
-        return self.levels.shape
-
-    def centered(self) -> torch.Tensor:
-        """The levels less their zero point, as floats."""
-        return self.levels.float().sub_(_along(self.zero_point, self.axis, self.levels))
-
-    def dequantize(self) -> torch.Tensor:
-        return self.centered().mul_(_along(self.scale, self.axis, self.levels))
-
     def stored(self) -> torch.Tensor:
         return self.as_qint8()
 
     def integer_view(self) -> IntegerView | None:
         if self.zero_point.any():
             return None
-        return IntegerView(self.levels, _along(self.scale, self.axis, self.levels), WEIGHT_LIMIT)
-
-    def with_levels(self, levels: torch.Tensor) -> Weight:
-        return replace(self, levels=levels)
+        return IntegerView(self.levels, self._per_element(self.scale), WEIGHT_LIMIT)
 
     def row_sums(self) -> torch.Tensor:
         return (self.levels.sum(1) - self.zero_point * self.levels.shape[1]) * self.scale
@@ -108,8 +119,11 @@ class QuantizedWeight(Weight):
         return tensor
 
     def as_unscaled_qint8(self) -> torch.Tensor:
-        """The levels of a symmetric weight, with a scale of 1."""
+        """The integers of a symmetric weight, with a scale of 1."""
         return QuantizedWeight(self.levels, torch.ones(1), torch.zeros(1), None).as_qint8()
+
+    def _per_element(self, qparam: torch.Tensor) -> torch.Tensor:
+        return _along(qparam, self.axis, self.levels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +147,7 @@ class HalfWeight(Weight):
 
 @dataclass(frozen=True, eq=False)
 class RowwiseEmbedding(Weight):
-    """An embedding table in torch's fused format: each row's levels, then its scale and offset."""
+    """An embedding table in torch's fused format: each row's integers, then its scale and offset."""
 
     packed: torch.Tensor
     bits: int
@@ -161,16 +175,13 @@ class RowwiseEmbedding(Weight):
 
 
 @dataclass(frozen=True, eq=False)
-class GroupedWeight(Weight):
-    """Signed levels in the op's own layout, one to a byte. Packing them closer is up to a kernel.
+class GroupedWeight(IntegerWeight):
+    """Signed integers with qparams for each group, one to a byte. Packing them closer is up to a kernel.
 
     ``scale`` and ``zero_point`` have a row for each output channel and a column for each group, of which
-    the last may be short. Levels go up to ``top``, and down to ``-top``, or with zero points ``-top - 1``.
+    the last may be short. Values go up to ``top``, and down to ``-top``, or with zero points ``-top - 1``.
     """
 
-    levels: torch.Tensor
-    scale: torch.Tensor
-    zero_point: torch.Tensor
     format: WeightFormat
     top: int
 
@@ -192,23 +203,20 @@ class GroupedWeight(Weight):
         levels = levels.flatten(1)[:, :width].reshape(weight.shape).contiguous()
         return cls(levels, scale.squeeze(2), zero_point.squeeze(2).to(torch.int8), format, top)
 
-    @property
-    def shape(self) -> torch.Size:
-        return self.levels.shape
-
-    def dequantize(self) -> torch.Tensor:
-        return self.levels.float().sub_(self._spread(self.zero_point)).mul_(self._spread(self.scale))
-
     def integer_view(self) -> IntegerView | None:
-        return IntegerView(self.levels, self._spread(self.scale), self.top) if self.format.symmetric else None
+        if not self.format.symmetric:
+            return None
+        return IntegerView(self.levels, self._per_element(self.scale), self.top)
 
-    def with_levels(self, levels: torch.Tensor) -> Weight:
-        return replace(self, levels=levels)
+    def _per_element(self, qparam: torch.Tensor) -> torch.Tensor:
+        return expand_groups(qparam, self.format, self.shape)
 
-    def _spread(self, per_group: torch.Tensor) -> torch.Tensor:
-        """Each element's value, from each group's."""
-        width = self.levels[0].numel()
-        return per_group[:, torch.arange(width) // (self.format.group_size or width)].reshape(self.shape)
+
+def expand_groups(per_group: torch.Tensor, format: WeightFormat, shape: torch.Size) -> torch.Tensor:
+    """Repeat each group's value for each of its elements."""
+    width = shape[1:].numel()
+    repeated = per_group.float().repeat_interleave(min(format.group_size or width, width), 1)
+    return repeated[:, :width].contiguous().view(shape)
 
 
 def _along(values: torch.Tensor, axis: int | None, like: torch.Tensor) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""Quantization-aware training: ``simulate`` puts rounding in, and ``adopt`` makes a plan of it."""
+"""Quantization-aware training: ``simulate`` inserts fake-quantizers, and ``adopt`` plans from them."""

@@ -1,12 +1,10 @@
-"""Plans a trained model so that it rounds exactly where, and as, its fake-quantizers did.
+"""Plans a trained model so that it quantizes exactly where, and as, its fake-quantizers did.
 
-Each fake-quantizer becomes a range for the planner, and gives way to a stand-in that computes
-nothing (or clamps, if it used fewer than 256 levels). The plan is then held against the simulation.
-An op that would round where training did not stays float, a rounding that no kernel takes over
+Each fake-quantizer becomes a range for the planner, and is replaced by a placeholder op that computes
+nothing (or clamps, if it used fewer than 256 values). The plan is then compared with the simulation.
+An op that would quantize where training did not stays float, a fake-quantizer that no kernel takes over
 comes back as a float op, and the planner runs again.
 """
-
-from dataclasses import dataclass
 
 import torch
 
@@ -21,13 +19,13 @@ from ..planning.planner import make_plan
 from ..program import Program
 from ..quant.plan import Decision, Plan
 from ..quant.precision import Precision, Scheme
-from ..quant.qparams import QMAX, QParams
+from ..quant.qparams import QMAX
 from ..quant.ranges import ObservedRange, Ranges
 from ..quant.request import Origin, Request
 from ..quant.statistics import OpShapes, Statistics, operand_key, result_key
 from ..reasons import Reason
 from ..torchscript import script
-from .fake_quantize_ops import PER_TENSOR, Grid, find_grids
+from .fake_quantize_ops import PER_TENSOR, FakeQuantParams, find_fake_quantizers
 from .learned_weights import Learned, LearnedWeights
 
 _NOT_SIMULATED = "training did not simulate its rounding"
@@ -36,39 +34,33 @@ _STAYS_FLOAT = Request(Precision.FLOAT, reason=Reason(_NOT_SIMULATED))
 _ANY_SHAPES = OpShapes(torch.float32, range(1, 7), (), (), False)
 
 
-@dataclass(frozen=True)
-class _Rounding:
-    grid: Grid
-    qparams: QParams
-
-
 class QatConversion:
     """The steps, in order, for one program whose observers are off. Simplifying passes run between them.
 
-    Unless it ``simulates_all``, an op such as average pooling may round to its operand's grid with
+    Unless it ``simulates_all``, an op such as average pooling may reuse its operand's qparams with
     no fake-quantizer after it, as torch's eager mode has none there.
     """
 
     def __init__(self, simulates_all: bool) -> None:
         self._simulates_all = simulates_all
         self._learned = LearnedWeights()
-        self._roundings: dict[Node, _Rounding] = {}
+        self._quantizers: dict[Node, FakeQuantParams] = {}
 
     def fold_fake_quantizers(self, program: Program) -> bool:
-        """Round the weights as training did, and give every other fake-quantizer constant qparams."""
-        for node, grid in find_grids(program).items():
+        """Quantize the weights as training did, and give every other fake-quantizer constant qparams."""
+        for node, params in find_fake_quantizers(program).items():
             if isinstance(node.inputs[0], Constant):
-                self._learned.fold(node, grid)
+                self._learned.fold(node, params)
             else:
-                node.replace_with(grid.emit(Builder(node), node.inputs[0]))
+                node.replace_with(params.emit(Builder(node), node.inputs[0]))
         return True
 
     def stand_in_for_roundings(self, program: Program) -> bool:
-        """Replace each rounding that a kernel could take over by a stand-in."""
+        """Replace each fake-quantizer that a kernel could take over by a placeholder."""
         self._learned.attach(program)
-        for node, grid in find_grids(program).items():
-            if node.kind == PER_TENSOR and (qparams := grid.qparams):
-                self._roundings[_stand_in(node, grid)] = _Rounding(grid, qparams)
+        for node, params in find_fake_quantizers(program).items():
+            if node.kind == PER_TENSOR and params.fits_8_bits:
+                self._quantizers[_placeholder(node, params)] = params
         return True
 
     def adopt_learned_scales(self, program: Program) -> bool:
@@ -76,25 +68,25 @@ class QatConversion:
         program.name_nodes(afresh=True)
         _request(program, self._learned)
         program.statistics = Statistics(shapes=dict.fromkeys(program.named_nodes(), _ANY_SHAPES))
-        program.ranges = _ranges(program, self._roundings)
+        program.ranges = _ranges(program, self._quantizers)
         return True
 
     def plan_as_trained(self, program: Program) -> bool:
-        """Plan until every op rounds where, and as, it did in training."""
-        _Adopter(program, self._roundings, self._simulates_all).settle()
+        """Plan until every op quantizes where, and as, it did in training."""
+        _Replanner(program, self._quantizers, self._simulates_all).run()
         program.statistics = Statistics()
         plan_around_kernels(program)
         return True
 
 
-def _stand_in(rounding: Node, grid: Grid) -> Node:
-    build, x = Builder(rounding), rounding.inputs[0]
-    if grid.high - grid.low == QMAX:
+def _placeholder(quantizer: Node, params: FakeQuantParams) -> Node:
+    build, x = Builder(quantizer), quantizer.inputs[0]
+    if params.high - params.low == QMAX:
         result = build.op("aten::clone", x)
     else:
-        limits = [float(grid.scale * (level - grid.zero_point)) for level in (grid.low, grid.high)]
+        limits = [float(params.scale * (q - params.zero_point)) for q in (params.low, params.high)]
         result = build.op("aten::hardtanh", x, *limits)
-    rounding.replace_with(result)
+    quantizer.replace_with(result)
     return result.node
 
 
@@ -112,108 +104,108 @@ def _request(program: Program, learned: LearnedWeights) -> None:
             program.requests[name] = Request(Precision.STATIC, weight=script(observer), origin=Origin.QCONFIG)
 
 
-def _ranges(program: Program, roundings: dict[Node, _Rounding]) -> Ranges:
+def _ranges(program: Program, quantizers: dict[Node, FakeQuantParams]) -> Ranges:
     ranges, aliases = Ranges(), Aliases(program)
-    on_grid: dict[Value, ObservedRange] = {}
+    quantized: dict[Value, ObservedRange] = {}
     for name, node in program.named_nodes().items():
-        if node in roundings:
-            qparams = roundings[node].qparams
+        if node in quantizers:
+            qparams = quantizers[node].qparams
             observer = Learned(torch.tensor([qparams.scale]), torch.tensor([qparams.zero_point]), qparams.top)
             seen = ObservedRange(script(observer), torch.float32, finite=True)
             if not aliases.is_written(node.output):
-                on_grid[node.output] = seen
+                quantized[node.output] = seen
             if effects.only_data_user(node.inputs[0]) is node:
                 ranges[result_key(node.inputs[0].node.name)] = seen
         elif op_def := table.lookup(node):
             for index, operand in enumerate(op_def.activations(node)):
-                if operand in on_grid:
-                    ranges[operand_key(name, index)] = on_grid[operand]
+                if operand in quantized:
+                    ranges[operand_key(name, index)] = quantized[operand]
                     if op_def.has(Trait.KEEPS_QPARAMS):
-                        on_grid.update(
-                            {r: on_grid[operand] for r in results(node) if not aliases.is_written(r)}
-                        )
+                        quantized |= {
+                            x: quantized[operand] for x in results(node) if not aliases.is_written(x)
+                        }
     return ranges
 
 
-class _Adopter:
-    def __init__(self, program: Program, roundings: dict[Node, _Rounding], simulates_all: bool) -> None:
-        self.program, self.roundings, self.simulates_all = program, roundings, simulates_all
-        self.standing = set(roundings)
+def _has(node: Node, traits: Trait) -> bool:
+    return table.lookup(node) is not None and table.has(node, traits)
+
+
+class _Replanner:
+    def __init__(
+        self, program: Program, quantizers: dict[Node, FakeQuantParams], simulates_all: bool
+    ) -> None:
+        self.program, self.quantizers, self.simulates_all = program, quantizers, simulates_all
+        self.placeholders = list(quantizers)
         self.nodes = program.named_nodes()
         self.plan = Plan()
 
-    def settle(self) -> None:
+    def run(self) -> None:
         while True:
             self.plan = make_plan(self.program, target_of(self.program), why_unseen=_NOT_SIMULATED)
-            self.static = {name for d in self.plan.quantized() for name in (d.name, *d.fused)}
-            if strays := [d for d in self.plan.quantized() if not self.is_faithful(d)]:
-                for decision in strays:
+            self.static = {name for d in self.plan.quantized() for name in d.ops}
+            if mismatched := [d for d in self.plan.quantized() if not self.matches_training(d)]:
+                for decision in mismatched:
                     self.program.requests[decision.name] = _STAYS_FLOAT
-            elif lost := [
-                node for node in self.roundings if node in self.standing and not self.is_taken_over(node)
-            ]:
+            elif lost := [node for node in self.placeholders if not self.is_taken_over(node)]:
                 for node in lost:
-                    self.bring_back(node)
+                    self.restore(node)
             else:
                 break
         aliases = Aliases(self.program)
-        for node in self.roundings:
-            if node in self.standing and node.kind == "aten::clone" and node.name in self.plan.decisions:
+        for node in self.placeholders:
+            if node.kind == "aten::clone" and node.name in self.plan.decisions:
                 if not (aliases.is_written(node.inputs[0]) or aliases.is_written(node.output)):
                     del self.plan.decisions[node.name]
                     node.replace_with(node.inputs[0])
         self.program.plan = self.plan
 
-    def is_faithful(self, decision: Decision) -> bool:
-        """Whether the group's result is rounded as it was in training. Its operands then are too."""
-        group = [self.nodes[name] for name in (decision.name, *decision.fused)]
+    def matches_training(self, decision: Decision) -> bool:
+        """Whether the group's result is quantized as it was in training. Its operands then are too."""
+        group = [self.nodes[name] for name in decision.ops]
         op_def, last = table.lookup(group[0]), group[-1]
         if decision.scheme is not Scheme.STATIC or decision.output is None or op_def is None:
             return False
-        if any(node in self.roundings for node in group[:-1]):
+        if any(node in self.quantizers for node in group[:-1]):
             return False
-        if last not in self.roundings and op_def.has(Trait.KEEPS_QPARAMS):
+        if last not in self.quantizers and op_def.has(Trait.KEEPS_QPARAMS):
             return True
-        if (rounding := self.next_rounding(last)) is None:
+        if (quantizer := self.next_quantizer(last)) is None:
             return op_def.derive is not None and not self.simulates_all
-        wanted, planned = self.roundings[rounding].qparams, self.plan.tensors[decision.output].qparams
+        wanted, planned = self.quantizers[quantizer].qparams, self.plan.tensors[decision.output].qparams
         return (wanted.scale, wanted.zero_point) == (planned.scale, planned.zero_point)
 
-    def next_rounding(self, node: Node) -> Node | None:
-        """The rounding that all of the node's result goes through, maybe after ops that commute with it."""
-        while node not in self.roundings:
+    def next_quantizer(self, node: Node) -> Node | None:
+        """The fake-quantizer that the whole result goes through, maybe after ops that commute with it."""
+        while node not in self.quantizers:
             follower = effects.only_data_user(node.outputs[0])
-            op_def = table.lookup(follower) if follower else None
-            if follower is None or not (
-                follower in self.roundings or (op_def and op_def.has(Trait.KEEPS_QPARAMS | Trait.CLAMPS))
-            ):
+            if follower is None:
+                return None
+            if follower not in self.quantizers and not _has(follower, Trait.KEEPS_QPARAMS | Trait.CLAMPS):
                 return None
             node = follower
         return node
 
-    def is_taken_over(self, stand_in: Node) -> bool:
-        return stand_in.name in self.static or self.is_always_quantized(stand_in.output)
+    def is_taken_over(self, placeholder: Node) -> bool:
+        return placeholder.name in self.static or self.is_always_quantized(placeholder.output)
 
     def is_always_quantized(self, value: Value) -> bool:
         pending, seen = [value], set[Node]()
         while pending:
             for user in set(effects.data_users(pending.pop())) - seen:
                 seen.add(user)
-                op_def = table.lookup(user)
                 if user.kind == "prim::ListConstruct":
                     pending.append(user.output)
                 elif user.name not in self.static:
-                    passes_on = (
-                        op_def is not None and op_def.has(Trait.KEEPS_QPARAMS) and user not in self.roundings
-                    )
+                    passes_on = _has(user, Trait.KEEPS_QPARAMS) and user not in self.quantizers
                     if not (passes_on and results(user)):
                         return False
                     pending += results(user)
         return True
 
-    def bring_back(self, stand_in: Node) -> None:
-        rounding = self.roundings[stand_in]
-        rounded = rounding.grid.emit(Builder(stand_in), stand_in.inputs[0])
-        stand_in.replace_with(rounded)
-        self.standing.remove(stand_in)
-        self.roundings[rounded.node] = rounding
+    def restore(self, placeholder: Node) -> None:
+        params = self.quantizers[placeholder]
+        result = params.emit(Builder(placeholder), placeholder.inputs[0])
+        placeholder.replace_with(result)
+        self.placeholders.remove(placeholder)
+        self.quantizers[result.node] = params

@@ -1,4 +1,4 @@
-"""Finds where a trained model rounds, and to what."""
+"""Finds the fake-quantize ops of a trained model, and their qparams."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +21,8 @@ _FUSED = "aten::fused_moving_avg_obs_fake_quant"
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
-    """The values ``scale * (level - zero_point)`` for levels from ``low`` to ``high``."""
+class FakeQuantParams:
+    """The constant arguments of a fake-quantize op. ``low`` and ``high`` are its quant_min and quant_max."""
 
     scale: Tensor
     zero_point: Tensor
@@ -31,19 +31,21 @@ class Grid:
     axis: int | None
 
     @property
-    def unsigned_shift(self) -> int | None:
-        """What moves the levels into 0..255, if they fit in 8 bits."""
-        shift = 128 if self.low < 0 else 0
-        return shift if self.low + shift >= 0 and self.high + shift <= QMAX else None
+    def unsigned_shift(self) -> int:
+        """What to add to the quantized values to make them unsigned."""
+        return 128 if self.low < 0 else 0
 
     @property
-    def qparams(self) -> QParams | None:
-        """How kernels would hold an activation on this grid, if they can."""
-        if self.axis is not None or (shift := self.unsigned_shift) is None:
-            return None
+    def fits_8_bits(self) -> bool:
+        return self.low + self.unsigned_shift >= 0 and self.high + self.unsigned_shift <= QMAX
+
+    @property
+    def qparams(self) -> QParams:
+        """How kernels hold an activation with these settings, which must be per tensor and fit 8 bits."""
+        shift = self.unsigned_shift
         return QParams(float(self.scale), int(self.zero_point) + shift, self.high + shift)
 
-    def round(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         if self.axis is None:
             return torch.fake_quantize_per_tensor_affine(x, *self._settings())
         return torch.fake_quantize_per_channel_affine(x, *self._settings())
@@ -57,10 +59,10 @@ class Grid:
         return self.scale, self.zero_point, self.axis, self.low, self.high
 
 
-def find_grids(program: Program) -> dict[Node, Grid]:
-    """Freeze all but the scales, which keeps the rounding of weights from being folded away."""
-    roundings = (PER_TENSOR, _PER_CHANNEL, _FUSED)
-    scales = {node.arg("scale").node.attrs.get("path") for node in program.walk() if node.kind in roundings}
+def find_fake_quantizers(program: Program) -> dict[Node, FakeQuantParams]:
+    """Freeze all but the scales, which keeps the weights' fake-quantizers from being folded away."""
+    kinds = (PER_TENSOR, _PER_CHANNEL, _FUSED)
+    scales = {node.arg("scale").node.attrs.get("path") for node in program.walk() if node.kind in kinds}
     frozen = set(program.state) - scales
     fold_constants(program, frozen)
     if make_operands_constant(program):
@@ -68,13 +70,13 @@ def find_grids(program: Program) -> dict[Node, Grid]:
     for node in program.walk():
         if node.kind == _FUSED:
             _unfuse(program, node)
-    aliases, grids = Aliases(program), {}
+    aliases, found = Aliases(program), {}
     for node in program.walk():
-        if node.kind in (PER_TENSOR, _PER_CHANNEL) and (grid := _read(program, node)):
+        if node.kind in (PER_TENSOR, _PER_CHANNEL) and (params := _read(program, node)):
             if aliases.is_written(node.arg("scale")):
                 raise _still_observing(node)
-            grids[node] = grid
-    return grids
+            found[node] = params
+    return found
 
 
 def _still_observing(node: Node) -> ModelError:
@@ -85,7 +87,7 @@ def _still_observing(node: Node) -> ModelError:
 
 
 def _unfuse(program: Program, node: Node) -> None:
-    """Replace torch's op that observes and rounds at once. It is run once, to learn its qparams."""
+    """Replace torch's op that observes and quantizes at once. It is run once, to learn its qparams."""
     arguments = [_data(program, value) for value in node.inputs[1:]]
     if any(item is ... for item in arguments) or arguments[0].item():
         raise _still_observing(node)
@@ -93,12 +95,14 @@ def _unfuse(program: Program, node: Node) -> None:
     low, high, axis, per_row, symmetric = arguments[7:]
     result = node.inputs[0]
     if on.item():
-        least, most, scale, zero_point = buffers
-        rows = torch.zeros(least.numel(), 1)
+        min_val, max_val, scale, zero_point = buffers
+        rows = torch.zeros(min_val.numel(), 1)
         torch.fused_moving_avg_obs_fake_quant(
-            rows, off, on, least, most, scale, zero_point, 0.0, low, high, 0, per_row, symmetric
+            rows, off, on, min_val, max_val, scale, zero_point, 0.0, low, high, 0, per_row, symmetric
         )
-        result = Grid(scale, zero_point, low, high, axis if per_row else None).emit(Builder(node), result)
+        result = FakeQuantParams(scale, zero_point, low, high, axis if per_row else None).emit(
+            Builder(node), result
+        )
     node.replace_with(result)
 
 
@@ -106,7 +110,7 @@ def _data(program: Program, value: Value) -> Any:
     return program.state[value.node.attrs["path"]].value if value.node.kind == GET_STATE else constant(value)
 
 
-def _read(program: Program, node: Node) -> Grid | None:
+def _read(program: Program, node: Node) -> FakeQuantParams | None:
     """None if the settings are computed at run time."""
     assert node.signature is not None
     data = {name: _data(program, node.arg(name)) for name in list(node.signature.positions)[1:]}
@@ -116,4 +120,4 @@ def _read(program: Program, node: Node) -> Grid | None:
     zero_point = torch.as_tensor(data["zero_point"]).detach().cpu().reshape(-1).clone()
     if zero_point.is_floating_point():
         return None
-    return Grid(scale, zero_point.int(), data["quant_min"], data["quant_max"], data.get("axis"))
+    return FakeQuantParams(scale, zero_point.int(), data["quant_min"], data["quant_max"], data.get("axis"))

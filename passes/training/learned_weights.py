@@ -1,8 +1,8 @@
-"""Follows each rounded weight, with its learned scales, to the layer that uses it.
+"""Follows each fake-quantized weight, with its learned scales, to the layer that uses it.
 
-A weight reaches its layer as a view of the rounded tensor, so a tensor of each element's scale,
+A weight reaches its layer as a view of the quantized tensor, so a tensor of each element's scale,
 viewed alike, tells the layer's scales. Folding a batch norm then multiplies each output channel by
-a gain, which leaves the levels as they are and multiplies the scale.
+a gain, which leaves the integers as they are and multiplies the scale.
 """
 
 import math
@@ -18,7 +18,7 @@ from ..ops.definition import Op
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.precision import Scheme
-from .fake_quantize_ops import Grid
+from .fake_quantize_ops import FakeQuantParams
 from .torch_idioms import fold_arithmetic
 
 _QSCHEMES = (
@@ -28,7 +28,7 @@ _QSCHEMES = (
 
 
 class Learned(nn.Module):
-    """Stands in for an observer, and gives the qparams that training found. Weights have no ``top``."""
+    """Takes an observer's place, and gives the qparams that training found. Weights have no ``top``."""
 
     def __init__(
         self, scale: Tensor, zero_point: Tensor, top: int | None = None, axis: int | None = None
@@ -49,8 +49,8 @@ class Learned(nn.Module):
 
 
 @dataclass
-class _Rounded:
-    """Values, with the scale and signed zero point of each. A negative scale stands for flipped levels."""
+class _FakeQuantized:
+    """Values, with the scale and signed zero point of each. A negative scale means negated integers."""
 
     values: Tensor
     scale: Tensor
@@ -59,25 +59,25 @@ class _Rounded:
 
 class LearnedWeights:
     def __init__(self) -> None:
-        self._by_storage: dict[int, _Rounded] = {}
-        self._by_layer: dict[Node, _Rounded] = {}
+        self._by_storage: dict[int, _FakeQuantized] = {}
+        self._by_layer: dict[Node, _FakeQuantized] = {}
 
-    def fold(self, rounding: Node, grid: Grid) -> None:
-        """Replace the rounding of a constant, and a division by constant gains after it, by the result."""
-        values = grid.round(constant(rounding.inputs[0]).detach()).contiguous()
-        along = [-1 if axis == grid.axis else 1 for axis in range(values.dim())]
-        scale, zero_point = (x.view(along).expand_as(values) for x in (grid.scale, grid.zero_point))
-        last, users = rounding, rounding.output.users
+    def fold(self, quantizer: Node, params: FakeQuantParams) -> None:
+        """Fold a constant's fake-quantizer, and any division by constant gains after it."""
+        values = params.apply(constant(quantizer.inputs[0]).detach()).contiguous()
+        along = [-1 if axis == params.axis else 1 for axis in range(values.dim())]
+        scale, zero_point = (x.view(along).expand_as(values) for x in (params.scale, params.zero_point))
+        last, users = quantizer, quantizer.output.users
         if [(user.kind, len(user.inputs)) for user in users] == [("aten::div", 2)]:
             gain = constant(users[0].inputs[1])
             if isinstance(gain, Tensor) and torch.broadcast_shapes(gain.shape, values.shape) == values.shape:
                 last, values, scale = users[0], (values / gain.detach()).contiguous(), scale / gain.detach()
         last.replace_with(Constant(values))
-        if last is not rounding:
-            rounding.erase()
-        if (shift := grid.unsigned_shift) is not None:
-            signed = (zero_point + (shift - 128)).to(torch.int8).contiguous()
-            self._by_storage[_storage(values)] = _Rounded(values, scale.contiguous(), signed)
+        if last is not quantizer:
+            quantizer.erase()
+        if params.fits_8_bits:
+            signed = (zero_point + (params.unsigned_shift - 128)).to(torch.int8).contiguous()
+            self._by_storage[_storage(values)] = _FakeQuantized(values, scale.contiguous(), signed)
 
     def attach(self, program: Program) -> None:
         """Note each layer's scales by output channel. Call this before anything is folded into layers."""
@@ -86,11 +86,11 @@ class LearnedWeights:
             if isinstance(weight, Tensor) and (whole := self._by_storage.get(_storage(weight))):
                 view = (weight.size(), weight.stride(), weight.storage_offset())
                 parts = (part.as_strided(*view) for part in (whole.values, whole.scale, whole.zero_point))
-                self._by_layer[layer] = _Rounded(*(_rows(layer, part) for part in parts))
+                self._by_layer[layer] = _FakeQuantized(*(_rows(layer, part) for part in parts))
                 fold_arithmetic(layer)
 
     def observer(self, layer: Node, op_def: Op, target: Target) -> Learned | str:
-        """What gives the layer's weight the levels that it was trained with, or why nothing can."""
+        """An observer that gives the weight the integers that it was trained with, or why none can."""
         if (old := self._by_layer.get(layer)) is None:
             return "training did not round its weight to 8 bits"
         new = _rows(layer, layer.const("weight"))
@@ -98,8 +98,8 @@ class LearnedWeights:
         scale, zero_point = old.scale[:, 0] * gain, old.zero_point[:, 0].long()
         zero_point, scale = torch.where(scale < 0, -zero_point, zero_point), scale.abs()
         scale = torch.where(new.any(1) & (scale > 0), scale, old.scale[:, 0].abs())
-        levels = new / scale[:, None] + zero_point[:, None]
-        if (levels - levels.round().clamp(-128, 127)).abs().max() > 0.01 or zero_point.max() > 127:
+        qvalues = new / scale[:, None] + zero_point[:, None]
+        if (qvalues - qvalues.round().clamp(-128, 127)).abs().max() > 0.01 or zero_point.max() > 127:
             return "its learned weight scales do not fit one per output channel"
         limits = target.weight_limits(op_def.name, Scheme.STATIC)
         if limits.symmetric and zero_point.any():

@@ -1,8 +1,8 @@
-"""Puts a fake-quantizer wherever the quantized model will round.
+"""Puts a fake-quantizer wherever the quantized model will quantize.
 
-The plan is made on a simplified copy, as it is for any model. Its sites are then marked in the
+The plan is made on a simplified copy, as it is for any model. Its quantized tensors are then marked in the
 trainable program. A batch norm that will be folded scales the weight by g = gamma / sqrt(var + eps),
-so that is the weight which is rounded; dividing by g again lets the norm itself run as before::
+so that is the weight to quantize; dividing by g again lets the norm itself run as before::
 
     %y = aten::conv2d(%x, %w, %b)         %y = aten::conv2d(input_fq(%x), weight_fq(%w * g) / g, %b)
     %z = aten::batch_norm(%y, ...)        %z = aten::batch_norm(%y, ...)
@@ -33,7 +33,7 @@ from ..quant.plan import Decision
 from ..quant.precision import Scheme
 from ..quant.request import IN_FLOAT
 from .flags import let_statistics_freeze, round_if
-from .twins import Twins
+from .op_mapping import OpMapping
 
 
 def is_fake_quantizer(module: object) -> bool:
@@ -48,11 +48,11 @@ def has_fake_quantizers(model: torch.nn.Module) -> bool:
 
 
 def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptModule]) -> None:
-    """Put fake-quantizers wherever ``deployed``, the simplified copy with requests, would round.
+    """Put fake-quantizers wherever ``deployed``, the simplified copy with requests, would quantize.
 
     ``fixed`` makes a quantizer of given qparams.
     """
-    twins = Twins(program, deployed)
+    mapping = OpMapping(program, deployed)
     for name, node in deployed.named_nodes().items():
         request, op_def = deployed.requests.get(name), table.lookup(node)
         if request is None or op_def is None or request.scheme is Scheme.FLOAT:
@@ -63,10 +63,10 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
                 "fake-quantizers, such as jitquant.get_default_qat_qconfig()."
             )
         # The scalar kernels derive their qparams in ways that a fake-quantizer cannot follow.
-        if twins.of(node) is None or op_def.derive is chosen_by_kernel:
+        if mapping.of(node) is None or op_def.derive is chosen_by_kernel:
             deployed.requests[name] = IN_FLOAT
     deployed.plan = make_plan(deployed, REFERENCE, before_calibration=True)
-    simulator = _Simulator(program, deployed, twins, fixed)
+    simulator = _Simulator(program, deployed, mapping, fixed)
     for decision in deployed.plan.quantized():
         if decision.scheme is Scheme.STATIC:
             simulator.write(decision)
@@ -78,92 +78,92 @@ def simulate(program: Program, deployed: Program, fixed: Callable[[Any], ScriptM
 
 class _Simulator:
     def __init__(
-        self, program: Program, deployed: Program, twins: Twins, fixed: Callable[[Any], ScriptModule]
+        self, program: Program, deployed: Program, mapping: OpMapping, fixed: Callable[[Any], ScriptModule]
     ) -> None:
-        self.program, self.deployed, self.twins, self.fixed = program, deployed, twins, fixed
+        self.program, self.deployed, self.mapping, self.fixed = program, deployed, mapping, fixed
         self.nodes = deployed.named_nodes()
         self.quantizers: dict[str, str] = {}
-        self.rounded: dict[tuple[Value, str], Value] = {}
+        self.quantized: dict[tuple[Value, str], Value] = {}
         self.produced: set[str] = set()
 
     def write(self, decision: Decision) -> None:
         node, last = self.nodes[decision.name], self.nodes[decision.last]
-        op_def, twin = table.lookup(node), self.twins.purify(node)
+        op_def, original = table.lookup(node), self.mapping.out_of_place(node)
         assert op_def is not None and decision.output is not None
-        self.round_operands(decision, op_def, twin)
+        self.quantize_operands(decision, op_def, original)
         if op_def.weights:
-            self.round_weight(node, twin)
-        end = self.twins.absorbed(self.twins.purify(last))[-1]
+            self.quantize_weight(node, original)
+        end = self.mapping.absorbed(self.mapping.out_of_place(last))[-1]
         if op_def.has(Trait.KEEPS_QPARAMS):
             return
         result, build = end.outputs[0], Builder.after(end)
         users = result.users
         if op_def.derive is shared:
-            rounded = self.round_like(build, result, self.quantizers[decision.output])
+            quantized = self.quantize_like(build, result, self.quantizers[decision.output])
         else:
             if op_def.derive is None:
                 prototype = self.prototype("activation", decision.last, decision.name)
             else:
                 prototype = self.fixed(self.deployed.plan.tensors[decision.output].qparams)
-            self.quantizers[decision.output] = self.add(join(twin.path, "output_fake_quant"), prototype)
+            self.quantizers[decision.output] = self.add(join(original.path, "output_fake_quant"), prototype)
             self.produced.add(decision.output)
-            rounded = self.call(build, self.quantizers[decision.output], result)
-        result.replace_uses(rounded, users)
+            quantized = self.call(build, self.quantizers[decision.output], result)
+        result.replace_uses(quantized, users)
 
-    def round_operands(self, decision: Decision, op_def: Op, twin: Node) -> None:
-        operands = self.twins.operands(twin, op_def)
-        rounded = [
-            value if site in self.produced else self.round_operand(value, site, decision.name, twin)
-            for value, site in zip(operands, decision.inputs, strict=True)
+    def quantize_operands(self, decision: Decision, op_def: Op, original: Node) -> None:
+        operands = self.mapping.operands(original, op_def)
+        quantized = [
+            value if key in self.produced else self.quantize_operand(value, key, decision.name, original)
+            for value, key in zip(operands, decision.inputs, strict=True)
         ]
-        if rounded != operands:
-            self.twins.set_operands(twin, op_def, rounded)
+        if quantized != operands:
+            self.mapping.set_operands(original, op_def, quantized)
 
-    def round_operand(self, value: Value, site: str, name: str, user: Node) -> Value:
-        if site not in self.quantizers:
-            self.quantizers[site] = self.add(
+    def quantize_operand(self, value: Value, key: str, name: str, user: Node) -> Value:
+        if key not in self.quantizers:
+            self.quantizers[key] = self.add(
                 join(user.path, "input_fake_quant"), self.prototype("activation", name)
             )
-        known = self.rounded.get((value, site))
+        known = self.quantized.get((value, key))
         if known is None or known.node.block not in user.block.scopes():
-            known = self.rounded[value, site] = self.call(Builder(user), self.quantizers[site], value)
+            known = self.quantized[value, key] = self.call(Builder(user), self.quantizers[key], value)
         return known
 
-    def round_weight(self, node: Node, twin: Node) -> None:
-        position, is_transposed = self.twins.weight(twin)
-        build, weight = Builder(twin), twin.inputs[position]
+    def quantize_weight(self, node: Node, original: Node) -> None:
+        position, is_transposed = self.mapping.weight(original)
+        build, weight = Builder(original), original.inputs[position]
         is_deconvolution = node.kind in kinds.TRANSPOSED_CONVOLUTIONS
-        gain = self.gain(build, weight, twin, node.const("groups") if is_deconvolution else 0, is_transposed)
+        gain = self.gain(
+            build, weight, original, node.const("groups") if is_deconvolution else 0, is_transposed
+        )
 
         def flip(value: Value) -> Value:
             # The quantizer sees output channels on axis 0.
-            return (
-                build.op("aten::transpose.int", value, 0, 1) if is_transposed or is_deconvolution else value
-            )
+            is_flipped = is_transposed or is_deconvolution
+            return build.op("aten::transpose.int", value, 0, 1) if is_flipped else value
 
-        key = f"{weight.node.attrs.get('path', node.name)} of {twin.path}" + (
-            f" in {node.name}" if gain else ""
-        )
+        path = weight.node.attrs.get("path", node.name)
+        key = f"{path} of {original.path}" + (f" in {node.name}" if gain else "")
         if key not in self.quantizers:
-            quantizer, example = (
-                copy.deepcopy(self.prototype("weight", node.name)),
-                node.const("weight").detach(),
-            )
+            quantizer = copy.deepcopy(self.prototype("weight", node.name))
+            example = node.const("weight").detach()
             # This gives its buffers their final shapes, so that a checkpoint loads into a fresh model.
             quantizer(example.transpose(0, 1) if is_deconvolution else example)
-            self.quantizers[key] = self.add(join(twin.path, "weight_fake_quant"), quantizer)
+            self.quantizers[key] = self.add(join(original.path, "weight_fake_quant"), quantizer)
         if gain is None:
-            rounded = self.call(build, self.quantizers[key], flip(weight))
+            quantized = self.call(build, self.quantizers[key], flip(weight))
         else:
             scaled = flip(build.op("aten::mul.Tensor", weight, gain))
-            rounded = build.op("aten::div.Tensor", self.call(build, self.quantizers[key], scaled), flip(gain))
-        twin.set_input(position, flip(rounded))
+            quantized = build.op(
+                "aten::div.Tensor", self.call(build, self.quantizers[key], scaled), flip(gain)
+            )
+        original.set_input(position, flip(quantized))
 
     def gain(
         self, build: Builder, weight: Value, layer: Node, groups: int, is_transposed: bool
     ) -> Value | None:
         """What folding will multiply the weight by, if a batch norm is folded into the layer."""
-        norm = next((node for node in self.twins.absorbed(layer) if node.kind == "aten::batch_norm"), None)
+        norm = next((node for node in self.mapping.absorbed(layer) if node.kind == "aten::batch_norm"), None)
         if norm is None:
             return None
         gamma, variance, eps = (
@@ -181,7 +181,7 @@ class _Simulator:
         if not is_fake_quantizer(quantizer):
             raise ConfigError(
                 f"The qconfig for {names[0]} has a {quantizer.original_name} as its {role}, which does not "
-                "simulate rounding. Wrap it in FakeQuantize, or use jitquant.get_default_qat_qconfig()."
+                "simulate quantization. Wrap it in FakeQuantize, or use jitquant.get_default_qat_qconfig()."
             )
         return quantizer
 
@@ -194,14 +194,12 @@ class _Simulator:
         quantizer = build.state(path, self.program.state[path].type)
         return build.call_method(quantizer, "forward", [value], types.TENSOR)
 
-    def round_like(self, build: Builder, value: Value, path: str) -> Value:
-        """Round on another tensor's grid, without letting this one move it."""
+    def quantize_like(self, build: Builder, value: Value, path: str) -> Value:
+        """Fake-quantize with another tensor's qparams, without observing this tensor."""
         slot = self.program.state[path]
         quantizer, module = build.state(path, slot.type), slot.as_module()
-        buffers = [
-            build.attribute(quantizer, name, types.TENSOR)
-            for name in ("fake_quant_enabled", "scale", "zero_point")
-        ]
+        names = ("fake_quant_enabled", "scale", "zero_point")
+        buffers = [build.attribute(quantizer, name, types.TENSOR) for name in names]
         training = build.attribute(quantizer, "training", types.BOOL)
         return build.inline(_round_like, value, training, *buffers, module.quant_min, module.quant_max)
 

@@ -1,4 +1,4 @@
-"""Sees through how torch's own training modules spell a layer with a batch norm.
+"""Simplifies the form that torch's own QAT modules give a layer with a batch norm.
 
 shape = [1] * 4; shape[0] = -1
 y = conv(x, fq(w * gain.reshape(shape)), zeros(dtype=x.dtype))
@@ -58,11 +58,8 @@ def fold_arithmetic(layer: Node) -> None:
             return
         weight, bias, other = layer.const("weight"), layer.const("bias"), constant(step.inputs[1])
         channels = [len(channel_axes.by_output_channel(layer)), *[1] * (weight.dim() - 2)]
-        if (
-            bias is ...
-            or not isinstance(other, torch.Tensor)
-            or list(other.shape) not in (channels, [1, *channels])
-        ):
+        is_per_channel = isinstance(other, torch.Tensor) and list(other.shape) in (channels, [1, *channels])
+        if bias is ... or not is_per_channel:
             return
         other, bias = other.detach().flatten(), torch.zeros(channels[0]) if bias is None else bias.detach()
         if not is_sum:

@@ -18,24 +18,21 @@ from ..program.flatten import flatten
 from ..simplify.freeze import fold_constants
 from ..simplify.open_attention import spell_out_attention
 
-_PRODUCTS = kinds.aten("matmul mm addmm")
+_MATMULS = kinds.aten("matmul mm addmm")
 
 
 def trainable(model: torch.jit.ScriptModule) -> Program:
     """The model as a program that can be trained. A simplified copy refers back to it by ``origin``."""
     program = flatten(model)
     _keep_tree(program, model)
-    slots = program.state.values()
-    if any(
-        s.role is SlotRole.PARAMETER and s.value.is_floating_point() and s.value.dtype != torch.float32
-        for s in slots
-    ):
+    parameters = [slot.value for slot in program.state.values() if slot.role is SlotRole.PARAMETER]
+    if any(x.is_floating_point() and x.dtype != torch.float32 for x in parameters):
         raise ModelError("Quantization-aware training needs float32 parameters. Call model.float() first.")
-    if not any(slot.role is SlotRole.PARAMETER for slot in slots):
+    if not parameters:
         _lift_constants(program)
-    elif baked := [node.name for node in program.walk() if _has_baked_mode(node)]:
+    elif fixed := [node.name for node in program.walk() if _has_fixed_mode(node)]:
         notify(
-            f"train() and eval() have no effect on {len(baked)} op(s), such as {baked[0]}: a trace keeps "
+            f"train() and eval() have no effect on {len(fixed)} op(s), such as {fixed[0]}: a trace keeps "
             "dropout and batch norm in the mode that it was made in. Script the model to train those."
         )
     elif isinstance(model, torch.jit.TracedModule):
@@ -65,7 +62,7 @@ def _keep_tree(program: Program, model: torch.jit.ScriptModule) -> None:
                         program.carried.add(join(owner.home, name))
 
 
-def _has_baked_mode(node: Node) -> bool:
+def _has_fixed_mode(node: Node) -> bool:
     if node.kind == "aten::batch_norm":
         return node.const("training") is not ... and node.const("running_mean") is not None
     return "dropout" in node.kind and node.has_arg("train") and node.const("train") is not ...
@@ -85,9 +82,8 @@ def _lift_constants(program: Program) -> None:
                 node.path = node.path or re.sub(r"\W", "_", node.name).strip("_")
                 moved[path] = program.unused_path(join(node.path, role))
                 weight = program.state[path].value.detach().clone().requires_grad_()
-                program.state[moved[path]] = replace(
-                    program.state[path], value=weight, role=SlotRole.PARAMETER
-                )
+                slot = replace(program.state[path], value=weight, role=SlotRole.PARAMETER)
+                program.state[moved[path]] = slot
     for node in program.walk():
         if node.attrs.get("path") in moved:
             node.attrs["path"] = moved[node.attrs["path"]]
@@ -100,12 +96,10 @@ def _lift_constants(program: Program) -> None:
 
 
 def _weights(node: Node) -> dict[str, Value]:
-    if node.kind in _PRODUCTS:
-        return (
-            {"weight": node.inputs[2], "bias": node.inputs[0]}
-            if node.has_arg("mat1")
-            else {"weight": node.inputs[1]}
-        )
-    if kinds.functional(node.kind) == "aten::add" and node.inputs[0].node.kind in _PRODUCTS:
+    if node.kind == "aten::addmm":
+        return {"weight": node.inputs[2], "bias": node.inputs[0]}
+    if node.kind in _MATMULS:
+        return {"weight": node.inputs[1]}
+    if kinds.functional(node.kind) == "aten::add" and node.inputs[0].node.kind in _MATMULS:
         return {"bias": node.inputs[1]}
     return {name: node.arg(name) for name in ("weight", "bias") if node.has_arg(name)}

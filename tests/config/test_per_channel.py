@@ -39,13 +39,13 @@ def uneven(*shape):
 
 
 def rounded_like(x, seen, factory):
-    """``x`` on the grid that calibration chose for ``seen``."""
+    """``x`` fake-quantized with the qparams that calibration chose for ``seen``."""
     observer = factory()
     observer(seen)
     scale, zero_point = observer.calculate_qparams()
-    levels = torch.round(x.detach().movedim(observer.ch_axis, -1) * (1 / scale)) + zero_point
-    levels = levels.clamp(observer.quant_min, observer.quant_max)
-    return ((levels - zero_point) * scale).movedim(-1, observer.ch_axis)
+    quantized = torch.round(x.detach().movedim(observer.ch_axis, -1) * (1 / scale)) + zero_point
+    quantized = quantized.clamp(observer.quant_min, observer.quant_max)
+    return ((quantized - zero_point) * scale).movedim(-1, observer.ch_axis)
 
 
 def rounded(x, factory):
@@ -155,14 +155,14 @@ def test_a_transpose_between_layers_does_not_carry_the_scales_along():
     assert sqnr(model(x), result(x)) > 33
 
 
-class HoldsLevels(nn.Module):
-    def __init__(self, levels):
+class HoldsQuantized(nn.Module):
+    def __init__(self, quantized):
         super().__init__()
         self.fc = nn.Linear(5, 5)
-        self.register_buffer("levels", levels)
+        self.register_buffer("quantized", quantized)
 
     def forward(self, x):
-        return self.fc(x), self.levels.clone(), torch.empty_like(self.levels)
+        return self.fc(x), self.quantized.clone(), torch.empty_like(self.quantized)
 
 
 @few
@@ -171,18 +171,20 @@ def test_a_models_own_per_channel_tensors_survive(factory, layout, duplicate):
     observer, values = factory(), uneven(2, 3, 4, 5).contiguous(memory_format=layout)
     observer(values)
     assume(layout == torch.contiguous_format or observer.ch_axis < 2)  # Torch has no others.
-    levels = torch.quantize_per_channel(
+    quantized = torch.quantize_per_channel(
         values, *observer.calculate_qparams(), observer.ch_axis, observer.dtype
     )
     result = duplicate(
-        jitquant.quantize_dynamic_jit(script(HoldsLevels(levels)), {"": jitquant.default_dynamic_qconfig})
+        jitquant.quantize_dynamic_jit(
+            script(HoldsQuantized(quantized)), {"": jitquant.default_dynamic_qconfig}
+        )
     )
     _, clone, empty = result(noise(2, 5))
-    assert torch.equal(clone.dequantize(), levels.dequantize())
+    assert torch.equal(clone.dequantize(), quantized.dequantize())
     for tensor in (clone, empty):
         assert tensor.q_per_channel_axis() == observer.ch_axis
-        assert torch.equal(tensor.q_per_channel_scales(), levels.q_per_channel_scales())
-        assert torch.equal(tensor.q_per_channel_zero_points(), levels.q_per_channel_zero_points())
+        assert torch.equal(tensor.q_per_channel_scales(), quantized.q_per_channel_scales())
+        assert torch.equal(tensor.q_per_channel_zero_points(), quantized.q_per_channel_zero_points())
 
 
 @pytest.mark.parametrize("qscheme", [torch.per_channel_affine, torch.per_channel_symmetric])

@@ -241,7 +241,7 @@ def test_leaves_are_rebuilt_from_an_archive():
     model, x = script(nn.Sequential(Custom(Last()))), noise(3, 2, 4)
     jitquant.prepare_jit(model, CONFIG, custom_modules={Custom: (Keeps, Quantized)})
     assert torch.equal(rebuilt[1](x), model(x))
-    with pytest.raises(ModelError, match=r"0\.inner cannot be rebuilt.*Last is not at hand"):
+    with pytest.raises(ModelError, match=r"0\.inner cannot be rebuilt.*Last cannot be found"):
         jitquant.prepare_jit(reload(model), CONFIG, custom_modules=CLASSES)
 
 

@@ -80,7 +80,7 @@ class Branches(nn.Module):
         return F.max_pool2d(y * torch.sigmoid(self.gate(y)), 2) + 1
 
 
-class Products(nn.Module):
+class Matmuls(nn.Module):
     def __init__(self):
         super().__init__()
         self.w, self.v, self.b = (nn.Parameter(torch.randn(shape) / 3) for shape in ((8, 8), (8, 4), (4,)))
@@ -110,7 +110,7 @@ def with_awkward_gammas():
     ("make", "layers"),
     [
         (Branches, 4),
-        (Products, 4),
+        (Matmuls, 4),
         (lambda: upsampler(1), 2),
         (lambda: upsampler(2), 2),
         (with_awkward_gammas, 1),
@@ -201,7 +201,7 @@ def test_other_qconfigs_train_and_convert(qconfig):
     assert_as_simulated(trained, converted)
 
 
-def test_without_rounding_it_trains_like_the_float_model():
+def test_without_fake_quant_it_trains_like_the_float_model():
     model = torchscript.script(Net())
     prepared = prepare_qat_jit(model, DEFAULT).apply(jitquant.disable_fake_quant)
     for each in (model, prepared):
@@ -211,7 +211,7 @@ def test_without_rounding_it_trains_like_the_float_model():
         torch.testing.assert_close(prepared.state_dict()[name], value)
 
 
-def test_the_weight_is_rounded_as_it_will_be_folded():
+def test_the_weight_is_quantized_as_it_will_be_folded():
     model = Net()
     prepared = prepare_qat_jit(torchscript.script(model), DEFAULT)
     prepared(noise(*IMAGES))
@@ -338,7 +338,7 @@ def test_a_disabled_part_converts_as_float_with_a_notice():
 
 def test_mistakes_get_clear_errors():
     model = torchscript.script(TwoLayers())
-    with pytest.raises(jitquant.ConfigError, match="does not simulate rounding"):
+    with pytest.raises(jitquant.ConfigError, match="does not simulate quantization"):
         prepare_qat_jit(model, {"": jitquant.default_qconfig})
     with pytest.raises(jitquant.ConfigError, match="static quantization only"):
         prepare_qat_jit(model, {"": jitquant.default_dynamic_qconfig})

@@ -99,9 +99,9 @@ def op(name, reason="", **fields):
     )
 
 
-def among_plumbing(*ops, **fields):
-    plumbing = [op(f"layers.{index}:view") for index in range(60)]
-    return Explanation._of(Plan("server", {op.name: op for op in (*ops, *plumbing)}, **fields), dry_run=False)
+def among_views(*ops, **fields):
+    views = [op(f"layers.{index}:view") for index in range(60)]
+    return Explanation._of(Plan("server", {op.name: op for op in (*ops, *views)}, **fields), dry_run=False)
 
 
 def test_each_difference_between_blocks_is_seen():
@@ -117,7 +117,7 @@ def test_each_difference_between_blocks_is_seen():
         8: {"reason": Reason(RAISED.replace("static", "float16"), (0.09, 0.02))},
     }
     ops = [op(f"layers.{index}.up:linear", **usual | odd.get(index, {})) for index in range(12)]
-    shown = headings(among_plumbing(*ops))
+    shown = headings(among_views(*ops))
     assert [len(list(run)) for _, run in itertools.groupby(shown[op.name] for op in ops)] == [1] * 5 + [
         3,
         1,
@@ -130,14 +130,14 @@ def test_each_difference_between_blocks_is_seen():
 
 
 @pytest.mark.parametrize(("first", "second"), [("a.0:add", "a.1:add"), ("add", "add#1")])
-def test_a_float_op_is_shown_if_its_twin_has_a_kernel(first, second):
-    twins = op(first, precision=Precision.STATIC, kernel="quantized::add"), op(second, reason="why")
-    assert headings(among_plumbing(*twins, op("a.0:mul"))).keys() == {first, second}
+def test_a_float_op_is_shown_if_it_has_a_kernel_in_another_block(first, second):
+    adds = op(first, precision=Precision.STATIC, kernel="quantized::add"), op(second, reason="why")
+    assert headings(among_views(*adds, op("a.0:mul"))).keys() == {first, second}
 
 
 def test_layers_whose_weights_are_not_counted_are_shown():
     ops = [op("a:linear"), op("b:bilinear"), op("c:group_norm"), op("d:mine", kind="users::mine")]
-    assert headings(among_plumbing(*ops)).keys() == {op.name for op in ops}
+    assert headings(among_views(*ops)).keys() == {op.name for op in ops}
 
 
 def test_merged_layers_are_not_called_float():
@@ -151,13 +151,13 @@ def test_merged_layers_are_not_called_float():
             merged_into=query.name,
         )
         ops += [query, part]
-    assert headings(among_plumbing(*ops))["a.1.k:linear"] == (
+    assert headings(among_views(*ops))["a.1.k:linear"] == (
         "merged, 3 op(s): it is computed as a part of a.*.q:linear"
     )
 
 
 def test_names_stay_text():
-    explanation = among_plumbing(
+    explanation = among_views(
         op("a\x1b[2J\n:linear", reason=Reason.plain("{b\x1b[2J\n")), repair="c\x1b[2J\n"
     )
     text = str(explanation)

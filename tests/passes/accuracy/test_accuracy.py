@@ -84,7 +84,7 @@ def test_a_tensor_that_others_see_is_not_equalized():
 
 
 class Outliers(nn.Module):
-    """A norm with one loud channel, as transformers have."""
+    """A norm with one outlier channel, as transformers have."""
 
     def __init__(self, residual, width=32):
         super().__init__()
@@ -153,7 +153,7 @@ def test_smoothing_that_is_folded_into_a_static_layer_moves_its_range():
     assert gain("smooth_activations", model, data, config=config) > 6
 
 
-def test_a_layer_that_smoothing_makes_even_still_spares_a_loud_rows_batch():
+def test_a_layer_that_smoothing_makes_even_still_spares_an_outlier_rows_batch():
     model, data = script(Outliers(residual=False, width=256)), samples(2, 64, 256)
     result = jitquant.quantize(model, data, target="portable", repair=False)
     assert plan_of(result).decisions["linear:linear"].precision.is_per_row
@@ -271,7 +271,7 @@ class Deep(nn.Module):
 
 
 @pytest.mark.parametrize("target", ["auto", "portable"])
-def test_a_loud_channel_does_not_drown_a_residual_stream(target):
+def test_an_outlier_channel_does_not_swamp_a_residual_stream(target):
     model, x = script(Deep()), torch.randn(4, 4, 16, 16) ** 3
     result = jitquant.quantize(model, [x], target=target, cost_model=False, repair=False)
     assert sqnr(model(x), result(x)) > 30

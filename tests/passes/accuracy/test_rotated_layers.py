@@ -20,7 +20,7 @@ def bits(result):
 
 
 def with_outliers(width=100):
-    """A layer that weighs its few loud features lightly, and a source of rows for it."""
+    """A layer that weighs its few outlier features lightly, and a source of rows for it."""
     loudness, layer = torch.ones(width), nn.Linear(width, 48, bias=False)
     loudness[::40] = 60
     layer.weight.data /= loudness
@@ -42,10 +42,10 @@ def test_rotation_and_then_smoothing_each_gain_and_are_explained():
 
 
 @pytest.mark.parametrize(("channels", "size"), [(8, 1e6), (8, 1e3), (1, -1e5), (100, 1e6)])
-def test_a_rare_loud_row_does_not_get_the_others_ruined(channels, size):
+def test_a_rare_outlier_row_does_not_ruin_the_others(channels, size):
     layer, x = script(nn.Linear(128, 64)), noise(2000, 128)
-    loud = torch.cat([x, torch.cat([torch.full([1, channels], size), noise(1, 128 - channels)], 1)])
-    result = turbo(layer, [loud])
+    with_outlier = torch.cat([x, torch.cat([torch.full([1, channels], size), noise(1, 128 - channels)], 1)])
+    result = turbo(layer, [with_outlier])
     assert not plan_of(result).quantized()[0].rescaled and sqnr(layer(x), result(x)) > 38
 
 
@@ -78,32 +78,32 @@ def test_four_bits_shrink_the_file_and_spare_the_last_layer():
 
 
 class Branches(nn.Module):
-    """The last branch nearly cancels its input's few directions, so its rounding is loud beside its result."""
+    """The last branch nearly cancels its input's few directions, so its error is large beside its result."""
 
     def __init__(self, activation):
         super().__init__()
         self.activation = activation
-        self.wide, self.faint, self.head = (
+        self.wide, self.small, self.head = (
             nn.Linear(64, 640),
             nn.Linear(64, 16, bias=False),
             nn.Linear(1296, 4),
         )
         self.other, self.directions = nn.Linear(64, 640), torch.linalg.qr(torch.randn(64, 8)).Q.t()
-        self.faint.weight.data -= 0.9 * self.faint.weight.data @ self.directions.t() @ self.directions
+        self.small.weight.data -= 0.9 * self.small.weight.data @ self.directions.t() @ self.directions
 
     def forward(self, x):
-        faint = self.activation(self.faint(x[:, :8] @ self.directions))
-        return self.head(torch.cat([self.wide(x), self.other(-x), faint], 1))
+        small = self.activation(self.small(x[:, :8] @ self.directions))
+        return self.head(torch.cat([self.wide(x), self.other(-x), small], 1))
 
 
 @pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU(), nn.ReLU(inplace=True)])
 def test_the_layer_that_suffers_most_keeps_eight_bits(activation):
     decisions = plan_of(turbo(script(Branches(activation)), [noise(64, 64)], weight_bits=4)).decisions
-    assert "times the usual noise" in str(decisions["faint:linear"].reason)
-    assert [decisions[f"{name}:linear"].weight_format.bits for name in ("wide", "faint")] == [4, 8]
+    assert "times the usual noise" in str(decisions["small:linear"].reason)
+    assert [decisions[f"{name}:linear"].weight_format.bits for name in ("wide", "small")] == [4, 8]
 
 
-def test_a_large_table_gets_four_bits_and_a_small_one_does_not():
+def test_a_large_embedding_gets_four_bits_and_a_small_one_does_not():
     for rows, expected in ((500, 4), (5, 8)):
         model = script(nn.Sequential(nn.Embedding(rows, 64), nn.Linear(64, 64)))
         assert bits(turbo(model, weight_bits=4)) == [expected, 8]

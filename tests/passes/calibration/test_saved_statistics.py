@@ -93,7 +93,7 @@ def test_rows_of_few_values_are_saved_once_they_are_many():
 
 
 @pytest.mark.parametrize("config", [(), {"": QCONFIG._replace(activation=PERCENTILE)}])
-def test_shards_that_left_their_statistics_out_still_give_a_sound_result(config):
+def test_shards_that_left_their_statistics_out_still_give_an_accurate_result(config):
     model, records = dense(), noise(24, 32)
     shards = [jitquant.prepare(model, config=config) for _ in range(6)]
     for shard, part in zip(shards, records.split(4), strict=True):

@@ -22,7 +22,7 @@ def quantized(model, data, target, **options):
 
 
 def unlike(x):
-    """A usual sample, a loud one, a faint one and a shifted one."""
+    """A usual sample, a large one, a small one and a shifted one."""
     return torch.stack([x[0], x[0] * 8, x[1] / 300, x[1] - 5])
 
 

@@ -1,4 +1,4 @@
-"""The Hadamard basis, and weights on grids that are searched for."""
+"""The Hadamard rotation, and weights with MSE-searched qparams."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from jitquant.passes.quant.weights import GroupedWeight
 
 
 @pytest.mark.parametrize("width", [1, 3, 64, 100, 191])
-def test_a_basis_leaves_a_layer_and_its_gram_matrix_as_they_are(width):
+def test_a_rotation_leaves_a_layer_and_its_gram_matrix_as_they_are(width):
     rotation, x, weight = (
         Rotation.smoothed(torch.rand(width) + 0.5),
         torch.randn(9, width),
@@ -32,7 +32,7 @@ def test_a_mean_that_all_features_share_is_spread_too():
     assert Rotation.plain(128).of_rows(torch.ones(128)).abs().max() < 4
 
 
-def test_searched_grids_beat_those_that_span_the_extremes():
+def test_searched_qparams_beat_those_that_span_the_extremes():
     weight = torch.randn(40, 100)
     spanning = GroupedWeight.of(weight, WeightFormat(4, 32, symmetric=False), 7)
     searched = SearchedWeight.of(weight, SEARCHED_INT4)
@@ -44,7 +44,7 @@ def test_searched_grids_beat_those_that_span_the_extremes():
     )
 
 
-def test_important_columns_are_rounded_best():
+def test_important_columns_are_quantized_best():
     weight, importance = torch.randn(64, 64), torch.tensor([100.0, 1, 1, 1, 1, 1, 1, 1] * 8)
     even, weighted = (
         SearchedWeight.of(weight, SEARCHED_INT4, each).dequantize() for each in (None, importance)

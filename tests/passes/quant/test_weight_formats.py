@@ -18,7 +18,7 @@ from jitquant.reports.summary import plan_of
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("group_size", [None, 1, 5, 16, 1000])
 @pytest.mark.parametrize("shape", [(3, 32), (4, 3, 3, 3)])
-def test_each_group_is_rounded_by_its_own_range(shape, group_size, symmetric):
+def test_each_group_is_quantized_by_its_own_range(shape, group_size, symmetric):
     rows = torch.randn(shape).flatten(1)
     rows *= torch.logspace(-3, 3, rows.shape[1])
     rows[0] = 0
@@ -39,7 +39,7 @@ def test_a_request_keeps_its_format(weight_format):
     assert stored.read_request(row, str) == request
 
 
-class Tables(nn.Module):
+class Embeddings(nn.Module):
     def __init__(self):
         super().__init__()
         self.narrow, self.wide = nn.Embedding(10, 8), nn.Embedding(10, 8)
@@ -53,7 +53,7 @@ class Tables(nn.Module):
 def test_a_plan_gives_its_formats_even_as_the_first_release_wrote_it():
     uses = [("weight-only", "narrow", 4), ("dynamic", "first", 8), ("float16", "second", 8)]
     rules = [jitquant.Rule(use, path=name, bits=bits) for use, name, bits in uses]
-    plan = plan_of(reload(jitquant.quantize(Tables().eval(), target="fbgemm", config=rules)))
+    plan = plan_of(reload(jitquant.quantize(Embeddings().eval(), target="fbgemm", config=rules)))
     columns = ["name", "kind", "path", "method", "scheme", "kernel", "weight_bytes"]
     rows = [[getattr(decision, name) for name in columns] for decision in plan.decisions.values()]
     older = {"plan": {"target": "fbgemm", "columns": columns, "decisions": rows, "sites": {}}}
@@ -62,8 +62,8 @@ def test_a_plan_gives_its_formats_even_as_the_first_release_wrote_it():
         assert formats == [AFFINE_INT4, AFFINE_INT8, None, INT8, FLOAT16]
 
 
-def test_compare_measures_a_narrow_table_that_has_no_kernel_as_narrow():
-    model, indices = Tables().eval(), [torch.arange(10)]
+def test_compare_measures_a_4_bit_embedding_that_has_no_kernel_at_4_bits():
+    model, indices = Embeddings().eval(), [torch.arange(10)]
     rules = [jitquant.Rule("weight-only", path="narrow", bits=4)]
     result = jitquant.quantize(model, target="reference", config=rules)
     layers = {layer.name: layer for layer in jitquant.compare(model, result, indices, layers=True).layers}

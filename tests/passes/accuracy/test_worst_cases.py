@@ -18,21 +18,23 @@ def with_and_without(name, model, data, **options):
     ]
 
 
-def test_one_rare_loud_row_is_no_reason_to_smooth():
+def test_one_rare_outlier_row_is_no_reason_to_smooth():
     layer, x = script(nn.Linear(128, 64)), noise(2000, 128)
-    loud = torch.cat([x, torch.cat([torch.full([1, 8], 1e4), noise(1, 120)], 1)])
-    result, plain = with_and_without("smooth_activations", layer, [loud], config=[Rule("dynamic-per-row")])
+    with_outlier = torch.cat([x, torch.cat([torch.full([1, 8], 1e4), noise(1, 120)], 1)])
+    result, plain = with_and_without(
+        "smooth_activations", layer, [with_outlier], config=[Rule("dynamic-per-row")]
+    )
     assert not plan_of(result).quantized()[0].rescaled and torch.equal(result(x), plain(x))
 
 
-def test_one_rare_loud_pixel_is_no_reason_to_equalize():
+def test_one_rare_outlier_pixel_is_no_reason_to_equalize():
     """The range clips it, so the other channels lose nothing to it."""
     model = nn.Sequential(nn.Conv1d(32, 32, 1, bias=False), nn.Conv1d(32, 8, 1))
     model[0].weight.data = (torch.eye(32) + 0.05 * noise(32, 32)).unsqueeze(2)
     x = noise(1, 32, 40_000)
-    loud = x.clone()
-    loud[0, 0, 0] = 11.0
-    result, plain = with_and_without("equalize_channels", script(model), [loud, *[x] * 4])
+    with_outlier = x.clone()
+    with_outlier[0, 0, 0] = 11.0
+    result, plain = with_and_without("equalize_channels", script(model), [with_outlier, *[x] * 4])
     assert sqnr(model(x), result(x)) >= sqnr(model(x), plain(x))
 
 
@@ -74,7 +76,7 @@ def test_the_zeros_of_a_sparse_row_stay_zero(target):
     assert sqnr(layer(x), jitquant.quantize(script(layer), target=target, cost_model=False)(x)) > 35
 
 
-def test_a_prepared_model_observes_a_layer_that_is_tied_to_a_table():
+def test_a_prepared_model_observes_a_layer_that_is_tied_to_an_embedding():
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50))
     model[1].weight = model[0].weight
     data = [torch.randint(50, (4, 8)) for _ in range(4)]

@@ -65,7 +65,7 @@ class _DecoderMethods:
         self.transformers = require("transformers", "hf")
         self.has_encoder, self.has_mask = model.config.is_encoder_decoder, has_mask
         self.cache_name = "cache" if "cache" in parameters_of(model) else "past_key_values"
-        own, _ = self._first_caches(model, self._encoded(model, start))
+        own, _ = self._first_caches(model, self._encoded(model, {name: x[:1] for name, x in start.items()}))
         if not own:
             raise ValueError("it stored none")
         self.shapes = [(x.size(1), x.size(3)) for x in own]

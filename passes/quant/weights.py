@@ -104,7 +104,7 @@ class QuantizedWeight(IntegerWeight):
         return IntegerView(self.levels, self._per_element(self.scale), WEIGHT_LIMIT)
 
     def row_sums(self) -> torch.Tensor:
-        return (self.levels.sum(1) - self.zero_point * self.levels.shape[1]) * self.scale
+        return (self.levels.sum(1, dtype=torch.int32) - self.zero_point * self.levels.shape[1]) * self.scale
 
     def as_qint8(self) -> torch.Tensor:
         acknowledge_quantized_dtypes()

@@ -38,6 +38,20 @@ def test_a_result_of_format_1_explains_itself():
     assert "quantized::conv2d_relu" in str(jitquant.explain(result))
 
 
+def test_a_prepared_model_of_format_2_converts_and_merges_with_one_of_format_1():
+    prepared = torchscript.load(HERE / "prepared.2.pt")
+    assert json.loads(prepared._jitquant_manifest)["format"] == 2
+    assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
+    jitquant.merge_calibration(prepared, torchscript.load(HERE / "prepared.1.pt"))
+    assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
+
+
+def test_a_result_of_format_2_explains_itself():
+    result = torchscript.load(HERE / "quantized.2.pt")
+    assert_is_quantized(result)
+    assert "quantized::conv2d_relu" in str(jitquant.explain(result))
+
+
 def test_a_result_for_version_1_of_the_kernel_library_gives_what_it_gave():
     result = jitquant.load(HERE / "turbo.1.pt")
     assert "jitquant_turbo::convolution" in str(jitquant.explain(result))

@@ -70,7 +70,7 @@ from .qconfig import (
     get_default_qconfig,
     per_channel_dynamic_qconfig,
 )
-from .reports import Comparison, Explanation, compare, explain
+from .reports import Comparison, Explanation, benchmark, compare, explain
 
 __version__ = "0.1.0"
 
@@ -104,6 +104,7 @@ __all__ = [
     "RecordingObserver",
     "Rule",
     "VerificationError",
+    "benchmark",
     "calibrate",
     "compare",
     "convert_dynamic_jit",

@@ -52,7 +52,7 @@ def validated(
         return result
     # Custom modules are the user's own work, like a hand-made qconfig.
     if planned.custom or not any(is_default(rule.use) for rule in rules):
-        if unusable := validator.poor(errors, planned):
+        if unusable := validator.unusable(errors, planned):
             validator.warn(planned, unusable)
         return result
     again = compiler.prepare(model, Options(config=_automatic(rules, model), preserved_attrs=preserved))

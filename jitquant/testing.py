@@ -45,8 +45,8 @@ _QUALIFIER = re.compile(r"__torch__\.(?:\w+\.)*")
 def layer_text(result: ScriptModule) -> str:
     """One line for each layer of a result: its name and fused ops, then its precision and its kernel.
 
-    Layers that stay in float are listed too, and views and copies are not. The text has no reasons and no
-    measured figures, so new weights or new calibration data change it only if they change a decision.
+    Layers that stay in float are listed too, but not ops without weights that do. The text has no reasons and
+    no measured figures, so new weights or new calibration data change it only if they change a decision.
     """
     explanation = explain(result)
     if explanation.dry_run:

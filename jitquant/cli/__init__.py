@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import errno
+import gc
 import json
 import logging
 import os
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..passes.bridge import process
 from ..passes.errors import BudgetError, JitquantError, PassError, VerificationError
 from ..passes.log import logger
 from ..reports.text import as_json
@@ -32,8 +34,13 @@ _READER_HAS_LEFT = (errno.EPIPE, errno.EINVAL)
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    # With no argv the process is ours. Whatever times a model keeps a server's allocator.
+    if argv is None and options.run is quantize.run and not vars(options).get("tune") and not options.report:
+        process.reuse_heap()
     with _reporting_warnings() as notices, _stopping_cleanly():
         outcome = _outcome(options)
+    if argv is not None:
+        gc.unfreeze()
     report = outcome.text
     if options.json:
         content = as_json({"exit_code": outcome.code, **outcome.content, "warnings": notices})

@@ -1,46 +1,17 @@
 """The options that say which model a command works on, and that model with its samples."""
 
 import argparse
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import gc
 from pathlib import Path
-from typing import Any
-
-from torch.jit import ScriptModule
 
 from .. import hf
-from ..hf import decoders, encoders, generation, inputs, single_pass, validation
+from ..hf import inputs
+from ..hf.subject import Subject, traced
 from ..passes.errors import ConfigError
 from ..runtime import archives
 from . import sample_options
 
-Samples = Mapping[str, Any]
-
 _PRETRAINED_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja")
-
-
-def _as_it_is(model: ScriptModule) -> ScriptModule:
-    return model
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A float ``model`` and its ``samples``, with the ``files`` that go with its result.
-
-    A generator's model is only its core. ``served`` makes the module that users call from a quantized
-    one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module. ``check`` raises if
-    that module, once it is saved and loaded, does not do what its core does.
-    """
-
-    model: ScriptModule
-    samples: Samples | None
-    served_samples: Samples | None
-    files: dict[str, bytes]
-    size_bytes: int
-    served: Callable[[ScriptModule], ScriptModule] = _as_it_is
-    core_of: Callable[[ScriptModule], ScriptModule] = _as_it_is
-    check: Callable[[ScriptModule], None] | None = None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -83,20 +54,7 @@ def _is_like_a_hub_name(model: Path) -> bool:
 def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> Subject:
     path = sample_options.path_for_processor(options)
     pretrained = hf.load(name)
-    if pretrained.generates and pretrained.model.config.is_encoder_decoder and not may_generate:
-        raise ConfigError(f"An ONNX file holds one method, and {name} needs an encoder and a decoder.")
+    # Transformers has made very many objects, which Python's collector would search again and again.
+    gc.freeze()
     batches = None if path is None else inputs.read(pretrained, path, options.columns, options.max_samples)
-    samples = None if batches is None else {"forward": batches}
-    files, size = pretrained.files, pretrained.weight_bytes
-    if not pretrained.generates:
-        return Subject(encoders.trace_encoder(pretrained, batches), samples, samples, files, size)
-    if not may_generate:
-        return Subject(single_pass.trace_single_pass(pretrained), samples, samples, files, size)
-    core = decoders.trace_decoder(pretrained)
-    calls = None if batches is None else validation.calibration_for(pretrained, core, batches)
-    served = functools.partial(generation.generator_for, pretrained)
-    core_of = functools.partial(generation.core_of, pretrained)
-    check = functools.partial(
-        validation.check_written, pretrained, batches or [inputs.example_batch(pretrained)]
-    )
-    return Subject(core, calls, samples, files, size, served, core_of, check)
+    return traced(pretrained, batches, may_generate)

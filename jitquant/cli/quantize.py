@@ -10,7 +10,6 @@ examples:
 """
 
 import argparse
-import io
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,12 @@ from ..data.overwriting import check_outputs
 from ..export import export_mobile, export_onnx
 from ..export.mobile import check_target
 from ..export.onnx import settings_for_onnx
+from ..hf.subject import Subject
 from ..metrics.judge import Verdict
 from ..options import Options
 from ..passes.errors import CalibrationError
 from ..reports import explain, summary, text
 from ..reports.comparison import compare_as_planned
-from ..runtime import archives
 from ..runtime.files import write
 from . import model_options, plan_options, sample_options
 from .outcome import Outcome
@@ -107,16 +106,11 @@ def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
     return settings
 
 
-def _write(
-    result: ScriptModule, options: argparse.Namespace, suffix: str, subject: model_options.Subject
-) -> None:
+def _write(result: ScriptModule, options: argparse.Namespace, suffix: str, subject: Subject) -> None:
     output, inputs = options.output, subject.served_samples
     if suffix == ".ptl" and inputs:
         export_mobile(result, output, inputs, extra_files=subject.files)
     elif suffix == ".onnx" and inputs:
         export_onnx(result, output, inputs, named_outputs=options.hf, extra_files=subject.files)
     else:
-        content = archives.archive_of(result, subject.files | sample_options.note_shapes(result, inputs))
-        if subject.check:
-            subject.check(archives.load(io.BytesIO(content)))
-        write(output, content)
+        write(output, subject.archive_of(result))

@@ -2,8 +2,6 @@
 
 import argparse
 import dataclasses
-import itertools
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,17 +12,12 @@ from torch.jit import ScriptModule
 
 from .. import data
 from ..passes.errors import CalibrationError, ConfigError
-from ..runtime import archives
-from ..runtime.calls import Call, calls, calls_with_progress
-from ..runtime.distinct_shapes import of_distinct_shapes, starting_with
+from ..runtime import shape_note
 from .option_types import numbers, positive, size
 
 Samples = Mapping[str, Sequence[Any]]
 
-# A result notes the shapes of its calibration samples in this extra file.
-_SHAPES_FILE = "jitquant_shapes.json"
-_SHAPES_FORMAT = 1
-_MOST_RANDOM_ELEMENTS = 2**28
+_MAX_RANDOM_ELEMENTS = 2**28
 
 
 def configure(parser: argparse.ArgumentParser, flag: str, may_be_random: bool = False) -> None:
@@ -93,7 +86,7 @@ def read_or_invent(options: argparse.Namespace, model: ScriptModule, archives: S
         raise CalibrationError("Give --inputs or --shape, not both.")
     if found := read(options, model):
         return found
-    noted = filter(None, map(_noted_shapes, archives))
+    noted = filter(None, map(shape_note.read, archives))
     shapes = {"forward": [options.shape]} if options.shape else next(noted, {})
     if not shapes:
         raise CalibrationError("The model has to be run, so give it --inputs PATH or --shape N,N,...")
@@ -104,32 +97,6 @@ def read_or_invent(options: argparse.Namespace, model: ScriptModule, archives: S
     }
 
 
-def one_of_each_shape(model: ScriptModule, method: str, items: Sequence[Any]) -> list[Call]:
-    """The first sample and a few of other shapes. They are positional, as tracing renames parameters."""
-    first = next(calls(model, {method: items}))
-    others = of_distinct_shapes(calls_with_progress(model, {method: items}, "reading shapes", progress=True))
-    return [call.positional(model) for call in starting_with(first, others)]
-
-
-def note_shapes(model: ScriptModule, samples: Samples | None) -> dict[str, bytes]:
-    """An extra file with which the result can be tried out later. It holds none of the data."""
-    firsts, others = {}, {}
-    for method, items in (samples or {}).items():
-        first, *rest = map(_described, one_of_each_shape(model, method, items))
-        if first:
-            firsts[method], others[method] = first, list(filter(None, rest))
-    note = json.dumps({"format": _SHAPES_FORMAT, "methods": firsts, "other_shapes": others})
-    return {_SHAPES_FILE: note.encode()} if firsts else {}
-
-
-def _described(call: Call) -> list[tuple[list[int], str]]:
-    """The shape and dtype of each tensor argument; nothing if another value comes before one."""
-    leading = list(itertools.takewhile(torch.is_tensor, call.args))
-    if len(leading) < sum(map(torch.is_tensor, call.args)):
-        return []
-    return [(list(x.shape), str(x.dtype).removeprefix("torch.")) for x in leading]
-
-
 def shape(text: str) -> tuple[list[int], str]:
     sizes, _, dtype = text.partition(":")
     axes = [int(axis) for axis in sizes.replace("x", ",").split(",")]
@@ -138,17 +105,9 @@ def shape(text: str) -> tuple[list[int], str]:
     return axes, dtype or "float32"
 
 
-def _noted_shapes(archive: Path) -> dict[str, Any]:
-    note = json.loads(archives.extra_files(archive).get(_SHAPES_FILE, "{}"))
-    if note.get("format") != _SHAPES_FORMAT:
-        return {}
-    others = note.get("other_shapes", {})
-    return {method: [first, *others.get(method, [])] for method, first in note["methods"].items()}
-
-
 def _random(axes: list[int], dtype_name: str, generator: torch.Generator) -> torch.Tensor:
-    if math.prod(axes) > _MOST_RANDOM_ELEMENTS:
-        raise CalibrationError(f"A random input may have {_MOST_RANDOM_ELEMENTS} elements; {axes} has more.")
+    if math.prod(axes) > _MAX_RANDOM_ELEMENTS:
+        raise CalibrationError(f"A random input may have {_MAX_RANDOM_ELEMENTS} elements; {axes} has more.")
     dtype = getattr(torch, dtype_name)
     # Ones are valid as token ids and as a mask alike.
     return (torch.randn(axes, generator=generator) if dtype.is_floating_point else torch.ones(axes)).to(dtype)

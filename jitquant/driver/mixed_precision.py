@@ -27,18 +27,18 @@ from .tradeoffs import EXACT, Choice, Step
 from .trials import Trial
 from .validator import Validator
 
-_MOST_GUESSES = 4
+_MAX_GUESSES = 4
 # Each guess that falls short aims further past the goal, by a multiple of this many decibels.
 _EXTRA_AIM = 1.5
 # A step is cheap if it gains this many decibels for each percent that it adds to the time.
 _CHEAP = 0.25
 # A search that falls short must gain this many decibels for its result to be kept.
 _WORTHWHILE = 1.0
-_LEAST_NOISE = 1e-30
+_MIN_NOISE = 1e-30
 
 
 @dataclass(frozen=True)
-class _Decided:
+class _Raised:
     """The new request of each ``raised`` layer, as plain data. ``margin`` is that of the first trial."""
 
     raised: Mapping[str, Request] = field(default_factory=dict)
@@ -87,18 +87,18 @@ def search(first: Trial, goal: Goal, progress: bool, is_distributed: bool) -> Tr
     return winner
 
 
-def _own_search(first: Trial, goal: Goal, progress: bool) -> tuple[_Decided, Trial | None]:
+def _own_search(first: Trial, goal: Goal, progress: bool) -> tuple[_Raised, Trial | None]:
     is_free = bool(tradeoffs.free_layers(first.chosen, first.program.plan))
     if not (first.validator.samples or isinstance(goal, goals.Budget)) or (
         goal.may_fall_short(first) and not is_free
     ):
-        return _Decided(), None
+        return _Raised(), None
     if (verdict := goal.verdict(first)).is_met:
-        return _Decided(), None
+        return _Raised(), None
     # This comes first, so that a higher precision never hides a broken kernel.
     validator = first.validator
-    if poor := validator.poor(first.errors, first.program):
-        validator.find_fault(first.program, poor)
+    if unusable := validator.unusable(first.errors, first.program):
+        validator.find_fault(first.program, unusable)
     else:
         validator.check_kernels(first.program, [verdict], running.few(first.program, validator.samples))
     if not is_free:
@@ -117,13 +117,13 @@ class _Search:
         first.release()
         self.samples = running.few(first.chosen, first.validator.samples)
         present = self.analyze(first.program)
-        self.noise = sum(present.values()) or _LEAST_NOISE
+        self.noise = sum(present.values()) or _MIN_NOISE
         self.time = tradeoffs.Times(first.chosen, first.program.plan).total
         self.choices = tradeoffs.measured_choices(first.chosen, first.program.plan, present, self.analyze)
         self.steps = list(tradeoffs.steps(self.choices, self.noise, self.time, goal.may_skip))
         # A model with nothing quantized is not what the user came for, so that is the last resort.
         self.estimated = len(self.steps) - bool(self.steps and self.leaves_all_exact(self.steps))
-        # A layer may do harm that no estimate shows, so the last steps leave every free layer in float.
+        # A layer may add error that no estimate shows, so the last steps leave every free layer in float.
         self.steps += list(tradeoffs.steps_to_float(self.choices, self.steps, self.noise, self.time))
 
     def analyze(self, planned: Program) -> Mapping[str, float]:
@@ -137,7 +137,7 @@ class _Search:
         exact = {name for step in steps if step.choice.request.scheme in EXACT for name in step.layers}
         return all(d.name in exact for d in self.first.program.plan.quantized() if d.weight_bytes)
 
-    def best(self) -> tuple[_Decided, Trial | None]:
+    def best(self) -> tuple[_Raised, Trial | None]:
         """The fewest steps that meet the goal. If the user's rules prevent that, the cheap ones may help."""
         cheap, may_fall_short = self.cheap_count(), self.goal.may_fall_short(self.first)
         fixed = self.noise - sum(each[0].noise for each in self.choices.values())
@@ -153,10 +153,10 @@ class _Search:
     def climb(self, cheap: int) -> bool:
         """Try ever more steps, until a trial meets the goal."""
         count = 0
-        for misses in range(_MOST_GUESSES):
+        for misses in range(_MAX_GUESSES):
             if count < self.estimated:
                 count = (
-                    self.estimated if misses == _MOST_GUESSES - 1 else max(cheap, self.guess(count, misses))
+                    self.estimated if misses == _MAX_GUESSES - 1 else max(cheap, self.guess(count, misses))
                 )
                 if self.margin_at(count) >= 0:
                     return True
@@ -234,7 +234,7 @@ class _Search:
             )
         return raised
 
-    def outcome(self, count: int) -> tuple[_Decided, Trial | None]:
+    def outcome(self, count: int) -> tuple[_Raised, Trial | None]:
         start, raised = self.tried[0], self.raised(count)
         counts = Counter(request.precision for request in raised.values())
         layers = ", ".join(f"{n} layer(s) to {precision}" for precision, n in counts.items())
@@ -243,4 +243,4 @@ class _Search:
             f"Now {self.tried[count]}, and the layers take an estimated "
             f"{self.time_after(count) / self.time - 1:.1%} more time"
         )
-        return _Decided(raised, summary, start.margin), self.passed.get(count)
+        return _Raised(raised, summary, start.margin), self.passed.get(count)

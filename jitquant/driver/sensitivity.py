@@ -33,7 +33,7 @@ Noises = defaultdict[str, float]
 
 _DRAWS = 2
 # Autograd keeps every result of a run. With more values than this, ops are ranked by their own errors.
-_MOST_VALUES = 2**29
+_MAX_VALUES = 2**29
 # No gradient shows what an op does through a choice, such as of an expert. This share of its own error
 # stands in for that.
 _UNSEEN = 1e-3
@@ -49,10 +49,10 @@ def sensitivities(
     """By quantized layer, its noise in the ``judged`` outputs over what the tolerance allows them."""
     program = planned.copy()
     program.settings = replace(program.settings, skipped=program.settings.skipped | {"compensate_rounding"})
-    _round_at_readers(program)
+    _quantize_at_readers(program)
     analysis = _Analysis(program, judged, tolerance, logit_widths)
     steps = max((len(call.steps) for call in samples if isinstance(call, CallSequence)), default=1)
-    if steps * sum(each.elements for each in program.statistics.shapes.values()) <= _MOST_VALUES:
+    if steps * sum(each.elements for each in program.statistics.shapes.values()) <= _MAX_VALUES:
         try:
             # One NaN in the model's outputs spoils every gradient.
             if any((by_op := analysis.by_gradients(samples)).values()):
@@ -70,8 +70,8 @@ def sensitivities(
     )
 
 
-def _round_at_readers(program: Program) -> None:
-    """Have the layers that can give floats do so. Their results are rounded only for their readers' sake."""
+def _quantize_at_readers(program: Program) -> None:
+    """Have the layers that can give floats do so. Only their readers need quantized results."""
     assert program.target is not None
     nodes = program.named_nodes()
     for decision in program.plan.quantized():
@@ -83,11 +83,11 @@ def _round_at_readers(program: Program) -> None:
 def _by_layer(by_op: Noises, plan: Plan) -> Noises:
     """An op without weights is in 8 bits because the layers before it are, so its noise is theirs."""
     by_layer: Noises = defaultdict(float)
-    makers: dict[str | None, list[str]] = {}
+    producers: dict[str | None, list[str]] = {}
     for decision in plan.quantized():
-        before = {layer for site in decision.inputs for layer in makers.get(site, ())}
+        before = {layer for tensor in decision.inputs for layer in producers.get(tensor, ())}
         layers = [decision.name] if decision.weight_bytes or not before else sorted(before)
-        makers.setdefault(decision.output, layers)
+        producers.setdefault(decision.output, layers)
         for layer in layers:
             by_layer[layer] += by_op[decision.name] / len(layers)
     return by_layer
@@ -118,27 +118,27 @@ class _Analysis:
     def of_sample(self, module: ScriptModule, call: Call) -> Iterator[tuple[str, float]]:
         with torch.jit.optimized_execution(False):
             result = call.invoke(module)
-        roundings = influence.drain_injected_errors(module, self.program.plan)
-        outputs = self.differentiable(call.method, leaves(call.method, result, detach=False), roundings)
-        if not (outputs and roundings):
-            yield from ((each.name, self.gain * each.own_error) for each in roundings)
+        injected = influence.drain_injected_errors(module, self.program.plan)
+        outputs = self.differentiable(call.method, leaves(call.method, result, detach=False), injected)
+        if not (outputs and injected):
+            yield from ((each.name, self.gain * each.own_error) for each in injected)
             return
-        gains, tensors = [rounding.gain for rounding in roundings], [output for _, output in outputs]
+        gains, tensors = [error.gain for error in injected], [output for _, output in outputs]
         for _ in range(_DRAWS):
             weights = [self.draw(name, output.detach()) for name, output in outputs]
-            slopes = torch.autograd.grad(tensors, gains, weights, retain_graph=True, allow_unused=True)
-            for rounding, slope in zip(roundings, slopes, strict=True):
-                noise = _UNSEEN * self.gain * rounding.own_error if slope is None else _power(slope)
-                yield rounding.name, noise / _DRAWS
+            gradients = torch.autograd.grad(tensors, gains, weights, retain_graph=True, allow_unused=True)
+            for error, gradient in zip(injected, gradients, strict=True):
+                noise = _UNSEEN * self.gain * error.own_error if gradient is None else _power(gradient)
+                yield error.name, noise / _DRAWS
 
     def differentiable(
-        self, method: str, outputs: dict[str, Tensor], roundings: list[InjectedError]
+        self, method: str, outputs: dict[str, Tensor], injected: list[InjectedError]
     ) -> list[tuple[str, Tensor]]:
         """The outputs to differentiate, by name. The last ops' results stand in for failed labels."""
         chosen = [(name, x) for name, x in outputs.items() if name in self.margins and x.requires_grad]
         failed = {name for name, margin in self.margins.items() if margin < 0 and name.startswith(method)}
         if failed - {name for name, _ in chosen}:
-            chosen += [("", each.result) for each in roundings if each.name in self.last_ops]
+            chosen += [("", each.result) for each in injected if each.name in self.last_ops]
         return [(name, output) for name, output in chosen if output.requires_grad and output.numel()]
 
     def draw(self, name: str, output: Tensor) -> Tensor:
@@ -161,8 +161,8 @@ class _Analysis:
         return torch.randint(2, like.shape, generator=self.generator, dtype=torch.float32).mul_(2).sub_(1)
 
 
-def _power(slopes: Tensor) -> float:
-    """The mean square of the slopes' sum. One draw tells it only roughly, and the sum of their squares
+def _power(gradients: Tensor) -> float:
+    """The mean square of the gradients' sum. One draw tells it only roughly, and the sum of their squares
     closely but only if the rows' errors are independent, so this is the mean of the two."""
-    slopes = slopes.double()
-    return float(slopes.sum().square() + slopes.square().sum()) / 2
+    gradients = gradients.double()
+    return float(gradients.sum().square() + gradients.square().sum()) / 2

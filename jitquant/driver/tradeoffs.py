@@ -20,7 +20,7 @@ Analysis = Callable[[Program], Mapping[str, float]]
 # Their noise is too small to measure.
 EXACT = (Scheme.FLOAT16, Scheme.FLOAT)
 # The cost model is rough, so no step is taken to be free.
-_LEAST_SLOWDOWN = 1.05
+_MIN_SLOWDOWN = 1.05
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def steps(choices: Choices, noise: float, cost: float, may_skip: bool = True) ->
         own = choices[groups[index]]
         old, is_wide = own[start], own[start].request.bits == 8
         ends = [end for end in range(start + 1, len(own)) if own[end].noise < old.noise] if is_wide else [1]
-        slopes = {end: (own[end].noise - old.noise) / (own[end].cost - old.cost) for end in ends}
-        return sorted((is_wide, slope, index, start, end) for end, slope in slopes.items())[:1]
+        gradients = {end: (own[end].noise - old.noise) / (own[end].cost - old.cost) for end in ends}
+        return sorted((is_wide, gradient, index, start, end) for end, gradient in gradients.items())[:1]
 
     queue = [move for index in range(len(groups)) for move in best_move(index, 0)]
     heapq.heapify(queue)
@@ -112,7 +112,7 @@ def measured_choices(chosen: Program, plan: Plan, present: Mapping[str, float], 
     for height in range(max(map(len, higher.values()), default=0)):
         requests = {layers: each[height] for layers, each in higher.items() if height < len(each)}
         for layers, noise in _noises(chosen, requests, analyze).items():
-            time = max(times.of(layers, requests[layers]), _LEAST_SLOWDOWN * choices[layers][-1].cost)
+            time = max(times.of(layers, requests[layers]), _MIN_SLOWDOWN * choices[layers][-1].cost)
             choices[layers].append(Choice(requests[layers], noise, time))
     return choices
 

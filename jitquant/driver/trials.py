@@ -72,9 +72,9 @@ class Trial:
 
     def check(self) -> None:
         """Raise if the module is broken, and warn if it is merely far from the float model."""
-        if poor := self.validator.poor(self.errors, self.program):
-            self.validator.find_fault(self.program, poor)
-            self.validator.warn(self.program, poor)
+        if unusable := self.validator.unusable(self.errors, self.program):
+            self.validator.find_fault(self.program, unusable)
+            self.validator.warn(self.program, unusable)
 
     def note_repair(self, summary: str) -> None:
         self.program.plan.repair = summary

@@ -102,7 +102,7 @@ class Validator:
         found = judge.verdicts(errors, tolerance)
         return judge.verdicts(errors, tolerance, self.chance) if found and not found[0].is_met else found
 
-    def poor(self, errors: Errors, planned: Program) -> list[Verdict]:
+    def unusable(self, errors: Errors, planned: Program) -> list[Verdict]:
         """The outputs that deserve a warning."""
         has_low_bits = any(d.weight_format and d.weight_format.searched for d in planned.plan.quantized())
         tolerance = thresholds.USABLE_AT_4_BITS if has_low_bits else thresholds.USABLE
@@ -111,8 +111,8 @@ class Validator:
     def find_fault(self, planned: Program, failed: Sequence[Verdict]) -> None:
         """Raise if a rewrite of the float graph or a kernel is to blame for these outputs."""
         with timed("checking the float graph"), self._on_target():
-            unrounded = self.errors(build(planned, pipelines.REWRITTEN_FLOAT))
-        floats = {name: error for name, error in unrounded.items() if error.is_float}
+            in_float = self.errors(build(planned, pipelines.REWRITTEN_FLOAT))
+        floats = {name: error for name, error in in_float.items() if error.is_float}
         if broken := [verdict for verdict in self.verdicts(floats, thresholds.USABLE) if not verdict.is_met]:
             raise VerificationError(
                 f"The model is wrong ({_listed(broken)}) before any op is quantized: "
@@ -129,13 +129,13 @@ class Validator:
                 f"reference graph is {faults[0]}. {PLEASE_REPORT} Leaving that op in float avoids it."
             )
 
-    def warn(self, planned: Program, poor: Sequence[Verdict]) -> None:
+    def warn(self, planned: Program, unusable: Sequence[Verdict]) -> None:
         errors = diagnosis.own_errors(planned, running.shortened(planned, self.samples))
         worst = sorted(errors, key=lambda name: errors[name].sqnr)[:_SHOWN]
         layers = ", ".join(f"{name} ({errors[name].sqnr:.1f} dB)" for name in worst)
         advice = f"The layers that lose most are {layers}. Set min_sqnr or max_drop, or leave them in float."
         notify(
-            f"The quantized model's outputs are far from the float model's ({_listed(poor)}). "
+            f"The quantized model's outputs are far from the float model's ({_listed(unusable)}). "
             + (
                 advice
                 if errors

@@ -3,7 +3,7 @@
 ``pretrained`` loads it, with ``sentence_models`` for those of sentence-transformers and ``tokenization`` for
 the tokenizer that is stored. ``inputs`` feeds it files. ``encoders`` and ``decoders`` trace it, ``omitted``
 fills in the inputs that a caller may leave out, and ``generator`` is the TorchScript that generates text
-around a traced decoder.
+around a traced decoder. ``subject`` puts these together.
 """
 
 from .pretrained import Pretrained, load

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch.jit import ScriptModule
+
+from ..passes.errors import CalibrationError
 from ..passes.ir.data import tensors_in
-from .calls import Call
+from .calls import Call, calls, calls_with_progress
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -53,11 +56,19 @@ class DistinctShapes:
         return [held[size] for held in self._held.values() for size in _spread(sorted(held))]
 
 
-def of_distinct_shapes(calls: Iterable[Call]) -> list[Call]:
+def of_distinct_shapes(given: Iterable[Call]) -> list[Call]:
     chosen = DistinctShapes()
-    for call in calls:
+    for call in given:
         chosen.add(call)
     return chosen.calls()
+
+
+def one_of_each_shape(model: ScriptModule, method: str, items: Iterable[Any]) -> list[Call]:
+    """The first sample and a few of other shapes. They are positional, as tracing renames parameters."""
+    if (first := next(calls(model, {method: items}), None)) is None:
+        raise CalibrationError(f"There are no samples for {method}.")
+    others = of_distinct_shapes(calls_with_progress(model, {method: items}, "reading shapes", progress=True))
+    return [call.positional(model) for call in starting_with(first, others)]
 
 
 def starting_with(first: Call, others: Iterable[Call]) -> list[Call]:

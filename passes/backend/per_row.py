@@ -27,7 +27,7 @@ SIGNED = QParams(1 / 127, 128)
 
 LEAST_SPAN = 1e-30
 # The fused kernel's scale is at least 6.1e-5, which gives a row of this RMS an SQNR of 40 dB.
-_LEAST_FUSED_RMS = 0.002
+_MIN_FUSED_RMS = 0.002
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def unless_one_row(
         y = scaled(build, build.op("quantized::linear_dynamic", x, packed), scales)
         return epilogue(replace(match, build=build), y)
 
-    needs_ranges = match.build.inline(_needs_ranges, x, _LEAST_FUSED_RMS * math.sqrt(weight.shape[1]))
+    needs_ranges = match.build.inline(_needs_ranges, x, _MIN_FUSED_RMS * math.sqrt(weight.shape[1]))
     return match.build.choose(needs_ranges, lambda build: many_rows(replace(match, build=build)), one_row)
 
 

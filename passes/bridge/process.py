@@ -1,4 +1,4 @@
-"""Releases what loading a model leaves in the process: OpenMP's threads, and freed heap."""
+"""Manages what models leave in the process: OpenMP's threads, and freed heap."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import os
 import torch
 
 _OMP_PAUSE_SOFT = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # A symbol is looked up in the libraries that torch links, so these are torch's OpenMP and its allocator.
 _LINKED = ctypes.CDLL(torch._C.__file__) if os.name == "posix" else None
 
@@ -28,3 +29,10 @@ def release_heap() -> None:
     """Glibc keeps freed memory that lies between live blocks, as plain weights do once they are packed."""
     if trim := getattr(_LINKED, "malloc_trim", None):
         trim(0)
+
+
+def reuse_heap() -> None:
+    """Have glibc keep up to 1 GiB of freed tensors, whose pages would otherwise be faulted in again."""
+    if mallopt := getattr(_LINKED, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**27)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)

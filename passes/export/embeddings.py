@@ -20,7 +20,7 @@ from ..quant.qparams import QMAX
 # How far from an integer a value may lie, in units of the scale. An unquantized weight goes up to 0.5.
 _TOLERANCE = 0.01
 # A narrower row takes no more room in floats than with its scale and its lowest value.
-_LEAST_WIDTH = 3
+_MIN_WIDTH = 3
 
 
 class _Quantized(NamedTuple):
@@ -61,7 +61,7 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _recovered(weight: Tensor) -> _Quantized | None:
-    if weight.dtype != torch.float32 or weight.dim() != 2 or weight.shape[1] < _LEAST_WIDTH:
+    if weight.dtype != torch.float32 or weight.dim() != 2 or weight.shape[1] < _MIN_WIDTH:
         return None
     low, high = weight.detach().aminmax(dim=1, keepdim=True)
     scale = (high - low) / QMAX

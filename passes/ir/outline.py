@@ -17,13 +17,13 @@ from .signatures import Argument, Signature
 from .writer import is_join_operand
 
 # Nodes in branches times all nodes. This many cost the loader about 15 MB, and smaller graphs stay flat.
-_MOST_FLAT = 500_000
+_MAX_FLAT = 500_000
 
 
 def outline_branches(methods: Mapping[str, Method]) -> Mapping[str, Method]:
     """The methods as they should be saved. Those given are not changed."""
     nodes = [node for method in methods.values() for node in method.body.walk()]
-    if len(nodes) * sum(node.block.owner is not None for node in nodes) <= _MOST_FLAT:
+    if len(nodes) * sum(node.block.owner is not None for node in nodes) <= _MAX_FLAT:
         return methods
     written = {node.attrs["path"] for node in nodes if node.kind == SET_STATE}
     outlined = {name: Method(method.signature, method.body.copy()) for name, method in methods.items()}

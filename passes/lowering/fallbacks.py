@@ -18,7 +18,7 @@ from ..quant.qparams import QParams
 from ..quant.weights import Weight
 
 # A sample that spans less than this share of the range has lost over two bits.
-_LEAST_SPAN_SHARE = 0.25
+_MIN_SPAN_SHARE = 0.25
 
 
 def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weight, qparams: QParams) -> Value:
@@ -27,7 +27,7 @@ def with_fallback(build: Builder, y: Value, group: Sequence[Node], weight: Weigh
     assert integers is not None
     x = layer.inputs[0].node.inputs[0].node.inputs[0]
     low, high = qparams.limits
-    limits = low, high, qparams.scale, _LEAST_SPAN_SHARE * (high - low)
+    limits = low, high, qparams.scale, _MIN_SPAN_SHARE * (high - low)
     outside = build.inline(_lie_outside, x, list(range(-1 - geometry.spatial_axes(layer), 0)), *limits)
 
     def in_float(build: Builder) -> Value:

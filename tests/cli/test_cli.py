@@ -94,6 +94,32 @@ def test_planning_options_reach_the_planner(run):
     assert "Only the server" in run("inspect m.pt --target portable --no-quantized-dtypes", code=2)["error"]
 
 
+def test_a_report_does_not_calibrate_again(run, caplog):
+    caplog.set_level("INFO", "jitquant")
+    run(f"{QUANTIZE} -o q.pt --report r.html")
+    stages = [record.getMessage().partition(":")[0] for record in caplog.records]
+    assert [stages.count(stage) for stage in ("calibration", "planning", "building")] == [1, 1, 1]
+
+
+def test_verbose_logs_stages_and_then_passes():
+    once, twice = (
+        python("-m", "jitquant", *QUANTIZE.split(), "-o", "q.pt", flag).stderr for flag in ("-v", "-vv")
+    )
+    assert "jitquant: calibration: " in once
+    assert "fold_batch_norm" in twice and "fold_batch_norm" not in once
+
+
+def test_benchmark_takes_paths_and_any_iterable_of_samples():
+    result = jitquant.benchmark(["m.pt", "m.pt"], (noise(n, 3, 8, 8) for n in (2, 1)), seconds=0.01)
+    for model in result.models:
+        assert [each["shapes"] for each in model["latency_by_shape"]] == [((2, 3, 8, 8),), ((1, 3, 8, 8),)]
+    assert len(result.models) == 2 and "1.00x" in str(result)
+    with pytest.raises(jitquant.ConfigError, match="list of paths"):
+        jitquant.benchmark("m.pt", [noise(1, 3, 8, 8)])
+    with pytest.raises(jitquant.CalibrationError, match="no samples"):
+        jitquant.benchmark(["m.pt"], [])
+
+
 def test_bench_profiles_each_archive(run):
     run(f"{QUANTIZE} -o q.pt --target portable")
     before, after = run("bench m.pt q.pt --seconds 0.01")["models"]

@@ -3,7 +3,7 @@
 from ...backend.costs import Convolution, Costs
 
 # These kernels work pixel by pixel, and vectorize only along the channels.
-_FEWEST_CHANNELS = {
+_MIN_CHANNELS = {
     "aten::upsample_bilinear2d": 12,
     "aten::upsample_nearest2d": 3,
     "aten::avg_pool2d": 3,
@@ -17,7 +17,7 @@ def costs_of(engines: frozenset[str]) -> Costs:
     paths = [qnnpack_slow_path] if engines == {"qnnpack"} else []
     paths += [fbgemm_slow_path] if "fbgemm" in engines else []
     paths += [onednn_slow_path] if "onednn" in engines else []
-    return Costs(slow_path=lambda conv: max(path(conv) for path in paths), fewest_channels=_FEWEST_CHANNELS)
+    return Costs(slow_path=lambda conv: max(path(conv) for path in paths), fewest_channels=_MIN_CHANNELS)
 
 
 def fbgemm_slow_path(conv: Convolution) -> float:

@@ -1,0 +1,68 @@
+"""A float model that is ready for ``quantize``, with what it takes to write its result."""
+
+import functools
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.jit import ScriptModule
+
+from ..passes.errors import ConfigError
+from ..runtime import archives, shape_note
+from . import decoders, encoders, generation, inputs, single_pass, validation
+from .inputs import Batches
+from .pretrained import Pretrained
+
+Samples = Mapping[str, Any]
+
+
+def _unchanged(model: ScriptModule) -> ScriptModule:
+    return model
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A float ``model`` and its ``samples``, with the ``files`` that go with its result.
+
+    A generator's model is only its core. ``served`` makes the module that users call from a quantized
+    one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module. ``check`` raises if
+    that module, once it is saved and loaded, does not do what its core does.
+    """
+
+    model: ScriptModule
+    samples: Samples | None
+    served_samples: Samples | None
+    files: dict[str, bytes]
+    size_bytes: int
+    served: Callable[[ScriptModule], ScriptModule] = _unchanged
+    core_of: Callable[[ScriptModule], ScriptModule] = _unchanged
+    check: Callable[[ScriptModule], None] | None = None
+
+    def archive_of(self, served: ScriptModule) -> bytes:
+        files = self.files | shape_note.for_samples(served, self.served_samples)
+        content = archives.archive_of(served, files)
+        if self.check:
+            self.check(archives.load(io.BytesIO(content)))
+        return content
+
+
+def traced(pretrained: Pretrained, batches: Batches | None, may_generate: bool) -> Subject:
+    """Unless ``may_generate``, the model has one method, as an ONNX file needs."""
+    samples = None if batches is None else {"forward": batches}
+    files, size = pretrained.files, pretrained.weight_bytes
+    if not pretrained.generates:
+        return Subject(encoders.trace_encoder(pretrained, batches), samples, samples, files, size)
+    if not may_generate:
+        if pretrained.model.config.is_encoder_decoder:
+            raise ConfigError(
+                f"An ONNX file holds one method, and {pretrained.name} needs an encoder and a decoder."
+            )
+        return Subject(single_pass.trace_single_pass(pretrained), samples, samples, files, size)
+    core = decoders.trace_decoder(pretrained)
+    calls = None if batches is None else validation.calibration_for(pretrained, core, batches)
+    served = functools.partial(generation.generator_for, pretrained)
+    core_of = functools.partial(generation.core_of, pretrained)
+    checked = batches or [inputs.example_batch(pretrained)]
+    check = functools.partial(validation.check_written, pretrained, checked)
+    return Subject(core, calls, samples, files, size, served, core_of, check)

@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         process.reuse_heap()
     with _reporting_warnings() as notices, _stopping_cleanly():
         outcome = _outcome(options)
-    if argv is not None:
-        gc.unfreeze()
+    # What model_options froze must be freed at exit, or some extensions report leaks.
+    gc.unfreeze()
     report = outcome.text
     if options.json:
         content = as_json({"exit_code": outcome.code, **outcome.content, "warnings": notices})

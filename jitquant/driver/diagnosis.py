@@ -51,6 +51,6 @@ def _bias_error(decision: Decision, planned: Program) -> float:
     if active_engine() != "qnnpack" or not (decision.weight_bytes and decision.inputs):
         return 0.0
     layer = planned.named_nodes()[decision.name]
-    largest = max(float(weight.abs().max()) for weight in table.describe(layer).matrices(layer))
+    largest = max(float(weight.detach().abs().max()) for weight in table.describe(layer).matrices(layer))
     # That is half a step, as weights that cannot saturate may have only 64 steps on each side of zero.
     return planned.plan.tensors[decision.inputs[0]].qparams.scale * largest / 128

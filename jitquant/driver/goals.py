@@ -137,7 +137,7 @@ def goal_for(first: Trial, options: Options) -> Goal | None:
 
 # With 4-bit weights, a layer gets 8 bits if its error is this many times the median, up to a share of the
 # weights.
-_OUTLIER_ERROR, _MOST_AT_8_BITS = 1.5, 0.05
+_OUTLIER_ERROR, _MAX_AT_8_BITS = 1.5, 0.05
 
 
 def within_size(
@@ -147,7 +147,7 @@ def within_size(
 
     A choice's cost is its number of 8-bit weights, and its noise is its error times its number of weights.
     """
-    typical, room, taken = statistics.median(errors), _MOST_AT_8_BITS * weights, []
+    typical, room, taken = statistics.median(errors), _MAX_AT_8_BITS * weights, []
     for step in steps:
         error = choices[step.layers][0].noise / step.choice.cost
         if error > _OUTLIER_ERROR * typical > 0 and step.choice.cost <= room:

@@ -10,7 +10,7 @@ from ..notices import notify
 from ..ops import table
 from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
 from ..ops.traits import Trait
-from ..program import Program, migrations
+from ..program import Program
 from ..quant.plan import Plan
 from ..quant.precision import Scheme
 from ..quant.statistics import Statistics, operand_key, result_key
@@ -111,7 +111,7 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
         )
     read = {path: channel_stats.read_channel_stats(states[path]) for path in set(profiled.values())}
     grams = {name: states[path] for name, path in content["grams"].items()}
-    tensor_paths = content["gauges"] or {}
+    tensor_paths = content["gauges"]
     of_tensors = {key: tensor_stats.read_tensor_stats(modules[path]) for key, path in tensor_paths.items()}
     statistics = Statistics(
         shapes=program.statistics.shapes,
@@ -119,7 +119,5 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
         tensor_stats={key: stats for key, stats in of_tensors.items() if stats is not None},
         grams={name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)},
     )
-    if content["gauges"] is None:
-        statistics = statistics.updated(tensor_stats=migrations.tensor_stats_from_ranges(program.ranges))
     by_key = {key: states[path] for key, path in content["profilers"].items()}
     return statistics.updated(rows=dict(synthetic_rows.of_layers(program, statistics, by_key)))

@@ -14,15 +14,10 @@ from ..ops import kinds
 from ..quant.formats import AFFINE_INT4
 from ..quant.plan import MERGED
 from ..quant.precision import Precision, Scheme
-from ..quant.ranges import Ranges
 from ..quant.request import USUAL_FORMATS, Origin, weight_only_format
-from ..quant.statistics import TensorStats
 from ..reasons import Reason
 
 Row = dict[str, Any]
-
-# A tensor's peak over its root mean square, where only its range is known.
-_TYPICAL_PEAK = 4.0
 
 
 def manifest_from_format_1(content: Row) -> Row:
@@ -31,7 +26,7 @@ def manifest_from_format_1(content: Row) -> Row:
         content["plan"] = _plan(content["plan"])
     if "requests" in content:
         content["requests"] = list(map(_request, content["requests"]))
-        content = {"custom": {}, "products": {}, "gauges": None} | content
+        content = {"custom": {}, "products": {}, "gauges": {}} | content
     return content
 
 
@@ -92,12 +87,3 @@ def recorder_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     kept = {name: tensor for name, tensor in state.items() if not name.endswith("hashed_rows")}
     has_run = any(name in state and state[name].any() for name in ("sums", "observer.counts"))
     return kept | ({"pooled": torch.tensor(True)} if has_run else {})
-
-
-def tensor_stats_from_ranges(ranges: Ranges) -> dict[str, TensorStats]:
-    """Estimates, for a prepared model from before calibration kept statistics per tensor."""
-    limits = {key: seen.qparams.limits for key in ranges if (seen := ranges.usable(key))}
-    return {
-        key: TensorStats(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2)
-        for key, (low, high) in limits.items()
-    }

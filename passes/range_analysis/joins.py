@@ -15,6 +15,8 @@ from .findings import Findings, is_layer, only_moves
 # In decibels. A residual branch is often small beside its stream, so sums have a lower threshold.
 _MIN_CAT_SQNR = 25.0
 _MIN_SUM_SQNR = 12.0
+# A tensor's peak over its root mean square, where only its range is known.
+_TYPICAL_PEAK = 4.0
 
 
 def operands(node: Node) -> list[Value]:
@@ -62,11 +64,18 @@ def loses_an_operand(node: Node, scale: float, program: Program) -> bool:
 
 
 def _operand_stats(node: Node, program: Program) -> list[TensorStats | None]:
-    recorded = program.statistics.tensor_stats
-    return [
-        TensorStats.of(value.data) if isinstance(value, Constant) else recorded.get(operand_key(node.name, i))
-        for i, value in enumerate(operands(node))
-    ]
+    return [_stats(value, operand_key(node.name, i), program) for i, value in enumerate(operands(node))]
+
+
+def _stats(value: Value, key: str, program: Program) -> TensorStats | None:
+    if isinstance(value, Constant):
+        return TensorStats.of(value.data)
+    if key in program.statistics.tensor_stats:
+        return program.statistics.tensor_stats[key]
+    if seen := program.ranges.usable(key):
+        low, high = seen.qparams.limits
+        return TensorStats(low, high, (max(-low, high) / _TYPICAL_PEAK) ** 2)
+    return None
 
 
 def _result_scale(node: Node, parts: list[TensorStats], program: Program) -> float:

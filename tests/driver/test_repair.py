@@ -116,7 +116,7 @@ def test_each_method_is_judged_and_so_is_a_prepared_model():
 
 
 def test_a_sample_too_large_for_autograd_is_still_repaired(monkeypatch):
-    monkeypatch.setattr(sensitivity, "_MOST_VALUES", 0)
+    monkeypatch.setattr(sensitivity, "_MAX_VALUES", 0)
     monkeypatch.setattr(torch.autograd, "grad", None)
     assert raised(quantized(chain(), samples(*SHAPE))) == ["frail:conv1d"]
 

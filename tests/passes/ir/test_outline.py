@@ -26,11 +26,11 @@ def branches(model):
 @pytest.mark.parametrize("target", ["server", "turbo"])
 def test_a_deep_result_saves_no_more_branches_than_a_shallow_one(target, monkeypatch):
     model, x = stack(12), noise(5, 64)
-    monkeypatch.setattr(outline, "_MOST_FLAT", 1000)
+    monkeypatch.setattr(outline, "_MAX_FLAT", 1000)
     options = {"target": target, "cost_model": False, "config": [jitquant.Rule("dynamic-per-row")]}
     result = reload(jitquant.quantize(model, **options))
     assert branches(result) <= branches(jitquant.quantize(stack(2), **options))
-    monkeypatch.setattr(outline, "_MOST_FLAT", float("inf"))
+    monkeypatch.setattr(outline, "_MAX_FLAT", float("inf"))
     flat = reload(jitquant.quantize(model, **options))
     assert branches(flat) > 12
     assert graph_text(result) == graph_text(flat)
@@ -59,7 +59,7 @@ def test_branches_keep_their_own_constants_state_and_errors(rows, monkeypatch):
         f"def forward(self, x):\n    y, kept = x[0], [x[0].sum()]\n{body}    return x, y, kept, self.count"
     )
     model, x = define(source, a=noise(4), b=noise(4), count=0), noise(rows, 4)
-    monkeypatch.setattr(outline, "_MOST_FLAT", 0)
+    monkeypatch.setattr(outline, "_MAX_FLAT", 0)
     rebuilt = reload(passes.flatten(model).to_module())
     assert branches(rebuilt) == branches(model) // 3
     if rows == 1:

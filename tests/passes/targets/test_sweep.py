@@ -157,7 +157,7 @@ def left_in_float(planned, methods):
             continue
         if any(re.match(excuse, f"{op.kind.removeprefix('aten::')}: {op.reason}") for excuse in excuses):
             excused.add(op.method)
-        elif op.reason != "its input is in float" or op.method not in excused:
+        elif str(op.reason) != "its input is in float" or op.method not in excused:
             found.append(f"{op.name} is {op.scheme}, as {op.reason}")
     return found
 

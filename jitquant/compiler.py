@@ -20,7 +20,6 @@ from .driver.validator import Validator
 from .options import Options
 from .passes import Program, pipelines, run
 from .passes.bridge import assembler
-from .passes.calibration.fast_linears import use_onednn_linears
 from .passes.calibration.observe import movable_module, read_observers, read_statistics
 from .passes.errors import CalibrationError, ConfigError
 from .passes.log import timed
@@ -144,7 +143,6 @@ def _measure(given: _Input, options: Options) -> tuple[Program, Validator]:
         if given.calibration is not None:
             observed = program.copy()
             run(observed, pipelines.OBSERVE, options.dump)
-            use_onednn_linears(observed)
             prepared = observed.to_module(share_weights=True)
             kept = _calibrate(prepared, given.calibration, options, shapes)
             read_statistics(program, prepared)

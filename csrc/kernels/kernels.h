@@ -1,8 +1,8 @@
 // The interface between layers/ and the kernels: parameter structs, and a table of kernels for each ISA.
 // Kernels do not check their arguments. Every ISA gives the same bits, unless a comment says otherwise.
 //
-// A GEMM multiplies M rows of K quantized inputs by the weights of N output channels. docs/internals/kernels.md
-// explains the terms.
+// A GEMM multiplies M rows of K quantized inputs by the weights of N output channels.
+// docs/internals/kernels.md explains the terms.
 #pragma once
 
 #include <cstdint>

@@ -32,8 +32,9 @@ def test_a_prepared_model_of_format_1_converts_resumes_and_merges():
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
 
 
-def test_a_result_of_format_1_explains_itself():
-    result = torchscript.load(HERE / "quantized.1.pt")
+@pytest.mark.parametrize("name", ["quantized.1.pt", "quantized.2.pt"])
+def test_a_stored_result_explains_itself(name):
+    result = torchscript.load(HERE / name)
     assert_is_quantized(result)
     assert "quantized::conv2d_relu" in str(jitquant.explain(result))
 
@@ -44,12 +45,6 @@ def test_a_prepared_model_of_format_2_converts_and_merges_with_one_of_format_1()
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
     jitquant.merge_calibration(prepared, torchscript.load(HERE / "prepared.1.pt"))
     assert_is_quantized(jitquant.quantize(prepared, cost_model=False))
-
-
-def test_a_result_of_format_2_explains_itself():
-    result = torchscript.load(HERE / "quantized.2.pt")
-    assert_is_quantized(result)
-    assert "quantized::conv2d_relu" in str(jitquant.explain(result))
 
 
 def test_a_result_for_version_1_of_the_kernel_library_gives_what_it_gave():

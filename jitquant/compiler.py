@@ -123,10 +123,9 @@ def _measure(given: _Input, options: Options) -> tuple[Program, Validator]:
         "min_sqnr": options.min_sqnr is not None,
         "distributed": options.distributed,
     }
-    if given.calibration is None and any(needs_data.values()):
-        raise CalibrationError(
-            f"{max(needs_data, key=needs_data.__getitem__)} needs calibration data to work with."
-        )
+    for name, is_set in needs_data.items():
+        if is_set and given.calibration is None:
+            raise CalibrationError(f"{name} needs calibration data to work with.")
     prepared, kept, original = None, ValidationSet(), given.model
     if is_prepared(given.model):
         if as_rules(options.config) or (options.effort == "high" and not manifest.read(given.model)["grams"]):

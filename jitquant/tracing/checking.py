@@ -6,15 +6,14 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..metrics import thresholds
-from ..metrics.outputs import leaves
 from ..passes import Program
 from ..passes.errors import CalibrationError, ModelError, last_line
 from ..passes.ir import Builder
-from ..passes.measure.noise import Noise
+from ..passes.program.structures import tuple_of
 from ..runtime.calls import describe, inference
+from ..runtime.sameness import difference
 from . import interface
 from .entry_points import Arguments, EntryPoint, eval_copy
 from .recording import Recording, copies_of, record, repeatable, run_eagerly, tensors_of, with_tensors
@@ -91,8 +90,8 @@ def _instrumented(program: Program, count: int) -> tuple[torch.jit.ScriptModule,
     build = Builder(body.end)
     reads = interface.flat_results(program)[count:]
     all_stats = [ReadStats(sources_of(value), depends_on_weights(value)) for value in reads]
-    sizes = interface.tuple_of(build, [interface.tuple_of(build, s.sources.sizes) for s in all_stats])
-    interface.set_result(program, interface.tuple_of(build, [body.results[0], sizes]))
+    sizes = tuple_of(build, [tuple_of(build, s.sources.sizes) for s in all_stats])
+    interface.set_result(program, tuple_of(build, [body.results[0], sizes]))
     return program.to_module(share_weights=True), all_stats
 
 
@@ -127,26 +126,6 @@ def eager_result(clone: nn.Module, entry: EntryPoint, arguments: Arguments) -> A
             f"The model raised on a sample ({describe(arguments)}): {last_line(error)}\n"
             "Samples must be inputs that the float model accepts."
         ) from error
-
-
-def difference(expected: Any, actual: Any) -> str | None:
-    wanted, given = leaves("output", expected), leaves("output", actual)
-    if wanted.keys() != given.keys():
-        return f"it gives {len(given)} tensor(s) where the module gives {len(wanted)}"
-    for name, want in wanted.items():
-        got = given[name]
-        if (want.shape, want.dtype) != (got.shape, got.dtype):
-            return f"its {name} is {describe(got)} where the module's is {describe(want)}"
-        if not _is_same(want, got):
-            return f"its {name} has other values than the module's"
-    return None
-
-
-def _is_same(want: Tensor, got: Tensor) -> bool:
-    if not want.is_floating_point():
-        return torch.equal(want, got)
-    required = thresholds.SAME_OPS if want.itemsize > 2 else thresholds.SAME_OPS_IN_16_BITS
-    return Noise.between(want, got).sqnr >= required
 
 
 def _cause(module: nn.Module, entry: EntryPoint, recording: Recording, arguments: Arguments) -> str:

@@ -11,12 +11,13 @@ from torch.utils.data import DataLoader
 
 from ..passes.errors import CalibrationError
 from ..passes.notices import notify
+from ..passes.program.structures import is_named_tuple, is_plain
 from ..runtime.binding import Parameters
 from ..runtime.calls import Call, by_method, each_sample, mismatch_error
 from ..runtime.devices import accept_any_device
 from ..runtime.distinct_shapes import DistinctShapes
 from ..runtime.validation_set import spread
-from .entry_points import Arguments, EntryPoint, eval_copy, is_named_tuple, is_plain
+from .entry_points import Arguments, EntryPoint, eval_copy
 from .recording import tensors_of
 
 _SPREAD_EXAMPLES = 4

@@ -10,8 +10,9 @@ from torch import nn
 
 from ..passes.errors import ModelError
 from ..passes.notices import notify
+from ..runtime.sameness import difference
 from .accepted_ranges import FAR_FLOAT, FAR_INTEGER, range_of
-from .checking import REMEDY, ReadStats, difference
+from .checking import REMEDY, ReadStats
 from .entry_points import EntryPoint
 from .interface import ReadGuard
 from .recording import Recording, record

@@ -7,7 +7,6 @@ forward(%0, %1):                     forward(%ids, %mask, %scale):
                                        return {"logits": %logits}
 """
 
-import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,10 +17,9 @@ from ..passes import Program
 from ..passes.ir import Block, Builder, Constant, Value, types
 from ..passes.ir.data import Method
 from ..passes.ir.signatures import REQUIRED, Argument
-from .entry_points import EntryPoint, is_named_tuple
+from ..passes.program.structures import EQUALS, packed, require, type_of
+from .entry_points import EntryPoint
 from .recording import Recording, tensors_of
-
-_EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
 
 
 class ReadGuard(NamedTuple):
@@ -35,11 +33,6 @@ class ReadGuard(NamedTuple):
 def flat_results(program: Program) -> Sequence[Value]:
     (result,) = program.methods["forward"].body.results
     return list(map(Constant, result.data)) if isinstance(result, Constant) else result.node.inputs
-
-
-def tuple_of(build: Builder, items: Sequence[Value], type_: types.Type = None) -> Value:
-    type_ = type_ or types.tuple_of([item.type for item in items])
-    return build.node("prim::TupleConstruct", items, [type_]).output
 
 
 def set_result(program: Program, result: Value) -> None:
@@ -60,10 +53,10 @@ def method_of(
             Builder.after(copy).inline(_require_truth, copy.inputs[0], read.value, message)
         else:
             Builder.after(copy).inline(_require_within, copy.inputs[0], *map(float, limits), message)
-    set_result(program, _packed(Builder(flat.body.end), recording.result, iter(results)))
+    set_result(program, packed(Builder(flat.body.end), recording.result, iter(results)))
 
     arguments = tuple(
-        Argument(name, _type_of(value), entry.defaults.get(name, REQUIRED))
+        Argument(name, type_of(value), entry.defaults.get(name, REQUIRED))
         for name, value in recording.example.items()
     )
     body = Block(argument.type for argument in arguments)
@@ -76,17 +69,6 @@ def method_of(
     return Method(replace(flat.signature, arguments=arguments), body)
 
 
-def _type_of(data: Any) -> types.Type:
-    if isinstance(data, tuple):
-        return types.tuple_of([_type_of(item) for item in data])
-    if isinstance(data, list):
-        return types.list_of(_type_of(data[0]))
-    if isinstance(data, dict):
-        key, item = next(iter(data.items()))
-        return types.dict_of(_type_of(key), _type_of(item))
-    return types.of_data(data)
-
-
 def _unpacked(build: Builder, name: str, data: Any, value: Value, is_strict: bool) -> Iterator[Value]:
     """The tensors in a parameter. Whatever else it holds must be what the example held."""
     if isinstance(data, Tensor):
@@ -94,47 +76,24 @@ def _unpacked(build: Builder, name: str, data: Any, value: Value, is_strict: boo
             kind = "floats" if data.is_floating_point() else "integers"
             message = f"This model was traced with {data.dim()}-d {kind} in {name}, and takes only those."
             rank = build.op("aten::dim", value)
-            build.inline(_require, build.op("aten::eq.int", rank, data.dim()), message)
+            build.inline(require, build.op("aten::eq.int", rank, data.dim()), message)
             is_float = build.op("aten::is_floating_point", value)
-            build.inline(_require, build.op("aten::eq.bool", is_float, data.is_floating_point()), message)
+            build.inline(require, build.op("aten::eq.bool", is_float, data.is_floating_point()), message)
         yield value
     elif isinstance(data, tuple | list):
         kind = "prim::TupleUnpack" if isinstance(data, tuple) else "prim::ListUnpack"
-        for item, part in zip(data, build.node(kind, [value], map(_type_of, data)).outputs, strict=True):
+        for item, part in zip(data, build.node(kind, [value], map(type_of, data)).outputs, strict=True):
             yield from _unpacked(build, name, item, part, is_strict)
     elif isinstance(data, dict):
         message = f"This model was traced with the keys {list(data)} in {name}, and takes no others."
         length = build.node("aten::len", [value], [types.INT]).output
-        build.inline(_require, build.op("aten::eq.int", length, len(data)), message)
+        build.inline(require, build.op("aten::eq.int", length, len(data)), message)
         for key, item in data.items():
-            part = build.node("aten::__getitem__", [value, key], [_type_of(item)]).output
+            part = build.node("aten::__getitem__", [value, key], [type_of(item)]).output
             yield from _unpacked(build, name, item, part, is_strict)
     elif data is not None:
         message = f"This model was traced with {data!r} in {name}, and takes no other value there."
-        build.inline(_require, build.op(_EQUALS[type(data)], value, data), message)
-
-
-def _packed(build: Builder, data: Any, tensors: Iterator[Value]) -> Value:
-    if isinstance(data, Tensor):
-        return next(tensors)
-    if data is None:
-        return Constant(None)
-    if isinstance(data, dict):
-        entries = [part for key in data for part in (key, next(tensors))]
-        return build.node("prim::DictConstruct", entries, [types.dict_of(types.STR, types.TENSOR)]).output
-    items = [_packed(build, item, tensors) for item in data]
-    if isinstance(data, list):
-        return build.value(items)
-    if is_named_tuple(data) and all(isinstance(item, Tensor) for item in data):
-        # Without annotations, each field is a tensor.
-        bare = collections.namedtuple(type(data).__name__, data._fields)  # type: ignore[misc]
-        return tuple_of(build, items, types.of_named_tuple(bare))
-    return tuple_of(build, items)
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
+        build.inline(require, build.op(EQUALS[type(data)], value, data), message)
 
 
 def _require_truth(condition: Tensor, truth: bool, message: str) -> None:

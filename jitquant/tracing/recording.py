@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..passes import torchscript
 from ..passes.notices import quiet
-from .entry_points import Arguments, EntryPoint, as_result, eval_copy
+from ..passes.program.structures import as_result
+from .entry_points import Arguments, EntryPoint, eval_copy
 from .value_reads import ReadRecorder, ValueRead
 
 _Data = TypeVar("_Data")

@@ -18,7 +18,9 @@ from jitquant.passes.targets.engines import ENGINES
 # Each target that lowers, with the engine to run it under. The portable one must suit them all.
 _SUPPORTED = [name for name in ENGINES if name in torch.backends.quantized.supported_engines]
 TARGETS = [
-    name for name in registry.names() if name in _SUPPORTED or name not in ("auto", "reference", *ENGINES)
+    name
+    for name in registry.names()
+    if name in _SUPPORTED or name not in ("auto", "reference", "xnnpack", *ENGINES)
 ]
 REFUSALS = (RuntimeError, IndexError, ValueError, torch.jit.Error)
 ENGINE_TARGETS = [name for name in TARGETS if name == "portable" or name in ENGINES]

@@ -26,7 +26,7 @@ def check_requests(program: Program, target: Target) -> None:
         request, op_def = program.requests.get(node.name), table.lookup(node)
         if op_def is None or request is None or request.is_automatic:
             continue
-        if op_def.name == "linear" and request.weight_format == SEARCHED_INT4 and target.lowers:
+        if op_def.name == "linear" and request.weight_format == SEARCHED_INT4 and target.has_kernels:
             check_linear_bits(target, request.bits, f"The rule for {node.name}")
         if op_def.can_run_at(request.precision) or (request.scheme is Scheme.STATIC and op_def.weights):
             try:
@@ -51,7 +51,7 @@ def _adaptations(node: Node, op_def: Op, request: Request, target: Target) -> It
     scheme = request.scheme
     if request.activation is not None and scheme in op_def.schemes and op_def.derive is None:
         check_has_qparams(request.activation, "activation")
-        if target.lowers and observer_traits.channel_axis(request.activation) is not None:
+        if target.has_kernels and observer_traits.channel_axis(request.activation) is not None:
             raise ConfigError(
                 f"The {target.name} target's kernels take one scale per activation tensor, not a "
                 'per-channel observer. Only target="reference" has per-channel activations.'
@@ -88,7 +88,7 @@ def _check_weight_axis(node: Node, op_def: Op, request: Request, target: Target)
     for rank in {matrix.dim() for matrix in op_def.matrices(node)}:
         if not -rank <= axis < rank:
             raise ConfigError(f"Its weight has {rank} axes, so there is no ch_axis {axis}.")
-        if target.lowers and axis % rank != 0:
+        if target.has_kernels and axis % rank != 0:
             raise ConfigError(
                 f"The {target.name} target's kernels take per-channel weight scales on axis 0 only, not "
                 f'on axis {axis}. Only target="reference" takes any axis.'

@@ -12,7 +12,7 @@ from .target import Kernel, Target
 RELU = (("relu",),)
 
 
-def _not_lowered(match: Match) -> NoReturn:
+def not_lowered(match: Match) -> NoReturn:
     raise NotImplementedError("the reference graph is not lowered")
 
 
@@ -22,7 +22,7 @@ class _KernelsForEveryOp(Mapping[tuple[str, Scheme], Kernel]):
     def __getitem__(self, key: tuple[str, Scheme]) -> Kernel:
         name, scheme = key
         takes_relu = scheme is Scheme.STATIC and table.named(name).has(Trait.FUSES_RELU)
-        return Kernel("float", _not_lowered, tails=RELU if takes_relu else ())
+        return Kernel("float", not_lowered, tails=RELU if takes_relu else ())
 
     def __iter__(self) -> Iterator[tuple[str, Scheme]]:
         return ((op_def.name, scheme) for op_def in table.op_defs() for scheme in op_def.schemes)

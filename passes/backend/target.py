@@ -118,6 +118,7 @@ class Target:
         symmetric_weights: Its kernels take no weight zero point but 0.
         saturates: It may run where pairs of products are summed in 16 bits.
         lowers: False leaves the reference graph as it is.
+        external: It does not lower, but its kernels are those of the runtime that its result is exported to.
         call_time: A static layer's fixed cost in microseconds. ``costs`` has the others.
         conversions: Its quantize and dequantize, if it does not hold quantized values in quint8 tensors.
         before_planning: Passes that reshape the float graph to suit the kernels.
@@ -152,6 +153,12 @@ class Target:
     keeps_levels: Callable[[Value], bool] = lambda result: False
     simulates_in_float: bool = False
     blocks: list[FusedBlock] = field(default_factory=list)
+    external: bool = False
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether real kernels limit the plan. Without them any weights, ranges and float results do."""
+        return self.lowers or self.external
 
     def takes_rows(self, op_def: str, scheme: Scheme) -> bool:
         kernel = self.kernels.get((op_def, scheme))
@@ -176,7 +183,7 @@ class Target:
     def format_refusal(self, op_def: str, request: Request) -> str | None:
         """Why the kernel for an op cannot take the weights asked for. A reference graph takes any."""
         wanted, scheme = self.adapted(op_def, request).format, request.scheme
-        if wanted is None or not self.lowers:
+        if wanted is None or not self.has_kernels:
             return None
         if wanted in (self.kernels[op_def, scheme].formats or USUAL_FORMATS[scheme]):
             return None

@@ -123,8 +123,17 @@ def _protect(findings: Findings, program: Program, despite_qconfigs: bool = Fals
         if despite_qconfigs or not request.from_qconfig:
             reason = _keep_result_in_float(program, node, findings.float_results[node])
             if table.has(node, Trait.LAYER) and not _static_kernel_gives_floats(node, program):
-                _raise_from_static(program, node, reason)
+                _give_floats(program, node, reason)
     return program.requests != before
+
+
+def _give_floats(program: Program, layer: Node, reason: Reason) -> None:
+    """Raise a layer whose static kernel cannot give floats. One range may still hold its input."""
+    request = program.requests[layer.name]
+    if request.scheme is Scheme.STATIC and can_run_per_sample(layer, request, program):
+        _set(program, layer, Precision.PER_SAMPLE, reason)
+    else:
+        _raise_from_static(program, layer, reason)
 
 
 def _raise_from_static(program: Program, layer: Node, reason: Reason) -> None:
@@ -134,7 +143,7 @@ def _raise_from_static(program: Program, layer: Node, reason: Reason) -> None:
 
 
 def _static_kernel_gives_floats(layer: Node, program: Program) -> bool:
-    if program.target is None or not program.target.lowers:
+    if program.target is None or not program.target.has_kernels:
         return True
     # A transposed convolution is rewritten as an ordinary one.
     name = table.describe(layer).name if channel_axes.is_plain_layer(layer) else "conv"

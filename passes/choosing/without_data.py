@@ -26,7 +26,7 @@ _MAX_SPREAD = 16.0
 def convolutions(program: Program) -> list[tuple[Node, str | None]]:
     """The convolutions that could run per sample, each with the reason why it needs data, if it does."""
     target = program.target
-    if target is None or not target.lowers or ("conv", Scheme.DYNAMIC) not in target.kernels:
+    if target is None or not target.has_kernels or ("conv", Scheme.DYNAMIC) not in target.kernels:
         return []
     found = [node for node in program.walk() if _lacks_data(node, program)]
     if not found:

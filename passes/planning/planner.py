@@ -272,7 +272,7 @@ class _Planner:
         requests = (self.program.requests.get(op.name, _NOT_ASKED) for op in (fusion.node, *fusion.epilogue))
         if reason := next((request.float_output for request in requests if request.float_output), None):
             # On the reference target any layer can give floats.
-            is_reference = not self.target.lowers and fusion.op_def.weights
+            is_reference = not self.target.has_kernels and fusion.op_def.weights
             if fusion.request.from_qconfig or not (is_reference or self.can_give_floats(fusion, kernel)):
                 raise _Refusal(reason)
             return

@@ -14,7 +14,7 @@ from ..errors import ConfigError
 from ..ir import namespaces
 from ..program import custom_calls
 from ..quant.precision import Scheme
-from . import server, turbo
+from . import server, turbo, xnnpack
 from .engines import ENGINES, engine_target
 
 
@@ -26,6 +26,7 @@ _FACTORIES: dict[str, Callable[[Runtime], Target]] = {
     **{name: _for_engine(name) for name in ("portable", *ENGINES)},
     "server": server.server_target,
     "turbo": turbo.turbo_target,
+    xnnpack.NAME: lambda runtime: xnnpack.XNNPACK,
     "reference": lambda runtime: REFERENCE,
 }
 _AMENDMENTS: dict[str, list[tuple[tuple[str, Scheme], Callable[[Any], Kernel]]]] = {}

@@ -111,7 +111,7 @@ class LearnedWeights:
         if layer.kind not in kinds.TRANSPOSED_CONVOLUTIONS:
             return Learned(scale, zero_point, axis=0)
         if not target.lowers:
-            return "the reference target keeps one scale for a transposed convolution"
+            return f"the {target.name} target keeps one scale for a transposed convolution"
         # It will be rewritten as a convolution with one output channel for each phase of the stride.
         phases = math.prod(geometry.per_axis(layer, "stride"))
         return Learned(scale.repeat_interleave(phases), zero_point.repeat_interleave(phases), axis=0)

@@ -9,10 +9,13 @@ import torch
 from ..bridge import binaries, kernel_build
 from ..bridge.toolchain import BuildError
 from ..errors import ConfigError
+from . import turbo_shapes
 from .library import Library
 
 NAMESPACE = "jitquant_turbo"
-VERSION = 1
+VERSION = 2
+# The oldest version that has every op that the target emits, which is all that a result asks for.
+RESULT_VERSION = 1
 
 
 def path() -> Path:
@@ -50,6 +53,7 @@ def _register_ops() -> None:
         torch.ops.load_library(path())
     if ops.version() < VERSION:
         raise RuntimeError(f"this process has loaded version {ops.version()}, and jitquant needs {VERSION}.")
+    turbo_shapes.register(ops)
 
 
-LIBRARY = Library(NAMESPACE, _register_ops, VERSION, f"{NAMESPACE}::require_version")
+LIBRARY = Library(NAMESPACE, _register_ops, RESULT_VERSION, f"{NAMESPACE}::require_version")

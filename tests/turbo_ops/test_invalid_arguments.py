@@ -1,12 +1,12 @@
 """A wrong argument to an op of the kernel library is an error, and never a bad read."""
 
 import contextlib
-import re
 from pathlib import Path
 
 import pytest
 import torch
 from turbo_ops.cases import RandomArguments
+from turbo_ops.overloads import all_overloads
 from turbo_ops.reference_ops import Int4Weights, Int8Weights
 
 pytestmark = pytest.mark.usefixtures("kernel_library")
@@ -148,7 +148,4 @@ def test_a_pack_with_any_bit_of_its_header_flipped_is_refused_or_stays_in_bounds
 def test_released_schemas_never_change():
     """A saved model calls its ops by these. A new op adds a line, and no line is ever edited."""
     pinned = (Path(__file__).parents[1] / "formats" / "turbo-schemas.txt").read_text().splitlines()
-    names = [re.match(r"jitquant_turbo::(\w+)", line)[1] for line in pinned]
-    assert [str(getattr(OPS, name).default._schema) for name in names] == pinned
-    ops = torch._C._dispatch_get_all_op_names()
-    assert {op.partition("::")[2] for op in ops if op.startswith("jitquant_turbo::")} == set(names)
+    assert sorted(str(op._schema) for op in all_overloads()) == pinned

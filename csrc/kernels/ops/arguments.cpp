@@ -74,6 +74,13 @@ MaybeQuantized OutputSpec::make(const Sizes& sizes, const Sizes& strides) const 
 PackedArgument::PackedArgument(const Tensor& tensor)
     : bytes(Array(tensor, kUInt8, "packed").contiguous()), weights(bytes.data<uint8_t>(), bytes.count()) {}
 
+Sizes PackedArgument::weight_sizes() const {
+  const WeightShape& shape = weights.shape();
+  Sizes sizes = {shape.outputs, shape.inputs, shape.height, shape.width};
+  sizes.erase(sizes.begin() + 2, sizes.end() - shape.window_axes);
+  return sizes;
+}
+
 Sizes PackedArgument::result_sizes(const Array& rows) const {
   const WeightShape& shape = weights.shape();
   require(shape.window_axes == 0, "a linear layer cannot take the weights of a convolution.");

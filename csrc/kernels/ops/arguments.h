@@ -53,6 +53,9 @@ struct PackedArgument {
 
   explicit PackedArgument(const Tensor& tensor);
 
+  // Returns the outputs, the inputs of one group, and the size of the window along each of its axes.
+  Sizes weight_sizes() const;
+
   // Returns the sizes of a linear layer's output. Throws if the weights are a convolution's, or if the rows
   // have the wrong number of features.
   Sizes result_sizes(const Array& rows) const;

@@ -3,6 +3,8 @@
 
 #include <cfloat>
 
+#include "ops/exported.h"
+#include "ops/fallbacks.h"
 #include "ops/float_operands.h"
 
 namespace turbo {
@@ -124,17 +126,21 @@ MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
   return y;
 }
 
-const Op kOps[] = {
+const ExportedOp kOps[] = {
     {"attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] value_view, "
      "Tensor? mask, bool is_causal, float? scale, bool enable_gqa, int repeats=1, int[]? shape=None) -> "
      "Tensor?",
-     TORCH_BOX(&attention), kAnyDevice},
+     overloads_with_fallback<&attention, &attention_by_torch>(), kAnyDevice},
     {"eager_attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] "
      "value_view, "
      "float scale, Tensor? bias, Tensor? second_bias, Tensor? hidden, float fill, bool "
      "is_key_transposed=True, "
      "int repeats=1, int[]? shape=None) -> Tensor?",
-     TORCH_BOX(&eager_attention), kAnyDevice},
+     overloads_with_fallback<&eager_attention, &eager_attention_by_torch>(), kAnyDevice},
+};
+
+// An exported program uses torch's ops for these, which give the same bits.
+const Op kUnexportedOps[] = {
     {"rotary(Tensor x, int[] x_view, Tensor cos, Tensor sin, int axis, int? half) -> Tensor?",
      TORCH_BOX(&rotary), kAnyDevice},
     {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kAnyDevice},

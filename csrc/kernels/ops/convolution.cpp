@@ -2,6 +2,7 @@
 #include "layers/convolution.h"
 
 #include "ops/elementwise.h"
+#include "ops/exported.h"
 #include "ops/images.h"
 
 namespace turbo {
@@ -147,12 +148,13 @@ auto convolution(const Tensor& x, double x_scale, int64_t x_zero_point, const Te
   "output_padding, " JITQUANT_POST_OPS_SCHEMA                             \
   ", Tensor? gate=None, float gated_scale=1., int gated_zero_point=0"
 
-const Op kOps[] = {
+const ExportedOp kOps[] = {
     {"linear(" JITQUANT_OPERAND_SCHEMA("x") ", Tensor packed, " JITQUANT_POST_OPS_SCHEMA ") -> Tensor",
-     TORCH_BOX(&linear)},
-    {"convolution(" JITQUANT_CONVOLUTION_SCHEMA ") -> Tensor", TORCH_BOX(&convolution<false>)},
+     overloads<TORCH_BOX(&linear), 3>()},
+    {"convolution(" JITQUANT_CONVOLUTION_SCHEMA ") -> Tensor",
+     overloads<TORCH_BOX(&convolution<false>), 3>()},
     {"convolution_with_mean(" JITQUANT_CONVOLUTION_SCHEMA ") -> (Tensor, Tensor)",
-     TORCH_BOX(&convolution<true>)},
+     overloads<TORCH_BOX(&convolution<true>), 3>()},
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "layers/dynamic_linear.h"
 
 #include "ops/elementwise.h"
+#include "ops/exported.h"
 
 namespace turbo {
 
@@ -75,12 +76,12 @@ Tensor embedding(const Tensor& indices, const Tensor& packed, const std::optiona
   return rows.tensor();
 }
 
-const Op kOps[] = {
+const ExportedOp kOps[] = {
     {"dynamic_linear(Tensor x, Tensor packed, Tensor? factors, bool rotated, " JITQUANT_ACTIVATION_SCHEMA
      ", bool gated=False, Tensor? residual=None) -> Tensor",
-     TORCH_BOX(&dynamic_linear)},
+     overloads<TORCH_BOX(&dynamic_linear), 1>()},
     {"embedding(Tensor indices, Tensor packed, Tensor? factors, bool rotated) -> Tensor",
-     TORCH_BOX(&embedding)},
+     overloads<TORCH_BOX(&embedding), 1>()},
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 // The elementwise ops, and concatenation.
 #include "ops/elementwise.h"
 
+#include "ops/exported.h"
+
 namespace turbo {
 
 namespace {
@@ -109,16 +111,17 @@ Tensor cat(const std::vector<Tensor>& tensors, const std::vector<double>& scales
 #define JITQUANT_BINARY_SCHEMA \
   JITQUANT_OPERAND_SCHEMA("x") ", " JITQUANT_OPERAND_SCHEMA("other") ", " JITQUANT_ELEMENTWISE_SCHEMA
 
-const Op kOps[] = {
-    {"quantize(Tensor x, float scale, int zero_point) -> Tensor", TORCH_BOX(&quantize)},
-    {"dequantize(Tensor x, float scale, int zero_point) -> Tensor", TORCH_BOX(&dequantize)},
-    {"activate(" JITQUANT_OPERAND_SCHEMA("x") ", " JITQUANT_ELEMENTWISE_SCHEMA, TORCH_BOX(&activate)},
-    {"add(" JITQUANT_BINARY_SCHEMA, TORCH_BOX(&arithmetic<false>)},
-    {"multiply(" JITQUANT_BINARY_SCHEMA, TORCH_BOX(&arithmetic<true>)},
+const ExportedOp kOps[] = {
+    {"quantize(Tensor x, float scale, int zero_point) -> Tensor", overloads<TORCH_BOX(&quantize)>()},
+    {"dequantize(Tensor x, float scale, int zero_point) -> Tensor", overloads<TORCH_BOX(&dequantize)>()},
+    {"activate(" JITQUANT_OPERAND_SCHEMA("x") ", " JITQUANT_ELEMENTWISE_SCHEMA,
+     overloads<TORCH_BOX(&activate)>()},
+    {"add(" JITQUANT_BINARY_SCHEMA, overloads<TORCH_BOX(&arithmetic<false>)>()},
+    {"multiply(" JITQUANT_BINARY_SCHEMA, overloads<TORCH_BOX(&arithmetic<true>)>()},
     {"affine(" JITQUANT_OPERAND_SCHEMA("x") ", Tensor gain, Tensor bias, " JITQUANT_ELEMENTWISE_SCHEMA,
-     TORCH_BOX(&affine)},
+     overloads<TORCH_BOX(&affine)>()},
     {"cat(Tensor[] parts, float[] scales, int[] zero_points, int dim, float scale, int zero_point) -> Tensor",
-     TORCH_BOX(&cat)},
+     overloads<TORCH_BOX(&cat)>()},
 };
 
 }  // namespace

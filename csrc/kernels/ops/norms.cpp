@@ -3,6 +3,8 @@
 
 #include <tuple>
 
+#include "ops/exported.h"
+#include "ops/fallbacks.h"
 #include "ops/float_operands.h"
 
 namespace turbo {
@@ -57,11 +59,11 @@ std::tuple<MaybeTensor, MaybeTensor> normalize(const Tensor& x, MaybeTensor resi
   return {y.tensor(), std::move(sum)};
 }
 
-const Op kOps[] = {
+const ExportedOp kOps[] = {
     {"normalize(Tensor x, Tensor? residual, int[] shape, Tensor? weight, Tensor? bias, float eps, bool "
      "is_centred, "
      "bool keeps_sum) -> (Tensor?, Tensor?)",
-     TORCH_BOX(&normalize), kAnyDevice},
+     overloads_with_fallback<&normalize, &normalize_by_torch>(), kAnyDevice},
 };
 
 }  // namespace

@@ -35,9 +35,7 @@ std::tuple<Tensor, Tensor, Tensor, int64_t> unpack_8bit(const Tensor& tensor) {
   const PackedArgument packed(tensor);
   const WeightShape& shape = packed.weights.shape();
   require(shape.bits == 8, "these weights have 4 bits, so unpack_4bit gives them back.");
-  Sizes sizes = {shape.outputs, shape.inputs, shape.height, shape.width};
-  sizes.erase(sizes.begin() + 2, sizes.end() - shape.window_axes);
-  const Array quantized = Array::empty(sizes, ScalarType::Char);
+  const Array quantized = Array::empty(packed.weight_sizes(), ScalarType::Char);
   const Array scale = Array::empty({shape.outputs}, kFloat32);
   const Array bias = Array::empty({shape.outputs}, kFloat32);
   packed.weights.unpack(
@@ -76,6 +74,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, int64_t> unpack_4bit(const Tensor& te
 
 bool is_pair_safe(const Tensor& packed) { return PackedArgument(packed).weights.is_pair_safe(); }
 
+Sizes weight_sizes(const Tensor& packed) { return PackedArgument(packed).weight_sizes(); }
+
 const Op kOps[] = {
     {"pack(Tensor weight, Tensor scale, Tensor bias, int groups) -> Tensor", TORCH_BOX(&pack_8bit)},
     {"unpack(Tensor packed) -> (Tensor, Tensor, Tensor, int)", TORCH_BOX(&unpack_8bit)},
@@ -83,6 +83,7 @@ const Op kOps[] = {
      TORCH_BOX(&pack_4bit)},
     {"unpack_4bit(Tensor packed) -> (Tensor, Tensor, Tensor, Tensor, int)", TORCH_BOX(&unpack_4bit)},
     {"is_pair_safe(Tensor packed) -> bool", TORCH_BOX(&is_pair_safe)},
+    {"weight_sizes(Tensor packed) -> int[]", TORCH_BOX(&weight_sizes)},
 };
 
 }  // namespace

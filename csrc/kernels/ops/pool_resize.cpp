@@ -1,6 +1,7 @@
 // The ops that pool and resize.
 #include "layers/pool_resize.h"
 
+#include "ops/exported.h"
 #include "ops/images.h"
 
 namespace turbo {
@@ -90,19 +91,19 @@ Tensor resize_image(const Tensor& x, double x_scale, int64_t x_zero_point, const
                         windows_for(image.width, width, horizontal_factor), {scale, zero_point}, run_resize);
 }
 
-const Op kOps[] = {
+const ExportedOp kOps[] = {
     {"max_pool(Tensor x, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode) -> Tensor",
-     TORCH_BOX(&max_pool)},
+     overloads<TORCH_BOX(&max_pool)>()},
     {"avg_pool(" JITQUANT_OPERAND_SCHEMA("x") ", int[] size, int[] stride, int[] padding, bool ceil_mode, "
                                               "bool count_include_pad, int? divisor, " JITQUANT_OUTPUT_SCHEMA
                                               ") -> Tensor",
-     TORCH_BOX(&avg_pool)},
+     overloads<TORCH_BOX(&avg_pool)>()},
     {"adaptive_avg_pool(" JITQUANT_OPERAND_SCHEMA("x") ", int[] size, " JITQUANT_OUTPUT_SCHEMA ") -> Tensor",
-     TORCH_BOX(&adaptive_avg_pool)},
+     overloads<TORCH_BOX(&adaptive_avg_pool)>()},
     {"resize(" JITQUANT_OPERAND_SCHEMA(
          "x") ", int[]? size, float[]? factors, str mode, bool align_corners, " JITQUANT_OUTPUT_SCHEMA
               ") -> Tensor",
-     TORCH_BOX(&resize_image)},
+     overloads<TORCH_BOX(&resize_image)>()},
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <memory>
 #include <string>
 
@@ -19,6 +20,20 @@ using torch::stable::Tensor;
 
 // An op with this dispatch key is called for tensors on any device.
 constexpr const char* kAnyDevice = "CompositeExplicitAutograd";
+
+// Calls an op through torch's dispatcher, with every argument of its schema. The op must return only tensors.
+template <size_t kResults = 1, class... Arguments>
+auto call_op(const char* name, const char* overload, const Arguments&... arguments) {
+  using torch::stable::detail::to;
+  std::array<StableIValue, sizeof...(Arguments)> stack{torch::stable::detail::from(arguments)...};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
+  if constexpr (kResults == 1) {
+    return to<Tensor>(stack[0]);
+  } else {
+    static_assert(kResults == 2);
+    return std::pair(to<Tensor>(stack[0]), to<Tensor>(stack[1]));
+  }
+}
 
 // Registers an op for the lifetime of this object. By default the op runs only if all its tensors are on the
 // CPU.

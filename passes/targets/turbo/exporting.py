@@ -1,0 +1,84 @@
+"""Makes a turbo result traceable by ``torch.export``, with the bits that it has in TorchScript.
+
+The ops that a result stores hide facts from a tracer: a layer's sizes are in the data of its pack, and a
+float kernel declines some values. So a trace calls their ``exported`` overloads, which are told those facts.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...backend import per_sample, turbo_shapes
+from ...ir import Builder, Constant, Node, Value
+from ...program import Program
+from ...simplify.dead_code import remove_dead_code
+from . import schemas
+
+_OPS: Any = getattr(torch.ops, schemas.NAMESPACE)
+# The ops that run when these decline give the same bits, and a compiler can fuse them.
+_LEFT_TO_TORCH = ("rotary", "append")
+
+
+def call(node: Node, arguments: Sequence[Any]) -> Any:
+    """Trace one of the library's ops, on the values of the node's inputs. Its pack must be a constant.
+
+    If a float kernel declines such tensors, nothing is traced and its results are None, as they are in
+    TorchScript. The branch that follows it is therefore decided.
+    """
+    name = node.kind.partition("::")[2]
+    packet = getattr(_OPS, name)
+    if name in _LEFT_TO_TORCH:
+        return None
+    if "exported" not in packet.overloads():
+        return packet.default(*arguments)
+    facts = {"weight_sizes": _OPS.weight_sizes(node.const("packed"))} if node.has_arg("packed") else {}
+    described = turbo_shapes.SHAPE_FUNCTIONS[name](**turbo_shapes.by_name(packet.default, arguments, facts))
+    first = described[0] if isinstance(described, tuple) else described
+    if first is None:
+        return described
+    return packet.exported(*arguments, **facts, dim_order=first.dim_order)
+
+
+def prepare_for_export(program: Program) -> bool:
+    """In a frozen program, replace each convolution's loop over its samples by one op."""
+    layers = [node for node in program.walk() if node.kind == schemas.op("convolution")]
+    looped = [layer for layer in layers if not isinstance(layer.arg("x_scale"), Constant)]
+    for layer in looped:
+        _replace_loop(layer)
+    return bool(looped) and remove_dead_code(program)
+
+
+def _replace_loop(layer: Node) -> None:
+    """Undo what ``per_sample._by_sample`` spells out."""
+    loop = layer.block.owner
+    assert loop is not None
+    kept = "packed stride padding dilation activation alpha beta scale zero_point residual_last".split()
+    y = Builder(loop).op(
+        schemas.op("per_sample_convolution"),
+        x=_whole_batch(layer.arg("x").node.inputs[0], loop),
+        residual=_whole_batch(layer.arg("residual"), loop),
+        intervals=per_sample.INTERVALS,
+        least_scale=per_sample.LEAST_SCALE,
+        **{name: layer.arg(name) for name in kept},
+    )
+    (results,) = (node.inputs[0] for node in layer.block if node.kind == "aten::append")
+    loop.erase()
+    # A branch takes the only result, or joins several.
+    for reader in results.users:
+        if not reader.erased:
+            branch = reader.block.owner
+            (reader if reader.block is results.node.block or branch is None else branch).replace_with(y)
+
+
+def _whole_batch(sample: Value, loop: Node) -> Value:
+    """The value before the loop that a sample is cut from, found along the path of a batch of one."""
+    while not isinstance(sample, Constant) and loop.blocks[0] in sample.node.block.scopes():
+        node, index = sample.node, sample.node.outputs.index(sample)
+        if node.kind == "prim::If":
+            sample = node.blocks[1].results[index]
+        elif node.kind == "prim::Param":
+            sample = loop.inputs[index + 1]
+        else:
+            sample = node.inputs[0]
+    return sample

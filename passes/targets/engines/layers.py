@@ -127,7 +127,12 @@ def _dynamic_linear(engines: frozenset[str], match: Match) -> Value:
 
 def _half_linear(match: Match) -> Value:
     weight = match.packer.tensor(match.weights[0], "dequantize")
-    packed = match.packer.pack(match.build, "quantized::linear_prepack_fp16", weight, match.bias)
+    return half_linear(
+        match, match.packer.pack(match.build, "quantized::linear_prepack_fp16", weight, match.bias)
+    )
+
+
+def half_linear(match: Match, packed: Value) -> Value:
     op = f"quantized::linear{relu_suffix(match)}_dynamic_fp16"
     return _on_rows(match, frozenset({"fbgemm"}), match.node.inputs[0], op, packed)
 

@@ -14,6 +14,7 @@ from ...backend.target import Kernel
 from ...ir import Value, signatures, types
 from ...quant.precision import Scheme
 from ...quant.qparams import QMAX, QParams
+from ..engines.layers import half_linear
 from . import conversions, packed_weights
 from .matmul import pointwise_weight
 from .onednn import ACTIVATION_TAILS, ASYMMETRIC, Filter, OneDNN, packed, parts_of
@@ -26,6 +27,7 @@ def kernels(onednn: OneDNN, fused: Kernel | None) -> dict[tuple[str, Scheme], Ke
     static, dynamic = partial(_static, onednn), partial(_dynamic, onednn, fused)
     tails = (*ACTIVATION_TAILS, ("gelu",))
     return {
+        ("linear", Scheme.FLOAT16): Kernel("quantized::linear_dynamic_fp16", _half, tails=RELU),
         ("linear", Scheme.STATIC): Kernel(onednn.op, static, [ASYMMETRIC], tails, float_output=True),
         ("linear", Scheme.DYNAMIC): Kernel(onednn.op, dynamic, [ASYMMETRIC], RELU),
     }
@@ -63,10 +65,20 @@ def _dynamic(onednn: OneDNN, fused: Kernel | None, match: Match) -> Value | Sequ
         return _per_row(onednn, None, match) if is_per_row else _per_tensor(onednn, match)
     weight = match.packer.tensor(match.weights[0], "as_qint8")
     holder = match.packer.hold(build, packed_weights.Dynamic, weight)
+    return unless_one_row(match, partial(_per_row, onednn, holder), _pack_in(match, holder, "for_one_row"))
+
+
+def _half(match: Match) -> Value:
+    weight = match.packer.tensor(match.weights[0], "dequantize")
+    holder = match.packer.hold(match.build, packed_weights.Half, weight, match.bias)
+    return half_linear(match, _pack_in(match, holder, "packed"))
+
+
+def _pack_in(match: Match, holder: Value, name: str) -> Value:
+    """A holder's attribute that is a weight packed for fbgemm."""
     prepack = signatures.find("quantized::linear_prepack")
     assert prepack is not None
-    for_one_row = build.attribute(holder, "for_one_row", prepack.returns[0].type)
-    return unless_one_row(match, partial(_per_row, onednn, holder), for_one_row)
+    return match.build.attribute(holder, name, prepack.returns[0].type)
 
 
 def _per_row(onednn: OneDNN, holder: Value | None, match: Match) -> Value:

@@ -100,3 +100,15 @@ class Dynamic:
 
     def __getstate__(self) -> tuple[Tensor]:
         return (torch.ops.quantized.linear_unpack(self.for_one_row)[0],)
+
+
+class Half:
+    """A linear layer's float16 weight and its bias. Torch's own pack would save the weight as float32."""
+
+    def __init__(self, state: tuple[Tensor, Tensor | None]) -> None:
+        weight, bias = state
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
+
+    def __getstate__(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = torch.ops.quantized.linear_unpack_fp16(self.packed)
+        return weight.half(), bias

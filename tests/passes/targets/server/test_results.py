@@ -119,3 +119,15 @@ def test_an_older_torch_gets_a_target_that_it_can_load():
     for target, version, cause in [("server", "2.6", "needs torch 2.7"), ("auto", 2.7, "is a string")]:
         with pytest.raises(jitquant.ConfigError, match=cause):
             jitquant.quantize(model, target=target, oldest_torch=version)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_float16_layer_takes_two_bytes_a_weight_in_the_file(bias):
+    model = script(nn.Sequential(nn.Linear(256, 512, bias), nn.ReLU()))
+    result, packed_by_torch = (
+        jitquant.quantize(model, target=target, config=[Rule("float16")]) for target in ("server", "fbgemm")
+    )
+    assert len(saved(result)) < 2.1 * 256 * 512 < len(saved(packed_by_torch)) / 1.9
+    x = noise(3, 256)
+    for each in (result, reload(result), reload(reload(result)), copy.deepcopy(result)):
+        assert torch.equal(each(x), packed_by_torch(x))

@@ -70,7 +70,7 @@ def _of_floats(error: OutputError, tolerance: Tolerance, largest: float) -> Iter
         total, per_sample = len(error.samples), sorted(each.sqnr for each in error.samples if each.signal)
         count = total // 2 + 1 if error.largest_sample < _FEW_VALUES else math.ceil(total / 4)
         if tolerance.per_sample and count <= len(per_sample) and (low := per_sample[count - 1]) < sqnr:
-            yield low - tolerance.sqnr, f"at most {low:.1f} dB on {count} of {total} samples"
+            yield low - tolerance.sqnr, f"{low:.1f} dB or less on the worst {count} of {total} samples"
     if divergence and divergence.kl and (max_kl := tolerance.most_kl(error.classes)):
         yield Noise(max_kl, divergence.kl).sqnr, f"a KL divergence of {divergence.kl:.2g}"
 

@@ -64,6 +64,9 @@ MaybeTensor attention(Tensor query, const Sizes& query_view, Tensor key, const S
   return run_attention(layer, layer.queries.has_heads_inside(), shape);
 }
 
+// An exported program has the largest double in place of infinity.
+bool overflows(double fill) { return std::fabs(fill) > FLT_MAX && std::fabs(fill) < DBL_MAX; }
+
 MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, const Sizes& key_view,
                             Tensor value, const Sizes& value_view, double scale, const MaybeTensor& bias,
                             const MaybeTensor& second_bias, const MaybeTensor& hidden, double fill,
@@ -72,8 +75,7 @@ MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, c
   if (!read(layer.queries, query, query_view) || !read(layer.keys, key, key_view) ||
       !read(layer.values, value, value_view) || !read_mask(layer.biases[0], bias, kFloat32) ||
       !read_mask(layer.biases[1], second_bias, kFloat32) ||
-      !read_mask(layer.bool_mask, hidden, ScalarType::Bool) ||
-      (std::isfinite(fill) && std::fabs(fill) > FLT_MAX)) {
+      !read_mask(layer.bool_mask, hidden, ScalarType::Bool) || overflows(fill)) {
     return std::nullopt;
   }
   if (is_key_transposed) {

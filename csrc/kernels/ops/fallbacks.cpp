@@ -27,7 +27,7 @@ Tensor number(double value) {
 
 // `viewed_heads` in float_operands.h describes a view.
 Tensor heads(Tensor x, const Sizes& view, int64_t repeats = 1) {
-  if (!view.empty()) {
+  if (!is_identity(view)) {
     require(view.size() == 7, "a view has seven entries, but this one is ", view, ".");
     x = view[2] == -1 ? x : call_op("aten::narrow", "", x, view[0], view[1], view[2]);
     x = transpose(reshape(x, Sizes(view.begin() + 3, view.end())), 1, 2);

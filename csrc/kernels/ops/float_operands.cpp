@@ -9,7 +9,7 @@ bool is_strided_cpu(const Tensor& x, ScalarType type) {
 }
 
 std::optional<HeadTensor<const float>> viewed_heads(Tensor& x, const Sizes& view) {
-  if (view.empty()) {
+  if (is_identity(view)) {
     return heads_of<float>(x, kFloat32);
   }
   if (view.size() != 7 || !is_strided_cpu(x) || x.numel() == 0 || x.dim() == 0) {

@@ -29,6 +29,9 @@ std::optional<HeadTensor<const Element>> heads_of(const Tensor& x, ScalarType ty
   return heads;
 }
 
+// Returns whether a view leaves its tensor as it is. An exported program has [-1] in place of an empty list.
+inline bool is_identity(const Sizes& view) { return view.empty() || (view.size() == 1 && view[0] == -1); }
+
 // Returns `x` as an attention operand. A `view` of seven integers selects
 // `x.narrow(axis, start, width).reshape(batch, positions, heads, features).transpose(1, 2)`.
 // `x` may be replaced by a contiguous copy, so it must outlive the result.

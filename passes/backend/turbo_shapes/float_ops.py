@@ -76,7 +76,7 @@ def _inferred(shape: Sizes, elements: Size) -> list[Size]:
 
 def _heads(x: Tensor, view: Sizes = (), dtype: torch.dtype = torch.float32) -> _Heads:
     _require(_is_plain(x, dtype))
-    if not view:
+    if list(view) in ([], [-1]):
         _require(x.dim() <= 4)
         missing = 4 - x.dim()
         return _Heads(x.dim(), [1] * missing + list(x.shape), [0] * missing + list(map(typical, x.stride())))
@@ -155,7 +155,7 @@ def eager_attention(
     **others: Any,
 ) -> Meta:
     query, key, value = _operands(others)
-    _require(not math.isfinite(fill) or abs(fill) <= torch.finfo(torch.float32).max)
+    _require(not torch.finfo(torch.float32).max < abs(fill) < torch.finfo(torch.float64).max)
     if is_key_transposed:
         key = key._replace(shape=[*key.shape[:2], key.shape[3], key.shape[2]])
     typed = (bias, torch.float32), (second_bias, torch.float32), (hidden, torch.bool)

@@ -4,6 +4,8 @@ The ops that a result stores hide facts from a tracer: a layer's sizes are in th
 float kernel declines some values. So a trace calls their ``exported`` overloads, which are told those facts.
 """
 
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,12 +34,29 @@ def call(node: Node, arguments: Sequence[Any]) -> Any:
         return None
     if "exported" not in packet.overloads():
         return packet.default(*arguments)
-    facts = {"weight_sizes": _OPS.weight_sizes(node.const("packed"))} if node.has_arg("packed") else {}
-    described = turbo_shapes.SHAPE_FUNCTIONS[name](**turbo_shapes.by_name(packet.default, arguments, facts))
+    named = turbo_shapes.by_name(packet.default, arguments, {})
+    facts = {"weight_sizes": _OPS.weight_sizes(node.const("packed"))} if "packed" in named else {}
+    described = turbo_shapes.SHAPE_FUNCTIONS[name](**named, **facts)
     first = described[0] if isinstance(described, tuple) else described
     if first is None:
         return described
-    return packet.exported(*arguments, **facts, dim_order=first.dim_order)
+    if not first.shape:
+        # A scalar has no layout to enforce.
+        return packet.default(*map(_finite, arguments))
+    # AOTInductor passes None for an empty list, so each is written in another way that means the same.
+    empty = {"shape": list(first.shape[-1:] if name == "normalize" else first.shape)}
+    spelled = [empty.get(key, [-1]) if _is_empty(value) else _finite(value) for key, value in named.items()]
+    return packet.exported(*spelled, **facts, dim_order=first.dim_order)
+
+
+def _is_empty(argument: Any) -> bool:
+    return isinstance(argument, list) and not argument
+
+
+def _finite(argument: Any) -> Any:
+    """AOTInductor cannot load a call that holds infinity. The kernels round the largest double to it."""
+    is_infinite = isinstance(argument, float) and math.isinf(argument)
+    return math.copysign(sys.float_info.max, argument) if is_infinite else argument
 
 
 def prepare_for_export(program: Program) -> bool:

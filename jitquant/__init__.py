@@ -17,7 +17,7 @@ from .drop_in import (
     script_qconfig,
     script_qconfig_dict,
 )
-from .export import export_mobile, export_onnx
+from .export import export_mobile, export_onnx, export_pt2
 from .jit import load, script, trace
 from .observers import (
     FixedQParamsObserver,
@@ -124,6 +124,7 @@ __all__ = [
     "explain",
     "export_mobile",
     "export_onnx",
+    "export_pt2",
     "extend",
     "float16_dynamic_qconfig",
     "freeze_bn_stats",

@@ -1,23 +1,26 @@
-"""Write an archive for phones (.ptl) or as ONNX (.onnx).
+"""Write an archive for torch.export (.pt2), for phones (.ptl) or as ONNX (.onnx).
 
 The file is run and checked before it is kept. That takes inputs, unless the archive came from
 jitquant quantize with --calibration, which notes their shapes.
 
 examples:
+  jitquant export model.turbo.pt -o model.pt2
   jitquant export model.qnnpack.pt -o model.ptl --operators ops.yaml
   jitquant export model.reference.pt -o model.onnx --inputs samples.npy
 
 A phone needs a float model, or one for --target qnnpack or portable. ONNX needs a reference graph,
-from --target reference. jitquant quantize makes either in one step, given such an output.
+from --target reference. A .pt2 holds a float model, a reference graph, or one for --target turbo.
+jitquant quantize makes any of them in one step, given such an output.
 """
 
 import argparse
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ..data.overwriting import check_outputs
-from ..export import MobileExport, OnnxExport, export_mobile, export_onnx
-from ..export.mobile import FORMATS, check_target
+from ..export import mobile
+from ..export.formats import FORMATS, format_of
 from ..passes.errors import ConfigError
 from ..reports import text
 from ..runtime import archives, engines
@@ -26,12 +29,18 @@ from . import sample_options
 from .option_types import names
 from .outcome import Outcome
 
+_SUFFIXES = " or ".join(FORMATS)
+_FORMAT_OF_OPTION = {
+    **dict.fromkeys(["format", "methods", "bundle_inputs", "operators"], ".ptl"),
+    "named_outputs": ".onnx",
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a TorchScript archive")
-    parser.add_argument("-o", "--output", type=Path, required=True, help="a name ending in .ptl or .onnx")
+    parser.add_argument("-o", "--output", type=Path, required=True, help=f"a name ending in {_SUFFIXES}")
     group = parser.add_argument_group("phones")
-    group.add_argument("--format", choices=FORMATS, help="default: zip; a flatbuffer loads faster")
+    group.add_argument("--format", choices=mobile.FORMATS, help="default: zip; a flatbuffer loads faster")
     group.add_argument("--methods", type=names, metavar="A,B", help="the methods to export (default: all)")
     group.add_argument("--bundle-inputs", action="store_true", help="store up to 4 samples in the file")
     group.add_argument(
@@ -44,42 +53,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Outcome:
     check_outputs([options.output, options.operators], [options.model, *sample_options.paths(options)])
-    suffix = options.output.suffix.lower()
-    if suffix not in (".ptl", ".onnx"):
-        raise ConfigError(f"The output's name must end in .ptl or .onnx, and {options.output} does not.")
-    report = _for_phones(options) if suffix == ".ptl" else _as_onnx(options)
-    runtime = "the lite interpreter" if suffix == ".ptl" else "ONNX Runtime"
-    line = f"{options.output}: {text.size(report.size_bytes)}, checked in {runtime}"
-    line += "" if report.sqnr is None else f" ({text.decibels(report.sqnr)})"
-    return Outcome(line, {"output": str(options.output), **asdict(report)})
-
-
-def _for_phones(options: argparse.Namespace) -> MobileExport:
-    if options.named_outputs:
-        raise ConfigError("--named-outputs applies only to an .onnx file.")
+    if (format_ := format_of(options.output)) is None:
+        raise ConfigError(f"The output's name must end in {_SUFFIXES}, and {options.output} does not.")
+    own = _own_options(options)
     model = archives.load(options.model)
-    check_target(engines.target_of(model))
+    if format_ is FORMATS[".ptl"]:
+        mobile.check_target(engines.target_of(model))
     inputs = sample_options.read_or_invent(options, model, [options.model])
     if options.methods and not options.samples:
         inputs = {method: items for method, items in inputs.items() if method in options.methods}
-    report = export_mobile(
-        model,
-        options.output,
-        inputs,
-        methods=options.methods,
-        format=options.format or "zip",
-        bundle_inputs=options.bundle_inputs,
-        extra_files=archives.extra_files(options.model),
+    operators = own.pop("operators", None)
+    report = format_.export(
+        model, options.output, inputs, extra_files=archives.extra_files(options.model), **own
     )
-    if options.operators:
-        write(options.operators, "".join(f"- {name}\n" for name in report.operators).encode())
-    return report
+    if operators:
+        write(operators, "".join(f"- {name}\n" for name in report.operators).encode())
+    line = f"{options.output}: {text.size(report.size_bytes)}, checked in {format_.runtime}"
+    line += "" if report.sqnr is None else f" ({text.decibels(report.sqnr)})"
+    return Outcome(
+        "\n".join([line, *format_.describe(report)]), {"output": str(options.output), **asdict(report)}
+    )
 
 
-def _as_onnx(options: argparse.Namespace) -> OnnxExport:
-    if options.format or options.methods or options.bundle_inputs or options.operators:
-        raise ConfigError("--format, --methods, --bundle-inputs and --operators apply only to a .ptl file.")
-    model = archives.load(options.model)
-    inputs = sample_options.read_or_invent(options, model, [options.model])
-    files = archives.extra_files(options.model)
-    return export_onnx(model, options.output, inputs, named_outputs=options.named_outputs, extra_files=files)
+def _own_options(options: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given and that only one format takes. It must be the output's."""
+    given = {name: vars(options)[name] for name in _FORMAT_OF_OPTION if vars(options)[name]}
+    for name in given:
+        if (suffix := _FORMAT_OF_OPTION[name]) != options.output.suffix.lower():
+            raise ConfigError(
+                f"--{name.replace('_', '-')} applies only to a file whose name ends in {suffix}."
+            )
+    return given

@@ -1,7 +1,8 @@
 """Quantize a TorchScript archive, or a Hugging Face model.
 
 Without --calibration, only what needs no data is quantized: linear and recurrent layers, embeddings
-and some convolutions. The output's suffix picks its format: .ptl for phones, .onnx, or else TorchScript.
+and some convolutions. The output's suffix picks its format: .pt2 for torch.export, .ptl for phones,
+.onnx, or else TorchScript.
 
 examples:
   jitquant quantize distilbert/distilgpt2 --hf --calibration lines.txt -o model.pt
@@ -11,21 +12,19 @@ examples:
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from torch.jit import ScriptModule
 
 from .. import compiler
 from ..data.overwriting import check_outputs
-from ..export import export_mobile, export_onnx
-from ..export.mobile import check_target
-from ..export.onnx import settings_for_onnx
+from ..export.formats import FORMATS, format_of
 from ..hf.subject import Subject
 from ..metrics.judge import Verdict
 from ..options import Options
 from ..passes.errors import CalibrationError
 from ..reports import explain, summary, text
 from ..reports.comparison import compare_as_planned
+from ..runtime import shape_note
 from ..runtime.files import write
 from . import model_options, plan_options, sample_options
 from .outcome import Outcome
@@ -50,26 +49,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     outputs = [options.output, options.report, vars(options).get("save_recipe")]
     check_outputs(outputs, [*model_options.paths(options, options.model), vars(options).get("config")])
-    suffix = options.output.suffix.lower()
-    settings = _settings(options, suffix)
-    if not options.samples and (options.report or suffix in (".ptl", ".onnx")):
+    format_ = format_of(options.output)
+    settings = {**plan_options.given(options), "debug": options.debug}
+    settings = format_.settings(settings) if format_ else settings
+    if not options.samples and (options.report or format_):
         raise CalibrationError(
             f"To write {options.report or options.output} the model has to be run, so give --calibration. "
             "Or quantize to a .pt, then use jitquant compare or jitquant export."
         )
-    subject = model_options.load(options, options.model, may_generate=suffix != ".onnx")
+    subject = model_options.load(options, options.model, may_generate=not format_ or format_.holds_generators)
     model, inputs = subject.model, subject.samples
     winner = compiler.quantize(model, inputs, Options(progress=True, **settings))
     result, verdicts = winner.module, winner.verdicts if winner.validator.samples else None
-    _write(subject.served(result), options, suffix, subject)
+    notes = _write(subject.served(result), options, subject)
 
     before, after = subject.size_bytes, options.output.stat().st_size
     plan = summary.plan_of(result)
-    runtime = "ONNX Runtime" if suffix == ".onnx" else plan.target
-    lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for {runtime}"]
-    if plan.quantized() and suffix != ".onnx":
-        lines[0] += f"; its kernels need torch {plan.oldest_torch} or later"
-    lines += [*summary.summarize(plan), _accuracy(verdicts)]
+    lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for "]
+    if format_ and not format_.runs_torchscript:
+        lines[0] += format_.runtime
+    else:
+        lines[0] += plan.target
+        lines[0] += f"; its kernels need torch {plan.oldest_torch} or later" if plan.quantized() else ""
+    lines += [*summary.summarize(plan), _accuracy(verdicts), *notes]
     content = {
         "output": str(options.output),
         "size_bytes": [before, after],
@@ -95,22 +97,13 @@ def _accuracy(verdicts: list[Verdict] | None) -> str:
     return f"on calibration samples, {verdicts[0].output}{worst} has {' and '.join(verdicts[0].figures)}"
 
 
-def _settings(options: argparse.Namespace, suffix: str) -> dict[str, Any]:
-    settings = {**plan_options.given(options), "debug": options.debug}
-    is_open = settings.get("target", "auto") == "auto"
-    if suffix == ".ptl":
-        settings.update({"target": "qnnpack"} if is_open else {})
-        check_target(settings["target"])
-    elif suffix == ".onnx":
-        settings = settings_for_onnx(settings)
-    return settings
-
-
-def _write(result: ScriptModule, options: argparse.Namespace, suffix: str, subject: Subject) -> None:
-    output, inputs = options.output, subject.served_samples
-    if suffix == ".ptl" and inputs:
-        export_mobile(result, output, inputs, extra_files=subject.files)
-    elif suffix == ".onnx" and inputs:
-        export_onnx(result, output, inputs, named_outputs=options.hf, extra_files=subject.files)
-    else:
-        write(output, subject.archive_of(result))
+def _write(result: ScriptModule, options: argparse.Namespace, subject: Subject) -> list[str]:
+    """Write the result, and give what the summary says about the file."""
+    if (format_ := format_of(options.output)) is None:
+        write(options.output, subject.archive_of(result))
+        return []
+    inputs, files = subject.served_samples, subject.files
+    if format_ is FORMATS[".pt2"]:
+        files = files | shape_note.for_samples(result, inputs)
+    own = {"named_outputs": options.hf} if format_ is FORMATS[".onnx"] else {}
+    return format_.describe(format_.export(result, options.output, inputs, extra_files=files, **own))

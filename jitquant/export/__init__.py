@@ -2,5 +2,6 @@
 
 from .mobile import MobileExport, export_mobile
 from .onnx import OnnxExport, export_onnx
+from .pt2 import Pt2Export, export_pt2
 
-__all__ = ["MobileExport", "OnnxExport", "export_mobile", "export_onnx"]
+__all__ = ["MobileExport", "OnnxExport", "Pt2Export", "export_mobile", "export_onnx", "export_pt2"]

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,19 @@ from torch.utils import bundled_inputs
 
 from .. import tracing
 from ..data.overwriting import check_outputs, files_behind
-from ..metrics import thresholds
 from ..passes import Program, flatten, pipelines, run
 from ..passes.backend.packing import using_engine
 from ..passes.bridge import assembler
-from ..passes.errors import ConfigError, ModelError, VerificationError, last_line
+from ..passes.errors import ConfigError, ModelError, last_line
 from ..passes.ir import namespaces
 from ..passes.notices import quiet
 from ..passes.program import manifest
-from ..reports.output_figures import OutputMeter
 from ..runtime import engines, models
 from ..runtime.calls import Call, Inputs, inference, signature_of
 from ..runtime.files import write
-from .check_calls import trial_calls
+from .check import Reference, check, trial_calls
 
+RUNTIME = "the lite interpreter"
 FORMATS = ("zip", "flatbuffer")
 
 _PHONE_TARGETS = ("qnnpack", "portable", "reference")
@@ -72,17 +72,25 @@ def export_mobile(
     check_outputs([Path(path)], files_behind(model, inputs))
     source, inputs = tracing.compiled(model, inputs)
     check_target(engines.target_of(source))
-    trials = trial_calls(source, inputs)
+    trials = [call.positional(source) for call in trial_calls(source, inputs)]
     with quiet(), using_engine("qnnpack"):
         program = _simplified(source, methods, trials)
         module = assembler.reload(program.to_module(share_weights=True))
         if bundle_inputs:
             _bundle(module, trials)
         content, lite = _compiled(module, format, extra_files or {})
-        sqnr = _check(lite, assembler.reload(source).eval(), trials)
+        cases = list(map(Reference(assembler.reload(source).eval()).case, trials))
+        sqnr = check(RUNTIME, partial(_run, lite), cases)
     write(Path(path), content)
     operators = tuple(sorted(mobile._export_operator_list(lite)))
     return MobileExport(len(content), tuple(program.methods), operators, sqnr)
+
+
+def settings_for_mobile(settings: dict[str, Any]) -> dict[str, Any]:
+    """The user's arguments for ``quantize``, with a target that a phone can run."""
+    target = settings.get("target", "auto")
+    check_target(target := "qnnpack" if target == "auto" else target)
+    return {**settings, "target": target}
 
 
 def check_target(target: str | None) -> None:
@@ -131,21 +139,6 @@ def _compiled(module: ScriptModule, format: str, extra_files: dict[str, bytes]) 
         ) from error
 
 
-def _check(lite: Any, model: ScriptModule, trials: Sequence[Call]) -> float | None:
-    meter = OutputMeter()
-    for call in trials:
-        expected = models.run(model, call, f"Under qnnpack, {call.method} raised on a sample")
-        try:
-            with inference():
-                actual = lite.run_method(call.method, *call.copy().args)
-        except RuntimeError as error:
-            raise VerificationError(
-                f"{call.method} raises in the lite interpreter, so nothing was written: {last_line(error)}"
-            ) from error
-        meter.add(call.method, expected, actual)
-    if meter.exact_share < 1 or (meter.sqnr is not None and meter.sqnr < thresholds.SAME_MODEL):
-        raise VerificationError(
-            f"The lite interpreter gives other results than torch, so nothing was written: "
-            f"{meter.describe()}. A model that draws random numbers cannot be checked."
-        )
-    return meter.sqnr
+def _run(lite: Any, call: Call) -> Any:
+    with inference():
+        return lite.run_method(call.method, *call.args)

@@ -19,27 +19,27 @@ from ..passes.export.bags import respell_bags
 from ..passes.export.conditions import respell_conditions
 from ..passes.export.dynamic_layers import use_integer_matmuls
 from ..passes.export.embeddings import quantized_embeddings, use_integer_embeddings
-from ..passes.export.for_onnx import quantized_weights, specialize, use_fake_quantization
+from ..passes.export.for_onnx import quantized_weights, specialize
 from ..passes.export.guards import keep_guards
 from ..passes.export.masks import respell_mask_ops
 from ..passes.export.saturation import avoid_saturation
 from ..passes.export.view_writes import write_whole_tensors
-from ..passes.ir import namespaces
 from ..passes.notices import notify, quiet
 from ..passes.program import manifest
-from ..passes.quant import stored
 from ..runtime import engines, models
 from ..runtime.calls import Call, Inputs
 from ..runtime.extras import require
 from ..runtime.files import write
-from .check_calls import trial_calls
+from .check import Case, Reference, fake_quantized, flat, trial_calls
 from .onnx_axes import find_dynamic_axes
-from .onnx_check import Case, Reference, Session, check
-from .onnx_conversion import Axis, converted
-from .onnx_interface import check_ranks, keyed_outputs, numbered_outputs, store_files
+from .onnx_conversion import converted
+from .onnx_interface import feed_of, keyed_outputs, numbered_outputs, store_files
 from .onnx_saturation import check_saturation, keep_float_layers
+from .onnx_session import Session
 from .onnx_speed import warn_if_slower
 from .onnx_weights import store_as_integers
+from .other_shapes import Axis, Resizer, check_ranks
+from .sources import first_kernel, is_generator
 
 # The ops whose weights the file can hold only as floats.
 FLOAT_ONLY = ("recurrent", "recurrent_cell")
@@ -82,49 +82,50 @@ def export_onnx(
     onnx, _ = libraries()
     check_outputs([Path(path)], files_behind(model, inputs))
     source, inputs = tracing.compiled(model, inputs)
-    if manifest.kind_of(getattr(source, "core", None)) and hasattr(source, "generate"):
+    if is_generator(source):
         raise ModelError(
             "An ONNX file cannot hold a generator. For a decoder's forward alone, run jitquant quantize "
             "NAME --hf --calibration DATA -o OUT.onnx."
         )
-    trials = trial_calls(source, inputs)
+    trials = [call.positional(source) for call in trial_calls(source, inputs)]
     if any(call.method != "forward" for call in trials):
         raise ConfigError("An ONNX file holds only forward, so give inputs for no other method.")
     program = _reference_program(source)
-    reference = Reference(_fake_quantized(program, True), _fake_quantized(program, False))
+    reference = Reference(fake_quantized(program, True), fake_quantized(program, False), flat)
     cases = [reference.case(call) for call in trials]
-    check_ranks([case.feed for case in cases])
+    feeds = [feed_of(source, call) for call in trials]
+    check_ranks(feeds)
     if named_outputs:
-        outputs = keyed_outputs(models.run(source, trials[0], "The model raised on sample 0"), cases[0].feed)
+        outputs = keyed_outputs(models.run(source, trials[0], "The model raised on sample 0"), feeds[0])
     else:
-        outputs = numbered_outputs(len(cases[0].quantized))
+        outputs = numbered_outputs(len(cases[0].expected))
 
     _rewrite_for_exporter(program, trials, cases[0])
 
     def float_graph(axes: Collection[Axis]) -> Session:
-        graph = converted(_fake_quantized(program, False), trials[0], outputs, axes)
-        return Session(graph.SerializeToString())
+        graph = converted(fake_quantized(program, False), trials[0], outputs, axes)
+        return Session(graph.SerializeToString(), source)
 
-    dynamic = find_dynamic_axes(reference, trials, float_graph)
+    dynamic = find_dynamic_axes(Resizer(reference, trials), float_graph)
     with quiet():
         avoid_saturation(program)
         use_integer_matmuls(program)
     use_integer_embeddings(program)
-    proto = converted(_fake_quantized(program, True), trials[0], outputs, dynamic.axes)
+    proto = converted(fake_quantized(program, True), trials[0], outputs, dynamic.axes)
     store_as_integers(onnx, proto.graph, quantized_weights(program))
     keep_float_layers(onnx, proto.graph)
     store_files(proto, extra_files or {})
     content = proto.SerializeToString()
 
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(content, optimized := Path(folder, "optimized.onnx"))
+        session = Session(content, source, optimized := Path(folder, "optimized.onnx"))
         check_saturation(onnx, onnx.load(optimized).graph)
-    sqnr = check(session, cases)
+    sqnr = session.check(cases)
     if dynamic.cases:
         # The samples are included, as a few small results give a poor estimate of the quantization noise.
-        check(session, [*cases, *dynamic.cases])
+        session.check([*cases, *dynamic.cases])
     if dynamic.float_graph is not None:
-        warn_if_slower(session, dynamic.float_graph, cases[0].feed)
+        warn_if_slower(session, dynamic.float_graph, feeds[0])
     write(Path(path), content)
     names = [tuple(value.name for value in side) for side in (proto.graph.input, proto.graph.output)]
     return OnnxExport(len(content), names[0], names[1], sqnr)
@@ -152,7 +153,8 @@ def _reference_program(model: ScriptModule) -> Program:
     program = flatten(model)
     program.methods = {"forward": program.methods["forward"]}
     run(program, pipelines.SIMPLIFY)
-    _refuse_kernels(model, program)
+    if kernel := first_kernel(model, program):
+        raise ModelError(f"This model calls 8-bit kernels, which ONNX does not have: {kernel}. {_REMEDY}")
     if engines.target_of(model) == "turbo":
         raise ModelError(f"ONNX cannot carry a model that is quantized for turbo. {_REMEDY}")
     if not quantized_weights(program):
@@ -176,25 +178,8 @@ def _rewrite_for_exporter(program: Program, trials: Sequence[Call], case: Case) 
     specialize(
         program, lambda module: [models.run(module, call, "The model raised on a sample") for call in trials]
     )
-    if case.quantized:
-        keep_guards(program, case.quantized[0].dtype)
+    if case.expected:
+        keep_guards(program, case.expected[0].dtype)
     respell_conditions(program)
     respell_mask_ops(program)
     write_out_attention(program)
-
-
-def _refuse_kernels(model: ScriptModule, program: Program) -> None:
-    # The plan also knows the kernels of a target that this process has not registered.
-    content = manifest.read(model)
-    decisions = stored.read_plan(content["plan"]).decisions if "plan" in content else {}
-    planned = {d.kernel for d in decisions.values() if namespaces.of(d.kernel) != "aten"}
-    for kind in (node.kind for node in program.walk()):
-        if namespaces.is_kernel(kind) or kind.startswith("aten::quantized_") or kind in planned:
-            raise ModelError(f"This model calls 8-bit kernels, which ONNX does not have: {kind}. {_REMEDY}")
-
-
-def _fake_quantized(program: Program, activations: bool) -> ScriptModule:
-    program = program.copy()
-    with quiet():
-        use_fake_quantization(program, activations)
-    return program.to_module(share_weights=True)

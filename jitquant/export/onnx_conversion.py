@@ -14,9 +14,7 @@ from ..runtime.calls import Call
 from ..runtime.extras import require
 from .isolation import Worker, WorkerError
 from .onnx_interface import feed_of
-
-# An input's name, and the number of one of its axes.
-Axis = tuple[str, int]
+from .other_shapes import Axis
 
 _OPSET = 17
 

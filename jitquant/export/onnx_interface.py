@@ -1,17 +1,16 @@
 """The interface of an ONNX file: the names of its inputs and outputs, and its metadata."""
 
-import base64
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.jit import ScriptModule
 
-from ..passes.errors import CalibrationError, ModelError
+from ..passes.errors import ModelError
 from ..passes.ir.data import tensors_in
+from ..runtime import text_files
 from ..runtime.calls import Call, signature_of
-
-Feed = dict[str, torch.Tensor]
+from .other_shapes import Feed
 
 
 def feed_of(model: ScriptModule, call: Call) -> Feed:
@@ -27,15 +26,6 @@ def feed_of(model: ScriptModule, call: Call) -> Feed:
         else:
             named.update((f"{name}_{index}", tensor) for index, tensor in enumerate(tensors_in(value)))
     return named
-
-
-def check_ranks(feeds: Sequence[Feed]) -> None:
-    for name, first in feeds[0].items():
-        if any(name not in feed or feed[name].dim() != first.dim() for feed in feeds):
-            raise CalibrationError(
-                f"An ONNX input has one rank, and that of {name} differs among the samples. If it has a "
-                "default, give it in every sample or in none."
-            )
 
 
 def numbered_outputs(count: int) -> list[str]:
@@ -65,10 +55,5 @@ def _paths(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
 
 
 def store_files(proto: Any, files: Mapping[str, bytes]) -> None:
-    """Store files in the metadata, which holds only text. A binary file goes under ``NAME;base64``."""
-    for name, content in files.items():
-        # ONNX Runtime's C interface would end the text at a zero byte.
-        if b"\0" not in content and (text := content.decode(errors="ignore")).encode() == content:
-            proto.metadata_props.add(key=name, value=text)
-        else:
-            proto.metadata_props.add(key=f"{name};base64", value=base64.b64encode(content).decode())
+    for name, text in text_files.encode(files).items():
+        proto.metadata_props.add(key=name, value=text)

@@ -4,8 +4,8 @@ from functools import partial
 
 from ..passes.notices import notify
 from ..runtime.timers import time_interleaved
-from .onnx_check import Session
-from .onnx_interface import Feed
+from .onnx_session import Session
+from .other_shapes import Feed
 
 _MARGIN = 1.15
 # Below this, in seconds, a difference says more about the calls than about the model.

@@ -24,7 +24,7 @@ from ..quant.qparams import QMAX
 from ..simplify.dead_code import remove_dead_code
 
 
-class _Range(Enum):
+class Range(Enum):
     CENTRED_ROWS = auto()
     ROWS = auto()
     TENSOR = auto()
@@ -37,7 +37,7 @@ class DynamicLayer:
     node: Node
     weight: Tensor
     x: Value
-    range: _Range
+    range: Range
     quant_max: int
 
 
@@ -66,7 +66,7 @@ def _over_samples() -> Pattern:
     return op("aten::sub", qvalues, zero_point) * scale
 
 
-_BY_ROW = {_Range.CENTRED_ROWS: _over_centred_rows(), _Range.ROWS: _over_rows()}
+_BY_ROW = {Range.CENTRED_ROWS: _over_centred_rows(), Range.ROWS: _over_rows()}
 _BY_SAMPLE = _over_samples()
 _BY_TENSOR = _round_trip(operand("x"), operand("scale"))
 _CHOSEN_SCALE = op("aten::_choose_qparams_per_tensor", operand("x"), known("reduce_range"))
@@ -83,11 +83,11 @@ def dynamic_layers(program: Program) -> Iterator[DynamicLayer]:
     """The linear layers of a reference graph that have 8-bit weights and find their range at run time."""
     for node in program.walk():
         if node.kind == "aten::linear" and (weight := quantized_weight(node)) is not None:
-            if (quantization := _dynamic_quantization(node.inputs[0])) is not None:
+            if (quantization := dynamic_quantization(node.inputs[0])) is not None:
                 yield DynamicLayer(node, weight, *quantization)
 
 
-def _dynamic_quantization(layer_input: Value) -> tuple[Value, _Range, int] | None:
+def dynamic_quantization(layer_input: Value) -> tuple[Value, Range, int] | None:
     for range_, pattern in _BY_ROW.items():
         if found := pattern.first(layer_input):
             return found["x"], range_, QMAX
@@ -99,7 +99,7 @@ def _dynamic_quantization(layer_input: Value) -> tuple[Value, _Range, int] | Non
     chosen = _CHOSEN_SCALE.first(branch.blocks[0].results[branch.outputs.index(found["scale"])])
     if chosen is None or chosen["x"] is not found["x"]:
         return None
-    return found["x"], _Range.TENSOR, QMAX // 2 if chosen.const("reduce_range") else QMAX
+    return found["x"], Range.TENSOR, QMAX // 2 if chosen.const("reduce_range") else QMAX
 
 
 def remove_dynamic_quantization(program: Program) -> None:
@@ -137,9 +137,9 @@ def _quantized_input(build: Builder, layer: DynamicLayer) -> Value:
     """A tuple of the input's quantized values as floats, their scale, and any zero point."""
     # The exporter has to be told the dtype again after a loop. The runtime drops the cast.
     x = build.op("aten::to.dtype", layer.x, torch.float32)
-    if layer.range is _Range.CENTRED_ROWS:
+    if layer.range is Range.CENTRED_ROWS:
         return build.inline(_levels_of_centred_rows, x, per_row.LEAST_SPAN)
-    if layer.range is _Range.ROWS:
+    if layer.range is Range.ROWS:
         return build.inline(_levels_of_rows, x, per_row.LEAST_SPAN)
     return build.inline(_levels_of_tensor, x, per_row.LEAST_SPAN, layer.quant_max)
 

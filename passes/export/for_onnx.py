@@ -22,7 +22,7 @@ from ..simplify.dead_code import remove_dead_code
 from ..simplify.freeze import fold_constants
 from .dynamic_layers import dynamic_layers, remove_dynamic_quantization
 
-_ALWAYS = {
+ALWAYS = {
     "prim::is_nested": False,
     "prim::requires_grad": False,
     "prim::device": torch.device("cpu"),
@@ -70,8 +70,8 @@ def _answer_queries(program: Program, answers: Mapping[Node, int]) -> bool:
 
 def _specialize(node: Node) -> bool:
     """Whether the node was rewritten."""
-    if node.kind in _ALWAYS:
-        node.replace_with(Constant(_ALWAYS[node.kind]))
+    if node.kind in ALWAYS:
+        node.replace_with(Constant(ALWAYS[node.kind]))
     elif node.kind == "aten::contiguous" and not _is_written(node.output):
         node.replace_with(node.inputs[0])
     elif node.kind == "aten::view" and not node.overload:

@@ -39,9 +39,9 @@ def _may_raise(block: Block) -> bool:
     return any(node.kind == _RAISE for node in block.walk())
 
 
-def _always_raises(block: Block) -> bool:
+def always_raises(block: Block) -> bool:
     return any(
-        node.kind == _RAISE or (node.kind == "prim::If" and all(map(_always_raises, node.blocks)))
+        node.kind == _RAISE or (node.kind == "prim::If" and all(map(always_raises, node.blocks)))
         for node in block
     )
 
@@ -58,7 +58,7 @@ def _chain(block: Block, one: Value) -> Value:
 
 
 def _chain_branch(branch: Node, one: Value) -> Value:
-    raises = list(map(_always_raises, branch.blocks))
+    raises = list(map(always_raises, branch.blocks))
     if not any(raises):
         for block in branch.blocks:
             last = _chain(block, one)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import ModelError
-from ..ir import Node
+from ..ir import Node, types
 from ..quant import stored
 from . import migrations
 
@@ -28,7 +28,7 @@ FORMAT = 2
 
 
 class ModelKind(str, Enum):
-    """What a module is. Its manifest then has ``paths``, what ``insert_observers`` notes, or a ``plan``."""
+    """What a module is. Its manifest has ``paths``, what ``insert_observers`` notes, or a ``plan`` too."""
 
     FLOAT = "float"
     PREPARED = "prepared"
@@ -52,9 +52,10 @@ def read(model: torch.jit.ScriptModule) -> dict[str, Any]:
 
 def note_repair(result: torch.jit.ScriptModule, text: str) -> None:
     """Put ``text`` before whatever a result's plan says of its repair."""
-    plan = read(result)["plan"]
+    content = read(result)
+    plan = content["plan"]
     plan["repair"] = "; ".join(filter(None, [text, plan.get("repair")]))
-    setattr(result, ATTRIBUTE, encode(ModelKind.QUANTIZED, plan=plan))
+    setattr(result, ATTRIBUTE, encode(ModelKind.QUANTIZED, plan=plan, paths=content.get("paths", {})))
 
 
 def in_pickle(attributes: bytes) -> list[dict[str, Any]]:
@@ -74,17 +75,17 @@ def kind_of(model: object) -> ModelKind | None:
 
 
 def describe(program: Program) -> str:
-    if program.plan.decisions:
-        return encode(ModelKind.QUANTIZED, plan=stored.write_plan(program.plan))
     paths = {key: [node.path for node in nodes] for key, nodes in _ops_by_kind(program).items()}
+    if program.plan.decisions:
+        return encode(ModelKind.QUANTIZED, plan=stored.write_plan(program.plan), paths=paths)
     return encode(ModelKind.FLOAT, paths=paths, classes=program.module_classes)
 
 
-def restore_paths(program: Program, content: dict[str, Any]) -> None:
-    """Give the ops of a re-read float module their paths back. Saving keeps the order of ops."""
-    if content.get("stage") == ModelKind.FLOAT:
+def restore_paths(program: Program, content: dict[str, Any], stage: ModelKind = ModelKind.FLOAT) -> None:
+    """Give the ops of a re-read module of this kind their paths back. Saving keeps the order of ops."""
+    if content.get("stage") == stage:
         for key, nodes in _ops_by_kind(program).items():
-            if len(paths := content["paths"].get(key, ())) == len(nodes):
+            if len(paths := content.get("paths", {}).get(key, ())) == len(nodes):
                 for node, path in zip(nodes, paths, strict=True):
                     node.path = path
 
@@ -93,6 +94,7 @@ def _ops_by_kind(program: Program) -> dict[str, list[Node]]:
     ops = defaultdict(list)
     for name, method in program.methods.items():
         for node in method.body.walk():
-            if node.name:
+            # Lowering does not name the ops that it adds.
+            if node.name or (node.signature and any(types.is_mutable(value.type) for value in node.outputs)):
                 ops[f"{name}/{node.kind}"].append(node)
     return ops

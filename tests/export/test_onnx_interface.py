@@ -17,8 +17,8 @@ import jitquant
 from jitquant import CalibrationError, JitquantWarning, VerificationError, export_onnx
 from jitquant.export import onnx as onnx_export
 from jitquant.export import onnx_speed
-from jitquant.export.onnx_check import Session
 from jitquant.export.onnx_interface import keyed_outputs
+from jitquant.export.onnx_session import Session
 
 ONE, ZERO = torch.tensor(1), torch.tensor(0)
 

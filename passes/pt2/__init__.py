@@ -1,0 +1,1 @@
+"""The way between the IR and ``torch.export``."""

@@ -1,0 +1,267 @@
+"""Runs a method's IR with ``torch.ops``, so that ``torch.export`` can record it.
+
+Sizes are symbols. A branch on them goes the way that the example takes, and the file asserts that it still
+does. A branch on values becomes an assertion if one side raises, and otherwise a ``torch.cond``. Loops unroll.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import traceback
+from torch.utils import _pytree as pytree
+
+from ..analysis import effects
+from ..analysis.aliasing import Aliases
+from ..backend import turbo_library
+from ..errors import JitquantError, ModelError, last_line
+from ..export.guards import always_raises
+from ..ir import Block, Constant, Node, Value, constant, namespaces, types
+from ..ir.graph import GET_STATE, SET_STATE
+from ..targets.turbo import exporting
+from . import python_ops, scalars
+from .scalars import RuntimeScalar
+
+# The key in an FX node's ``meta["custom"]`` that holds its module path.
+PATH = "jitquant_path"
+
+_READS = frozenset("Bool Int Float IntImplicit FloatImplicit ScalarImplicit item is_nonzero".split())
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = (types.BOOL, types.INT, types.FLOAT)
+_OTHER_WAY = "This file was exported for sizes at which a branch of {} goes the other way."
+
+
+def refusal(node: Node, reason: str) -> ModelError:
+    what = {"prim::If": "a branch", "prim::Loop": "a loop"}.get(node.kind, node.kind)
+    return ModelError(f"A .pt2 file cannot hold {what} in {node.path or 'forward'}: {reason}")
+
+
+class Interpreter:
+    """``load`` gives a constant's data. ``state`` holds each attribute's value, and is updated."""
+
+    def __init__(self, aliases: Aliases, load: Callable[[Constant], Any], state: dict[str, Any]) -> None:
+        self.aliases, self.load, self.state = aliases, load, state
+        self.values: dict[Value, Any] = {}
+        # The number in each 0-d tensor that a trace has computed from sizes.
+        self.numbers: dict[Value, Any] = {}
+        self.asserted: set[Any] = set()
+        # Inside a branch of which both sides are run, this tells whether the side counts.
+        self.predicate: Tensor | None = None
+
+    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
+        self.values.update(zip(block.parameters, arguments, strict=True))
+        for node in block:
+            try:
+                with traceback.annotate({PATH: node.path}):
+                    results = self.evaluate(node, list(map(self.read, node.inputs)))
+            except JitquantError:
+                raise
+            except Exception as error:
+                raise refusal(node, last_line(error)) from error
+            self.values.update(zip(node.outputs, results, strict=True))
+        return list(map(self.read, block.results))
+
+    def read(self, value: Value) -> Any:
+        return (
+            self.load(value)
+            if isinstance(value, Constant) and value not in self.values
+            else self.values[value]
+        )
+
+    def evaluate(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        if node.kind == "prim::If":
+            return self.branch(node, operands[0])
+        if node.kind == "prim::Loop":
+            return self.loop(node, *operands)
+        if node.kind == "prim::RaiseException":
+            raise refusal(node, f"the example raises {operands[0]!r}.")
+        if node.kind in ("prim::TupleUnpack", "prim::ListUnpack"):
+            return list(operands[0])
+        if node.kind == "prim::ConstantChunk":
+            return list(operands[0].chunk(node.attrs["chunks"], node.attrs["dim"]))
+        if node.kind == GET_STATE:
+            return [self.state[node.attrs["path"]]]
+        if node.kind == SET_STATE:
+            self.state[node.attrs["path"]] = operands[0]
+            return []
+        result = self.apply(node, node.kind.partition("::")[2], operands)
+        return [result] if len(node.outputs) == 1 else result if node.outputs else []
+
+    def apply(self, node: Node, name: str, operands: list[Any]) -> Any:
+        first = operands[0] if operands else None
+        if namespaces.of(node.kind) == turbo_library.NAMESPACE:
+            return exporting.call(node, list(map(scalars.as_argument, operands)))
+        if namespaces.of(node.kind) not in ("aten", "prim"):
+            return _call(node, operands)
+        if name in python_ops.ON_ANYTHING:
+            return python_ops.ON_ANYTHING[name](
+                *map(scalars.as_argument, operands) if "tensor" in name else operands
+            )
+        if isinstance(first, list | dict) and name in python_ops.ON_CONTAINER:
+            return python_ops.ON_CONTAINER[name](*operands)
+        if isinstance(first, Tensor) and name in python_ops.ON_TENSOR:
+            return python_ops.ON_TENSOR[name](*operands)
+        if isinstance(first, Tensor) and name in _READS:
+            number = self.numbers.get(node.inputs[0])
+            if number is None:
+                return RuntimeScalar.of(first, node.output.type.kind())
+            return scalars.ON_SYMBOLS.get(name, lambda x: x)(number)
+        if name in ("squeeze", "squeeze_") and isinstance(first, Tensor):
+            self.fix_rank(node, first, *operands[1:])
+        if name == "NumToTensor":
+            self.note_number(node.output, None if isinstance(first, RuntimeScalar) else first)
+            return scalars.as_tensor(first)
+        if operands and all(isinstance(x, (int, float, RuntimeScalar, *_SYMBOLS)) for x in operands):
+            if any(isinstance(x, RuntimeScalar) for x in operands) and name in scalars.ON_TENSORS:
+                result = scalars.ON_TENSORS[name](*map(scalars.as_tensor, operands))
+                return RuntimeScalar.of(result, node.output.type.kind())
+            if any(isinstance(x, _SYMBOLS) for x in operands) and name in scalars.ON_SYMBOLS:
+                return scalars.ON_SYMBOLS[name](*operands)
+        if any(value in self.numbers for value in node.inputs) and len(node.outputs) == 1:
+            self.note_number(node.output, self.traced_number(node, name, operands))
+        return _call(node, operands)
+
+    def fix_rank(self, node: Node, x: Tensor, axes: int | list[int] | None = None) -> None:
+        """Assert which axes a squeeze removes. An input's own axes are left out, as they are tried at 1."""
+        for axis in range(x.dim()) if axes is None or not x.dim() else pytree.tree_leaves(axes):
+            if isinstance(size := x.shape[axis], torch.SymInt) and not size.node.expr.is_Symbol:
+                self.decide(node, size == 1)
+
+    def note_number(self, tensor: Value, number: Any) -> None:
+        if number is not None and not self.aliases.is_written(tensor):
+            self.numbers[tensor] = number
+
+    def traced_number(self, node: Node, name: str, operands: list[Any]) -> Any:
+        numbers = []
+        for value, operand in zip(node.inputs, operands, strict=True):
+            if isinstance(operand, Tensor):
+                operand = self.numbers.get(value, operand)
+            if isinstance(operand, Tensor | RuntimeScalar):
+                return None
+            numbers.append(operand)
+        return scalars.traced_result(name, numbers)
+
+    def loop(self, node: Node, trips: Any, goes_on: Any, *carried: Any) -> Sequence[Any]:
+        index = 0
+        while self.decide(node, goes_on) and self.decide(
+            node, trips if isinstance(trips, RuntimeScalar) else index < trips
+        ):
+            goes_on, *carried = self.run(node.blocks[0], [index, *carried])  # type: ignore[assignment]
+            index += 1
+        return carried
+
+    def decide(self, node: Node, condition: Any, message: str = "") -> bool:
+        """The example's answer to a question about sizes, which the file then asserts."""
+        if isinstance(condition, RuntimeScalar):
+            raise refusal(node, "its number of steps depends on a tensor's values.")
+        if isinstance(condition, bool):
+            return condition
+        answer = bool(condition)
+        if condition.node.expr not in self.asserted and condition.node.expr.free_symbols:
+            self.asserted.add(condition.node.expr)
+            message = message or _OTHER_WAY.format(node.path or "forward")
+            torch.ops.aten._assert_scalar(condition if answer else torch.sym_not(condition), message)
+        return answer
+
+    def branch(self, node: Node, condition: Any) -> Sequence[Any]:
+        raises = list(map(always_raises, node.blocks))
+        message = _message(node.blocks[raises.index(True)], node) if any(raises) else ""
+        if not isinstance(condition, RuntimeScalar):
+            taken = 0 if self.decide(node, condition, message) else 1
+            if raises[taken] and self.predicate is not None:
+                self.require(scalars.as_tensor(False), message)
+                taken = 1 - taken
+            return self.run(node.blocks[taken])
+        if any(raises):
+            self.require(condition.tensor.logical_not() if raises[0] else condition.tensor, message)
+            return self.run(node.blocks[raises.index(False)])
+        outer = list(dict.fromkeys(_outer_values(node)))
+        for inner in (inner for block in node.blocks for inner in block.walk()):
+            written = effects.written_inputs(inner)
+            if inner.kind == SET_STATE or any(self.aliases.may_alias(x, y) for x in written for y in outer):
+                raise refusal(node, "it depends on a tensor's values, and writes to what lies outside it.")
+        if all(value.type in _NUMBERS for value in node.outputs):
+            return self.run_both(node, condition.tensor)
+        return self.cond(node, condition.tensor, outer)
+
+    def require(self, condition: Tensor, message: str) -> None:
+        if self.predicate is not None:
+            condition = condition.logical_or(self.predicate.logical_not())
+        torch.ops.aten._assert_async.msg(condition, message)
+
+    def run_both(self, node: Node, condition: Tensor) -> list[RuntimeScalar]:
+        """Select between the sides' results. TorchScript spells ``and``, ``or`` and nested checks this way."""
+        sides = []
+        for block, holds in zip(node.blocks, (condition, condition.logical_not()), strict=True):
+            inner = copy.copy(self)
+            inner.predicate = holds if self.predicate is None else holds.logical_and(self.predicate)
+            sides.append(map(scalars.as_tensor, inner.run(block)))
+        return [RuntimeScalar(torch.where(condition, *pair)) for pair in zip(*sides, strict=True)]
+
+    def cond(self, node: Node, condition: Tensor, outer: list[Value]) -> Sequence[Any]:
+        """A ``torch.cond`` takes all that its sides read as operands, and gives fresh tensors."""
+        paths = [n.attrs["path"] for block in node.blocks for n in block.walk() if n.kind == GET_STATE]
+        captured = list(map(self.read, outer)), {path: self.state[path] for path in paths}
+        leaves, structure = pytree.tree_flatten(captured)
+        operands = {id(x): x for x in leaves if isinstance(x, Tensor | torch.SymInt)}
+        structures, orders = [], {}
+
+        def side(block: Block) -> Callable[..., tuple[Tensor, ...]]:
+            def run(*given: Any) -> tuple[Tensor, ...]:
+                inside = dict(zip(operands, given, strict=True))
+                data, state = pytree.tree_unflatten([inside.get(id(x), x) for x in leaves], structure)
+                inner = Interpreter(self.aliases, self.load, state)
+                inner.values.update(zip(outer, data, strict=True))
+                results = [
+                    RuntimeScalar(scalars.as_tensor(x)) if value.type in _NUMBERS else x
+                    for value, x in zip(node.outputs, inner.run(block), strict=True)
+                ]
+                tensors, shape = pytree.tree_flatten(results)
+                structures.append(shape)
+                if shape != structures[0] or not all(isinstance(x, Tensor) for x in tensors):
+                    raise refusal(
+                        node, "it depends on a tensor's values, and its sides give different things."
+                    )
+                return tuple(_copy(x, orders.setdefault(i, x.dim_order())) for i, x in enumerate(tensors))
+
+            return run
+
+        results = torch.ops.higher_order.cond(condition, *map(side, node.blocks), tuple(operands.values()))
+        unflattened: list[Any] = pytree.tree_unflatten(results, structures[0])
+        return unflattened
+
+
+def _copy(x: Tensor, order: Sequence[int]) -> Tensor:
+    """A dense copy whose axes lie in memory in this order, as both sides of a ``torch.cond`` must agree."""
+    if list(order) == sorted(order):
+        return x.clone(memory_format=torch.contiguous_format)
+    dense = x.permute(*order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(axis) for axis in range(x.dim())])
+
+
+def _outer_values(branch: Node) -> Iterator[Value]:
+    for block in branch.blocks:
+        for node in block.walk_with_ends():
+            yield from (
+                x for x in node.inputs if isinstance(x, Constant) or block not in x.node.block.scopes()
+            )
+
+
+def _message(block: Block, branch: Node) -> str:
+    """What a block raises, if that is known before it runs."""
+    text = next(node for node in block.walk() if node.kind == "prim::RaiseException").inputs[0]
+    known = constant(text.node.inputs[0] if text.made_by("aten::format") else text)
+    return known if isinstance(known, str) and known else f"A check in {branch.path or 'forward'} fails."
+
+
+def _call(node: Node, operands: list[Any]) -> Any:
+    signature = node.signature
+    if signature is None or any(not isinstance(operands[i], Tensor) for i in signature.writes):
+        raise refusal(node, "torch.export has no such op.")
+    namespace, _, name = node.kind.partition("::")
+    op = getattr(getattr(getattr(torch.ops, namespace), name), signature.overload or "default")
+    given = list(zip(signature.arguments, map(scalars.as_argument, operands), strict=True))
+    args = [data for argument, data in given if not argument.keyword_only]
+    return op(*args, **{argument.name: data for argument, data in given if argument.keyword_only})

@@ -23,7 +23,7 @@ from ..passes.pt2.decomposed import use_decomposed_ops
 from ..runtime import engines, models, text_files
 from ..runtime.calls import Call, Inputs, signature_of
 from ..runtime.files import write
-from .check import Case, Reference, fake_quantized, trial_calls
+from .check import CannotRun, Case, Reference, fake_quantized, trial_calls
 from .other_shapes import Axis, AxisGroup, Resizer, named_tensors, widest
 from .pt2_session import Session, StatefulReference, plain
 from .sources import first_kernel, is_generator

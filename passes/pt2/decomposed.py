@@ -1,7 +1,8 @@
 """Rewrites a reference graph in the ``quantized_decomposed`` ops that PyTorch 2's back ends match.
 
-    dequantize(quantize_per_tensor(%x, s, z))     dequantize_per_tensor(quantize_per_tensor(%x, s, z - 128), ...)
-    dequantize(W8)                                dequantize_per_channel(int8[...], scales, zero_points, ...)
+    %q = quantize_per_tensor(%x, s, z)       %q = quantize_per_tensor(%x, s, z - 128, -128, 127, int8)
+    %y = dequantize(%q)                      %y = dequantize_per_tensor(%q, s, z - 128, -128, 127, int8)
+    %w = dequantize(qint8[...])              %w = dequantize_per_channel(int8[...], scales, ...)
 
 Quantized values are plain int8 tensors. A dynamic layer gets its qparams from ``choose_qparams``, or for
 each row from ``choose_qparams_per_token_asymmetric``.

@@ -1,7 +1,8 @@
 """Runs a method's IR with ``torch.ops``, so that ``torch.export`` can record it.
 
 Sizes are symbols. A branch on them goes the way that the example takes, and the file asserts that it still
-does. A branch on values becomes an assertion if one side raises, and otherwise a ``torch.cond``. Loops unroll.
+does. A branch on values becomes an assertion if one side raises, and otherwise a ``torch.cond``.
+Loops are unrolled.
 """
 
 import copy
@@ -192,7 +193,7 @@ class Interpreter:
         torch.ops.aten._assert_async.msg(condition, message)
 
     def run_both(self, node: Node, condition: Tensor) -> list[RuntimeScalar]:
-        """Select between the sides' results. TorchScript spells ``and``, ``or`` and nested checks this way."""
+        """Run both sides, and select. TorchScript spells ``and``, ``or`` and nested checks this way."""
         sides = []
         for block, holds in zip(node.blocks, (condition, condition.logical_not()), strict=True):
             inner = copy.copy(self)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...backend import per_sample, turbo_shapes
 from ...ir import Builder, Constant, Node, Value
@@ -35,7 +36,9 @@ def call(node: Node, arguments: Sequence[Any]) -> Any:
     if "exported" not in packet.overloads():
         return packet.default(*arguments)
     named = turbo_shapes.by_name(packet.default, arguments, {})
-    facts = {"weight_sizes": _OPS.weight_sizes(node.const("packed"))} if "packed" in named else {}
+    # The sizes are read from the real pack, which the tracer would otherwise take for a fake one.
+    with _disable_current_modes():
+        facts = {"weight_sizes": _OPS.weight_sizes(node.const("packed"))} if "packed" in named else {}
     described = turbo_shapes.SHAPE_FUNCTIONS[name](**named, **facts)
     first = described[0] if isinstance(described, tuple) else described
     if first is None:
@@ -73,7 +76,7 @@ def _replace_loop(layer: Node) -> None:
     loop = layer.block.owner
     assert loop is not None
     kept = "packed stride padding dilation activation alpha beta scale zero_point residual_last".split()
-    y = Builder(loop).op(
+    y = Builder(loop, layer).op(
         schemas.op("per_sample_convolution"),
         x=_whole_batch(layer.arg("x").node.inputs[0], loop),
         residual=_whole_batch(layer.arg("residual"), loop),

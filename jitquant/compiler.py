@@ -27,7 +27,7 @@ from .passes.notices import notify
 from .passes.program import manifest
 from .passes.training.simulate import has_fake_quantizers
 from .qat.convert import planned_as_trained, with_fixed_ranges
-from .runtime import models, validation_set
+from .runtime import exported, models, validation_set
 from .runtime.calls import Call
 from .runtime.devices import on_cpu, on_device_of
 from .runtime.distinct_shapes import DistinctShapes
@@ -91,7 +91,8 @@ def is_prepared(model: object) -> bool:
 def _read(
     model: models.Model, calibration: Calibration | None, options: Options, is_calibrated: bool
 ) -> _Input:
-    module = model if isinstance(model, nn.Module) else models.compiled(model)
+    is_python = isinstance(model, nn.Module) and not exported.is_exported(model)
+    module: nn.Module = model if is_python else models.compiled(model, calibration)  # type: ignore[assignment]
     if isinstance(module, ScriptModule) and is_prepared(module):
         module = on_cpu(module)
         return _Input(module, steps.recall(module, options.custom_modules), calibration)

@@ -3,8 +3,6 @@
 import os
 from typing import Any, BinaryIO
 
-from torch.jit import ScriptModule
-
 from .passes import torchscript
 from .runtime import archives, models
 from .runtime.dynamo import eagerly, uncompiled
@@ -25,10 +23,11 @@ def trace(model: Any, example_inputs: Any = None, **options: Any) -> Any:
         return torchscript.trace(uncompiled(model), example_inputs, **options)
 
 
-def load(
-    path: str | os.PathLike[str] | BinaryIO, *, extra_files: dict[str, bytes] | None = None
-) -> ScriptModule:
-    """Any TorchScript archive, float or quantized, on the CPU.
+def load(path: str | os.PathLike[str] | BinaryIO, *, extra_files: dict[str, bytes] | None = None) -> Any:
+    """Any TorchScript archive or ``.pt2`` file, float or quantized, on the CPU.
+
+    An archive gives a ScriptModule. An exported program gives its ``module()``, and an AOTInductor package
+    gives its runner.
 
     A quantized model gets its kernel library, which is built first if need be, and is packed for its
     own engine. A file that is damaged or is no archive gets a ``ModelError``.
@@ -38,7 +37,7 @@ def load(
         extra_files: A dict to fill with the files that were stored beside the model, such as a tokenizer.
     """
     file = archives.as_file(path)
-    model = archives.load(file)
+    model = models.load(file)
     if extra_files is not None:
         extra_files.update(archives.extra_files(file))
     return model

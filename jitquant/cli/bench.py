@@ -12,14 +12,14 @@ import os
 from pathlib import Path
 
 from ..reports import benchmark
-from ..runtime import archives
+from ..runtime import models
 from . import sample_options
 from .option_types import positive
 from .outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", type=Path, nargs="+", metavar="model", help="TorchScript archives")
+    parser.add_argument("models", type=Path, nargs="+", metavar="model", help="archives or .pt2 files")
     parser.add_argument(
         "--seconds", type=positive(float), default=3.0, metavar="S", help="how long to time for (default: 3)"
     )
@@ -29,6 +29,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     # Torch's profiler would log each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    inputs = sample_options.read_or_invent(options, archives.load(options.models[0]), options.models)
+    inputs = sample_options.read_or_invent(options, models.compiled(options.models[0]), options.models)
     result = benchmark(options.models, inputs, seconds=options.seconds)
     return Outcome(str(result), result.to_json())

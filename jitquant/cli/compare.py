@@ -13,7 +13,7 @@ from pathlib import Path
 from ..data.overwriting import check_outputs
 from ..passes.errors import CalibrationError, ConfigError
 from ..reports import Comparison, compare, text
-from ..runtime import archives
+from ..runtime import archives, models
 from . import model_options, sample_options
 from .option_types import number
 from .outcome import Exit, Outcome
@@ -21,7 +21,7 @@ from .outcome import Exit, Outcome
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "float_model", type=Path, help="the archive, or with --hf the model, that was quantized"
+        "float_model", type=Path, help="the archive or .pt2, or with --hf the model, that was quantized"
     )
     parser.add_argument("quantized", type=Path, help="the result")
     parser.add_argument("--report", type=Path, metavar="REPORT.html", help="also write a page with charts")
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> Outcome:
     check_outputs([options.report], [*model_options.paths(options, options.float_model), options.quantized])
     if not options.samples:
         raise CalibrationError("Give --inputs PATH: typical inputs to compare the models on.")
-    served = archives.load(options.quantized)
+    served = models.compiled(options.quantized)
     subject = model_options.load(options, options.float_model)
     if options.hf:
         _check_origin(options, subject.files, archives.extra_files(options.quantized))

@@ -18,7 +18,7 @@ from .outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a TorchScript archive, float or quantized; see --hf")
+    parser.add_argument("model", type=Path, help="an archive or a .pt2, float or quantized; see --hf")
     parser.add_argument("--all", action="store_true", help="list every op, with no block folded")
     model_options.configure(parser)
     sample_options.configure(parser, "--calibration")

@@ -8,7 +8,7 @@ from .. import hf
 from ..hf import inputs
 from ..hf.subject import Subject, traced
 from ..passes.errors import ConfigError
-from ..runtime import archives
+from ..runtime import archives, models
 from . import sample_options
 
 _PRETRAINED_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja")
@@ -42,13 +42,13 @@ def load(options: argparse.Namespace, model: Path, may_generate: bool = True) ->
         raise ConfigError("--column picks the text for a tokenizer, so it needs --hf.")
     if not model.is_file() and ((model / "config.json").exists() or _is_like_a_hub_name(model)):
         raise ConfigError(f"There is no model file at {model}. If that is a Hugging Face model, add --hf.")
-    archive = archives.load(model)
+    archive = models.compiled(model)
     samples = sample_options.read(options, archive)
     return Subject(archive, samples, samples, archives.extra_files(model), model.stat().st_size)
 
 
 def _is_like_a_hub_name(model: Path) -> bool:
-    return len(model.parts) == 2 and not model.parent.exists() and model.suffix not in (".pt", ".pth")
+    return len(model.parts) == 2 and not model.parent.exists() and model.suffix not in (".pt", ".pth", ".pt2")
 
 
 def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> Subject:

@@ -20,7 +20,7 @@ from ..passes.errors import ConfigError
 from ..passes.program.runner import find_pass
 from ..passes.targets import registry
 from ..reports import text
-from ..runtime import archives
+from ..runtime import archives, models
 from ..runtime.files import write
 from . import plan_options, sample_options
 from .option_types import names
@@ -28,7 +28,7 @@ from .outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, nargs="?", help="a TorchScript archive")
+    parser.add_argument("model", type=Path, nargs="?", help="a TorchScript archive or a .pt2")
     parser.add_argument(
         "--passes", type=names, default=[], metavar="A,B", help="in order; none prints the IR"
     )
@@ -80,7 +80,7 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _start(options: argparse.Namespace) -> Program:
-    settings, model = plan_options.given(options), archives.load(options.model)
+    settings, model = plan_options.given(options), models.compiled(options.model)
     if options.planned:
         return compiler.decide(
             model, sample_options.read(options, model), Options(progress=True, **settings)

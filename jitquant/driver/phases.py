@@ -39,9 +39,14 @@ def simplify(
 def check_is_float(model: ScriptModule, program: Program) -> None:
     """Refuse a result, alone, frozen or inside another module. Its kernels suit only its own target."""
     results = [path for path, part in model.named_modules() if _has_quantized_ops(part)]
-    if results or any(namespaces.is_declared(node.kind) for node in program.walk()):
+    if results or any(_is_quantized_op(node.kind) for node in program.walk()):
         what = f"The model's part {results[0]}" if results and results[0] else "This model"
         raise ModelError(f"{what} is quantized already. Give the float model that it was made from.")
+
+
+def _is_quantized_op(kind: str) -> bool:
+    """Whether this is a target's kernel, or one of the ops that PyTorch 2's flow quantizes with."""
+    return namespaces.is_declared(kind) or namespaces.of(kind) == "quantized_decomposed"
 
 
 def _has_quantized_ops(module: ScriptModule) -> bool:

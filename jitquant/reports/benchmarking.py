@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..passes.errors import ConfigError
-from ..runtime import archives, models
+from ..runtime import models
 from ..runtime.calls import by_method
 from ..runtime.distinct_shapes import one_of_each_shape, shapes_of
 from . import text, timing
@@ -57,7 +57,7 @@ def benchmark(paths: Sequence[str | os.PathLike[str]], inputs: Any, *, seconds: 
     """Time archives in turns, on the first of ``inputs`` and on up to three of other shapes."""
     if not paths or not isinstance(paths, list | tuple):
         raise ConfigError("Give the archives to time as a list of paths.")
-    loaded = [archives.load(Path(path)).eval() for path in paths]
+    loaded = [models.compiled(Path(path)).eval() for path in paths]
     method, samples = next(iter(by_method(loaded[0], inputs).items()))
     calls = one_of_each_shape(loaded[0], method, list(samples) if isinstance(samples, Iterator) else samples)
     for call in calls:

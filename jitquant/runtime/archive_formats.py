@@ -20,15 +20,12 @@ _EAGER = (
     "is a pickled Python model, not a TorchScript archive. Load it with torch.load where its class can "
     f"be imported, and save it with {_HOW_TO_SAVE}."
 )
-_EXPORTED = (
-    "is a torch.export program (.pt2), not a TorchScript archive. Save the original model with "
-    f"{_HOW_TO_SAVE}."
-)
+_EXPORTED = "is a torch.export program (.pt2), and a TorchScript archive is needed here."
 _ONNX = (
     "is an ONNX model, not a TorchScript archive. Save the PyTorch model that it came from with "
     f"{_HOW_TO_SAVE}, or quantize it with ONNX Runtime."
 )
-_UNKNOWN = f"is not a TorchScript archive. Save the model with {_HOW_TO_SAVE}."
+_UNKNOWN = f"is not a TorchScript archive or a .pt2 file. Save the model with {_HOW_TO_SAVE}."
 
 _ZIP_START = b"PK\x03\x04"
 _BY_FIRST_BYTES = {
@@ -43,7 +40,14 @@ _BY_FIRST_BYTES = {
 
 
 def is_archive(file: File) -> bool:
-    return "constants.pkl" in _members(file)
+    return "constants.pkl" in members_of(file)
+
+
+def is_pt2(file: File) -> bool:
+    """Whether this is a file of ``torch.export`` or of AOTInductor, whatever its name."""
+    if isinstance(file, Path) and not file.is_file():
+        return False
+    return bool(members_of(file).keys() & {"archive_format", "serialized_exported_program.json"})
 
 
 def damage_in(file: File) -> str | None:
@@ -53,6 +57,9 @@ def damage_in(file: File) -> str | None:
             return None
         try:
             with zipfile.ZipFile(stream) as archive:
+                # What is left of a file may end in a zip file that it holds, as a .pt2 holds its inputs.
+                if all(member.header_offset for member in archive.infolist()):
+                    raise EOFError
                 for member in archive.infolist():
                     with archive.open(member) as content:
                         # Torch writes a checksum of 0 when it is told to compute none.
@@ -66,8 +73,8 @@ def damage_in(file: File) -> str | None:
 
 def describe_format(file: File) -> str:
     """What a file that is no archive holds, and a remedy, as the rest of a sentence about the file."""
-    members = _members(file)
-    if members.keys() & {"archive_format", "serialized_exported_program.json"}:
+    members = members_of(file)
+    if is_pt2(file):
         return _EXPORTED
     if "data.pkl" in members:
         with zipfile.ZipFile(file) as archive, archive.open(members["data.pkl"]) as stream:
@@ -83,7 +90,7 @@ def describe_format(file: File) -> str:
 
 def stored_plans(file: File) -> list[dict[str, Any]]:
     """The plan of each quantized module in an archive. It reads no tensors and unpickles nothing."""
-    if (member := _members(file).get("data.pkl")) is None:
+    if (member := members_of(file).get("data.pkl")) is None:
         return []
     with zipfile.ZipFile(file) as archive:
         return [content["plan"] for content in manifest.in_pickle(archive.read(member)) if "plan" in content]
@@ -99,10 +106,10 @@ def _describe_pickles(head: bytes) -> str:
     return _STATE_DICT if b"_rebuild_tensor" in head else _UNKNOWN
 
 
-def _members(file: File) -> dict[str, str]:
+def members_of(file: File) -> dict[str, str]:
     """A zip file's member names, keyed by their path below torch's top-level folder."""
     try:
         with zipfile.ZipFile(file) as archive:
             return {name.split("/", 1)[-1]: name for name in archive.namelist()}
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return {}

@@ -32,13 +32,19 @@ def as_file(source: str | os.PathLike[str] | BinaryIO) -> File:
     return io.BytesIO(content)
 
 
-def load(file: File) -> ScriptModule:
-    """Load an archive on the CPU, with the kernel libraries and the quantized engine that it needs."""
+def checked_name(file: File) -> str:
+    """What messages call the file. It raises if the file is missing or damaged."""
     if isinstance(file, Path) and not file.is_file():
         raise ModelError(f"There is no model file at {file}. Check the path.")
     name = str(file) if isinstance(file, Path) else "The file"
     if damage := damage_in(file):
         raise ModelError(f"{name} {damage}")
+    return name
+
+
+def load(file: File) -> ScriptModule:
+    """Load an archive on the CPU, with the kernel libraries and the quantized engine that it needs."""
+    name = checked_name(file)
     if not is_archive(file):
         raise ModelError(f"{name} {describe_format(file)}")
     plans = stored_plans(file)

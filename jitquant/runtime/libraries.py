@@ -19,7 +19,7 @@ _UNKNOWN_CLASS = re.compile(
     r"\s*(?:Unknown type name '|Tried to deserialize class )__torch__\.torch\.classes\.(\w+)\.(\w+)"
 )
 _SUFFIXES = (".so", ".dylib", ".dll", ".py")
-_TORCH_NAMESPACES = ("aten", "prim", "quantized", "onednn", "mkldnn", "prepacked")
+_TORCH_NAMESPACES = ("aten", "prim", "prims", "quantized", "onednn", "mkldnn", "prepacked")
 
 
 def load_required(plans: list[dict[str, Any]], name: str) -> list[tuple[str, str]]:
@@ -51,11 +51,15 @@ def import_for(error: Exception, name: str) -> bool:
     found = _UNKNOWN_OP.match(str(error)) or _UNKNOWN_CLASS.match(str(error))
     if found is None:
         return False
-    namespace, missing = found[1], f"{name} needs {found[1]}::{found[2]}, which torch does not know."
+    import_op(found[1], found[2], name)
+    return True
+
+
+def import_op(namespace: str, op: str, name: str, saver: str = "another version or build") -> None:
+    """Import the package that defines a missing op of the file ``name``, or raise."""
+    missing = f"{name} needs {namespace}::{op}, which torch does not know."
     if namespace in _TORCH_NAMESPACES:
-        raise ModelError(
-            f"{missing} It was saved by another version or build than this torch {torch.__version__}."
-        )
+        raise ModelError(f"{missing} It was saved by {saver}, and this is torch {torch.__version__}.")
     if namespace not in _TRUSTED_PACKAGES:
         raise ModelError(
             f"{missing} Load the library that defines it, with --op-library PATH or --op-library MODULE. In "
@@ -71,7 +75,6 @@ def import_for(error: Exception, name: str) -> bool:
         raise ModelError(
             f"{missing} {install}, as it cannot be imported ({last_line(failure)})."
         ) from failure
-    return True
 
 
 def load_op_library(source: str) -> None:

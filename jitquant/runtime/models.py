@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_map_only
 
@@ -14,32 +15,53 @@ from ..passes import torchscript
 from ..passes.backend.packing import using_engine
 from ..passes.errors import CalibrationError, ModelError, last_line
 from ..passes.notices import quiet
-from . import archives
+from . import archives, exported, pt2_files
+from .archive_formats import File, is_pt2
 from .calls import Call, describe
 from .devices import on_cpu
 from .dynamo import uncompiled
 from .engines import engine_of
 
-Model = torch.nn.Module | str | os.PathLike[str]
+Model = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 
 
 class NotScriptable(ModelError):
     """TorchScript cannot compile the module, but tracing may still work."""
 
 
-def compiled(model: Model) -> ScriptModule:
-    """The model in TorchScript and on the CPU. That is a copy if the model is on another device."""
+def compiled(model: Model, samples: Any = None) -> ScriptModule:
+    """The model in TorchScript and on the CPU. That is a copy if the model is on another device.
+
+    What is read from an exported program is checked against it, with the help of any ``samples``.
+    """
     if isinstance(model, ScriptModule):
         return on_cpu(model)
     if isinstance(model, str | os.PathLike):
-        return archives.load(Path(model))
+        return _from_file(Path(model), samples)
+    if exported.is_exported(model):
+        return exported.compiled(model, samples)
     if not isinstance(model, torch.nn.Module):
         raise ModelError(
-            f"The model must be a ScriptModule, an nn.Module or the path of a TorchScript archive, "
-            f"not a {type(model).__name__}."
+            "The model must be a ScriptModule, an nn.Module, an ExportedProgram, or the path of a "
+            f"TorchScript archive or a .pt2 file, not a {type(model).__name__}."
         )
     module: ScriptModule = scripted(model)
     return on_cpu(module)
+
+
+def _from_file(path: Path, samples: Any) -> ScriptModule:
+    if not is_pt2(path):
+        return archives.load(path)
+    return exported.compiled(pt2_files.load_program(path), samples, pt2_files.stored_manifest(path))
+
+
+def load(file: File) -> Any:
+    """What runs a file in its own runtime: a ScriptModule, an exported module or AOTInductor's runner."""
+    if not is_pt2(file):
+        return archives.load(file)
+    if pt2_files.is_package(file):
+        return pt2_files.load_package(file)
+    return exported.module_of(pt2_files.load_program(file), pt2_files.stored_manifest(file))
 
 
 def scripted(source: Any, frames_up: int = 0) -> Any:

@@ -17,9 +17,11 @@ from ..passes import Program
 from ..passes.ir import Block, Builder, Constant, Value, types
 from ..passes.ir.data import Method
 from ..passes.ir.signatures import REQUIRED, Argument
-from ..passes.program.structures import EQUALS, packed, require, type_of
+from ..passes.program.structures import packed, require
 from .entry_points import EntryPoint
 from .recording import Recording, tensors_of
+
+_EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
 
 
 class ReadGuard(NamedTuple):
@@ -56,7 +58,7 @@ def method_of(
     set_result(program, packed(Builder(flat.body.end), recording.result, iter(results)))
 
     arguments = tuple(
-        Argument(name, type_of(value), entry.defaults.get(name, REQUIRED))
+        Argument(name, _type_of(value), entry.defaults.get(name, REQUIRED))
         for name, value in recording.example.items()
     )
     body = Block(argument.type for argument in arguments)
@@ -67,6 +69,17 @@ def method_of(
     ]
     body.end.set_inputs(flat.body.copy_before(body.end, tensors))
     return Method(replace(flat.signature, arguments=arguments), body)
+
+
+def _type_of(data: Any) -> types.Type:
+    if isinstance(data, tuple):
+        return types.tuple_of([_type_of(item) for item in data])
+    if isinstance(data, list):
+        return types.list_of(_type_of(data[0]))
+    if isinstance(data, dict):
+        key, item = next(iter(data.items()))
+        return types.dict_of(_type_of(key), _type_of(item))
+    return types.of_data(data)
 
 
 def _unpacked(build: Builder, name: str, data: Any, value: Value, is_strict: bool) -> Iterator[Value]:
@@ -82,18 +95,18 @@ def _unpacked(build: Builder, name: str, data: Any, value: Value, is_strict: boo
         yield value
     elif isinstance(data, tuple | list):
         kind = "prim::TupleUnpack" if isinstance(data, tuple) else "prim::ListUnpack"
-        for item, part in zip(data, build.node(kind, [value], map(type_of, data)).outputs, strict=True):
+        for item, part in zip(data, build.node(kind, [value], map(_type_of, data)).outputs, strict=True):
             yield from _unpacked(build, name, item, part, is_strict)
     elif isinstance(data, dict):
         message = f"This model was traced with the keys {list(data)} in {name}, and takes no others."
         length = build.node("aten::len", [value], [types.INT]).output
         build.inline(require, build.op("aten::eq.int", length, len(data)), message)
         for key, item in data.items():
-            part = build.node("aten::__getitem__", [value, key], [type_of(item)]).output
+            part = build.node("aten::__getitem__", [value, key], [_type_of(item)]).output
             yield from _unpacked(build, name, item, part, is_strict)
     elif data is not None:
         message = f"This model was traced with {data!r} in {name}, and takes no other value there."
-        build.inline(require, build.op(EQUALS[type(data)], value, data), message)
+        build.inline(require, build.op(_EQUALS[type(data)], value, data), message)
 
 
 def _require_truth(condition: Tensor, truth: bool, message: str) -> None:

@@ -27,7 +27,7 @@ from .recording import record, tensors_of
 def compiled(model: models.Model, samples: Any, preserved: Iterable[str] = ()) -> tuple[ScriptModule, Any]:
     """The model, scripted or else traced, and the samples in a form that can still be read."""
     try:
-        return models.compiled(model), samples
+        return models.compiled(model, samples), samples
     except models.NotScriptable:
         if samples is None:
             raise

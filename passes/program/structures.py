@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import ismemberdescriptor
 from types import FunctionType, ModuleType
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from ..ir import Builder, Constant, Value, types
 
 _PLAIN = (bool, int, float, str, type(None))
-EQUALS = {bool: "aten::eq.bool", int: "aten::eq.int", float: "aten::eq.float", str: "aten::eq.str"}
 
 
 def is_named_tuple(data: Any) -> bool:
@@ -94,17 +94,6 @@ def _named_tensors(
             yield from _named_tensors(path, part, left_out if is_record else [], holders)
 
 
-def type_of(data: Any) -> types.Type:
-    if isinstance(data, tuple):
-        return types.tuple_of([type_of(item) for item in data])
-    if isinstance(data, list):
-        return types.list_of(type_of(data[0]))
-    if isinstance(data, dict):
-        key, item = next(iter(data.items()))
-        return types.dict_of(type_of(key), type_of(item))
-    return types.of_data(data)
-
-
 def tuple_of(build: Builder, items: Sequence[Value], type_: types.Type = None) -> Value:
     type_ = type_ or types.tuple_of([item.type for item in items])
     return build.node("prim::TupleConstruct", items, [type_]).output
@@ -123,8 +112,9 @@ def packed(build: Builder, data: Any, tensors: Iterator[Value]) -> Value:
     if isinstance(data, list):
         return build.value(items)
     if is_named_tuple(data) and all(isinstance(item, Tensor) for item in data):
-        # Without annotations, each field is a tensor.
-        bare = collections.namedtuple(type(data).__name__, data._fields)  # type: ignore[misc]
+        # Without annotations, each field is a tensor. Torch takes only one set of fields for each name.
+        module = f"results.fields_{zlib.crc32(repr(data._fields).encode()):x}"
+        bare = collections.namedtuple(type(data).__name__, data._fields, module=module)  # type: ignore[misc]
         return tuple_of(build, items, types.of_named_tuple(bare))
     return tuple_of(build, items)
 

@@ -39,10 +39,12 @@ def respell_ops(program: Program) -> bool:
 
 def _respell(node: Node) -> bool:
     before = node.prev
-    result = _RULES.apply(Builder(node), node)
+    # A rule replaces only the first result.
+    is_open = not any(further.users for further in node.outputs[1:])
+    result = _RULES.apply(Builder(node), node) if is_open else None
     if result is not None:
         node.share_origin(before)
-        node.replace_with(result)
+        node.replace_with(result, *node.outputs[1:])
     return result is not None
 
 
@@ -82,6 +84,52 @@ def _string_padding(build: Builder, node: Node) -> Value | None:
     conv = build.invoke(f"aten::conv{axes}d", x, padding=[total // 2 for total in totals], **rest)
     conv.rank = axes + 2 if node.kind == "aten::_convolution_mode" else node.rank
     return conv.output
+
+
+# The decomposed form of torch.export has these in place of ops whose arguments come in the same order.
+_PUBLIC_OPS = {
+    "aten::native_layer_norm": "aten::layer_norm",
+    "aten::max_pool2d_with_indices": "aten::max_pool2d",
+    "aten::max_pool3d_with_indices": "aten::max_pool3d",
+    "aten::_adaptive_avg_pool2d": "aten::adaptive_avg_pool2d",
+    "aten::_adaptive_avg_pool3d": "aten::adaptive_avg_pool3d",
+    "aten::_embedding_bag": "aten::embedding_bag.padding_idx",
+}
+
+
+@_RULES.on(*_PUBLIC_OPS)
+def _public_op(build: Builder, node: Node) -> Value | None:
+    if node.overload:
+        return None
+    inputs = list(node.inputs)
+    if node.kind == "aten::_embedding_bag":
+        if (padding := node.const("padding_idx")) is ...:
+            return None
+        inputs[-1] = Constant(None if padding < 0 else padding)
+    return build.invoke(_PUBLIC_OPS[node.kind], *inputs).outputs[0]
+
+
+@_RULES.on("aten::_softmax", "aten::_log_softmax")
+def _softmax(build: Builder, node: Node) -> Value | None:
+    if node.overload or node.const("half_to_float") is not False:
+        return None
+    return build.op(f"{node.kind.replace('::_', '::')}.int", *node.inputs[:2])
+
+
+@_RULES.on("aten::_native_batch_norm_legit_no_training")
+def _batch_norm(build: Builder, node: Node) -> Value | None:
+    return (
+        None
+        if node.overload
+        else build.op("aten::batch_norm", *node.inputs[:5], False, *node.inputs[5:], True)
+    )
+
+
+@_RULES.on("aten::native_group_norm")
+def _group_norm(build: Builder, node: Node) -> Value | None:
+    if node.overload:
+        return None
+    return build.op("aten::group_norm", *map(node.arg, ("input", "group", "weight", "bias", "eps")))
 
 
 @_RULES.on("aten::constant_pad_nd")

@@ -19,11 +19,6 @@ def as_onnx(model, path):
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [])), path, format="protobuf")
 
 
-def as_pt2(model, path):
-    with path.open("wb") as file:
-        torch.export.save(torch.export.export(model, (torch.ones(1, 2),)), file)
-
-
 def as_array(model, path):
     with path.open("wb") as file:
         np.save(file, np.ones(3))
@@ -41,7 +36,6 @@ OLD = {"_use_new_zipfile_serialization": False}
         (lambda m, p: torch.save(m, p), "pickled Python model.*jitquant.trace"),
         (lambda m, p: torch.save(m, p, **OLD), "pickled Python model"),
         (as_onnx, "ONNX model"),
-        (as_pt2, "torch.export program"),
         (as_array, "NumPy array"),
         (lambda m, p: p.write_bytes(saved(torchscript.script(m))[:900]), "cut short"),
         (lambda m, p: p.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),

@@ -1,4 +1,4 @@
-"""Time archives, taking turns, and show where the time goes.
+"""Time archives and .pt2 files, taking turns, and show where the time goes.
 
 They run on the first sample, and on up to three of other shapes.
 
@@ -12,7 +12,7 @@ import os
 from pathlib import Path
 
 from ..reports import benchmark
-from ..runtime import models
+from ..runtime.served import first_with_graph
 from . import sample_options
 from .option_types import positive
 from .outcome import Outcome
@@ -29,6 +29,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     # Torch's profiler would log each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    inputs = sample_options.read_or_invent(options, models.compiled(options.models[0]), options.models)
+    inputs = sample_options.read_or_invent(options, first_with_graph(options.models)[1], options.models)
     result = benchmark(options.models, inputs, seconds=options.seconds)
     return Outcome(str(result), result.to_json())

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from ..passes.errors import ConfigError
-from ..runtime import models
-from ..runtime.calls import by_method
+from ..runtime import archives, models
+from ..runtime.archive_formats import is_pt2
+from ..runtime.calls import by_method, signature_of
 from ..runtime.distinct_shapes import one_of_each_shape, shapes_of
+from ..runtime.served import Served, first_with_graph
 from . import text, timing
 
 _OPS_SHOWN = 8
@@ -54,12 +56,24 @@ def _speed(latency: dict[str, Any], baseline: dict[str, Any]) -> str:
 
 
 def benchmark(paths: Sequence[str | os.PathLike[str]], inputs: Any, *, seconds: float = 3.0) -> Benchmark:
-    """Time archives in turns, on the first of ``inputs`` and on up to three of other shapes."""
+    """Time archives and ``.pt2`` files in turns, each in its own runtime.
+
+    They run on the first of ``inputs``, and on up to three of other shapes.
+    """
     if not paths or not isinstance(paths, list | tuple):
         raise ConfigError("Give the archives to time as a list of paths.")
-    loaded = [models.compiled(Path(path)).eval() for path in paths]
-    method, samples = next(iter(by_method(loaded[0], inputs).items()))
-    calls = one_of_each_shape(loaded[0], method, list(samples) if isinstance(samples, Iterator) else samples)
+    files = list(map(Path, paths))
+    first_file, first = first_with_graph(files)
+    method, samples = next(iter(by_method(first, inputs).items()))
+    calls = one_of_each_shape(first, method, list(samples) if isinstance(samples, Iterator) else samples)
+    names = list(signature_of(first, method).positions)
+
+    def runnable(file: Path) -> Any:
+        if is_pt2(file):
+            return Served(file, names)
+        return (first if file is first_file else archives.load(file)).eval()
+
+    loaded = list(map(runnable, files))
     for call in calls:
         for path, model in zip(paths, loaded, strict=True):
             models.run(model, call, f"{path} raised on the input")

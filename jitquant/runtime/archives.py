@@ -14,8 +14,8 @@ from ..passes.bridge import devices, process
 from ..passes.errors import ModelError
 from ..passes.notices import acknowledge_quantized_dtypes, quiet
 from ..passes.program import manifest
-from . import libraries
-from .archive_formats import File, damage_in, describe_format, is_archive, stored_plans
+from . import libraries, text_files
+from .archive_formats import File, damage_in, describe_format, is_archive, is_pt2, stored_plans
 from .engines import engine_of_plans
 from .optimizer import bypass_optimizer
 
@@ -91,6 +91,10 @@ def extra_files(file: File) -> dict[str, bytes]:
         return {}
     with zipfile.ZipFile(file) as archive:
         parts = {name: name.split("/", 2) for name in archive.namelist()}
-        return {
+        files = {
             p[2]: archive.read(name) for name, p in parts.items() if len(p) == 3 and p[1] == "extra" and p[2]
         }
+    if not is_pt2(file):
+        return files
+    files.pop(text_files.MANIFEST, None)
+    return text_files.decode({name: content.decode(errors="replace") for name, content in files.items()})

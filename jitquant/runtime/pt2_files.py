@@ -20,11 +20,8 @@ from torch.export import ExportedProgram
 from ..passes.backend import turbo_library
 from ..passes.errors import ModelError, last_line
 from ..passes.notices import quiet
-from . import archives, libraries
+from . import archives, libraries, text_files
 from .archive_formats import File, members_of
-
-# The extra file in which a result keeps the manifest of the module that it was written from.
-MANIFEST = "jitquant_manifest.json"
 
 _GRAPH, _INPUTS = "models/model.json", "data/sample_inputs/model.pt"
 _PAYLOADS = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")
@@ -136,8 +133,11 @@ def _without_python_objects(name: str, parts: dict[str, bytes], members: dict[st
 
 
 def stored_manifest(file: File) -> str | None:
-    content = archives.extra_files(file).get(MANIFEST)
-    return None if content is None else content.decode()
+    """The manifest of the module that a result was written from."""
+    if (member := members_of(file).get(f"extra/{text_files.MANIFEST}")) is None:
+        return None
+    with zipfile.ZipFile(file) as archive:
+        return archive.read(member).decode()
 
 
 def _load_libraries(file: File, name: str) -> None:

@@ -165,3 +165,20 @@ def test_a_hugging_face_model_needs_no_import_and_gives_a_dict(tmp_path):
     assert sqnr(model(**batch).logits, result(**batch)["logits"]) > 20
     child = python("-m", "jitquant", "inspect", path, "--json")
     assert "pre_classifier:linear" in [op["name"] for op in json.loads(child.stdout)["ops"]]
+
+
+@pytest.mark.parametrize("target", ["reference"])
+def test_a_result_in_a_file_is_explained_compared_and_timed(model, file, tmp_path, target):
+    data, path, extra = samples(2, 8), tmp_path / "result.pt2", {}
+    result = jitquant.quantize(file, data, target=target, **EVERY_LAYER)
+    jitquant.export_pt2(result, path, data, extra_files={"table": b"\0\xff"})
+    assert sqnr(result(data[0]), jitquant.load(path, extra_files=extra)(data[0])) > 60
+    assert extra == {"table": b"\0\xff"}
+    assert str(jitquant.explain(path)) == str(jitquant.explain(result))
+    comparison = jitquant.compare(file, path, data)
+    assert comparison.sqnr == pytest.approx(sqnr([*map(model, data)], [*map(result, data)]), abs=0.1)
+    assert [layer.name for layer in comparison.layers][:1] == ["layers.0:linear"]
+    timed = jitquant.benchmark([file, path], data, seconds=0.01).models
+    assert any(op["op"].startswith(("jitquant_turbo::", "quantized_decomposed::")) for op in timed[1]["ops"])
+    with pytest.raises(ModelError, match="quantized already"):
+        jitquant.quantize(path, data)

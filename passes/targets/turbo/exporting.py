@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ...backend import per_sample, turbo_shapes
-from ...ir import Builder, Constant, Node, Value
+from ...ir import Builder, Constant, Node, Value, namespaces
 from ...program import Program
 from ...simplify.dead_code import remove_dead_code
 from . import schemas
@@ -21,10 +20,11 @@ from . import schemas
 _OPS: Any = getattr(torch.ops, schemas.NAMESPACE)
 # The ops that run when these decline give the same bits, and a compiler can fuse them.
 _LEFT_TO_TORCH = ("rotary", "append")
+_WEIGHT_SIZES = "weight_sizes"
 
 
 def call(node: Node, arguments: Sequence[Any]) -> Any:
-    """Trace one of the library's ops, on the values of the node's inputs. Its pack must be a constant.
+    """Trace one of the library's ops, on the values of the node's inputs, after ``prepare_for_export``.
 
     If a float kernel declines such tensors, nothing is traced and its results are None, as they are in
     TorchScript. The branch that follows it is therefore decided.
@@ -36,9 +36,7 @@ def call(node: Node, arguments: Sequence[Any]) -> Any:
     if "exported" not in packet.overloads():
         return packet.default(*arguments)
     named = turbo_shapes.by_name(packet.default, arguments, {})
-    # The sizes are read from the real pack, which the tracer would otherwise take for a fake one.
-    with _disable_current_modes():
-        facts = {"weight_sizes": _OPS.weight_sizes(node.const("packed"))} if "packed" in named else {}
+    facts = {_WEIGHT_SIZES: node.attrs[_WEIGHT_SIZES]} if "packed" in named else {}
     described = turbo_shapes.SHAPE_FUNCTIONS[name](**named, **facts)
     first = described[0] if isinstance(described, tuple) else described
     if first is None:
@@ -63,12 +61,20 @@ def _finite(argument: Any) -> Any:
 
 
 def prepare_for_export(program: Program) -> bool:
-    """In a frozen program, replace each convolution's loop over its samples by one op."""
-    layers = [node for node in program.walk() if node.kind == schemas.op("convolution")]
-    looped = [layer for layer in layers if not isinstance(layer.arg("x_scale"), Constant)]
-    for layer in looped:
-        _replace_loop(layer)
-    return bool(looped) and remove_dead_code(program)
+    """In a frozen program, replace each loop over samples by one op, and note each layer's weight sizes."""
+    for layer in _layers(program):
+        if layer.kind == schemas.op("convolution") and not isinstance(layer.arg("x_scale"), Constant):
+            _replace_loop(layer)
+    layers = _layers(program)
+    for layer in layers:
+        layer.attrs[_WEIGHT_SIZES] = _OPS.weight_sizes(layer.const("packed"))
+    remove_dead_code(program)
+    return bool(layers)
+
+
+def _layers(program: Program) -> list[Node]:
+    ours = (node for node in program.walk() if namespaces.of(node.kind) == schemas.NAMESPACE)
+    return [node for node in ours if node.has_arg("packed")]
 
 
 def _replace_loop(layer: Node) -> None:
@@ -76,7 +82,7 @@ def _replace_loop(layer: Node) -> None:
     loop = layer.block.owner
     assert loop is not None
     kept = "packed stride padding dilation activation alpha beta scale zero_point residual_last".split()
-    y = Builder(loop, layer).op(
+    y = Builder(loop).op(
         schemas.op("per_sample_convolution"),
         x=_whole_batch(layer.arg("x").node.inputs[0], loop),
         residual=_whole_batch(layer.arg("residual"), loop),

@@ -26,10 +26,10 @@ class Tolerance:
         return next((limit for least, limit in self.kl.items() if classes >= least), None)
 
 
-# Repair holds a model to this. Over a vocabulary SQNR says little, and the limit is 1% of perplexity. Among
-# an image model's many labels, mostly the top one counts. The limits for few classes and for integers are
-# what about 20 dB gives them.
-REQUIRED = Tolerance(20.0, per_sample=True, kl={2048: 0.01, 256: 0.03, 0: 0.1}, flips=0.1)
+# Repair holds a model to this. Over a vocabulary SQNR says little. The aim there is 1% of perplexity on
+# unseen input, which fares up to a fifth worse than the samples. Among an image model's many labels, mostly
+# the top one counts. The limits for few classes and for integers are what about 20 dB gives them.
+REQUIRED = Tolerance(20.0, per_sample=True, kl={2048: 0.008, 256: 0.03, 0: 0.1}, flips=0.1)
 # Outside this, the user gets a warning. Its KL divergence is 1.3 times the perplexity.
 USABLE = Tolerance(15.0, per_sample=True, kl={0: 0.25}, flips=0.15)
 USABLE_AT_4_BITS = replace(USABLE, logits_by_kl=True)

@@ -187,7 +187,7 @@ def divergence(model, result, x):
     return (wanted.exp() * (wanted - given)).sum(-1).mean()
 
 
-@pytest.mark.parametrize(("classes", "floor"), [(2500, 0.01), (300, 0.03)])
+@pytest.mark.parametrize(("classes", "floor"), [(2500, 0.008), (300, 0.03)])
 def test_logits_are_judged_by_their_distribution(classes, floor):
     model, data, x = language_model(classes), samples(32, 64), noise(64, 64)
     with pytest.warns(JitquantWarning, match="forward has a KL divergence of"):
@@ -266,7 +266,7 @@ def test_margins_put_each_kind_of_output_on_one_scale():
 
 
 @pytest.mark.parametrize(
-    ("classes", "floor"), [(2, 0.1), (254, 0.1), (256, 0.03), (1000, 0.03), (2048, 0.01)]
+    ("classes", "floor"), [(2, 0.1), (254, 0.1), (256, 0.03), (1000, 0.03), (2048, 0.008)]
 )
 def test_the_floor_for_logits_falls_as_the_classes_grow(classes, floor):
     """Moving half of the logits up by 0.2 and half down diverges by about 0.02 nats."""

@@ -83,14 +83,18 @@ class Reference:
 
 
 def check(
-    runtime: str, run: Callable[[Call], Any], cases: Sequence[Case], exact: bool = False
+    runtime: str,
+    run: Callable[[Call], Any],
+    cases: Sequence[Case],
+    least: float = thresholds.SAME_MODEL,
+    typical: Sequence[Case] = (),
 ) -> float | None:
     """The SQNR of what ``run`` gives, against torch's results. ``runtime`` is its name in errors.
 
-    It raises on any difference if ``exact``. Otherwise it allows float rounding, and for cases with a
-    ``weight_only`` result also what the quantization of activations can explain.
+    It raises under ``least``. Cases with a ``weight_only`` result may instead differ by what the quantization
+    of activations explains. Where they are too few to show that noise, the ``typical`` ones help.
     """
-    meter, baseline, is_same = OutputMeter(), OutputMeter(), True
+    meter, least_share = OutputMeter(), 1.0
     for case in cases:
         try:
             actual = run(case.call.copy())
@@ -101,14 +105,11 @@ def check(
                 f"{case.call.method} raises in {runtime}, so nothing was written: {last_line(error)}"
             ) from error
         meter.add(case.call.method, case.expected, actual)
-        is_same = is_same and (not exact or _same_bits(case.expected, actual))
-        if case.weight_only is not None:
-            baseline.add(case.call.method, case.expected, case.weight_only)
-    least, least_share = thresholds.SAME_MODEL, 1.0
-    if any(case.weight_only is not None for case in cases):
-        least = min(thresholds.FLOAT_KERNEL, (baseline.sqnr or thresholds.FLOAT_KERNEL) - _MARGIN_DECIBELS)
-        least_share = _MIN_EXACT_SHARE * baseline.exact_share
-    if not is_same or (meter.sqnr is not None and meter.sqnr < least) or meter.exact_share < least_share:
+    if noises := [_noise(some) for some in (cases, typical) if some and some[0].weight_only is not None]:
+        noisiest = min(noise.sqnr or thresholds.FLOAT_KERNEL for noise in noises)
+        least = min(thresholds.FLOAT_KERNEL, noisiest - _MARGIN_DECIBELS)
+        least_share = _MIN_EXACT_SHARE * min(noise.exact_share for noise in noises)
+    if (meter.sqnr is not None and meter.sqnr < least) or meter.exact_share < least_share:
         raise VerificationError(
             f"The file gives other results than the model in {runtime}, so nothing was written: "
             f"{meter.describe()}. A model that draws random numbers cannot be checked."
@@ -116,8 +117,8 @@ def check(
     return meter.sqnr
 
 
-def _same_bits(expected: Any, actual: Any) -> bool:
-    return all(
-        x.shape == y.shape and x.dtype == y.dtype and torch.allclose(x, y, rtol=0, atol=0, equal_nan=True)
-        for x, y in zip(flat(expected), flat(actual), strict=True)
-    )
+def _noise(cases: Sequence[Case]) -> OutputMeter:
+    meter = OutputMeter()
+    for case in cases:
+        meter.add(case.call.method, case.expected, case.weight_only)
+    return meter

@@ -134,6 +134,8 @@ def export_onnx(
 def settings_for_onnx(settings: dict[str, Any]) -> dict[str, Any]:
     """The user's arguments for ``quantize``, with those that make its result fit for ``export_onnx``."""
     libraries()
+    if settings.get("weight_bits", 8) != 8:
+        raise ConfigError("An ONNX file would hold 4-bit weights as floats. Write a .pt2 file, or use turbo.")
     target = settings.get("target", "auto")
     return {
         **settings,

@@ -59,7 +59,7 @@ def widest(
 
 def named_tensors(model: ScriptModule, call: Call) -> Feed:
     """A call's tensors, by their arguments' names. Those in a container are numbered."""
-    named = {}
+    named: Feed = {}
     for name, value in zip(
         signature_of(model, "forward").positions, call.positional(model).args, strict=True
     ):
@@ -139,7 +139,21 @@ class Resizer:
         taken = filter(None, (self.case(dict.fromkeys(axes, new)) for new in dict.fromkeys(far)))
         cases = list(itertools.islice(taken, 1 if size > _MAX_DOUBLED else None))
         edges = sorted({1, size + 1} - {size, *far}) if cases else []
-        return [*cases, *filter(None, (self.case(dict.fromkeys(axes, new)) for new in edges))]
+        at_edges = {new: self.case(dict.fromkeys(axes, new)) for new in edges}
+        if cases and size > 1 and 1 in edges and at_edges[1] is None:
+            at_edges[1] = self._smallest(axes, size)
+        return [*cases, *filter(None, at_edges.values())]
+
+    def _smallest(self, axes: Collection[Axis], size: int) -> Case | None:
+        """The case at the least size under this one, for a model that refuses all sizes below some limit."""
+        refused, taken, smallest = 1, size, None
+        while taken - refused > 1:
+            middle = (refused + taken) // 2
+            if (case := self.case(dict.fromkeys(axes, middle))) is None:
+                refused = middle
+            else:
+                taken, smallest = middle, case
+        return smallest
 
     def case(self, sizes: Mapping[Axis, int]) -> Case | None:
         """The first sample with these sizes, or None if the model does not take it."""

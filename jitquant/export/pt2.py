@@ -1,9 +1,10 @@
 """Files for ``torch.export.load``: a float model, a reference graph, or a result on turbo's kernels."""
 
+import contextlib
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,18 @@ from .. import tracing
 from ..data.overwriting import check_outputs, files_behind
 from ..passes import Program, flatten, pipelines, run
 from ..passes.errors import ConfigError, ModelError, VerificationError, last_line
+from ..passes.notices import notify
 from ..passes.program import manifest
 from ..passes.pt2 import size_guards
 from ..passes.pt2 import write as writer
 from ..passes.pt2.decomposed import use_decomposed_ops
-from ..runtime import engines, models, text_files
+from ..runtime import calls, models, text_files
 from ..runtime.calls import Call, Inputs, signature_of
 from ..runtime.files import write
 from .check import CannotRun, Case, Reference, fake_quantized, trial_calls
 from .other_shapes import Axis, AxisGroup, Resizer, named_tensors, widest
 from .pt2_session import Session, StatefulReference, plain
-from .sources import first_kernel, is_generator
+from .sources import first_kernel, is_generator, is_turbo, weight_formats
 
 _REMEDY = 'Quantize the float model again with target="reference" (--target reference), or "turbo".'
 
@@ -35,11 +37,13 @@ _REMEDY = 'Quantize the float model again with target="reference" (--target refe
 class Pt2Export:
     """``shapes`` has each input's sizes. That of a free axis is text, such as ``"1.."`` or ``"1..512"``.
 
-    ``sqnr`` is that of the loaded file's outputs against the model's.
+    The file takes the arguments in ``keywords`` only by name, and the others only by position. ``sqnr`` is
+    that of the loaded file's outputs against the model's.
     """
 
     size_bytes: int
     shapes: dict[str, list[int | str]]
+    keywords: tuple[str, ...]
     sqnr: float | None
 
 
@@ -49,7 +53,7 @@ class Checked:
 
     program: ExportedProgram
     content: bytes
-    bounds: dict[Axis, tuple[int, int | None]]
+    bounds: dict[Axis, size_guards.Bounds]
     shapes: dict[str, list[int | str]]
     sqnr: float | None
     # The resized cases that the model takes and the file refuses.
@@ -68,7 +72,8 @@ def export_pt2(
     Args:
         model: A float model, or one that was quantized for ``reference`` or ``turbo``.
         inputs: Samples, of which the first four are tried. The file is called as the first one is, by
-            position or by name. Other shapes are made from them, to find the axes that may have any size.
+            position or by name, but a lone argument goes by position. Other shapes are made from them, to
+            find the axes that may have any size.
         extra_files: Stored beside the model. One that is not UTF-8 text is stored in Base64, under
             ``NAME;base64``.
     """
@@ -79,7 +84,8 @@ def export_pt2(
         files[text_files.MANIFEST] = getattr(source, manifest.ATTRIBUTE).encode()
     checked = checked_program(source, inputs, files)
     write(Path(path), checked.content)
-    return Pt2Export(len(checked.content), checked.shapes, checked.sqnr)
+    keywords = tuple(checked.program.example_inputs[1])
+    return Pt2Export(len(checked.content), checked.shapes, keywords, checked.sqnr)
 
 
 def settings_for_pt2(settings: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +93,10 @@ def settings_for_pt2(settings: dict[str, Any]) -> dict[str, Any]:
     target = settings.get("target", "auto")
     if target == "turbo":
         return settings
+    if target not in ("auto", "reference") and not settings.get("debug"):
+        raise ConfigError(
+            f"A .pt2 file cannot hold the kernels of {target}. Give --target reference, or turbo."
+        )
     # Torch's costs say nothing about another back end's.
     return {
         **settings,
@@ -98,7 +108,8 @@ def settings_for_pt2(settings: dict[str, Any]) -> dict[str, Any]:
 
 def describe(report: Pt2Export) -> list[str]:
     shapes = (f"{name} [{', '.join(map(str, sizes))}]" for name, sizes in report.shapes.items())
-    return [f"it takes {', '.join(shapes)}"] if report.shapes else []
+    lines = [f"it takes {', '.join(shapes)}"] if report.shapes else []
+    return lines + ([f"give it {', '.join(report.keywords)} by name"] if report.keywords else [])
 
 
 def checked_program(model: ScriptModule, inputs: Inputs, files: dict[str, bytes] | None = None) -> Checked:
@@ -106,31 +117,65 @@ def checked_program(model: ScriptModule, inputs: Inputs, files: dict[str, bytes]
     program = forward_of(model)
     trials = forward_calls(model, inputs)
     reference = reference_for(model, program)
-    if engines.target_of(model) != "turbo":
-        use_decomposed_ops(program)
-    cases = list(map(reference.case, trials))
+    if not is_turbo(model, program):
+        use_decomposed_ops(program, weight_formats(model))
     resizer = Resizer(reference, trials)
-    failures: list[Exception] = []
-
-    def attempt(groups: Sequence[AxisGroup], is_lenient: bool = True) -> Checked | None:
-        axes = resizer.varying.union(*(group.axes for group in groups))
-        try:
-            exported = export_with(program, model, resizer.example(groups), dict.fromkeys(axes))
-            if is_lenient:
-                size_guards.allow_special_sizes(exported)
-            session = Session(content := _saved(exported, files or {}), reference)
-            sqnr = session.check_samples(cases)
-            refused = session.check_other_shapes(cases, resizer.other_cases(groups))
-        except (ModelError, VerificationError) as error:
-            failures.append(error)
-            is_wrong = not isinstance(error, ModelError | CannotRun)
-            return attempt(groups, is_lenient=False) if is_wrong and is_lenient and axes else None
-        return Checked(exported, content, *_sizes(exported, model, trials[0]), sqnr, refused)
-
-    checked, _ = widest(resizer.groups(resizer.sizes), attempt)
+    attempts = _Attempts(program, reference, resizer, list(map(reference.case, trials)), files or {})
+    checked, dropped = widest(resizer.groups(resizer.sizes), attempts.best)
     if checked is None:
-        raise failures[-1]
+        raise attempts.failure
+    if refused := [*checked.refused, *(group.cases[0] for group in dropped)]:
+        example = calls.describe([refused[0].call.args, refused[0].call.kwargs])
+        notify(f"The .pt2 file refuses some sizes that the model takes, such as {example}.")
     return checked
+
+
+@dataclass
+class _Attempts:
+    """Exports one program in several ways. ``failure`` is why the last resolved one was not kept."""
+
+    program: Program
+    reference: Reference
+    resizer: Resizer
+    samples: list[Case]
+    files: dict[str, bytes]
+    failure: Exception = field(init=False)
+    resolves_branches: bool = False
+
+    def best(self, groups: Sequence[AxisGroup]) -> Checked | None:
+        """Branches on sizes are resolved, unless keeping them lets the file take more sizes."""
+        resolved, self.resolves_branches = None, False
+        try:
+            resolved = self.checked(groups, keeps_branches=False)
+        except (ModelError, VerificationError) as error:
+            self.failure = error
+        if self.resolves_branches and (resolved is None or resolved.refused):
+            with contextlib.suppress(ModelError, VerificationError):
+                kept = self.checked(groups, keeps_branches=True)
+                if resolved is None or len(kept.refused) < len(resolved.refused):
+                    return kept
+        return resolved
+
+    def checked(self, groups: Sequence[AxisGroup], keeps_branches: bool, is_lenient: bool = True) -> Checked:
+        model, example = self.reference.model, self.resizer.example(groups)
+        free = dict.fromkeys(self.resizer.varying.union(*(group.axes for group in groups)))
+        exported = export_with(self.program, model, example, free, keeps_branches)
+        self.resolves_branches |= writer.resolves_branches(exported)
+        if is_lenient:
+            size_guards.allow_special_sizes(exported)
+        else:
+            size_guards.require_at_least(exported, 2)
+        content = _saved(exported, self.files)
+        session = Session(content, self.reference, is_turbo(model, self.program))
+        try:
+            sqnr = session.check_samples(self.samples)
+            refused = session.check_other_shapes(self.samples, self.resizer.other_cases(groups))
+        except VerificationError as error:
+            if isinstance(error, CannotRun) or not (is_lenient and free):
+                raise
+            # The model does something else at a size of 1, or needs one of the guards that were dropped.
+            return self.checked(groups, keeps_branches, is_lenient=False)
+        return Checked(exported, content, *_sizes(exported, model, example), sqnr, refused)
 
 
 def forward_of(model: ScriptModule) -> Program:
@@ -143,15 +188,17 @@ def forward_of(model: ScriptModule) -> Program:
     if manifest.kind_of(model) is manifest.ModelKind.PREPARED:
         raise ModelError("This model still has observers. Pass it through convert_jit first.")
     signature_of(model, "forward")
-    program, is_turbo = flatten(model), engines.target_of(model) == "turbo"
+    program = flatten(model)
+    on_turbo = is_turbo(model, program)
     manifest.restore_paths(program, manifest.read(model), manifest.ModelKind.QUANTIZED)
     program.methods = {"forward": program.methods["forward"]}
     # Another spelling of a float op might give other bits.
-    run(program, ["freeze"] if is_turbo else pipelines.SIMPLIFY)
-    if not is_turbo and (kernel := first_kernel(model, program)):
+    run(program, ["freeze"] if on_turbo else pipelines.SIMPLIFY)
+    if not on_turbo and (kernel := first_kernel(model, program)):
         raise ModelError(
             f"This model calls 8-bit kernels, which torch.export does not have: {kernel}. {_REMEDY}"
         )
+    writer.prepare_for_inference(program)
     return program
 
 
@@ -162,28 +209,31 @@ def forward_calls(model: ScriptModule, inputs: Inputs) -> list[Call]:
         raise ConfigError("An exported program holds only forward, so give inputs for no other method.")
     names, count = list(signature_of(model, "forward").positions), len(trials[0].args)
     given = {name for call in trials for name in (*names[: len(call.args)], *call.kwargs)}
-    calls = []
+    # Samples that are read from a file always have names, and few users would name the only argument.
+    count, uniform = 1 if given == set(names[:1]) else count, []
     for call in trials:
         args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, call.positional(model).args)
         kwargs = {name: x for name, x in zip(names[count:], args[count:], strict=True) if name in given}
-        calls.append(Call("forward", args[:count], kwargs))
-    return calls
+        uniform.append(Call("forward", args[:count], kwargs))
+    return uniform
 
 
 def reference_for(model: ScriptModule, program: Program) -> Reference:
-    """What the file of ``forward_of(model)`` must match. The caller's model is never run."""
+    """What the file of ``forward_of(model)`` must match. The model's state is left as it is."""
     rounds = any(node.kind == "aten::dequantize" for node in program.walk())
     weight_only = fake_quantized(program, activations=False) if rounds else None
     kind = StatefulReference if program.used_state() else Reference
     return kind(
-        model if kind is StatefulReference or not model.training else models.private_copy(model),
-        weight_only,
-        plain,
+        models.private_copy(model) if getattr(model, "training", False) else model, weight_only, plain
     )
 
 
 def export_with(
-    program: Program, model: ScriptModule, example: Call, free: dict[Axis, int | None]
+    program: Program,
+    model: ScriptModule,
+    example: Call,
+    free: dict[Axis, int | None],
+    keeps_branches: bool = False,
 ) -> ExportedProgram:
     """Export with these free axes, each with its greatest size or None. The example has 2 or more there."""
     example = example.copy()
@@ -191,7 +241,7 @@ def export_with(
         tensor: {number: most for (owner, number), most in free.items() if owner == name}
         for name, tensor in named_tensors(model, example).items()
     }
-    return writer.export(program, plain(example.args), plain(example.kwargs), axes)
+    return writer.export(program, plain(example.args), plain(example.kwargs), axes, keeps_branches)
 
 
 def _saved(exported: ExportedProgram, files: dict[str, bytes]) -> bytes:
@@ -205,9 +255,9 @@ def _saved(exported: ExportedProgram, files: dict[str, bytes]) -> bytes:
 
 def _sizes(
     exported: ExportedProgram, model: ScriptModule, example: Call
-) -> tuple[dict[Axis, tuple[int, int | None]], dict[str, list[int | str]]]:
+) -> tuple[dict[Axis, size_guards.Bounds], dict[str, list[int | str]]]:
     """The bounds of the free axes, and each input's shape."""
-    bounds, shapes = {}, {}
+    bounds, shapes = dict[Axis, size_guards.Bounds](), {}
     for name, sizes in zip(named_tensors(model, example), size_guards.input_sizes(exported), strict=True):
         bounds |= {(name, axis): size for axis, size in enumerate(sizes) if isinstance(size, tuple)}
         shapes[name] = [f"{size[0]}..{size[1] or ''}" if isinstance(size, tuple) else size for size in sizes]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
+from ..metrics import thresholds
 from ..passes.errors import last_line
-from ..runtime import engines, models
+from ..runtime import models
 from ..runtime.calls import Call
 from .check import CannotRun, Case, Reference, check
 
@@ -37,9 +38,14 @@ class StatefulReference(Reference):
 
 
 class Session:
-    """A loaded file. One on turbo's kernels must give the very bits that its ``reference`` gives."""
+    """A loaded file.
 
-    def __init__(self, content: bytes, reference: Reference) -> None:
+    One on turbo's kernels has the bits of its ``reference``, unless a float op of torch's gets its operand in
+    another layout, and so sums in another order.
+    """
+
+    def __init__(self, content: bytes, reference: Reference, is_turbo: bool) -> None:
+        self._least = thresholds.FLOAT_ROUNDING if is_turbo else thresholds.SAME_MODEL
         self._reference = reference
         try:
             self._module = torch.export.load(io.BytesIO(content)).module()
@@ -63,11 +69,11 @@ class Session:
 
     def check_samples(self, cases: Sequence[Case]) -> float | None:
         try:
-            return self._check(self.run, cases)
+            return self._check(cases)
         except CannotRun as error:
             raise CannotRun(
-                f"{error} A .pt2 file fixes each argument that is no tensor, and the side of each branch on "
-                "sizes, so give samples that agree in those."
+                f"{str(error).rstrip('.')}. A .pt2 file fixes each argument that is no tensor, and "
+                "each size that a loop counts, so give samples that agree in those."
             ) from error.__cause__
 
     def check_other_shapes(self, samples: Sequence[Case], cases: Sequence[Case]) -> list[Case]:
@@ -75,11 +81,10 @@ class Session:
         refused = []
         for case in cases:
             try:
-                # A few small results alone give a poor estimate of the quantization noise.
-                self._check(self.run, [case, *samples[:1]])
+                self._check([case], samples)
             except CannotRun:
                 refused.append(case)
         return refused
 
-    def _check(self, run: Any, cases: Sequence[Case]) -> float | None:
-        return check(RUNTIME, run, cases, exact=engines.target_of(self._reference.model) == "turbo")
+    def _check(self, cases: Sequence[Case], typical: Sequence[Case] = ()) -> float | None:
+        return check(RUNTIME, self.run, cases, self._least, typical)

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from ..ops import table
 from ..ops.traits import Trait
+from ..quant.formats import SEARCHED_INT4
 from ..quant.precision import Scheme
 from .match import Match
 from .target import Kernel, Target
@@ -22,7 +23,9 @@ class _KernelsForEveryOp(Mapping[tuple[str, Scheme], Kernel]):
     def __getitem__(self, key: tuple[str, Scheme]) -> Kernel:
         name, scheme = key
         takes_relu = scheme is Scheme.STATIC and table.named(name).has(Trait.FUSES_RELU)
-        return Kernel("float", not_lowered, tails=RELU if takes_relu else ())
+        # A reference graph takes any format. This is the one that ``weight_bits=4`` picks.
+        formats = [SEARCHED_INT4] if key == ("linear", Scheme.DYNAMIC) else []
+        return Kernel("float", not_lowered, tails=RELU if takes_relu else (), formats=formats)
 
     def __iter__(self) -> Iterator[tuple[str, Scheme]]:
         return ((op_def.name, scheme) for op_def in table.op_defs() for scheme in op_def.schemes)

@@ -9,7 +9,7 @@ each row from ``choose_qparams_per_token_asymmetric``.
 """
 
 import importlib
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ from ..export.embeddings import use_integer_embeddings
 from ..ir import Builder, Constant, Node, Value, constant
 from ..ir.data import identity
 from ..program import Program
+from ..quant.formats import WeightFormat
 from ..simplify.dead_code import remove_dead_code
+from .weights import use_narrow_weights
 
 # Importing this module of torch's defines the ops.
 DEFINITIONS = "torch.ao.quantization.fx._decomposed"
@@ -33,7 +35,8 @@ def define_ops() -> None:
     importlib.import_module(DEFINITIONS)
 
 
-def use_decomposed_ops(program: Program) -> None:
+def use_decomposed_ops(program: Program, formats: Collection[WeightFormat] = ()) -> None:
+    """``formats`` are those of the weights, which the graph does not show for 4 and 16 bits."""
     define_ops()
     for node in program.walk():
         if len(node.outputs) == 1 and (found := dynamic_quantization(node.output)) is not None:
@@ -51,6 +54,7 @@ def use_decomposed_ops(program: Program) -> None:
         elif quantize := node.inputs[0].made_by("aten::quantize_per_tensor", "aten::quantize_per_channel"):
             node.replace_with(_static_round_trip(quantize, Builder(node)))
     use_integer_embeddings(program)
+    use_narrow_weights(program, formats)
     remove_dead_code(program)
 
 
@@ -88,7 +92,7 @@ def _static_round_trip(quantize: Node, build: Builder) -> Value:
 
 def _dynamic_round_trip(build: Builder, x: Value, range_: Range, quant_max: int) -> Value:
     if range_ is Range.TENSOR:
-        limits = -_UNSIGNED_OFFSET, quant_max - _UNSIGNED_OFFSET
+        limits = -(quant_max + 1) // 2, quant_max // 2
         eps = torch.finfo(torch.float32).eps
         chosen = build.invoke("quantized_decomposed::choose_qparams.tensor", x, *limits, eps, torch.int8)
         qparams = *chosen.outputs, *limits, torch.int8

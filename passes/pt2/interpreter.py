@@ -6,7 +6,7 @@ Loops are unrolled.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,11 +27,12 @@ from .scalars import RuntimeScalar
 
 # The key in an FX node's ``meta["custom"]`` that holds its module path.
 PATH = "jitquant_path"
+# How the message of an assertion starts, if that stands for a branch on sizes.
+OTHER_WAY = "This file was exported for sizes at which a branch goes the other way"
 
 _READS = frozenset("Bool Int Float IntImplicit FloatImplicit ScalarImplicit item is_nonzero".split())
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (types.BOOL, types.INT, types.FLOAT)
-_OTHER_WAY = "This file was exported for sizes at which a branch of {} goes the other way."
 
 
 def refusal(node: Node, reason: str) -> ModelError:
@@ -40,10 +41,15 @@ def refusal(node: Node, reason: str) -> ModelError:
 
 
 class Interpreter:
-    """``load`` gives a constant's data. ``state`` holds each attribute's value, and is updated."""
+    """``load`` gives a constant's data. ``state`` holds each attribute's value, and is updated.
 
-    def __init__(self, aliases: Aliases, load: Callable[[Constant], Any], state: dict[str, Any]) -> None:
-        self.aliases, self.load, self.state = aliases, load, state
+    With ``keeps_branches``, a branch on sizes that gives tensors becomes a ``torch.cond`` too.
+    """
+
+    def __init__(
+        self, aliases: Aliases, load: Callable[[Constant], Any], state: dict[str, Any], keeps_branches: bool
+    ) -> None:
+        self.aliases, self.load, self.state, self.keeps_branches = aliases, load, state, keeps_branches
         self.values: dict[Value, Any] = {}
         # The number in each 0-d tensor that a trace has computed from sizes.
         self.numbers: dict[Value, Any] = {}
@@ -162,13 +168,15 @@ class Interpreter:
         answer = bool(condition)
         if condition.node.expr not in self.asserted and condition.node.expr.free_symbols:
             self.asserted.add(condition.node.expr)
-            message = message or _OTHER_WAY.format(node.path or "forward")
+            message = message or f"{OTHER_WAY}, in {node.path or 'forward'}."
             torch.ops.aten._assert_scalar(condition if answer else torch.sym_not(condition), message)
         return answer
 
     def branch(self, node: Node, condition: Any) -> Sequence[Any]:
         raises = list(map(always_raises, node.blocks))
         message = _message(node.blocks[raises.index(True)], node) if any(raises) else ""
+        if self.keeps_branches and not any(raises) and self.can_keep(node, condition):
+            return self.cond(node, condition)
         if not isinstance(condition, RuntimeScalar):
             taken = 0 if self.decide(node, condition, message) else 1
             if raises[taken] and self.predicate is not None:
@@ -178,14 +186,25 @@ class Interpreter:
         if any(raises):
             self.require(condition.tensor.logical_not() if raises[0] else condition.tensor, message)
             return self.run(node.blocks[raises.index(False)])
-        outer = list(dict.fromkeys(_outer_values(node)))
-        for inner in (inner for block in node.blocks for inner in block.walk()):
-            written = effects.written_inputs(inner)
-            if inner.kind == SET_STATE or any(self.aliases.may_alias(x, y) for x in written for y in outer):
-                raise refusal(node, "it depends on a tensor's values, and writes to what lies outside it.")
+        if self.writes_outside(node):
+            raise refusal(node, "it depends on a tensor's values, and writes to what lies outside it.")
         if all(value.type in _NUMBERS for value in node.outputs):
             return self.run_both(node, condition.tensor)
-        return self.cond(node, condition.tensor, outer)
+        return self.cond(node, condition.tensor)
+
+    def can_keep(self, branch: Node, condition: Any) -> bool:
+        is_open = isinstance(condition, torch.SymBool) and bool(condition.node.expr.free_symbols)
+        gives_tensors = bool(branch.outputs) and all(value.is_tensor for value in branch.outputs)
+        return is_open and gives_tensors and not self.writes_outside(branch)
+
+    def writes_outside(self, branch: Node) -> bool:
+        inside, outer = [node for block in branch.blocks for node in block.walk()], _outer_values(branch)
+        written = [value for node in inside for value in effects.written_inputs(node)]
+        variables = [x for x in outer if not isinstance(x, Constant) and types.is_mutable(x.type)]
+        variables += [node.output for node in inside if node.kind == GET_STATE]
+        return any(node.kind == SET_STATE for node in inside) or any(
+            self.aliases.may_alias(x, y) for x in written for y in variables
+        )
 
     def require(self, condition: Tensor, message: str) -> None:
         if self.predicate is not None:
@@ -199,21 +218,23 @@ class Interpreter:
             inner = copy.copy(self)
             inner.predicate = holds if self.predicate is None else holds.logical_and(self.predicate)
             sides.append(map(scalars.as_tensor, inner.run(block)))
-        return [RuntimeScalar(torch.where(condition, *pair)) for pair in zip(*sides, strict=True)]
+        return [RuntimeScalar(torch.where(condition, x, y)) for x, y in zip(*sides, strict=True)]
 
-    def cond(self, node: Node, condition: Tensor, outer: list[Value]) -> Sequence[Any]:
+    def cond(self, node: Node, condition: Tensor | torch.SymBool) -> Sequence[Any]:
         """A ``torch.cond`` takes all that its sides read as operands, and gives fresh tensors."""
+        outer = _outer_values(node)
         paths = [n.attrs["path"] for block in node.blocks for n in block.walk() if n.kind == GET_STATE]
         captured = list(map(self.read, outer)), {path: self.state[path] for path in paths}
         leaves, structure = pytree.tree_flatten(captured)
         operands = {id(x): x for x in leaves if isinstance(x, Tensor | torch.SymInt)}
-        structures, orders = [], {}
+        structures, orders = [], dict[int, Sequence[int]]()
 
         def side(block: Block) -> Callable[..., tuple[Tensor, ...]]:
             def run(*given: Any) -> tuple[Tensor, ...]:
                 inside = dict(zip(operands, given, strict=True))
                 data, state = pytree.tree_unflatten([inside.get(id(x), x) for x in leaves], structure)
-                inner = Interpreter(self.aliases, self.load, state)
+                inner = Interpreter(self.aliases, self.load, state, self.keeps_branches)
+                inner.numbers = {x: n for x, n in self.numbers.items() if isinstance(x, Constant)}
                 inner.values.update(zip(outer, data, strict=True))
                 results = [
                     RuntimeScalar(scalars.as_tensor(x)) if value.type in _NUMBERS else x
@@ -242,12 +263,11 @@ def _copy(x: Tensor, order: Sequence[int]) -> Tensor:
     return dense.permute([order.index(axis) for axis in range(x.dim())])
 
 
-def _outer_values(branch: Node) -> Iterator[Value]:
-    for block in branch.blocks:
-        for node in block.walk_with_ends():
-            yield from (
-                x for x in node.inputs if isinstance(x, Constant) or block not in x.node.block.scopes()
-            )
+def _outer_values(branch: Node) -> list[Value]:
+    """What the sides of a branch read, but do not define."""
+    read = [(block, x) for block in branch.blocks for node in block.walk_with_ends() for x in node.inputs]
+    outer = (x for block, x in read if isinstance(x, Constant) or block not in x.node.block.scopes())
+    return list(dict.fromkeys(outer))
 
 
 def _message(block: Block, branch: Node) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import keyword
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from functools import reduce
@@ -22,7 +23,7 @@ from .interpreter import Interpreter
 from .scalars import RuntimeScalar
 
 
-def as_module(program: Program, names: Sequence[str]) -> nn.Module:
+def as_module(program: Program, names: Sequence[str], keeps_branches: bool) -> nn.Module:
     """A module whose ``forward`` takes the arguments with these names. The others keep their defaults."""
     method, aliases = program.methods["forward"], Aliases(program)
     members = _Members(type(program.name, (nn.Module,), {})())
@@ -35,10 +36,11 @@ def as_module(program: Program, names: Sequence[str]) -> nn.Module:
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        for size in (size for x in tensors_in(given) for size in x.shape if isinstance(size, torch.SymInt)):
-            torch._check(size >= 1)
+        for tensor in tensors_in(given):
+            # Torch does not guard dtypes, and the trace resolves each branch on one.
+            torch.ops.aten._assert_tensor_metadata(tensor, dtype=tensor.dtype)
         state = {path: members.read_state(path, path in aliases.assigned) for path in members.state}
-        interpreter = Interpreter(aliases, members.load, state)
+        interpreter = Interpreter(aliases, members.load, state, keeps_branches)
         interpreter.numbers.update(members.numbers)
         with torch.fx.traceback.preserve_node_meta():
             (result,) = interpreter.run(
@@ -80,7 +82,7 @@ class _Members:
                 )
             if not isinstance(slot.value, Tensor):
                 self.scalar_state.add(path)
-            data = scalars.as_tensor(slot.value) if path in self.scalar_state else slot.value.detach()
+            data = slot.value.detach() if isinstance(slot.value, Tensor) else scalars.as_tensor(slot.value)
             self.state[path] = self.add(*path.rpartition(".")[::2], data, is_weight=False)
 
     def add_constants(self, body: Block) -> None:
@@ -105,11 +107,11 @@ class _Members:
         """Give the tensor's qualified name."""
         owner, parts = self.root, []
         for part in filter(None, path.split(".")):
-            parts.append(next(x for x in _names(part) if x in owner._modules or not hasattr(owner, x)))
+            parts.append(next(x for x in _names(part) if x in owner._modules or _is_unused(x, owner)))
             if parts[-1] not in owner._modules:
                 owner.add_module(parts[-1], nn.Module())
             owner = owner.get_submodule(parts[-1])
-        name = next(x for x in _names(name) if not hasattr(owner, x))
+        name = next(x for x in _names(name) if _is_unused(x, owner))
         if is_weight:
             owner.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
         else:
@@ -139,6 +141,16 @@ class _Members:
         buffer.copy_(new)
 
 
+def _is_unused(name: str, owner: nn.Module) -> bool:
+    """A loaded program's root is a ``GraphModule``, which has more attributes of its own."""
+    return not (
+        hasattr(owner, name)
+        or hasattr(torch.fx.GraphModule, name)
+        or name == "meta"
+        or keyword.iskeyword(name)
+    )
+
+
 def _names(wanted: str) -> Iterator[str]:
     """Torch writes these names into Python code, so they hold only what an identifier may."""
     stem = re.sub(r"\W", "_", wanted, flags=re.ASCII)
@@ -148,6 +160,8 @@ def _names(wanted: str) -> Iterator[str]:
 def _role(user: Node, index: int) -> str:
     """What a constant is to the op that reads it. Integers are named for the layer that dequantizes them."""
     name = user.signature.arguments[index].name if user.signature else "constant"
+    if user.kind == "aten::to" and not index:
+        return "weight"
     if "dequantize" in user.kind:
         return f"weight_{name.removesuffix('s')}" if index else "weight"
     return "constant" if name in ("self", "other", "input") else name

@@ -26,6 +26,14 @@ def _tensor(data: Any, dtype: int | None, device: torch.device | None, requires_
     )
 
 
+def _max_pool1d(
+    x: Tensor, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> Tensor:
+    """Torch's own op would fix the input's length."""
+    settings = [1, *window], [1, *(stride or window)], [0, *padding], [1, *dilation]
+    return torch.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2).contiguous()
+
+
 # By op name, for a first operand that is a tensor.
 ON_TENSOR: dict[str, Callable[..., Any]] = {
     **{name: getattr(Tensor, name) for name in "dim numel is_floating_point is_complex".split()},
@@ -36,6 +44,7 @@ ON_TENSOR: dict[str, Callable[..., Any]] = {
     "dtype": lambda x: types.dtype_code(x.dtype),
     "layout": lambda x: 0,
     "data": Tensor.detach,
+    "max_pool1d": _max_pool1d,
     "is_contiguous": _is_contiguous,
 }
 

@@ -27,7 +27,7 @@ _OPERATORS |= {"BitXor": "xor", "NotEq": "ne", "LtE": "le", "GtE": "ge"}
 
 def guard_sizes(build: Builder, module: fx.GraphModule, leaves: Sequence[Leaf]) -> None:
     """Test the shapes that the inputs were exported with, and whatever else tracing assumed of them."""
-    constants = tuple(f"{leaf.path} == " for leaf in leaves if is_plain(leaf.example))
+    constants = tuple(f"{x.path} {test} " for x in leaves if is_plain(x.example) for test in ("==", "is"))
     recorded = _recorded(getattr(getattr(module, GUARDS, None), "forward", None), set())
     translator, ranges = _Translator(build, leaves), dict(getattr(module, "range_constraints", {}))
     for guard in dict.fromkeys([*_of_shapes(leaves, ranges), *recorded]):
@@ -106,8 +106,8 @@ class _Translator:
                 return self.build.value(number)
             case ast.Subscript(ast.Call(ast.Attribute(x, "size" | "stride" as query), []), axis):
                 return self.build.op(f"aten::{query}.int", self.value(x), self.value(axis))
-            case ast.Call(ast.Attribute(x, "storage_offset"), []):
-                return self.build.op("aten::storage_offset", self.value(x))
+            case ast.Call(ast.Attribute(x, "storage_offset" | "dim" as query), []):
+                return self.build.op(f"aten::{query}", self.value(x))
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), operands):
                 return self._apply(name, operands)
             case ast.IfExp(test, then, otherwise):

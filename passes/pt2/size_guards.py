@@ -4,17 +4,14 @@ Torch guards each answer about a size that it relied on while it traced. Many on
 layouts inside one op, and the file, which holds the whole op, chooses again when it runs.
 """
 
-import ast
 from collections.abc import Iterator
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.exported_program import _convert_guards_to_code
 from torch.export.graph_signature import InputKind
-from torch.utils._sympy.functions import Min
-from torch.utils._sympy.value_ranges import ValueRanges
 
 # A free axis's least size, and its greatest if it has one.
 Bounds = tuple[int, int | None]
@@ -36,10 +33,18 @@ def note_limits(exported: ExportedProgram) -> None:
     """Make a range of the guard ``n == min(n, 512)``, which a slice of a table of positions leaves."""
     ranges = exported.range_constraints
     for guard in _guards(exported):
-        for size, other in (guard.args, guard.args[::-1]) if isinstance(guard, sympy.Eq) else ():
-            if size in ranges and isinstance(other, Min) and size in other.args:
+        for size, other in (guard.args, guard.args[::-1]) if _relation(guard) == "==" else ():
+            if size in ranges and type(other).__name__ == "Min" and size in other.args:
                 limits = [limit for limit in other.args if limit.is_Integer]
-                ranges[size] = ValueRanges(ranges[size].lower, min([ranges[size].upper, *limits]))
+                _set_range(exported, size, ranges[size].lower, min([ranges[size].upper, *limits]))
+
+
+def require_at_least(exported: ExportedProgram, least: int) -> None:
+    """Refuse smaller sizes of each free axis. Torch itself checks no lower bound under 3."""
+    for symbol in _symbols(exported):
+        bounds, (source, *_) = exported.range_constraints[symbol], _shape_env(exported).var_to_sources[symbol]
+        _set_range(exported, symbol, max(least, bounds.lower), bounds.upper)
+        exported._guards_code.append(f"{source.name} >= {least}")
 
 
 def allow_special_sizes(exported: ExportedProgram) -> None:
@@ -47,19 +52,46 @@ def allow_special_sizes(exported: ExportedProgram) -> None:
 
     The guards of the model's own branches are ops, and stay.
     """
-    exported._guards_code = [code for code in exported._guards_code if not _excludes_one_size(code)]
+    if (shape_env := _shape_env(exported)) is None:
+        return
+    traced = set(_convert_guards_to_code(exported.graph_module))
+    shape_env.guards[:] = [guard for guard in shape_env.guards if not _is_about_a_shortcut(guard.expr)]
+    ours = [code for code in exported._guards_code if code not in traced]
+    exported._guards_code = ours + _convert_guards_to_code(exported.graph_module)
     asserts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
-    conditions = [guard for guard in _guards(exported) if not isinstance(guard, sympy.Ne)]
-    conditions += [x.meta["val"].node.expr for node in asserts for x in node.all_input_nodes]
-    for size, bounds in exported.range_constraints.items():
-        if size.is_Symbol and bounds.lower in (1, 2):
-            takes_one = all(condition.subs(size, 1) is not sympy.false for condition in conditions)
-            exported.range_constraints[size] = ValueRanges(1 if takes_one else 2, bounds.upper)
+    asserted = [x.meta["val"].node.expr for node in asserts for x in node.all_input_nodes]
+    conditions = [*_guards(exported), *asserted]
+    for symbol in _symbols(exported):
+        bounds, own = (
+            exported.range_constraints[symbol],
+            [c for c in conditions if c.free_symbols == {symbol}],
+        )
+        most = max(2, int(bounds.lower))
+        least = next((n for n in range(1, most) if all(_holds(c, symbol, n) for c in own)), most)
+        _set_range(exported, symbol, least, bounds.upper)
 
 
-def _excludes_one_size(code: str) -> bool:
-    test = ast.parse(code, mode="eval").body
-    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotEq) and "%" not in code
+def _set_range(exported: ExportedProgram, size: Any, least: Any, most: Any) -> None:
+    exported.range_constraints[size] = type(exported.range_constraints[size])(least, most)
+
+
+def _relation(guard: Any) -> str:
+    """A guard's operator. Testing for SymPy's classes would add its import to jitquant's."""
+    return getattr(guard, "rel_op", "")
+
+
+def _is_about_a_shortcut(guard: Any) -> bool:
+    if _relation(guard) == "!=":
+        return "Mod" not in str(guard)
+    lesser = {">": 1, "<": 1, ">=": 2, "<=": 2}.get(_relation(guard))
+    return lesser is not None and bool(guard.lts == lesser)
+
+
+def _holds(condition: Any, symbol: Any, size: int) -> bool:
+    try:
+        return bool(condition.subs(symbol, size))
+    except (ZeroDivisionError, AssertionError):
+        return False
 
 
 def _inputs(exported: ExportedProgram) -> Iterator[Tensor]:
@@ -69,8 +101,18 @@ def _inputs(exported: ExportedProgram) -> Iterator[Tensor]:
             yield node.meta["val"]
 
 
+def _free_sizes(exported: ExportedProgram) -> list[Any]:
+    return [size for x in _inputs(exported) for size in x.shape if isinstance(size, torch.SymInt)]
+
+
+def _symbols(exported: ExportedProgram) -> list[Any]:
+    return list(dict.fromkeys(size.node.expr for size in _free_sizes(exported) if size.node.expr.is_Symbol))
+
+
+def _shape_env(exported: ExportedProgram) -> Any:
+    return next((size.node.shape_env for size in _free_sizes(exported)), None)
+
+
 def _guards(exported: ExportedProgram) -> list[Any]:
-    symbols = [size.node for x in _inputs(exported) for size in x.shape if isinstance(size, torch.SymInt)]
-    return [
-        symbol.shape_env.replace(guard.expr) for symbol in symbols[:1] for guard in symbol.shape_env.guards
-    ]
+    shape_env = _shape_env(exported)
+    return [shape_env.replace(guard.expr) for guard in shape_env.guards] if shape_env else []

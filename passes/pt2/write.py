@@ -1,11 +1,13 @@
 """Turns a program's ``forward`` into an ``ExportedProgram``."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, _patches
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
@@ -19,9 +21,9 @@ from ..notices import quiet
 from ..program import Program
 from ..simplify.freeze import fold_constants
 from ..targets.turbo.exporting import prepare_for_export
-from .interpreter import PATH
+from .interpreter import OTHER_WAY, PATH
 from .module import as_module
-from .size_guards import note_limits
+from .size_guards import note_limits, require_at_least
 
 # For each tensor of the example, its free axes, each with its greatest size or None.
 FreeAxes = Mapping[Tensor, Mapping[int, int | None]]
@@ -29,46 +31,78 @@ FreeAxes = Mapping[Tensor, Mapping[int, int | None]]
 _PLAIN_MODULE = "torch.nn.modules.module.Module"
 
 
-def export(
-    program: Program, args: tuple[Any, ...], kwargs: dict[str, Any], free: FreeAxes
-) -> ExportedProgram:
-    """Export a frozen program, to be called as the example is. A free axis has a size of 2 or more there.
-
-    An axis stays free only as far as the program lets it.
-    """
-    program = _for_inference(program)
-    arguments = program.methods["forward"].signature.arguments
-    names = [*(argument.name for argument in arguments[: len(args)]), *kwargs]
-    module, shapes = as_module(program, names), torch.export.ShapesCollection()
-    for tensor, axes in free.items():
-        shapes[tensor] = {axis: Dim.AUTO(max=most) for axis, most in axes.items()}
-    try:
-        # By default torch takes sizes to be at least 2, and lets a file run on 0 and 1 all the same.
-        with quiet(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):
-            exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
-    except JitquantError:
-        raise
-    except Exception as error:
-        raise ModelError(f"torch.export cannot take this model: {last_line(error)}") from error
-    _remove_unused(exported)
-    note_limits(exported)
-    _note_paths(exported, program.module_classes)
-    # The example is saved with the file, and may be private.
-    exported.example_inputs = pytree.tree_map_only(Tensor, torch.ones_like, exported.example_inputs)
-    return exported
-
-
-def _for_inference(program: Program) -> Program:
-    """A copy that has only ``forward``, asks nothing about autograd, and takes input with any strides."""
-    program = program.copy()
-    program.methods = {"forward": program.methods["forward"]}
+def prepare_for_inference(program: Program) -> None:
+    """Make a frozen program ask nothing about autograd, and take input with any strides."""
     for node in program.walk():
         if node.kind in ALWAYS:
             node.replace_with(Constant(ALWAYS[node.kind]))
     fold_constants(program)
     prepare_for_export(program)
     relax_views(program, Aliases(program))
-    return program
+
+
+def export(
+    program: Program,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    free: FreeAxes,
+    keeps_branches: bool = False,
+) -> ExportedProgram:
+    """Export a prepared program, to be called as the example is. A free axis has a size of 2 or more there.
+
+    An axis stays free only as far as the program lets it. With ``keeps_branches``, a branch on sizes becomes
+    a ``torch.cond``, where it would otherwise be resolved.
+    """
+    arguments = program.methods["forward"].signature.arguments
+    names = [*(argument.name for argument in arguments[: len(args)]), *kwargs]
+    module, shapes = as_module(program, names, keeps_branches), torch.export.ShapesCollection()
+    for tensor, axes in free.items():
+        shapes[tensor] = {axis: Dim.AUTO(max=most) for axis, most in axes.items()}
+    try:
+        with _tracing():
+            exported = torch.export.export(
+                module, args, kwargs, dynamic_shapes=shapes.dynamic_shapes(module, args, kwargs), strict=False
+            )
+    except JitquantError:
+        raise
+    except Exception as error:
+        raise ModelError(f"torch.export cannot take this model: {last_line(error)}") from error
+    _remove_unused(exported)
+    note_limits(exported)
+    require_at_least(exported, 1)
+    _guard_structure(exported, dict(zip(names, [*args, *kwargs.values()], strict=True)))
+    _note_paths(exported, program.module_classes)
+    # The example is saved with the file, and may be private.
+    exported.example_inputs = pytree.tree_map_only(Tensor, torch.ones_like, exported.example_inputs)
+    return exported
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    # By default torch assumes that sizes are at least 2, and leaves no guard where it has relied on that.
+    any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    # To find the size of its result, torch would unroll a recurrent layer, and so fix the input's length.
+    lstm, gru = (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    )
+    with quiet(), torch.no_grad(), any_size, lstm, gru:
+        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)
+        yield
+
+
+def resolves_branches(exported: ExportedProgram) -> bool:
+    """Whether the program holds only one side of a branch on sizes."""
+    asserts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
+    return any(node.args[1].startswith(OTHER_WAY) for node in asserts)
+
+
+def _guard_structure(exported: ExportedProgram, example: dict[str, Any]) -> None:
+    """Torch would take a tensor with more axes than the example's, and ignore one given in place of None."""
+    for path, leaf in pytree.tree_flatten_with_path(example)[0]:
+        if leaf is None or isinstance(leaf, Tensor):
+            test = " is None" if leaf is None else f".dim() == {leaf.dim()}"
+            exported._guards_code.insert(0, f"L{pytree.keystr(path)}{test}")
 
 
 def _graph_modules(exported: ExportedProgram) -> list[torch.fx.GraphModule]:

@@ -162,6 +162,20 @@ def test_exports(run):
     assert Path("q.onnx").stat().st_size == pytest.approx(Path("direct.onnx").stat().st_size, rel=0.05)
 
 
+@pytest.mark.parametrize("target", ["auto", "turbo"])
+def test_exports_for_torch_export(target, run):
+    plan = run(f"{QUANTIZE} -o direct.pt2 --target {target}")["explanation"]
+    assert plan["target"] == target.replace("auto", "reference")
+    assert run("inspect direct.pt2")["target"] == plan["target"]
+    run(f"{QUANTIZE} -o q.pt --target {plan['target']}")
+    assert run("export q.pt -o q.pt2")["shapes"].popitem()[1][:2] == ["1..", 3]
+    x = torch.rand(3, 3, 8, 8)
+    for name in ("direct.pt2", "q.pt2"):
+        files = {"classes.txt": ""}
+        assert sqnr(jitquant.load("m.pt")(x), torch.export.load(name, extra_files=files).module()(x)) > 25
+        assert "jitquant_shapes.json" in files and files["classes.txt"] == "cat"
+
+
 def test_opt_runs_python_and_cpp_passes(run):
     _, _, fold, native = run("opt m.pt --passes freeze,canonicalize,fold_batch_norm,fuse_relu -o f.pt")[
         "passes"
@@ -208,6 +222,8 @@ def test_text_output(command, expected, capsys):
         ("quantize m.pt -o q.pt --report r.html", "give --calibration"),
         (f"{QUANTIZE} -o q.ptl --target fbgemm", "phone cannot run"),
         ("compare m.pt m.pt", "Give --inputs"),
+        (f"{QUANTIZE} -o q.pt2 --target fbgemm", "--target reference"),
+        ("export m.pt -o q.pt2 --named-outputs", "ends in .onnx"),
         ("export m.pt -o q.tflite", ".ptl or .onnx"),
         ("export m.pt -o q.onnx --shape 1,3,8,8", "has none"),
         ("opt m.pt --passes freez", "Did you mean: freeze"),

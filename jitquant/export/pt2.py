@@ -160,6 +160,8 @@ class _Attempts:
         model, example = self.reference.model, self.resizer.example(groups)
         free = dict.fromkeys(self.resizer.varying.union(*(group.axes for group in groups)))
         exported = export_with(self.program, model, example, free, keeps_branches)
+        # The sample may be much smaller than the example that was made from it.
+        writer.set_example(exported, plain(self.samples[0].call.args), plain(self.samples[0].call.kwargs))
         self.resolves_branches |= writer.resolves_branches(exported)
         if is_lenient:
             size_guards.allow_special_sizes(exported)

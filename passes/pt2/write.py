@@ -72,9 +72,13 @@ def export(
     require_at_least(exported, 1)
     _guard_structure(exported, dict(zip(names, [*args, *kwargs.values()], strict=True)))
     _note_paths(exported, program.module_classes)
-    # The example is saved with the file, and may be private.
-    exported.example_inputs = pytree.tree_map_only(Tensor, torch.ones_like, exported.example_inputs)
+    set_example(exported, args, kwargs)
     return exported
+
+
+def set_example(exported: ExportedProgram, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Torch saves an example with the file, and guards nothing without one. Its values may be private."""
+    exported.example_inputs = pytree.tree_map_only(Tensor, torch.ones_like, (args, kwargs))
 
 
 @contextlib.contextmanager

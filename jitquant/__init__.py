@@ -17,7 +17,7 @@ from .drop_in import (
     script_qconfig,
     script_qconfig_dict,
 )
-from .export import export_mobile, export_onnx, export_pt2
+from .export import export_executorch, export_mobile, export_onnx, export_pt2
 from .jit import load, script, trace
 from .observers import (
     FixedQParamsObserver,
@@ -122,6 +122,7 @@ __all__ = [
     "enable_fake_quant",
     "enable_observer",
     "explain",
+    "export_executorch",
     "export_mobile",
     "export_onnx",
     "export_pt2",

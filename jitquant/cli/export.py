@@ -1,15 +1,17 @@
-"""Write an archive for torch.export (.pt2), for phones (.ptl) or as ONNX (.onnx).
+"""Write an archive for torch.export (.pt2), for phones (.pte, .ptl) or as ONNX (.onnx).
 
 The file is run and checked before it is kept. That takes inputs, unless the archive came from
 jitquant quantize with --calibration, which notes their shapes.
 
 examples:
   jitquant export model.turbo.pt -o model.pt2
+  jitquant export model.xnnpack.pt -o model.pte
   jitquant export model.qnnpack.pt -o model.ptl --operators ops.yaml
   jitquant export model.reference.pt -o model.onnx --inputs samples.npy
 
-A phone needs a float model, or one for --target qnnpack or portable. ONNX needs a reference graph,
-from --target reference. A .pt2 holds a float model, a reference graph, or one for --target turbo.
+A .pte, for ExecuTorch, holds a float model or one for --target xnnpack. A .ptl, for PyTorch Mobile,
+holds a float model or one for --target qnnpack or portable. ONNX needs a reference graph, from
+--target reference. A .pt2 holds a float model, a reference graph, or one for --target turbo.
 jitquant quantize makes any of them in one step, given such an output.
 """
 
@@ -39,7 +41,7 @@ _FORMAT_OF_OPTION = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a TorchScript archive")
     parser.add_argument("-o", "--output", type=Path, required=True, help=f"a name ending in {_SUFFIXES}")
-    group = parser.add_argument_group("phones")
+    group = parser.add_argument_group("PyTorch Mobile")
     group.add_argument("--format", choices=mobile.FORMATS, help="default: zip; a flatbuffer loads faster")
     group.add_argument("--methods", type=names, metavar="A,B", help="the methods to export (default: all)")
     group.add_argument("--bundle-inputs", action="store_true", help="store up to 4 samples in the file")

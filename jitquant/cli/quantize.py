@@ -1,13 +1,14 @@
 """Quantize a TorchScript archive, or a Hugging Face model.
 
 Without --calibration, only what needs no data is quantized: linear and recurrent layers, embeddings
-and some convolutions. The output's suffix picks its format: .pt2 for torch.export, .ptl for phones,
-.onnx, or else TorchScript.
+and some convolutions. The output's suffix picks its format: .pt2 for torch.export, .pte or .ptl for
+phones, .onnx, or else TorchScript.
 
 examples:
   jitquant quantize distilbert/distilgpt2 --hf --calibration lines.txt -o model.pt
   jitquant quantize model.pt --calibration samples.npy -o model.int8.pt
   jitquant quantize model.pt --calibration photos/ --imagenet -o model.int8.pt --report report.html
+  jitquant quantize model.pt --calibration photos/ --imagenet -o model.pte
 """
 
 import argparse

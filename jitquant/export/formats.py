@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import mobile, onnx, onnx_session, pt2, pt2_session
+from . import executorch, executorch_session, mobile, onnx, onnx_session, pt2, pt2_session
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ FORMATS = {
     ),
     ".onnx": Format(onnx_session.RUNTIME, onnx.export_onnx, onnx.settings_for_onnx),
     ".pt2": Format(pt2_session.RUNTIME, pt2.export_pt2, pt2.settings_for_pt2, describe=pt2.describe),
+    ".pte": Format(
+        executorch_session.RUNTIME,
+        executorch.export_executorch,
+        executorch.settings_for_executorch,
+        describe=executorch.describe,
+    ),
 }
 
 

@@ -107,9 +107,13 @@ def settings_for_pt2(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(report: Pt2Export) -> list[str]:
-    shapes = (f"{name} [{', '.join(map(str, sizes))}]" for name, sizes in report.shapes.items())
-    lines = [f"it takes {', '.join(shapes)}"] if report.shapes else []
+    lines = describe_shapes(report.shapes)
     return lines + ([f"give it {', '.join(report.keywords)} by name"] if report.keywords else [])
+
+
+def describe_shapes(shapes: dict[str, list[int | str]]) -> list[str]:
+    inputs = (f"{name} [{', '.join(map(str, sizes))}]" for name, sizes in shapes.items())
+    return [f"it takes {', '.join(inputs)}"] if shapes else []
 
 
 def checked_program(model: ScriptModule, inputs: Inputs, files: dict[str, bytes] | None = None) -> Checked:
@@ -177,7 +181,7 @@ class _Attempts:
                 raise
             # The model does something else at a size of 1, or needs one of the guards that were dropped.
             return self.checked(groups, keeps_branches, is_lenient=False)
-        return Checked(exported, content, *_sizes(exported, model, example), sqnr, refused)
+        return Checked(exported, content, *sizes_of(exported, model, example), sqnr, refused)
 
 
 def forward_of(model: ScriptModule) -> Program:
@@ -255,7 +259,7 @@ def _saved(exported: ExportedProgram, files: dict[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def _sizes(
+def sizes_of(
     exported: ExportedProgram, model: ScriptModule, example: Call
 ) -> tuple[dict[Axis, size_guards.Bounds], dict[str, list[int | str]]]:
     """The bounds of the free axes, and each input's shape."""

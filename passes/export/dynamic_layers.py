@@ -67,7 +67,7 @@ def _over_samples() -> Pattern:
 
 
 _BY_ROW = {Range.CENTRED_ROWS: _over_centred_rows(), Range.ROWS: _over_rows()}
-_BY_SAMPLE = _over_samples()
+BY_SAMPLE = _over_samples()
 _BY_TENSOR = _round_trip(operand("x"), operand("scale"))
 _CHOSEN_SCALE = op("aten::_choose_qparams_per_tensor", operand("x"), known("reduce_range"))
 
@@ -107,7 +107,7 @@ def remove_dynamic_quantization(program: Program) -> None:
     for layer in dynamic_layers(program):
         layer.node.set_input(0, layer.x)
     for node in program.walk():
-        for found in _BY_SAMPLE.find(node):
+        for found in BY_SAMPLE.find(node):
             node.output.replace_uses(found["x"])
     remove_dead_code(program)
 

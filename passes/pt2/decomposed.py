@@ -40,7 +40,7 @@ def use_decomposed_ops(program: Program, formats: Collection[WeightFormat] = ())
     define_ops()
     for node in program.walk():
         if len(node.outputs) == 1 and (found := dynamic_quantization(node.output)) is not None:
-            node.replace_with(_dynamic_round_trip(Builder(node), *found))
+            node.replace_with(dynamic_round_trip(Builder(node), *found))
     remove_dead_code(program)
     weights: dict[Hashable, tuple[Any, ...]] = {}
     for node in program.walk():
@@ -90,7 +90,7 @@ def _static_round_trip(quantize: Node, build: Builder) -> Value:
     )
 
 
-def _dynamic_round_trip(build: Builder, x: Value, range_: Range, quant_max: int) -> Value:
+def dynamic_round_trip(build: Builder, x: Value, range_: Range, quant_max: int) -> Value:
     if range_ is Range.TENSOR:
         limits = -(quant_max + 1) // 2, quant_max // 2
         eps = torch.finfo(torch.float32).eps

@@ -109,13 +109,13 @@ def _guard_structure(exported: ExportedProgram, example: dict[str, Any]) -> None
             exported._guards_code.insert(0, f"L{pytree.keystr(path)}{test}")
 
 
-def _graph_modules(exported: ExportedProgram) -> list[torch.fx.GraphModule]:
+def graph_modules(exported: ExportedProgram) -> list[torch.fx.GraphModule]:
     return [m for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
 
 
 def _remove_unused(exported: ExportedProgram) -> None:
     """Remove dead ops, and the weights of the branches that were not taken."""
-    for module in reversed(_graph_modules(exported)):
+    for module in reversed(graph_modules(exported)):
         module.graph.eliminate_dead_code()
     specs = exported.graph_signature.input_specs
     for node, spec in list(zip(exported.graph.find_nodes(op="placeholder"), specs, strict=True)):
@@ -123,13 +123,13 @@ def _remove_unused(exported: ExportedProgram) -> None:
             exported.graph.erase_node(node)
             specs.remove(spec)
             del exported.state_dict[spec.target]
-    for module in _graph_modules(exported):
+    for module in graph_modules(exported):
         module.recompile()
 
 
 def _note_paths(exported: ExportedProgram, classes: Mapping[str, str]) -> None:
     """Give each op the stack of modules that it came from, in place of the interpreter's call stack."""
-    for node in (node for module in _graph_modules(exported) for node in module.graph.nodes):
+    for node in (node for module in graph_modules(exported) for node in module.graph.nodes):
         node.meta.pop("stack_trace", None)
         parts = node.meta.pop("custom", {}).get(PATH, "").split(".")
         if "nn_module_stack" in node.meta:

@@ -6,7 +6,7 @@ static layer never gives floats. Activations such as hardswish and SiLU run in f
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 
@@ -30,21 +30,24 @@ _ELEMENTWISE = kinds.aten(
 )
 _MAX_ELEMENTWISE = 8
 _MAX_RANK = 6
+# The bounds of the factor that takes a kernel's integer sums or products to its result's scale. A layer's
+# could be 256, but a large bias may make its weight's scale coarser than the plan can know.
+_RESCALINGS = {"add": (2.0**-10, 2.0**8), "mul": (2.0**-16, 2.0**8), "layer": (2.0**-32, 2.0**7)}
 
 
-def _rescalings(op: Candidate) -> Iterator[float]:
-    """The factors that take a kernel's integer sums or products to the scale of its result."""
-    if op.output is not None:
-        scales = [operand.scale for operand in op.inputs]
-        if table.has(op.node, Trait.LAYER):
-            scales.append(float(op.node.const("weight").detach().abs().max()) / WEIGHT_LIMIT)
-        for scale in scales if op.node.kind == "aten::add" else [math.prod(scales)]:
-            yield scale / op.output.scale
+def can_rescale(name: str, operands: Sequence[float], result: float) -> bool:
+    """Whether the kernel for ``add``, ``mul`` or a ``layer`` takes operands and a result of these scales."""
+    least, most = _RESCALINGS[name]
+    return all(
+        least <= scale / result < most for scale in (operands if name == "add" else [math.prod(operands)])
+    )
 
 
-def _rescales_within(least: float, most: float) -> Trap:
-    reason = "its result's scale is too far from those of its operands"
-    return Trap(reason, lambda op: not all(least <= factor < most for factor in _rescalings(op)))
+def _scales_are_too_far(op: Candidate) -> bool:
+    name, scales = table.describe(op.node).name, [operand.scale for operand in op.inputs]
+    if table.has(op.node, Trait.LAYER):
+        name, scales = "layer", [*scales, float(op.node.const("weight").detach().abs().max()) / WEIGHT_LIMIT]
+    return op.output is not None and not can_rescale(name, scales, op.output.scale)
 
 
 def _changes_range(op: Candidate) -> bool:
@@ -84,8 +87,8 @@ _CHANGES_RANGE = Trap("XNNPACK needs one range for its operands and its result",
 _CLAMP_TAIL = Trap(
     "ExecuTorch fuses hardtanh, but not clamp", lambda op: any(x.kind == "aten::clamp" for x in op.tail)
 )
-# XNNPACK's bound is 256. Rounding or a large bias may make a weight's scale coarser than is assumed here.
-_LAYER_TRAPS = (_rescales_within(2.0**-32, 2.0**7), _CLAMP_TAIL)
+_FAR_SCALES = Trap("its result's scale is too far from those of its operands", _scales_are_too_far)
+_LAYER_TRAPS = (_FAR_SCALES, _CLAMP_TAIL)
 _LAYER_TAILS = (*RELU, ("clamp",))
 _PER_SAMPLE_TRAPS = (
     Trap("only images have a range for each sample", lambda op: op.node.kind != "aten::conv2d"),
@@ -107,8 +110,8 @@ _KERNELS = {
     ),
     ("linear", Scheme.STATIC): _kernel("fully connected", *_LAYER_TRAPS, tails=_LAYER_TAILS),
     ("linear", Scheme.DYNAMIC): _kernel("fully connected"),
-    ("add", Scheme.STATIC): _kernel("add", _rescales_within(2.0**-10, 2.0**8), tails=RELU),
-    ("mul", Scheme.STATIC): _kernel("multiply", _rescales_within(2.0**-16, 2.0**8)),
+    ("add", Scheme.STATIC): _kernel("add", _FAR_SCALES, tails=RELU),
+    ("mul", Scheme.STATIC): _kernel("multiply", _FAR_SCALES),
     ("cat", Scheme.STATIC): _kernel("concatenate", _CHANGES_RANGE),
     ("relu", Scheme.STATIC): _kernel("clamp", _CHANGES_RANGE),
     ("clamp", Scheme.STATIC): _kernel("clamp", _CHANGES_RANGE),

@@ -1,18 +1,13 @@
 // The statically quantized convolution and linear ops.
-#include "layers/convolution.h"
+#include "ops/convolution.h"
 
-#include "ops/elementwise.h"
+#include "layers/convolution.h"
 #include "ops/exported.h"
 #include "ops/images.h"
 
 namespace turbo {
 
 namespace {
-
-std::optional<MaybeQuantized> residual_of(const std::optional<Tensor>& residual, double scale,
-                                          int64_t zero_point) {
-  return residual ? std::optional(values_of(*residual, scale, zero_point, "residual")) : std::nullopt;
-}
 
 Tensor linear(const Tensor& x, double x_scale, int64_t x_zero_point, const Tensor& packed, StringHandle name,
               double alpha, double beta, std::optional<double> scale, int64_t zero_point,
@@ -35,8 +30,20 @@ Tensor linear(const Tensor& x, double x_scale, int64_t x_zero_point, const Tenso
   return post_op_arguments.run(sizes, contiguous_strides(sizes), compute).array.tensor();
 }
 
-void set_outputs(std::array<WindowAxis, 2>& axes, const ImageArray& x,
-                 const std::optional<Sizes>& output_padding) {
+const WeightShape& convolution_shape(const PackedArgument& weights) {
+  const WeightShape& shape = weights.weights.shape();
+  require(shape.window_axes > 0, "a convolution cannot take the weights of a linear layer.");
+  return shape;
+}
+
+// Returns the window's axes with their output sizes. `given` is the tensor that `x` was made from.
+std::array<WindowAxis, 2> checked_windows(const ImageArray& x, const Array& given, const WeightShape& shape,
+                                          const Sizes& stride, const Sizes& padding, const Sizes& dilation,
+                                          const std::optional<Sizes>& output_padding) {
+  require(x.image().channels == shape.groups * shape.inputs, "the layer takes ", shape.groups * shape.inputs,
+          " channels, but x has the sizes ", given.sizes(), ".");
+  const Sizes taps = shape.window_axes == 2 ? Sizes{shape.height, shape.width} : Sizes{shape.width};
+  std::array<WindowAxis, 2> axes = x.windows(taps, stride, padding, dilation);
   for (size_t index = 0; index < axes.size(); ++index) {
     WindowAxis& axis = axes[index];
     if (!output_padding) {
@@ -51,6 +58,7 @@ void set_outputs(std::array<WindowAxis, 2>& axes, const ImageArray& x,
     require(axis.output > 0, "an input of size ", axis.input, " is too small for a padding of ", axis.padding,
             ".");
   }
+  return axes;
 }
 
 bool is_all(const Sizes& setting, int64_t value) {
@@ -87,8 +95,7 @@ auto convolution(const Tensor& x, double x_scale, int64_t x_zero_point, const Te
   require(!kWithMean || scale.has_value(),
           "convolution_with_mean gives a quantized tensor, so it needs a scale.");
   const PackedArgument weights(packed);
-  const WeightShape& shape = weights.weights.shape();
-  require(shape.window_axes > 0, "a convolution cannot take the weights of a linear layer.");
+  const WeightShape& shape = convolution_shape(weights);
 
   MaybeQuantized quantized{Array(x, kUInt8, "x"), qparams_of(x_scale, x_zero_point)};
   std::optional<Array> factors;
@@ -107,11 +114,7 @@ auto convolution(const Tensor& x, double x_scale, int64_t x_zero_point, const Te
   }
 
   const ImageArray input(quantized, shape.window_axes);
-  require(input.image().channels == shape.groups * shape.inputs, "the layer takes ",
-          shape.groups * shape.inputs, " channels, but x has the sizes ", quantized.array.sizes(), ".");
-  const Sizes taps = shape.window_axes == 2 ? Sizes{shape.height, shape.width} : Sizes{shape.width};
-  std::array<WindowAxis, 2> axes = input.windows(taps, stride, padding, dilation);
-  set_outputs(axes, input, output_padding);
+  const auto axes = checked_windows(input, quantized.array, shape, stride, padding, dilation, output_padding);
   const Sizes sizes = input.sizes_for(shape.outputs, axes[0].output, axes[1].output);
 
   std::optional<ChannelSums> sums;
@@ -158,5 +161,22 @@ const ExportedOp kOps[] = {
 };
 
 }  // namespace
+
+std::optional<MaybeQuantized> residual_of(const std::optional<Tensor>& residual, double scale,
+                                          int64_t zero_point) {
+  return residual ? std::optional(values_of(*residual, scale, zero_point, "residual")) : std::nullopt;
+}
+
+Array convolution_op(const MaybeQuantized& x, const PackedArgument& weights, const Sizes& stride,
+                     const Sizes& padding, const Sizes& dilation, const PostOpArguments& post_op_arguments) {
+  const WeightShape& shape = convolution_shape(weights);
+  const ImageArray input(x, shape.window_axes);
+  const auto axes = checked_windows(input, x.array, shape, stride, padding, dilation, std::nullopt);
+  const Sizes sizes = input.sizes_for(shape.outputs, axes[0].output, axes[1].output);
+  const auto compute = [&](const PostOps& post_ops) {
+    convolve({input.image(), axes[0], axes[1], weights.weights, post_ops, {}});
+  };
+  return post_op_arguments.run(sizes, input.strides_for(sizes), compute).array;
+}
 
 }  // namespace turbo

@@ -2,7 +2,7 @@
 // place, which torch.export cannot trace, as it runs over the batch and computes qparams from the data.
 #include <cmath>
 
-#include "ops/arguments.h"
+#include "ops/convolution.h"
 #include "ops/exported.h"
 
 namespace turbo {
@@ -15,9 +15,10 @@ std::pair<double, double> extremes_of(const Tensor& x) {
     return {0, 0};
   }
   // Torch would first copy a tensor that is not contiguous.
-  const Tensor dense = x.is_contiguous() ? x : call_op("aten::movedim", "int", x, int64_t{1}, int64_t{-1});
+  const Tensor dense =
+      x.dim() < 2 || x.is_contiguous() ? x : call_op("aten::movedim", "int", x, int64_t{1}, int64_t{-1});
   const auto [low, high] = call_op<2>("aten::aminmax", "", dense, std::nullopt, false);
-  return {std::min(*Array(low, kFloat32, "x").data<float>(), 0.F), std::max(*Array(high).data<float>(), 0.F)};
+  return {std::min(*Array(low).data<float>(), 0.F), std::max(*Array(high).data<float>(), 0.F)};
 }
 
 Tensor sample_of(const Tensor& batch, int64_t index) {
@@ -29,34 +30,35 @@ Tensor per_sample_convolution(const Tensor& x, const Tensor& packed, const Sizes
                               double least_scale, StringHandle name, double alpha, double beta,
                               std::optional<double> scale, int64_t zero_point,
                               const std::optional<Tensor>& residual, bool residual_last) {
-  const std::string activation = take_string(name);
+  const Activation activation = activation_of(name, alpha, beta);
+  const PackedArgument weights(packed);
   const auto convolve = [&](const Tensor& sample, const std::optional<Tensor>& addend) {
+    const MaybeQuantized floats{Array(sample, kFloat32, "x"), {}};
     const auto [low, high] = extremes_of(sample);
     const bool is_finite = std::isfinite(high - low);
     require(is_finite || !scale, "the input of a quantized layer holds NaN or infinity.");
     const double x_scale = is_finite ? std::max((high - low) / intervals, least_scale) : 1;
     const auto x_zero_point = static_cast<int64_t>(is_finite ? std::ceil(-low / x_scale) : 0);
-    const Tensor quantized = call_op("jitquant_turbo::quantize", "", sample, x_scale, x_zero_point);
-    const Array y(call_op("jitquant_turbo::convolution", "", quantized, x_scale, x_zero_point, packed, stride,
-                          padding, dilation, std::nullopt, activation, alpha, beta, scale, zero_point, addend,
-                          0.0, int64_t{0}, residual_last, std::nullopt, 1.0, int64_t{0}));
+    Array y = convolution_op(elementwise_op(floats, nullptr, nullptr, {}, {x_scale, x_zero_point}), weights,
+                             stride, padding, dilation,
+                             {activation, {scale, zero_point}, residual_of(addend, 0, 0), residual_last});
     if (!is_finite) {
       std::fill_n(y.data<float>(), y.count(), NAN);
     }
-    return y.tensor();
+    return y;
   };
   require(intervals >= 1 && intervals <= UINT8_MAX, "a range has 1 to 255 intervals, not ", intervals, ".");
   require(least_scale > 0, "the least scale must be positive, not ", least_scale, ".");
   const int64_t batch = x.dim() == static_cast<int64_t>(stride.size()) + 2 ? x.size(0) : 1;
   if (batch <= 1) {
-    return convolve(x, residual);
+    return convolve(x, residual).tensor();
   }
   require(!residual || (residual->dim() == x.dim() && residual->size(0) == batch),
           "the residual must have the batch axis of x.");
   std::optional<Array> y;
   for (int64_t index = 0; index < batch; ++index) {
-    const Array part(
-        convolve(sample_of(x, index), residual ? std::optional(sample_of(*residual, index)) : std::nullopt));
+    const Array part =
+        convolve(sample_of(x, index), residual ? std::optional(sample_of(*residual, index)) : std::nullopt);
     if (!y) {
       Sizes sizes = part.sizes();
       Sizes strides = part.strides();

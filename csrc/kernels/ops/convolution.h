@@ -1,0 +1,15 @@
+// A convolution on checked arguments, for the ops that quantize its input themselves.
+#pragma once
+
+#include "ops/elementwise.h"
+
+namespace turbo {
+
+Array convolution_op(const MaybeQuantized& x, const PackedArgument& weights, const Sizes& stride,
+                     const Sizes& padding, const Sizes& dilation, const PostOpArguments& post_op_arguments);
+
+// Returns a layer's residual argument with its qparams, if there is one.
+std::optional<MaybeQuantized> residual_of(const std::optional<Tensor>& residual, double scale,
+                                          int64_t zero_point);
+
+}  // namespace turbo

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .meta import Meta, Size, contiguous, is_known, typical
+from .meta import Meta, Size, contiguous, elementwise, is_known, typical
 
 Sizes = Sequence[Size]
 
@@ -190,6 +190,7 @@ def normalize(
     bias: Tensor | None,
     is_centred: bool,
     keeps_sum: bool,
+    dim_order: Sizes | None = None,
     **_: Any,
 ) -> tuple[Meta, Meta | None]:
     _require(_is_plain(x) and x.dim() > 0 and not _is_empty(x.shape))
@@ -198,10 +199,14 @@ def normalize(
     if residual is None:
         _require(not keeps_sum)
     else:
-        _require(_is_plain(residual) and residual.dim() == x.dim() and residual.shape == x.shape)
+        _require(_is_plain(residual) and residual.dim() == x.dim())
+        # A residual that broadcasts over the batch suits the kernel if the batch is 1. The exported
+        # overload finds that out when it runs.
+        differ = any(is_known(first != second) for first, second in zip(x.shape, residual.shape, strict=True))
+        _require(dim_order is not None or not differ)
     if (keeps_sum or not is_centred) and x.dim() > 3:
         _require(not (typical(x.size(1)) > 1 and typical(x.stride(1)) == 1))
-    y = contiguous(x.shape)
+    y = contiguous(x.shape if residual is None else elementwise([x, residual], x.dtype).shape)
     return y, y if keeps_sum else None
 
 

@@ -1,15 +1,18 @@
 """tools/check-deployment builds the examples and names them in RUN_MODEL and GENERATE."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
 
 import pytest
 import torch
+import torch.nn.functional as F
 from networks import cnn
-from support import samples, sqnr
+from support import EVERY_LAYER, samples, script, sqnr
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import nn
 from turbo_ops.versions import save_for_version
 
 import jitquant
@@ -22,11 +25,23 @@ GENERATE = os.environ.get("GENERATE")
 pytestmark = pytest.mark.skipif(not (RUN_MODEL and GENERATE), reason="the C++ examples are not built")
 
 
+def run_model(name, x, folder, *options):
+    x.numpy().tofile(folder / "x.f32")
+    command = [RUN_MODEL, *options, name, "x.f32", *map(str, x.shape)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
 def serve(model, x, folder, *options):
     model.save(folder / "m.pt")
-    x.numpy().tofile(folder / "x.f32")
-    command = [RUN_MODEL, *options, "m.pt", "x.f32", *map(str, x.shape)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return run_model("m.pt", x, folder, *options)
+
+
+def scores_of(done):
+    assert done.returncode == 0, done.stderr
+    scores = torch.zeros(1, 5)
+    for index, value in map(str.split, done.stdout.splitlines()):
+        scores[0, int(index)] = float(value)
+    return scores
 
 
 @pytest.mark.parametrize("target", ["auto", "portable", "turbo"])
@@ -38,13 +53,61 @@ def test_a_result_runs_in_libtorch(target, tmp_path):
     if target == "turbo":
         options = ["--library", shutil.copy(turbo_library.path(), tmp_path / "kernels.so")]
 
-    done = serve(quantized, inputs[0], tmp_path, *options)
-    assert done.returncode == 0, done.stderr
-    scores = torch.zeros(1, 5)
-    for index, value in map(str.split, done.stdout.splitlines()):
-        scores[0, int(index)] = float(value)
+    scores = scores_of(serve(quantized, inputs[0], tmp_path, *options))
     assert sqnr(quantized(inputs[0]), scores) > 80
     assert sqnr(model(inputs[0]), scores) > 30
+
+
+class Hybrid(nn.Module):
+    """Its calls have all that AOTInductor passes in a special way: infinity, no view, free sizes and None."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.body = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, padding=1)
+        self.norm, self.gru, self.head = nn.LayerNorm(8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 5)
+
+    def forward(self, image):
+        tokens = self.norm(self.body(self.stem(image).clamp(max=1.0)).flatten(2).transpose(1, 2))
+        batch, length, _ = tokens.shape
+        heads = tokens.reshape(batch, length, 2, 4).transpose(1, 2)
+        scores = (heads @ heads.transpose(2, 3)).masked_fill(torch.arange(length) % 3 == 1, -math.inf)
+        mixed = (scores.softmax(-1) @ heads).transpose(1, 2).reshape(batch, length, 8)
+        return self.head(self.gru(F.scaled_dot_product_attention(mixed, mixed, mixed))[0][:, -1])
+
+
+@torch.no_grad()
+def test_a_turbo_result_runs_as_an_aotinductor_package(tmp_path, monkeypatch):
+    inputs = samples(2, 3, 8, 6, count=2)
+    config = {"stem": "dynamic-per-sample"}
+    result = jitquant.quantize(script(Hybrid()), inputs, target="turbo", config=config, **EVERY_LAYER)
+    jitquant.export_pt2(result, tmp_path / "m.pt2", inputs)
+    program = torch.export.load(tmp_path / "m.pt2")
+    for op in (
+        "per_sample_convolution",
+        "convolution",
+        "normalize",
+        "eager_attention",
+        "attention",
+        "recurrent",
+    ):
+        assert f"jitquant_turbo.{op}." in str(program.graph)
+    # The package then checks that each op gives the sizes and strides that its shape function promised.
+    monkeypatch.setenv("AOTI_RUNTIME_CHECK_INPUTS", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    # Torch compiles for sizes of 2 or more, so its check of lower bounds would refuse a size of 1.
+    options = {"aot_inductor.check_lowerbound": False, "aot_inductor.precompile_headers": False}
+    options["cpp.cxx"] = ("g++",)
+    package = torch._inductor.aoti_compile_and_package(
+        program, package_path=str(tmp_path / "package.pt2"), inductor_configs=options
+    )
+    compiled = torch._inductor.aoti_load_package(package)
+    for x in (inputs[0], torch.randn(1, 3, 1, 1), torch.randn(3, 3, 5, 14)):
+        assert torch.equal(compiled(x), result(x))
+
+    x = torch.randn(1, 3, 7, 7)
+    assert sqnr(result(x), scores_of(run_model(package, x, tmp_path, "--library", turbo_library.path()))) > 80
+    done = run_model(package, x, tmp_path)
+    assert done.returncode == 1 and "jitquant_turbo::" in done.stderr
 
 
 def test_a_turbo_result_says_which_library_it_lacks(tmp_path):
@@ -52,8 +115,7 @@ def test_a_turbo_result_says_which_library_it_lacks(tmp_path):
     result = jitquant.quantize(cnn(), [x], target="turbo", cost_model=False)
     assert "Unknown builtin op: jitquant_turbo::require_version" in serve(result, x, tmp_path).stderr
     save_for_version(result, tmp_path / "m.pt", 99)
-    command = [RUN_MODEL, "--library", turbo_library.path(), "m.pt", "x.f32", *map(str, x.shape)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = run_model("m.pt", x, tmp_path, "--library", turbo_library.path())
     assert done.returncode == 1 and "needs version 99 of" in done.stderr
 
 

@@ -18,6 +18,7 @@ from ..passes.bridge.assembler import is_raw_module, wrap
 from ..passes.bridge.source import Source
 from ..passes.errors import ConfigError, ModelError
 from ..passes.notices import notify, quiet
+from ..passes.program import manifest
 from ..passes.quant.precision import Precision, Scheme
 from ..qconfig import (
     QConfig,
@@ -61,8 +62,12 @@ def find_swaps(
     if not (known := known_classes(given)):
         return []
     modules, names = _modules(model)
+    content = manifest.read(model) if isinstance(model, ScriptModule) else {}
+    inlined = content.get("classes", {}).values() if content.get("stage") == manifest.ModelKind.FLOAT else ()
+    for key in (key for key in known if any(is_named(name, key) for name in inlined)):
+        notify(f"The model is one flat graph, as an exported one is, so {key} is quantized as its ops are.")
     for key in given or ():
-        if isinstance(key, str) and not any(is_named(name, key) for name in names.values()):
+        if isinstance(key, str) and not any(is_named(name, key) for name in (*names.values(), *inlined)):
             hint = nearest(key, names.values())
             notify(f"The model has no custom module {key}. The nearest names are: {hint}.")
     swaps: list[Swap] = []

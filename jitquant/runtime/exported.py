@@ -33,8 +33,11 @@ def is_exported(model: object) -> bool:
 
 def module_of(program: ExportedProgram, stored_manifest: str | None = None) -> fx.GraphModule:
     """The program's module. That of a result keeps the manifest that was stored with it, for its plan."""
-    with quiet():
-        module: fx.GraphModule = program.module()
+    try:
+        with quiet():
+            module: fx.GraphModule = program.module()
+    except Exception as error:
+        raise ModelError(f"Torch cannot make a module of the exported program: {last_line(error)}") from error
     if stored_manifest is not None:
         setattr(module, manifest.ATTRIBUTE, stored_manifest)
     return module

@@ -27,8 +27,9 @@ _GRAPH, _INPUTS = "models/model.json", "data/sample_inputs/model.pt"
 _PAYLOADS = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")
 _OP = re.compile(rb'"torch\.ops\.(\w+)\.(\w+)\.(\w+)"')
 _EXTERNAL_OP = re.compile(rb'"target": ?"(\w+)::')
-_ACCELERATOR = re.compile(rb'\{"type": ?"(?!cpu"|meta")\w+", ?"index": ?(?:\d+|null)\}')
-_CPU = b'{"type": "cpu", "index": null}'
+# A device is a record, or a string if ``move_to_device_pass`` put it there.
+_ACCELERATOR = re.compile(rb'\{"type": "(?!cpu"|meta")\w+", "index": (?:\d+|null)\}')
+_ACCELERATORS_NAME = re.compile(rb'(?<="name": "device", "arg": \{"as_string": ")(?!cpu|meta)[\w:]+')
 # Importing runs code, so a file may ask only for the result classes of this package.
 _TRUSTED_CLASS = re.compile(r"transformers(\.[A-Za-z]\w*)+")
 _IF_TRUSTED = "If you trust its author, open it with torch.export.load, and give jitquant the program."
@@ -185,11 +186,15 @@ def _classes_in(spec: dict[str, Any]) -> Iterator[str]:
         yield from _classes_in(child)
 
 
+def _naming_cpu(text: bytes) -> bytes:
+    return _ACCELERATOR.sub(b'{"type": "cpu", "index": null}', _ACCELERATORS_NAME.sub(b"cpu", text))
+
+
 def _on_cpu(
     archive: zipfile.ZipFile, members: dict[str, str], parts: dict[str, bytes], inputs: Any
 ) -> io.BytesIO | None:
     """A copy of the file that names only the CPU, if it names another device."""
-    changed = {members[member]: _ACCELERATOR.sub(_CPU, parts[member]) for member in (_GRAPH, *_PAYLOADS)}
+    changed = {members[member]: _naming_cpu(parts[member]) for member in (_GRAPH, *_PAYLOADS)}
     if all(changed[members[member]] == parts[member] for member in (_GRAPH, *_PAYLOADS)):
         return None
     if inputs:

@@ -18,6 +18,7 @@ from ..ir.rewrite_rules import RewriteRules
 from ..ops import table
 from ..ops.traits import Trait
 from ..program import Program
+from ..simplify.canonicalize import respell
 from ..simplify.dead_code import remove_dead_code
 from .read_notes import Notes, Shape
 
@@ -37,8 +38,8 @@ class _At(NamedTuple):
 
 
 _LAYERS: RewriteRules[_At, Value] = RewriteRules()
-# These come last, as the rules for layers know views only by their decomposed names.
-_VIEWS: RewriteRules[_At, Value] = RewriteRules()
+# These come last, as they take away spellings that the rules for layers look for.
+_LEFTOVERS: RewriteRules[_At, Value] = RewriteRules()
 
 
 def recompose(program: Program, notes: Notes) -> None:
@@ -48,7 +49,11 @@ def recompose(program: Program, notes: Notes) -> None:
         return
     has_new_strides = _remove_copies(program, notes)
     has_new_strides |= _apply(_LAYERS, program, notes)
-    _apply(_VIEWS, program, notes)
+    _apply(_LEFTOVERS, program, notes)
+    # Training keeps ops as they are spelled, and simulates only those that have one result.
+    for node in program.walk():
+        if len(node.outputs) > 1:
+            respell(node)
     aliases = Aliases(program)
     for view in program.walk():
         if (view.kind, view.overload) == ("aten::view", "") and not aliases.is_written(view.output):
@@ -237,14 +242,20 @@ def _masked_fill(at: _At, found: Found) -> Value | None:
     return at.build.op("aten::masked_fill.Scalar", x, found["mask"], found["fill"])
 
 
-@_VIEWS.matching(_PERMUTED)
+@_LEFTOVERS.matching(op("aten::addmm", operand("bias"), _X, op("aten::transpose", operand("weight"), 0, 1)))
+def _linear_on_matrix(at: _At, found: Found) -> Value | None:
+    is_layer = at.shape(found["bias"]) == at.shape(found["weight"])[:1] != ()
+    return at.build.op("aten::linear", found["x"], found["weight"], found["bias"]) if is_layer else None
+
+
+@_LEFTOVERS.matching(_PERMUTED)
 def _transpose(at: _At, found: Found) -> Value | None:
     order = found.const("order")
     moved = [axis for axis, source in enumerate(order) if axis != source % len(order)]
     return at.build.op("aten::transpose.int", found["x"], *moved) if len(moved) == 2 else None
 
 
-@_VIEWS.on("aten::squeeze")
+@_LEFTOVERS.on("aten::squeeze")
 def _squeeze(at: _At, node: Node) -> Value | None:
     axes = constant(node.inputs[1]) if node.overload == "dims" else ...
     return (
@@ -252,7 +263,7 @@ def _squeeze(at: _At, node: Node) -> Value | None:
     )
 
 
-@_VIEWS.on("aten::view")
+@_LEFTOVERS.on("aten::view")
 def _flatten(at: _At, node: Node) -> Value | None:
     given, result = at.shape(node.inputs[0]), at.shape(node.output)
     if node.overload or not 2 == len(result) < len(given) or result[0] != given[0]:

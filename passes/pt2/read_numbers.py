@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ..ir import Builder, Value, types
+from ..ir import Builder, Value, constant, types
 
 # Each has an overload for integers and one for floats.
 _OVERLOADED = {name: f"aten::{name}" for name in "add sub mul neg floordiv eq ne lt le gt ge".split()}
@@ -27,6 +27,10 @@ def on_numbers(build: Builder, function: str, operands: Sequence[Any]) -> Value 
     if name in ("min", "max", "and", "or") and len(values) > 2:
         return _folded(build, name, values)
     kind = types.FLOAT if any(value.type == types.FLOAT for value in values) else types.INT
+    if name == "mod" and kind == types.INT and not constant(values[1], 0):
+        # TorchScript's remainder kills the process if the divisor is 0, where its division raises.
+        whole = on_numbers(build, "mul", [on_numbers(build, "floordiv", values), values[1]])
+        return on_numbers(build, "sub", [values[0], whole])
     if name in _OVERLOADED:
         return build.op(f"{_OVERLOADED[name]}.{kind}", *(cast(build, value, kind) for value in values))
     if name in _ON_BITS:

@@ -59,11 +59,19 @@ def read_op(build: Builder, schema: Any, given: dict[str, Any], example: Any, no
     if kind in ("aten::to", "aten::_to_copy") and example.layout == torch.strided:
         return _conversion(build, given, example.dtype, notes, kind == "aten::_to_copy")
     name = f"{kind}.{schema.overload_name}"
+    if kind in kinds.CONVOLUTIONS and not schema.overload_name and example.dim() == int(kind[-2]) + 2:
+        # This spelling takes only batches. Like a trace's, it tells later passes the rank.
+        name, given = "aten::convolution", _convolution_defaults(example.dim() - 2) | given
     signature = signatures.find(_RENAMED.get(name, name))
     if signature is None:
         raise Unreadable("has no counterpart in TorchScript.")
     lengths = {argument.name: argument.N for argument in schema.arguments}
     return _call(build, _for_numbers(signature, given), given, lengths, example)
+
+
+def _convolution_defaults(axes: int) -> dict[str, Any]:
+    sizes = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    return {"bias": None, "transposed": False, "groups": 1} | {name: [n] * axes for name, n in sizes.items()}
 
 
 def _trains(kind: str, given: dict[str, Any]) -> bool:
@@ -142,6 +150,8 @@ def _without_none(type_: types.Type) -> types.Type:
 def _converted(build: Builder, operand: Any, wanted: types.Type) -> Value:
     if isinstance(operand, list | tuple):
         return _list(build, operand, wanted)
+    if wanted == types.DEVICE and operand is not None:
+        return Constant(CPU)
     value = operand if isinstance(operand, Value) else Constant(_data(operand))
     if not _is_number(value) or wanted not in _NUMBER_TYPES.values():
         return value
@@ -159,8 +169,6 @@ def _list(build: Builder, operands: Sequence[Any], type_: types.Type) -> Value:
 
 
 def _data(operand: Any) -> Any:
-    if isinstance(operand, torch.device):
-        return CPU
     if operand is None or isinstance(operand, int | float | str):
         return operand
     try:

@@ -29,7 +29,7 @@ def respell_ops(program: Program) -> bool:
     """Apply the spelling rules, and make in-place ops pure, until neither finds more to do."""
     changed = False
     while True:
-        respelled = [node for node in program.walk() if _respell(node)]
+        respelled = [node for node in program.walk() if respell(node)]
         functionalized = functionalize(program)
         if not (respelled or functionalized):
             return changed
@@ -37,7 +37,8 @@ def respell_ops(program: Program) -> bool:
         changed = True
 
 
-def _respell(node: Node) -> bool:
+def respell(node: Node) -> bool:
+    """Apply the first rule that fires on this node, if any does."""
     before = node.prev
     # A rule replaces only the first result.
     is_open = not any(further.users for further in node.outputs[1:])

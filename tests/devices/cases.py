@@ -7,9 +7,11 @@ from collections import Counter
 import pytest
 import torch
 from devices.second_device import CPU, DEVICE
+from exported_programs import exported
 from formats.custom_layers import CLASSES, Custom
 from support import batch_norm, feed, noise, samples, sqnr
 from torch import nn
+from torch.export.passes import move_to_device_pass
 from torch.utils._python_dispatch import TorchDispatchMode
 from training import IMAGES, Net, assert_as_simulated
 
@@ -334,3 +336,12 @@ def test_a_training_step_against_one_from_torchs_fx_quantizer():
     # On a GPU, each of its fused ops is four kernels or more.
     kernels = [each.ops.total() + 3 * each.ops["_fused_moving_avg_obs_fq_helper"] for each in (ours, theirs)]
     assert kernels[0] < 1.5 * kernels[1]
+
+
+def test_an_exported_program_is_read_from_the_device():
+    model = Small().eval()
+    expected = jitquant.quantize(exported(model, DATA[0]), DATA)(DATA[0])
+    program = move_to_device_pass(exported(copy.deepcopy(model), DATA[0]), DEVICE)
+    for source in (program, program.module()):
+        assert torch.equal(jitquant.quantize(source, THERE)(DATA[0]), expected)
+    assert {weight.device for weight in program.parameters()} == {DEVICE}

@@ -7,7 +7,8 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from exported_programs import FREE, assert_same, both_forms, exported, read
+from exported_programs import FORMS, FREE, assert_same, both_forms, exported, read
+from formats.custom_layers import CLASSES, Custom
 from sources import eager
 from support import EVERY_LAYER, batch_norm, noise, ops, reload, samples, script, sqnr
 from torch import nn
@@ -73,6 +74,25 @@ def test_every_function_takes_a_program_or_its_module():
         sqnr(model(torch.cat(data)), torch.cat([*map(result, data)])), abs=0.1
     )
     assert comparison.layers
+
+
+def test_training_simulates_the_same_model_in_both_forms():
+    model, x, outputs = network(), noise(2, 3, 12, 12), []
+    for form in FORMS:
+        with pytest.warns(jitquant.JitquantWarning, match="no effect on"):
+            trained = jitquant.prepare_qat_jit(
+                exported(model, x, form=form), {"": jitquant.get_default_qat_qconfig()}
+            )
+        outputs.append(trained(x))
+        outputs[-1].sum().backward()
+        assert dict(trained.named_parameters())["3.conv.weight"].grad.any()
+    assert torch.equal(*outputs)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_custom_module_that_was_exported_is_reported():
+    with pytest.warns(jitquant.JitquantWarning, match="one flat graph.*Block is quantized as its ops are"):
+        jitquant.quantize(exported(network(), noise(2, 3, 12, 12)), custom_modules={Block: CLASSES[Custom]})
 
 
 @both_forms
@@ -146,6 +166,14 @@ def test_it_takes_just_the_sizes_that_the_program_takes(name):
             assert_same([expected, expected], [ours(*arguments), model(*arguments)])
             taken += 1
     assert 0 < taken < 13**2
+
+
+def test_a_guard_that_divides_by_zero_raises():
+    model = returning("x + y.sum() if x.size(0) % (y.size(0) // 3) == 0 else -x", "x, y")
+    module = read(model, noise(8), noise(6), free=[{0: FREE}] * 2)
+    assert_same(model(x := noise(9), y := noise(10)), module(x, y))
+    with pytest.raises((RuntimeError, torch.jit.Error)):
+        module(x, noise(2))
 
 
 def test_a_result_refuses_other_ranks_dtypes_and_sizes():

@@ -74,8 +74,12 @@ def test_the_commands_take_a_file(model, file, tmp_path, capsys):
     assert extra["note.txt"] == b"hello"
 
 
-def test_a_file_from_a_gpu_is_loaded_on_the_cpu(model, file, tmp_path):
+@pytest.mark.parametrize("is_string", [False, True])
+def test_a_file_from_a_gpu_is_loaded_on_the_cpu(model, file, tmp_path, is_string):
     def on_gpu(name, content):
+        if is_string:
+            record = b'{"as_device": {"type": "cpu", "index": null}}'
+            content = content.replace(record, b'{"as_string": "cuda:0"}')
         return content.replace(b'{"type": "cpu", "index": null}', b'{"type": "cuda", "index": 0}')
 
     moved, data = edited(file, tmp_path / "gpu.pt2", on_gpu), samples(2, 8)
@@ -167,7 +171,7 @@ def test_a_hugging_face_model_needs_no_import_and_gives_a_dict(tmp_path):
     assert "pre_classifier:linear" in [op["name"] for op in json.loads(child.stdout)["ops"]]
 
 
-@pytest.mark.parametrize("target", ["reference"])
+@pytest.mark.parametrize("target", ["turbo", "reference"])
 def test_a_result_in_a_file_is_explained_compared_and_timed(model, file, tmp_path, target):
     data, path, extra = samples(2, 8), tmp_path / "result.pt2", {}
     result = jitquant.quantize(file, data, target=target, **EVERY_LAYER)

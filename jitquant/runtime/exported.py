@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -34,8 +35,9 @@ def is_exported(model: object) -> bool:
 def module_of(program: ExportedProgram, stored_manifest: str | None = None) -> fx.GraphModule:
     """The program's module. That of a result keeps the manifest that was stored with it, for its plan."""
     try:
-        with quiet():
-            module: fx.GraphModule = program.module()
+        # Torch leaves out the guards if a file on the call stack has "executorch" or "torchao" in its path.
+        with quiet(), ThreadPoolExecutor(1) as fresh_stack:
+            module: fx.GraphModule = fresh_stack.submit(program.module).result()
     except Exception as error:
         raise ModelError(f"Torch cannot make a module of the exported program: {last_line(error)}") from error
     if stored_manifest is not None:

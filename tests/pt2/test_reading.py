@@ -168,6 +168,15 @@ def test_it_takes_just_the_sizes_that_the_program_takes(name):
     assert 0 < taken < 13**2
 
 
+def test_the_guards_do_not_depend_on_who_calls():
+    program = exported(returning("x if x.size(0) % 2 else -x"), noise(5), free=[{0: FREE}])
+    module = eval(
+        compile("read(program)", "executorch.py", "eval"), {"read": models.compiled, "program": program}
+    )
+    with pytest.raises(torch.jit.Error, match="% 2"):
+        module(noise(4))
+
+
 def test_a_guard_that_divides_by_zero_raises():
     model = returning("x + y.sum() if x.size(0) % (y.size(0) // 3) == 0 else -x", "x, y")
     module = read(model, noise(8), noise(6), free=[{0: FREE}] * 2)

@@ -180,7 +180,10 @@ class _Attempts:
             if isinstance(error, CannotRun) or not (is_lenient and free):
                 raise
             # The model does something else at a size of 1, or needs one of the guards that were dropped.
-            return self.checked(groups, keeps_branches, is_lenient=False)
+            try:
+                return self.checked(groups, keeps_branches, is_lenient=False)
+            except CannotRun:
+                raise error from None
         return Checked(exported, content, *sizes_of(exported, model, example), sqnr, refused)
 
 

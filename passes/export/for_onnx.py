@@ -22,7 +22,7 @@ from ..simplify.dead_code import remove_dead_code
 from ..simplify.freeze import fold_constants
 from .dynamic_layers import dynamic_layers, remove_dynamic_quantization
 
-ALWAYS = {
+_ALWAYS = {
     "prim::is_nested": False,
     "prim::requires_grad": False,
     "prim::device": torch.device("cpu"),
@@ -70,9 +70,7 @@ def _answer_queries(program: Program, answers: Mapping[Node, int]) -> bool:
 
 def _specialize(node: Node) -> bool:
     """Whether the node was rewritten."""
-    if node.kind in ALWAYS:
-        node.replace_with(Constant(ALWAYS[node.kind]))
-    elif node.kind == "aten::contiguous" and not _is_written(node.output):
+    if node.kind == "aten::contiguous" and not _is_written(node.output):
         node.replace_with(node.inputs[0])
     elif node.kind == "aten::view" and not node.overload:
         node.kind, node.signature = "aten::reshape", signatures.find("aten::reshape")
@@ -80,6 +78,20 @@ def _specialize(node: Node) -> bool:
         node.replace_with(Builder(node).op("aten::select.int", *node.inputs, 0))
     elif node.kind == "aten::_nested_tensor_from_mask_left_aligned":
         node.replace_with(Builder(node).inline(_is_left_aligned, node.arg("mask")))
+    else:
+        return _fold_for_inference(node)
+    return True
+
+
+def fold_for_inference(program: Program) -> None:
+    """Remove the questions about autograd and devices, and the branches that give text or None."""
+    while sum(map(_fold_for_inference, program.walk())):
+        fold_constants(program)
+
+
+def _fold_for_inference(node: Node) -> bool:
+    if node.kind in _ALWAYS:
+        node.replace_with(Constant(_ALWAYS[node.kind]))
     elif node.kind == "aten::len" and node.inputs[0].type == types.STR and node.inputs[0].made_by("prim::If"):
         node.replace_with(_length_in_each_branch(node.inputs[0]))
     else:
@@ -103,13 +115,17 @@ def _undoes_unsqueeze(squeeze: Node) -> bool:
     return unsqueeze is not None and isinstance(axis, int) and axis == unsqueeze.const("dim")
 
 
-def _is_left_aligned(present: Tensor) -> bool:
+def left_aligned(present: Tensor) -> Tensor:
     counted = present.float()
-    return bool(torch.relu(counted[:, 1:] - counted[:, :-1]).sum() == 0)
+    return torch.relu(counted[:, 1:] - counted[:, :-1]).sum() == 0
+
+
+def _is_left_aligned(present: Tensor) -> bool:
+    return bool(left_aligned(present))
 
 
 def _length_in_each_branch(text: Value) -> Value:
-    """ONNX has no strings, and torch's attention layers branch on whether one is empty."""
+    """No exported graph has strings, and torch's attention layers test whether one is empty."""
     branch = text.node
     index = branch.outputs.index(text)
     for block in branch.blocks:

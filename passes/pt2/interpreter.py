@@ -15,14 +15,12 @@ from torch.fx import traceback
 from torch.utils import _pytree as pytree
 
 from ..analysis import effects
-from ..analysis.aliasing import Aliases
-from ..backend import turbo_library
-from ..errors import JitquantError, ModelError, last_line
+from ..errors import JitquantError, last_line
 from ..export.guards import always_raises
-from ..ir import Block, Constant, Node, Value, constant, namespaces, types
+from ..ir import Block, Constant, Node, Value, constant, types
 from ..ir.graph import GET_STATE, SET_STATE
-from ..targets.turbo import exporting
-from . import python_ops, scalars
+from . import scalars
+from .operators import Operators, refusal
 from .scalars import RuntimeScalar
 
 # The key in an FX node's ``meta["custom"]`` that holds its module path.
@@ -30,14 +28,7 @@ PATH = "jitquant_path"
 # How the message of an assertion starts, if that stands for a branch on sizes.
 OTHER_WAY = "This file was exported for sizes at which a branch goes the other way"
 
-_READS = frozenset("Bool Int Float IntImplicit FloatImplicit ScalarImplicit item is_nonzero".split())
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (types.BOOL, types.INT, types.FLOAT)
-
-
-def refusal(node: Node, reason: str) -> ModelError:
-    what = {"prim::If": "a branch", "prim::Loop": "a loop"}.get(node.kind, node.kind)
-    return ModelError(f"A .pt2 file cannot hold {what} in {node.path or 'forward'}: {reason}")
 
 
 class Interpreter:
@@ -47,12 +38,14 @@ class Interpreter:
     """
 
     def __init__(
-        self, aliases: Aliases, load: Callable[[Constant], Any], state: dict[str, Any], keeps_branches: bool
+        self,
+        operators: Operators,
+        load: Callable[[Constant], Any],
+        state: dict[str, Any],
+        keeps_branches: bool,
     ) -> None:
-        self.aliases, self.load, self.state, self.keeps_branches = aliases, load, state, keeps_branches
+        self.operators, self.load, self.state, self.keeps_branches = operators, load, state, keeps_branches
         self.values: dict[Value, Any] = {}
-        # The number in each 0-d tensor that a trace has computed from sizes.
-        self.numbers: dict[Value, Any] = {}
         self.asserted: set[Any] = set()
         # Inside a branch of which both sides are run, this tells whether the side counts.
         self.predicate: Tensor | None = None
@@ -86,69 +79,24 @@ class Interpreter:
             raise refusal(node, f"the example raises {operands[0]!r}.")
         if node.kind in ("prim::TupleUnpack", "prim::ListUnpack"):
             return list(operands[0])
-        if node.kind == "prim::ConstantChunk":
-            return list(operands[0].chunk(node.attrs["chunks"], node.attrs["dim"]))
         if node.kind == GET_STATE:
             return [self.state[node.attrs["path"]]]
         if node.kind == SET_STATE:
             self.state[node.attrs["path"]] = operands[0]
             return []
-        result = self.apply(node, node.kind.partition("::")[2], operands)
+        if node.kind in ("aten::squeeze", "aten::squeeze_"):
+            self.fix_rank(node, *operands)
+        if node.signature and any(value.is_tensor for value in node.inputs):
+            # A flag of an operator cannot be symbolic.
+            operands = [self.decide(node, x) if isinstance(x, torch.SymBool) else x for x in operands]
+        result = self.operators.apply(node, operands)
         return [result] if len(node.outputs) == 1 else result if node.outputs else []
-
-    def apply(self, node: Node, name: str, operands: list[Any]) -> Any:
-        first = operands[0] if operands else None
-        if namespaces.of(node.kind) == turbo_library.NAMESPACE:
-            return exporting.call(node, list(map(scalars.as_argument, operands)))
-        if namespaces.of(node.kind) not in ("aten", "prim"):
-            return _call(node, operands)
-        if name in python_ops.ON_ANYTHING:
-            return python_ops.ON_ANYTHING[name](
-                *map(scalars.as_argument, operands) if "tensor" in name else operands
-            )
-        if isinstance(first, list | dict) and name in python_ops.ON_CONTAINER:
-            return python_ops.ON_CONTAINER[name](*operands)
-        if isinstance(first, Tensor) and name in python_ops.ON_TENSOR:
-            return python_ops.ON_TENSOR[name](*operands)
-        if isinstance(first, Tensor) and name in _READS:
-            number = self.numbers.get(node.inputs[0])
-            if number is None:
-                return RuntimeScalar.of(first, node.output.type.kind())
-            return scalars.ON_SYMBOLS.get(name, lambda x: x)(number)
-        if name in ("squeeze", "squeeze_") and isinstance(first, Tensor):
-            self.fix_rank(node, first, *operands[1:])
-        if name == "NumToTensor":
-            self.note_number(node.output, None if isinstance(first, RuntimeScalar) else first)
-            return scalars.as_tensor(first)
-        if operands and all(isinstance(x, (int, float, RuntimeScalar, *_SYMBOLS)) for x in operands):
-            if any(isinstance(x, RuntimeScalar) for x in operands) and name in scalars.ON_TENSORS:
-                result = scalars.ON_TENSORS[name](*map(scalars.as_tensor, operands))
-                return RuntimeScalar.of(result, node.output.type.kind())
-            if any(isinstance(x, _SYMBOLS) for x in operands) and name in scalars.ON_SYMBOLS:
-                return scalars.ON_SYMBOLS[name](*operands)
-        if any(value in self.numbers for value in node.inputs) and len(node.outputs) == 1:
-            self.note_number(node.output, self.traced_number(node, name, operands))
-        return _call(node, operands)
 
     def fix_rank(self, node: Node, x: Tensor, axes: int | list[int] | None = None) -> None:
         """Assert which axes a squeeze removes. An input's own axes are left out, as they are tried at 1."""
         for axis in range(x.dim()) if axes is None or not x.dim() else pytree.tree_leaves(axes):
             if isinstance(size := x.shape[axis], torch.SymInt) and not size.node.expr.is_Symbol:
                 self.decide(node, size == 1)
-
-    def note_number(self, tensor: Value, number: Any) -> None:
-        if number is not None and not self.aliases.is_written(tensor):
-            self.numbers[tensor] = number
-
-    def traced_number(self, node: Node, name: str, operands: list[Any]) -> Any:
-        numbers = []
-        for value, operand in zip(node.inputs, operands, strict=True):
-            if isinstance(operand, Tensor):
-                operand = self.numbers.get(value, operand)
-            if isinstance(operand, Tensor | RuntimeScalar):
-                return None
-            numbers.append(operand)
-        return scalars.traced_result(name, numbers)
 
     def loop(self, node: Node, trips: Any, goes_on: Any, *carried: Any) -> Sequence[Any]:
         index = 0
@@ -202,8 +150,8 @@ class Interpreter:
         written = [value for node in inside for value in effects.written_inputs(node)]
         variables = [x for x in outer if not isinstance(x, Constant) and types.is_mutable(x.type)]
         variables += [node.output for node in inside if node.kind == GET_STATE]
-        return any(node.kind == SET_STATE for node in inside) or any(
-            self.aliases.may_alias(x, y) for x in written for y in variables
+        return any(node.kind in (SET_STATE, "prim::SetAttr") for node in inside) or any(
+            self.operators.aliases.may_alias(x, y) for x in written for y in variables
         )
 
     def require(self, condition: Tensor, message: str) -> None:
@@ -233,8 +181,10 @@ class Interpreter:
             def run(*given: Any) -> tuple[Tensor, ...]:
                 inside = dict(zip(operands, given, strict=True))
                 data, state = pytree.tree_unflatten([inside.get(id(x), x) for x in leaves], structure)
-                inner = Interpreter(self.aliases, self.load, state, self.keeps_branches)
-                inner.numbers = {x: n for x, n in self.numbers.items() if isinstance(x, Constant)}
+                # A symbol cannot enter a side unless it is an operand.
+                known = {x: n for x, n in self.operators.numbers.items() if isinstance(x, Constant)}
+                operators = Operators(self.operators.aliases, known)
+                inner = Interpreter(operators, self.load, state, self.keeps_branches)
                 inner.values.update(zip(outer, data, strict=True))
                 results = [
                     RuntimeScalar(scalars.as_tensor(x)) if value.type in _NUMBERS else x
@@ -275,14 +225,3 @@ def _message(block: Block, branch: Node) -> str:
     text = next(node for node in block.walk() if node.kind == "prim::RaiseException").inputs[0]
     known = constant(text.node.inputs[0] if text.made_by("aten::format") else text)
     return known if isinstance(known, str) and known else f"A check in {branch.path or 'forward'} fails."
-
-
-def _call(node: Node, operands: list[Any]) -> Any:
-    signature = node.signature
-    if signature is None or any(not isinstance(operands[i], Tensor) for i in signature.writes):
-        raise refusal(node, "torch.export has no such op.")
-    namespace, _, name = node.kind.partition("::")
-    op = getattr(getattr(getattr(torch.ops, namespace), name), signature.overload or "default")
-    given = list(zip(signature.arguments, map(scalars.as_argument, operands), strict=True))
-    args = [data for argument, data in given if not argument.keyword_only]
-    return op(*args, **{argument.name: data for argument, data in given if argument.keyword_only})

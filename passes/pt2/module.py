@@ -15,11 +15,12 @@ from torch.utils import _pytree as pytree
 from ..analysis.aliasing import Aliases
 from ..bridge.assembler import private_state
 from ..errors import ModelError
-from ..ir import Block, Constant, Node
+from ..ir import Block, Constant, Node, Value
 from ..ir.data import identity, tensors_in
 from ..program import Program
 from . import scalars
 from .interpreter import Interpreter
+from .operators import Operators
 from .scalars import RuntimeScalar
 
 
@@ -40,8 +41,7 @@ def as_module(program: Program, names: Sequence[str], keeps_branches: bool) -> n
             # Torch does not guard dtypes, and the trace resolves each branch on one.
             torch.ops.aten._assert_tensor_metadata(tensor, dtype=tensor.dtype)
         state = {path: members.read_state(path, path in aliases.assigned) for path in members.state}
-        interpreter = Interpreter(aliases, members.load, state, keeps_branches)
-        interpreter.numbers.update(members.numbers)
+        interpreter = Interpreter(Operators(aliases, members.numbers), members.load, state, keeps_branches)
         with torch.fx.traceback.preserve_node_meta():
             (result,) = interpreter.run(
                 method.body, [given.get(a.name, a.default) for a in method.signature.arguments]
@@ -67,7 +67,7 @@ class _Members:
         self.constants: dict[Hashable, str] = {}
         # The key of each tensor, by its id. Exporting does not let a tensor's address be read.
         self.keys: dict[int, Hashable] = {}
-        self.numbers: dict[Any, Any] = {}
+        self.numbers: dict[Value, Any] = {}
         self.state: dict[str, str] = {}
         self.scalar_state: set[str] = set()
 

@@ -3,13 +3,17 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import is_contiguous_for_memory_format_or_false
 
-from ..ir import types
+from ..export.for_onnx import left_aligned
+from ..ir import Node, types
+from . import scalars
+from .scalars import RuntimeScalar
 
 _FORMATS = {0: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 
@@ -20,10 +24,15 @@ def _is_contiguous(x: Tensor, code: int = types.CONTIGUOUS) -> bool:
 
 
 def _tensor(data: Any, dtype: int | None, device: torch.device | None, requires_grad: bool = False) -> Tensor:
-    wanted = None if dtype is None else types.dtype_of_code(dtype)
+    data, wanted = scalars.as_argument(data), None if dtype is None else types.dtype_of_code(dtype)
     return (
         torch.as_tensor(data, dtype=wanted) if isinstance(data, Tensor) else torch.tensor(data, dtype=wanted)
     )
+
+
+def _same_values(x: Tensor, y: Tensor) -> RuntimeScalar:
+    torch._check(_equal(list(x.shape), list(y.shape)), lambda: "it compares tensors of different shapes.")
+    return RuntimeScalar((x == y).all())
 
 
 def _max_pool1d(
@@ -45,7 +54,26 @@ ON_TENSOR: dict[str, Callable[..., Any]] = {
     "layout": lambda x: 0,
     "data": Tensor.detach,
     "max_pool1d": _max_pool1d,
+    "equal": _same_values,
+    "allclose": lambda *args: RuntimeScalar(torch.isclose(*args).all()),
+    "_nested_tensor_from_mask_left_aligned": lambda x, mask: RuntimeScalar(left_aligned(mask)),
     "is_contiguous": _is_contiguous,
+}
+
+
+def _without_gradients(node: Node, manager: SimpleNamespace) -> None:
+    """Enter or leave a ``with`` block. A file computes no gradients anyway."""
+    if not types.show(node.inputs[0].type).startswith("no_grad"):
+        raise NotImplementedError("only torch.no_grad can be the subject of a with block.")
+
+
+# By op name, for those that need their node's attributes or types.
+ON_NODE: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["Enter", "Exit"], _without_gradients),
+    "ConstantChunk": lambda node, x: x.chunk(node.attrs["chunks"], node.attrs["dim"]),
+    "CreateObject": lambda node: SimpleNamespace(),
+    "GetAttr": lambda node, owner: vars(owner)[node.attrs["name"]],
+    "SetAttr": lambda node, owner, data: vars(owner).update({node.attrs["name"]: data}),
 }
 
 # By op name, for any operands.

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,6 +77,15 @@ def _divide(left: Any, right: Any, rounding_mode: str | None = None) -> Any:
     return math.trunc(left / right)
 
 
+def _rounded(number: Any, step: int) -> Any:
+    """``floor`` for a step of -1 and ``ceil`` for 1, by way of ``trunc``, which alone torch can save."""
+    whole = math.trunc(number)
+    if isinstance(number, int | torch.SymInt) or step * number <= 0:
+        return whole
+    # This is 1 for any fraction that a double beside a size can hold.
+    return whole + step * torch.sym_min(1, math.trunc((number - whole) * step * 2.0**60))
+
+
 _SHARED = {
     **{name: getattr(operator, name) for name in "add sub mul neg abs pow floordiv __and__ __or__".split()},
     "remainder": operator.mod,
@@ -93,8 +103,9 @@ ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "min": torch.sym_min,
     "max": torch.sym_max,
-    "floor": math.floor,
-    "ceil": math.ceil,
+    "floor": partial(_rounded, step=-1),
+    "ceil": partial(_rounded, step=1),
+    "abs": lambda x: torch.sym_max(x, -x),
     "sqrt": torch.sym_sqrt,
     "__range_length": lambda start, stop, step: torch.sym_max(0, -((start - stop) // step)),
     "__derive_index": lambda index, start, step: start + index * step,

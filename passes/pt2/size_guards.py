@@ -83,8 +83,11 @@ def _relation(guard: Any) -> str:
 def _is_about_a_shortcut(guard: Any) -> bool:
     if _relation(guard) == "!=":
         return "Mod" not in str(guard)
-    lesser = {">": 1, "<": 1, ">=": 2, "<=": 2}.get(_relation(guard))
-    return lesser is not None and bool(guard.lts == lesser)
+    if _relation(guard) in (">", "<"):
+        # Comparing two strides gives ``n < m * n``, which says that m is not 1.
+        is_size = guard.lts.is_integer and guard.gts.is_integer and not guard.lts.is_nonpositive
+        return bool(is_size and (guard.gts / guard.lts).as_numer_denom()[1] == 1)
+    return _relation(guard) in (">=", "<=") and bool(guard.lts == 2)
 
 
 def _holds(condition: Any, symbol: Any, size: int) -> bool:

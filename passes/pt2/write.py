@@ -14,12 +14,10 @@ from torch.utils import _pytree as pytree
 
 from ..analysis.aliasing import Aliases
 from ..errors import JitquantError, ModelError, last_line
-from ..export.for_onnx import ALWAYS
-from ..ir import Constant
+from ..export.for_onnx import fold_for_inference
 from ..lowering.layout import relax_views
 from ..notices import quiet
 from ..program import Program
-from ..simplify.freeze import fold_constants
 from ..targets.turbo.exporting import prepare_for_export
 from .interpreter import OTHER_WAY, PATH
 from .module import as_module
@@ -33,10 +31,7 @@ _PLAIN_MODULE = "torch.nn.modules.module.Module"
 
 def prepare_for_inference(program: Program) -> None:
     """Make a frozen program ask nothing about autograd, and take input with any strides."""
-    for node in program.walk():
-        if node.kind in ALWAYS:
-            node.replace_with(Constant(ALWAYS[node.kind]))
-    fold_constants(program)
+    fold_for_inference(program)
     prepare_for_export(program)
     relax_views(program, Aliases(program))
 

@@ -92,6 +92,14 @@ def test_a_side_that_cannot_be_kept_is_refused(test, tmp_path):
         module(noise(1, 4))
 
 
+def test_a_flag_that_depends_on_a_size_is_guarded(tmp_path):
+    model = forward("return x.sort(1, x.size(1) != 77)[0]")
+    module = loaded(model, [noise(2, 4)], tmp_path)
+    assert_same(model, module, noise(1, 76))
+    with pytest.raises(REFUSED):
+        module(noise(1, 77))
+
+
 def test_a_size_of_one_that_the_file_gets_wrong_is_refused(tmp_path):
     model = forward("y = x.squeeze()\nreturn x * y.dim()")
     with pytest.warns(JitquantWarning, match="refuses some sizes"):
@@ -109,6 +117,33 @@ def test_a_loop_fixes_only_the_size_that_it_counts(tmp_path):
     for length in (2, 4):
         with pytest.raises(REFUSED):
             module(noise(2, length))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return x[:, : int(x.size(1) * 0.7) + 1], x.new_ones(torch.floor(x.size(1) * 1.5))",
+        "return F.pad(x, [0, torch.ceil(x.size(1) / 3) * 3 - x.size(1)]).relu()",
+        "with torch.no_grad():\n  y = x + 1\nreturn y",
+        "count = (x > 0).sum()\nbefore = int(count)\ncount.add_(1)\nreturn x * before + count",
+        "return x if torch.equal(x, x.relu()) or torch.allclose(x, -x) else -x",
+        "return F.max_pool1d(x, 3, 2, 1)",
+    ],
+)
+def test_an_idiom_leaves_sizes_free(body, tmp_path):
+    model = forward(body)
+    assert_same(model, loaded(model, [noise(2, 8)], tmp_path), *(noise(1, n) for n in (1, 2, 3, 10, 90)))
+
+
+def test_torchs_encoder_takes_padding_anywhere(tmp_path):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    model = forward("return self.encoder(x, src_key_padding_mask=x[:, :, 0] > 5)", encoder=encoder.eval())
+    module = loaded(model, [noise(2, 5, 8)], tmp_path)
+    for position in (1, -1):
+        x = noise(3, 4, 8)
+        x[0, position, 0] = 6.0
+        with torch.no_grad():
+            assert_same(model, module, x)
 
 
 def test_a_branch_on_values_becomes_a_cond(tmp_path):

@@ -58,11 +58,10 @@ def widest(
 
 
 def named_tensors(model: ScriptModule, call: Call) -> Feed:
-    """A call's tensors, by their arguments' names. Those in a container are numbered."""
+    """A call's tensors, by argument. Defaults are left out. Those in a container are numbered."""
     named: Feed = {}
-    for name, value in zip(
-        signature_of(model, "forward").positions, call.positional(model).args, strict=True
-    ):
+    given = zip(signature_of(model, "forward").positions, call.args, strict=False)
+    for name, value in (*given, *call.kwargs.items()):
         numbered = ((f"{name}_{index}", tensor) for index, tensor in enumerate(tensors_in(value)))
         named.update([(name, value)] if isinstance(value, Tensor) else numbered)
     return named

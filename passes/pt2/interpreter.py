@@ -182,7 +182,9 @@ class Interpreter:
                 inside = dict(zip(operands, given, strict=True))
                 data, state = pytree.tree_unflatten([inside.get(id(x), x) for x in leaves], structure)
                 # A symbol cannot enter a side unless it is an operand.
-                known = {x: n for x, n in self.operators.numbers.items() if isinstance(x, Constant)}
+                known: dict[Value, Any] = {
+                    x: n for x, n in self.operators.numbers.items() if isinstance(x, Constant)
+                }
                 operators = Operators(self.operators.aliases, known)
                 inner = Interpreter(operators, self.load, state, self.keeps_branches)
                 inner.values.update(zip(outer, data, strict=True))

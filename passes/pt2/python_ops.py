@@ -73,7 +73,7 @@ ON_NODE: dict[str, Callable[..., Any]] = {
     "ConstantChunk": lambda node, x: x.chunk(node.attrs["chunks"], node.attrs["dim"]),
     "CreateObject": lambda node: SimpleNamespace(),
     "GetAttr": lambda node, owner: vars(owner)[node.attrs["name"]],
-    "SetAttr": lambda node, owner, data: vars(owner).update({node.attrs["name"]: data}),
+    "SetAttr": lambda node, owner, data: owner.__dict__.update({node.attrs["name"]: data}),
 }
 
 # By op name, for any operands.

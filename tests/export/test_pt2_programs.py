@@ -42,6 +42,16 @@ def test_arguments_and_results_keep_their_names_and_structure(tmp_path):
     torch.testing.assert_close(module(parts=parts, x=x), (named, tuple(pair), count))
 
 
+class WithDefault(nn.Module):
+    def forward(self, x, offset=torch.ones(1)):  # noqa: B008
+        return x + offset
+
+
+def test_a_default_tensor_is_no_input(tmp_path):
+    model = script(WithDefault())
+    assert_same(model, loaded(model, [noise(2, 4)], tmp_path), noise(3, 5))
+
+
 def test_an_argument_unlike_the_samples_is_refused(tmp_path):
     x, parts = noise(2, 4), [noise(2, 4), noise(2, 4)]
     module = loaded(script(Structured()), [(x, parts, None, 3.0)], tmp_path)

@@ -1,6 +1,7 @@
 """Tries random programs, each in a process of its own, and prints those whose results are wrong.
 
 python tests/fuzz.py --seed 0 --count 2000
+python tests/fuzz.py --read-pt2 --count 200
 """
 
 import argparse
@@ -12,6 +13,7 @@ import traceback
 from functools import partial
 
 import torch
+from programs.read_back import ReadBack
 from programs.trial import Trial, play
 
 _SECONDS_ALLOWED = 120
@@ -44,13 +46,13 @@ def isolated(task):
     return problems
 
 
-def problems_of(seed):
-    return Trial.of(seed).problems()
+def problems_of(kind, seed):
+    return kind.of(seed).problems()
 
 
-def run_in_float(seed):
+def run_in_float(kind, seed):
     """A problem if TorchScript refuses the calibration samples, or its optimizer changes a result."""
-    trial = Trial.of(seed)
+    trial = kind.of(seed)
     if play(trial.scripted(), trial.program.calibration)[1]:
         return ["it raises where Python does not"]
     plain, optimized = (play(trial.scripted(), trial.calls(), flag)[0] for flag in (False, True))
@@ -66,10 +68,10 @@ def smallest(trial, problems):
     return trial, problems
 
 
-def warm_up():
+def warm_up(kind):
     """Compile the observers and the emitters' functions once, rather than in each child."""
     for seed in range(-1, -40, -3):
-        trial = Trial.of(seed)
+        trial = kind.of(seed)
         # A fork would start torch's threads, which the children would wait for in vain.
         if "jit._fork" not in trial.program.source and not isolated(trial.problems):
             trial.problems()
@@ -81,19 +83,21 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="that of the first program; the others follow it")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--shrink", action="store_true", help="drop what a failing program does not need")
+    parser.add_argument("--read-pt2", action="store_true", help="export each program, and read it back")
     options = parser.parse_args()
+    kind = ReadBack if options.read_pt2 else Trial
     torch.set_num_threads(1)
     torch.set_num_interop_threads(1)
     if options.count > 50:
-        warm_up()
+        warm_up(kind)
     failed = []
     for seed in range(options.seed, options.seed + options.count):
-        problems = isolated(partial(problems_of, seed))
-        if problems and isolated(partial(run_in_float, seed)):
+        problems = isolated(partial(problems_of, kind, seed))
+        if problems and isolated(partial(run_in_float, kind, seed)):
             print(f"# seed {seed} is passed over, as torch gets the float program wrong\n", flush=True)
         elif problems:
             failed.append(seed)
-            trial = Trial.of(seed)
+            trial = kind.of(seed)
             trial, problems = smallest(trial, problems) if options.shrink else (trial, problems)
             print(f"# seed {seed}", trial, *problems[:3], "", sep="\n", flush=True)
     print(f"{len(failed)} of {options.count} programs fail", *failed)

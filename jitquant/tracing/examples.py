@@ -73,11 +73,13 @@ def _call(method: str, signature: inspect.Signature, sample: Any, has_labels: bo
 
 def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> EntryPoint:
     signature = inspect.signature(getattr(module, method))
-    shapes = DistinctShapes()
+    shapes, positional = DistinctShapes(), 0
 
     def bound() -> Iterator[Call]:
+        nonlocal positional
         first = None
         for index, call in enumerate(calls):
+            positional = max(positional, len(call.args))
             arguments = _by_name(signature, call, index)
             outline = tree_map(lambda x: "a tensor" if isinstance(x, Tensor) else x, arguments)
             first = outline if first is None else first
@@ -94,7 +96,7 @@ def _entry(module: nn.Module, method: str, calls: Iterable[Call]) -> EntryPoint:
         raise CalibrationError(f"There are no samples to trace {method} on. Give at least one.")
 
     def function(clone: nn.Module, arguments: Arguments) -> Any:
-        args, kwargs = _as_called(signature, arguments)
+        args, kwargs = _as_called(signature, arguments, positional)
         # Calling the module rather than its forward runs its hooks too.
         return (clone if method == "forward" else getattr(clone, method))(*args, **kwargs)
 
@@ -151,17 +153,7 @@ def _why_untraceable(name: str, value: Any) -> str | None:
     return None
 
 
-def _as_called(signature: inspect.Signature, arguments: Arguments) -> tuple[list[Any], Arguments]:
-    """The inverse of ``_by_name``."""
-    args: list[Any] = []
-    rest: list[Any] = []
+def _as_called(signature: inspect.Signature, arguments: Arguments, count: int) -> tuple[list[Any], Arguments]:
+    """The inverse of ``_by_name``. The first ``count`` go by position, as a hook sees only those."""
     kwargs = dict(arguments)
-    star = next((p.name for p in signature.parameters.values() if p.kind is _Parameter.VAR_POSITIONAL), None)
-    uses_star = f"{star}_0" in kwargs
-    for name, parameter in signature.parameters.items():
-        must_be_placed = uses_star and parameter.kind is _Parameter.POSITIONAL_OR_KEYWORD
-        if name in kwargs and (must_be_placed or parameter.kind is _Parameter.POSITIONAL_ONLY):
-            args.append(kwargs.pop(name))
-    while (name := f"{star}_{len(rest)}") in kwargs:
-        rest.append(kwargs.pop(name))
-    return args + rest, kwargs
+    return [kwargs.pop(name) for name in list(arguments)[:count]], kwargs

@@ -367,3 +367,11 @@ def test_compare_explain_and_export_take_such_a_module(tmp_path):
     other = tokens(1, 9)
     lite = mobile._load_for_lite_interpreter(tmp_path / "m.ptl")
     assert sqnr(model(**other)["logits"], lite(other["ids"], other["mask"])["logits"]) > 80
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_hook_sees_the_arguments_as_the_samples_give_them(by_name):
+    model, x = Around().eval(), noise(4, 8)
+    model.register_forward_pre_hook(lambda _, args: tuple(3 * each for each in args))
+    result = jitquant.quantize(model, [{"x": x} if by_name else x], config=[Rule(None)])
+    torch.testing.assert_close(result(x), model(x=x) if by_name else model(x))

@@ -22,6 +22,7 @@ from ..passes.program import manifest
 from ..passes.pt2 import size_guards
 from ..passes.pt2 import write as writer
 from ..passes.pt2.decomposed import use_decomposed_ops
+from ..passes.pt2.size_assertions import assert_in_graph
 from ..runtime import calls, models, text_files
 from ..runtime.calls import Call, Inputs, signature_of
 from ..runtime.files import write
@@ -171,6 +172,7 @@ class _Attempts:
             size_guards.allow_special_sizes(exported)
         else:
             size_guards.require_at_least(exported, 2)
+        assert_in_graph(exported)
         content = _saved(exported, self.files)
         session = Session(content, self.reference, is_turbo(model, self.program))
         try:

@@ -32,7 +32,7 @@ def input_sizes(exported: ExportedProgram) -> list[list[int | Bounds]]:
 def note_limits(exported: ExportedProgram) -> None:
     """Make a range of the guard ``n == min(n, 512)``, which a slice of a table of positions leaves."""
     ranges = exported.range_constraints
-    for guard in _guards(exported):
+    for guard in guards_of(exported):
         for size, other in (guard.args, guard.args[::-1]) if _relation(guard) == "==" else ():
             if size in ranges and type(other).__name__ == "Min" and size in other.args:
                 limits = [limit for limit in other.args if limit.is_Integer]
@@ -42,7 +42,10 @@ def note_limits(exported: ExportedProgram) -> None:
 def require_at_least(exported: ExportedProgram, least: int) -> None:
     """Refuse smaller sizes of each free axis. Torch itself checks no lower bound under 3."""
     for symbol in _symbols(exported):
-        bounds, (source, *_) = exported.range_constraints[symbol], _shape_env(exported).var_to_sources[symbol]
+        bounds, (source, *_) = (
+            exported.range_constraints[symbol],
+            shape_env_of(exported).var_to_sources[symbol],
+        )
         _set_range(exported, symbol, max(least, bounds.lower), bounds.upper)
         exported._guards_code.append(f"{source.name} >= {least}")
 
@@ -52,7 +55,7 @@ def allow_special_sizes(exported: ExportedProgram) -> None:
 
     The guards of the model's own branches are ops, and stay.
     """
-    if (shape_env := _shape_env(exported)) is None:
+    if (shape_env := shape_env_of(exported)) is None:
         return
     traced = set(_convert_guards_to_code(exported.graph_module))
     shape_env.guards[:] = [guard for guard in shape_env.guards if not _is_about_a_shortcut(guard.expr)]
@@ -60,7 +63,7 @@ def allow_special_sizes(exported: ExportedProgram) -> None:
     exported._guards_code = ours + _convert_guards_to_code(exported.graph_module)
     asserts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
     asserted = [x.meta["val"].node.expr for node in asserts for x in node.all_input_nodes]
-    conditions = [*_guards(exported), *asserted]
+    conditions = [*guards_of(exported), *asserted]
     for symbol in _symbols(exported):
         bounds, own = (
             exported.range_constraints[symbol],
@@ -112,10 +115,10 @@ def _symbols(exported: ExportedProgram) -> list[Any]:
     return list(dict.fromkeys(size.node.expr for size in _free_sizes(exported) if size.node.expr.is_Symbol))
 
 
-def _shape_env(exported: ExportedProgram) -> Any:
+def shape_env_of(exported: ExportedProgram) -> Any:
     return next((size.node.shape_env for size in _free_sizes(exported)), None)
 
 
-def _guards(exported: ExportedProgram) -> list[Any]:
-    shape_env = _shape_env(exported)
+def guards_of(exported: ExportedProgram) -> list[Any]:
+    shape_env = shape_env_of(exported)
     return [shape_env.replace(guard.expr) for guard in shape_env.guards] if shape_env else []

@@ -37,6 +37,10 @@ class Encoder(nn.Module):
         return self.block(self.table(tokens) + self.positions[:, : tokens.size(1)])
 
 
+def _weights(program):
+    return [program.state_dict[spec.target] for spec in program.graph_signature.input_specs if spec.target]
+
+
 def stored(program):
     return {name: (x.dtype, tuple(x.shape)) for name, x in program.state_dict.items() if x.dim() > 1}
 
@@ -125,6 +129,9 @@ def test_an_encoder_takes_any_batch_and_lengths_up_to_its_limit(target, tmp_path
         assert target != "turbo" or torch.equal(result(tokens), module(tokens))
     with pytest.raises(REFUSED):
         module(torch.randint(100, (1, 25)))
+    # A compiler sees only the graph.
+    with pytest.raises(RuntimeError, match=r"takes only sizes with.*tokens.* <= 24"):
+        program.graph_module(*_weights(program), torch.randint(100, (1, 25)))
 
 
 def test_files_and_the_manifest_are_kept_and_the_samples_are_not(tmp_path):

@@ -98,7 +98,7 @@ def test_a_side_that_cannot_be_kept_is_refused(test, tmp_path):
     with pytest.warns(JitquantWarning, match=r"refuses some sizes.*\[1, 4\]"):
         module = loaded(model, [noise(4, 4)], tmp_path)
     assert_same(model, module, noise(2, 1))
-    with pytest.raises(REFUSED, match="goes the other way"):
+    with pytest.raises(REFUSED, match=r"takes only sizes with .* >= 2"):
         module(noise(1, 4))
 
 

@@ -57,7 +57,11 @@ def _respell(module: GraphModule, aten: Any) -> None:
         if _name(node) == _DEQUANTIZE:
             _give_each_user_its_own(node)
         elif _name(node) == _QUANTIZE and _must_stay_apart(node):
-            _copy_operand(node, aten)
+            # ExecuTorch removes a copy, but only once it has partitioned the graph.
+            _pass_operand_through(node, aten.clone.default)
+        elif _would_mislead(node):
+            # This changes no finite value, and is not removed.
+            _pass_operand_through(node, aten.clamp.default, torch.finfo(torch.float32).min)
     module.recompile()
 
 
@@ -114,10 +118,30 @@ def _must_stay_apart(quantize: Node) -> bool:
     return _name(node).split(".")[1] in _COPYING and any(x.args[1:3] != quantize.args[1:3] for x in operands)
 
 
-def _copy_operand(quantize: Node, aten: Any) -> None:
-    """The copy hides the pattern from the partitioner, and is removed before XNNPACK sees it."""
-    operand = quantize.all_input_nodes[0]
-    with quantize.graph.inserting_before(quantize):
-        copy = quantize.graph.call_function(aten.clone.default, (operand,))
-    copy.meta = dict(operand.meta)
-    quantize.replace_input_with(operand, copy)
+def _would_mislead(node: Node) -> bool:
+    """Whether a float padding or 1D convolution adjoins a conversion, and so would pass for an 8-bit op."""
+    if _name(node) == _QUANTIZE:
+        return _is_float_conv1d(_source(node, "clone", "relu", "hardtanh"))
+    is_pad = _name(node) == "aten.constant_pad_nd.default" and _QUANTIZE not in map(_name, node.users)
+    return (is_pad or _is_float_conv1d(node)) and _name(_source(node, "clone")) == _DEQUANTIZE
+
+
+def _is_float_conv1d(node: Node) -> bool:
+    if _name(node) != "aten.convolution.default":
+        return False
+    weight = cast(Node, node.args[1])
+    return weight.op == "placeholder" and weight.meta["val"].dim() == 3
+
+
+def _source(node: Node, *skipped: str) -> Node:
+    """The op before this one, apart from those that ExecuTorch will fuse or remove."""
+    source = node.all_input_nodes[0]
+    return _source(source, *skipped) if any(word in _name(source) for word in skipped) else source
+
+
+def _pass_operand_through(node: Node, op: Any, *settings: float) -> None:
+    operand = node.all_input_nodes[0]
+    with node.graph.inserting_before(node):
+        same = node.graph.call_function(op, (operand, *settings))
+    same.meta = dict(operand.meta)
+    node.replace_input_with(operand, same)

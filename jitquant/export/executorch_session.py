@@ -107,10 +107,13 @@ class _Runner:
         load("kernels.quantized")
         aten = load("exir.dialects._ops").ops.edge.aten
         use_float_operands(self._exported)
+        # The partitioner claims every maximum along an axis, and then fails on most.
+        configs = load("backends.xnnpack.partition.config").ALL_PARTITIONER_CONFIGS
+        configs = [config for config in configs if config.target_name != "max.dim"]
         edge = exir.to_edge_transform_and_lower(
             self._exported,
             transform_passes=[functools.partial(respell_edge_ops, aten=aten)],
-            partitioner=[load("backends.xnnpack.partition.xnnpack_partitioner").XnnpackPartitioner()],
+            partitioner=[load("backends.xnnpack.partition.xnnpack_partitioner").XnnpackPartitioner(configs)],
             constant_methods={EXTRA_FILES: json.dumps(self._files)} if self._files else None,
             # Its own check for unknown ops would not say where they are.
             compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),

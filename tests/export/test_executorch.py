@@ -131,6 +131,23 @@ def test_ops_that_are_planned_in_float_run_in_float(load, path):
         assert sqnr(expected, actual) > 35
 
 
+def test_what_executorch_would_mistake_or_fail_on_is_respelled(load, path):
+    source = """
+    def forward(self, x):
+      y, lines = self.a(x.mul_(2)), self.b(x).flatten(2)
+      rows, lines = self.rows(y.permute(0, 2, 3, 1)), self.c(self.c(torch.relu(self.line(lines))))
+      return torch.nn.functional.pad(y.clone(), [1, 2]), lines, rows, torch.max_pool2d(y, [2]).max(1)[0]
+    """
+    layers = {name: (nn.Conv2d if name in "ab" else nn.Conv1d)(4, 4, 1) for name in ("a", "b", "c", "line")}
+    model, inputs = define(source, **layers, rows=nn.Linear(4, 4)), samples(1, 4, 2, 2)
+    config = [jitquant.Rule(None, path="line"), jitquant.Rule("dynamic-per-row", path="rows")]
+    quantized = jitquant.quantize(model, inputs, target="xnnpack", config=config, **EVERY_LAYER)
+    left = jitquant.export_executorch(quantized, path, inputs).other_ops
+    assert left == {"aten::max": 1, "aten::mul": 1, "aten::view_copy": 1}
+    for expected, actual in zip(quantized(inputs[0].clone()), load(path)(inputs[0]), strict=True):
+        assert sqnr(expected, actual) > 35
+
+
 def test_a_dynamic_layer_with_one_weight_scale_runs_in_xnnpack(load, path):
     model, inputs = script(nn.Sequential(nn.Linear(16, 8))), samples(1, 16)
     quantized = jitquant.quantize(model, target="xnnpack", config={"": jitquant.default_dynamic_qconfig})

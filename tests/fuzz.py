@@ -2,6 +2,7 @@
 
 python tests/fuzz.py --seed 0 --count 2000
 python tests/fuzz.py --read-pt2 --count 200
+python tests/fuzz.py --write-pt2 --count 200
 """
 
 import argparse
@@ -13,6 +14,7 @@ import traceback
 from functools import partial
 
 import torch
+from programs.pt2_trial import Pt2Trial
 from programs.read_back import ReadBack
 from programs.trial import Trial, play
 
@@ -84,8 +86,9 @@ def main():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--shrink", action="store_true", help="drop what a failing program does not need")
     parser.add_argument("--read-pt2", action="store_true", help="export each program, and read it back")
+    parser.add_argument("--write-pt2", action="store_true", help="write each result as a .pt2, and load it")
     options = parser.parse_args()
-    kind = ReadBack if options.read_pt2 else Trial
+    kind = ReadBack if options.read_pt2 else Pt2Trial if options.write_pt2 else Trial
     torch.set_num_threads(1)
     torch.set_num_interop_threads(1)
     if options.count > 50:

@@ -1,13 +1,13 @@
-// Runs work on several threads, and provides scratch memory.
+// Runs work on several threads.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "kernels.h"
+#include "layers/buffer_pool.h"
 
 namespace turbo {
 
@@ -76,23 +76,5 @@ void parallel_run_with_stealing(int64_t cycles, int64_t max_shards, const Task& 
     }
   });
 }
-
-// Uninitialized memory that is aligned to a cache line.
-template <class Element>
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : memory_(new char[count * sizeof(Element) + kCacheLine]) {
-    size_t space = count * sizeof(Element) + kCacheLine;
-    void* start = memory_.get();
-    data_ = static_cast<Element*>(std::align(kCacheLine, count * sizeof(Element), start, space));
-  }
-
-  Element* data() const { return data_; }
-  Element& operator[](int64_t index) const { return data_[index]; }
-
- private:
-  std::unique_ptr<char[]> memory_;
-  Element* data_;
-};
 
 }  // namespace turbo

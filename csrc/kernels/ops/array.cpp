@@ -1,5 +1,7 @@
 #include "ops/array.h"
 
+#include "ops/result_memory.h"
+
 namespace turbo {
 
 namespace {
@@ -30,6 +32,11 @@ Array::Array(const Tensor& tensor, ScalarType dtype, const char* name) : Array(t
 }
 
 Array Array::empty(const Sizes& sizes, ScalarType dtype, const Sizes& strides) {
+  const std::optional<Tensor> pooled = pooled_tensor(sizes, strides, dtype);
+  return pooled ? Array(*pooled) : unpooled(sizes, dtype, strides);
+}
+
+Array Array::unpooled(const Sizes& sizes, ScalarType dtype, const Sizes& strides) {
   using torch::stable::detail::from;
   using torch::stable::detail::to;
   AtenTensorHandle handle = nullptr;

@@ -16,8 +16,11 @@ class Array {
   // Throws if the tensor has another dtype. The message names the argument.
   Array(const Tensor& tensor, ScalarType dtype, const char* name);
 
+  // These reuse the memory of earlier results. The strides must leave no gaps.
   static Array empty(const Sizes& sizes, ScalarType dtype, const Sizes& strides);
   static Array empty(const Sizes& sizes, ScalarType dtype);
+  // This is for weights, which live long and are not made again.
+  static Array unpooled(const Sizes& sizes, ScalarType dtype, const Sizes& strides);
 
   const Tensor& tensor() const { return tensor_; }
   ScalarType dtype() const { return dtype_; }

@@ -63,7 +63,7 @@ char* take_pages(int64_t bytes) {
 
 Array empty_pack(int64_t bytes) {
   if (bytes < kMinInSlab) {
-    return Array::empty({bytes}, kUInt8);
+    return Array::unpooled({bytes}, kUInt8, {1});
   }
   const int64_t mapped = round_up(bytes, sysconf(_SC_PAGESIZE));
   const auto unmap = [mapped](void* start) { munmap(start, mapped); };

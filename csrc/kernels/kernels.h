@@ -265,6 +265,40 @@ struct AttentionParams {
   float* scores;
 };
 
+// The 16-bit attention kernel takes this many queries at once. It skips masked keys in steps of
+// kInt16KeyStep, and gives each query's softmax weights one scale for each tile of keys.
+constexpr int kInt16QueryBlock = 16;
+constexpr int kInt16KeyStep = 16;
+constexpr int kInt16KeyTile = 256;
+
+constexpr int64_t int16_row_stride(int64_t features) { return round_up(features, kMaxVectorBytes / 2); }
+// Rows that are a power of two apart would map to the same cache sets.
+constexpr int64_t int16_score_stride(int64_t keys) { return round_up(keys, kInt16KeyStep) | kInt16KeyStep; }
+
+// All keys outside this range are masked for a query. With `is_prefix`, the range starts at the first key, and
+// no key in it has a bias or a mask.
+struct KeySpan {
+  int begin;
+  int end;
+  bool is_prefix;
+};
+
+// What attention with 16-bit operands needs besides its AttentionParams, whose `scores` must have
+// kInt16QueryBlock rows. A count of keys here is rounded up to a multiple of kInt16KeyStep.
+struct Int16Attention {
+  // There is a span for each query.
+  const KeySpan* spans;
+  // This is a zero for each key, followed by -infinity for each key.
+  const float* prefix_masks;
+  // `pack_kv_int16` writes these four. An element of the first two holds two int16.
+  int32_t* keys;
+  int32_t* values;
+  float* key_norms;
+  float* value_ranges;
+  // This is scratch memory for kInt16QueryBlock quantized queries, or as many tiles of softmax weights.
+  int16_t* rows;
+};
+
 // One row of a layer norm of `x + residual`, or of an RMS norm if `is_centred` is false. `sum` receives
 // `x + residual`. All pointers but `x` and `output` may be null.
 struct NormParams {
@@ -328,6 +362,14 @@ struct Kernels {
   // This packs the keys and values, and returns the largest magnitude among the keys. It returns infinity if
   // a key or a value is not finite, or if the values are large enough to overflow a sum.
   float (*pack_kv)(const AttentionParams& params);
+  // The next three are attention with 16-bit operands. Each query, key and value must be contiguous.
+  // This uses one row of `scores`. Without `scans_masks`, the spans follow only from the causal mask.
+  void (*find_key_spans)(const AttentionParams& params, bool scans_masks, KeySpan* spans);
+  // This returns the largest norm of a key, or infinity if a key or a value is out of range.
+  float (*pack_kv_int16)(const AttentionParams& params, const Int16Attention& state);
+  // This declines each query whose result would be inaccurate or is not finite, or whose keys are all masked.
+  void (*attention_int16)(const AttentionParams& params, const Int16Attention& state, float max_key_norm,
+                          bool* is_declined);
   // These three return false if they meet NaN or infinity, and their output is then invalid.
   // `attention_unpacked` needs no `pack_kv`, but each query, key and value must be contiguous.
   bool (*attention_packed)(const AttentionParams& params, float key_absmax);

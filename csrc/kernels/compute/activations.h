@@ -58,13 +58,12 @@ JITQUANT_INLINE Vectors polynomial(const Vectors& values, float constant, Higher
   }
 }
 
-// Returns 2^x + addend. The power's relative error is at most 2e-7, or 1e-4 in low precision. The power is 0
-// for x below -126.5, and infinite for x above 127.5.
+// Returns 2^x + addend, for x from -127 to 128. The power's relative error is at most 2e-7, or 1e-4 in low
+// precision. The power is 0 for x below -126.5, and infinite for x above 127.5.
 template <class Vectors>
-JITQUANT_INLINE Vectors exp2_plus(const Vectors& exponents, float addend = 0) {
+JITQUANT_INLINE Vectors exp2_in_range(const Vectors& bounded, float addend = 0) {
   // Adding this constant rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  const Vectors bounded = map_vectors([](Floats x) { return clamp(x, -127, 128); }, exponents);
   const Vectors rounded = map_vectors([=](Floats x) { return x + kRounder; }, bounded);
   const Vectors fractions =
       map_vectors([=](Floats x, Floats integer) { return x - (integer - kRounder); }, bounded, rounded);
@@ -76,6 +75,12 @@ JITQUANT_INLINE Vectors exp2_plus(const Vectors& exponents, float addend = 0) {
     return fmadd(power, Floats(Words(integer) << 23), splat(addend));
   };
   return map_vectors(scale_by_exponent, powers, rounded);
+}
+
+// The same for any x.
+template <class Vectors>
+JITQUANT_INLINE Vectors exp2_plus(const Vectors& exponents, float addend = 0) {
+  return exp2_in_range(map_vectors([](Floats x) { return clamp(x, -127, 128); }, exponents), addend);
 }
 
 // Returns x / (1 + 2^exponent). Most smooth activation functions have this form.

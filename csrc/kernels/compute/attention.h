@@ -47,9 +47,7 @@ JITQUANT_INLINE void pack_key_vector(const AttentionParams& params, int64_t firs
     JITQUANT_UNROLL for (int row = 0; row < kLanes; ++row) {
       // The last key is repeated as padding. Any finite key would do, because the padding is masked.
       const float* src = keys.data + (first + row < last ? first + row : last) * keys.row_stride;
-      square[row] = keys.column_stride == 1
-                        ? load_floats(src + feature, count)
-                        : gather(src + feature * keys.column_stride, keys.column_stride, count);
+      square[row] = load_strided(src, keys.column_stride, feature, count);
       absmax.update(square[row]);
     }
     transpose(square);

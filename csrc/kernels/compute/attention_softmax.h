@@ -23,23 +23,31 @@ JITQUANT_KERNEL Floats gather(const Element* src, int64_t stride, int count) {
   return load<Floats>(gathered);
 }
 
-// Calls `visit(index, floats, count)` for each vector of the first `length` elements of a row.
-template <class Element, class Visit>
-JITQUANT_INLINE void read_row(const MatrixView<Element>& matrix, int64_t row, int64_t length, Visit visit) {
-  const Element* src = matrix.data + row * matrix.row_stride;
-  const int64_t stride = matrix.column_stride;
-  if (stride != 1) {
-    return for_each_vector(length, [&](int64_t pos, int count) {
-      visit(pos, gather(src + pos * stride, stride, count), count);
-    });
+// Loads `count` elements of a row from `pos` on, as floats.
+template <class Element>
+JITQUANT_INLINE Floats load_strided(const Element* row, int64_t stride, int64_t pos, int count) {
+  if (!JITQUANT_LIKELY(stride == 1)) {
+    return gather(row + pos * stride, stride, count);
   }
-  for_each_vector(length, [&](int64_t pos, int count) {
-    if constexpr (sizeof(Element) == 1) {
-      visit(pos, to_floats(load_u8(src + pos, count)), count);
-    } else {
-      visit(pos, load_floats(src + pos, count), count);
-    }
-  });
+  if constexpr (sizeof(Element) == 1) {
+    return to_floats(load_u8(row + pos, count));
+  } else {
+    return load_floats(row + pos, count);
+  }
+}
+
+template <class Element>
+JITQUANT_INLINE const Element* row_of(const MatrixView<Element>& matrix, int64_t row) {
+  return matrix.data == nullptr ? nullptr : matrix.data + row * matrix.row_stride;
+}
+
+// Calls `visit(index, floats, count)` for each vector of the first `length` elements of a row.
+template <class Visit>
+JITQUANT_INLINE void read_row(const MatrixView<float>& matrix, int64_t row, int64_t length, Visit visit) {
+  const float* src = row_of(matrix, row);
+  const int64_t stride = matrix.column_stride;
+  for_each_vector(length,
+                  [&](int64_t pos, int count) { visit(pos, load_strided(src, stride, pos, count), count); });
 }
 
 // Returns how many keys the causal mask, if there is one, lets a query attend to.
@@ -59,25 +67,25 @@ JITQUANT_INLINE bool has_masks(const AttentionParams& params) {
 JITQUANT_INLINE void write_additive_mask(const AttentionParams& params, int64_t query, int64_t length,
                                          float* row, Floats& total) {
   const int64_t visible = visible_key_count(params, query);
-  const auto limit = static_cast<int>(visible);
-  for (int pos = 0; pos < length; pos += kLanes) {
-    store(row + pos, lane_indices() + pos < limit ? Floats{} : splat(-INFINITY));
-  }
-  Floats sums{};
-  for (const MatrixView<float>& bias : params.biases) {
-    if (bias.data != nullptr) {
-      read_row(bias, query, visible, [&](int64_t pos, Floats values, int /*count*/) {
-        sums += values;
-        store(row + pos, load<Floats>(row + pos) + values);
-      });
+  const float* const first = row_of(params.biases[0], query);
+  const float* const second = row_of(params.biases[1], query);
+  const uint8_t* const bools = row_of(params.bool_mask, query);
+  const int64_t strides[] = {params.biases[0].column_stride, params.biases[1].column_stride,
+                             params.bool_mask.column_stride};
+  const Ints masks_if_set = Ints{} - (params.masked_value ? 1 : 0);
+  for_each_vector(visible, [&](int64_t pos, int count) {
+    Floats bias = first == nullptr ? Floats{} : load_strided(first, strides[0], pos, count);
+    if (second != nullptr) {
+      bias += load_strided(second, strides[1], pos, count);
     }
-  }
-  total += sums;
-  if (params.bool_mask.data != nullptr) {
-    const Ints masks_if_set = Ints{} - (params.masked_value ? 1 : 0);
-    read_row(params.bool_mask, query, visible, [=](int64_t pos, Floats mask, int /*count*/) {
-      store(row + pos, (mask != 0.F) == masks_if_set ? splat(-INFINITY) : load<Floats>(row + pos));
-    });
+    total += bias;
+    if (bools != nullptr) {
+      bias = (load_strided(bools, strides[2], pos, count) != 0.F) == masks_if_set ? splat(-INFINITY) : bias;
+    }
+    store(row + pos, lane_indices() < count ? bias : splat(-INFINITY));
+  });
+  for (int64_t pos = round_up(visible, kLanes); pos < length; pos += kLanes) {
+    store(row + pos, splat(-INFINITY));
   }
 }
 

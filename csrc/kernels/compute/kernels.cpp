@@ -1,5 +1,6 @@
 // Fills the table of kernels. This file is compiled once for each ISA, with that ISA's flags.
 #include "compute/attention.h"
+#include "compute/attention_int16.h"
 #include "compute/depthwise_sliding.h"
 #include "compute/dynamic_quantization.h"
 #include "compute/elementwise.h"
@@ -40,6 +41,9 @@ Kernels make_kernels() {
   kernels.pack_kv = pack_kv;
   kernels.attention_packed = attention_packed;
   kernels.attention_unpacked = attention_unpacked;
+  kernels.find_key_spans = find_key_spans;
+  kernels.pack_kv_int16 = pack_kv_int16;
+  kernels.attention_int16 = attention_int16;
   kernels.normalize = normalize;
   kernels.rope = rope;
   kernels.lstm_step = lstm_step;

@@ -44,6 +44,14 @@ struct MultiSum {
   }
 };
 
+template <class Sums>
+JITQUANT_INLINE Sums add_vectors(Sums (&sums)[kSumVectors]) {
+  JITQUANT_UNROLL for (int distance = kSumVectors / 2; distance > 0; distance /= 2) {
+    JITQUANT_UNROLL for (int part = 0; part < distance; ++part) { sums[part] += sums[part + distance]; }
+  }
+  return sums[0];
+}
+
 // Calls `sums = add(sums, index, count)` for each vector of a row. `add` must not change the lanes from
 // `count` on. The caller completes the sum with `horizontal_sum`.
 template <class Sums, class Add>
@@ -61,10 +69,22 @@ JITQUANT_INLINE Sums partial_sums_of_row(int64_t length, Add add) {
       sums[part] = add(sums[part], pos, length - pos < kLanes ? static_cast<int>(length - pos) : kLanes);
     }
   }
-  JITQUANT_UNROLL for (int distance = kSumVectors / 2; distance > 0; distance /= 2) {
-    JITQUANT_UNROLL for (int part = 0; part < distance; ++part) { sums[part] += sums[part + distance]; }
+  return add_vectors(sums);
+}
+
+// This calls `sums = add(sums, index)` for a range whose ends are multiples of kPartialSums. It completes one
+// vector of partial sums before it starts the next, and so needs fewer registers.
+template <class Sums, class Add>
+JITQUANT_INLINE Sums partial_sums_in_turn(int64_t begin, int64_t end, Add add) {
+  Sums sums[kSumVectors];
+  for (int part = 0; part < kSumVectors; ++part) {
+    Sums sum{};
+    for (int64_t pos = begin + int64_t{part} * kLanes; pos < end; pos += kPartialSums) {
+      sum = add(sum, pos);
+    }
+    sums[part] = sum;
   }
-  return sums[0];
+  return add_vectors(sums);
 }
 
 template <class Add>
@@ -76,6 +96,28 @@ JITQUANT_INLINE float horizontal_max(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return maximum(a, b); })[0];
 }
 
+// Reduces each of kLanes vectors, and returns the result for vector i in lane i. It combines lanes in the order
+// of `horizontal_sum`.
+template <int kDistance = kLanes / 2, class Combine>
+JITQUANT_INLINE Floats reduce_each(const Floats* vectors, Combine combine) {
+  if constexpr (kDistance > 0) {
+    const Ints is_later = (lane_indices() & kDistance) != 0;
+    Floats halved[kDistance];
+    JITQUANT_UNROLL for (int index = 0; index < kDistance; ++index) {
+      const Floats first = vectors[index];
+      const Floats second = vectors[index + kDistance];
+      halved[index] = combine(is_later ? second : first, swap_lanes<kDistance>(is_later ? first : second));
+    }
+    return reduce_each<kDistance / 2>(halved, combine);
+  } else {
+    return vectors[0];
+  }
+}
+
+JITQUANT_INLINE Floats sum_each(const Floats* vectors) {
+  return reduce_each(vectors, [](Floats a, Floats b) { return a + b; });
+}
+
 // Tracks the largest absolute value. It compares bit patterns as integers, so infinity is above every finite
 // value, and NaN is above infinity.
 class AbsMax {
@@ -83,9 +125,10 @@ class AbsMax {
   JITQUANT_INLINE void update(Floats x) { absmax_ = larger(absmax_, absolute(x)); }
   [[nodiscard]] JITQUANT_INLINE float value() const { return reduce(absmax_, larger)[0]; }
 
- private:
-  static Floats larger(Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
+  // This compares two vectors of absolute values.
+  static constexpr auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
 
+ private:
   Floats absmax_{};
 };
 

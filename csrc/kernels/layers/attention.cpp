@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "layers/attention_heads.h"
 #include "layers/isa.h"
 #include "layers/threads.h"
 
@@ -12,8 +13,8 @@ namespace {
 
 // With at most this many queries for each key head, packing the keys and values costs more than it saves.
 constexpr int64_t kMaxUnpackedQueries = 6;
-// A head's queries are given to threads in chunks of this size. Each chunk may have to pack the keys again.
-constexpr int64_t kQueriesPerChunk = 16 * kQueryBlock;
+// A mask that differs between heads is searched for keys to skip only if it has more keys than this.
+constexpr int64_t kMaxUnscannedKeys = 64;
 // The kernels hold key indices in floats, which are exact up to this count.
 constexpr int64_t kMaxKeys = 1 << 23;
 // A fill value this far below the highest score gets a softmax weight of zero, as -infinity does.
@@ -40,20 +41,6 @@ AttentionParams common_params(const AttentionLayer& layer) {
   params.min_row_max = layer.fill + kFillMargin;
   params.zero_masked_rows = layer.zero_masked_rows;
   return params;
-}
-
-// Points the parameters to new scratch memory, and returns the object that owns it.
-Scratch<float> allocate_scratch(AttentionParams& params, bool is_unpacked) {
-  const int64_t padded_keys = round_up(params.key_count, kMaxAttentionTile);
-  const int64_t keys = is_unpacked ? 0 : padded_keys * params.head_dim;
-  const int64_t values = is_unpacked ? 0 : params.key_count * round_up(params.value_dim, kMaxAttentionTile);
-  const int64_t scores = kQueryBlock * padded_keys;
-  Scratch<float> scratch(keys + values + scores + kQueryBlock * params.head_dim + kMaxAttentionTile);
-  params.packed_keys = scratch.data();
-  params.packed_values = params.packed_keys + keys;
-  params.scores = params.packed_values + values;
-  params.query_block = params.scores + scores;
-  return scratch;
 }
 
 }  // namespace
@@ -93,17 +80,25 @@ bool AttentionLayer::run(const HeadTensor<float>& output) const {
   const int64_t heads = queries.sizes[kHead];
   const int64_t positions = queries.sizes[kPosition];
   const int64_t group = heads / keys.sizes[kHead];
-  const bool is_unpacked = (positions == 1 || group * positions <= kMaxUnpackedQueries) &&
-                           queries.has_dense_rows() && keys.has_dense_rows() && values.has_dense_rows();
+  const int64_t key_count = keys.sizes[kPosition];
+  const bool is_dense = queries.has_dense_rows() && keys.has_dense_rows() && values.has_dense_rows();
+  // A short sequence that attends to itself runs on the kernel that it would run on if it were padded.
+  const bool is_unpacked =
+      is_dense && (positions == 1 || (group * positions <= kMaxUnpackedQueries && key_count != positions));
+  const bool is_int16 = allows_int16 && is_dense && !is_unpacked;
+  const auto is_shared = [](const auto& mask) { return mask.data == nullptr || mask.strides[kHead] == 0; };
+  const bool shares_masks = heads == 1 || (is_shared(biases[0]) && is_shared(biases[1]) && is_shared(bool_mask));
   const int64_t chunks = divide_up(positions, kQueriesPerChunk);
-  const int64_t cycles = queries.elements() * keys.sizes[kPosition] / 4;
   std::atomic<bool> succeeded = true;
-  parallel_run(cycles, [&](Shard shard) {
+  parallel_run(queries.elements() * key_count / 4, [&](Shard shard) {
     const auto [begin, end] = shard.range_of(queries.sizes[kBatch] * heads * chunks);
     AttentionParams params = common_params(*this);
-    const Scratch<float> scratch = allocate_scratch(params, is_unpacked);
     params.output_stride = output.strides[kPosition];
-    float key_absmax = 0;
+    FloatHeads floats;
+    std::optional<Int16Heads> integers;
+    if (is_int16) {
+      integers.emplace(params, positions, shares_masks || key_count > kMaxUnscannedKeys);
+    }
     for (int64_t index = begin; index < end && succeeded.load(std::memory_order_relaxed); ++index) {
       const int64_t batch = index / chunks / heads;
       const int64_t head = index / chunks % heads;
@@ -117,11 +112,8 @@ bool AttentionLayer::run(const HeadTensor<float>& output) const {
       params.biases[1] = matrix_of(biases[1], batch, head, first);
       params.bool_mask = matrix_of(bool_mask, batch, head, first);
       params.output = output.row(batch, head, first);
-      if (!is_unpacked && (index == begin || index % (chunks * group) == 0)) {
-        key_absmax = kernels().pack_kv(params);
-      }
-      if (!(is_unpacked ? kernels().attention_unpacked(params)
-                        : kernels().attention_packed(params, key_absmax))) {
+      const int64_t mask_id = batch * heads + (shares_masks ? 0 : head);
+      if (!(integers ? integers->run(params, mask_id, floats) : floats.run(params, is_unpacked))) {
         succeeded = false;
       }
     }

@@ -1,4 +1,4 @@
-// Attention in float32, with the RoPE and the KV cache that come before it.
+// Attention on floats, with the RoPE and the KV cache that come before it.
 #pragma once
 
 #include <cmath>
@@ -26,6 +26,8 @@ struct AttentionLayer {
   int64_t repeats = 1;
   // If this is true, any number of query heads may share a repeated head, as with torch's `enable_gqa`.
   bool is_grouped = false;
+  // If this is true, operands are quantized to 16 bits wherever that is faster and accurate.
+  bool allows_int16 = false;
 
   // Broadcasts the operands, and returns the sizes of the output. Returns nothing if their sizes do not match
   // or one is empty.

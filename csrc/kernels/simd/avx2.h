@@ -49,6 +49,20 @@ JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
 }
 #endif
 
+JITQUANT_INLINE Ints arrange_pairs(Ints w) { return w; }
+
+JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
+#ifdef JITQUANT_EMULATED
+  acc = Ints(_mm256_add_epi32(__m256i(acc), _mm256_madd_epi16(__m256i(x), __m256i(w))));
+#elif defined(JITQUANT_ISA_AVX_VNNI)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(acc) : "x"(x), "x"(w));
+#else
+  asm("vpaddd %1, %0, %0" : "+x"(acc) : "x"(_mm256_madd_epi16(__m256i(x), __m256i(w))));
+#endif
+  return acc;
+}
+
+JITQUANT_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 JITQUANT_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }

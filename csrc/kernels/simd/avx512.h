@@ -30,6 +30,18 @@ JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
 #endif
 }
 
+JITQUANT_INLINE Ints arrange_pairs(Ints w) { return w; }
+
+JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
+#ifdef JITQUANT_EMULATED
+  return Ints(_mm512_add_epi32(__m512i(acc), _mm512_madd_epi16(__m512i(x), __m512i(w))));
+#else
+  asm("vpdpwssd %2, %1, %0" : "+v"(acc) : "v"(x), "v"(w));
+  return acc;
+#endif
+}
+
+JITQUANT_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 JITQUANT_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }

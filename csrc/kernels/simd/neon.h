@@ -22,6 +22,17 @@ JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
   return Ints(vdotq_s32(int32x4_t(acc), int8x16_t(x), int8x16_t(w)));
 }
 
+// The first number of each pair goes to the low half of the vector, and the second to the high half.
+JITQUANT_INLINE Ints arrange_pairs(Ints w) {
+  return Ints(vcombine_s16(vmovn_s32(int32x4_t(w)), vshrn_n_s32(int32x4_t(w), 16)));
+}
+
+JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
+  const int32x4_t first = vmlal_laneq_s16(int32x4_t(acc), vget_low_s16(int16x8_t(w)), int16x8_t(x), 0);
+  return Ints(vmlal_high_laneq_s16(first, int16x8_t(w), int16x8_t(x), 1));
+}
+
+JITQUANT_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 JITQUANT_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }

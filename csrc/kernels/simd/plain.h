@@ -29,6 +29,18 @@ JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
   return Ints(Wrapping(acc) + Wrapping(dots));
 }
 
+JITQUANT_INLINE Ints arrange_pairs(Ints w) { return w; }
+
+JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
+  using Wrapping = uint32_t __attribute__((vector_size(16)));
+  const Ints low = (Ints(Wrapping(x) << 16) >> 16) * (Ints(Wrapping(w) << 16) >> 16);
+  return Ints(Wrapping(acc) + Wrapping(low) + Wrapping((x >> 16) * (w >> 16)));
+}
+
+inline Floats square_root(Floats x) {
+  return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+}
+
 inline Floats fmadd(Floats a, Floats b, Floats c) {
   for (int lane = 0; lane < kLanes; ++lane) {
     c[lane] = std::fma(a[lane], b[lane], c[lane]);

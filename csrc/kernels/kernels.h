@@ -31,6 +31,9 @@ constexpr int kInt4GroupRows = 5;
 constexpr int kMinAmxRows = 6;
 constexpr int kMinAmxKGroups = 16;
 
+// On AVX2, a GEMM of dynamically quantized rows adds the products of at least this many K groups in 16 bits.
+constexpr int kMinChunkKGroups = 4;
+
 // The Hadamard rotation transforms blocks of at most this many features.
 constexpr int kHadamardBlock = 64;
 // Dynamic quantization is symmetric about this zero point.
@@ -108,7 +111,14 @@ struct MBlock {
   // A nonzero stride promises that the rows are this many bytes apart, that they have one K segment, and that
   // the GEMM has no other M block. AMX needs all three.
   int64_t row_stride = 0;
+  // This is null, or `gemm_workspace_bytes` of scratch memory that is aligned to a cache line. A workspace
+  // promises a row stride, the zero point kDynamicZeroPoint, and that a vector can be read past each row.
+  void* workspace = nullptr;
 };
+
+constexpr int64_t gemm_workspace_bytes(int64_t rows, int64_t k_groups) {
+  return round_up(k_groups / kMinChunkKGroups, 8) * (kPackedRowBytes + (1 + rows) * int64_t{sizeof(int32_t)});
+}
 
 // The packed weights of some output channels, as whole NR blocks of which the last may be partly used. Row t
 // of `tap_sums` holds each channel's sum of weights over the taps before t.

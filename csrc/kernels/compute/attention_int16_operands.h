@@ -26,10 +26,10 @@ JITQUANT_INLINE Words round_to_int16(Floats x, float multiplier) {
 
 // This writes whole vectors, with zeros after the row's end.
 JITQUANT_INLINE void store_int16_row(const float* x, int64_t length, float multiplier, int16_t* quantized) {
-  using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+  using Narrowed = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
   for_each_vector(length, [=](int64_t pos, int count) {
     const Words rounded = round_to_int16(load_floats(x + pos, count), multiplier);
-    store(quantized + pos, __builtin_convertvector(rounded, Halves));
+    store(quantized + pos, __builtin_convertvector(rounded, Narrowed));
   });
 }
 

@@ -15,6 +15,9 @@
 #ifdef JITQUANT_HAS_AMX
 #include "compute/gemm_amx.h"
 #endif
+#ifdef JITQUANT_HAS_PARTIAL_SUMS
+#include "compute/gemm_partial_sums.h"
+#endif
 
 #define JITQUANT_QUOTE(name) #name
 #define JITQUANT_NAME_OF(isa) JITQUANT_QUOTE(isa)
@@ -52,6 +55,9 @@ Kernels make_kernels() {
   kernels.has_amx = true;
   kernels.mr = kTmmRows;
   kernels.gemm_int8 = run_gemm_amx;
+#endif
+#ifdef JITQUANT_HAS_PARTIAL_SUMS
+  kernels.gemm_int8 = run_gemm_partial_sums;
 #endif
   return kernels;
 }

@@ -21,7 +21,8 @@ class QuantizedRows {
         quantized_(capacity * row_stride_),
         scales_and_sums_(capacity * (1 + groups_)),
         input_rows_(capacity),
-        output_offsets_(capacity) {
+        output_offsets_(capacity),
+        workspace_(gemm_workspace_bytes(capacity, k_segment_.k_groups)) {
     std::fill(transformed_.data() + layer.transform.features, transformed_.data() + padded_features_, 0.F);
   }
 
@@ -45,7 +46,8 @@ class QuantizedRows {
             1,
             row_scales,
             group_sums,
-            row_stride_};
+            row_stride_,
+            workspace_.data()};
   }
 
  private:
@@ -60,6 +62,7 @@ class QuantizedRows {
   Scratch<float> scales_and_sums_;
   Scratch<const uint8_t*> input_rows_;
   Scratch<int64_t> output_offsets_;
+  Scratch<uint8_t> workspace_;
 };
 
 // Returns the GEMMs that compute some output channels. A gated layer has two, and the epilogue of the second

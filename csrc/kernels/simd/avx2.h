@@ -47,6 +47,42 @@ JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
   return acc;
 #endif
 }
+
+// The rest of this section is for compute/gemm_partial_sums.h.
+#define JITQUANT_HAS_PARTIAL_SUMS
+
+using Halves = uint16_t __attribute__((vector_size(32)));
+
+// This makes the compiler compute a value at this point. It would otherwise reorder a chain of additions, and
+// run out of registers.
+template <class Vector>
+JITQUANT_INLINE Vector in_register(Vector x) {
+  asm("" : "+x"(x));
+  return x;
+}
+
+// Returns the sum of each two adjacent products of an unsigned byte of `x` and a signed byte of `w`.
+JITQUANT_INLINE Halves multiply_pairs(Ints x, Ints w) {
+  return Halves(_mm256_maddubs_epi16(__m256i(x), __m256i(w)));
+}
+
+// Adds the two signed halves of each lane to `acc`.
+JITQUANT_INLINE Ints add_widened(Ints acc, Halves sums) {
+  asm("vpaddd %1, %0, %0" : "+x"(acc) : "x"(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))));
+  return acc;
+}
+
+JITQUANT_INLINE Halves add_saturating(Halves a, Halves b) {
+  return Halves(_mm256_adds_epu16(__m256i(a), __m256i(b)));
+}
+
+JITQUANT_INLINE Ints absolute_bytes(Ints x) { return Ints(_mm256_abs_epi8(__m256i(x))); }
+
+JITQUANT_INLINE uint16_t largest_lane(Halves x) {
+  const auto inverted = __m256i(~x);
+  const __m128i least = _mm_min_epu16(_mm256_castsi256_si128(inverted), _mm256_extracti128_si256(inverted, 1));
+  return ~_mm_cvtsi128_si32(_mm_minpos_epu16(least));
+}
 #endif
 
 JITQUANT_INLINE Ints arrange_pairs(Ints w) { return w; }

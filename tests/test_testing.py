@@ -137,11 +137,11 @@ embed:linear  float
 q:linear  dynamic-rotated  jitquant_turbo::dynamic_linear
 k:linear  merged into q:linear
 v:linear  merged into q:linear
-attend:eager_attention + matmul + mul + add + softmax + matmul  float  jitquant_turbo::eager_attention
+attend:eager_attention + matmul + mul + add + softmax + matmul  float  jitquant_turbo::eager_attention_int16
 out:linear + add  dynamic-rotated  jitquant_turbo::dynamic_linear
 first:layer_norm  float  jitquant_turbo::normalize
-up:linear + gelu  dynamic-rotated  jitquant_turbo::dynamic_linear
-down:linear + add  dynamic-rotated  jitquant_turbo::dynamic_linear
+up:linear + gelu  dynamic-rotated  jitquant_turbo::linear_block
+down:linear + add  dynamic-rotated  jitquant_turbo::linear_block
 second:layer_norm  float  jitquant_turbo::normalize
 """,
     )
@@ -151,8 +151,8 @@ def test_layers_show_the_bits_of_their_weights(kernel_library):
     testing.assert_layers(
         jitquant.quantize(mlp(), target="turbo", cost_model=False, weight_bits=4),
         """\
-0:linear + relu  dynamic-rotated, 4-bit weights  jitquant_turbo::dynamic_linear
-2:linear  dynamic-rotated  jitquant_turbo::dynamic_linear
+0:linear + relu  dynamic-rotated, 4-bit weights  jitquant_turbo::linear_block
+2:linear  dynamic-rotated  jitquant_turbo::linear_block
 """,
     )
 

@@ -54,6 +54,8 @@ enum class ActivationKind : uint8_t {
   kTanh,
   kGelu,
   kGeluTanh,
+  // This is for a float output that is about to be quantized. No op can name it.
+  kLowPrecisionGelu,
 };
 
 // An activation function. `alpha` and `beta` are the bounds of kClamp, and `alpha` is also the parameter of
@@ -231,6 +233,20 @@ struct RowTransform {
   int64_t features;
 };
 
+// Transforms contiguous rows of floats, and quantizes each by its largest magnitude. Each row of
+// `transformed` and of `quantized` is padded to a multiple of kHadamardBlock.
+struct QuantizeParams {
+  const float* x;
+  int64_t rows;
+  RowTransform transform;
+  // This is scratch memory for all the rows. Its padding must be zero.
+  float* transformed;
+  uint8_t* quantized;
+  int64_t row_stride;
+  // A row that is not finite gets NaN.
+  float* scales;
+};
+
 // A matrix with any strides. It holds floats, or booleans for a mask.
 template <class Element>
 struct MatrixView {
@@ -285,8 +301,8 @@ constexpr int64_t int16_row_stride(int64_t features) { return round_up(features,
 // Rows that are a power of two apart would map to the same cache sets.
 constexpr int64_t int16_score_stride(int64_t keys) { return round_up(keys, kInt16KeyStep) | kInt16KeyStep; }
 
-// All keys outside this range are masked for a query. With `is_prefix`, the range starts at the first key, and
-// no key in it has a bias or a mask.
+// All keys outside this range are masked for a query. With `is_prefix`, the range starts at the first key,
+// and no key in it has a bias or a mask.
 struct KeySpan {
   int begin;
   int end;
@@ -309,8 +325,8 @@ struct Int16Attention {
   int16_t* rows;
 };
 
-// One row of a layer norm of `x + residual`, or of an RMS norm if `is_centred` is false. `sum` receives
-// `x + residual`. All pointers but `x` and `output` may be null.
+// Contiguous rows of a layer norm of `x + residual`, or of an RMS norm if `is_centred` is false. `sum`
+// receives `x + residual`. All pointers but `x` and `output` may be null.
 struct NormParams {
   const float* x;
   const float* residual;
@@ -361,11 +377,9 @@ struct Kernels {
   void (*weighted_sum_pixels)(const PixelList& pixels, const float* weights, int zero_point,
                               const Epilogue& epilogue, int64_t output_offset);
 
-  // The output `y` may be the same array as `x`.
-  void (*transform_row)(const float* x, const RowTransform& transform, float* y);
-  // This returns the row's scale, or NaN if the row is not finite. `features` must be a multiple of
-  // kHadamardBlock.
-  float (*quantize_row)(const float* x, int64_t features, uint8_t* quantized);
+  // This returns the largest magnitude in `y`, which may be the same array as `x`.
+  float (*transform_row)(const float* x, const RowTransform& transform, float* y);
+  void (*quantize_rows)(const QuantizeParams& params);
   // This converts a quantized row to int8 in place, and writes the sum of each quantization group.
   void (*sum_int4_groups)(uint8_t* quantized, int64_t groups, float* sums);
 
@@ -384,7 +398,7 @@ struct Kernels {
   // `attention_unpacked` needs no `pack_kv`, but each query, key and value must be contiguous.
   bool (*attention_packed)(const AttentionParams& params, float key_absmax);
   bool (*attention_unpacked)(const AttentionParams& params);
-  bool (*normalize)(const NormParams& row);
+  bool (*normalize)(const NormParams& params, int64_t rows);
   // This applies rotary position embedding (RoPE) to one row of `2 * half` features.
   void (*rope)(const float* x, const float* cos, const float* sin, int64_t half, float* y);
   void (*lstm_step)(const RecurrentStep& step);

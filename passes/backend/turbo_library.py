@@ -13,9 +13,9 @@ from . import turbo_shapes
 from .library import Library
 
 NAMESPACE = "jitquant_turbo"
-VERSION = 2
+VERSION = 3
 # The oldest version that has every op that the target emits, which is all that a result asks for.
-RESULT_VERSION = 1
+RESULT_VERSION = 3
 
 
 def path() -> Path:

@@ -116,12 +116,14 @@ class _Lowering:
         match = self.match(decision)
         kernel, last = float_kernel(target_of(self.program), match.node), self.nodes[decision.last]
         assert kernel is not None
+        before = match.build.anchor.prev
         values = composite_table.unpacked(match.build, kernel.emit(match))
         if len(values) != len(last.outputs):
             raise ConfigError(
                 f"{last.name} has {len(last.outputs)} result(s), but its kernel gives {len(values)}."
             )
-        decision.kernel = kernel.label
+        is_op = namespaces.is_declared(kernel.label)
+        decision.kernel = _main_kernel(before, match.build.anchor, kernel.label) if is_op else kernel.label
         if match.tail:
             self.rewire([match.node, *match.tail], values, decision)
         else:
@@ -139,7 +141,7 @@ class _Lowering:
             for name, key in group.operands.items()
         }
         values = block.emit(matches, operands)
-        kernel = next(value.node.kind for value in values if value is not None)
+        kernel = _kernel_behind(next(value for value in values if value is not None))
         for decision, match, value in zip(decisions, matches, values, strict=True):
             decision.kernel = kernel
             if value is not None:
@@ -206,6 +208,13 @@ def _operands(group: list[Node]) -> list[Value]:
 def _quantized_source(dequantized: Value) -> Value:
     assert dequantized.node.kind == "aten::dequantize"
     return dequantized.node.inputs[0]
+
+
+def _kernel_behind(result: Value) -> str:
+    """The op that gives a block's result. If a branch gives it, the kernel is on the first path."""
+    while result.made_by("prim::If"):
+        result = result.node.blocks[0].results[result.node.outputs.index(result)]
+    return result.node.kind
 
 
 def _main_kernel(before: Node, anchor: Node, label: str) -> str:

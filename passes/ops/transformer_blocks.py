@@ -37,6 +37,32 @@ def _attention() -> Pattern:
     return op("aten::scaled_dot_product_attention", *leading, 0.0, *trailing)
 
 
+def _scores(
+    query: Tensor, transposed_key: Tensor, scale: float | None, divisor: float | None, bias: Tensor | None
+) -> Tensor:
+    scores = query @ transposed_key
+    if scale is not None:
+        scores = scores * scale
+    if divisor is not None:
+        scores = scores / divisor
+    if bias is not None:
+        scores = scores + bias
+    return scores
+
+
+def _scaled_scores() -> Pattern:
+    qk = operand("query") @ operand("transposed_key")
+    return either(qk * operand("scale"), qk / operand("divisor"), qk)
+
+
+def _weighted_values(scores: Pattern) -> Pattern:
+    widened = either(scores, op("aten::to.dtype", scores, torch.float32, ...))
+    weights = op("aten::softmax", widened, -1, either(None, torch.float32))
+    # The matmul requires one dtype, so any cast here is to that of the values.
+    cast = op(("aten::to.dtype", "aten::type_as"), weights, ...)
+    return either(weights, cast) @ operand("value")
+
+
 def eager_attention(
     query: Tensor,
     transposed_key: Tensor,
@@ -49,13 +75,7 @@ def eager_attention(
     fill: float = 0.0,
 ) -> Tensor:
     """Attention that is written out. Its masks are added or filled in, and may broadcast the scores."""
-    scores = query @ transposed_key
-    if scale is not None:
-        scores = scores * scale
-    if divisor is not None:
-        scores = scores / divisor
-    if bias is not None:
-        scores = scores + bias
+    scores = _scores(query, transposed_key, scale, divisor, bias)
     if second_bias is not None:
         scores = scores + second_bias
     if hidden is not None:
@@ -64,17 +84,35 @@ def eager_attention(
 
 
 def _eager_attention() -> Pattern:
-    query, key, bias = operand("query"), operand("transposed_key"), operand("bias")
-    qk = query @ key
-    scaled = either(qk * operand("scale"), qk / operand("divisor"), qk)
-    biased = either(scaled + bias, op("aten::baddbmm", bias, query, key))
+    scaled, bias = _scaled_scores(), operand("bias")
+    biased = either(scaled + bias, op("aten::baddbmm", bias, operand("query"), operand("transposed_key")))
     summed = either(biased + operand("second_bias"), biased, scaled)
-    scores = either(op("aten::masked_fill", summed, operand("hidden"), operand("fill")), summed)
-    widened = either(scores, op("aten::to.dtype", scores, torch.float32, ...))
-    weights = op("aten::softmax", widened, -1, either(None, torch.float32))
-    # The matmul requires one dtype, so any cast here is to that of the values.
-    cast = op(("aten::to.dtype", "aten::type_as"), weights, ...)
-    return either(weights, cast) @ operand("value")
+    return _weighted_values(
+        either(op("aten::masked_fill", summed, operand("hidden"), operand("fill")), summed)
+    )
+
+
+def window_attention(
+    query: Tensor,
+    transposed_key: Tensor,
+    value: Tensor,
+    by_window: list[int],
+    mask: Tensor,
+    shape: list[int],
+    scale: float | None = None,
+    divisor: float | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Attention in windows, as in Swin. A view splits the batch into images and windows, to add a mask."""
+    scores = _scores(query, transposed_key, scale, divisor, bias)
+    scores = (scores.reshape(by_window) + mask).reshape(shape)
+    return torch.softmax(scores, -1).type_as(value) @ value
+
+
+def _window_attention() -> Pattern:
+    scaled, views = _scaled_scores(), ("aten::reshape", "aten::view")
+    split = op(views, either(scaled + operand("bias"), scaled), operand("by_window"))
+    return _weighted_values(op(views, split + operand("mask"), operand("shape")))
 
 
 def add_layer_norm(
@@ -174,6 +212,7 @@ def _swaps_chunks(halves: Value) -> bool:
 COMPOSITES = (
     Composite(attention, [_attention()]),
     Composite(eager_attention, [_eager_attention()]),
+    Composite(window_attention, [_window_attention()]),
     Composite(add_layer_norm, [_add_layer_norm()], ["total"]),
     Composite(add_rms_norm, _rms_norms(_sum()), ["total"]),
     Composite(rms_norm, _rms_norms(operand("x"))),

@@ -10,7 +10,9 @@ from .matcher import Matcher
 
 def plan_blocks(matcher: Matcher, blocks: list[FusedBlock], plan: Plan) -> None:
     nodes = matcher.program.named_nodes()
-    owners = {nodes[name]: decision for decision in plan.decisions.values() for name in decision.ops}
+    # A merged layer is a view of another's result, which that layer's epilogue may include.
+    unmerged = [decision for decision in plan.decisions.values() if not decision.merged_into]
+    owners = {nodes[name]: decision for decision in unmerged for name in decision.ops}
     quantized = {value for d in plan.quantized() if d.output for value in results(nodes[d.last])}
 
     def group_of(block: FusedBlock, found: Found) -> Group | None:

@@ -165,7 +165,7 @@ def test_a_hugging_face_model_needs_no_import_and_gives_a_dict(tmp_path):
     path = written(program, tmp_path / "model.pt2")
     batch = {"input_ids": torch.randint(50, (3, 9)), "attention_mask": torch.ones(3, 9).long().tril(4)}
     result = jitquant.quantize(path, [batch], target="turbo", cost_model=False)
-    assert ops(result)["jitquant_turbo::attention"] == 1
+    assert ops(result)["jitquant_turbo::attention_int16"] == 1
     assert sqnr(model(**batch).logits, result(**batch)["logits"]) > 20
     child = python("-m", "jitquant", "inspect", path, "--json")
     assert "pre_classifier:linear" in [op["name"] for op in json.loads(child.stdout)["ops"]]

@@ -271,6 +271,28 @@ class RandomArguments(random.Random):
         weights = self.matrix(outputs * (1 + gated), features)
         return self.strided(x), weights, factors, rotated, *self.activation(), gated, residual
 
+    def linear_block(self):
+        features, outputs, rows = self.choice(CHANNELS), self.choice(CHANNELS), self.rows()
+        norm, hidden, width = (
+            (None, False, None, None),
+            (None, None, False, "none", 0.0, 0.0, False),
+            features,
+        )
+
+        def vector(size):
+            return self.choice([None, self.strided(self.floats(size))])
+
+        if self.chance(0.7):
+            norm = self.choice([1e-5, 0.1]), self.chance(), vector(features), vector(features)
+        if self.chance(0.7):
+            gated = self.chance(0.3)
+            width = self.choice([16, 48] if gated else CHANNELS)
+            weights = self.matrix(width * (1 + gated), features)
+            hidden = weights, vector(features), self.chance(), *self.activation(), gated
+        residual = self.choice([None, self.strided(self.floats(*self.broadcast_with([*rows, outputs])))])
+        last = self.matrix(outputs, width), vector(width), self.chance(), residual
+        return self.strided(self.floats(*rows, features)), *last, *norm, *hidden
+
     def embedding(self):
         entries, features = self.choice(CHANNELS), self.choice([*CHANNELS, 100, 255])
         indices = self.integers(0, entries - 1, self.rows(), self.choice([torch.int64, torch.int32]))

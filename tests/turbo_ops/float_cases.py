@@ -81,6 +81,8 @@ class RandomFloatArguments(RandomArguments):
         settings = self.choice(FILLS), is_transposed, repeats, self.merging(scores)
         return query, query_view, key, key_view, *value, self.uniform(0.05, 0.4), *masks, *settings
 
+    attention_int16, eager_attention_int16 = attention, eager_attention
+
     def rotary(self):
         shape = [*(self.randint(1, 4) for _ in range(3)), 2 * self.choice(CHANNELS)]
         tables = [self.floats(*self.broadcast_from(shape[:3]), shape[3]) for _ in range(2)]
@@ -95,7 +97,8 @@ class RandomFloatArguments(RandomArguments):
 
     def normalize(self):
         shape = [*(self.randint(1, 5) for _ in range(self.randint(0, 2))), self.choice(CHANNELS)]
-        x, residual = (self.strided(self.floats(*shape) * 2 + 1) for _ in range(2))
+        shapes = [[*(self.choice([1, *[size] * 4]) for size in shape[:-1]), shape[-1]] for _ in range(2)]
+        x, residual = (self.strided(self.floats(*each) * 2 + 1) for each in shapes)
         residual, is_centred = self.choice([None, residual]), self.chance()
         weight, bias = (self.choice([None, self.strided(self.floats(shape[-1]))]) for _ in range(2))
         settings = self.choice([1e-3, 0.1]), is_centred, residual is not None and self.chance()
@@ -137,6 +140,9 @@ def eager_attention(*arguments):
     return _merged(
         bodies.eager_attention(query, key, value, scale, None, bias, second_bias, hidden, fill), shape
     )
+
+
+attention_int16, eager_attention_int16 = attention, eager_attention
 
 
 def rotary(x, view, *rest):

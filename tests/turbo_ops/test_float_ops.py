@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from support import noise, sqnr
 from turbo_ops import float_cases
 from turbo_ops.float_cases import RandomFloatArguments
 
@@ -12,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("kernel_library")
 
 OPS = torch.ops.jitquant_turbo
 COUNTS = {"attention": 300, "eager_attention": 200, "rotary": 60, "append": 40, "normalize": 120}
+COUNTS |= {"attention_int16": 150, "eager_attention_int16": 100}
 
 
 @functools.cache
@@ -19,16 +21,18 @@ def cases(name):
     return [getattr(RandomFloatArguments(f"{name} {seed}"), name)() for seed in range(COUNTS[name])]
 
 
-def assert_same(actual, expected, title=""):
+def assert_same(actual, expected, title="", name=""):
+    atol = 3e-3 if name.endswith("int16") else 3e-5
     torch.testing.assert_close(
-        actual, expected, rtol=1e-4, atol=3e-5, equal_nan=True, msg=lambda text: f"{title}: {text}"
+        actual, expected, rtol=1e-4, atol=atol, equal_nan=True, msg=lambda text: f"{title}: {text}"
     )
 
 
 @pytest.mark.parametrize("name", COUNTS)
 def test_an_op_matches_its_reference(name):
     for seed, arguments in enumerate(cases(name)):
-        assert_same(getattr(OPS, name)(*arguments), getattr(float_cases, name)(*arguments), f"seed {seed}")
+        actual = getattr(OPS, name)(*arguments)
+        assert_same(actual, getattr(float_cases, name)(*arguments), f"seed {seed}", name)
 
 
 def corrupted(rng, argument):
@@ -62,26 +66,39 @@ def test_a_corrupted_call_is_declined_or_right(name):
         if actual is None or (isinstance(actual, tuple) and actual[0] is None):
             declined += 1
         else:
-            assert_same(actual, getattr(float_cases, name)(*arguments), f"seed {seed}")
+            assert_same(actual, getattr(float_cases, name)(*arguments), f"seed {seed}", name)
     assert declined > COUNTS[name] // 3
 
 
+@pytest.mark.parametrize("op", ["attention", "attention_int16"])
 @pytest.mark.parametrize("queries", [1, 20])
-def test_a_key_under_a_mask_counts_if_its_score_makes_up_for_that(queries):
+def test_a_key_under_a_mask_counts_if_its_score_makes_up_for_that(queries, op):
     query, key, value = torch.ones(1, 1, queries, 8), torch.zeros(1, 1, 80, 8), torch.randn(1, 1, 80, 8)
     key[0, 0, -1] = 1300.0
     mask = torch.where(torch.arange(80) < 3, 0.0, -1e4)[None]
-    y = OPS.attention(query, [], key, [], value, [], mask, False, 1.0, False)
+    y = getattr(OPS, op)(query, [], key, [], value, [], mask, False, 1.0, False)
     assert_same(y, value[:, :, -1:].expand_as(y))
 
 
+@pytest.mark.parametrize("suffix", ["", "_int16"])
 @pytest.mark.parametrize("queries", [1, 20])
-def test_a_query_that_sees_no_key_gives_zeros_or_is_declined(queries):
+def test_a_query_that_sees_no_key_gives_zeros_or_is_declined(queries, suffix):
+    attention, eager_attention = getattr(OPS, f"attention{suffix}"), getattr(OPS, f"eager_attention{suffix}")
     query, key = torch.randn(1, 2, queries, 8), torch.randn(1, 2, 40, 8)
     operands, hidden = (query, [], key, [], key, []), torch.ones(queries, 40, dtype=torch.bool)
-    assert torch.equal(OPS.attention(*operands, ~hidden, False, None, False), torch.zeros_like(query))
+    assert torch.equal(attention(*operands, ~hidden, False, None, False), torch.zeros_like(query))
     for fill in (-math.inf, -1e9, 0.0):
-        assert OPS.eager_attention(*operands, 1.0, None, None, hidden, fill, False) is None
+        assert eager_attention(*operands, 1.0, None, None, hidden, fill, False) is None
+
+
+@pytest.mark.parametrize(("length", "magnitude"), [(50, 1e-9), (50, 1e9), (50, 1e20), (3000, 1.0)])
+def test_16_bit_attention_is_accurate_for_any_length_and_values_of_any_size(length, magnitude):
+    query, key, value = noise(3, 1, 2, length, 32)
+    # The first key takes most of the weight, and adds little.
+    key[..., 0, :], value[..., 0, :] = query.mean(2) + 1, 1e-3
+    arguments = query[:, :, :40] + 1, [], key, [], value * magnitude, [], None, False, None, False, 1, None
+    expected = float_cases.attention(*arguments).double()
+    assert sqnr(expected / magnitude, OPS.attention_int16(*arguments).double() / magnitude) > 65
 
 
 def test_a_layer_norm_is_accurate_when_the_variance_is_small_beside_the_mean():

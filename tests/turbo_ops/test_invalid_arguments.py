@@ -36,6 +36,9 @@ def valid_calls():
     layer = {**image, "packed": OPS.pack(*weights(8, 4, 3, 3)), **window, "dilation": [1, 1]}
     layer |= {"output_padding": None, **POST_OPS, "residual": quantized(4), "gate": torch.ones(1, 4, 1, 1)}
     binary = {**image, "other": quantized(6), "other_scale": 1.0, "other_zero_point": 0, **POST_OPS}
+    block = {"x": torch.ones(2, 6), **rows, "residual": torch.ones(6), "eps": 0.1, "is_centred": True}
+    block |= {"norm_weight": torch.ones(6), "norm_bias": torch.ones(6), "hidden_packed": matrix["packed"]}
+    block |= {"hidden_factors": torch.ones(6), "hidden_rotated": True, "gated": False}
     pool = {**window, "size": [2, 2], "ceil_mode": False}
     return {
         "quantize": {"x": torch.ones(3), **out},
@@ -57,6 +60,7 @@ def valid_calls():
         "convolution": layer,
         "convolution_with_mean": layer,
         "dynamic_linear": {"x": torch.ones(2, 6), **rows, "activation": "none", "alpha": 0.0, "beta": 0.0},
+        "linear_block": {**block, "activation": "gelu", "alpha": 0.0, "beta": 0.0},
         "embedding": {"indices": torch.tensor([0, 5]), **rows},
     }
 
@@ -69,7 +73,7 @@ def assert_refused(name, arguments, change, match="jitquant: "):
 
 def invalid_values(key, value):
     """Invalid values for the argument of this name, in any op."""
-    if key == "packed":
+    if key.endswith("packed"):
         return [value[:-1], value[:10], value[:0], value[1:], value.repeat(2), value * 0, value.float()]
     if isinstance(value, torch.Tensor):
         return [value.double(), value.short()]
@@ -126,6 +130,18 @@ def test_arguments_that_do_not_fit_together_are_refused():
         ],
         "convolution_with_mean": [{"scale": None}],
         "dynamic_linear": [{"x": torch.ones(7)}, {"factors": torch.ones(5)}, {"residual": torch.ones(5)}],
+        "linear_block": [
+            *(
+                {key: torch.ones(5)}
+                for key in "x factors residual norm_weight norm_bias hidden_factors".split()
+            ),
+            *(
+                {key: pack}
+                for key in ("packed", "hidden_packed")
+                for pack in (window, OPS.pack(*weights(5, 5)))
+            ),
+            *({"eps": None}, {"hidden_packed": None}, {"gated": True}),
+        ],
         "embedding": [{"indices": torch.tensor([6])}, {"indices": torch.tensor([-1])}, {"packed": window}],
     }
     for name, wrongs in changes.items():

@@ -8,6 +8,7 @@ import torch
 from support import python
 from turbo_ops import reference_ops
 from turbo_ops.cases import RandomArguments
+from turbo_ops.float_cases import RandomFloatArguments
 from turbo_ops.reference_ops import Int4Weights, Int8Weights, Unrounded
 
 from jitquant.passes.backend import turbo_library
@@ -139,6 +140,23 @@ def test_a_row_that_is_not_finite_gives_nan_and_spares_the_others():
         assert result[::2].isnan().all() and torch.equal(result[1::2], clean[1::2])
 
 
+def test_a_linear_block_gives_what_its_ops_give():
+    for seed in range(120):
+        arguments = [packed(argument) for argument in RandomArguments(seed).linear_block()]
+        x, *last, residual, eps, is_centred, weight, bias = arguments[:9]
+        hidden = arguments[9:]
+        if eps is not None and x.numel():
+            x, _ = OPS.normalize(
+                x.flatten(0, -2) if x.dim() > 2 else x, None, [], weight, bias, eps, is_centred, False
+            )
+            x = x.view(arguments[0].shape)
+        if hidden[0] is not None:
+            x = OPS.dynamic_linear(x, *hidden)
+        expected = OPS.dynamic_linear(x, *last, *NO_ACTIVATION, False, residual)
+        # A block's GELU has low precision, so a few hidden values round the other way.
+        assert_matches(OPS.linear_block(*arguments), expected, 0.01 * (hidden[3] == "gelu"), f"seed {seed}")
+
+
 def test_a_fused_gate_and_a_fused_mean_match_the_separate_ops():
     for seed in range(40):
         rng = RandomArguments(f"gate {seed}")
@@ -165,6 +183,8 @@ def test_unpacking_gives_the_arguments_back():
 
 def every_call():
     calls = [(name, arguments) for name in COUNTS for arguments in cases(name)]
+    calls += [("linear_block", RandomArguments(seed).linear_block()) for seed in range(30)]
+    calls += [("attention_int16", RandomFloatArguments(seed).attention()) for seed in range(40)]
     return [
         (name, list(map(packed, arguments))) for name, arguments in (*calls, *worst_cases(), *large_cases())
     ]

@@ -130,7 +130,7 @@ def test_a_shape_function_declines_the_sizes_and_dtypes_that_the_kernel_does(nam
     assert declined > 5
 
 
-@pytest.mark.parametrize("name", ["attention", "eager_attention", "normalize"])
+@pytest.mark.parametrize("name", sorted(set(test_float_ops.COUNTS) & set(EXPORTED)))
 def test_an_exported_overload_computes_the_values_that_the_kernel_declines(name):
     for seed, arguments in enumerate(cases(name)):
         x = arguments[0] = arguments[0].clone()

@@ -128,6 +128,22 @@ JITQUANT_INLINE Vectors gelu(const Vectors& values) {
   return divide_by_one_plus_exp2(values, multiplied(values, slopes));
 }
 
+// The error is within 1e-4, and in the negative tail within 3% of the value. GELU is `max(x, 0) - |x| * p`,
+// where p is the normal CDF at -|x|. The polynomial is a weighted minimax fit to log2(p), for |x| up to 6.
+template <bool kLowPrecision>
+JITQUANT_INLINE VectorBatch<kLowPrecision> low_precision_gelu(const VectorBatch<kLowPrecision>& values) {
+  VectorBatch<true> bounded;
+  JITQUANT_UNROLL for (int index = 0; index < kBatchVectors; ++index) {
+    bounded.vectors[index] = maximum(splat(-6), Floats(Ints(values.vectors[index]) | INT32_MIN));
+  }
+  const VectorBatch<true> tails =
+      exp2_in_range(polynomial(bounded, -1.F, 1.1448724F, -.47710871F, .037261065F, .0024741763F));
+  const auto combine = [](Floats x, Floats negated, Floats tail) {
+    return fmadd(negated, tail, maximum(Floats{}, x));
+  };
+  return map_vectors(combine, values, bounded, tails);
+}
+
 template <class Vectors>
 JITQUANT_INLINE Vectors gelu_tanh(const Vectors& x) {
   constexpr float kSlope = -2 * kLog2E * .79788456F;
@@ -165,6 +181,8 @@ JITQUANT_INLINE void dispatch_activation(const Activation& activation, Callback 
       return callback([](const auto& x) { return gelu(x); });
     case ActivationKind::kGeluTanh:
       return callback([](const auto& x) { return gelu_tanh(x); });
+    case ActivationKind::kLowPrecisionGelu:
+      return callback([](const auto& x) { return low_precision_gelu(x); });
   }
 }
 

@@ -36,11 +36,16 @@ JITQUANT_INLINE void int16_microkernel(const int16_t* rows, int64_t row_stride, 
     rows += 2;
     panels += kLanes;
   } while (rows != end);
-  JITQUANT_UNROLL for (int row = 0; row < kInt16Rows; ++row) { consume(row, acc[row]); }
+  Floats products[kInt16Rows][kVectors];
+  for_each_in_tile<kInt16Rows, kVectors>(
+      [&](int row, int vector) { products[row][vector] = to_floats(acc[row][vector]); });
+  // Otherwise GCC moves the conversions into the caller's branches, and copies every accumulator in the loop.
+  asm("" : : "m"(products));
+  JITQUANT_UNROLL for (int row = 0; row < kInt16Rows; ++row) { consume(row, products[row]); }
 }
 
-// Calls `visit(pos, vectors)` for register tiles that cover a range. A tile of one vector is slow, so the last
-// two tiles split the rest evenly.
+// Calls `visit(pos, vectors)` for register tiles that cover a range. A tile of one vector is slow, so the
+// last two tiles split the rest evenly.
 template <class Visit>
 JITQUANT_INLINE void for_each_column_tile(int64_t begin, int64_t end, Visit visit) {
   while (begin < end) {
@@ -102,9 +107,9 @@ class Int16QueryBlock {
   JITQUANT_KERNEL float quantize_queries() {
     AbsMax largest;
     for (int row = 0; row < rows_; row += kLanes) {
-      const Floats norms = quantize_by_norms({params_.queries, first_ + row, params_.query_count},
-                                             params_.head_dim,
-                                             state_.rows + row * int16_row_stride(params_.head_dim));
+      const Floats norms =
+          quantize_by_norms({params_.queries, first_ + row, params_.query_count}, params_.head_dim,
+                            state_.rows + row * int16_row_stride(params_.head_dim));
       store(gains_ + row, norms * params_.scale);
       largest.update(norms * params_.scale);
     }
@@ -150,20 +155,20 @@ class Int16QueryBlock {
       }
       for (int first = 0; first < rows_; first += kInt16Rows) {
         float* const tile = scores(first) + key;
-        const auto write = [&](int row, const Ints(&products)[kVectors]) {
+        const auto write = [&](int row, const Floats(&products)[kVectors]) {
           const Floats gain = splat(gains_[first + row]);
           const float* const biases = biases_[first + row] + key;
           Floats highest = maxima[first + row];
           JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            const Floats score = fmadd(to_floats(products[vector]) * key_scales[vector], gain,
-                                       load<Floats>(biases + vector * kLanes));
+            const Floats score =
+                fmadd(products[vector] * key_scales[vector], gain, load<Floats>(biases + vector * kLanes));
             store(tile + row * score_stride + vector * kLanes, score);
             highest = maximum(highest, score);
           }
           maxima[first + row] = highest;
         };
-        int16_microkernel<kVectors>(state_.rows + first * query_stride, query_stride, state_.keys + key * pairs,
-                                    pairs * kLanes, pairs, write);
+        int16_microkernel<kVectors>(state_.rows + first * query_stride, query_stride,
+                                    state_.keys + key * pairs, pairs * kLanes, pairs, write);
       }
     });
     for (int row = 0; row < rows_; row += kLanes) {
@@ -252,7 +257,7 @@ class Int16QueryBlock {
       const int32_t* const panels = state_.values + feature * key_pairs + begin / 2 * kLanes;
       for (int first = 0; first < rows; first += kInt16Rows) {
         float* const tile = output(first) + feature;
-        const auto write = [&](int row, const Ints(&products)[kVectors]) {
+        const auto write = [&](int row, const Floats(&products)[kVectors]) {
           if (first + row >= rows) {
             return;
           }
@@ -262,7 +267,7 @@ class Int16QueryBlock {
             float* const dst = tile + row * output_stride + vector * kLanes;
             const int count = vector == kVectors - 1 ? last_count : kLanes;
             const Floats before = is_first ? Floats{} : load_floats(dst, count);
-            store_floats(dst, fmadd(to_floats(products[vector]), weight_scale, before) * output_scale, count);
+            store_floats(dst, fmadd(products[vector], weight_scale, before) * output_scale, count);
           }
         };
         int16_microkernel<kVectors>(state_.rows + first * kInt16KeyTile, kInt16KeyTile, panels,
@@ -271,8 +276,8 @@ class Int16QueryBlock {
     });
   }
 
-  // A query that attends to one key gets that key's value exactly, as it does from the float kernels. A sequence
-  // of one token runs on those if it is alone, and on this one if it is padded.
+  // A query that attends to one key gets that key's value exactly, as it does from the float kernels. A
+  // sequence of one token runs on those if it is alone, and on this one if it is padded.
   JITQUANT_KERNEL void copy_only_value(int row) const {
     int64_t only = -1;
     for (int64_t key = begin_; key < end_; ++key) {

@@ -1,8 +1,9 @@
 // Quantizes the operands of attention to 16 bits, with a scale for each query, key and value.
 //
 // Keys and values are packed in panels. A panel is a sequence of vectors, each of whose lanes holds two
-// numbers that `dot2` multiplies at once. A panel of keys has a lane for each of kLanes keys, and a vector for
-// each two features. A panel of values has a lane for each of kLanes features, and a vector for each two keys.
+// numbers that `dot2` multiplies at once. A panel of keys has a lane for each of kLanes keys, and a vector
+// for each two features. A panel of values has a lane for each of kLanes features, and a vector for each two
+// keys.
 #pragma once
 
 #include "compute/attention.h"
@@ -59,7 +60,8 @@ JITQUANT_INLINE Floats quantize_by_norms(const RowGroup& group, int64_t features
   float multipliers[kLanes];
   store(multipliers, kInt16Norm / norms);
   for (int row = 0; row < kLanes; ++row) {
-    store_int16_row(group.rows[row], features, multipliers[row], quantized + row * int16_row_stride(features));
+    store_int16_row(group.rows[row], features, multipliers[row],
+                    quantized + row * int16_row_stride(features));
   }
   return norms;
 }

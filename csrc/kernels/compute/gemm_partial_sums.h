@@ -1,10 +1,11 @@
-// The 8-bit GEMM on AVX2 for dynamically quantized rows, which adds products in 16 bits before it widens them.
+// The 8-bit GEMM on AVX2 for dynamically quantized rows, which adds products in 16 bits before it widens
+// them.
 //
-// AVX2 needs two multiplies for a dot product: one gives sums of two products in 16 bits, and one widens those.
-// This kernel widens once for each chunk of K groups. A 16-bit lane starts from minus the zero point's share, and
-// wraps, so it ends at the true sum whenever that fits. By the Cauchy-Schwarz inequality it fits if the norms of
-// the lane's inputs and weights multiply to at most INT16_MAX. The kernel checks that for each chunk, and
-// otherwise widens after every K group. So its sums are exact for any data.
+// AVX2 needs two multiplies for a dot product: one gives sums of two products in 16 bits, and one widens
+// those. This kernel widens once for each chunk of K groups. A 16-bit lane starts from minus the zero point's
+// share, and wraps, so it ends at the true sum whenever that fits. By the Cauchy-Schwarz inequality it fits
+// if the norms of the lane's inputs and weights multiply to at most INT16_MAX. The kernel checks that for
+// each chunk, and otherwise widens after every K group. So its sums are exact for any data.
 #pragma once
 
 #include "compute/gemm.h"
@@ -22,7 +23,8 @@ JITQUANT_INLINE Halves zero_point_share(Ints weights) {
   return multiply_pairs(Ints(Bytes{} + uint8_t{kDynamicZeroPoint}), weights);
 }
 
-// Adds the squares of each two signed bytes to `sums`, which saturate. For -128 it adds too much, which is safe.
+// Adds the squares of each two signed bytes to `sums`, which saturate. For -128 it adds too much, which is
+// safe.
 JITQUANT_INLINE Halves add_squares(Halves sums, Ints x) {
   const Ints magnitudes = absolute_bytes(x);
   return add_saturating(sums, multiply_pairs(magnitudes, magnitudes));
@@ -59,8 +61,9 @@ struct ChunkNorms {
         Floats by_chunk[kLanes];
         JITQUANT_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
           const int64_t chunk = first + lane < chunks ? first + lane : first;
-          const Bytes input = load<Bytes>(input_rows[row] + chunk * kKGroups * kKR);
-          by_chunk[lane] = Floats(add_squares(Halves{}, Ints(input ^ uint8_t{kDynamicZeroPoint}) & is_in_chunk));
+          const auto input = load<Bytes>(input_rows[row] + chunk * kKGroups * kKR);
+          by_chunk[lane] =
+              Floats(add_squares(Halves{}, Ints(input ^ uint8_t{kDynamicZeroPoint}) & is_in_chunk));
         }
         const auto sums = Words(reduce_each(by_chunk, add));
         const Ints own = larger(Ints(sums & 0xFFFF), Ints(sums >> 16));
@@ -118,7 +121,8 @@ struct PartialSumsMicrokernel {
       JITQUANT_UNROLL for (int k_group = 0; k_group < decltype(count)::value; ++k_group) {
         for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
           const Ints x = splat_k_group(input + row * row_stride);
-          sums[row][vector] = in_register(sums[row][vector] + multiply_pairs(x, n_tile.weights(packed_row, vector)));
+          sums[row][vector] =
+              in_register(sums[row][vector] + multiply_pairs(x, n_tile.weights(packed_row, vector)));
         });
         input += kKR;
         packed_row += kPackedRowBytes;

@@ -39,7 +39,7 @@ Kernels make_kernels() {
   kernels.sum_pixels = sum_pixels;
   kernels.weighted_sum_pixels = weighted_sum_pixels;
   kernels.transform_row = transform_row;
-  kernels.quantize_row = quantize_row;
+  kernels.quantize_rows = quantize_rows;
   kernels.sum_int4_groups = sum_int4_groups;
   kernels.pack_kv = pack_kv;
   kernels.attention_packed = attention_packed;

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm of one row of floats.
+// Layer norm and RMS norm of rows of floats.
 #pragma once
 
 #include <cmath>
@@ -16,34 +16,63 @@ JITQUANT_INLINE float estimate_mean(const float* x, int64_t length) {
   return sum_row(samples, add) / static_cast<float>(samples);
 }
 
-JITQUANT_KERNEL bool normalize(const NormParams& params) {
-  const NormParams row = params;
-  const auto features = static_cast<float>(row.features);
-  const float* x = row.x;
-  if (row.residual != nullptr) {
-    float* sum = row.sum == nullptr ? row.output : row.sum;
-    for_each_vector(row.features, [&](int64_t pos, int count) {
-      store_floats(sum + pos, load_floats(x + pos, count) + load_floats(row.residual + pos, count), count);
+// A row's mean is `shift + mean`.
+struct RowStatistics {
+  const float* x;
+  float shift;
+  float mean;
+  float rstd;
+  bool is_finite;
+};
+
+JITQUANT_INLINE RowStatistics measure_row(const NormParams& params, int64_t start) {
+  const auto features = static_cast<float>(params.features);
+  const float* x = params.x + start;
+  if (params.residual != nullptr) {
+    const float* const residual = params.residual + start;
+    float* const sum = (params.sum == nullptr ? params.output : params.sum) + start;
+    for_each_vector(params.features, [&](int64_t pos, int count) {
+      store_floats(sum + pos, load_floats(x + pos, count) + load_floats(residual + pos, count), count);
     });
     x = sum;
   }
-  const float shift = row.is_centred ? estimate_mean(x, row.features) : 0;
+  const float shift = params.is_centred ? estimate_mean(x, params.features) : 0;
   const auto add = [=](MultiSum<2> moments, int64_t pos, int count) {
     const Floats shifted = first_lanes(load_floats(x + pos, count) - shift, count);
     return MultiSum<2>{moments.sums[0] + shifted, fmadd(shifted, shifted, moments.sums[1])};
   };
-  const auto moments = partial_sums_of_row<MultiSum<2>>(row.features, add);
-  const float mean = row.is_centred ? horizontal_sum(moments.sums[0]) / features : 0;
+  const auto moments = partial_sums_of_row<MultiSum<2>>(params.features, add);
+  const float mean = params.is_centred ? horizontal_sum(moments.sums[0]) / features : 0;
   const float mean_square = horizontal_sum(moments.sums[1]) / features;
-  const float rstd = 1 / std::sqrt((mean_square > mean * mean ? mean_square - mean * mean : 0) + row.eps);
-  for_each_vector(row.features, [&](int64_t pos, int count) {
-    const Floats normalized = (load_floats(x + pos, count) - shift - mean) * rstd;
-    const Floats scaled =
-        row.weight == nullptr ? normalized : normalized * load_floats(row.weight + pos, count);
-    store_floats(row.output + pos, row.bias == nullptr ? scaled : scaled + load_floats(row.bias + pos, count),
-                 count);
-  });
-  return mean_square < INFINITY;
+  const float rstd = 1 / std::sqrt((mean_square > mean * mean ? mean_square - mean * mean : 0) + params.eps);
+  return {x, shift, mean, rstd, mean_square < INFINITY};
+}
+
+JITQUANT_KERNEL bool normalize(const NormParams& given, int64_t rows) {
+  // A row's statistics end in a long chain of dependent instructions. The CPU overlaps those of several rows.
+  constexpr int kRows = 4;
+  const NormParams params = given;
+  bool is_finite = true;
+  for (int64_t first = 0; first < rows; first += kRows) {
+    const int64_t count = rows - first < kRows ? rows - first : kRows;
+    RowStatistics statistics[kRows];
+    for (int index = 0; index < count; ++index) {
+      statistics[index] = measure_row(params, (first + index) * params.features);
+    }
+    for (int index = 0; index < count; ++index) {
+      const RowStatistics row = statistics[index];
+      float* const output = params.output + (first + index) * params.features;
+      is_finite &= row.is_finite;
+      for_each_vector(params.features, [&](int64_t pos, int lanes) {
+        const Floats normalized = (load_floats(row.x + pos, lanes) - row.shift - row.mean) * row.rstd;
+        const Floats scaled =
+            params.weight == nullptr ? normalized : normalized * load_floats(params.weight + pos, lanes);
+        store_floats(output + pos,
+                     params.bias == nullptr ? scaled : scaled + load_floats(params.bias + pos, lanes), lanes);
+      });
+    }
+  }
+  return is_finite;
 }
 
 }  // namespace turbo::JITQUANT_ISA

@@ -96,8 +96,8 @@ JITQUANT_INLINE float horizontal_max(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return maximum(a, b); })[0];
 }
 
-// Reduces each of kLanes vectors, and returns the result for vector i in lane i. It combines lanes in the order
-// of `horizontal_sum`.
+// Reduces each of kLanes vectors, and returns the result for vector i in lane i. It combines lanes in the
+// order of `horizontal_sum`.
 template <int kDistance = kLanes / 2, class Combine>
 JITQUANT_INLINE Floats reduce_each(const Floats* vectors, Combine combine) {
   if constexpr (kDistance > 0) {
@@ -123,10 +123,25 @@ JITQUANT_INLINE Floats sum_each(const Floats* vectors) {
 class AbsMax {
  public:
   JITQUANT_INLINE void update(Floats x) { absmax_ = larger(absmax_, absolute(x)); }
+  template <int kCount>
+  JITQUANT_INLINE void update(const Floats (&vectors)[kCount]) {
+    Floats largest[kCount];
+    JITQUANT_UNROLL for (int index = 0; index < kCount; ++index) {
+      largest[index] = absolute(vectors[index]);
+    }
+    JITQUANT_UNROLL for (int distance = 1; distance < kCount; distance *= 2) {
+      JITQUANT_UNROLL for (int index = 0; index < kCount - distance; index += 2 * distance) {
+        largest[index] = larger(largest[index], largest[index + distance]);
+      }
+    }
+    absmax_ = larger(absmax_, largest[0]);
+  }
   [[nodiscard]] JITQUANT_INLINE float value() const { return reduce(absmax_, larger)[0]; }
 
   // This compares two vectors of absolute values.
-  static constexpr auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+  static constexpr auto larger = [](Floats a, Floats b) {
+    return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+  };
 
  private:
   Floats absmax_{};

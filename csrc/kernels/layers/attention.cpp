@@ -87,7 +87,8 @@ bool AttentionLayer::run(const HeadTensor<float>& output) const {
       is_dense && (positions == 1 || (group * positions <= kMaxUnpackedQueries && key_count != positions));
   const bool is_int16 = allows_int16 && is_dense && !is_unpacked;
   const auto is_shared = [](const auto& mask) { return mask.data == nullptr || mask.strides[kHead] == 0; };
-  const bool shares_masks = heads == 1 || (is_shared(biases[0]) && is_shared(biases[1]) && is_shared(bool_mask));
+  const bool shares_masks =
+      heads == 1 || (is_shared(biases[0]) && is_shared(biases[1]) && is_shared(bool_mask));
   const int64_t chunks = divide_up(positions, kQueriesPerChunk);
   std::atomic<bool> succeeded = true;
   parallel_run(queries.elements() * key_count / 4, [&](Shard shard) {

@@ -1,5 +1,5 @@
-// Runs attention on one thread, for one chunk of a head's queries at a time. Each class owns the scratch memory
-// of its kernels, and packs keys and values only when they differ from those of its last call.
+// Runs attention on one thread, for one chunk of a head's queries at a time. Each class owns the scratch
+// memory of its kernels, and packs keys and values only when they differ from those of its last call.
 #pragma once
 
 #include <optional>

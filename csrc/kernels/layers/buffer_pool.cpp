@@ -36,8 +36,8 @@ int64_t read_idle_megabytes() {
   const char* end = text + std::strlen(text);
   int megabytes = -1;
   const bool is_number = std::from_chars(text, end, megabytes).ptr == end;
-  require(is_number && megabytes >= 0, "JITQUANT_MAX_IDLE_MB must be a whole number of megabytes, not '", text,
-          "'.");
+  require(is_number && megabytes >= 0, "JITQUANT_MAX_IDLE_MB must be a whole number of megabytes, not '",
+          text, "'.");
   return megabytes;
 }
 

@@ -1,5 +1,5 @@
-// Keeps freed buffers for reuse. The system's allocator gives large ones back to the kernel, and each of their
-// pages then faults when it is next written.
+// Keeps freed buffers for reuse. The system's allocator gives large ones back to the kernel, and each of
+// their pages then faults when it is next written.
 #pragma once
 
 #include <cstdint>

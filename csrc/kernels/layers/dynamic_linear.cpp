@@ -11,37 +11,52 @@ namespace {
 class QuantizedRows {
  public:
   QuantizedRows(const DynamicLinearLayer& layer, int64_t capacity)
-      : layer_(layer),
-        padded_features_(round_up(layer.transform.features, kHadamardBlock)),
+      : features_(layer.transform.features),
+        padded_features_(round_up(features_, kHadamardBlock)),
         // Rows that are a power of two apart would map to the same cache sets.
         row_stride_(padded_features_ + kMaxVectorBytes),
-        groups_(layer.weights.shape().bits == 4 ? divide_up(layer.transform.features, kInt4GroupSize) : 0),
-        k_segment_{0, 0, static_cast<int>(divide_up(layer.transform.features, kKR)), 0, 1},
-        transformed_(padded_features_),
+        groups_(layer.weights.shape().bits == 4 ? divide_up(features_, kInt4GroupSize) : 0),
+        step_(std::clamp<int64_t>(kFloatsPerStep / padded_features_, 1, capacity)),
+        k_segment_{0, 0, static_cast<int>(divide_up(features_, kKR)), 0, 1},
+        floats_(step_ * (padded_features_ + (layer.norm == nullptr ? 0 : features_))),
         quantized_(capacity * row_stride_),
         scales_and_sums_(capacity * (1 + groups_)),
         input_rows_(capacity),
         output_offsets_(capacity),
         workspace_(gemm_workspace_bytes(capacity, k_segment_.k_groups)) {
-    std::fill(transformed_.data() + layer.transform.features, transformed_.data() + padded_features_, 0.F);
+    for (int64_t row = 0; row < step_; ++row) {
+      std::fill_n(floats_.data() + row * padded_features_ + features_, padded_features_ - features_, 0.F);
+    }
+    for (int64_t row = 0; row < capacity; ++row) {
+      input_rows_[row] = &quantized_[row * row_stride_];
+      output_offsets_[row] = row * layer.outputs();
+    }
   }
 
-  MBlock quantize(Range rows, int64_t outputs) {
+  // Quantizes all the rows of a layer that has the same weights and at most `capacity` rows.
+  MBlock quantize(const DynamicLinearLayer& layer) {
     const Kernels& isa = kernels();
     float* row_scales = scales_and_sums_.data();
-    float* group_sums = row_scales + rows.size();
-    for (int64_t index = 0; index < rows.size(); ++index) {
-      const int64_t row = rows.begin + index;
-      uint8_t* quantized = &quantized_[index * row_stride_];
-      isa.transform_row(layer_.x + row * layer_.transform.features, layer_.transform, transformed_.data());
-      row_scales[index] = isa.quantize_row(transformed_.data(), padded_features_, quantized);
-      isa.sum_int4_groups(quantized, groups_, group_sums + index * groups_);
-      input_rows_[index] = quantized;
-      output_offsets_[index] = row * outputs;
+    float* group_sums = row_scales + layer.rows;
+    for (int64_t first = 0; first < layer.rows; first += step_) {
+      const int64_t count = std::min(step_, layer.rows - first);
+      const float* x = layer.x + first * features_;
+      if (layer.norm != nullptr) {
+        NormParams norm = *layer.norm;
+        norm.x = x;
+        x = norm.output = floats_.data() + step_ * padded_features_;
+        // A row that is not finite stays so, and its scale then is NaN.
+        isa.normalize(norm, count);
+      }
+      isa.quantize_rows({x, count, layer.transform, floats_.data(), &quantized_[first * row_stride_],
+                         row_stride_, row_scales + first});
+    }
+    for (int64_t row = 0; groups_ > 0 && row < layer.rows; ++row) {
+      isa.sum_int4_groups(&quantized_[row * row_stride_], groups_, group_sums + row * groups_);
     }
     return {input_rows_.data(),
             output_offsets_.data(),
-            static_cast<int>(rows.size()),
+            static_cast<int>(layer.rows),
             &k_segment_,
             1,
             row_scales,
@@ -51,12 +66,17 @@ class QuantizedRows {
   }
 
  private:
-  const DynamicLinearLayer& layer_;
+  // A step normalizes, transforms and quantizes as many rows as stay in the L1 cache.
+  static constexpr int64_t kFloatsPerStep = 2048;
+
+  const int64_t features_;
   const int64_t padded_features_;
   const int64_t row_stride_;
   const int64_t groups_;
+  const int64_t step_;
   const KSegment k_segment_;
-  Scratch<float> transformed_;
+  // This holds a step's transformed rows, followed by its normalized rows.
+  Scratch<float> floats_;
   Scratch<uint8_t> quantized_;
   // This holds the scale of each row, followed by the group sums of each row.
   Scratch<float> scales_and_sums_;
@@ -65,47 +85,85 @@ class QuantizedRows {
   Scratch<uint8_t> workspace_;
 };
 
-// Returns the GEMMs that compute some output channels. A gated layer has two, and the epilogue of the second
-// multiplies by what the first wrote to the output.
-std::vector<GemmParams> gemms_of(const DynamicLinearLayer& layer, Range channels) {
+// Computes some output channels for all the rows of a layer. A gated layer takes two GEMMs, and the epilogue
+// of the second multiplies by what the first wrote to the output.
+void run_block(const DynamicLinearLayer& layer, Range channels, QuantizedRows& rows) {
+  const MBlock m_block = rows.quantize(layer);
+  const auto run_gemm = [&](GemmParams& gemm, int64_t first_output) {
+    gemm.nr_blocks = layer.weights.nr_blocks(0, {first_output + channels.begin, first_output + channels.end});
+    gemm.output_base = channels.begin;
+    gemm.m_blocks = &m_block;
+    gemm.m_block_count = 1;
+    (layer.weights.shape().bits == 4 ? kernels().gemm_int4 : kernels().gemm_int8)(gemm);
+  };
   const QParams input{1, kDynamicZeroPoint};
   const OutputView y{layer.y, true, {}};
   const InputView residual{layer.residual, true, {}};
   GemmParams first =
       make_gemm_params(input, {layer.activation, y, layer.is_gated ? InputView{} : residual, true});
-  first.nr_blocks = layer.weights.nr_blocks(0, channels);
-  first.output_base = channels.begin;
-  if (!layer.is_gated) {
-    return {first};
+  run_gemm(first, 0);
+  if (layer.is_gated) {
+    GemmParams second = make_gemm_params(input, {{}, y, residual});
+    second.epilogue.gate = layer.y;
+    second.epilogue.residual_last = true;
+    run_gemm(second, layer.outputs());
   }
-  const int64_t half = layer.weights.shape().outputs / 2;
-  GemmParams second = make_gemm_params(input, {{}, y, residual});
-  second.epilogue.gate = layer.y;
-  second.epilogue.residual_last = true;
-  second.nr_blocks = layer.weights.nr_blocks(0, {half + channels.begin, half + channels.end});
-  second.output_base = channels.begin;
-  return {first, second};
+}
+
+// Returns the layer for at most `count` rows from `first` up to `end`.
+DynamicLinearLayer rows_of(DynamicLinearLayer layer, int64_t first, int64_t count, int64_t end) {
+  const auto skip_rows = [=](auto*& matrix, int64_t width) {
+    matrix += matrix == nullptr ? 0 : first * width;
+  };
+  skip_rows(layer.x, layer.transform.features);
+  skip_rows(layer.residual, layer.outputs());
+  skip_rows(layer.y, layer.outputs());
+  layer.rows = std::min(count, end - first);
+  return layer;
 }
 
 }  // namespace
 
 void run_dynamic_linear(const DynamicLinearLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
-  const int64_t outputs = shape.outputs / (layer.is_gated ? 2 : 1);
-  const auto run_gemm = shape.bits == 4 ? kernels().gemm_int4 : kernels().gemm_int8;
   // Threads that split the channels each quantize every row, which is faster than synchronizing.
-  for_each_partition(layer.rows, outputs, shape, true, [&](const GemmPartition& partition) {
+  for_each_partition(layer.rows, layer.outputs(), shape, true, [&](const GemmPartition& partition) {
     const int64_t block_rows = partition.block_rows(shape.inputs);
-    std::vector<GemmParams> gemms = gemms_of(layer, partition.channels);
     QuantizedRows rows(layer, block_rows);
     for (int64_t first = partition.rows.begin; first < partition.rows.end; first += block_rows) {
-      const MBlock m_block =
-          rows.quantize({first, std::min(partition.rows.end, first + block_rows)}, outputs);
-      for (GemmParams gemm : gemms) {
-        gemm.m_blocks = &m_block;
-        gemm.m_block_count = 1;
-        run_gemm(gemm);
-      }
+      run_block(rows_of(layer, first, block_rows, partition.rows.end), partition.channels, rows);
+    }
+  });
+}
+
+void run_feed_forward(DynamicLinearLayer hidden, DynamicLinearLayer last) {
+  // A thread reads all the weights for its rows, so it needs this many to be bound by arithmetic.
+  constexpr int64_t kMinRowsPerThread = 32;
+  if (hidden.activation.kind == ActivationKind::kGelu) {
+    hidden.activation.kind = ActivationKind::kLowPrecisionGelu;
+  }
+  const int64_t width = hidden.outputs();
+  const int64_t cycles =
+      gemm_cycles(last.rows, hidden.weights.shape()) + gemm_cycles(last.rows, last.weights.shape());
+  if (last.rows < kMinRowsPerThread * threads_for(cycles)) {
+    const Scratch<float> between(last.rows * width);
+    last.x = hidden.y = between.data();
+    run_dynamic_linear(hidden);
+    return run_dynamic_linear(last);
+  }
+  last.x = hidden.y = nullptr;
+  parallel_run_with_stealing(cycles, last.rows / (2 * kMinRowsPerThread), [&](Shard shard) {
+    const GemmPartition partition{shard.range_of(last.rows, kernels().mr), {}};
+    const int64_t block_rows = partition.block_rows(std::max(width, hidden.transform.features));
+    const Scratch<float> between(block_rows * width);
+    QuantizedRows hidden_rows(hidden, block_rows);
+    QuantizedRows last_rows(last, block_rows);
+    for (int64_t first = partition.rows.begin; first < partition.rows.end; first += block_rows) {
+      DynamicLinearLayer hidden_block = rows_of(hidden, first, block_rows, partition.rows.end);
+      DynamicLinearLayer last_block = rows_of(last, first, block_rows, partition.rows.end);
+      last_block.x = hidden_block.y = between.data();
+      run_block(hidden_block, {0, width}, hidden_rows);
+      run_block(last_block, {0, last.outputs()}, last_rows);
     }
   });
 }
@@ -122,6 +180,11 @@ void run_embedding(const PackedWeights& weights, const RowTransform& transform, 
     const Range range = shard.range_of(count);
     for (int64_t index = range.begin; index < range.end; ++index) {
       float* row = rows + index * features;
+      // Token types and padding come in long runs.
+      if (index > range.begin && indices[index] == indices[index - 1]) {
+        std::copy_n(row - features, features, row);
+        continue;
+      }
       weights.read_row(indices[index], row);
       // The Hadamard rotation is its own inverse.
       if (transform.is_rotated) {

@@ -275,8 +275,17 @@ void PackedWeights::read_row(int64_t output, float* row) const {
   const int8_t* channel_weights = first_group_.packed_rows + channel_offset(shape_, output);
   if (shape_.bits == 8) {
     const float scale = first_group_.scale[output];
-    for (int64_t feature = 0; feature < shape_.inputs; ++feature) {
-      row[feature] = static_cast<float>(channel_weights[offset_of_k(feature)]) * scale;
+    int64_t feature = 0;
+    for (; feature + kKR <= shape_.inputs; feature += kKR, channel_weights += kPackedRowBytes) {
+      using KGroup = int8_t __attribute__((vector_size(kKR)));
+      using Floats = float __attribute__((vector_size(kKR * sizeof(float))));
+      KGroup k_group;
+      std::memcpy(&k_group, channel_weights, sizeof k_group);
+      const Floats dequantized = __builtin_convertvector(k_group, Floats) * scale;
+      std::memcpy(row + feature, &dequantized, sizeof dequantized);
+    }
+    for (; feature < shape_.inputs; ++feature) {
+      row[feature] = static_cast<float>(*channel_weights++) * scale;
     }
     return;
   }

@@ -43,11 +43,13 @@ MaybeTensor run_attention(AttentionLayer& layer, bool heads_inside, std::optiona
   return layer.run(writable(y, layout)) ? MaybeTensor(std::move(y)) : std::nullopt;
 }
 
+template <bool kAllowsInt16>
 MaybeTensor attention(Tensor query, const Sizes& query_view, Tensor key, const Sizes& key_view, Tensor value,
                       const Sizes& value_view, const MaybeTensor& mask, bool is_causal,
                       std::optional<double> scale, bool enable_gqa, int64_t repeats,
                       std::optional<Sizes> shape) {
   AttentionLayer layer;
+  layer.allows_int16 = kAllowsInt16;
   if (!read(layer.queries, query, query_view) || !read(layer.keys, key, key_view) ||
       !read(layer.values, value, value_view) || (mask && (is_causal || mask->dim() < 2))) {
     return std::nullopt;
@@ -67,11 +69,13 @@ MaybeTensor attention(Tensor query, const Sizes& query_view, Tensor key, const S
 // An exported program has the largest double in place of infinity.
 bool overflows(double fill) { return std::fabs(fill) > FLT_MAX && std::fabs(fill) < DBL_MAX; }
 
+template <bool kAllowsInt16>
 MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, const Sizes& key_view,
                             Tensor value, const Sizes& value_view, double scale, const MaybeTensor& bias,
                             const MaybeTensor& second_bias, const MaybeTensor& hidden, double fill,
                             bool is_key_transposed, int64_t repeats, std::optional<Sizes> shape) {
   AttentionLayer layer;
+  layer.allows_int16 = kAllowsInt16;
   if (!read(layer.queries, query, query_view) || !read(layer.keys, key, key_view) ||
       !read(layer.values, value, value_view) || !read_mask(layer.biases[0], bias, kFloat32) ||
       !read_mask(layer.biases[1], second_bias, kFloat32) ||
@@ -128,17 +132,26 @@ MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
   return y;
 }
 
+#define JITQUANT_HEADS_SCHEMA \
+  "(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] value_view, "
+#define JITQUANT_ATTENTION_SCHEMA                                                \
+  JITQUANT_HEADS_SCHEMA                                                          \
+  "Tensor? mask, bool is_causal, float? scale, bool enable_gqa, int repeats=1, " \
+  "int[]? shape=None) -> Tensor?"
+#define JITQUANT_EAGER_SCHEMA                                                    \
+  JITQUANT_HEADS_SCHEMA                                                          \
+  "float scale, Tensor? bias, Tensor? second_bias, Tensor? hidden, float fill, " \
+  "bool is_key_transposed=True, int repeats=1, int[]? shape=None) -> Tensor?"
+
 const ExportedOp kOps[] = {
-    {"attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] value_view, "
-     "Tensor? mask, bool is_causal, float? scale, bool enable_gqa, int repeats=1, int[]? shape=None) -> "
-     "Tensor?",
-     overloads_with_fallback<&attention, &attention_by_torch>(), kAnyDevice},
-    {"eager_attention(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] "
-     "value_view, "
-     "float scale, Tensor? bias, Tensor? second_bias, Tensor? hidden, float fill, bool "
-     "is_key_transposed=True, "
-     "int repeats=1, int[]? shape=None) -> Tensor?",
-     overloads_with_fallback<&eager_attention, &eager_attention_by_torch>(), kAnyDevice},
+    {"attention" JITQUANT_ATTENTION_SCHEMA, overloads_with_fallback<&attention<false>, &attention_by_torch>(),
+     kAnyDevice},
+    {"attention_int16" JITQUANT_ATTENTION_SCHEMA,
+     overloads_with_fallback<&attention<true>, &attention_by_torch>(), kAnyDevice},
+    {"eager_attention" JITQUANT_EAGER_SCHEMA,
+     overloads_with_fallback<&eager_attention<false>, &eager_attention_by_torch>(), kAnyDevice},
+    {"eager_attention_int16" JITQUANT_EAGER_SCHEMA,
+     overloads_with_fallback<&eager_attention<true>, &eager_attention_by_torch>(), kAnyDevice},
 };
 
 // An exported program uses torch's ops for these, which give the same bits.

@@ -1,4 +1,4 @@
-// The dynamically quantized linear op and the embedding op.
+// The dynamically quantized linear ops and the embedding op.
 #include "layers/dynamic_linear.h"
 
 #include "ops/elementwise.h"
@@ -8,18 +8,26 @@ namespace turbo {
 
 namespace {
 
+// An optional float for each feature, and the array that keeps them alive.
+struct VectorArgument {
+  std::optional<Array> array;
+
+  VectorArgument(const std::optional<Tensor>& tensor, int64_t features, const char* name) {
+    if (tensor) {
+      array = Array(*tensor, kFloat32, name).require_sizes({features}, name).contiguous();
+    }
+  }
+
+  const float* data() const { return array ? array->data<float>() : nullptr; }
+};
+
 // A RowTransform, and the array that keeps its factors alive.
 struct RowTransformArgument {
-  std::optional<Array> factors;
+  VectorArgument factors;
   RowTransform row;
 
   RowTransformArgument(const std::optional<Tensor>& tensor, bool is_rotated, int64_t features)
-      : row{nullptr, is_rotated, features} {
-    if (tensor) {
-      factors = Array(*tensor, kFloat32, "factors").require_sizes({features}, "factors").contiguous();
-      row.factors = factors->data<float>();
-    }
-  }
+      : factors(tensor, features, "factors"), row{factors.data(), is_rotated, features} {}
 };
 
 Tensor dynamic_linear(const Tensor& x, const Tensor& packed, const std::optional<Tensor>& factors,
@@ -59,6 +67,67 @@ Tensor dynamic_linear(const Tensor& x, const Tensor& packed, const std::optional
       .array.tensor();
 }
 
+// Computes `linear(hidden(norm(x))) + residual`, as `normalize` and `dynamic_linear` do. It has a norm if it
+// has an `eps`, and a hidden layer if it has a `hidden_packed`. The activation and the gate are those of the
+// hidden layer.
+Tensor linear_block(const Tensor& x, const Tensor& packed, const std::optional<Tensor>& factors,
+                    bool is_rotated, const std::optional<Tensor>& residual, std::optional<double> eps,
+                    bool is_centred, const std::optional<Tensor>& norm_weight,
+                    const std::optional<Tensor>& norm_bias, const std::optional<Tensor>& hidden_packed,
+                    const std::optional<Tensor>& hidden_factors, bool is_hidden_rotated, StringHandle name,
+                    double alpha, double beta, bool is_gated) {
+  const Activation activation = activation_of(name, alpha, beta);
+  require(eps || !(norm_weight || norm_bias), "a norm's weight and bias need an eps.");
+  require(hidden_packed ||
+              !(hidden_factors || is_hidden_rotated || is_gated || activation.kind != ActivationKind::kNone),
+          "a hidden layer's settings need its weights.");
+  PostOpArguments post_op_arguments{{}, {}, {}, true};
+  if (residual) {
+    post_op_arguments.residual = {Array(*residual, kFloat32, "residual"), {}};
+  }
+  const PackedArgument last(packed);
+  const PackedArgument first = hidden_packed ? PackedArgument(*hidden_packed) : last;
+  const WeightShape& first_shape = first.weights.shape();
+  const WeightShape& last_shape = last.weights.shape();
+  const Array rows = Array(x, kFloat32, "x").contiguous();
+  Sizes sizes = first.result_sizes(rows);
+  sizes.back() = last_shape.outputs;
+  require(!is_gated || DynamicLinearLayer::can_fuse_gate(first_shape),
+          "a gated hidden layer needs a multiple of ", 2 * kNR, " outputs, not ", first_shape.outputs, ".");
+  const int64_t width = hidden_packed ? first_shape.outputs / (is_gated ? 2 : 1) : first_shape.inputs;
+  require(last_shape.window_axes == 0 && last_shape.inputs == width,
+          "the last layer must be a linear one of ", width, " inputs, but its weights have the sizes ",
+          last.weight_sizes(), ".");
+  const VectorArgument weight(norm_weight, first_shape.inputs, "norm_weight");
+  const VectorArgument bias(norm_bias, first_shape.inputs, "norm_bias");
+  const RowTransformArgument hidden_transform(hidden_factors, is_hidden_rotated, first_shape.inputs);
+  const RowTransformArgument transform(factors, is_rotated, width);
+  NormParams norm{};
+  norm.weight = weight.data();
+  norm.bias = bias.data();
+  norm.features = first_shape.inputs;
+  norm.eps = static_cast<float>(eps.value_or(0));
+  norm.is_centred = is_centred;
+  const auto compute = [&](const PostOps& post_ops) {
+    DynamicLinearLayer layer{rows.data<float>(),
+                             rows.count() / first_shape.inputs,
+                             transform.row,
+                             last.weights,
+                             {},
+                             false,
+                             static_cast<const float*>(post_ops.residual.data),
+                             static_cast<float*>(post_ops.output.data)};
+    if (!hidden_packed) {
+      layer.norm = eps ? &norm : nullptr;
+      return run_dynamic_linear(layer);
+    }
+    run_feed_forward({layer.x, layer.rows, hidden_transform.row, first.weights, activation, is_gated, nullptr,
+                      nullptr, eps ? &norm : nullptr},
+                     layer);
+  };
+  return post_op_arguments.run(sizes, contiguous_strides(sizes), compute).array.tensor();
+}
+
 Tensor embedding(const Tensor& indices, const Tensor& packed, const std::optional<Tensor>& factors,
                  bool is_rotated) {
   const PackedArgument weights(packed);
@@ -80,6 +149,11 @@ const ExportedOp kOps[] = {
     {"dynamic_linear(Tensor x, Tensor packed, Tensor? factors, bool rotated, " JITQUANT_ACTIVATION_SCHEMA
      ", bool gated=False, Tensor? residual=None) -> Tensor",
      overloads<TORCH_BOX(&dynamic_linear), 1>()},
+    {"linear_block(Tensor x, Tensor packed, Tensor? factors, bool rotated, Tensor? residual, float? eps, "
+     "bool is_centred, Tensor? norm_weight, Tensor? norm_bias, Tensor? hidden_packed, Tensor? "
+     "hidden_factors, "
+     "bool hidden_rotated, " JITQUANT_ACTIVATION_SCHEMA ", bool gated) -> Tensor",
+     overloads<TORCH_BOX(&linear_block), 1>()},
     {"embedding(Tensor indices, Tensor packed, Tensor? factors, bool rotated) -> Tensor",
      overloads<TORCH_BOX(&embedding), 1>()},
 };

@@ -8,7 +8,7 @@ namespace turbo {
 namespace {
 
 // The version goes up when ops are added. A released op never changes.
-constexpr int64_t kVersion = 2;
+constexpr int64_t kVersion = 3;
 
 int64_t version() { return kVersion; }
 

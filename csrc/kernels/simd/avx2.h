@@ -80,7 +80,8 @@ JITQUANT_INLINE Ints absolute_bytes(Ints x) { return Ints(_mm256_abs_epi8(__m256
 
 JITQUANT_INLINE uint16_t largest_lane(Halves x) {
   const auto inverted = __m256i(~x);
-  const __m128i least = _mm_min_epu16(_mm256_castsi256_si128(inverted), _mm256_extracti128_si256(inverted, 1));
+  const __m128i least =
+      _mm_min_epu16(_mm256_castsi256_si128(inverted), _mm256_extracti128_si256(inverted, 1));
   return ~_mm_cvtsi128_si32(_mm_minpos_epu16(least));
 }
 #endif

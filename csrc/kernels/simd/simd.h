@@ -7,7 +7,8 @@
 //   kDotSaturates            whether `dot4` adds two adjacent products in 16 bits, which can saturate
 //   Floats, Ints, Bytes      vector types of one size, which have the compiler's operators
 //   dot4(acc, x, w)          `acc` plus the dot product of the four bytes in each lane; `w` is signed
-//   dot2(acc, x, w)          `acc` plus the dot product of the two int16 in each lane; every lane of `x` is the
+//   dot2(acc, x, w)          `acc` plus the dot product of the two int16 in each lane; every lane of `x` is
+//   the
 //                            same, and `w` comes from `arrange_pairs`
 //   arrange_pairs(w)         a vector of two int16 in each lane, in the order that `dot2` reads fastest
 //   square_root(x)           the square roots, correctly rounded

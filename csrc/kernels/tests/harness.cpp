@@ -79,6 +79,7 @@ double activated(double x, const Activation& activation) {
     case ActivationKind::kTanh:
       return std::tanh(x);
     case ActivationKind::kGelu:
+    case ActivationKind::kLowPrecisionGelu:
       return x * std::erfc(-x / std::sqrt(2.)) / 2;
     case ActivationKind::kGeluTanh:
       return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + .044715 * x * x * x))) / 2;

@@ -52,7 +52,8 @@ double activated(double x, const Activation& activation);
 // Each of these throws if its check fails. `expect_close` also adds the output to the digest that all ISAs
 // must share.
 void expect(bool holds, const char* what);
-void expect_close(const Buffer& actual, const Doubles& expected);
+// `tolerance` is for floats, and is relative to the largest value.
+void expect_close(const Buffer& actual, const Doubles& expected, double tolerance = 1e-5);
 
 // A static Test object registers a test, which is run with that many seeds.
 struct Test {

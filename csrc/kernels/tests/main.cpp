@@ -69,7 +69,7 @@ tests::Test::Test(const char* name, int seeds, void (*run)(Rng&)) { registered_t
 
 void tests::expect(bool holds, const char* what) { require(holds, "expected ", what); }
 
-void tests::expect_close(const Buffer& actual, const Doubles& expected) {
+void tests::expect_close(const Buffer& actual, const Doubles& expected, double tolerance) {
   expect(expected.size() == actual.floats.size() + actual.quantized.size(), "as many values");
   // Sums can cancel, so the tolerance for floats is relative to the largest value.
   double largest = 0;
@@ -78,7 +78,8 @@ void tests::expect_close(const Buffer& actual, const Doubles& expected) {
   }
   const QParams qparams = actual.qparams;
   // An activation function with a quantized output is accurate only to one part in 10^4.
-  const double allowed = actual.is_float ? 1e-5 * (2 + largest) : qparams.scale / 2 + 1e-4 * (1 + largest);
+  const double allowed =
+      actual.is_float ? tolerance * (2 + largest) : qparams.scale / 2 + 1e-4 * (1 + largest);
   const double low = actual.is_float ? -INFINITY : -qparams.zero_point * double{qparams.scale};
   const double high = actual.is_float ? INFINITY : (255 - qparams.zero_point) * double{qparams.scale};
   for (int64_t index = 0; index < static_cast<int64_t>(expected.size()); ++index) {
@@ -94,6 +95,8 @@ void tests::expect_close(const Buffer& actual, const Doubles& expected) {
 int main(int argc, char** argv) try {
   turbo::require(argc == 2, "usage: test_kernels INSTRUCTION_SET");
   setenv("JITQUANT_MAX_ISA", argv[1], 1);
+  // Scratch memory then has exactly the size that a layer asks for.
+  setenv("JITQUANT_MAX_IDLE_MB", "0", 1);
   turbo::require(std::string(turbo::kernels().name) == argv[1], "this build or this CPU lacks ", argv[1]);
   bool all_pass = true;
   for (const auto& [name, test] : turbo::registered_tests()) {

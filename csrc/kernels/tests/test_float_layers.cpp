@@ -1,4 +1,4 @@
-// Tests of the float layers: attention, RoPE, the KV cache, norms and recurrent steps.
+// Tests of the float layers: RoPE, the KV cache, norms and recurrent steps.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -6,106 +6,12 @@
 #include "layers/attention.h"
 #include "layers/norms.h"
 #include "layers/recurrent.h"
+#include "tests/random_heads.h"
 #include "tests/random_weights.h"
 
 namespace turbo::tests {
 
 namespace {
-
-HeadLayout random_layout(Rng& rng, const HeadSizes& sizes, bool has_dense_rows) {
-  if (has_dense_rows || !rng.one_in(4)) {
-    return dense_layout(4, sizes, rng.one_in(2));
-  }
-  HeadLayout layout =
-      dense_layout(4, {sizes[kBatch], sizes[kHead], sizes[kFeature], sizes[kPosition]}, false);
-  layout.swap_last_axes();
-  return layout;
-}
-
-struct RandomHeads {
-  HeadTensor<const float> heads;
-  std::vector<float> floats;
-
-  RandomHeads(Rng& rng, const HeadSizes& sizes, bool has_dense_rows = false)
-      : heads{random_layout(rng, sizes, has_dense_rows)}, floats(rng.floats(heads.elements(), -1, 1)) {
-    heads.data = floats.data();
-  }
-
-  double at(int64_t batch, int64_t head, int64_t position, int64_t feature) const {
-    return heads.row(batch, head, position)[feature * heads.strides[kFeature]];
-  }
-};
-
-// Calls `visit(batch, head, position)` in the order of a contiguous tensor.
-template <class Visit>
-void for_each_row(const HeadSizes& sizes, Visit visit) {
-  for (int64_t row = 0; row < sizes[kBatch] * sizes[kHead] * sizes[kPosition]; ++row) {
-    visit(row / sizes[kPosition] / sizes[kHead], row / sizes[kPosition] % sizes[kHead],
-          row % sizes[kPosition]);
-  }
-}
-
-struct OutputHeads {
-  HeadTensor<float> heads;
-  Buffer buffer;
-
-  OutputHeads(Rng& rng, const HeadSizes& sizes)
-      : heads{dense_layout(4, sizes, false)}, buffer(rng.buffer(heads.elements(), true)) {
-    heads.data = buffer.floats.data();
-  }
-};
-
-void attention(Rng& rng) {
-  const int64_t batch = rng.between(1, 2);
-  const int64_t group = rng.between(1, 2);
-  const int64_t positions = rng.pick({1, 1, 2, 5, 7, 15, 100});
-  const int64_t length = rng.pick({1, 3, 8, 16, 17, 33, 45});
-  const int64_t features = rng.pick({1, 7, 16, 20, 33});
-  const RandomHeads queries(rng, {batch, 2 * group, positions, features});
-  const RandomHeads keys(rng, {batch, 2, length, features});
-  const RandomHeads values(rng, {batch, 2, length, rng.channels()});
-  const RandomHeads bias(rng, {1, 1, positions, length});
-  const int64_t padded_from = rng.between(0, length);
-  std::vector<uint8_t> visible(length);
-  std::fill_n(visible.begin(), padded_from, 1);
-
-  AttentionLayer layer;
-  layer.queries = queries.heads;
-  layer.keys = keys.heads;
-  layer.values = values.heads;
-  const bool has_bias = rng.one_in(2);
-  const bool is_padded = rng.one_in(2);
-  layer.biases[1] = has_bias ? bias.heads : HeadTensor<const float>{};
-  layer.bool_mask = {dense_layout(4, {1, 1, 1, length}, false), is_padded ? visible.data() : nullptr};
-  layer.is_causal = rng.one_in(3);
-  layer.scale = .5F;
-  layer.zero_masked_rows = true;
-  layer.repeats = group;
-  const HeadSizes sizes = layer.broadcast_operands().value_or(HeadSizes{});
-  const OutputHeads y(rng, sizes);
-  expect(y.heads.elements() > 0 && layer.run(y.heads), "the call to be taken");
-
-  Doubles expected;
-  for_each_row(sizes, [&](int64_t sample, int64_t head, int64_t query) {
-    const int64_t seen = std::min(is_padded ? padded_from : length, layer.is_causal ? query + 1 : length);
-    Doubles sums(sizes[kFeature]);
-    double total = 1e-300;
-    for (int64_t key = 0; key < seen; ++key) {
-      double score = has_bias ? bias.at(0, 0, query, key) : 0;
-      for (int64_t pos = 0; pos < features; ++pos) {
-        score += queries.at(sample, head, query, pos) * keys.at(sample, head / group, key, pos) / 2;
-      }
-      total += std::exp(score);
-      for (int64_t pos = 0; pos < sizes[kFeature]; ++pos) {
-        sums[pos] += std::exp(score) * values.at(sample, head / group, key, pos);
-      }
-    }
-    for (const double sum : sums) {
-      expected.push_back(sum / total);
-    }
-  });
-  expect_close(y.buffer, expected);
-}
 
 void rotary_embedding(Rng& rng) {
   const int64_t half = rng.channels();
@@ -214,7 +120,6 @@ void recurrent_steps(Rng& rng) {
 }
 
 const Test kTests[] = {{"recurrent_steps", 20, recurrent_steps},
-                       {"attention", 60, attention},
                        {"rotary_embedding", 15, rotary_embedding},
                        {"caches", 15, caches},
                        {"norms", 30, norms}};

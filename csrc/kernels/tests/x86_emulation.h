@@ -71,12 +71,14 @@ inline void store_masked(void* dst, uint64_t mask, simde__m512i x) { copy_masked
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtps_epi32
+#undef _mm512_madd_epi16
 #undef _mm512_mask_storeu_epi8
 #undef _mm512_maskz_loadu_epi8
 #undef _mm512_shuffle_f32x4
 #define _mm512_cvtepi32_epi8 turbo::emulation::convert<simde__m128i, uint8_t, uint32_t>
 #define _mm512_cvtepu8_epi32 turbo::emulation::convert<simde__m512i, uint32_t, uint8_t>
 #define _mm512_cvtps_epi32 turbo::emulation::round_to_ints
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_mask_storeu_epi8 turbo::emulation::store_masked
 #define _mm512_maskz_loadu_epi8 turbo::emulation::load_masked
 #define _mm512_shuffle_f32x4 turbo::emulation::shuffle_quarters

@@ -190,7 +190,6 @@ def normalize(
     bias: Tensor | None,
     is_centred: bool,
     keeps_sum: bool,
-    dim_order: Sizes | None = None,
     **_: Any,
 ) -> tuple[Meta, Meta | None]:
     _require(_is_plain(x) and x.dim() > 0 and not _is_empty(x.shape))
@@ -199,11 +198,10 @@ def normalize(
     if residual is None:
         _require(not keeps_sum)
     else:
-        _require(_is_plain(residual) and residual.dim() == x.dim())
-        # A residual that broadcasts over the batch suits the kernel if the batch is 1. The exported
-        # overload finds that out when it runs.
-        differ = any(is_known(first != second) for first, second in zip(x.shape, residual.shape, strict=True))
-        _require(dim_order is not None or not differ)
+        _require(_is_plain(residual) and residual.dim() == x.dim() and not _is_empty(residual.shape))
+        _require(not is_known(residual.size(-1) != x.size(-1)))
+        for sizes in zip(x.shape, residual.shape, strict=True):
+            _require(not is_known(sizes[0] != sizes[1]) or any(is_known(size == 1) for size in sizes))
     if (keeps_sum or not is_centred) and x.dim() > 3:
         _require(not (typical(x.size(1)) > 1 and typical(x.stride(1)) == 1))
     y = contiguous(x.shape if residual is None else elementwise([x, residual], x.dtype).shape)
@@ -212,6 +210,8 @@ def normalize(
 
 SHAPE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "attention": _or_declined(attention),
+    "attention_int16": _or_declined(attention),
+    "eager_attention_int16": _or_declined(eager_attention),
     "eager_attention": _or_declined(eager_attention),
     "rotary": _or_declined(rotary),
     "append": _or_declined(append),

@@ -59,6 +59,10 @@ def linear(
     return _with_residual(contiguous([*x.shape[:-1], outputs], _dtype(scale)), residual)
 
 
+def linear_block(x: Tensor, residual: Tensor | None, weight_sizes: Sizes | None = None, **_: Any) -> Meta:
+    return linear(x, residual, weight_sizes=weight_sizes)
+
+
 def embedding(indices: Tensor, weight_sizes: Sizes | None = None, **_: Any) -> Meta:
     return contiguous([*indices.shape, weight_sizes[1] if weight_sizes else None])
 
@@ -155,6 +159,7 @@ SHAPE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shuffle_channels": shuffle_channels,
     "linear": linear,
     "dynamic_linear": linear,
+    "linear_block": linear_block,
     "embedding": embedding,
     "recurrent": recurrent,
     "convolution": convolution,

@@ -16,6 +16,7 @@ from . import (
     dynamic_linear,
     excitation,
     layers,
+    linear_blocks,
     per_sample,
     pointwise,
     recurrent,
@@ -88,5 +89,5 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         library=LIBRARY,
         keeps_levels=excitation.is_gated,
         simulates_in_float=True,
-        blocks=[excitation.BLOCK],
+        blocks=[excitation.BLOCK, linear_blocks.BLOCK],
     )

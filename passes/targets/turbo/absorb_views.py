@@ -27,7 +27,7 @@ from ...simplify.dead_code import remove_dead_code
 from . import heads, schemas, transformer
 
 _APPEND = schemas.op("append")
-_ATTENTIONS = (transformer.ATTENTION, transformer.EAGER_ATTENTION)
+_ATTENTIONS = (*transformer.ATTENTIONS, *transformer.EAGER_ATTENTIONS)
 _DECLINING = (*_ATTENTIONS, transformer.ROTARY, transformer.NORMALIZE, _APPEND)
 _PLUMBING = ("prim::ListConstruct", "prim::ListUnpack", "aten::to", "aten::cat")
 
@@ -124,7 +124,7 @@ def _write_merged(found: Found) -> None:
 
 def _read_attention_in_place(call: Node, aliases: Aliases) -> None:
     _read_in_place(call, "query", call.arg("query"), aliases)
-    is_eager = call.kind == transformer.EAGER_ATTENTION
+    is_eager = call.kind in transformer.EAGER_ATTENTIONS
     key = heads.untransposed(call.arg("key")) if is_eager else call.arg("key")
     value = call.arg("value")
     if key is None or aliases.is_written(call.arg("key")):

@@ -1,5 +1,7 @@
 """Dynamic linear layers and embeddings. They take one kind of pack, so a tied pair shares it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,8 @@ from ...quant.rotation import RotatedWeight
 from ...quant.weights import QuantizedWeight, Weight
 from . import schemas
 
-_LINEAR, _EMBEDDING = schemas.op("dynamic_linear"), schemas.op("embedding")
+LINEAR, LINEAR_BLOCK = schemas.op("dynamic_linear"), schemas.op("linear_block")
+_EMBEDDING = schemas.op("embedding")
 _FORMATS = (INT8, SEARCHED_INT4)
 
 _TOO_WIDE = Trap(
@@ -30,15 +33,15 @@ def _ends_the_row(half: Value) -> bool:
     return bool(2 * half.node.const("length") == len(half.node.inputs[0].node.const("weight")))
 
 
-def _gating() -> Pattern:
-    """``activation(first half) * second half``."""
-    y, half = operand(HEAD).where(lambda y: channel_axes.is_linear(y.node), ""), known("half")
+def gating(result: Pattern) -> Pattern:
+    """``activation(first half) * second half`` of a linear layer's result."""
+    y, half = result.where(lambda y: channel_axes.is_linear(y.node), ""), known("half")
     first, second = op("aten::narrow", y, -1, 0, half), op("aten::narrow", y, -1, half, half)
     return op("aten::mul.Tensor", then(first, *schemas.ACTIVATIONS), second.where(_ends_the_row, ""))
 
 
 # A gate or an activation, then a residual sum, or as many of these as there are.
-_GATING = _gating()
+_GATING = gating(operand(HEAD))
 _TAILS: tuple[Tail, ...] = (
     then(_GATING, "add"),
     _GATING,
@@ -48,7 +51,7 @@ _TAILS: tuple[Tail, ...] = (
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     linear = Kernel(
-        _LINEAR,
+        LINEAR,
         _linear,
         [_TOO_WIDE, schemas.SCALED_ELU, schemas.CAST_BEFORE_SUM],
         formats=_FORMATS,
@@ -66,14 +69,24 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 
 
 def _linear(match: Match) -> Value:
-    is_gated = any(node.kind == "aten::mul" for node in match.tail)
     arguments = match.node.inputs[0], *packed(match, match.weights[0], match.bias)
 
     def call(build: Builder, tail: list[Node], residual: Value | None) -> Value:
-        return build.op(_LINEAR, *arguments, *schemas.activation(*tail), is_gated, residual)
+        return build.op(LINEAR, *arguments, *schemas.activation(*tail), is_gated(match), residual)
+
+    return with_residual(match, call)
+
+
+def is_gated(match: Match) -> bool:
+    return any(node.kind == "aten::mul" for node in match.tail)
+
+
+def with_residual(match: Match, call: Callable[[Builder, list[Node], Value | None], Value]) -> Value:
+    """``schemas.with_residual``, for a kernel that adds contiguous floats."""
 
     def fits(residual: Value) -> Value | None:
-        return None if residual.made_by(_LINEAR, _EMBEDDING) else match.build.inline(_is_plain, residual)
+        is_ours = residual.made_by(LINEAR, LINEAR_BLOCK, _EMBEDDING)
+        return None if is_ours else match.build.inline(_is_plain, residual)
 
     return schemas.with_residual(match, call, fits)
 

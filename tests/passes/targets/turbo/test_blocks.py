@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EVERY_LAYER, ops, reload, script, sqnr
+from support import EVERY_LAYER, noise, ops, reload, script, sqnr
 from torch import nn
 from transformers_by_hand import HEAD, T5, WIDTH, Bert, Gpt2, Llama, Torchs, Whisper, arguments
 
@@ -49,7 +49,7 @@ def test_a_family_runs_on_the_kernels_at_any_shape(family, attention, how):
         args = arguments(family, *shape)
         assert sqnr(model(*args), result(*args)) > 35
         counts = executed(result, *args)
-        assert counts["attention"] + counts["eager_attention"] == (3 if family is Torchs else 1)
+        assert counts["attention_int16"] + counts["eager_attention_int16"] == (3 if family is Torchs else 1)
         assert not UNFUSED & counts.keys()
         if family is not Torchs:
             assert not {"transpose", "narrow", "contiguous", "floor_divide", "expand"} & counts.keys()
@@ -75,7 +75,7 @@ def test_a_decoding_step_runs_few_ops_and_copies_its_cache_once():
         args = arguments(Llama, 1, 1, cached)
         assert sqnr(model(*args), result(*args)) > 35
         counts = executed(result, *args)
-        layer = {"normalize": 2, "rotary": 2, "append": 2, "attention": 1, "dynamic_linear": 5}
+        layer = {"rotary": 2, "append": 2, "attention_int16": 1, "linear_block": 2, "dynamic_linear": 2}
         assert {name: counts[name] for name in layer} == layer
         # The one that is left joins the angles.
         assert (counts["cat"], counts["reshape"], counts["view"]) == (1, 0, 0)
@@ -90,7 +90,7 @@ def test_calibration_may_make_the_layers_around_the_blocks_static(family):
     args = arguments(family, 1, 20)
     assert sqnr(model(*args), result(*args)) > 20
     counts = executed(result, *args)
-    assert counts["eager_attention"] == 1 and counts["linear"] and not counts["softmax"]
+    assert counts["eager_attention_int16"] == 1 and counts["linear"] and not counts["softmax"]
 
 
 @pytest.mark.parametrize("is_eager", [True, False])
@@ -106,6 +106,67 @@ def test_a_declined_call_runs_as_it_was_written(is_eager, dtype):
         result(x, keys, values), model(x, keys, values), equal_nan=True, rtol=1e-4, atol=2e-5
     )
     assert {"softmax", "scaled_dot_product_attention"} & executed(result, x, keys, values).keys()
+
+
+class Windows(nn.Module):
+    """Attention in the windows of shifted images, as Swin has it."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.bias = nn.Parameter(torch.randn(1, 4, 9, 9))
+
+    def forward(self, x, mask, by_window: list[int], shape: list[int]):
+        qkv = self.qkv(x).reshape(x.size(0), 9, 3, 4, -1).permute(2, 0, 3, 1, 4)
+        scores = qkv[0] @ qkv[1].transpose(-2, -1) / 3.0 + self.bias
+        scores = (scores.view(by_window) + mask).view(shape)
+        return self.out((scores.softmax(-1) @ qkv[2]).transpose(1, 2).reshape(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("mask_shape", "by_window", "shape", "is_taken"),
+    [
+        ((1, 2, 1, 9, 9), [3, 2, 4, 9, 9], [-1, 4, 9, 9], True),
+        ((1, 6, 1, 9, 9), [-1, 6, 4, 9, 9], [6, 4, 9, 9], True),
+        ((3, 1, 1, 9, 9), [3, 2, 4, 9, 9], [-1, 4, 9, 9], False),
+        ((1, 2, 1, 9, 9), [4, 2, 3, 9, 9], [-1, 4, 9, 9], False),
+        ((1, 2, 1, 3, 27), [3, 2, 4, 3, 27], [-1, 4, 9, 9], False),
+        ((8, 1, 1), [3, 8, 9, 9], [-1, 4, 9, 9], False),
+    ],
+)
+@torch.no_grad()
+def test_window_attention_runs_on_the_kernel_if_its_views_split_only_the_batch(
+    mask_shape, by_window, shape, is_taken
+):
+    model = script(Windows())
+    result = reload(jitquant.quantize(model, target="turbo", **EVERY_LAYER))
+    args = noise(6, 9, WIDTH), torch.where(noise(*mask_shape) > 0.5, -100.0, 0.0), by_window, shape
+    assert sqnr(model(*args), result(*args)) > 35
+    assert executed(result, *args)["softmax"] == (not is_taken)
+
+
+class Encoder(Bert):
+    def forward(self, x, visible):
+        q, k, v = (self.heads(layer(x), x) for layer in (self.q, self.k, self.v))
+        x = self.first(x + self.merged(self.attend(q, k, v, visible[:, None, None]), x))
+        return self.second(x + self.down(F.gelu(self.up(x))))
+
+
+@pytest.mark.parametrize("is_eager", [True, False])
+@torch.no_grad()
+def test_a_sample_has_the_same_bits_alone_and_in_a_padded_batch_on_any_threads(is_eager):
+    lengths = torch.tensor([1, 2, 5, 17, 70, 300])
+    x, visible = noise(6, 300, WIDTH), torch.arange(300) < lengths[:, None]
+    traced = compiled(Encoder(is_eager), "trace", (x[:2, :9], visible[2:4, :9]))
+    result, threads = jitquant.quantize(traced, target="turbo", **EVERY_LAYER), torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        together = result(x, visible)
+    finally:
+        torch.set_num_threads(threads)
+    for index, length in enumerate(lengths):
+        alone = result(x[index, None, :length], visible[index, None, :length])
+        assert torch.equal(alone[0], together[index, :length])
 
 
 class Tiled(nn.Module):
@@ -206,9 +267,10 @@ class Weights(nn.Module):
 def test_explain_names_the_blocks_and_says_why_another_was_not_fused():
     plan = jitquant.explain(compiled(Llama(is_eager=True), "trace", arguments(Llama, 1, 3)), target="turbo")
     kernels = Counter(op.kernel.partition("::")[2] for op in plan.ops if op.kernel and op.fused)
-    assert (kernels["eager_attention"], kernels["rotary"], kernels["normalize"]) == (1, 2, 2)
+    assert (kernels["eager_attention_int16"], kernels["rotary"], kernels["normalize"]) == (1, 2, 0)
+    assert {op.kernel for op in plan.ops if "rms_norm" in op.name} == {"jitquant_turbo::linear_block"}
     assert {op.reason for op in plan.ops if "expand" in op.name} == {
-        "jitquant_turbo::eager_attention takes it in"
+        "jitquant_turbo::eager_attention_int16 takes it in"
     }
     reasons = [op.reason for op in jitquant.explain(script(Weights()), target="turbo").ops]
     assert "not fused as eager_attention: the result of softmax is used elsewhere too" in "".join(reasons)

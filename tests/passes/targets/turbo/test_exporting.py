@@ -98,7 +98,7 @@ def test_a_transformer_takes_any_length_and_values_that_its_kernels_decline(fami
     traced = torchscript.trace(family(attention == "eager_attention").eval(), example, check_trace=False)
     result = jitquant.quantize(traced, target="turbo", **EVERY_LAYER)
     module, called = exported(result, [example], tmp_path)
-    assert called >= overloads(f"dynamic_linear normalize {attention}")
+    assert called >= overloads(f"dynamic_linear linear_block {attention}_int16")
     for shape in [(1, 1), (3, 37)]:
         assert_same_bits(module, result, *arguments(family, *shape))
     x, *cache = arguments(family, 2, 4)
@@ -106,7 +106,7 @@ def test_a_transformer_takes_any_length_and_values_that_its_kernels_decline(fami
     torch.testing.assert_close(module(x, *cache), result(x, *cache), equal_nan=True)
 
 
-def test_a_norm_of_a_sum_that_broadcasts_runs_on_the_kernel_for_one_sample(tmp_path):
+def test_a_norm_of_a_sum_that_broadcasts_runs_on_the_kernel_for_any_batch(tmp_path):
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
@@ -119,8 +119,10 @@ def test_a_norm_of_a_sum_that_broadcasts_runs_on_the_kernel_for_one_sample(tmp_p
         script(nn.Sequential(nn.Linear(8, 64), Positions())), target="turbo", **EVERY_LAYER
     )
     module, _ = exported(result, [torch.randn(2, 5, 8)], tmp_path)
-    for batch in (1, 3):
-        assert_same_bits(module, result, torch.randn(batch, 5, 8))
+    x = torch.randn(3, 5, 8)
+    for batch in (x[:1], x):
+        assert_same_bits(module, result, batch)
+    assert torch.equal(result(x)[:1], result(x[:1]))
 
 
 def test_attention_that_its_kernel_cannot_take_is_left_to_torch(tmp_path):

@@ -99,6 +99,46 @@ def test_what_is_near_an_epilogue_stays_right(body):
     assert sqnr(model(x), turbo(model)(x)) > 35
 
 
+def swiglu(m, x):
+    gate, up = m.wide(x).chunk(2, -1)
+    return m.b(F.silu(gate) * up)
+
+
+@pytest.mark.parametrize(
+    ("body", "width", "calls"),
+    [
+        (lambda m, x: m.a(m.norm(x)), 100, "linear_block"),
+        (lambda m, x: x + m.b(F.gelu(m.a(m.norm(x)))), 100, "linear_block"),
+        (lambda m, x: m.b(m.a(F.rms_norm(x, [100])).relu()), 100, "linear_block"),
+        (lambda m, x: m.a(y := m.norm(x)).view(y.size(0), -1), 100, "linear_block"),
+        (lambda m, x: swiglu(m, m.norm(x)), 48, "linear_block"),
+        (lambda m, x: swiglu(m, x), 100, "dynamic_linear dynamic_linear"),
+        (lambda m, x: (y := m.norm(x)) + m.b(m.a(y).relu()), 100, "normalize linear_block"),
+        (lambda m, x: (y := m.a(x).relu()) + m.b(y), 100, "dynamic_linear dynamic_linear"),
+        (lambda m, x: m.b((y := m.a(x)).relu()).view(y.size(0), -1), 100, "dynamic_linear dynamic_linear"),
+        (lambda m, x: m.b(m.a(x).relu()).tanh(), 100, "dynamic_linear dynamic_linear"),
+        (lambda m, x: m.a(F.layer_norm(x, [3, 100])), 100, "normalize dynamic_linear"),
+        (lambda m, x: m.a(F.layer_norm(x, [100], x[0, 0])), 100, "dynamic_linear"),
+    ],
+)
+def test_a_norm_and_a_hidden_layer_join_the_layer_that_alone_reads_them(body, width, calls):
+    model, x = torchscript.trace(Layers(body, width), noise(2, 3, width)), noise(40, 3, width)
+    result = reload(turbo(model))
+    ran = executed(result, x)
+    assert " ".join(name.partition("::")[2] for name in ran if "turbo" in name) == calls
+    assert "aten::linear" not in ran and ("aten::layer_norm" not in ran or "linear_block" not in calls)
+    assert sqnr(turbo(model, debug=True)(x), result(x)) > 45 and sqnr(model(x), result(x)) > 30
+
+
+def test_a_block_gives_nan_for_a_row_that_is_not_finite_and_spares_the_others():
+    body = Layers(lambda m, x: m.b(F.gelu(m.a(m.norm(x)))))
+    x = noise(4, 100)
+    result = turbo(torchscript.trace(body, x))
+    expected = result(x)
+    x[1, 50], x[2, 0], expected[1:3] = math.inf, math.nan, math.nan
+    torch.testing.assert_close(result(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
 class Sum(nn.Linear):
     def forward(self, x, other):
         return other + F.linear(x, self.weight, self.bias)

@@ -86,10 +86,10 @@ def convert_jit(
     preserved = list(preserved_attrs or ())
     if has_fake_quantizers(source):
         program = planned_as_trained(with_fixed_ranges(source), _active_target(), preserved)
-        return phases.deliver(phases.finish(program, debug, always_native=True), model, inplace)
+        return phases.deliver(phases.finish(program, debug, is_drop_in=True), model, inplace)
     program, swaps = read_observers(source, preserved), steps.recall(source, custom_modules)
     unquantized, planned = program.copy(), _planned(program, swaps, source)
-    result = phases.finish(planned.copy(), debug, always_native=True)
+    result = phases.finish(planned.copy(), debug, is_drop_in=True)
     return phases.deliver(validated(result, planned, unquantized, source, preserved, debug), model, inplace)
 
 
@@ -144,7 +144,7 @@ def quantize_dynamic_jit(
     """Quantize weights now, and activations at run time. It needs no data."""
     source = phases.compiled(model, inplace)
     program, swaps = _configured(source, _rules(qconfig_dict), custom_modules, dynamic=True)
-    result = phases.finish(_planned(program, swaps, None), debug, always_native=True)
+    result = phases.finish(_planned(program, swaps, None), debug, is_drop_in=True)
     return phases.deliver(result, model, inplace)
 
 

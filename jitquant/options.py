@@ -55,7 +55,7 @@ class Options:
     oldest_torch: str | None = _option(
         None, "The oldest torch that must load the result, such as 2.7.", "--oldest-torch VERSION"
     )
-    skip_passes: Iterable[str] = _option((), "Accuracy passes to switch off.", "--skip-passes A,B")
+    skip_passes: Iterable[str] = _option((), "Optional passes to switch off.", "--skip-passes A,B")
     repair: bool = _option(
         True, "Raise the precision of layers until the outputs are within tolerance.", "--no-repair"
     )

@@ -5,6 +5,9 @@ from .accuracy.bias import correct_bias
 from .accuracy.clipping import search_ranges
 from .accuracy.error_compensation import compensate_rounding
 from .accuracy.scaling import equalize_channels, smooth_activations, smooth_rotated_inputs
+from .batching.group_loop import loop_over_groups
+from .batching.group_samples import group_samples
+from .batching.prune_rows import prune_rows
 from .bridge import rewrites
 from .calibration.observe import insert_observers
 from .choosing.choose import (
@@ -100,9 +103,11 @@ _register(protect_gradients, protect_ranges, linearize_pixel_rows, keep_scores_a
 _register(apply_cost_model, tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
 _register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
 _register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
+_register(prune_rows, group_samples, needs=Stage.PLANNED)
 _register(preserve_layout, guard_gradients, guard_inputs, needs=Stage.PLANNED)
 _register(insert_quantization, needs=Stage.WEIGHTS_QUANTIZED)
 _register(lower, needs=Stage.REFERENCE)
+_register(loop_over_groups)
 _register(shadow, needs=Stage.PLANNED)
 for _native_pass in (rewrites.cancel_requantization, rewrites.fuse_relu, rewrites.remove_copies):
     register_pass(_native_pass, native=True)
@@ -145,8 +150,11 @@ CHOOSE = (
 )
 PLAN = ("equalize_channels", "smooth_activations", "legalize", "smooth_rotated_inputs", "plan")
 WEIGHTS = ("quantize_weights", "balance_windows", "compensate_rounding", "correct_bias")
-REFERENCE = (*WEIGHTS, "preserve_layout", "guard_gradients", "guard_inputs", "insert_quantization")
+_GRAPH = ("preserve_layout", "guard_gradients", "guard_inputs", "insert_quantization")
+REFERENCE = (*WEIGHTS, *_GRAPH)
 LOWER = ("lower",)
+# As REFERENCE and LOWER, but the result computes only the rows that are read, and a batch in groups.
+BATCHED = (*WEIGHTS, "prune_rows", "group_samples", *_GRAPH, *LOWER, "loop_over_groups")
 NATIVE = ("cancel_requantization", "fuse_relu", "remove_copies")
 
 # Those that a user may skip.
@@ -162,6 +170,8 @@ OPTIONAL = (
     "balance_windows",
     "correct_bias",
     "compensate_rounding",
+    "prune_rows",
+    "group_samples",
 )
 
 # Each of the following turns a planned program into one to measure, for validation and reports.
@@ -170,7 +180,7 @@ REWRITTEN_FLOAT = ("preserve_layout",)
 # The arithmetic of the result, without what hides its layout and guards its gradients.
 SIMULATED = (*WEIGHTS, "insert_quantization", as_pass(dequantize_weights))
 # Only lowering knows which kernel an op gets.
-DRY_RUN = (*REFERENCE, *LOWER)
+DRY_RUN = BATCHED
 # The error of each op on exact inputs.
 OWN_ERRORS = ("shadow", *SIMULATED)
 # The sensitivity of the outputs to each op's quantization.

@@ -1,6 +1,7 @@
 """Tries random programs, each in a process of its own, and prints those whose results are wrong.
 
 python tests/fuzz.py --seed 0 --count 2000
+python tests/fuzz.py --groups --count 200
 python tests/fuzz.py --read-pt2 --count 200
 python tests/fuzz.py --write-pt2 --count 200
 """
@@ -14,6 +15,7 @@ import traceback
 from functools import partial
 
 import torch
+from programs.grouped_trial import GroupedTrial
 from programs.pt2_trial import Pt2Trial
 from programs.read_back import ReadBack
 from programs.trial import Trial, play
@@ -87,8 +89,15 @@ def main():
     parser.add_argument("--shrink", action="store_true", help="drop what a failing program does not need")
     parser.add_argument("--read-pt2", action="store_true", help="export each program, and read it back")
     parser.add_argument("--write-pt2", action="store_true", help="write each result as a .pt2, and load it")
+    parser.add_argument("--groups", action="store_true", help="run each sample as a group of its own")
     options = parser.parse_args()
-    kind = ReadBack if options.read_pt2 else Pt2Trial if options.write_pt2 else Trial
+    kinds = {
+        ReadBack: options.read_pt2,
+        Pt2Trial: options.write_pt2,
+        GroupedTrial: options.groups,
+        Trial: True,
+    }
+    kind = next(kind for kind, is_chosen in kinds.items() if is_chosen)
     torch.set_num_threads(1)
     torch.set_num_interop_threads(1)
     if options.count > 50:

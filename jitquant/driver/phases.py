@@ -68,14 +68,14 @@ def plan(program: Program, dump: Dump | None = None) -> None:
 
 
 def finish(
-    program: Program, debug: bool = False, dump: Dump | None = None, always_native: bool = False
+    program: Program, debug: bool = False, dump: Dump | None = None, is_drop_in: bool = False
 ) -> ScriptModule:
-    """The module for a planned program, which is used up."""
-    run(program, pipelines.REFERENCE, dump)
+    """The module for a planned program, which is used up. That of a drop-in function runs a batch whole."""
     if debug or program.target is None or not program.target.lowers:
+        run(program, pipelines.REFERENCE, dump)
         return program.to_module()
-    run(program, pipelines.LOWER, dump)
-    return run_on_module(program, pipelines.native_passes(program, always_native), dump)
+    run(program, (*pipelines.REFERENCE, *pipelines.LOWER) if is_drop_in else pipelines.BATCHED, dump)
+    return run_on_module(program, pipelines.native_passes(program, always=is_drop_in), dump)
 
 
 def compiled(model: nn.Module, inplace: bool) -> ScriptModule:

@@ -48,4 +48,4 @@ def totals(plan: Plan) -> list[str]:
         lines.append(f"{low_bit} layer(s) have 4-bit weights")
     if plan.repair:
         lines.append(plan.repair)
-    return lines
+    return lines + plan.batching

@@ -56,4 +56,6 @@ def _is_explicit(size: Value) -> bool:
         return bool(constant(size) >= 0)
     if size.made_by("aten::mul", "aten::add"):
         return all(map(_is_explicit, size.node.inputs))
+    if branch := size.made_by("prim::If"):
+        return all(_is_explicit(block.results[branch.outputs.index(size)]) for block in branch.blocks)
     return _queried_axis(size) is not None

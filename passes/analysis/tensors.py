@@ -16,6 +16,8 @@ from ..ops.definition import Op
 from ..ops.traits import Trait
 from .aliasing import Aliases
 
+_COMPOSITE_NORMS = ("composite::add_layer_norm", "composite::add_rms_norm", "composite::rms_norm")
+
 
 class _Property:
     def __init__(self) -> None:
@@ -119,6 +121,8 @@ class TensorFacts:
 
     def _infer_dtype(self, node: Node) -> None:
         op_def, first, dtype = table.describe(node), node.inputs[0], None
+        if node.kind in _COMPOSITE_NORMS and (common := inference.float_dtype(self, node)):
+            self._dtypes.terms.update(dict.fromkeys(node.outputs, common))
         if node.kind.startswith("aten::") and first.is_tensor and kinds.functional(node.kind) != node.kind:
             dtype = self.dtype_term(first, node)
         elif op_def.dtype and first.is_tensor:

@@ -46,10 +46,24 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """How large the groups are in which a batch is run.
+
+    A group's largest tensor has at most ``row_bytes`` in a network of linear layers, and ``image_bytes`` in
+    one of convolutions. One more trip through a network takes as long as ``spare_rows`` more positions.
+    """
+
+    row_bytes: int
+    image_bytes: int
+    spare_rows: int
+
+
+@dataclass(frozen=True)
 class Costs:
     """``slow_path`` is what a convolution takes beyond its arithmetic. An op of a kind in
     ``fewest_channels`` is slower than float on an image with fewer channels. ``sample_ranges`` is the
-    fixed time of finding a convolution's ranges, for each sample in a kernel that ``takes_one_sample``."""
+    fixed time of finding a convolution's ranges, for each sample in a kernel that ``takes_one_sample``.
+    Without a ``grouping``, a target computes every row of a batch, all at once."""
 
     multiply_adds_per_microsecond: float = 80e3
     dynamic_call: float = 20.0
@@ -61,6 +75,7 @@ class Costs:
     outputs_per_microsecond: float = 2.2e3
     sample_ranges: float = 60.0
     takes_one_sample: bool = False
+    grouping: Grouping | None = None
 
     def to_convert(self, elements: int) -> float:
         """The time to quantize or dequantize a tensor."""

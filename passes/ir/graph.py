@@ -87,6 +87,8 @@ class Role(Enum):
     KERNEL = auto()
     # A slice of a merged linear layer's result, in place of one of the layers that were merged.
     MERGED = auto()
+    # The run-time test that the input has the shapes that an analysis assumed. Later analyses assume it too.
+    ASSUMPTION = auto()
 
 
 class Members(NamedTuple):

@@ -134,11 +134,15 @@ def holds_container(type_: Type) -> bool:
     return any(p.kind() in _CONTAINER_KINDS and not is_packed_weight(p) for p in parts(type_))
 
 
+def holds_tensor(type_: Type) -> bool:
+    return any(map(is_tensor, parts(type_)))
+
+
 def is_mutable(type_: Type) -> bool:
     """Whether a write through one value of this type can show through another."""
     if type_ is TENSOR:
         return True
-    return holds_container(type_) or any(is_tensor(part) for part in parts(type_))
+    return holds_container(type_) or holds_tensor(type_)
 
 
 def show(type_: Type) -> str:

@@ -6,6 +6,7 @@ They have no schemes, so no rule, plan or kernel names them. Each holds for all 
 from collections.abc import Callable
 from typing import Any
 
+from ..ir import namespaces
 from . import inference
 from .definition import Op
 from .kinds import aten
@@ -13,6 +14,9 @@ from .quantized_ops import ACTIVATION, ARITHMETIC, UPSAMPLING, activation, arith
 from .traits import NO_TRAITS, Trait
 
 _MATMUL = Trait.MATMUL | Trait.CENTRED
+
+# These mark the ends of the code for one group of samples, until that is put into a loop.
+FIRST_SAMPLE, GROUP_RESULT = (f"{namespaces.PLACEHOLDERS}::{x}" for x in ("first_sample", "group_result"))
 
 
 def _float_op(names: str, traits: Trait = NO_TRAITS, like: Callable[..., Op] = Op, **rules: Any) -> Op:
@@ -81,4 +85,7 @@ OP_DEFS = (
     _float_op("full_like new_full", Trait.READS_NO_ELEMENTS),
     _float_op("append extend insert _set_item", Trait.STORES | Trait.MOVES),
     _float_op("__getitem__", Trait.MOVES | Trait.GATHERS),
+    # Groups of samples.
+    Op("first_sample", frozenset({FIRST_SAMPLE}), schemes=()),
+    Op("group_result", frozenset({GROUP_RESULT}), schemes=(), traits=Trait.READS_FIRST_ONLY),
 )

@@ -7,7 +7,7 @@ Ask the table at the time of use, as users register definitions after every modu
 from dataclasses import replace
 
 from ..ir import Node
-from . import float_ops, kinds, quantized_ops
+from . import axes, axis_rules, float_ops, kinds, quantized_ops, view_rules
 from .definition import Op
 from .traits import OF_NAMED_OVERLOADS, Trait
 
@@ -17,6 +17,7 @@ _ENTRIES: dict[tuple[str, str], Op] = {}
 # The definitions as they were before any user registered one.
 _BUILT_IN: dict[tuple[str, str], Op] = {}
 _OTHER_OVERLOADS = "*"
+_AXES = {**axis_rules.rule.registered, **view_rules.rule.registered}
 
 
 def register(op_def: Op) -> None:
@@ -41,6 +42,12 @@ def describe_functional(node: Node) -> Op:
     """As ``describe``, but an in-place op of torch's gets the definition of its functional form."""
     is_aten = node.kind.startswith("aten::")
     return find(kinds.functional(node.kind), node.overload) if is_aten else describe(node)
+
+
+def axes_rule(node: Node) -> axes.Rule | None:
+    """The rule for what the op, or its functional form, computes along each axis."""
+    kind = kinds.functional(node.kind)
+    return None if node.has_arg("out") else _AXES.get((kind, node.overload)) or _AXES.get((kind, None))
 
 
 def has(node: Node, traits: Trait) -> bool:

@@ -146,7 +146,7 @@ class Interpreter:
         return is_open and gives_tensors and not self.writes_outside(branch)
 
     def writes_outside(self, branch: Node) -> bool:
-        inside, outer = [node for block in branch.blocks for node in block.walk()], _outer_values(branch)
+        inside, outer = [node for block in branch.blocks for node in block.walk()], outer_values(branch)
         written = [value for node in inside for value in effects.written_inputs(node)]
         variables = [x for x in outer if not isinstance(x, Constant) and types.is_mutable(x.type)]
         variables += [node.output for node in inside if node.kind == GET_STATE]
@@ -168,26 +168,37 @@ class Interpreter:
             sides.append(map(scalars.as_tensor, inner.run(block)))
         return [RuntimeScalar(torch.where(condition, x, y)) for x, y in zip(*sides, strict=True)]
 
-    def cond(self, node: Node, condition: Tensor | torch.SymBool) -> Sequence[Any]:
-        """A ``torch.cond`` takes all that its sides read as operands, and gives fresh tensors."""
-        outer = _outer_values(node)
+    def captured(self, node: Node) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], "Interpreter"]]:
+        """The tensors and sizes that a node's blocks read, and a way to run the blocks on others."""
+        outer = outer_values(node)
         paths = [n.attrs["path"] for block in node.blocks for n in block.walk() if n.kind == GET_STATE]
-        captured = list(map(self.read, outer)), {path: self.state[path] for path in paths}
+        known = self.operators.numbers
+        numbered = [x for x in outer if isinstance(known.get(x), int | float | torch.SymInt)]
+        state = {path: self.state[path] for path in paths}
+        captured = list(map(self.read, outer)), state, [known[x] for x in numbered]
         leaves, structure = pytree.tree_flatten(captured)
         operands = {id(x): x for x in leaves if isinstance(x, Tensor | torch.SymInt)}
+
+        def enter(given: Sequence[Any]) -> Interpreter:
+            inside = dict(zip(operands, given, strict=True))
+            data, state, numbers = pytree.tree_unflatten([inside.get(id(x), x) for x in leaves], structure)
+            constants = {x: n for x, n in known.items() if isinstance(x, Constant)}
+            operators = copy.copy(self.operators)
+            operators.numbers = constants | dict(zip(numbered, numbers, strict=True))
+            inner = type(self)(operators, self.load, state, self.keeps_branches)
+            inner.values.update(zip(outer, data, strict=True))
+            return inner
+
+        return tuple(operands.values()), enter
+
+    def cond(self, node: Node, condition: Tensor | torch.SymBool) -> Sequence[Any]:
+        """A ``torch.cond`` takes all that its sides read as operands, and gives fresh tensors."""
+        operands, enter = self.captured(node)
         structures, orders = [], dict[int, Sequence[int]]()
 
         def side(block: Block) -> Callable[..., tuple[Tensor, ...]]:
             def run(*given: Any) -> tuple[Tensor, ...]:
-                inside = dict(zip(operands, given, strict=True))
-                data, state = pytree.tree_unflatten([inside.get(id(x), x) for x in leaves], structure)
-                # A symbol cannot enter a side unless it is an operand.
-                known: dict[Value, Any] = {
-                    x: n for x, n in self.operators.numbers.items() if isinstance(x, Constant)
-                }
-                operators = Operators(self.operators.aliases, known)
-                inner = Interpreter(operators, self.load, state, self.keeps_branches)
-                inner.values.update(zip(outer, data, strict=True))
+                inner = enter(given)
                 results = [
                     RuntimeScalar(scalars.as_tensor(x)) if value.type in _NUMBERS else x
                     for value, x in zip(node.outputs, inner.run(block), strict=True)
@@ -198,16 +209,18 @@ class Interpreter:
                     raise refusal(
                         node, "it depends on a tensor's values, and its sides give different things."
                     )
-                return tuple(_copy(x, orders.setdefault(i, x.dim_order())) for i, x in enumerate(tensors))
+                return tuple(
+                    dense_copy(x, orders.setdefault(i, x.dim_order())) for i, x in enumerate(tensors)
+                )
 
             return run
 
-        results = torch.ops.higher_order.cond(condition, *map(side, node.blocks), tuple(operands.values()))
+        results = torch.ops.higher_order.cond(condition, *map(side, node.blocks), operands)
         unflattened: list[Any] = pytree.tree_unflatten(results, structures[0])
         return unflattened
 
 
-def _copy(x: Tensor, order: Sequence[int]) -> Tensor:
+def dense_copy(x: Tensor, order: Sequence[int]) -> Tensor:
     """A dense copy whose axes lie in memory in this order, as both sides of a ``torch.cond`` must agree."""
     if list(order) == sorted(order):
         return x.clone(memory_format=torch.contiguous_format)
@@ -215,8 +228,8 @@ def _copy(x: Tensor, order: Sequence[int]) -> Tensor:
     return dense.permute([order.index(axis) for axis in range(x.dim())])
 
 
-def _outer_values(branch: Node) -> list[Value]:
-    """What the sides of a branch read, but do not define."""
+def outer_values(branch: Node) -> list[Value]:
+    """What the blocks of a node read, but do not define."""
     read = [(block, x) for block in branch.blocks for node in block.walk_with_ends() for x in node.inputs]
     outer = (x for block, x in read if isinstance(x, Constant) or block not in x.node.block.scopes())
     return list(dict.fromkeys(outer))

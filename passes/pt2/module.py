@@ -19,8 +19,7 @@ from ..ir import Block, Constant, Node, Value
 from ..ir.data import identity, tensors_in
 from ..program import Program
 from . import scalars
-from .interpreter import Interpreter
-from .operators import Operators
+from .group_loops import GroupInterpreter, GroupOperators
 from .scalars import RuntimeScalar
 
 
@@ -41,7 +40,8 @@ def as_module(program: Program, names: Sequence[str], keeps_branches: bool) -> n
             # Torch does not guard dtypes, and the trace resolves each branch on one.
             torch.ops.aten._assert_tensor_metadata(tensor, dtype=tensor.dtype)
         state = {path: members.read_state(path, path in aliases.assigned) for path in members.state}
-        interpreter = Interpreter(Operators(aliases, members.numbers), members.load, state, keeps_branches)
+        operators = GroupOperators(aliases, members.numbers)
+        interpreter = GroupInterpreter(operators, members.load, state, keeps_branches)
         with torch.fx.traceback.preserve_node_meta():
             (result,) = interpreter.run(
                 method.body, [given.get(a.name, a.default) for a in method.signature.arguments]

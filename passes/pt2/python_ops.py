@@ -122,6 +122,7 @@ ON_CONTAINER: dict[str, Callable[..., Any]] = {
     **{name: lambda x, name=name: list(getattr(x, name)()) for name in ("keys", "values", "items")},
     **{name: getattr(operator, name) for name in "add mul".split()},
     "len": len,
+    "_infer_size": lambda left, right: list(torch.broadcast_shapes(left, right)),
     "any": _any,
     "all": _all,
     "sum": sum,

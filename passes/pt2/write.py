@@ -19,6 +19,7 @@ from ..lowering.layout import relax_views
 from ..notices import quiet
 from ..program import Program
 from ..targets.turbo.exporting import prepare_for_export
+from .group_loops import always_split, make_storable
 from .interpreter import OTHER_WAY, PATH
 from .module import as_module
 from .size_guards import note_limits, require_at_least
@@ -31,6 +32,7 @@ _PLAIN_MODULE = "torch.nn.modules.module.Module"
 
 def prepare_for_inference(program: Program) -> None:
     """Make a frozen program ask nothing about autograd, and take input with any strides."""
+    always_split(program)
     fold_for_inference(program)
     prepare_for_export(program)
     relax_views(program, Aliases(program))
@@ -62,6 +64,7 @@ def export(
         raise
     except Exception as error:
         raise ModelError(f"torch.export cannot take this model: {last_line(error)}") from error
+    make_storable(exported)
     _remove_unused(exported)
     note_limits(exported)
     require_at_least(exported, 1)

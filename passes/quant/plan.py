@@ -89,6 +89,7 @@ class Plan:
     ``libraries`` holds the version of each kernel library that the lowered graph needs, by name.
     ``repair`` says which layers got a higher precision to bring the outputs within tolerance, and the cost.
     ``other_weight_bytes`` are those of float weights that belong to no layer, such as stacked experts.
+    ``batching`` says which rows are left out and how batches are split, or why they are not.
     """
 
     target: str = ""
@@ -99,6 +100,7 @@ class Plan:
     libraries: dict[str, int] = field(default_factory=dict)
     repair: str = ""
     other_weight_bytes: int = 0
+    batching: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         width = max(map(len, self.decisions), default=0)

@@ -17,7 +17,7 @@ import torch
 from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.flow import closure
-from ..ir import Block, Constant, Node, Value, constant, types, writer
+from ..ir import Block, Constant, Node, Value, constant, namespaces, types, writer
 from ..ir.data import identity, tensors_in
 from ..ir.graph import GET_STATE
 from ..ops import table
@@ -40,11 +40,12 @@ def freeze(program: Program) -> bool:
 
 def fold_constants(program: Program, frozen: set[str] | None = None) -> bool:
     """``frozen`` names the attributes that may become constants."""
-    folder = _Folder(program, frozen or set())
-    changed = False
-    while folder.sweep() | remove_dead_code(program):
-        changed = True
-    return changed
+    return _Folder(program, frozen or set()).run()
+
+
+def fold_scalars(program: Program) -> bool:
+    """Fold numbers, lists of sizes and branches, but compute no tensor. A lowered program may take this."""
+    return _ScalarFolder(program, set()).run()
 
 
 class _Folder:
@@ -53,6 +54,12 @@ class _Folder:
         self.frozen = frozen
         # Sharing results keeps a weight that several methods derive alike as one tensor.
         self.results: dict[Hashable, tuple[list[Any], list[Any] | None]] = {}
+
+    def run(self) -> bool:
+        changed = False
+        while self.sweep() | remove_dead_code(self.program):
+            changed = True
+        return changed
 
     def sweep(self) -> bool:
         self.aliases = Aliases(self.program)
@@ -118,6 +125,16 @@ class _Folder:
     def can_be_constant(self, value: Value) -> bool:
         return types.is_data(value.type) and not (
             self.aliases.is_written(value) or self.aliases.escapes(value)
+        )
+
+
+class _ScalarFolder(_Folder):
+    def can_be_constant(self, value: Value) -> bool:
+        is_scalar = value.type in (types.BOOL, types.INT, types.list_of(types.INT))
+        return (
+            is_scalar
+            and namespaces.of(value.node.kind) in ("aten", "prim")
+            and super().can_be_constant(value)
         )
 
 

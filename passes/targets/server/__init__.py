@@ -7,7 +7,7 @@ because oneDNN can give float results at no charge.
 import platform
 
 from ...backend import embeddings
-from ...backend.costs import Costs
+from ...backend.costs import Costs, Grouping
 from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...errors import ConfigError
@@ -26,6 +26,7 @@ OLDEST_TORCH = (2, 7)
 NAMESPACES = ("onednn",)
 
 _BORROWED = ("recurrent", "recurrent_cell")
+_GROUPING = Grouping(row_bytes=4 * 2**20, image_bytes=16 * 2**20, spare_rows=40)
 
 
 def is_available() -> bool:
@@ -62,7 +63,7 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges, simplify_sizes],
         after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
         conversions=(conversions.quantize, conversions.dequantize),
-        costs=Costs(slow_path=onednn_slow_path),
+        costs=Costs(slow_path=onednn_slow_path, grouping=_GROUPING),
         namespaces=NAMESPACES,
         oldest_torch=oldest,
         quantized_dtypes=runtime.quantized_dtypes,

@@ -5,7 +5,7 @@ A result needs that library at run time, so ``auto`` never picks this target.
 
 from functools import partial
 
-from ...backend.costs import Convolution, Costs
+from ...backend.costs import Convolution, Costs, Grouping
 from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...backend.turbo_library import LIBRARY
@@ -55,6 +55,7 @@ _COSTS = Costs(
     sample_ranges=15.0,
     takes_one_sample=True,
     slow_path=_unused_lanes,
+    grouping=Grouping(row_bytes=4 * 2**20, image_bytes=8 * 2**20, spare_rows=12),
     fewest_channels={"aten::upsample_bilinear2d": 8, "aten::upsample_nearest2d": 4, "aten::avg_pool2d": 4},
 )
 

@@ -200,7 +200,7 @@ library, calls, wanted, threads = sys.argv[1:]
 torch.ops.load_library(library)
 torch.set_num_threads(int(threads))
 ops = torch.ops.jitquant_turbo
-assert ops.instruction_set() == wanted
+assert (ops.instruction_set(), ops.thread_count()) == (wanted, int(threads))
 for index, (name, arguments, expected) in enumerate(torch.load(calls)):
     assert getattr(ops, name)(*arguments).contiguous().numpy().tobytes() == expected.numpy().tobytes(), (index, name)
 """

@@ -1,6 +1,7 @@
 // The ops that describe the library itself.
 #include "layers/isa.h"
 #include "layers/require.h"
+#include "layers/threads.h"
 #include "ops/torch.h"
 
 namespace turbo {
@@ -28,6 +29,9 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+// TorchScript has no op that gives this.
+int64_t threads() { return thread_count(); }
+
 int64_t multiply_at_peak(int64_t rounds) {
   require(rounds >= 0 && rounds <= INT32_MAX, "rounds is from 0 to ", INT32_MAX, ", not ", rounds, ".");
   return kernels().multiply_at_peak(rounds);
@@ -38,6 +42,7 @@ const Op kOps[] = {
     {"require_version(int needed) -> int", TORCH_BOX(&require_version), kAnyDevice},
     {"instruction_set() -> str", TORCH_BOX(&instruction_set), kAnyDevice},
     {"instruction_sets() -> str[]", TORCH_BOX(&instruction_sets), kAnyDevice},
+    {"thread_count() -> int", TORCH_BOX(&threads), kAnyDevice},
     {"multiply_at_peak(int rounds) -> int", TORCH_BOX(&multiply_at_peak), kAnyDevice},
 };
 

@@ -188,7 +188,8 @@ void run_gemm(const GemmParams& gemm) {
     }
   }
   // At this prefetch rate, the next N tile's weights have arrived when the current one is done.
-  const int prefetch_step = 1 + kNTile * kKR * Microkernel::kMaxRows / rows;
+  const int64_t prefetch_step =
+      divide_up(kNTile * kKR / kPrefetchStreams, divide_up(rows, Microkernel::kMaxRows));
   for (; channel < channels; channel += kNTile) {
     const int64_t columns = channels - channel < kNTile ? channels - channel : kNTile;
     dispatch_constant<kNTileVectors>(divide_up(columns, kLanes), [&](auto vectors) {

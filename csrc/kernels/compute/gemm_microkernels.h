@@ -12,6 +12,10 @@ JITQUANT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }
 
+// An N tile of several NR blocks is prefetched from two places at once. With few rows, one cache line for each
+// K group would fall behind.
+constexpr int kPrefetchStreams = kNTileVectors * kLanes > kNR ? 2 : 1;
+
 // The weights of one N tile, and the state that all its register tiles share.
 template <int kVectors>
 struct NTile {
@@ -35,13 +39,15 @@ struct NTile {
   // A GEMV uses each weight only once, so it must prefetch as many bytes as it reads.
   template <int kRows>
   JITQUANT_INLINE void prefetch_next(const int8_t* packed_row) {
+    constexpr int kNrBlocks = divide_up(kVectors * kLanes, kNR);
     if constexpr (kRows == 1) {
-      constexpr int kNrBlocks = divide_up(kVectors * kLanes, kNR);
       JITQUANT_UNROLL for (int nr_block = kNrBlocks; nr_block < 2 * kNrBlocks; ++nr_block) {
         prefetch(reinterpret_cast<uintptr_t>(packed_row) + nr_block * nr_block_bytes);
       }
     } else {
-      prefetch(prefetch_address);
+      JITQUANT_UNROLL for (int stream = 0; stream < kPrefetchStreams; ++stream) {
+        prefetch(prefetch_address + stream * (kNrBlocks / kPrefetchStreams) * nr_block_bytes);
+      }
       prefetch_address += prefetch_step;
     }
   }

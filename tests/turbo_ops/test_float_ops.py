@@ -101,6 +101,28 @@ def test_16_bit_attention_is_accurate_for_any_length_and_values_of_any_size(leng
     assert sqnr(expected / magnitude, OPS.attention_int16(*arguments).double() / magnitude) > 65
 
 
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_queries_that_repeat_a_mask_share_its_span_only_until_it_changes(is_additive):
+    query, key, value = noise(3, 1, 2, 40, 16)
+    visible = torch.arange(40) < torch.tensor([5, 39, 40, 20]).repeat_interleave(10)[:, None]
+    mask = torch.where(visible, 0.0, -1e9) if is_additive else visible
+    arguments = query, [], key, [], value, [], mask, False, None, False, 1, None
+    assert_same(OPS.attention_int16(*arguments), float_cases.attention(*arguments), name="int16")
+
+
+@pytest.mark.parametrize("op", ["attention", "attention_int16"])
+@pytest.mark.parametrize("length", [1, 2, 17, 70])
+def test_a_lone_query_has_the_same_bits_with_masked_keys_after_its_own(op, length):
+    query, key, value = noise(3, 2, 2, 100, 24)
+    visible = torch.arange(100) < torch.tensor([length, 100]).view(2, 1, 1, 1)
+    attend, query = getattr(OPS, op), query[:, :, :1]
+    padded = attend(query, [], key, [], value, [], visible, False, None, False)
+    alone = attend(
+        query[:1], [], key[:1, :, :length], [], value[:1, :, :length], [], None, False, None, False
+    )
+    assert torch.equal(alone, padded[:1])
+
+
 def test_a_layer_norm_is_accurate_when_the_variance_is_small_beside_the_mean():
     x = 1e4 + torch.randn(5, 300) / 100
     y, _ = OPS.normalize(x, None, [300], None, None, 1e-12, True, False)

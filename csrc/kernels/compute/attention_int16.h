@@ -17,31 +17,55 @@ constexpr float kInt16Cutoff = 28;
 constexpr float kMaxScoreBound = 512;
 static_assert(2 * kMaxScoreBound + 2 * kInt16Cutoff < kMaskedBias);
 
-// A register tile has this many queries.
+// A register tile has this many queries, or twice as many if it is narrow.
 constexpr int kInt16Rows = kBatchVectors;
 static_assert(kInt16QueryBlock % kInt16Rows == 0 && kInt16QueryBlock % kLanes == 0);
 static_assert(kInt16KeyStep == kPartialSums);
 
-// Multiplies kInt16Rows rows by kVectors panels, and calls `consume(row, products)` for each row.
-template <int kVectors, class Consume>
-JITQUANT_INLINE void int16_microkernel(const int16_t* rows, int64_t row_stride, const int32_t* panels,
-                                       int64_t panel_stride, int64_t pairs, Consume consume) {
-  Ints acc[kInt16Rows][kVectors] = {};
-  const int16_t* const end = rows + 2 * pairs;
+// Rows of `2 * pairs` elements, and the panels that they are multiplied by.
+struct Int16Operands {
+  const int16_t* rows;
+  int64_t row_stride;
+  const int32_t* panels;
+  int64_t panel_stride;
+  int64_t pairs;
+};
+
+// Multiplies the kRows rows from `first` on by kVectors panels, and calls `consume(row, products)` for each.
+template <int kRows, int kVectors, class Consume>
+JITQUANT_INLINE void int16_microkernel(const Int16Operands& operands, int first, Consume consume) {
+  Ints acc[kRows][kVectors] = {};
+  const int16_t* rows = operands.rows + first * operands.row_stride;
+  const int32_t* panels = operands.panels;
+  const int16_t* const end = rows + 2 * operands.pairs;
   do {
-    for_each_in_tile<kInt16Rows, kVectors>([&](int row, int vector) {
-      acc[row][vector] = dot2(acc[row][vector], splat_k_group(rows + row * row_stride),
-                              load<Ints>(panels + vector * panel_stride));
+    for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
+      acc[row][vector] = dot2(acc[row][vector], splat_k_group(rows + row * operands.row_stride),
+                              load<Ints>(panels + vector * operands.panel_stride));
     });
     rows += 2;
     panels += kLanes;
   } while (rows != end);
-  Floats products[kInt16Rows][kVectors];
-  for_each_in_tile<kInt16Rows, kVectors>(
+  Floats products[kRows][kVectors];
+  for_each_in_tile<kRows, kVectors>(
       [&](int row, int vector) { products[row][vector] = to_floats(acc[row][vector]); });
   // Otherwise GCC moves the conversions into the caller's branches, and copies every accumulator in the loop.
   asm("" : : "m"(products));
-  JITQUANT_UNROLL for (int row = 0; row < kInt16Rows; ++row) { consume(row, products[row]); }
+  JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) { consume(first + row, products[row]); }
+}
+
+// Runs the microkernel on `rows` rows, rounded up to a multiple of kInt16Rows.
+template <int kVectors, class Consume>
+JITQUANT_INLINE void multiply_int16(const Int16Operands operands, int rows, Consume consume) {
+  int first = 0;
+  if constexpr (2 * kVectors <= kNTileVectors) {
+    for (; first + kInt16Rows < rows; first += 2 * kInt16Rows) {
+      int16_microkernel<2 * kInt16Rows, kVectors>(operands, first, consume);
+    }
+  }
+  for (; first < rows; first += kInt16Rows) {
+    int16_microkernel<kInt16Rows, kVectors>(operands, first, consume);
+  }
 }
 
 // Calls `visit(pos, vectors)` for register tiles that cover a range. A tile of one vector is slow, so the
@@ -153,23 +177,21 @@ class Int16QueryBlock {
         key_scales[vector] =
             load<Floats>(state_.key_norms + key + vector * kLanes) * (1 / (kInt16Norm * kInt16Norm));
       }
-      for (int first = 0; first < rows_; first += kInt16Rows) {
-        float* const tile = scores(first) + key;
-        const auto write = [&](int row, const Floats(&products)[kVectors]) {
-          const Floats gain = splat(gains_[first + row]);
-          const float* const biases = biases_[first + row] + key;
-          Floats highest = maxima[first + row];
-          JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            const Floats score =
-                fmadd(products[vector] * key_scales[vector], gain, load<Floats>(biases + vector * kLanes));
-            store(tile + row * score_stride + vector * kLanes, score);
-            highest = maximum(highest, score);
-          }
-          maxima[first + row] = highest;
-        };
-        int16_microkernel<kVectors>(state_.rows + first * query_stride, query_stride,
-                                    state_.keys + key * pairs, pairs * kLanes, pairs, write);
-      }
+      float* const tile = params_.scores + key;
+      const auto write = [&](int row, const Floats(&products)[kVectors]) {
+        const Floats gain = splat(gains_[row]);
+        const float* const biases = biases_[row] + key;
+        Floats highest = maxima[row];
+        JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          const Floats score =
+              fmadd(products[vector] * key_scales[vector], gain, load<Floats>(biases + vector * kLanes));
+          store(tile + row * score_stride + vector * kLanes, score);
+          highest = maximum(highest, score);
+        }
+        maxima[row] = highest;
+      };
+      multiply_int16<kVectors>({state_.rows, query_stride, state_.keys + key * pairs, pairs * kLanes, pairs},
+                               rows_, write);
     });
     for (int row = 0; row < rows_; row += kLanes) {
       store(highest_ + row, reduce_each(maxima + row, [](Floats a, Floats b) { return maximum(a, b); }));
@@ -255,24 +277,22 @@ class Int16QueryBlock {
       constexpr int kVectors = decltype(vectors)::value;
       const int last_count = lanes_before(features, feature + (kVectors - 1) * kLanes);
       const int32_t* const panels = state_.values + feature * key_pairs + begin / 2 * kLanes;
-      for (int first = 0; first < rows; first += kInt16Rows) {
-        float* const tile = output(first) + feature;
-        const auto write = [&](int row, const Floats(&products)[kVectors]) {
-          if (first + row >= rows) {
-            return;
-          }
-          const Floats weight_scale = splat(weight_scales_[first + row]);
-          const Floats output_scale = splat(output_scales_[first + row]);
-          JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            float* const dst = tile + row * output_stride + vector * kLanes;
-            const int count = vector == kVectors - 1 ? last_count : kLanes;
-            const Floats before = is_first ? Floats{} : load_floats(dst, count);
-            store_floats(dst, fmadd(products[vector], weight_scale, before) * output_scale, count);
-          }
-        };
-        int16_microkernel<kVectors>(state_.rows + first * kInt16KeyTile, kInt16KeyTile, panels,
-                                    key_pairs * kLanes, divide_up(end - begin, 2), write);
-      }
+      float* const tile = output(0) + feature;
+      const auto write = [&](int row, const Floats(&products)[kVectors]) {
+        if (row >= rows) {
+          return;
+        }
+        const Floats weight_scale = splat(weight_scales_[row]);
+        const Floats output_scale = splat(output_scales_[row]);
+        JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          float* const dst = tile + row * output_stride + vector * kLanes;
+          const int count = vector == kVectors - 1 ? last_count : kLanes;
+          const Floats before = is_first ? Floats{} : load_floats(dst, count);
+          store_floats(dst, fmadd(products[vector], weight_scale, before) * output_scale, count);
+        }
+      };
+      multiply_int16<kVectors>(
+          {state_.rows, kInt16KeyTile, panels, key_pairs * kLanes, divide_up(end - begin, 2)}, rows, write);
     });
   }
 

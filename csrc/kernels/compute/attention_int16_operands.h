@@ -6,6 +6,8 @@
 // keys.
 #pragma once
 
+#include <utility>
+
 #include "compute/attention.h"
 
 namespace turbo::JITQUANT_ISA {
@@ -25,13 +27,32 @@ JITQUANT_INLINE Words round_to_int16(Floats x, float multiplier) {
   return Words(fmadd(x, splat(multiplier), splat(0x1.8p23F)));
 }
 
+// Returns the low 16 bits of each lane of `first`, followed by those of `second`.
+template <int... kLane>
+JITQUANT_INLINE auto low_halves(Words first, Words second, std::integer_sequence<int, kLane...> /*lanes*/) {
+  using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+#ifdef __clang__
+  return __builtin_shufflevector(Shorts(first), Shorts(second), (2 * kLane)...);
+#else
+  return __builtin_shuffle(Shorts(first), Shorts(second), Shorts{(2 * kLane)...});
+#endif
+}
+
 // This writes whole vectors, with zeros after the row's end.
 JITQUANT_INLINE void store_int16_row(const float* x, int64_t length, float multiplier, int16_t* quantized) {
-  using Narrowed = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
-  for_each_vector(length, [=](int64_t pos, int count) {
-    const Words rounded = round_to_int16(load_floats(x + pos, count), multiplier);
-    store(quantized + pos, __builtin_convertvector(rounded, Narrowed));
-  });
+  const auto store_pair = [=](int64_t pos, Floats first, Floats second) {
+    store(quantized + pos, low_halves(round_to_int16(first, multiplier), round_to_int16(second, multiplier),
+                                      std::make_integer_sequence<int, 2 * kLanes>{}));
+  };
+  int64_t pos = 0;
+  for (; pos + 2 * kLanes <= length; pos += 2 * kLanes) {
+    store_pair(pos, load<Floats>(x + pos), load<Floats>(x + pos + kLanes));
+  }
+  if (const auto left = static_cast<int>(length - pos); left > kLanes) {
+    store_pair(pos, load<Floats>(x + pos), load_floats(x + pos + kLanes, left - kLanes));
+  } else if (left > 0) {
+    store_pair(pos, load_floats(x + pos, left), Floats{});
+  }
 }
 
 // kLanes consecutive rows of a matrix. Its last row stands in for those after it.

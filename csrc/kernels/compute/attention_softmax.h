@@ -73,17 +73,26 @@ JITQUANT_INLINE void write_additive_mask(const AttentionParams& params, int64_t 
   const int64_t strides[] = {params.biases[0].column_stride, params.biases[1].column_stride,
                              params.bool_mask.column_stride};
   const Ints masks_if_set = Ints{} - (params.masked_value ? 1 : 0);
-  for_each_vector(visible, [&](int64_t pos, int count) {
-    Floats bias = first == nullptr ? Floats{} : load_strided(first, strides[0], pos, count);
-    if (second != nullptr) {
-      bias += load_strided(second, strides[1], pos, count);
-    }
-    total += bias;
-    if (bools != nullptr) {
-      bias = (load_strided(bools, strides[2], pos, count) != 0.F) == masks_if_set ? splat(-INFINITY) : bias;
-    }
-    store(row + pos, lane_indices() < count ? bias : splat(-INFINITY));
-  });
+  const auto write = [&](auto has_only_dense_biases) {
+    constexpr bool kIsDense = decltype(has_only_dense_biases)::value;
+    for_each_vector(visible, [&](int64_t pos, int count) {
+      Floats bias = first == nullptr ? Floats{} : load_strided(first, kIsDense ? 1 : strides[0], pos, count);
+      if (second != nullptr) {
+        bias += load_strided(second, kIsDense ? 1 : strides[1], pos, count);
+      }
+      total += bias;
+      if (!kIsDense && bools != nullptr) {
+        bias = (load_strided(bools, strides[2], pos, count) != 0.F) == masks_if_set ? splat(-INFINITY) : bias;
+      }
+      store(row + pos, count == kLanes ? bias : lane_indices() < count ? bias : splat(-INFINITY));
+    });
+  };
+  // The usual case is compiled apart, because a loop that may call `gather` keeps nothing in registers.
+  if (bools == nullptr && strides[0] == 1 && (second == nullptr || strides[1] == 1)) {
+    write(std::true_type{});
+  } else {
+    write(std::false_type{});
+  }
   for (int64_t pos = round_up(visible, kLanes); pos < length; pos += kLanes) {
     store(row + pos, splat(-INFINITY));
   }

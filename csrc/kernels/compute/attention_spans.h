@@ -30,15 +30,31 @@ JITQUANT_INLINE KeySpan span_of(const float* biases, int length) {
   return {begin, end, end > 0 && static_cast<int>(horizontal_sum(to_floats(zeros))) == end};
 }
 
+template <class Element>
+JITQUANT_INLINE bool repeats_previous_row(const MatrixView<Element>& mask, int64_t row, int64_t length) {
+  return mask.data == nullptr || mask.row_stride == 0 ||
+         (mask.column_stride == 1 &&
+          std::memcmp(row_of(mask, row), row_of(mask, row - 1), length * sizeof(Element)) == 0);
+}
+
+// A padding mask is the same for every query, though models often write it out for each.
+JITQUANT_INLINE bool has_previous_masks(const AttentionParams& params, int64_t query) {
+  return query > 0 && !params.is_causal && repeats_previous_row(params.bool_mask, query, params.key_count) &&
+         repeats_previous_row(params.biases[0], query, params.key_count) &&
+         repeats_previous_row(params.biases[1], query, params.key_count);
+}
+
 JITQUANT_KERNEL void find_key_spans(const AttentionParams& params, bool scans_masks, KeySpan* spans) {
   const auto length = static_cast<int>(round_up(params.key_count, kPartialSums));
   for (int64_t query = 0; query < params.query_count; ++query) {
-    if (scans_masks && has_masks(params)) {
+    if (!scans_masks || !has_masks(params)) {
+      spans[query] = {0, static_cast<int>(visible_key_count(params, query)), !has_masks(params)};
+    } else if (has_previous_masks(params, query)) {
+      spans[query] = spans[query - 1];
+    } else {
       Floats unused{};
       write_additive_mask(params, query, length, params.scores, unused);
       spans[query] = span_of(params.scores, length);
-    } else {
-      spans[query] = {0, static_cast<int>(visible_key_count(params, query)), !has_masks(params)};
     }
   }
 }

@@ -199,19 +199,26 @@ class Interpreter:
             results = self._visit_branch(node)
         elif node.blocks:
             raise Unproved("is a loop")
-        elif effects.has_effects(node) and not (_only_reports(node) or self._overwrites_temporary(node)):
+        elif effects.has_effects(node) and not (_only_reports(node) or self._writes_temporary(node)):
             raise Unproved("has side effects")
         else:
             results = self._visit_op(node)
         self.inner.update(node.outputs)
         self._known.update(zip(node.outputs, results, strict=True))
 
-    def _overwrites_temporary(self, node: Node) -> bool:
-        x = node.inputs[0]
-        is_fresh = x in self.inner and (
-            effects.returns_fresh_tensors(x.node) or effects.written_inputs(x.node)
-        )
-        return bool(is_fresh) and effects.written_inputs(node) == [x] and effects.data_users(x) == [node]
+    def _writes_temporary(self, node: Node) -> bool:
+        """Whether it writes to a new tensor that only it reads, or that is the same for every part."""
+        x = root = node.inputs[0]
+        if effects.written_inputs(node) != [x] or x not in self.inner:
+            return False
+        is_new = effects.returns_fresh_tensors(x.node) or effects.written_inputs(x.node)
+        if is_new and effects.data_users(x) == [node]:
+            return True
+        # This is how a mask is built in place.
+        while root in self.inner and table.has(root.node, Trait.VIEW):
+            root = root.node.inputs[0]
+        is_fresh = root in self.inner and effects.returns_fresh_tensors(root.node)
+        return is_fresh and not any(scalars.varies(self.known(value)) for value in (root, *node.inputs))
 
     def _visit_branch(self, node: Node) -> list[Known]:
         condition = self._condition(node)
@@ -278,7 +285,7 @@ class Interpreter:
         self._lists = []
         axes = rule(node, self)
         inputs = [self._note_input(node, read) for read in axes.reads]
-        explained = Counter([*self._lists, *(read.value for read in axes.reads)])
+        explained = Counter([*self._lists, *(read.value for read in axes.reads), *axes.unread])
         if table.has(node, Trait.CONCATENATES):
             explained = Counter(node.inputs[:1])
         elif table.has(node, Trait.READS_FIRST_ONLY):

@@ -92,6 +92,8 @@ class Padding:
 
     def visit(self, node: Node, axes: Axes, inputs: Sequence[Input | None]) -> set[tuple[int, int]]:
         """The reads, by number, and their axes across which the op needs only what it has now demanded."""
+        if not axes.reads:
+            return set()
         self._inputs = {read.value: x for read, x in zip(axes.reads, inputs, strict=True) if x is not None}
         kind, result = kinds.functional(node.kind), node.outputs[0]
         if (filled := self._filling(kind, node, axes)) is not None and axes.shape[filled.axis] == (LENGTH,):

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..analysis import effects
 from ..analysis.aliasing import Aliases
 from ..analysis.sizes import listed
 from ..ir import Builder, Constant, Node, Value, constant
@@ -30,7 +29,7 @@ from .regions import Region, find_region, is_large, units
 
 _RESHAPES = kinds.aten("view reshape _unsafe_view")
 # These have sizes or indices for the whole axis.
-_NEED_ALL_ROWS = kinds.aten("expand expand_as unflatten gather cat stack")
+_NEED_ALL_ROWS = kinds.aten("expand expand_as view_as reshape_as unflatten repeat gather cat stack")
 
 
 def prune_rows(program: Program) -> bool:
@@ -108,16 +107,16 @@ class _Rows:
         return [need for need in reversed(needs) if need[1].value.node not in self.pruned]
 
     def _takes_row(self, node: Node) -> list[tuple[Read, _Row]]:
-        taken, read = span(node), self.axes[node].reads[0]
-        if taken is None or taken not in (FIRST, LAST):
+        if (taken := span(node)) is None or taken not in (FIRST, LAST):
             return []
+        read = self.axes[node].reads[0]
         axis = read.along.index(None)
         return [(read, _Row(axis, taken.start, product(read.shape[axis])))] if read.shape[axis] else []
 
     def _only_row_read(self, node: Node) -> _Row | None:
         uses = [(user, value) for value in node.outputs for user in value.users]
         rows = {self.needs[use][1] for use in uses if use in self.needs}
-        if len(rows) != 1 or effects.has_effects(node):
+        if len(rows) != 1 or any(map(self.region.facts.aliases.is_written, node.outputs)):
             return None
         (row,) = rows
         rank = len(self.axes[node].shape)

@@ -66,7 +66,7 @@ def varies(known: Known) -> bool:
 
 
 def rearranged(node: Node, operands: Sequence[Known]) -> list[Known] | None:
-    """The results of an op that only passes sizes on, or multiplies them. None for any other."""
+    """The results of an op that passes on, multiplies or exactly divides sizes. None for any other."""
     kind, first = node.kind, operands[0] if operands else None
     if kind in _CONSTRUCTS:
         return [tuple(operands)]
@@ -78,9 +78,12 @@ def rearranged(node: Node, operands: Sequence[Known]) -> list[Known] | None:
         return _query(node, tuple(map(product, first.shape)), operands)
     if isinstance(first, tuple):
         return _on_sequence(node, first, operands)
-    if (kind, node.overload) == ("aten::mul", "int") and all(isinstance(x, Size) for x in operands):
-        return [product(operands)]
-    return None
+    if node.overload != "int" or not all(isinstance(x, Size) for x in operands):
+        return None
+    if kind == "aten::floordiv" and varies(first) and operands[1].coefficient:
+        quotient = operands[0] / operands[1]
+        return [quotient] if quotient.is_whole else None
+    return [product(operands)] if kind == "aten::mul" else None
 
 
 def _query(node: Node, sizes: tuple[Size, ...], operands: Sequence[Known]) -> list[Known] | None:

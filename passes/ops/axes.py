@@ -37,6 +37,7 @@ class Axes:
 
     An op that ``reshapes`` keeps the order of its operand's elements, and its ``along`` means nothing.
     Along the result's ``indexed`` axes the op also uses each element's index, as a causal mask does.
+    Of the ``unread`` tensors it takes only the dtype or the shape.
     """
 
     shape: Shape
@@ -44,6 +45,7 @@ class Axes:
     parts: Sequence[Shape] | None = None
     reshapes: bool = False
     indexed: Sequence[int] = ()
+    unread: Sequence[Value] = ()
 
 
 class Operands(Protocol):

@@ -22,7 +22,7 @@ def _broadcasting(operands: Operands, tensors: list[Value]) -> Axes:
     "eq ne lt le gt ge logical_not logical_and logical_or bitwise_not __and__ __or__ nan_to_num masked_fill "
     "where.self where.ScalarSelf where.ScalarOther where.Scalar lerp composite::gelu_tanh "
     "contiguous clone detach alias zeros_like ones_like full_like to.dtype to.device to.dtype_layout "
-    "to.prim_dtype to.prim_Device"
+    "to.prim_dtype to.prim_Device remainder floor_divide fill"
 )
 def elementwise(node: Node, operands: Operands) -> Axes:
     return _broadcasting(operands, operands.tensors(node.inputs))
@@ -213,7 +213,8 @@ def _attention(node: Node, operands: Operands) -> Axes:
         raise Unproved("is random")
     is_eager = node.has_arg("transposed_key")
     # These are in the order in which they are applied.
-    names = ("attn_mask", "mask", "bias", "second_bias", "hidden")
+    names: tuple[str, ...] = ("attn_mask", "mask", "bias", "second_bias", "hidden")
+    names = ("bias",) if node.has_arg("by_window") else names
     masks = operands.tensors([node.arg(name) for name in names if node.has_arg(name)])
     query, key, value = _matrices(operands, *node.inputs[:3])
     # With grouped queries, a head of keys serves several of the result's.
@@ -236,3 +237,18 @@ def _attention(node: Node, operands: Operands) -> Axes:
     if not symbolic.is_fixed(*query[-inner:-2]):
         raise Unproved("shares keys between samples or positions")
     return Axes((*scores[:-1], value[-1]), reads, indexed=range(rank - inner, rank - 2 + is_causal))
+
+
+@rule("composite::window_attention")
+def _window_attention(node: Node, operands: Operands) -> Axes:
+    axes = _attention(node, operands)
+    scores = (*axes.shape[:-1], shape_of(operands, node.arg("transposed_key"))[-1])
+    windows = symbolic.reshaped(scores, operands.sizes(node.arg("by_window"), scores))
+    # The mask is read whole, so it must not tell samples apart.
+    mask = shape_of(operands, node.arg("mask"))
+    masked = symbolic.broadcast([windows, mask])
+    undone = symbolic.reshaped(masked, operands.sizes(node.arg("shape"), masked))
+    if not symbolic.is_fixed(*mask, *scores[1:], *undone[1:]) or len(undone) != len(scores):
+        raise Unproved("has sizes that may not keep samples apart")
+    shape = (*symbolic.broadcast([undone[:-2], axes.shape[:-2]]), undone[-2], axes.shape[-1])
+    return replace(axes, shape=shape, indexed=range(1, len(shape)))

@@ -45,6 +45,13 @@ def _reshape(node: Node, operands: Operands) -> Axes:
     return _reshaped(node, shape, symbolic.reshaped(shape, sizes))
 
 
+@rule("view_as. reshape_as.")
+def _reshape_like(node: Node, operands: Operands) -> Axes:
+    shape, like = (shape_of(operands, x) for x in node.inputs)
+    axes = _reshaped(node, shape, symbolic.reshaped(shape, list(map(product, like))))
+    return replace(axes, unread=node.inputs[1:])
+
+
 @rule("flatten.using_ints")
 def _flatten(node: Node, operands: Operands) -> Axes:
     (shape, first), (_, last) = _operand(node, operands, "start_dim"), _operand(node, operands, "end_dim")
@@ -125,9 +132,30 @@ def _expand(node: Node, operands: Operands) -> Axes:
 def _expanded(axis: symbolic.Axis | None, size: Size) -> symbolic.Axis:
     if size.constant == -1 or (axis and product(axis) == size):
         return sized(None) if axis is None else axis
-    if not size.is_natural or not (size.is_fixed or size in symbolic.WHOLE):
+    return _of_copies(size)
+
+
+def _of_copies(size: Size) -> symbolic.Axis:
+    """An axis whose elements are all the same, so that the samples may be taken for its outermost factor."""
+    outer = [factor for factor in symbolic.WHOLE if size.power(factor) > 0]
+    inner = size / product(outer)
+    if not (inner.is_natural and inner.is_fixed and (inner.is_whole or not outer)):
         raise Unproved("has sizes that may not keep samples apart")
-    return axis_of(size)
+    return axis_of(*outer, inner)
+
+
+@rule("new_zeros. new_ones. new_full.")
+def _new(node: Node, operands: Operands) -> Axes:
+    return Axes(tuple(map(_of_copies, operands.sizes(node.inputs[1], ()))), [], unread=node.inputs[:1])
+
+
+@rule("repeat.")
+def _repeat(node: Node, operands: Operands) -> Axes:
+    shape, counts = shape_of(operands, node.inputs[0]), operands.sizes(node.inputs[1], ())
+    if len(counts) != len(shape):
+        raise Unproved("has operands of different ranks")
+    axes = [axis for axis, count in enumerate(counts) if count != symbolic.ONE]
+    return across(node.inputs[0], shape, axes, [axis_of(*_of_copies(counts[n]), *shape[n]) for n in axes])
 
 
 @rule("select.int")
@@ -210,13 +238,18 @@ def _join(node: Node, operands: Operands) -> Axes:
 
 @rule("gather.")
 def _gather(node: Node, operands: Operands) -> Axes:
-    shape, axis = _operand(node, operands)
-    if operands.shape(node.arg("index")) is not None:
-        raise Unproved("has indices that it computes")
+    (shape, axis), index = _operand(node, operands), node.arg("index")
     # Along any other axis the indices may be fewer than the elements.
     picked = [n for n in range(len(shape)) if n == axis or symbolic.is_fixed(shape[n])]
-    axes = across(node.inputs[0], shape, picked, [sized(None) for _ in picked])
-    return replace(axes, reads=[*axes.reads, Read(node.arg("index"), axes.shape, axes.reads[0].along)])
+    if (own := operands.shape(index)) is None:
+        axes = across(node.inputs[0], shape, picked, [sized(None) for _ in picked])
+        return replace(axes, reads=[*axes.reads, Read(index, axes.shape, axes.reads[0].along)])
+    if len(own) != len(shape):
+        raise Unproved("has operands of different ranks")
+    axes = across(node.inputs[0], shape, picked, [own[n] for n in picked])
+    if axes.shape != own or not symbolic.is_fixed(*(own[n] for n in picked if n != axis)):
+        raise Unproved("pairs samples or positions with another axis")
+    return replace(axes, reads=[*axes.reads, Read(index, own, tuple(range(len(own))))])
 
 
 @rule("pad. constant_pad_nd.")

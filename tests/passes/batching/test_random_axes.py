@@ -1,6 +1,7 @@
 """Applies random ops along random axes, so that most programs mix samples or positions somewhere."""
 
 import contextlib
+import os
 import random
 
 import batches
@@ -23,6 +24,10 @@ STEPS = listed("""
     (x * {m}).sum({a}) | (x * {m}).sum(1) | (x * {m}).amax({a}) | x * {m}.expand_as(x) | torch.cat([x, {m}], {a})
     x * x.size({a}) | x + x.transpose({a}, {b}) | x + x.mean({a}, True) | x @ x.transpose(-1, -2) / 8.0
     self.head(x) | self.head(x) | self.norm(x) | x.tanh() | x.unsqueeze(0).expand([ids.size(0)] + list(x.size()))
+    x.transpose({a}, {b}).reshape_as(x) | x.reshape(x.size({a}) // 2, -1) | x.reshape(-1, 2).reshape(x.size({a}), -1)
+    x + x.new_ones([x.size({a}), 1, 1]).cumsum(0) | x + x.new_ones([x.size({a}) * 2, 1]).cumsum(1).sum()
+    x.repeat([2, 1, 1]) | x.repeat([1, x.size({a}), 1]) | x * self.head.bias[None, None].repeat([x.size({a}), 1, 1])
+    x.gather({a}, x.argmax({b}, True) * 0) | x.gather({a}, (x > 9).long()) | x.gather({a}, x.argmax({a}, True))
 """)
 MASKS = ["weights", "weights", "weights[:, :, 0]", "weights[:, None, :, 0]", "weights[:, :1]", "weights[0]"]
 
@@ -46,7 +51,7 @@ def draw(seed):
 
 
 @pytest.mark.usefixtures("small_groups")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BATCH_SEEDS", 40))))
 def test_a_random_program_gives_what_it_gave(seed):
     ending, example = draw(seed)
     print(ending)

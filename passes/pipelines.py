@@ -52,6 +52,7 @@ from .targets.rewrites.group_heads import group_heads
 from .targets.rewrites.merge_linears import merge_linears
 from .targets.rewrites.reuse_memory import reuse_memory
 from .targets.rewrites.share_ranges import share_concatenated_ranges
+from .targets.rewrites.simplify_masks import simplify_masks
 from .targets.rewrites.simplify_sizes import simplify_sizes
 from .targets.rewrites.transposed import rewrite_transposed_convolutions
 from .targets.server.matmul import offer_matmul
@@ -119,7 +120,7 @@ PARTS = (
         rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
     ),
     *_register(keep_pooled_rows_flat, note_ranks_of_means, narrow_leaky_ranges, needs=Stage.UNPLANNED),
-    *_register(join_linears, simplify_sizes, fuse_for_target, needs=Stage.UNPLANNED),
+    *_register(join_linears, simplify_sizes, simplify_masks, fuse_for_target, needs=Stage.UNPLANNED),
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),

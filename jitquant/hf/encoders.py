@@ -55,9 +55,10 @@ def _trace(
 ) -> ScriptModule:
     parameters, pipeline = parameters_of(pretrained.model), pretrained.pipeline
     require_size = torchscript.script(_require_size)
+    fillers = {name: omitted.filler(rule, batch["input_ids"]) for name, rule in rules.items()}
 
     def forward(model: Any, given: Batch) -> Any:
-        given = given | {name: omitted.filled(given[name], given["input_ids"], rules[name]) for name in rules}
+        given = given | {name: fill(given[name], given["input_ids"]) for name, fill in fillers.items()}
         if image_size:
             given["pixel_values"] = require_size(given["pixel_values"], image_size)
         if pipeline:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..passes import torchscript
 from . import tokenization
 
-# The default of such an argument. A tensor, unlike None, is a default that Triton can load.
+# The default of such an argument, as a 0-d tensor. A tensor, unlike None, is a default that Triton can load.
 OMITTED = -1
 
 Filler = Callable[[Tensor], Tensor]
@@ -40,8 +41,15 @@ def rules_for(tokenizer: Any, takes_pairs: bool, batches: Iterable[dict[str, Ten
     return {}
 
 
-def filled(given: Tensor, ids: Tensor, rule: Filler) -> Tensor:
-    return torch.where(given == OMITTED, rule(ids), given)
+def filler(rule: Filler, example: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function of an argument and the ids. It is scripted, so that a trace keeps its branch."""
+    derived = torchscript.trace(lambda ids: rule(ids), example, check_trace=False)
+
+    def filled(given: Tensor, ids: Tensor) -> Tensor:
+        return derived(ids) if given.dim() == 0 else given
+
+    scripted: Callable[[Tensor, Tensor], Tensor] = torchscript.script(filled)
+    return scripted
 
 
 def _mask_rule(tokenizer: Any, text: str) -> Filler:

@@ -28,6 +28,7 @@ _ON_INTEGERS = {
     "aten::mul": "aten::mul.int",
     "aten::floor_divide": "aten::floordiv.int",
 }
+_COMPARISONS = kinds.aten("eq ne lt le gt ge")
 _ON_SIZES = kinds.aten("size add sub mul floordiv")
 _ITEM_OF_SHAPE = op("aten::__getitem__", op("aten::size", operand("x")).named("shape"), known("axis"))
 _SPLIT = op(("aten::split", "aten::split_with_sizes", "aten::chunk"), operand("x"), Pattern(), known("axis"))
@@ -60,9 +61,21 @@ def _compute_with_integers(program: Program) -> bool:
         if node.kind in ("aten::Int", "aten::ScalarImplicit") and node.inputs[0] in integers:
             node.replace_with(integers[node.inputs[0]])
             changed = True
+        elif node.kind == "aten::Bool" and (answer := _compared(node.inputs[0], integers, aliases)):
+            node.replace_with(answer)
+            changed = True
         elif (integer := _as_integer(node, integers)) is not None and not aliases.is_written(node.output):
             integers[node.output] = integer
     return changed
+
+
+def _compared(tensor: Value, integers: dict[Value, Value], aliases: Aliases) -> Value | None:
+    """What a comparison of sizes holds, computed beside it. A trace's guards have these."""
+    node = tensor.made_by(*_COMPARISONS)
+    if node is None or node.has_arg("out") or node.inputs[0] not in integers or aliases.is_written(tensor):
+        return None
+    other = integers.get(node.inputs[1]) or _integer_constant(node.inputs[1])
+    return None if other is None else Builder(node).op(f"{node.kind}.int", integers[node.inputs[0]], other)
 
 
 def _as_integer(node: Node, integers: dict[Value, Value]) -> Value | None:

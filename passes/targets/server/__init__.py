@@ -19,6 +19,7 @@ from ..rewrites.group_heads import group_heads
 from ..rewrites.merge_linears import merge_linears
 from ..rewrites.reuse_memory import reuse_memory
 from ..rewrites.share_ranges import share_concatenated_ranges
+from ..rewrites.simplify_masks import simplify_masks
 from ..rewrites.simplify_sizes import simplify_sizes
 from . import conversions, convolution, linear, matmul, movement, onednn, per_sample, residuals
 
@@ -60,7 +61,13 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
         engine="x86",
         call_time=50.0,
         symmetric_weights=True,
-        before_planning=[*portable.before_planning, merge_linears, share_concatenated_ranges, simplify_sizes],
+        before_planning=[
+            *portable.before_planning,
+            merge_linears,
+            share_concatenated_ranges,
+            simplify_sizes,
+            simplify_masks,
+        ],
         after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
         conversions=(conversions.quantize, conversions.dequantize),
         costs=Costs(slow_path=onednn_slow_path, grouping=_GROUPING),

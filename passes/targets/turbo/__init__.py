@@ -10,6 +10,7 @@ from ...backend.deployment import THIS_TORCH, Runtime
 from ...backend.target import Target
 from ...backend.turbo_library import LIBRARY
 from ..rewrites.share_ranges import share_concatenated_ranges
+from ..rewrites.simplify_masks import simplify_masks
 from ..rewrites.simplify_sizes import simplify_sizes
 from ..rewrites.transposed import rewrite_transposed_convolutions
 from . import (
@@ -77,6 +78,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
             share_concatenated_ranges,
             join_linears,
             simplify_sizes,
+            simplify_masks,
         ],
         after_lowering=[
             absorb_conversions,

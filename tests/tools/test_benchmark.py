@@ -63,7 +63,7 @@ def test_the_accuracy_of_logits_ignores_their_offset():
 
 
 def test_names_pick_suites_and_models():
-    assert benchmark.chosen_jobs(["MiniLM"]) == [("peers", "MiniLM"), ("commands", "MiniLM")]
+    assert benchmark.chosen_jobs(["MiniLM"]) == [(x, "MiniLM") for x in ("peers", "batches", "commands")]
     assert benchmark.chosen_jobs(["generation", "SmolLM2-135M"]) == [("generation", "SmolLM2-135M")]
 
 

@@ -20,11 +20,12 @@ import torch
 
 import jitquant
 
-from . import commands, peers, tables
+from . import batches, commands, peers, tables
 from .workload import FULL, SMOKE, Workload
 
 SUITES = {
     "peers": (peers.measure, peers.MODELS),
+    "batches": (batches.measure, batches.MODELS),
     "commands": (commands.measure_command, commands.MODELS),
     "generation": (commands.measure_generation, commands.GENERATORS),
     "loading": (commands.measure_loading, commands.LARGEST),

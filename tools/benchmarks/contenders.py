@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 import jitquant
@@ -16,28 +16,44 @@ from jitquant.passes import torchscript
 
 from . import tables
 
-Runner = Callable[[Tensor], Tensor]
+Runner = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class Job:
-    """A float archive with one input of one shape. Each peer has a mode of its own for a transformer."""
+    """A float archive, and the arguments of each calibration call. Each peer has a mode for a transformer.
+
+    The inputs have one shape, unless ``free`` has a model and an example from which to export an ONNX file
+    with a free batch size and length.
+    """
 
     archive: Path
-    calibration: Sequence[Tensor]
+    calibration: Sequence[tuple[Tensor, ...]]
     is_transformer: bool
+    free: tuple[nn.Module, tuple[Tensor, ...]] | None = None
 
     def model(self) -> ScriptModule:
         return jitquant.load(self.archive).eval()
 
     def feeds(self) -> list[dict[str, Any]]:
-        return [{"input": x.numpy()} for x in self.calibration]
+        return [_feed(*arguments) for arguments in self.calibration]
 
     @cached_property
     def onnx_file(self) -> Path:
-        path, example = self.archive.with_suffix(".onnx"), (self.calibration[0],)
-        torch.onnx.export(self.model(), example, path, input_names=["input"], dynamo=False, opset_version=17)
+        path, (model, example) = (
+            self.archive.with_suffix(".onnx"),
+            self.free or (self.model(), self.calibration[0]),
+        )
+        names = list(_feed(*example))
+        axes = {name: {0: "batch", 1: "length"} for name in names if self.free}
+        torch.onnx.export(
+            model, example, path, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=17
+        )
         return path
+
+
+def _feed(*arguments: Tensor) -> dict[str, Any]:
+    return {f"input{index}": x.numpy() for index, x in enumerate(arguments)}
 
 
 def _reloaded(model: ScriptModule, folder: Path) -> Runner:
@@ -61,7 +77,7 @@ def _torch_ao(job: Job, folder: Path) -> Runner:
         return _reloaded(quantization.quantize_dynamic_jit(job.model(), qconfigs), folder)
     qconfigs = {"": quantization.get_default_qconfig("x86")}
     result = quantization.quantize_jit(
-        job.model(), qconfigs, lambda model, samples: [model(x) for x in samples], [job.calibration]
+        job.model(), qconfigs, lambda model, samples: [model(*x) for x in samples], [job.calibration]
     )
     return _reloaded(result, folder)
 
@@ -92,7 +108,7 @@ def _onnxruntime(job: Job, folder: Path) -> Runner:
     # Spinning threads would slow down whichever contender comes next.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(result, settings)
-    return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
+    return lambda *inputs: torch.from_numpy(session.run(None, _feed(*inputs))[0])
 
 
 def _openvino(job: Job, folder: Path) -> Runner:
@@ -110,7 +126,7 @@ def _openvino(job: Job, folder: Path) -> Runner:
     openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = core.compile_model(folder / "model.xml", "CPU", settings).create_infer_request()
-    return lambda x: torch.from_numpy(request.infer({"input": x.numpy()})[0])
+    return lambda *inputs: torch.from_numpy(request.infer(_feed(*inputs))[0])
 
 
 CONTENDERS: dict[str, Callable[[Job, Path], Runner]] = {

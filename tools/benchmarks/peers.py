@@ -76,7 +76,7 @@ def measure(name: str, workload: Workload) -> Rows:
     rows: Rows = {}
     calls = {}
     with tempfile.TemporaryDirectory(dir=workload.scratch) as scratch:
-        job = Job(Path(scratch, "float.pt"), inputs.calibration, is_transformer)
+        job = Job(Path(scratch, "float.pt"), [(x,) for x in inputs.calibration], is_transformer)
         jitquant.trace(model, inputs.calibration[0], check_trace=False).save(job.archive)
         for contender, build in CONTENDERS.items():
             (folder := Path(scratch, contender)).mkdir()

@@ -16,6 +16,9 @@ RESULTS = Path(__file__).with_name("results.json")
 MARKED = re.compile(r"^(<!-- benchmark: (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 
 FLOAT, DEFAULT, TURBO = "Float", "jitquant", "jitquant turbo"
+# The ways in which the batches suite feeds its texts, and their headings.
+FEEDS = {"single": "Alone, ms", "arrival": "As they arrive, ms", "by_length": "By length, ms"}
+TIMES = {"ms": "Time, ms", **FEEDS}
 
 # The median in milliseconds, and the ``low`` and ``high`` ends of the spread.
 Timing = dict[str, float]
@@ -39,17 +42,20 @@ def speedup(ours: Timing, theirs: Timing) -> str:
     return f"{theirs['median'] / ours['median']:.2f}x"
 
 
-def speedup_in(rows: Rows, name: str) -> str | None:
+def speedup_in(rows: Rows, name: str, key: str = "ms") -> str | None:
     """The speed of one of jitquant's results over the fastest row that is not jitquant's."""
-    others = [row["ms"] for other, row in rows.items() if not other.startswith(DEFAULT) and "ms" in row]
+    others = [row[key] for other, row in rows.items() if not other.startswith(DEFAULT) and key in row]
     if not (others and name.startswith(DEFAULT)):
         return None
-    return speedup(rows[name]["ms"], min(others, key=lambda timing: timing["median"]))
+    return speedup(rows[name][key], min(others, key=lambda timing: timing["median"]))
 
 
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "ms": ("Time, ms", with_spread),
-    "speedup": ("Speed-up", str),
+    **{
+        column: form
+        for key, heading in TIMES.items()
+        for column, form in ((key, (heading, with_spread)), (f"{key} speedup", ("Speed-up", str)))
+    },
     "file_mb": ("Size, MB", "{:.0f}".format),
     "sqnr": ("SQNR, dB", "{:.1f}".format),
     "kl": ("KL", "{:.4f}".format),
@@ -70,7 +76,10 @@ def markdown(labels: Sequence[str], figures: Sequence[str], rows: Iterable[Seque
 def suite_table(suite: str, results: Results) -> str:
     """A line for each model and quantizer, and a column for each kind of figure that the suite has."""
     lines = [
-        ([model if index == 0 else "", name], {**row, "speedup": speedup_in(rows, name)})
+        (
+            [model if index == 0 else "", name],
+            row | {f"{key} speedup": speedup_in(rows, name, key) for key in TIMES},
+        )
         for model, rows in results.get(suite, {}).items()
         for index, (name, row) in enumerate(rows.items())
     ]
@@ -97,7 +106,9 @@ def setup_list(results: Results) -> str:
             f"- Data: {setup['data']}.",
             "- Calibration takes {calibration_images} images or {calibration_passages} passages. Accuracy is "
             "measured on {test_images} other images or {test_passages} other passages.".format(**sizes),
-            "- Timings have {rounds} rounds, or {slow_rounds} for generation and loading.".format(**sizes),
+            "- Timings have {rounds} rounds, or {slow_rounds} for batches, generation and loading.".format(
+                **sizes
+            ),
         ]
     )
 
@@ -120,7 +131,10 @@ def headline(results: Results) -> str:
 TABLES: dict[str, Callable[[Results], str]] = {
     "headline": headline,
     "setup": setup_list,
-    **{suite: partial(suite_table, suite) for suite in ("peers", "commands", "generation", "loading")},
+    **{
+        suite: partial(suite_table, suite)
+        for suite in ("peers", "batches", "commands", "generation", "loading")
+    },
 }
 
 

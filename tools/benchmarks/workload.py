@@ -16,11 +16,13 @@ T = TypeVar("T")
 
 # A passage has at least as many tokens as words, so a model that reads this many never sees padding.
 PASSAGE_WORDS = 64
+# This leaves out headings.
+PARAGRAPH_WORDS = 9
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """A slow round generates text or loads a file. ``variants`` is the most results made of one model."""
+    """A slow round runs batches, generates or loads. ``variants`` is the most results made of one model."""
 
     calibration_images: int
     test_images: int
@@ -63,11 +65,19 @@ class Workload:
             parts = (map(Image.open, part) for part in _drawn(files, *counts, "images"))
         return Split(*(list(map(photographs.imagenet_input, part)) for part in parts))
 
-    def passages(self) -> Split[str]:
+    def _texts(self) -> list[str]:
         if self.text_file is None:
-            texts = [paragraph for topic in topics.values() for paragraph in topic.split("\n\n")]
-        else:
-            texts = self.text_file.read_text("utf-8").splitlines()
+            return [paragraph for topic in topics.values() for paragraph in topic.split("\n\n")]
+        return self.text_file.read_text("utf-8").splitlines()
+
+    def paragraphs(self) -> Split[str]:
+        """Texts at their own lengths, of which there are enough for two batches."""
+        texts = {" ".join(words) for words in map(str.split, self._texts()) if len(words) >= PARAGRAPH_WORDS}
+        counts = self.sizes.calibration_passages, 2 * self.sizes.test_passages
+        return Split(*_drawn(sorted(texts), *counts, f"paragraphs of {PARAGRAPH_WORDS} words or more"))
+
+    def passages(self) -> Split[str]:
+        texts = self._texts()
         long = {first_words(text, PASSAGE_WORDS) for text in texts if len(text.split()) >= PASSAGE_WORDS}
         counts = self.sizes.calibration_passages, self.sizes.test_passages
         return Split(*_drawn(sorted(long), *counts, f"passages of {PASSAGE_WORDS} words or more"))

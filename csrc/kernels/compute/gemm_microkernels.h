@@ -12,8 +12,8 @@ JITQUANT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// An N tile of several NR blocks is prefetched from two places at once. With few rows, one cache line for each
-// K group would fall behind.
+// An N tile of several NR blocks is prefetched from two places at once. With few rows, one cache line for
+// each K group would fall behind.
 constexpr int kPrefetchStreams = kNTileVectors * kLanes > kNR ? 2 : 1;
 
 // The weights of one N tile, and the state that all its register tiles share.

@@ -25,39 +25,63 @@ struct RowStatistics {
   bool is_finite;
 };
 
-JITQUANT_INLINE RowStatistics measure_row(const NormParams& params, int64_t start) {
-  const auto features = static_cast<float>(params.features);
-  const float* x = params.x + start;
-  if (params.residual != nullptr) {
-    const float* const residual = params.residual + start;
-    float* const sum = (params.sum == nullptr ? params.output : params.sum) + start;
-    for_each_vector(params.features, [&](int64_t pos, int count) {
-      store_floats(sum + pos, load_floats(x + pos, count) + load_floats(residual + pos, count), count);
-    });
-    x = sum;
+// Returns the row to normalize. If there is a residual, it first writes the sum.
+JITQUANT_INLINE const float* input_row(const NormParams& params, int64_t start) {
+  const float* const x = params.x + start;
+  if (params.residual == nullptr) {
+    return x;
   }
-  const float shift = params.is_centred ? estimate_mean(x, params.features) : 0;
-  const auto add = [=](MultiSum<2> moments, int64_t pos, int count) {
-    const Floats shifted = first_lanes(load_floats(x + pos, count) - shift, count);
-    return MultiSum<2>{moments.sums[0] + shifted, fmadd(shifted, shifted, moments.sums[1])};
-  };
-  const auto moments = partial_sums_of_row<MultiSum<2>>(params.features, add);
-  const float mean = params.is_centred ? horizontal_sum(moments.sums[0]) / features : 0;
-  const float mean_square = horizontal_sum(moments.sums[1]) / features;
-  const float rstd = 1 / std::sqrt((mean_square > mean * mean ? mean_square - mean * mean : 0) + params.eps);
-  return {x, shift, mean, rstd, mean_square < INFINITY};
+  const float* const residual = params.residual + start;
+  float* const sum = (params.sum == nullptr ? params.output : params.sum) + start;
+  for_each_vector(params.features, [&](int64_t pos, int count) {
+    store_floats(sum + pos, load_floats(x + pos, count) + load_floats(residual + pos, count), count);
+  });
+  return sum;
+}
+
+// Completes the statistics of rows whose `x` and `shift` are set. Each addition to a sum waits for the one
+// before it, so the rows are summed in lockstep.
+template <int kRows>
+JITQUANT_INLINE void measure_rows(const NormParams& params, RowStatistics* rows) {
+  using Moments = MultiSum<2 * kRows>;
+  const auto moments =
+      partial_sums_of_row<Moments>(params.features, [=](Moments sums, int64_t pos, int count) {
+        JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Floats shifted = first_lanes(load_floats(rows[row].x + pos, count) - rows[row].shift, count);
+          sums.sums[row] += shifted;
+          sums.sums[kRows + row] = fmadd(shifted, shifted, sums.sums[kRows + row]);
+        }
+        return sums;
+      });
+  const auto features = static_cast<float>(params.features);
+  JITQUANT_UNROLL for (int row = 0; row < kRows; ++row) {
+    const float mean = params.is_centred ? horizontal_sum(moments.sums[row]) / features : 0;
+    const float mean_square = horizontal_sum(moments.sums[kRows + row]) / features;
+    rows[row].mean = mean;
+    rows[row].rstd = 1 / std::sqrt((mean_square > mean * mean ? mean_square - mean * mean : 0) + params.eps);
+    rows[row].is_finite = mean_square < INFINITY;
+  }
 }
 
 JITQUANT_KERNEL bool normalize(const NormParams& given, int64_t rows) {
   // A row's statistics end in a long chain of dependent instructions. The CPU overlaps those of several rows.
   constexpr int kRows = 4;
+  constexpr int kLockstepRows = kSumVectors > 2 ? 1 : 2;
   const NormParams params = given;
   bool is_finite = true;
   for (int64_t first = 0; first < rows; first += kRows) {
     const int64_t count = rows - first < kRows ? rows - first : kRows;
     RowStatistics statistics[kRows];
     for (int index = 0; index < count; ++index) {
-      statistics[index] = measure_row(params, (first + index) * params.features);
+      statistics[index].x = input_row(params, (first + index) * params.features);
+      statistics[index].shift = params.is_centred ? estimate_mean(statistics[index].x, params.features) : 0;
+    }
+    int measured = 0;
+    for (; measured + kLockstepRows <= count; measured += kLockstepRows) {
+      measure_rows<kLockstepRows>(params, statistics + measured);
+    }
+    if (measured < count) {
+      measure_rows<1>(params, statistics + measured);
     }
     for (int index = 0; index < count; ++index) {
       const RowStatistics row = statistics[index];

@@ -25,7 +25,12 @@ def _float_op(names: str, traits: Trait = NO_TRAITS, like: Callable[..., Op] = O
 
 OP_DEFS = (
     # Matmuls and norms.
-    _float_op("matmul bmm", _MATMUL | Trait.RESETS_LAYOUT, multiply_adds=inference.matmul_work),
+    _float_op(
+        "matmul bmm",
+        _MATMUL | Trait.RESETS_LAYOUT,
+        multiply_adds=inference.matmul_work,
+        dtype=inference.float_dtype,
+    ),
     _float_op("mm", Trait.RESETS_LAYOUT, multiply_adds=inference.matmul_work),
     _float_op("addmm", Trait.RESETS_LAYOUT),
     _float_op(

@@ -145,6 +145,23 @@ def test_window_attention_runs_on_the_kernel_if_its_views_split_only_the_batch(
     assert executed(result, *args)["softmax"] == (not is_taken)
 
 
+class BiasedInPlace(Windows):
+    """It adds its bias as MPNet does."""
+
+    def forward(self, x):
+        qkv = self.qkv(x).reshape(x.size(0), 9, 3, 4, -1).permute(2, 0, 3, 1, 4)
+        scores = qkv[0] @ qkv[1].transpose(-2, -1) / 3.0
+        scores += self.bias
+        return self.out((scores.softmax(-1) @ qkv[2]).transpose(1, 2).reshape(x.shape))
+
+
+@torch.no_grad()
+def test_attention_that_adds_its_bias_in_place_runs_on_the_kernel():
+    model, x = script(BiasedInPlace()), noise(2, 9, WIDTH)
+    result = jitquant.quantize(model, target="turbo", **EVERY_LAYER)
+    assert sqnr(model(x), result(x)) > 35 and not executed(result, x)["softmax"]
+
+
 class Encoder(Bert):
     def forward(self, x, visible):
         q, k, v = (self.heads(layer(x), x) for layer in (self.q, self.k, self.v))

@@ -64,6 +64,7 @@ from .targets.turbo.join_linears import join_linears
 from .targets.turbo.layouts import keep_channels_innermost
 from .targets.turbo.pointwise import narrow_leaky_ranges
 from .targets.turbo.spatial import note_ranks_of_means
+from .targets.turbo.window_copies import save_window_copies
 from .training.adopt import QatConversion
 
 
@@ -125,7 +126,7 @@ PARTS = (
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
     *_register(group_heads, remove_replaced_ops, needs=Stage.LOWERED),
-    *_register(absorb_views, needs=Stage.LOWERED),
+    *_register(absorb_views, save_window_copies, needs=Stage.LOWERED),
     *_register(absorb_conversions, keep_channels_innermost, needs=Stage.LOWERED),
     *_register(insert_taps, insert_gains, needs=Stage.PLANNED),
 )

@@ -27,6 +27,8 @@ _ON_INTEGERS = {
     "aten::sub": "aten::sub.int",
     "aten::mul": "aten::mul.int",
     "aten::floor_divide": "aten::floordiv.int",
+    "aten::remainder": "aten::remainder.int",
+    "aten::rsub": "aten::sub.int",
 }
 _COMPARISONS = kinds.aten("eq ne lt le gt ge")
 _ON_SIZES = kinds.aten("size add sub mul floordiv")
@@ -87,7 +89,10 @@ def _as_integer(node: Node, integers: dict[Value, Value]) -> Value | None:
     other = integers.get(node.inputs[1]) or _integer_constant(node.inputs[1])
     if other is None or (node.has_arg("alpha") and node.const("alpha") != 1) or effects.written_inputs(node):
         return None
-    return Builder(node).op(_ON_INTEGERS[node.kind], integers[node.inputs[0]], other)
+    operands = integers[node.inputs[0]], other
+    return Builder(node).op(
+        _ON_INTEGERS[node.kind], *(reversed(operands) if node.kind == "aten::rsub" else operands)
+    )
 
 
 def _integer_constant(value: Value) -> Constant | None:

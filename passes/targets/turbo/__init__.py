@@ -29,6 +29,7 @@ from .absorb_views import absorb_views
 from .conversions import absorb_conversions
 from .join_linears import join_linears
 from .layouts import keep_channels_innermost
+from .window_copies import save_window_copies
 
 # The first version with the stable ABI that the library registers its ops through.
 OLDEST_TORCH = (2, 11)
@@ -84,6 +85,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
             absorb_conversions,
             keep_channels_innermost,
             absorb_views,
+            save_window_copies,
         ],
         costs=_COSTS,
         oldest_torch=OLDEST_TORCH,

@@ -16,6 +16,7 @@ from ...ir import Builder, Constant, Node, Value, namespaces
 from ...program import Program
 from ...simplify.dead_code import remove_dead_code
 from . import schemas
+from .window_copies import always_pad
 
 _OPS: Any = getattr(torch.ops, schemas.NAMESPACE)
 # The ops that run when these decline give the same bits, and a compiler can fuse them.
@@ -62,6 +63,7 @@ def _finite(argument: Any) -> Any:
 
 def prepare_for_export(program: Program) -> bool:
     """In a frozen program, replace each loop over samples by one op, and note each layer's weight sizes."""
+    always_pad(program)
     for layer in _layers(program):
         if layer.kind == schemas.op("convolution") and not isinstance(layer.arg("x_scale"), Constant):
             _replace_loop(layer)

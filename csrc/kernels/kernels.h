@@ -195,6 +195,43 @@ struct SlidingWindowParams {
   int64_t input_width;
 };
 
+// Winograd's algorithm computes a tile of 4x4 output pixels from 6x6 input pixels.
+constexpr int kWinogradOutputs = 4;
+constexpr int kWinogradInputs = 6;
+constexpr int kWinogradPositions = kWinogradInputs * kWinogradInputs;
+// The weights are transformed for this many input channels at a time.
+constexpr int kWinogradChunk = 128;
+
+// The first input pixel of a tile may be in the padding. A tile at an edge has fewer `rows` or `columns`.
+struct WinogradTile {
+  const uint8_t* image;
+  int64_t input_row;
+  int64_t input_column;
+  int64_t output_offset;
+  int rows;
+  int columns;
+};
+
+// `inputs` and `outputs` count channels, and the first must be whole K groups.
+struct WinogradParams {
+  const WinogradTile* tiles;
+  int64_t tile_count;
+  int64_t height;
+  int64_t width;
+  int64_t inputs;
+  int64_t output_width;
+  int64_t outputs;
+  // This is one pixel of zero points.
+  const uint8_t* padding;
+  // This is `winograd_workspace_bytes` of scratch memory that is aligned to a cache line.
+  void* workspace;
+};
+
+constexpr int64_t winograd_workspace_bytes(int64_t tiles, int64_t inputs) {
+  const int64_t vectors = kWinogradChunk + 1 + 2 * tiles;
+  return kWinogradPositions * (vectors * kMaxVectorBytes + tiles * round_up(inputs, kWinogradChunk) * 2);
+}
+
 // A matrix of floats or quantized values. If `is_broadcast` is true, it has one value for each row.
 struct ElementwiseOperand {
   const void* data = nullptr;
@@ -356,6 +393,8 @@ struct Kernels {
   int mr;
   // If this is true, `gemm_int8` is several times faster for an M block that has a row stride.
   bool has_amx;
+  // This is the time of a dot product of four bytes, in those of two 16-bit values.
+  float dot4_time;
 
   void (*gemm_int8)(const GemmParams& gemm);
   // Each input row has its own K group for each channel, and each K segment is one K group.
@@ -364,6 +403,10 @@ struct Kernels {
   void (*depthwise_sliding)(const GemmParams& gemm, const SlidingWindowParams& sliding);
   // The input rows are signed and contiguous, so the K segments are ignored.
   void (*gemm_int4)(const GemmParams& gemm);
+  // This takes the weights and the epilogue from `gemm`, and ignores its M blocks.
+  void (*winograd)(const GemmParams& gemm, const WinogradParams& params);
+  // This returns the largest sum of the magnitudes of one channel's 8-bit weights.
+  int64_t (*largest_filter_norm)(const NrBlocks& nr_blocks);
   void (*interleave)(const InterleaveParams& params);
   // This benchmark returns the number of multiply-adds that it did.
   int64_t (*multiply_at_peak)(int64_t rounds);

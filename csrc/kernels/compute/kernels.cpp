@@ -11,6 +11,7 @@
 #include "compute/pool_resize.h"
 #include "compute/recurrent.h"
 #include "compute/rope.h"
+#include "compute/winograd.h"
 
 #ifdef JITQUANT_HAS_AMX
 #include "compute/gemm_amx.h"
@@ -28,10 +29,13 @@ Kernels make_kernels() {
   Kernels kernels{};
   kernels.name = JITQUANT_NAME_OF(JITQUANT_ISA);
   kernels.mr = kMR;
+  kernels.dot4_time = kDot4Time;
   kernels.gemm_int8 = run_gemm<Int8Microkernel<BroadcastInput>>;
   kernels.gemm_depthwise = run_gemm<Int8Microkernel<DepthwiseInput>>;
   kernels.depthwise_sliding = depthwise_sliding;
   kernels.gemm_int4 = run_gemm<Int4Microkernel>;
+  kernels.winograd = winograd;
+  kernels.largest_filter_norm = largest_filter_norm;
   kernels.interleave = interleave_pixels;
   kernels.multiply_at_peak = multiply_at_peak;
   kernels.elementwise = elementwise;
@@ -54,6 +58,7 @@ Kernels make_kernels() {
 #ifdef JITQUANT_HAS_AMX
   kernels.has_amx = true;
   kernels.mr = kTmmRows;
+  kernels.dot4_time = kDot4Time / 4;
   kernels.gemm_int8 = run_gemm_amx;
 #endif
 #ifdef JITQUANT_HAS_PARTIAL_SUMS

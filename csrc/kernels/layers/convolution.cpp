@@ -259,14 +259,18 @@ class ConvolutionWorker {
 }  // namespace
 
 void convolve(const ConvolutionLayer& layer) {
-  const WeightShape& shape = layer.weights.shape();
-  const int64_t pixels = layer.output_pixels();
-  if (pixels == 0) {
+  if (layer.output_pixels() == 0) {
     return;
   }
-  if (shape.is_depthwise()) {
-    return convolve_depthwise(layer);
+  if (layer.weights.shape().is_depthwise()) {
+    convolve_depthwise(layer);
+  } else if (!(suits_winograd(layer) && winograd_is_faster(layer) && try_winograd(layer))) {
+    convolve_by_gemm(layer);
   }
+}
+
+void convolve_by_gemm(const ConvolutionLayer& layer) {
+  const WeightShape& shape = layer.weights.shape();
   const std::vector<OutputRegion> regions = regions_of(layer);
   const auto run_partition = [&](const GemmPartition& partition) {
     ConvolutionWorker worker(layer, partition);
@@ -278,7 +282,7 @@ void convolve(const ConvolutionLayer& layer) {
     }
     worker.flush();
   };
-  for_each_partition(pixels, shape.merged_group_outputs(), shape, uses_im2col(layer), run_partition);
+  for_each_partition(layer.output_pixels(), shape.merged_group_outputs(), shape, uses_im2col(layer), run_partition);
 }
 
 }  // namespace turbo

@@ -31,11 +31,20 @@ struct ConvolutionLayer {
 
 void convolve(const ConvolutionLayer& layer);
 
+// `convolve` calls this for most layers.
+void convolve_by_gemm(const ConvolutionLayer& layer);
+
 // `convolve` calls this for depthwise weights.
 void convolve_depthwise(const ConvolutionLayer& layer);
 
 // `convolve_depthwise` tries this first. It returns false and does nothing unless the window is in
 // kSquareWindows.
 bool try_depthwise_sliding(const ConvolutionLayer& layer);
+
+// `convolve` tries Winograd's algorithm on a layer that suits it, if that is faster. The bits are the same.
+bool suits_winograd(const ConvolutionLayer& layer);
+bool winograd_is_faster(const ConvolutionLayer& layer);
+// This returns false and does nothing if the weights are too large for exact sums.
+bool try_winograd(const ConvolutionLayer& layer);
 
 }  // namespace turbo

@@ -22,6 +22,7 @@ using Bytes = uint8_t __attribute__((vector_size(32)));
 #ifdef JITQUANT_ISA_AVX_VNNI
 constexpr int kMR = 6;
 constexpr bool kDotSaturates = false;
+constexpr float kDot4Time = 1;
 
 JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
 #ifdef JITQUANT_EMULATED
@@ -35,6 +36,7 @@ JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
 #else
 constexpr int kMR = 5;
 constexpr bool kDotSaturates = true;
+constexpr float kDot4Time = 1.75;
 
 JITQUANT_INLINE Ints dot4(Ints acc, Ints x, Ints w) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(x), __m256i(w));
@@ -115,6 +117,10 @@ JITQUANT_INLINE Floats swap_lanes(Floats x) {
 
 JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(src))));
+}
+
+JITQUANT_INLINE Ints widen_u8_to_pairs(const uint8_t* src) {
+  return Ints(_mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(src))));
 }
 
 JITQUANT_INLINE void store_u8(uint8_t* dst, Floats x) {

@@ -15,6 +15,7 @@ constexpr int kMR = 6;
 constexpr int kNTileVectors = 4;
 constexpr int kDotInputOffset = 0;
 constexpr bool kDotSaturates = false;
+constexpr float kDot4Time = 1;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
@@ -65,6 +66,10 @@ JITQUANT_INLINE __m512i transposed(__m512i x) {
 
 JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
   return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(src))));
+}
+
+JITQUANT_INLINE Ints widen_u8_to_pairs(const uint8_t* src) {
+  return Ints(_mm512_cvtepu8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(src))));
 }
 
 JITQUANT_INLINE void store_u8(uint8_t* dst, Floats x) {

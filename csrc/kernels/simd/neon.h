@@ -13,6 +13,7 @@ constexpr int kMR = 6;
 constexpr int kNTileVectors = 4;
 constexpr int kDotInputOffset = 128;
 constexpr bool kDotSaturates = false;
+constexpr float kDot4Time = 0.5;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -47,6 +48,8 @@ JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
   std::memcpy(&bytes, src, sizeof bytes);
   return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes)))));
 }
+
+JITQUANT_INLINE Ints widen_u8_to_pairs(const uint8_t* src) { return Ints(vmovl_u8(vld1_u8(src))); }
 
 JITQUANT_INLINE uint8x8_t narrow(Floats first, Floats second) {
   return vqmovun_s16(vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(first)), vcvtnq_s32_f32(second)));

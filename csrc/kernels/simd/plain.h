@@ -12,6 +12,7 @@ constexpr int kMR = 2;
 constexpr int kNTileVectors = 4;
 constexpr int kDotInputOffset = 0;
 constexpr bool kDotSaturates = false;
+constexpr float kDot4Time = 1;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -57,6 +58,10 @@ JITQUANT_INLINE Floats swap_lanes(Floats x) {
 }
 
 JITQUANT_INLINE Ints widen_u8(const uint8_t* src) { return Ints{src[0], src[1], src[2], src[3]}; }
+
+JITQUANT_INLINE Ints widen_u8_to_pairs(const uint8_t* src) {
+  return Ints{src[0], src[2], src[4], src[6]} | Ints{src[1], src[3], src[5], src[7]} << 16;
+}
 
 inline void store_u8(uint8_t* dst, Floats x) {
   // A float of 2^23 or more has no fraction, so this addition rounds, and its low byte is the integer.

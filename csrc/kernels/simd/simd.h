@@ -5,6 +5,7 @@
 //   kMR, kNTileVectors       the rows and vectors of the largest tile of accumulators that fits in registers
 //   kDotInputOffset          what callers subtract from each input of `dot4`, by flipping its top bit
 //   kDotSaturates            whether `dot4` adds two adjacent products in 16 bits, which can saturate
+//   kDot4Time                about how long `dot4` takes, where `dot2` takes 1
 //   Floats, Ints, Bytes      vector types of one size, which have the compiler's operators
 //   dot4(acc, x, w)          `acc` plus the dot product of the four bytes in each lane; `w` is signed
 //   dot2(acc, x, w)          `acc` plus the dot product of the two int16 in each lane; every lane of `x` is
@@ -16,6 +17,7 @@
 //   minimum, maximum         of two float vectors; they give the second operand if either is NaN
 //   swap_lanes<d>(x)         `x` with each lane i replaced by lane i ^ d
 //   widen_u8(p)              kLanes bytes, zero-extended to 32 bits
+//   widen_u8_to_pairs(p)     twice as many bytes, zero-extended to 16 bits
 //   store_u8(p, x...)        stores 1, 2 or kNTileVectors float vectors as bytes; no value may exceed 255,
 //                            ties round to even, and negative values and NaN become 0
 //   interleave(a, b, c, d)   four vectors in which each K group has one byte of each operand
@@ -47,6 +49,8 @@
 namespace turbo::JITQUANT_ISA {
 
 constexpr int kVectorBytes = sizeof(Bytes);
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 
 template <class Vector>

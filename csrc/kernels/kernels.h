@@ -195,6 +195,36 @@ struct SlidingWindowParams {
   int64_t input_width;
 };
 
+// The float depthwise kernel takes this many channels, and keeps this many pixels in registers. Most networks'
+// maps are a multiple of that wide.
+constexpr int kDepthwiseChannels = 2 * kNR;
+constexpr int kDepthwisePixels = 7;
+constexpr int kMaxDepthwisePixels = 112;
+
+// A rectangle of a float depthwise convolution's output, of at most kMaxDepthwisePixels. Each input pixel, each
+// tap of `weights`, and `bias` hold kDepthwiseChannels floats.
+struct FloatDepthwiseParams {
+  // This is the index in kSquareWindows of a window that is like this one horizontally, or -1.
+  int window;
+  int64_t vertical_taps;
+  int64_t horizontal_taps;
+  // These two are horizontal.
+  int64_t stride;
+  int64_t dilation;
+  // For each output row, this has a pointer for each row of the window, which is null in the padding. A row
+  // starts where the first window does, and is long enough for a multiple of kDepthwisePixels outputs.
+  const float* const* input_rows;
+  const float* weights;
+  const float* bias;
+  int64_t height;
+  int64_t width;
+  int64_t channels;
+  const int64_t* output_offsets;
+  int64_t output_base;
+  // If this is set, it receives each channel's sum of the float output.
+  float* sums;
+};
+
 // Winograd's algorithm computes a tile of 4x4 output pixels from 6x6 input pixels.
 constexpr int kWinogradOutputs = 4;
 constexpr int kWinogradInputs = 6;
@@ -401,6 +431,7 @@ struct Kernels {
   void (*gemm_depthwise)(const GemmParams& gemm);
   // This takes the weights and the epilogue from `gemm`, and ignores its M blocks.
   void (*depthwise_sliding)(const GemmParams& gemm, const SlidingWindowParams& sliding);
+  void (*depthwise_float)(const FloatDepthwiseParams& params, const Epilogue& epilogue);
   // The input rows are signed and contiguous, so the K segments are ignored.
   void (*gemm_int4)(const GemmParams& gemm);
   // This takes the weights and the epilogue from `gemm`, and ignores its M blocks.

@@ -19,6 +19,7 @@ from ..ops.definition import results
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.precision import Scheme
+from ..quant.request import IN_FLOAT
 
 _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
@@ -28,7 +29,7 @@ def preserve_layout(program: Program) -> bool:
     """Keep ``view`` working, and give results the memory format that they had in float."""
     static = {
         name
-        for decision in program.plan.quantized()
+        for decision in (*program.plan.quantized(), *program.plan.with_float_kernels())
         if decision.scheme is Scheme.STATIC or decision.kind in kinds.CONVOLUTIONS
         for name in (decision.name, *decision.fused)
     }
@@ -39,7 +40,7 @@ def preserve_layout(program: Program) -> bool:
     aliases = Aliases(program)
     relax_views(program, aliases)
     # A qconfig asks for views to be taken of the quantized tensor, where the caller can do with that.
-    from_qconfig = any(program.requests[name].from_qconfig for name in static)
+    from_qconfig = any(program.requests.get(name, IN_FLOAT).from_qconfig for name in static)
     in_blocks = {name for group in program.plan.groups for name in group.members}
     for method in program.methods.values():
         _Restorer(method.body, static, in_blocks, aliases).run(exact_results=not from_qconfig)

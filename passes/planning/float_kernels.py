@@ -68,10 +68,10 @@ class _FloatPlanner:
         shapes = self.program.statistics.shapes.get(node.name)
         rank = self.facts.rank(node.inputs[0], node)
         refusal = kernel.refusal(Candidate(node, request, rank=rank, shapes=shapes, last_shapes=shapes))
-        if kernel.incidental:
+        if kernel.incidental or kernel.float_tails:
             if not refusal and self.reads_plain_float32([node]):
                 epilogue = self.longest_epilogue(decision, kernel)
-                if self.saves_a_conversion([node, *epilogue], kernel):
+                if not kernel.incidental or self.saves_a_conversion([node, *epilogue], kernel):
                     decision.has_float_kernel = True
                     self.fuse(decision, epilogue)
             return

@@ -259,6 +259,31 @@ class RandomArguments(random.Random):
             )
         return *layer, *self.post_ops(shape)
 
+    def _depthwise(self, channels, inputs):
+        """The shape of an image, and the arguments from the weight on."""
+        axes = self.choice([1, 2, 2, 2])
+        size, stride = self.each_axis(axes, [1, 2, 3, 3, 3, 5, 5, 7]), self.each_axis(axes, [1, 1, 2, 2, 3])
+        dilation = self.each_axis(axes, [1, 1, 1, 1, 2])
+        extents = [d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True)]
+        padding = [self.choice([0, extent // 2, extent // 2, extent]) for extent in extents]
+        shape = self.image([extent - 2 * p for extent, p in zip(extents, padding, strict=True)], inputs)
+        # A wide image has several strips.
+        shape[-1] += 250 * self.chance(0.05)
+        layer = self.strided(self.floats(*size, channels) / 4), self.strided(self.floats(channels))
+        output = self.output_qparams()
+        return shape, (*layer, stride, padding, dilation, *self.activation(), *output, output[0] is None)
+
+    def float_depthwise(self):
+        channels = self.choice(CHANNELS)
+        shape, layer = self._depthwise(channels, channels)
+        return *self.operand(shape, may_be_float=True), *layer
+
+    def expand_depthwise(self):
+        channels, inputs = self.choice(CHANNELS), self.choice([4, 8, 24, 68])
+        shape, layer = self._depthwise(channels, inputs)
+        weights = self.weights((channels, inputs, *[1] * len(layer[2])))
+        return *self.operand(shape), weights, *self.activation(), *layer
+
     def dynamic_linear(self):
         features, outputs, gated = self.choice([*CHANNELS, 100, 255]), self.choice(CHANNELS), self.chance(0.3)
         rows, rotated = self.rows(), self.chance()

@@ -151,6 +151,21 @@ def convolution(x, x_scale, x_zero_point, weights, stride, padding, dilation, ou
     )
 
 
+def float_depthwise(x, x_scale, x_zero_point, weight, bias, stride, padding, dilation, *post_ops):
+    *post_ops, with_mean = post_ops
+    convolve, filters = F.conv1d if len(stride) == 1 else F.conv2d, weight.movedim(-1, 0)[:, None].double()
+    floats = dequantize(x, x_scale, x_zero_point)
+    y = _epilogue(convolve(floats, filters, bias.double(), stride, padding, dilation, len(bias)), *post_ops)
+    return y, y.mean(list(range(-len(stride), 0)), keepdim=True) if with_mean else None
+
+
+def expand_depthwise(x, x_scale, x_zero_point, weights, activation, alpha, beta, *depthwise):
+    ones = [1] * len(depthwise[2])
+    window = ones, [0] * len(ones), ones, None
+    wide = convolution(x, x_scale, x_zero_point, weights, *window, activation, alpha, beta, None, 0)
+    return float_depthwise(wide, 1.0, 0, *depthwise)
+
+
 def rotation(features):
     """The Hadamard rotation, in blocks of 64 while they fit and then of smaller powers of two."""
     sizes = [64] * (features // 64) + [size for size in (32, 16, 8, 4, 2, 1) if features % 64 & size]

@@ -19,6 +19,7 @@ OPS = torch.ops.jitquant_turbo
 COUNTS = {"convolution": 400, "linear": 100, "dynamic_linear": 150, "add": 80, "resize": 100}
 COUNTS |= dict.fromkeys(["quantize", "dequantize", "activate", "multiply", "affine", "cat"], 40)
 COUNTS |= dict.fromkeys(["max_pool", "avg_pool", "adaptive_avg_pool", "embedding", "shuffle_channels"], 60)
+COUNTS |= dict.fromkeys(["float_depthwise", "expand_depthwise"], 150)
 EXACT = ["convolution", "linear", "quantize", "activate", "add", "multiply", "affine", "cat", "avg_pool"]
 NO_ACTIVATION = ("none", 0.0, 0.0)
 
@@ -43,6 +44,11 @@ def cases(name, exact=False):
 
 def assert_matches(actual, expected, tolerance, title=""):
     """``tolerance`` is relative to the largest value, as sums cancel."""
+    if isinstance(actual, tuple):
+        assert (actual[1] is None) == (expected[1] is None), title
+        for index in range(1 + (actual[1] is not None)):
+            assert_matches(actual[index], expected[index], tolerance, title)
+        return
     is_quantized = isinstance(expected, Unrounded)
     exact = expected.rounded() if is_quantized else expected
     assert actual.shape == exact.shape, title
@@ -108,6 +114,9 @@ def large_cases():
     image, post_ops = rng.operand([2, 40, 45, 47]), ("relu", 0.0, 0.0, 0.04, 3)
     for shape, groups in (((72, 40, 3, 3), 1), ((130, 40, 1, 1), 1), ((40, 1, 5, 5), 40)):
         yield "convolution", (*image, rng.weights(shape, groups), [1, 1], [0, 0], [1, 1], None, *post_ops)
+    depthwise = rng.floats(5, 5, 40), rng.floats(40), [1, 1], [2, 2], [1, 1], *post_ops[:3], None, 0, True
+    yield "float_depthwise", (*image, *depthwise)
+    yield "expand_depthwise", (*image, rng.weights((40, 40, 1, 1)), "silu", 0.0, 0.0, *depthwise)
     yield "add", (*image, *rng.operand([40, 1, 1]), *post_ops)
     yield "max_pool", (image[0], [3, 3], [2, 2], [1, 1], [1, 1], False)
     yield "adaptive_avg_pool", (*image, [1, 1], None, 0)

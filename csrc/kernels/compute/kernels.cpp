@@ -1,6 +1,7 @@
 // Fills the table of kernels. This file is compiled once for each ISA, with that ISA's flags.
 #include "compute/attention.h"
 #include "compute/attention_int16.h"
+#include "compute/depthwise_float.h"
 #include "compute/depthwise_sliding.h"
 #include "compute/dynamic_quantization.h"
 #include "compute/elementwise.h"
@@ -33,6 +34,7 @@ Kernels make_kernels() {
   kernels.gemm_int8 = run_gemm<Int8Microkernel<BroadcastInput>>;
   kernels.gemm_depthwise = run_gemm<Int8Microkernel<DepthwiseInput>>;
   kernels.depthwise_sliding = depthwise_sliding;
+  kernels.depthwise_float = depthwise_float;
   kernels.gemm_int4 = run_gemm<Int4Microkernel>;
   kernels.winograd = winograd;
   kernels.largest_filter_norm = largest_filter_norm;

@@ -81,13 +81,8 @@ void slide_over(const ConvolutionLayer& layer, int window, const InputRows& inpu
 }  // namespace
 
 bool try_depthwise_sliding(const ConvolutionLayer& layer) {
-  const WindowAxis& horizontal = layer.horizontal;
-  const auto* window =
-      std::find_if(std::begin(kSquareWindows), std::end(kSquareWindows), [&](SquareWindow known) {
-        return known.taps == horizontal.taps && known.taps == layer.vertical.taps &&
-               known.stride == horizontal.stride;
-      });
-  if (window == std::end(kSquareWindows) || horizontal.dilation != 1 || horizontal.is_transposed) {
+  const int window = square_window_of(layer.horizontal);
+  if (window < 0 || layer.vertical.taps != layer.horizontal.taps) {
     return false;
   }
   const InputRows input(layer.x);
@@ -95,7 +90,7 @@ bool try_depthwise_sliding(const ConvolutionLayer& layer) {
   parallel_run_with_stealing(gemm_cycles(layer.output_pixels(), layer.weights.shape()), all_rows / 4,
                              [&](Shard shard) {
                                if (const Range rows = shard.range_of(all_rows); rows.size() > 0) {
-                                 slide_over(layer, static_cast<int>(window - kSquareWindows), input, rows);
+                                 slide_over(layer, window, input, rows);
                                }
                              });
   return true;

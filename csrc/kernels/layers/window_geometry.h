@@ -30,6 +30,9 @@ struct WindowAxis {
   }
 };
 
+// Returns the index in kSquareWindows of the window that is like this one along its axis, or -1.
+int square_window_of(const WindowAxis& axis);
+
 struct StridedRange {
   int64_t first;
   int64_t count;

@@ -2,7 +2,6 @@
 
 #include <cfloat>
 #include <cmath>
-#include <string_view>
 
 namespace turbo {
 
@@ -17,6 +16,10 @@ std::string take_string(StringHandle handle) {
 }
 
 Activation activation_of(StringHandle name, double alpha, double beta) {
+  return activation_of(take_string(name), alpha, beta);
+}
+
+Activation activation_of(std::string_view text, double alpha, double beta) {
   static constexpr std::pair<std::string_view, ActivationKind> kKinds[] = {
       {"none", ActivationKind::kNone},
       {"clamp", ActivationKind::kClamp},
@@ -30,7 +33,6 @@ Activation activation_of(StringHandle name, double alpha, double beta) {
       {"gelu", ActivationKind::kGelu},
       {"gelu_tanh", ActivationKind::kGeluTanh},
   };
-  const std::string text = take_string(name);
   require(!std::isnan(alpha) && !std::isnan(beta), "an activation's alpha and beta must be numbers.");
   if (text == "relu") {
     return {ActivationKind::kClamp, 0, INFINITY};

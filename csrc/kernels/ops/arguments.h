@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "layers/packed_weights.h"
 #include "ops/array.h"
@@ -17,6 +18,7 @@ namespace turbo {
 // std::string that it would otherwise create.
 std::string take_string(StringHandle handle);
 
+Activation activation_of(std::string_view text, double alpha, double beta);
 Activation activation_of(StringHandle name, double alpha, double beta);
 
 QParams qparams_of(double scale, int64_t zero_point);

@@ -8,8 +8,8 @@
 
 namespace turbo {
 
-// A quantized [batch, channels, height, width] tensor in channels-last layout. The batch and the height may
-// be absent.
+// A [batch, channels, height, width] tensor in channels-last layout. The batch and the height may be absent.
+// If it holds floats, its image only points to them.
 class ImageArray {
  public:
   ImageArray(const MaybeQuantized& values, int64_t axes);

@@ -114,6 +114,12 @@ def convolution_with_mean(stride: Sizes, **arguments: Any) -> tuple[Meta, Meta]:
     return y, channels_last([*y.shape[:-axes], *[1] * axes], torch.float32, axes)
 
 
+def depthwise(weight: Tensor, with_mean: bool, **arguments: Any) -> tuple[Meta, Meta | None]:
+    *taps, channels = weight.shape
+    y, mean = convolution_with_mean(**arguments | {"weight_sizes": [channels, 1, *taps], "residual": None})
+    return y, mean if with_mean else None
+
+
 def _resized(x: Tensor, lengths: Sizes, dtype: torch.dtype) -> Meta:
     return channels_last([*x.shape[: -len(lengths)], *lengths], dtype, len(lengths))
 
@@ -165,6 +171,8 @@ SHAPE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "convolution": convolution,
     "convolution_with_mean": convolution_with_mean,
     "per_sample_convolution": convolution,
+    "float_depthwise": depthwise,
+    "expand_depthwise": depthwise,
     "max_pool": pool,
     "avg_pool": pool,
     "adaptive_avg_pool": resize,

@@ -14,6 +14,7 @@ from ..rewrites.simplify_masks import simplify_masks
 from ..rewrites.simplify_sizes import simplify_sizes
 from ..rewrites.transposed import rewrite_transposed_convolutions
 from . import (
+    depthwise,
     dynamic_linear,
     excitation,
     layers,
@@ -35,7 +36,7 @@ from .window_copies import save_window_copies
 OLDEST_TORCH = (2, 11)
 NAMESPACES = (schemas.NAMESPACE,)
 
-_FAMILIES = (layers, per_sample, pointwise, spatial, dynamic_linear, transformer, recurrent)
+_FAMILIES = (layers, per_sample, depthwise, pointwise, spatial, dynamic_linear, transformer, recurrent)
 
 _NR = 16
 
@@ -94,5 +95,5 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         library=LIBRARY,
         keeps_levels=excitation.is_gated,
         simulates_in_float=True,
-        blocks=[excitation.BLOCK, linear_blocks.BLOCK],
+        blocks=[excitation.BLOCK, depthwise.BLOCK, linear_blocks.BLOCK],
     )

@@ -7,11 +7,15 @@
 from ...analysis.aliasing import Aliases
 from ...ir import Builder, Constant, Node, Value
 from ...program import Program
-from . import schemas
+from . import depthwise, schemas
 
 _QUANTIZE, _DEQUANTIZE = map(schemas.op, ("quantize", "dequantize"))
 # These give floats or quantized values, as their arguments say.
-_QUANTIZING = tuple(map(schemas.op, ("convolution", "linear", "add", "multiply", "activate", "affine")))
+_QUANTIZING = (
+    *map(schemas.op, ("convolution", "linear", "add", "multiply", "activate", "affine")),
+    depthwise.FLOAT_DEPTHWISE,
+    depthwise.EXPAND_DEPTHWISE,
+)
 
 
 def absorb_conversions(program: Program) -> bool:
@@ -32,6 +36,8 @@ def _without_conversion(quantize: Node, aliases: Aliases) -> Value | None:
         return Builder(quantize).op(schemas.op("activate"), *source.inputs, *schemas.Activation(), *qparams)
     kernel = x.made_by(*_QUANTIZING)
     if kernel is None or x.users != [quantize] or kernel.block is not quantize.block:
+        return None
+    if kernel.has_arg("with_mean") and kernel.const("with_mean"):
         return None
     kernel.set_arg("scale", Constant(qparams[0]))
     kernel.set_arg("zero_point", Constant(qparams[1]))

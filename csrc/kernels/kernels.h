@@ -284,6 +284,20 @@ struct ElementwiseParams {
   int64_t output_stride;
 };
 
+// Contiguous rows of quantized values. Each becomes `clamp(value * gain + bias, low, high)`, with its
+// channel's gain and bias, and is rounded. The limits are from 0 to 255.
+struct RequantizeParams {
+  const uint8_t* x;
+  int64_t rows;
+  int64_t channels;
+  const float* gain;
+  const float* bias;
+  float low;
+  float high;
+  uint8_t* output;
+  int64_t output_stride;
+};
+
 // The input pixels that one output pixel is computed from, as offsets into a channels-last image.
 struct PixelList {
   const uint8_t* image;
@@ -443,6 +457,7 @@ struct Kernels {
   int64_t (*multiply_at_peak)(int64_t rounds);
 
   void (*elementwise)(const ElementwiseParams& params, const Epilogue& epilogue);
+  void (*requantize_channels)(RequantizeParams params);
 
   void (*max_pixels)(const PixelList& pixels, uint8_t* maxima);
   // This adds each channel's values to `sums`. It takes at most 2^23 pixels in one call.

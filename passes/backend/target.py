@@ -66,8 +66,8 @@ class Kernel:
         formats: Those of the weights that it takes, by default the usual ones of its scheme.
         pairing: Which two weights of a layer it adds up in 16 bits.
         mixes_operands: It can give floats from several operands, and add a layer's own input to its result.
-        incidental: Its input is never quantized for its sake. In float, it is used only where it
-            spares a conversion: on a quantized operand, or with ``float_output`` also before a static op.
+        incidental: Its input is never quantized for its sake. In float, it is used only on a quantized
+            operand, or with ``float_output`` also after a float layer's kernel or before a static op.
         takes_rows: It works under any Hadamard rotation. If it is dynamic, it quantizes each row of its input
             by the row's largest magnitude, and is quick enough to stand in for a static kernel.
         gives_levels: It is dynamic, but can apply ``tails`` and quantize its result to fixed qparams.

@@ -7,7 +7,7 @@ import torch
 from ..analysis import effects
 from ..analysis.tensors import TensorFacts
 from ..backend.target import Candidate, Kernel, Target
-from ..ir import Node
+from ..ir import Node, Value
 from ..ops import composite_table, table
 from ..ops.definition import results
 from ..quant.plan import Decision, Plan
@@ -56,6 +56,7 @@ class _FloatPlanner:
         static = [d for d in plan.quantized() if d.scheme is Scheme.STATIC]
         self.static = {self.nodes[name] for decision in static for name in decision.ops}
         self.quantized = {x for d in plan.quantized() if d.output for x in results(self.nodes[d.last])}
+        self.from_float_kernels: set[Value] = set()
 
     @functools.cached_property
     def facts(self) -> TensorFacts:
@@ -71,8 +72,10 @@ class _FloatPlanner:
         if kernel.incidental or kernel.float_tails:
             if not refusal and self.reads_plain_float32([node]):
                 epilogue = self.longest_epilogue(decision, kernel)
-                if not kernel.incidental or self.saves_a_conversion([node, *epilogue], kernel):
+                if not kernel.incidental or self.is_beside_a_kernel([node, *epilogue], kernel):
                     decision.has_float_kernel = True
+                    if not kernel.incidental:
+                        self.from_float_kernels.add([node, *epilogue][-1].output)
                     self.fuse(decision, epilogue)
             return
         decision.has_float_kernel = refusal is None
@@ -106,9 +109,11 @@ class _FloatPlanner:
         is_float32 = all(self.facts.dtype(x, node) == torch.float32 for x, node in operands)
         return is_float32 and not any(self.matcher.aliases.is_written(x) for x, _ in operands)
 
-    def saves_a_conversion(self, ops: list[Node], kernel: Kernel) -> bool:
-        """Whether the kernel can read a quantized tensor, or write one for the static ops that follow."""
+    def is_beside_a_kernel(self, ops: list[Node], kernel: Kernel) -> bool:
+        """Whether the kernel can read another one's result, or quantize for the static ops that follow."""
         if not self.quantized.isdisjoint(ops[0].inputs):
+            return True
+        if kernel.float_output and not self.from_float_kernels.isdisjoint(ops[0].inputs):
             return True
         users = ops[-1].output.users
         return kernel.float_output and bool(users) and self.static.issuperset(users)

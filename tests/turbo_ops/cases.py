@@ -259,6 +259,18 @@ class RandomArguments(random.Random):
             )
         return *layer, *self.post_ops(shape)
 
+    def preactivated_convolution(self):
+        batch, _, *sizes = self.image([1] * self.choice([1, 2, 2]), batched=True)
+        widths, outputs = [self.choice(CHANNELS) for _ in range(self.randint(1, 3))], self.choice(CHANNELS)
+        parts = [self.quantized([batch, width, *sizes]) for width in widths]
+        # These are powers of two, so that the activated values are rounded as the reference rounds them.
+        exact = RandomArguments(self.random(), exact=True)
+        gain, bias = (self.strided(exact.floats(sum(widths))) for _ in range(2))
+        limits = self.choice([(0.0, math.inf), (-math.inf, math.inf), (-0.5, 1.0)])
+        first = exact.scale(0.02), self.zero_point(), gain, bias, *limits, exact.scale(0.02), self.zero_point()
+        weights = self.weights((outputs, sum(widths), *[1] * len(sizes)))
+        return parts, *first, weights, *self.post_ops([batch, outputs, *sizes])
+
     def _depthwise(self, channels, inputs):
         """The shape of an image, and the arguments from the weight on."""
         axes = self.choice([1, 2, 2, 2])

@@ -151,6 +151,14 @@ def convolution(x, x_scale, x_zero_point, weights, stride, padding, dilation, ou
     )
 
 
+def preactivated_convolution(parts, x_scale, x_zero_point, gain, bias, low, high, scale, zero_point, *layer):
+    x, ones = dequantize(torch.cat(parts, 1), x_scale, x_zero_point), [1] * (parts[0].dim() - 2)
+    activated = (x * gain.view(-1, *ones) + bias.view(-1, *ones)).clamp(low, high)
+    window = ones, [0] * len(ones), ones, None
+    quantized = quantize(activated, scale, zero_point).rounded()
+    return convolution(quantized, scale, zero_point, layer[0], *window, *layer[1:])
+
+
 def float_depthwise(x, x_scale, x_zero_point, weight, bias, stride, padding, dilation, *post_ops):
     *post_ops, with_mean = post_ops
     convolve, filters = F.conv1d if len(stride) == 1 else F.conv2d, weight.movedim(-1, 0)[:, None].double()

@@ -19,7 +19,7 @@ OPS = torch.ops.jitquant_turbo
 COUNTS = {"convolution": 400, "linear": 100, "dynamic_linear": 150, "add": 80, "resize": 100}
 COUNTS |= dict.fromkeys(["quantize", "dequantize", "activate", "multiply", "affine", "cat"], 40)
 COUNTS |= dict.fromkeys(["max_pool", "avg_pool", "adaptive_avg_pool", "embedding", "shuffle_channels"], 60)
-COUNTS |= dict.fromkeys(["float_depthwise", "expand_depthwise"], 150)
+COUNTS |= dict.fromkeys(["float_depthwise", "expand_depthwise", "preactivated_convolution"], 150)
 EXACT = ["convolution", "linear", "quantize", "activate", "add", "multiply", "affine", "cat", "avg_pool"]
 NO_ACTIVATION = ("none", 0.0, 0.0)
 

@@ -41,6 +41,7 @@ Kernels make_kernels() {
   kernels.interleave = interleave_pixels;
   kernels.multiply_at_peak = multiply_at_peak;
   kernels.elementwise = elementwise;
+  kernels.requantize_channels = requantize_channels;
   kernels.max_pixels = max_pixels<>;
   kernels.sum_pixels = sum_pixels;
   kernels.weighted_sum_pixels = weighted_sum_pixels;

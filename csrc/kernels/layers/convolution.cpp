@@ -74,11 +74,6 @@ bool uses_im2col(const ConvolutionLayer& layer) {
          (suits_amx && !is_pointwise(layer));
 }
 
-// Pads a long row to an odd number of cache lines, so that rows do not map to the same cache sets.
-int64_t padded_row_stride(int64_t bytes) {
-  return bytes <= kCacheLine ? round_up(bytes, kKR) : (divide_up(bytes, kCacheLine) | 1) * kCacheLine;
-}
-
 // Collects the output pixels of one partition, and runs a GEMM whenever it has a full block of rows.
 class ConvolutionWorker {
  public:

@@ -18,6 +18,11 @@ inline int64_t balanced_block_size(int64_t total, int64_t limit) {
   return divide_up(total, divide_up(total, limit));
 }
 
+// Pads a long row to an odd number of cache lines, so that rows do not map to the same cache sets.
+inline int64_t padded_row_stride(int64_t bytes) {
+  return bytes <= kCacheLine ? round_up(bytes, kKR) : (divide_up(bytes, kCacheLine) | 1) * kCacheLine;
+}
+
 // The rows and channels that one task computes.
 struct GemmPartition {
   Range rows;

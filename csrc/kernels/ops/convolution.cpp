@@ -141,10 +141,6 @@ auto convolution(const Tensor& x, double x_scale, int64_t x_zero_point, const Te
   }
 }
 
-#define JITQUANT_POST_OPS_SCHEMA                                                                             \
-  JITQUANT_ACTIVATION_SCHEMA ", " JITQUANT_OUTPUT_SCHEMA                                                     \
-                             ", Tensor? residual=None, float residual_scale=1., int residual_zero_point=0, " \
-                             "bool residual_last=False"
 #define JITQUANT_CONVOLUTION_SCHEMA                                       \
   JITQUANT_OPERAND_SCHEMA("x")                                            \
   ", Tensor packed, int[] stride, int[] padding, int[] dilation, int[]? " \

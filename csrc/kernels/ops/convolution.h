@@ -3,6 +3,11 @@
 
 #include "ops/elementwise.h"
 
+#define JITQUANT_POST_OPS_SCHEMA                                                                             \
+  JITQUANT_ACTIVATION_SCHEMA ", " JITQUANT_OUTPUT_SCHEMA                                                     \
+                             ", Tensor? residual=None, float residual_scale=1., int residual_zero_point=0, " \
+                             "bool residual_last=False"
+
 namespace turbo {
 
 Array convolution_op(const MaybeQuantized& x, const PackedArgument& weights, const Sizes& stride,

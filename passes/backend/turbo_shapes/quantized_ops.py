@@ -114,6 +114,11 @@ def convolution_with_mean(stride: Sizes, **arguments: Any) -> tuple[Meta, Meta]:
     return y, channels_last([*y.shape[:-axes], *[1] * axes], torch.float32, axes)
 
 
+def preactivated_convolution(parts: list[Tensor], **arguments: Any) -> Meta:
+    ones = [1] * (parts[0].dim() - 2)
+    return convolution(parts[0], ones, [0] * len(ones), ones, **arguments)
+
+
 def depthwise(weight: Tensor, with_mean: bool, **arguments: Any) -> tuple[Meta, Meta | None]:
     *taps, channels = weight.shape
     y, mean = convolution_with_mean(**arguments | {"weight_sizes": [channels, 1, *taps], "residual": None})
@@ -171,6 +176,7 @@ SHAPE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "convolution": convolution,
     "convolution_with_mean": convolution_with_mean,
     "per_sample_convolution": convolution,
+    "preactivated_convolution": preactivated_convolution,
     "float_depthwise": depthwise,
     "expand_depthwise": depthwise,
     "max_pool": pool,

@@ -21,6 +21,7 @@ from . import (
     linear_blocks,
     per_sample,
     pointwise,
+    preactivation,
     recurrent,
     schemas,
     spatial,
@@ -75,7 +76,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         before_planning=[
             partial(rewrite_transposed_convolutions, keep=layers.has_transposed_kernel),
             excitation.keep_pooled_rows_flat,
-            spatial.note_ranks_of_means,
+            spatial.note_ranks,
             pointwise.narrow_leaky_ranges,
             share_concatenated_ranges,
             join_linears,
@@ -95,5 +96,5 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         library=LIBRARY,
         keeps_levels=excitation.is_gated,
         simulates_in_float=True,
-        blocks=[excitation.BLOCK, depthwise.BLOCK, linear_blocks.BLOCK],
+        blocks=[excitation.BLOCK, depthwise.BLOCK, preactivation.BLOCK, linear_blocks.BLOCK],
     )

@@ -13,6 +13,7 @@ _QUANTIZE, _DEQUANTIZE = map(schemas.op, ("quantize", "dequantize"))
 # These give floats or quantized values, as their arguments say.
 _QUANTIZING = (
     *map(schemas.op, ("convolution", "linear", "add", "multiply", "activate", "affine")),
+    schemas.op("preactivated_convolution"),
     depthwise.FLOAT_DEPTHWISE,
     depthwise.EXPAND_DEPTHWISE,
 )

@@ -103,9 +103,8 @@ def _is_expansion(layer: PlannedOp, reader: Node, wide: Value, quantized: Contai
         return False
     if wide.users != [reader] or (node.output is not wide and node.output.users != [wide.node]):
         return False
-    is_pointwise = all((each.size, each.stride, each.padding) == (1, 1, 0) for each in geometry.windows(node))
-    is_plain = geometry.groups(node) == 1 and node.const("weight").shape[1] % _K_GROUP == 0
-    return is_pointwise and is_plain and geometry.spatial_axes(node) == geometry.spatial_axes(reader)
+    is_plain = layers.is_pointwise(node) and node.const("weight").shape[1] % _K_GROUP == 0
+    return is_plain and geometry.spatial_axes(node) == geometry.spatial_axes(reader)
 
 
 def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value | None]:

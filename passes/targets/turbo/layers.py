@@ -50,6 +50,12 @@ def _channels(layer: Node) -> tuple[int, int]:
     return first // geometry.groups(layer), second
 
 
+def is_pointwise(conv: Node) -> bool:
+    """Whether each output pixel is one matrix times the same input pixel."""
+    windows = geometry.windows(conv)
+    return geometry.groups(conv) == 1 and all((x.size, x.stride, x.padding) == (1, 1, 0) for x in windows)
+
+
 def pairing(layer: Node) -> Pairing:
     outputs, inputs = _channels(layer)
     is_depthwise = geometry.groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
@@ -66,7 +72,7 @@ OVERFLOWS = Trap("its sums could overflow 32 bits", _is_too_large)
 
 
 def _linear(match: Match) -> Value:
-    arguments = *schemas.operand(match.inputs[0]), packed(match), *_epilogue(match)
+    arguments = *schemas.operand(match.inputs[0]), packed(match), *post_ops(match)
     return match.build.op(schemas.op("linear"), *arguments)
 
 
@@ -80,10 +86,10 @@ def convolution_arguments(match: Match) -> list[object]:
     node = match.node
     settings = [geometry.per_axis(node, name) for name in ("stride", "padding", "dilation")]
     output_padding = geometry.per_axis(node, "output_padding") if node.has_arg("output_padding") else None
-    return [packed(match), *settings, output_padding, *_epilogue(match)]
+    return [packed(match), *settings, output_padding, *post_ops(match)]
 
 
-def _epilogue(match: Match) -> list[object]:
+def post_ops(match: Match) -> list[object]:
     """The arguments for the activation, the result and the residual."""
     arguments = list(schemas.epilogue(match, match.tail))
     if residual := schemas.residual_of(match):

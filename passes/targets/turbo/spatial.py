@@ -35,11 +35,11 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
     }
 
 
-def note_ranks_of_means(program: Program) -> bool:
-    """Note on each mean the rank that is proved of its operand, which the lowered graph no longer shows."""
+def note_ranks(program: Program) -> bool:
+    """Note on each mean and batch norm the proved rank of its operand, which the lowered graph hides."""
     facts = TensorFacts(Aliases(program), program.walk())
     for node in program.walk():
-        if node.kind == "aten::mean":
+        if node.kind in ("aten::mean", "aten::batch_norm"):
             node.rank = facts.rank(node.inputs[0], node)
     return False
 

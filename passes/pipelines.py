@@ -63,7 +63,7 @@ from .targets.turbo.excitation import keep_pooled_rows_flat
 from .targets.turbo.join_linears import join_linears
 from .targets.turbo.layouts import keep_channels_innermost
 from .targets.turbo.pointwise import narrow_leaky_ranges
-from .targets.turbo.spatial import note_ranks_of_means
+from .targets.turbo.spatial import note_ranks
 from .targets.turbo.window_copies import save_window_copies
 from .training.adopt import QatConversion
 
@@ -120,7 +120,7 @@ PARTS = (
     *_register(
         rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
     ),
-    *_register(keep_pooled_rows_flat, note_ranks_of_means, narrow_leaky_ranges, needs=Stage.UNPLANNED),
+    *_register(keep_pooled_rows_flat, note_ranks, narrow_leaky_ranges, needs=Stage.UNPLANNED),
     *_register(join_linears, simplify_sizes, simplify_masks, fuse_for_target, needs=Stage.UNPLANNED),
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),

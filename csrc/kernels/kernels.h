@@ -195,14 +195,14 @@ struct SlidingWindowParams {
   int64_t input_width;
 };
 
-// The float depthwise kernel takes this many channels, and keeps this many pixels in registers. Most networks'
-// maps are a multiple of that wide.
+// The float depthwise kernel takes this many channels, and keeps this many pixels in registers. Most
+// networks' maps are a multiple of that wide.
 constexpr int kDepthwiseChannels = 2 * kNR;
 constexpr int kDepthwisePixels = 7;
 constexpr int kMaxDepthwisePixels = 112;
 
-// A rectangle of a float depthwise convolution's output, of at most kMaxDepthwisePixels. Each input pixel, each
-// tap of `weights`, and `bias` hold kDepthwiseChannels floats.
+// A rectangle of a float depthwise convolution's output, of at most kMaxDepthwisePixels. Each input pixel,
+// each tap of `weights`, and `bias` hold kDepthwiseChannels floats.
 struct FloatDepthwiseParams {
   // This is the index in kSquareWindows of a window that is like this one horizontally, or -1.
   int window;

@@ -267,7 +267,15 @@ class RandomArguments(random.Random):
         exact = RandomArguments(self.random(), exact=True)
         gain, bias = (self.strided(exact.floats(sum(widths))) for _ in range(2))
         limits = self.choice([(0.0, math.inf), (-math.inf, math.inf), (-0.5, 1.0)])
-        first = exact.scale(0.02), self.zero_point(), gain, bias, *limits, exact.scale(0.02), self.zero_point()
+        first = (
+            exact.scale(0.02),
+            self.zero_point(),
+            gain,
+            bias,
+            *limits,
+            exact.scale(0.02),
+            self.zero_point(),
+        )
         weights = self.weights((outputs, sum(widths), *[1] * len(sizes)))
         return parts, *first, weights, *self.post_ops([batch, outputs, *sizes])
 

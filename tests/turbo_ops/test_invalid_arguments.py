@@ -40,6 +40,12 @@ def valid_calls():
     block |= {"norm_weight": torch.ones(6), "norm_bias": torch.ones(6), "hidden_packed": matrix["packed"]}
     block |= {"hidden_factors": torch.ones(6), "hidden_rotated": True, "gated": False}
     pool = {**window, "size": [2, 2], "ceil_mode": False}
+    pointwise = {"packed": OPS.pack(*weights(4, 4, 1, 1))}
+    depthwise = {**image, "weight": torch.ones(3, 3, 4), "bias": torch.ones(4), **window, "dilation": [1, 1]}
+    depthwise |= {**POST_OPS, "with_mean": False}
+    first = {"first_activation": "none", "first_alpha": 0.0, "first_beta": 0.0}
+    norm = {"parts": [quantized(1, 2, 6, 6)] * 2, "x_scale": 1.0, "x_zero_point": 0, "low": 0.0, "high": 1.0}
+    norm |= {"gain": torch.ones(4), "bias": torch.ones(4), "activated_scale": 1.0, "activated_zero_point": 0}
     return {
         "quantize": {"x": torch.ones(3), **out},
         "dequantize": {"x": quantized(3), **out},
@@ -59,6 +65,9 @@ def valid_calls():
         "linear": {**image, **matrix, **POST_OPS, "residual": quantized(6)},
         "convolution": layer,
         "convolution_with_mean": layer,
+        "float_depthwise": depthwise,
+        "expand_depthwise": depthwise | pointwise | first,
+        "preactivated_convolution": norm | pointwise | POST_OPS,
         "dynamic_linear": {"x": torch.ones(2, 6), **rows, "activation": "none", "alpha": 0.0, "beta": 0.0},
         "linear_block": {**block, "activation": "gelu", "alpha": 0.0, "beta": 0.0},
         "embedding": {"indices": torch.tensor([0, 5]), **rows},
@@ -106,6 +115,7 @@ def test_a_tensor_that_is_not_dense_and_on_the_cpu_is_refused():
 def test_arguments_that_do_not_fit_together_are_refused():
     calls = valid_calls()
     matrix, int4, window = (calls[name]["packed"] for name in ("unpack", "unpack_4bit", "convolution"))
+    unlike_parts = [], [(1, 2, 6, 6)], [(4, 6, 6)], [(1, 2, 6, 6), (1, 2, 6, 5)], [(1, 2, 6, 6), (2, 2, 6, 6)]
     changes = {
         "add": [{"other": quantized(5)}],
         "affine": [{"gain": torch.ones(4)}, {"bias": torch.ones(4)}],
@@ -129,6 +139,15 @@ def test_arguments_that_do_not_fit_together_are_refused():
             *({"packed": matrix}, {"residual": quantized(3)}, {"gate": torch.ones(1, 3, 1, 1)}),
         ],
         "convolution_with_mean": [{"scale": None}],
+        "float_depthwise": [
+            *({"weight": torch.ones(shape)} for shape in [(3, 3, 5), (4,), (), (7, 7, 4), (0, 3, 4)]),
+            *({"bias": torch.ones(5)}, {"with_mean": True}, {"stride": [1, 129]}),
+        ],
+        "expand_depthwise": [{"packed": pack} for pack in (window, matrix, OPS.pack(*weights(5, 4, 1, 1)))],
+        "preactivated_convolution": [
+            *({"parts": [quantized(*shape) for shape in shapes]} for shapes in unlike_parts),
+            *({"packed": window}, {"gain": torch.ones(5)}, {"bias": torch.ones(5)}, {"low": 2.0}),
+        ],
         "dynamic_linear": [{"x": torch.ones(7)}, {"factors": torch.ones(5)}, {"residual": torch.ones(5)}],
         "linear_block": [
             *(

@@ -26,8 +26,8 @@ JITQUANT_INLINE void add_window_row(const float* inputs, const float* weights, P
   }
 }
 
-JITQUANT_INLINE void add_any_row(const FloatDepthwiseParams& params, const float* inputs, const float* weights,
-                                 PixelBlock& acc) {
+JITQUANT_INLINE void add_any_row(const FloatDepthwiseParams& params, const float* inputs,
+                                 const float* weights, PixelBlock& acc) {
   for (int64_t tap = 0; tap < params.horizontal_taps; ++tap) {
     const auto weight = load<Floats>(weights + tap * kDepthwiseChannels);
     JITQUANT_UNROLL for (int pixel = 0; pixel < kDepthwisePixels; ++pixel) {

@@ -29,8 +29,8 @@ JITQUANT_INLINE void store_part(uint8_t* dst, const Floats (&values)[kVectors], 
 
 // Calls `combine(value, operand)` for each vector of a part.
 template <int kVectors, class Combine>
-JITQUANT_INLINE void combine_operand(Floats (&values)[kVectors], const ElementwiseOperand& operand, int64_t row,
-                                     int64_t column, int count, Combine combine) {
+JITQUANT_INLINE void combine_operand(Floats (&values)[kVectors], const ElementwiseOperand& operand,
+                                     int64_t row, int64_t column, int count, Combine combine) {
   const auto* floats = static_cast<const float*>(operand.data);
   const auto* quantized = static_cast<const uint8_t*>(operand.data);
   const int64_t start = row * operand.row_stride;
@@ -62,10 +62,12 @@ JITQUANT_INLINE void combine_operands(const ElementwiseParams& params, int64_t f
       Floats values[decltype(vectors)::value];
       combine_operand(values, params.x, row, column, count, [](Floats& value, Floats x) { value = x; });
       if (params.factor.data != nullptr) {
-        combine_operand(values, params.factor, row, column, count, [](Floats& value, Floats x) { value *= x; });
+        combine_operand(values, params.factor, row, column, count,
+                        [](Floats& value, Floats x) { value *= x; });
       }
       if (params.addend.data != nullptr) {
-        combine_operand(values, params.addend, row, column, count, [](Floats& value, Floats x) { value += x; });
+        combine_operand(values, params.addend, row, column, count,
+                        [](Floats& value, Floats x) { value += x; });
       }
       finish(values, row, column, count);
     });

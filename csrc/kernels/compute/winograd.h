@@ -1,7 +1,7 @@
 // A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3), with the same integer sums as the GEMM.
 //
-// Each of a tile's 36 positions is one GEMM of 16-bit operands, whose rows are tiles. Transforming the weights
-// costs only as much as a few tiles do, so it is done in each call, and packs stay as they are.
+// Each of a tile's 36 positions is one GEMM of 16-bit operands, whose rows are tiles. Transforming the
+// weights costs only as much as a few tiles do, so it is done in each call, and packs stay as they are.
 #pragma once
 
 #include "compute/gemm.h"
@@ -81,7 +81,9 @@ template <int kVectors>
 JITQUANT_KERNEL void transform_weights(const int8_t* const (&packed_rows)[kVectors], int64_t tap_bytes,
                                        int64_t k_groups, WinogradBuffers::Weights* transformed) {
   const auto transform_pair = [&](const int8_t* src, auto widen, int64_t index) {
-    const auto read = [&](int row, int column) { return widen(load<Words>(src + (row * 3 + column) * tap_bytes)); };
+    const auto read = [&](int row, int column) {
+      return widen(load<Words>(src + (row * 3 + column) * tap_bytes));
+    };
     transform_square<WeightTransform>(read, [&](int row, const Halves(&values)[kWinogradInputs]) {
       JITQUANT_UNROLL for (int column = 0; column < kWinogradInputs; ++column) {
         transformed[row * kWinogradInputs + column][index] = arrange_pairs(Ints(values[column]));
@@ -134,8 +136,9 @@ struct WinogradOutputs {
 };
 
 template <int kVectors>
-JITQUANT_KERNEL void finish_tile(const Epilogue& epilogue, const WinogradParams& params, const WinogradTile tile,
-                                 const WinogradOutputs<kVectors>& outputs, const WinogradBuffers::Products& products) {
+JITQUANT_KERNEL void finish_tile(const Epilogue& epilogue, const WinogradParams& params,
+                                 const WinogradTile tile, const WinogradOutputs<kVectors>& outputs,
+                                 const WinogradBuffers::Products& products) {
   Floats values[kWinogradOutputs][kWinogradOutputs][kVectors];
   for (int vector = 0; vector < kVectors; ++vector) {
     const auto read = [&](int row, int column) {
@@ -162,7 +165,8 @@ JITQUANT_KERNEL void finish_tile(const Epilogue& epilogue, const WinogradParams&
       Floats in_registers[kWinogradOutputs][kVectors];
       for_each_in_tile<kWinogradOutputs, kVectors>(
           [&](int column, int vector) { in_registers[column][vector] = values[row][column][vector]; });
-      apply_epilogue_in_registers(in_registers, epilogue, {offsets[row], outputs.output_base, outputs.columns});
+      apply_epilogue_in_registers(in_registers, epilogue,
+                                  {offsets[row], outputs.output_base, outputs.columns});
     }
   }
   if (outputs.spills) {
@@ -173,7 +177,8 @@ JITQUANT_KERNEL void finish_tile(const Epilogue& epilogue, const WinogradParams&
 }
 
 template <int kVectors>
-void run_winograd_n_tile(const GemmParams& gemm, const WinogradParams& params, int64_t channel, int64_t columns) {
+void run_winograd_n_tile(const GemmParams& gemm, const WinogradParams& params, int64_t channel,
+                         int64_t columns) {
   const NrBlocks& nr_blocks = gemm.nr_blocks;
   WinogradOutputs<kVectors> outputs;
   load_scale_and_bias(gemm, channel, outputs.scale, outputs.bias);
@@ -239,7 +244,8 @@ JITQUANT_KERNEL int64_t largest_filter_norm(const NrBlocks& nr_blocks) {
       JITQUANT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
         const auto weights = load<Bytes>(packed_row + vector * kVectorBytes);
         const Bytes magnitudes = SignedBytes(weights) < 0 ? -weights : weights;
-        sums[vector] += dot4(Ints{} + kKR * kDotInputOffset, offset_input(Ints(magnitudes)), Ints{} + 0x01010101);
+        sums[vector] +=
+            dot4(Ints{} + kKR * kDotInputOffset, offset_input(Ints(magnitudes)), Ints{} + 0x01010101);
       }
     }
     for (int lane = 0; lane < kNR; ++lane) {

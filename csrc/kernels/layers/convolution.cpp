@@ -277,7 +277,8 @@ void convolve_by_gemm(const ConvolutionLayer& layer) {
     }
     worker.flush();
   };
-  for_each_partition(layer.output_pixels(), shape.merged_group_outputs(), shape, uses_im2col(layer), run_partition);
+  for_each_partition(layer.output_pixels(), shape.merged_group_outputs(), shape, uses_im2col(layer),
+                     run_partition);
 }
 
 }  // namespace turbo

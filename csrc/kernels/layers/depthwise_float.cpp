@@ -1,5 +1,6 @@
 // A few channels at a time, the input passes through a ring of float rows that stays in the cache. The
-// output is cut into strips of columns, and each strip into bands of rows, which one call of the kernel computes.
+// output is cut into strips of columns, and each strip into bands of rows, which one call of the kernel
+// computes.
 #include "layers/depthwise_float.h"
 
 #include <cstring>
@@ -23,8 +24,8 @@ struct Tiling {
   explicit Tiling(const FloatDepthwiseLayer& layer)
       : strip_width(balanced_block_size(layer.horizontal.output, kMaxDepthwisePixels)),
         band_height(balanced_block_size(
-            layer.vertical.output,
-            std::max<int64_t>(1, kBandPixels / (strip_width * layer.horizontal.stride * layer.vertical.stride)))),
+            layer.vertical.output, std::max<int64_t>(1, kBandPixels / (strip_width * layer.horizontal.stride *
+                                                                       layer.vertical.stride)))),
         strips(divide_up(layer.horizontal.output, strip_width)),
         bands(divide_up(layer.vertical.output, band_height)) {}
 };
@@ -49,7 +50,8 @@ class RowRing {
         floats_(rows_ * width_ * kDepthwiseChannels),
         input_rows_(rows_ * width_),
         output_offsets_(rows_ * width_),
-        gemm_(make_gemm_params(layer.x.qparams, {layer.expansion_activation, {floats_.data(), true, {}}, {}})) {}
+        gemm_(make_gemm_params(layer.x.qparams,
+                               {layer.expansion_activation, {floats_.data(), true, {}}, {}})) {}
 
   void begin_strip(Range output_columns) {
     columns_ = inputs_of(layer_.horizontal, output_columns);
@@ -88,11 +90,15 @@ class RowRing {
   const float* operator[](int64_t row) const { return &floats_[offset_of(row)]; }
 
  private:
-  int64_t offset_of(int64_t row) const { return row % rows_ * width_ * kDepthwiseChannels; }
+  int64_t offset_of(int64_t row) const {
+    // A division of 32 bits is much faster on many CPUs.
+    return static_cast<uint32_t>(row) % static_cast<uint32_t>(rows_) * width_ * kDepthwiseChannels;
+  }
 
   void copy(int64_t pixel, int64_t count, Range channels, int64_t offset) const {
     const InputView& x = layer_.x;
-    const int64_t bytes = (pixel * layer_.channels + channels.begin) * (x.is_float ? int64_t{sizeof(float)} : 1);
+    const int64_t bytes =
+        (pixel * layer_.channels + channels.begin) * (x.is_float ? int64_t{sizeof(float)} : 1);
     const ElementwiseOperand input{static_cast<const uint8_t*>(x.data) + bytes,
                                    x.is_float,
                                    false,
@@ -144,18 +150,21 @@ class Worker {
     const Range columns{strip * tiling_.strip_width,
                         std::min((strip + 1) * tiling_.strip_width, layer_.horizontal.output)};
     if (strip != strip_) {
-      ring_.begin_strip(columns);
+      begin_strip(columns);
       strip_ = strip;
     }
     copy_weights(channels);
     FloatDepthwiseParams params = params_for(columns, channels);
     int64_t filled = 0;
     for (int64_t band = bands.begin; band < bands.end; ++band) {
-      const Range rows{band * tiling_.band_height, std::min((band + 1) * tiling_.band_height, vertical.output)};
+      const Range rows{band * tiling_.band_height,
+                       std::min((band + 1) * tiling_.band_height, vertical.output)};
       const Range needed = without_padding(vertical, inputs_of(vertical, rows));
       ring_.fill(image, {std::max(filled, needed.begin), needed.end}, channels);
       filled = needed.end;
-      list_rows(image, rows, columns);
+      list_rows(rows);
+      const int64_t pixel = (image * vertical.output + rows.begin) * layer_.horizontal.output + columns.begin;
+      params.output_base = pixel * layer_.channels + channels.begin;
       params.height = rows.size();
       if (sums_ != nullptr) {
         params.sums = sums_ + ((image * tiling_.strips + strip) * tiling_.bands + band) * layer_.channels +
@@ -169,9 +178,15 @@ class Worker {
   // The bias follows the weights.
   void copy_weights(Range channels) const {
     for (int64_t tap = 0; tap <= taps_; ++tap) {
-      const float* src = (tap < taps_ ? layer_.weights + tap * layer_.channels : layer_.bias) + channels.begin;
+      const float* src =
+          (tap < taps_ ? layer_.weights + tap * layer_.channels : layer_.bias) + channels.begin;
       float* dst = &weights_[tap * kDepthwiseChannels];
-      std::fill(std::copy_n(src, channels.size(), dst), dst + kDepthwiseChannels, 0.F);
+      if (channels.size() == kDepthwiseChannels) {
+        // A copy of a constant size is no call.
+        std::memcpy(dst, src, kDepthwiseChannels * sizeof(float));
+      } else {
+        std::fill(std::copy_n(src, channels.size(), dst), dst + kDepthwiseChannels, 0.F);
+      }
     }
   }
 
@@ -189,23 +204,24 @@ class Worker {
     params.width = columns.size();
     params.channels = channels.size();
     params.output_offsets = output_offsets_;
-    params.output_base = channels.begin;
     return params;
   }
 
-  void list_rows(int64_t image, Range rows, Range columns) {
+  void begin_strip(Range columns) {
+    ring_.begin_strip(columns);
+    for (int64_t pixel = 0; pixel < tiling_.band_height * columns.size(); ++pixel) {
+      output_offsets_[pixel] =
+          (pixel / columns.size() * layer_.horizontal.output + pixel % columns.size()) * layer_.channels;
+    }
+  }
+
+  void list_rows(Range rows) const {
     const WindowAxis vertical = layer_.vertical;
-    const int64_t channels = layer_.channels;
     const float** input_row = input_rows_.data();
-    int64_t* output_offset = output_offsets_;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       for (int64_t tap = 0; tap < vertical.taps; ++tap) {
         const int64_t y = vertical.input_index(row, tap);
         *input_row++ = y < 0 ? nullptr : ring_[y];
-      }
-      const int64_t first = (image * vertical.output + row) * layer_.horizontal.output;
-      for (int64_t pixel = first + columns.begin; pixel < first + columns.end; ++pixel) {
-        *output_offset++ = pixel * channels;
       }
     }
   }

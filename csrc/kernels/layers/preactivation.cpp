@@ -6,7 +6,8 @@ namespace turbo {
 
 namespace {
 
-// The whole of the preactivation, as one multiply-add and one clamp from quantized values to quantized values.
+// The whole of the preactivation, as one multiply-add and one clamp from quantized values to quantized
+// values.
 struct Requantization {
   Scratch<float> gain;
   Scratch<float> bias;
@@ -15,7 +16,9 @@ struct Requantization {
 
   Requantization(const PreactivatedLayer& layer, int64_t channels) : gain(channels), bias(channels) {
     const float multiplier = 1 / layer.activated.scale;
-    const auto quantized = [&](float x) { return x * multiplier + static_cast<float>(layer.activated.zero_point); };
+    const auto quantized = [&](float x) {
+      return x * multiplier + static_cast<float>(layer.activated.zero_point);
+    };
     const float zero = layer.qparams.scale * static_cast<float>(layer.qparams.zero_point);
     for (int64_t channel = 0; channel < channels; ++channel) {
       gain[channel] = layer.gain[channel] * layer.qparams.scale * multiplier;
@@ -50,8 +53,9 @@ void run_partition(const PreactivatedLayer& layer, const Requantization& requant
     int64_t channel = 0;
     for (const ChannelPart& part : layer.parts) {
       kernels().requantize_channels({part.data + first * part.channels, m_block.rows, part.channels,
-                                     requantization.gain.data() + channel, requantization.bias.data() + channel,
-                                     requantization.low, requantization.high, block.data() + channel, row_stride});
+                                     requantization.gain.data() + channel,
+                                     requantization.bias.data() + channel, requantization.low,
+                                     requantization.high, block.data() + channel, row_stride});
       channel += part.channels;
     }
     gemm.output_base = first * shape.outputs + partition.channels.begin;
@@ -64,8 +68,9 @@ void run_partition(const PreactivatedLayer& layer, const Requantization& requant
 void convolve(const PreactivatedLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
   const Requantization requantization(layer, shape.inputs);
-  for_each_partition(layer.pixels, shape.outputs, shape, true,
-                     [&](const GemmPartition& partition) { run_partition(layer, requantization, partition); });
+  for_each_partition(layer.pixels, shape.outputs, shape, true, [&](const GemmPartition& partition) {
+    run_partition(layer, requantization, partition);
+  });
 }
 
 }  // namespace turbo

@@ -1,5 +1,5 @@
-// A 1x1 convolution after a concatenation, a batch norm and a clamp, as in a DenseNet. The input is joined and
-// requantized a block of rows at a time, so neither step writes a whole tensor.
+// A 1x1 convolution after a concatenation, a batch norm and a clamp, as in a DenseNet. The input is joined
+// and requantized a block of rows at a time, so neither step writes a whole tensor.
 #pragma once
 
 #include <vector>

@@ -53,9 +53,11 @@ OutputSegment phase_of(const WindowAxis& axis, int64_t phase) {
 }  // namespace
 
 int square_window_of(const WindowAxis& axis) {
-  const auto* found = std::find_if(std::begin(kSquareWindows), std::end(kSquareWindows), [&](SquareWindow known) {
-    return known.taps == axis.taps && known.stride == axis.stride && axis.dilation == 1 && !axis.is_transposed;
-  });
+  const auto* found =
+      std::find_if(std::begin(kSquareWindows), std::end(kSquareWindows), [&](SquareWindow known) {
+        return known.taps == axis.taps && known.stride == axis.stride && axis.dilation == 1 &&
+               !axis.is_transposed;
+      });
   return found == std::end(kSquareWindows) ? -1 : static_cast<int>(found - kSquareWindows);
 }
 

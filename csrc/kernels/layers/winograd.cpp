@@ -9,7 +9,8 @@ namespace turbo {
 namespace {
 
 // The output transform multiplies a sum by up to 2^6 more than it can divide by modulo 2^32, so a sum must be
-// under 2^25 in magnitude. A centred input is at most 2^7, which leaves this for a filter's sum of magnitudes.
+// under 2^25 in magnitude. A centred input is at most 2^7, which leaves this for a filter's sum of
+// magnitudes.
 constexpr int64_t kFilterNormLimit = int64_t{1} << 18;
 
 int64_t tiles_along(const WindowAxis& axis) { return divide_up(axis.output, kWinogradOutputs); }
@@ -18,7 +19,8 @@ int64_t tile_count(const ConvolutionLayer& layer) {
   return layer.x.batch * tiles_along(layer.vertical) * tiles_along(layer.horizontal);
 }
 
-// The weights are transformed again for each block, so a block has many tiles even if they leave the L2 cache.
+// The weights are transformed again for each block, so a block has many tiles even if they leave the L2
+// cache.
 int64_t max_block_tiles(int64_t inputs) { return std::clamp<int64_t>(4096 / inputs, 56, 96); }
 
 // Returns the taps that are inside the input, over all the outputs.
@@ -82,10 +84,12 @@ bool winograd_is_faster(const ConvolutionLayer& layer) {
   const int64_t tiles = tile_count(layer);
   const int64_t tile_time = kWinogradPositions * shape.inputs / 2 + kOutputTransform +
                             kInputTransform * round_up(shape.inputs, kMaxVectorBytes / 2) / shape.outputs;
-  const int64_t weight_time = divide_up(tiles, max_block_tiles(shape.inputs)) * kWeightTransform * shape.inputs;
+  const int64_t weight_time =
+      divide_up(tiles, max_block_tiles(shape.inputs)) * kWeightTransform * shape.inputs;
   const int64_t taps = layer.x.batch * inside_taps(layer.vertical) * inside_taps(layer.horizontal);
   const int64_t k_groups = taps * (shape.inputs / kKR);
-  return static_cast<float>(tiles * tile_time + weight_time) < static_cast<float>(k_groups) * kernels().dot4_time;
+  return static_cast<float>(tiles * tile_time + weight_time) <
+         static_cast<float>(k_groups) * kernels().dot4_time;
 }
 
 bool suits_winograd(const ConvolutionLayer& layer) {

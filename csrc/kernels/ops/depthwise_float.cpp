@@ -24,7 +24,8 @@ struct Depthwise {
   OutputSpec output_spec;
   bool with_mean;
 
-  Results run(const MaybeQuantized& x, const PackedWeights* expansion, Activation expansion_activation) const {
+  Results run(const MaybeQuantized& x, const PackedWeights* expansion,
+              Activation expansion_activation) const {
     const Array weights = Array(weight, kFloat32, "weight").contiguous();
     const ImageArray input(x, weights.rank() - 1);
     const int64_t channels = weights.sizes().back();
@@ -34,7 +35,8 @@ struct Depthwise {
             x.array.sizes(), ".");
     require(expansion == nullptr || expansion->shape().outputs == channels,
             "the expansion must give the weight's ", channels, " channels.");
-    auto axes = input.windows({weights.sizes().begin(), weights.sizes().end() - 1}, stride, padding, dilation);
+    auto axes =
+        input.windows({weights.sizes().begin(), weights.sizes().end() - 1}, stride, padding, dilation);
     for (WindowAxis& axis : axes) {
       require(std::max(axis.stride, axis.dilated_size()) <= kMaxWindowSetting,
               "a window spans and steps over at most ", kMaxWindowSetting, " positions.");
@@ -69,7 +71,8 @@ Results float_depthwise(const Tensor& x, double x_scale, int64_t x_zero_point, c
                         StringHandle name, double alpha, double beta, std::optional<double> scale,
                         int64_t zero_point, bool with_mean) {
   const Activation activation = activation_of(name, alpha, beta);
-  const Depthwise depthwise{weight, bias, stride, padding, dilation, activation, {scale, zero_point}, with_mean};
+  const Depthwise depthwise{weight,   bias, stride, padding, dilation, activation, {scale, zero_point},
+                            with_mean};
   return depthwise.run(values_of(x, x_scale, x_zero_point, "x"), nullptr, {});
 }
 
@@ -81,7 +84,8 @@ Results expand_depthwise(const Tensor& x, double x_scale, int64_t x_zero_point, 
   const std::string text = take_string(name);
   const Activation first = activation_of(first_name, first_alpha, first_beta);
   const Activation activation = activation_of(text, alpha, beta);
-  const Depthwise depthwise{weight, bias, stride, padding, dilation, activation, {scale, zero_point}, with_mean};
+  const Depthwise depthwise{weight,   bias, stride, padding, dilation, activation, {scale, zero_point},
+                            with_mean};
   const PackedArgument expansion(packed);
   const WeightShape& shape = expansion.weights.shape();
   require(shape.window_axes > 0 && shape.taps() == 1 && shape.groups == 1 && shape.inputs % kKR == 0,
@@ -89,15 +93,16 @@ Results expand_depthwise(const Tensor& x, double x_scale, int64_t x_zero_point, 
   return depthwise.run({Array(x, kUInt8, "x"), qparams_of(x_scale, x_zero_point)}, &expansion.weights, first);
 }
 
-#define JITQUANT_DEPTHWISE_SCHEMA                                                                       \
+#define JITQUANT_DEPTHWISE_SCHEMA                                                                        \
   "Tensor weight, Tensor bias, int[] stride, int[] padding, int[] dilation, " JITQUANT_ACTIVATION_SCHEMA \
   ", " JITQUANT_OUTPUT_SCHEMA ", bool with_mean) -> (Tensor, Tensor?)"
 
 const ExportedOp kOps[] = {
     {"float_depthwise(" JITQUANT_OPERAND_SCHEMA("x") ", " JITQUANT_DEPTHWISE_SCHEMA,
      overloads<TORCH_BOX(&float_depthwise)>()},
-    {"expand_depthwise(" JITQUANT_OPERAND_SCHEMA("x") ", Tensor packed, str first_activation, float first_alpha, "
-                                                      "float first_beta, " JITQUANT_DEPTHWISE_SCHEMA,
+    {"expand_depthwise(" JITQUANT_OPERAND_SCHEMA(
+         "x") ", Tensor packed, str first_activation, float first_alpha, "
+              "float first_beta, " JITQUANT_DEPTHWISE_SCHEMA,
      overloads<TORCH_BOX(&expand_depthwise), 3>()},
 };
 

@@ -13,8 +13,8 @@ Tensor preactivated_convolution(const std::vector<Tensor>& parts, double x_scale
                                 const Tensor& gain, const Tensor& bias, double low, double high,
                                 double activated_scale, int64_t activated_zero_point, const Tensor& packed,
                                 StringHandle name, double alpha, double beta, std::optional<double> scale,
-                                int64_t zero_point, const std::optional<Tensor>& residual, double residual_scale,
-                                int64_t residual_zero_point, bool residual_last) {
+                                int64_t zero_point, const std::optional<Tensor>& residual,
+                                double residual_scale, int64_t residual_zero_point, bool residual_last) {
   const PostOpArguments post_op_arguments{activation_of(name, alpha, beta),
                                           {scale, zero_point},
                                           residual_of(residual, residual_scale, residual_zero_point),
@@ -24,11 +24,14 @@ Tensor preactivated_convolution(const std::vector<Tensor>& parts, double x_scale
   require(shape.window_axes > 0 && shape.taps() == 1 && shape.groups == 1,
           "this op takes a 1x1 convolution without groups.");
   require(low <= high, "a clamp's limits must be in order, but are ", low, " and ", high, ".");
-  require(!parts.empty(), "this op needs some parts.");
   std::vector<ImageArray> images;
   std::vector<ChannelPart> rows;
   int64_t channels = 0;
   for (const Tensor& part : parts) {
+    // As in torch, an empty 1-d tensor can be concatenated with a tensor of any shape.
+    if (part.dim() == 1 && part.numel() == 0) {
+      continue;
+    }
     require(part.dim() == shape.window_axes + 2, "a part must have ", shape.window_axes + 2, " axes, not ",
             part.dim(), ".");
     const ImageView& image = images.emplace_back(part, x_scale, x_zero_point, shape.window_axes).image();
@@ -37,8 +40,8 @@ Tensor preactivated_convolution(const std::vector<Tensor>& parts, double x_scale
     rows.push_back({image.data, image.channels});
     channels += image.channels;
   }
-  require(channels == shape.inputs, "the layer takes ", shape.inputs, " channels, but the parts have ", channels,
-          ".");
+  require(channels == shape.inputs, "the layer takes ", shape.inputs, " channels, but the parts have ",
+          channels, ".");
   const Array gains = Array(gain, kFloat32, "gain").require_sizes({channels}, "gain").contiguous();
   const Array biases = Array(bias, kFloat32, "bias").require_sizes({channels}, "bias").contiguous();
   const QParams activated = qparams_of(activated_scale, activated_zero_point);
@@ -54,8 +57,8 @@ Tensor preactivated_convolution(const std::vector<Tensor>& parts, double x_scale
 
 const ExportedOp kOp(
     "preactivated_convolution(Tensor[] parts, float x_scale, int x_zero_point, Tensor gain, Tensor bias, "
-    "float low, float high, float activated_scale, int activated_zero_point, Tensor packed, "
-    JITQUANT_POST_OPS_SCHEMA ") -> Tensor",
+    "float low, float high, float activated_scale, int activated_zero_point, Tensor "
+    "packed, " JITQUANT_POST_OPS_SCHEMA ") -> Tensor",
     overloads<TORCH_BOX(&preactivated_convolution), 9>());
 
 }  // namespace

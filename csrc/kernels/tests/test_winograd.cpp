@@ -36,7 +36,8 @@ void same_bits(Rng& rng) {
   expect(has_run || inputs > 227, "sums that are always exact");
   layer.post_ops.output = expected.output();
   convolve_by_gemm(layer);
-  expect(!has_run || (y.floats == expected.floats && y.quantized == expected.quantized), "the bits of the GEMM");
+  expect(!has_run || (y.floats == expected.floats && y.quantized == expected.quantized),
+         "the bits of the GEMM");
 }
 
 // One filter has the largest sum of magnitudes that is exact, or one more. The inputs drive it to an extreme.
@@ -47,7 +48,8 @@ void largest_sums(Rng& rng) {
   const int weight = static_cast<int>(rng.pick({-128, 127}));
   const int64_t output = rng.between(0, shape.outputs - 1);
   std::vector<int8_t> quantized(shape.outputs * shape.filter_size());
-  for (int64_t left = norm, index = output * shape.filter_size(); left > 0; left -= std::abs(weight), ++index) {
+  for (int64_t left = norm, index = output * shape.filter_size(); left > 0;
+       left -= std::abs(weight), ++index) {
     quantized[index] = static_cast<int8_t>(std::clamp<int64_t>(weight, -left, left));
   }
   const std::vector<float> scale(shape.outputs, 1);

@@ -32,7 +32,10 @@ _MIN_CHANNELS = 8
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     traps = [
         schemas.VOLUMES,
-        Trap(f"it is not depthwise over at least {_MIN_CHANNELS} channels", lambda op: not _is_depthwise(op.node)),
+        Trap(
+            f"it is not depthwise over at least {_MIN_CHANNELS} channels",
+            lambda op: not _is_depthwise(op.node),
+        ),
         Trap(f"its window or its stride is over {_MAX_WINDOW_SETTING}", lambda op: _is_too_wide(op.node)),
         schemas.SCALED_ELU,
     ]
@@ -61,7 +64,9 @@ def _call(expansion: Match | None, conv: Match, with_mean: bool) -> Sequence[Val
         operands: Sequence[object] = *first, *schemas.activation(*expansion.tail)
     else:
         operands = schemas.operand(conv.unconverted(node.inputs[0]))
-    by_tap = conv.packer.once((weight, FLOAT_DEPTHWISE), lambda: weight.detach()[:, 0].movedim(0, -1).contiguous())
+    by_tap = conv.packer.once(
+        (weight, FLOAT_DEPTHWISE), lambda: weight.detach()[:, 0].movedim(0, -1).contiguous()
+    )
     settings = [geometry.per_axis(node, name) for name in ("stride", "padding", "dilation")]
     layer = by_tap, schemas.bias_or_zeros(conv, conv.bias, len(weight)), *settings
     name = EXPAND_DEPTHWISE if expansion else FLOAT_DEPTHWISE

@@ -12,7 +12,7 @@ import torch
 
 from ...backend.fusions import FusedBlock, PlannedOp, then
 from ...backend.match import Match
-from ...ir import Value
+from ...ir import Builder, Value
 from ...ir.patterns import Found, Pattern, either
 from ...ops import geometry
 from ...ops.batch_norm import gain_and_bias
@@ -46,13 +46,24 @@ def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value
     return [None, conv.build.op(schemas.op("preactivated_convolution"), *first, *layer)]
 
 
-def _parts(norm: Match) -> Value | list[Value]:
-    """The operands of a concatenation of channels that only copies them, or else the norm's own."""
+def _parts(norm: Match) -> list[Value]:
+    """The operands of the concatenation of channels that the norm reads, or else the norm's own."""
     cat, qparams = norm.x.made_by(schemas.op("cat")), norm.inputs[0].qparams
     if cat is None or cat.const("dim") not in (1, 1 - (norm.node.rank or 0)):
         return [norm.x]
-    keeps_qparams = (set(cat.const("scales")), set(cat.const("zero_points"))) == ({qparams.scale}, {qparams.zero_point})
-    return cat.arg("parts") if keeps_qparams else [norm.x]
+
+    def requantized(part: Value, *own: object) -> Value:
+        arguments = part, *own, *schemas.Activation(), *schemas.output(qparams)
+        if own == schemas.output(qparams):
+            return part
+        # Each layer of a dense block reads the same parts again.
+        once: Value = norm.packer.once(
+            (part, qparams), lambda: Builder.after(part.node).op(schemas.op("activate"), *arguments)
+        )
+        return once
+
+    parts = cat.arg("parts").node.inputs
+    return list(map(requantized, parts, cat.const("scales"), cat.const("zero_points")))
 
 
 BLOCK = FusedBlock("preactivated convolution", _pattern(), _accepts, _emit)

@@ -101,6 +101,10 @@ def _in_place(method: str) -> Callable[..., Any]:
     return edit
 
 
+def _truth(item: Any) -> Any:
+    return item != 0 if isinstance(item, int | float | torch.SymInt | torch.SymFloat) else item
+
+
 def _any(conditions: Iterable[Any]) -> Any:
     return functools.reduce(operator.or_, conditions, False)
 
@@ -123,8 +127,8 @@ ON_CONTAINER: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in "add mul".split()},
     "len": len,
     "_infer_size": lambda left, right: list(torch.broadcast_shapes(left, right)),
-    "any": _any,
-    "all": _all,
+    "any": lambda items: _any(map(_truth, items)),
+    "all": lambda items: _all(map(_truth, items)),
     "sum": sum,
     "list": list,
     "eq": _equal,

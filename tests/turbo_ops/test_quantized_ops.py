@@ -199,8 +199,12 @@ def every_call():
     ]
 
 
-def bits(tensor):
-    return tensor.contiguous().numpy().tobytes()
+def tensors(results):
+    return [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
+
+
+def bits(results):
+    return [x.contiguous().numpy().tobytes() for x in tensors(results)]
 
 
 REPLAYS = """
@@ -211,12 +215,14 @@ torch.set_num_threads(int(threads))
 ops = torch.ops.jitquant_turbo
 assert (ops.instruction_set(), ops.thread_count()) == (wanted, int(threads))
 for index, (name, arguments, expected) in enumerate(torch.load(calls)):
-    assert getattr(ops, name)(*arguments).contiguous().numpy().tobytes() == expected.numpy().tobytes(), (index, name)
+    results = getattr(ops, name)(*arguments)
+    for actual, wanted in zip(results if isinstance(results, tuple) else [results], expected):
+        assert actual.contiguous().numpy().tobytes() == wanted.numpy().tobytes(), (index, name)
 """
 
 
 def test_every_instruction_set_gives_the_same_bits_on_two_threads(tmp_path):
-    calls = [(name, arguments, call(name, arguments).contiguous()) for name, arguments in every_call()]
+    calls = [(name, arguments, tensors(call(name, arguments))) for name, arguments in every_call()]
     torch.save(calls, tmp_path / "calls.pt")
     assert OPS.instruction_sets()[0] == "plain"
     for name in OPS.instruction_sets():

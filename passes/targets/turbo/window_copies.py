@@ -42,7 +42,7 @@ def always_pad(program: Program) -> None:
         then, otherwise = branch.blocks
         pad = then.results[0].made_by(*_PADS)
         if found and pad and list(then) == [pad] and not list(otherwise):
-            if pad.inputs[:2] == [found["x"], found["amounts"]] and otherwise.results[0] is found["x"]:
+            if pad.inputs[:2] == (found["x"], found["amounts"]) and otherwise.results[0] is found["x"]:
                 pad.move_before(branch)
                 branch.replace_with(pad.output)
 

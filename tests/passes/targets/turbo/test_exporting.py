@@ -10,29 +10,13 @@ from networks import sentences, tagger
 from support import EVERY_LAYER, python, reload, samples, script
 from torch import nn
 from transformers_by_hand import Bert, Gpt2, Llama, arguments
+from turbo_graphs import assert_same_bits, exported, overloads
 
 import jitquant
 from jitquant.passes import torchscript
 from jitquant.passes.backend import turbo_library
 
 STORED = Path(__file__).parents[3] / "formats"
-
-
-def exported(result, inputs, folder):
-    """The loaded file as a module, and the library's overloads that it calls."""
-    jitquant.export_pt2(result, folder / "m.pt2", inputs)
-    program = torch.export.load(folder / "m.pt2")
-    namespaces_and_ops = [str(node.target).partition(".")[::2] for node in program.graph.nodes]
-    return program.module(), {op for namespace, op in namespaces_and_ops if namespace == "jitquant_turbo"}
-
-
-def overloads(names):
-    return {f"{name}.exported" for name in names.split()}
-
-
-@torch.no_grad()
-def assert_same_bits(module, result, *args):
-    torch.testing.assert_close(module(*args), result(*args), rtol=0, atol=0, equal_nan=True)
 
 
 class Images(nn.Module):

@@ -2,11 +2,21 @@
 
 import pytest
 import torch
-from passes.targets.turbo.test_exporting import assert_same_bits, exported, overloads
-from passes.targets.turbo.test_image_graphs import GATE, IMAGES, calls, conv, lowered, members, traced
 from sources import define
 from support import EVERY_LAYER, STATIC_INPUTS, batch_norm, noise, ops, samples, sqnr
 from torch import nn
+from turbo_graphs import (
+    GATE,
+    IMAGES,
+    assert_same_bits,
+    calls,
+    conv,
+    exported,
+    lowered,
+    members,
+    overloads,
+    traced,
+)
 
 import jitquant
 
@@ -83,7 +93,7 @@ JOINED = "F.relu(self.both(torch.cat([a, b], 1)))"
     ],
 )
 def test_a_batch_norm_before_a_1x1_convolution_costs_no_pass(body, fused):
-    called = ops(lowered(traced(body, **PARTS)))
+    called = ops(lowered(traced(body, **PARTS), shape=(16, 8, 10, 10)))
     assert called["jitquant_turbo::preactivated_convolution"] == fused
     assert called["jitquant_turbo::affine"] == (not fused)
     assert called["jitquant_turbo::cat"] == ("], 2)" in body)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EVERY_LAYER, noise, ops, reload, script
+from support import EVERY_LAYER, noise, reload, script
 from torch import nn
 
 import jitquant
@@ -34,8 +34,8 @@ class Returned(Shifted):
         return self.padded(x), self.layer(x)
 
 
-def turbo(model, **options):
-    return jitquant.quantize(model, target="turbo", **EVERY_LAYER, **options)
+def turbo(model):
+    return jitquant.quantize(model, target="turbo", **EVERY_LAYER)
 
 
 def copies(model, x):
@@ -47,16 +47,16 @@ def copies(model, x):
 @pytest.mark.parametrize("is_traced", [True, False])
 @torch.no_grad()
 def test_the_bits_are_those_of_torchs_copies_at_any_size_and_layout(is_traced):
-    model = torchscript.trace(Shifted().eval(), noise(1, 4, 4, 8)) if is_traced else script(Shifted())
+    eager = Shifted().eval()
+    model = torchscript.trace(eager, noise(1, 4, 4, 8)) if is_traced else script(eager)
     result = reload(turbo(model))
-    plain = turbo(model, skip_passes=["save_window_copies"])
-    assert not ops(plain)["aten::index_select"]
+    layer = turbo(script(nn.Sequential(eager.layer)))
     for x, expected in [
         (noise(2, 4, 8, 8), {"aten::index_select"}),
         (noise(2, 4, 7, 8), {"aten::pad", "aten::index_select"}),
         (noise(2, 8, 4, 4).permute(0, 2, 3, 1), {"aten::pad"}),
     ]:
-        assert torch.equal(result(x), plain(x))
+        assert torch.equal(result(x), layer(torch.roll(eager.padded(x), [-1, 6], [1, 2])))
         assert copies(result, x) == expected
 
 

@@ -22,7 +22,8 @@ def assert_in_graph(exported: ExportedProgram) -> None:
 
     graph, before = exported.graph, set(exported.graph.nodes)
     inputs, tracer = graph.find_nodes(op="placeholder"), fx.proxy.GraphAppendingTracer(graph)
-    stack = next((node.meta["nn_module_stack"] for node in graph.nodes if "nn_module_stack" in node.meta), {})
+    stacks = [node.meta["nn_module_stack"] for node in graph.nodes if "nn_module_stack" in node.meta]
+    stack = stacks[0] if stacks else {}
     with graph.inserting_before(inputs[-1].next):
         sizes = {
             symbol: fx.Proxy(graph.call_function(torch.ops.aten.sym_size.int, place), tracer)

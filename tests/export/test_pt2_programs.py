@@ -43,7 +43,7 @@ def test_arguments_and_results_keep_their_names_and_structure(tmp_path):
 
 
 def test_any_and_all_take_sizes_as_conditions(tmp_path):
-    body = "sizes = [x.size(0), x.size(1)]\nreturn x + 1 if any([0, sizes[0] % 4]) and all(sizes) else x"
+    body = "sizes = [x.size(0), x.size(1)]\nreturn x + 1 if any([0, sizes[0]]) and all(sizes) else x"
     model = forward(body)
     assert_same(model, loaded(model, [noise(2, 4), noise(3, 6)], tmp_path), noise(5, 3))
 

@@ -104,7 +104,7 @@ def _is_true(x: Value) -> bool:
     if node.kind == "aten::__and__":
         return all(map(_is_true, node.inputs))
     if node.kind == "aten::new_ones":
-        return node.const("dtype") == _BOOL
+        return bool(node.const("dtype") == _BOOL)
     if (node.kind, node.overload) == ("aten::ge", "Scalar"):
         return node.const("other") == 0 and _range(node.inputs[0]) is not None
     return _is_cast_to_bool(node) and _is_true(node.inputs[0])

@@ -181,7 +181,8 @@ def make_storable(exported: ExportedProgram) -> None:
 
 def _spell_out_sums(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.sym_sum):
-        total, *terms = sorted(node.args[0], key=lambda term: isinstance(term, int))
+        # The terms come as one list, or as separate arguments.
+        total, *terms = sorted(pytree.tree_leaves(node.args), key=lambda term: isinstance(term, int))
         for term in terms:
             value = total.meta["val"] + (term if isinstance(term, int) else term.meta["val"])
             with graph.inserting_before(node):

@@ -82,6 +82,8 @@ case("upsample_bicubic2d", X, [3, 3], False)
 case("__interpolate", X, 3, None)
 case("linear", twos(1, 2, 3), twos(1, 2))
 case("linear", twos(1, 2, 3, dtypes=FLOATS), twos(2, dtypes=FLOATS), twos(0, 1, 2, 4, dtypes=FLOATS))
+case("matmul", twos(1, 2, 3), twos(1, 2, 3))
+case("bmm", twos(3), twos(3))
 case("embedding", twos(2), B)
 # Batch norm takes integers only in an empty batch, which has no values for a rule to get wrong.
 for batch in (twos(1, 2, 4), Any((0, 2), dtypes=FLOATS)):

@@ -121,7 +121,8 @@ def preactivated_convolution(parts: list[Tensor], **arguments: Any) -> Meta:
 
 def depthwise(weight: Tensor, with_mean: bool, **arguments: Any) -> tuple[Meta, Meta | None]:
     *taps, channels = weight.shape
-    y, mean = convolution_with_mean(**dict(arguments, weight_sizes=[channels, 1, *taps], residual=None))
+    arguments.update(weight_sizes=[channels, 1, *taps], residual=None)
+    y, mean = convolution_with_mean(**arguments)
     return y, mean if with_mean else None
 
 

@@ -61,37 +61,47 @@ JITQUANT_INLINE bool has_masks(const AttentionParams& params) {
          params.bool_mask.data != nullptr;
 }
 
+// Writes the first `visible` elements of the row that write_additive_mask describes. With kIsDense, there is
+// no boolean mask, and the biases have a stride of 1.
+template <bool kIsDense>
+JITQUANT_INLINE void write_visible_mask(const AttentionParams& params, int64_t query, int64_t visible,
+                                        float* row, Floats& total) {
+  const float* const first = row_of(params.biases[0], query);
+  const float* const second = row_of(params.biases[1], query);
+  const uint8_t* const bools = kIsDense ? nullptr : row_of(params.bool_mask, query);
+  const int64_t first_stride = kIsDense ? 1 : params.biases[0].column_stride;
+  const int64_t second_stride = kIsDense ? 1 : params.biases[1].column_stride;
+  const int64_t bool_stride = params.bool_mask.column_stride;
+  const Ints masks_if_set = Ints{} - (params.masked_value ? 1 : 0);
+  for_each_vector(visible, [&](int64_t pos, int count) {
+    Floats bias = first == nullptr ? Floats{} : load_strided(first, first_stride, pos, count);
+    if (second != nullptr) {
+      bias += load_strided(second, second_stride, pos, count);
+    }
+    total += bias;
+    if (bools != nullptr) {
+      bias = (load_strided(bools, bool_stride, pos, count) != 0.F) == masks_if_set ? splat(-INFINITY) : bias;
+    }
+    if (count != kLanes) {
+      bias = lane_indices() < count ? bias : splat(-INFINITY);
+    }
+    store(row + pos, bias);
+  });
+}
+
 // Writes the row that is added to a query's scores: the sum of the biases, and -infinity for masked keys and
 // for the padding up to `length`. The biases are also added to `total`, so that the caller can detect NaN or
 // positive infinity among them.
 JITQUANT_INLINE void write_additive_mask(const AttentionParams& params, int64_t query, int64_t length,
                                          float* row, Floats& total) {
   const int64_t visible = visible_key_count(params, query);
-  const float* const first = row_of(params.biases[0], query);
-  const float* const second = row_of(params.biases[1], query);
-  const uint8_t* const bools = row_of(params.bool_mask, query);
-  const int64_t strides[] = {params.biases[0].column_stride, params.biases[1].column_stride,
-                             params.bool_mask.column_stride};
-  const Ints masks_if_set = Ints{} - (params.masked_value ? 1 : 0);
-  const auto write = [&](auto has_only_dense_biases) {
-    constexpr bool kIsDense = decltype(has_only_dense_biases)::value;
-    for_each_vector(visible, [&](int64_t pos, int count) {
-      Floats bias = first == nullptr ? Floats{} : load_strided(first, kIsDense ? 1 : strides[0], pos, count);
-      if (second != nullptr) {
-        bias += load_strided(second, kIsDense ? 1 : strides[1], pos, count);
-      }
-      total += bias;
-      if (!kIsDense && bools != nullptr) {
-        bias = (load_strided(bools, strides[2], pos, count) != 0.F) == masks_if_set ? splat(-INFINITY) : bias;
-      }
-      store(row + pos, count == kLanes ? bias : lane_indices() < count ? bias : splat(-INFINITY));
-    });
-  };
+  const auto& [first, second] = params.biases;
   // The usual case is compiled apart, because a loop that may call `gather` keeps nothing in registers.
-  if (bools == nullptr && strides[0] == 1 && (second == nullptr || strides[1] == 1)) {
-    write(std::true_type{});
+  if (params.bool_mask.data == nullptr && first.column_stride == 1 &&
+      (second.data == nullptr || second.column_stride == 1)) {
+    write_visible_mask<true>(params, query, visible, row, total);
   } else {
-    write(std::false_type{});
+    write_visible_mask<false>(params, query, visible, row, total);
   }
   for (int64_t pos = round_up(visible, kLanes); pos < length; pos += kLanes) {
     store(row + pos, splat(-INFINITY));

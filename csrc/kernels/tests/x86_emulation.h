@@ -18,12 +18,13 @@ To bit_cast(const From& from) {
   return to;
 }
 
-// Converts each of 16 lanes as C++ does: by zero extension or by truncation.
+// Converts each lane as C++ does: by zero extension or by truncation.
 template <class To, class ToLane, class FromLane, class From>
 To convert(From from) {
-  const auto given = bit_cast<std::array<FromLane, 16>>(from);
-  std::array<ToLane, 16> lanes{};
-  for (int lane = 0; lane < 16; ++lane) {
+  constexpr int kCount = sizeof(From) / sizeof(FromLane);
+  const auto given = bit_cast<std::array<FromLane, kCount>>(from);
+  std::array<ToLane, kCount> lanes{};
+  for (int lane = 0; lane < kCount; ++lane) {
     lanes[lane] = static_cast<ToLane>(given[lane]);
   }
   return bit_cast<To>(lanes);
@@ -69,6 +70,7 @@ inline void store_masked(void* dst, uint64_t mask, simde__m512i x) { copy_masked
 }  // namespace turbo::emulation
 
 #undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepu8_epi16
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtps_epi32
 #undef _mm512_madd_epi16
@@ -76,6 +78,7 @@ inline void store_masked(void* dst, uint64_t mask, simde__m512i x) { copy_masked
 #undef _mm512_maskz_loadu_epi8
 #undef _mm512_shuffle_f32x4
 #define _mm512_cvtepi32_epi8 turbo::emulation::convert<simde__m128i, uint8_t, uint32_t>
+#define _mm512_cvtepu8_epi16 turbo::emulation::convert<simde__m512i, uint16_t, uint8_t>
 #define _mm512_cvtepu8_epi32 turbo::emulation::convert<simde__m512i, uint32_t, uint8_t>
 #define _mm512_cvtps_epi32 turbo::emulation::round_to_ints
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

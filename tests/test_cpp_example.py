@@ -100,9 +100,10 @@ def test_a_turbo_result_runs_as_an_aotinductor_package(tmp_path, monkeypatch):
     package = torch._inductor.aoti_compile_and_package(
         program, package_path=str(tmp_path / "package.pt2"), inductor_configs=options
     )
-    compiled = torch._inductor.aoti_load_package(package)
-    for x in (inputs[0], torch.randn(1, 3, 1, 1), torch.randn(3, 3, 5, 14)):
-        assert torch.equal(compiled(x), result(x))
+    compiled = jitquant.load(package)
+    cropped, transposed = torch.randn(2, 3, 9, 12)[..., :8], torch.randn(2, 8, 9, 3).permute(0, 3, 1, 2)
+    for x in (inputs[0], torch.randn(1, 3, 1, 1), torch.randn(3, 3, 5, 14), cropped, transposed):
+        assert torch.equal(compiled(x), result(x.contiguous()))
 
     x = torch.randn(1, 3, 7, 7)
     assert sqnr(result(x), scores_of(run_model(package, x, tmp_path, "--library", turbo_library.path()))) > 80

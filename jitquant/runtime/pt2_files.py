@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only
 
 from ..passes.backend import turbo_library
 from ..passes.errors import ModelError, last_line
@@ -40,21 +41,38 @@ def is_package(file: File) -> bool:
     return any(member.startswith("data/aotinductor/") for member in members_of(file))
 
 
+class _ContiguousRunner:
+    """A package reads its inputs with the strides of the export's samples, which jitquant made contiguous."""
+
+    def __init__(self, runner: Any) -> None:
+        self.runner = runner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.contiguous, (args, kwargs))
+        return self.runner(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "runner"), name)
+
+
 def load_package(file: File) -> Any:
     """The runner of an AOTInductor package. This loads the machine code that is in it."""
     name, members = archives.checked_name(file), members_of(file)
     _load_libraries(file, name)
     with zipfile.ZipFile(file) as archive:
-        for member in (member for member in members.values() if member.endswith(".json")):
-            for namespace in set(_EXTERNAL_OP.findall(archive.read(member))):
-                _load_own_ops(namespace.decode())
+        texts = [archive.read(member) for member in members.values() if member.endswith(".json")]
+    namespaces = {namespace.decode() for text in texts for namespace in _EXTERNAL_OP.findall(text)}
+    for namespace in namespaces:
+        _load_own_ops(namespace)
     try:
-        return torch._inductor.aoti_load_package(str(file) if isinstance(file, Path) else _rewound(file))
+        runner = torch._inductor.aoti_load_package(str(file) if isinstance(file, Path) else _rewound(file))
     except Exception as error:
         raise ModelError(
             f"{name} is an AOTInductor package that cannot be loaded: {last_line(error)}. A package needs "
             "the torch, the kind of machine and the custom ops that it was compiled with."
         ) from error
+    # Any other package may have been compiled for other strides.
+    return _ContiguousRunner(runner) if turbo_library.NAMESPACE in namespaces else runner
 
 
 def load_program(file: File) -> ExportedProgram:

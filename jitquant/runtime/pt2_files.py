@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only
 
 from ..passes.backend import turbo_library
 from ..passes.errors import ModelError, last_line
@@ -41,18 +40,17 @@ def is_package(file: File) -> bool:
     return any(member.startswith("data/aotinductor/") for member in members_of(file))
 
 
-class _ContiguousRunner:
+class _ContiguousLoader:
     """A package reads its inputs with the strides of the export's samples, which jitquant made contiguous."""
 
-    def __init__(self, runner: Any) -> None:
-        self.runner = runner
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.contiguous, (args, kwargs))
-        return self.runner(*args, **kwargs)
+    def boxed_run(self, inputs: list[torch.Tensor]) -> Any:
+        return self.loader.boxed_run([x.contiguous() for x in inputs])
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "runner"), name)
+        return getattr(self.loader, name)
 
 
 def load_package(file: File) -> Any:
@@ -65,14 +63,18 @@ def load_package(file: File) -> Any:
     for namespace in namespaces:
         _load_own_ops(namespace)
     try:
-        runner = torch._inductor.aoti_load_package(str(file) if isinstance(file, Path) else _rewound(file))
+        runner: Any = torch._inductor.aoti_load_package(
+            str(file) if isinstance(file, Path) else _rewound(file)
+        )
     except Exception as error:
         raise ModelError(
             f"{name} is an AOTInductor package that cannot be loaded: {last_line(error)}. A package needs "
             "the torch, the kind of machine and the custom ops that it was compiled with."
         ) from error
     # Any other package may have been compiled for other strides.
-    return _ContiguousRunner(runner) if turbo_library.NAMESPACE in namespaces else runner
+    if turbo_library.NAMESPACE in namespaces:
+        runner.loader = _ContiguousLoader(runner.loader)
+    return runner
 
 
 def load_program(file: File) -> ExportedProgram:

@@ -135,6 +135,7 @@ class _Lowering:
         if decisions[0].kernel:
             return
         (block,) = (block for block in target_of(self.program).blocks if block.name == group.block)
+        first_inputs = [self.nodes[name].inputs[0] for name in group.members]
         matches = list(map(self.match, decisions))
         operands = {
             name: self.nodes[op_of(key)].inputs[int(key.rpartition("<")[2])]
@@ -142,6 +143,10 @@ class _Lowering:
         }
         values = block.emit(matches, operands)
         kernel = _kernel_behind(next(value for value in values if value is not None))
+        for match, value, x in zip(matches, values, first_inputs, strict=True):
+            if value is None:
+                # The check of kernels still reads such a member, so it stays as the reference graph has it.
+                match.node.set_input(0, x)
         for decision, match, value in zip(decisions, matches, values, strict=True):
             decision.kernel = kernel
             if value is not None:

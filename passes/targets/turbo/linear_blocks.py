@@ -100,7 +100,9 @@ def _emit(matches: Sequence[Match], operands: Mapping[str, Value]) -> list[Value
         else:
             norm = [transformer.norm_settings(match.node)[name] for name in names]
             # What reads only the shape or the device of the norm's result must not keep the norm alive.
-            match.node.output.replace_uses(x)
+            # Only the check of kernels, which is a call, needs its values.
+            normalized = match.node.output
+            normalized.replace_uses(x, [user for user in normalized.users if not effects.is_opaque(user)])
     weights = dynamic_linear.packed(last, last.weights[0], last.bias)
 
     def call(build: Builder, _: list[Node], residual: Value | None) -> Value:

@@ -4,12 +4,13 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EVERY_LAYER, noise, ops, reload, script, sqnr
+from support import EVERY_LAYER, decided, noise, ops, reload, script, sqnr
 from torch import nn
 from transformers_by_hand import HEAD, T5, WIDTH, Bert, Gpt2, Llama, Torchs, Whisper, arguments
 
 import jitquant
 from jitquant import Rule
+from jitquant.driver import diagnosis
 from jitquant.passes import torchscript
 
 # What runs only if a kernel declines a call, or if its block was not fused.
@@ -53,6 +54,24 @@ def test_a_family_runs_on_the_kernels_at_any_shape(family, attention, how):
         assert not UNFUSED & counts.keys()
         if family is not Torchs:
             assert not {"transpose", "narrow", "contiguous", "floor_divide", "expand"} & counts.keys()
+
+
+@pytest.mark.parametrize("family", [Bert, Gpt2, T5, Whisper, Llama])
+@torch.no_grad()
+def test_no_op_of_a_block_is_blamed_for_a_poor_output(family):
+    model, samples = script(family(is_eager=True).eval()), [arguments(family, 2, 9) for _ in range(2)]
+    dynamic = [Rule("dynamic", op="linear")]
+    planned, calls = decided(model, samples, target="turbo", config=dynamic, **EVERY_LAYER)
+    assert planned.plan.groups and diagnosis.kernel_faults(planned, calls) == []
+
+
+@torch.no_grad()
+def test_a_budget_can_raise_the_layers_of_a_block():
+    model, samples = script(Llama(is_eager=True).eval()), [arguments(Llama, 2, 9) for _ in range(2)]
+    options = {"target": "turbo", "cost_model": False}
+    least = sqnr(model(*samples[0]), jitquant.quantize(model, samples, **options)(*samples[0])) + 3
+    result = jitquant.quantize(model, samples, min_sqnr=least, **options)
+    assert jitquant.explain(result).weight_share and sqnr(model(*samples[0]), result(*samples[0])) > least - 1
 
 
 @pytest.mark.parametrize("family", [Bert, Gpt2, T5, Whisper, Llama])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sources import define
-from support import EVERY_LAYER, STATIC_INPUTS, batch_norm, noise, ops, samples, sqnr
+from support import EVERY_LAYER, STATIC_INPUTS, batch_norm, decided, noise, ops, samples, sqnr
 from torch import nn
 from turbo_graphs import (
     GATE,
@@ -19,6 +19,7 @@ from turbo_graphs import (
 )
 
 import jitquant
+from jitquant.driver import diagnosis
 
 
 def uneven(activation_gain=300.0, **window):
@@ -38,7 +39,9 @@ EXCITED = f"y = F.silu(self.depthwise({WIDE})); return self.r(y * {GATE.format(M
 def result_of(model, **options):
     """The result, once it has been held against the float model at another shape."""
     data = samples(*IMAGES, count=4)
-    result = jitquant.quantize(model, data, target="turbo", **EVERY_LAYER | STATIC_INPUTS | options)
+    options = {"target": "turbo", **EVERY_LAYER, **STATIC_INPUTS, **options}
+    assert diagnosis.kernel_faults(*decided(model, data, **options)) == []
+    result = jitquant.quantize(model, data, **options)
     x = noise(3, 8, 10, 4)
     assert sqnr(model(x), result(x)) > 25
     return result

@@ -82,7 +82,13 @@ def _by_sample(
             activation, alpha, beta, y_scale, y_zero_point, addend, 0.0, 0, residual_last,
         )  # fmt: skip
         results.append(y if is_finite else y.fill_(math.nan))
-    return results[0] if count == 1 else torch.cat(results)
+    return results[0] if count == 1 else _joined(results, len(stride))
+
+
+def _joined(samples: list[Tensor], axes: int) -> Tensor:
+    """The batch, with channels innermost as in each sample. Torch keeps that layout only for images."""
+    batch = torch.cat(samples)
+    return batch.transpose(1, 2).contiguous().transpose(1, 2) if axes == 1 else batch
 
 
 def _extremes(x: Tensor) -> tuple[float, float]:

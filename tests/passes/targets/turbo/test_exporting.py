@@ -74,6 +74,13 @@ def test_a_range_for_each_sample_needs_no_loop(convolution, axes, tmp_path):
         torch.ops.jitquant_turbo.per_sample_convolution(x[:, :2], pack, *settings)
 
 
+def test_a_float_op_after_a_batch_of_signals_sums_in_the_same_order(tmp_path):
+    model, inputs = nn.Sequential(nn.Conv1d(3, 16, 3), nn.AdaptiveAvgPool1d(1)), samples(4, 3, 50, count=2)
+    config = {"0": "dynamic-per-sample", "1": None}
+    result = jitquant.quantize(script(model), inputs, target="turbo", config=config, **EVERY_LAYER)
+    assert_same_bits(exported(result, inputs, tmp_path)[0], result, torch.randn(5, 3, 90))
+
+
 @pytest.mark.parametrize(
     ("family", "attention"), [(Bert, "attention"), (Gpt2, "eager_attention"), (Llama, "attention")]
 )

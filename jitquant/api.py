@@ -7,13 +7,14 @@ from torch.jit import ScriptModule
 from . import compiler
 from .config import Config
 from .custom import CustomModules
-from .options import Options
+from .options import Options, takes_options
 from .passes.calibration.observe import state_kept
 from .passes.errors import ModelError
 from .runtime import devices, models
 from .runtime.feeding import Calibration, feed
 
 
+@takes_options
 def quantize(model: models.Model, calibration: Calibration | None = None, **options: Any) -> ScriptModule:
     """An int8 form of ``model``, as a ScriptModule. The model itself is not changed.
 

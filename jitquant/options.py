@@ -1,5 +1,6 @@
 """The options of ``quantize``. The command's flags are made from this class too."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from .passes.program.settings import PassSettings
 from .passes.targets import registry
 
 _Value = TypeVar("_Value")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _option(default: _Value, meaning: str, flag: str = "", choices: tuple[Any, ...] = ()) -> _Value:
@@ -125,6 +127,15 @@ class Options:
     def for_passes(self) -> PassSettings:
         grams = self.effort == "high"
         return PassSettings(float(self.cost_model), frozenset(self.skip_passes), grams, self.weight_bits)
+
+
+def takes_options(function: _Function) -> _Function:
+    """Have ``help`` and ``inspect.signature`` list each option in place of a function's ``**options``."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    options = (each for name, each in inspect.signature(Options).parameters.items() if name not in signature.parameters)
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
+    return function
 
 
 def _names(names: Iterable[str]) -> list[str]:

@@ -23,6 +23,7 @@ from .choosing.choose import (
 from .choosing.pixel_rows import linearize_pixel_rows
 from .choosing.pooled_convolutions import linearize_pooled_convolutions
 from .choosing.tied_embeddings import tie_tables
+from .choosing.winograd import choose_winograd
 from .lowering.guard_gradients import guard_gradients
 from .lowering.guard_inputs import guard_inputs
 from .lowering.layout import preserve_layout
@@ -58,6 +59,7 @@ from .targets.rewrites.transposed import rewrite_transposed_convolutions
 from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
 from .targets.turbo.absorb_views import absorb_views
+from .targets.turbo.chains import chain_convolutions
 from .targets.turbo.conversions import absorb_conversions
 from .targets.turbo.excitation import keep_pooled_rows_flat
 from .targets.turbo.join_linears import join_linears
@@ -102,7 +104,7 @@ def _register(*functions: Rewrite, needs: Stage | None = None) -> list[str]:
 _register(freeze, fold_constants, remove_dead_code, functionalize, canonicalize, fold_batch_norm)
 _register(insert_observers, linearize_pooled_convolutions, search_ranges, choose_schemes)
 _register(protect_gradients, protect_ranges, linearize_pixel_rows, keep_scores_apart, protect_inputs)
-_register(apply_cost_model, tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
+_register(apply_cost_model, choose_winograd, tie_tables, rotate_rows, narrow_weights, smooth_rotated_inputs)
 _register(equalize_channels, smooth_activations, fuse_composites, legalize, plan)
 _register(quantize_weights, balance_windows, compensate_rounding, correct_bias, needs=Stage.PLANNED)
 _register(prune_rows, group_samples, needs=Stage.PLANNED)
@@ -127,7 +129,7 @@ PARTS = (
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
     *_register(group_heads, remove_replaced_ops, needs=Stage.LOWERED),
     *_register(absorb_views, save_window_copies, needs=Stage.LOWERED),
-    *_register(absorb_conversions, keep_channels_innermost, needs=Stage.LOWERED),
+    *_register(absorb_conversions, keep_channels_innermost, chain_convolutions, needs=Stage.LOWERED),
     *_register(insert_taps, insert_gains, needs=Stage.PLANNED),
 )
 
@@ -146,6 +148,7 @@ CHOOSE = (
     "keep_scores_apart",
     "protect_inputs",
     "apply_cost_model",
+    "choose_winograd",
     "tie_tables",
     "rotate_rows",
     "narrow_weights",
@@ -165,6 +168,7 @@ OPTIONAL = (
     "protect_ranges",
     "keep_scores_apart",
     "protect_inputs",
+    "choose_winograd",
     "rotate_rows",
     "equalize_channels",
     "smooth_activations",

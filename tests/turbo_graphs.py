@@ -57,7 +57,8 @@ def exported(result, inputs, folder):
     """The loaded file as a module, and the library's overloads that it calls."""
     jitquant.export_pt2(result, folder / "m.pt2", inputs)
     program = torch.export.load(folder / "m.pt2")
-    namespaces_and_ops = [str(node.target).partition(".")[::2] for node in program.graph.nodes]
+    nodes = [node for module in program.graph_module.modules() for node in module.graph.nodes]
+    namespaces_and_ops = [str(node.target).partition(".")[::2] for node in nodes]
     return program.module(), {op for namespace, op in namespaces_and_ops if namespace == "jitquant_turbo"}
 
 

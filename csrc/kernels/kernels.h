@@ -253,7 +253,8 @@ struct WinogradParams {
   int64_t outputs;
   // This is one pixel of zero points.
   const uint8_t* padding;
-  // This is `winograd_workspace_bytes` of scratch memory that is aligned to a cache line.
+  // This is scratch memory that is aligned to a cache line. The exact form needs `winograd_workspace_bytes`,
+  // and the 8-bit form needs kWinograd8Positions int16 for each input channel of a padded row.
   void* workspace;
 };
 
@@ -261,6 +262,22 @@ constexpr int64_t winograd_workspace_bytes(int64_t tiles, int64_t inputs) {
   const int64_t vectors = kWinogradChunk + 1 + 2 * tiles;
   return kWinogradPositions * (vectors * kMaxVectorBytes + tiles * round_up(inputs, kWinogradChunk) * 2);
 }
+
+// The 8-bit form of Winograd's algorithm computes 2x2 output pixels from 4x4 input pixels. The position whose
+// input is the sum of four pixels carries most of the signal. Its weights are therefore split into two
+// bytes, of which the second has a product of its own.
+constexpr int kWinograd8Outputs = 2;
+constexpr int kWinograd8Inputs = 4;
+constexpr int kWinograd8Positions = kWinograd8Inputs * kWinograd8Inputs;
+constexpr int kWinograd8Sum = kWinograd8Inputs + 1;
+constexpr int kWinograd8Products = kWinograd8Positions + 1;
+
+// Each position of each tile is one dynamically quantized row. Rows are by position, and then by tile.
+struct Winograd8Rows {
+  uint8_t* quantized;
+  int64_t row_stride;
+  float* scales;
+};
 
 // A matrix of floats or quantized values. If `is_broadcast` is true, it has one value for each row.
 struct ElementwiseOperand {
@@ -296,6 +313,22 @@ struct RequantizeParams {
   float high;
   uint8_t* output;
   int64_t output_stride;
+};
+
+// For each channel of some contiguous rows, the sums of `x - shift` and of its square.
+struct MomentParams {
+  const float* x;
+  int64_t rows;
+  int64_t channels;
+  const float* shifts;
+  float* sums;
+  float* squares;
+};
+
+// The least and the greatest of some values and zero. At least one of them is not finite if a value is not.
+struct Extremes {
+  float low;
+  float high;
 };
 
 // The input pixels that one output pixel is computed from, as offsets into a channels-last image.
@@ -450,6 +483,10 @@ struct Kernels {
   void (*gemm_int4)(const GemmParams& gemm);
   // This takes the weights and the epilogue from `gemm`, and ignores its M blocks.
   void (*winograd)(const GemmParams& gemm, const WinogradParams& params);
+  void (*winograd_8bit_inputs)(const WinogradParams& params, int zero_point, const Winograd8Rows& rows);
+  // `products` is [tiles, kWinograd8Products, kMaxNTile], for the output channels from `channel` on.
+  void (*winograd_8bit_outputs)(const WinogradParams& params, const float* products, int64_t channel,
+                                const Epilogue& epilogue);
   // This returns the largest sum of the magnitudes of one channel's 8-bit weights.
   int64_t (*largest_filter_norm)(const NrBlocks& nr_blocks);
   void (*interleave)(const InterleaveParams& params);
@@ -458,6 +495,8 @@ struct Kernels {
 
   void (*elementwise)(const ElementwiseParams& params, const Epilogue& epilogue);
   void (*requantize_channels)(RequantizeParams params);
+  void (*sum_moments)(MomentParams params);
+  Extremes (*find_extremes)(const float* x, int64_t count);
 
   void (*max_pixels)(const PixelList& pixels, uint8_t* maxima);
   // This adds each channel's values to `sums`. It takes at most 2^23 pixels in one call.

@@ -10,6 +10,7 @@ from ..passes.errors import ConfigError
 from ..passes.ir import Node
 from ..passes.notices import notify
 from ..passes.ops import channel_axes, table
+from ..passes.planning.float_kernels import float_kernel
 from ..passes.planning.passes import target_of
 from ..passes.quant.formats import SEARCHED_INT4
 from ..passes.quant.precision import Precision, Scheme
@@ -85,12 +86,14 @@ def _request(program: Program, chosen: dict[Node, Rule], calibrated: bool, dynam
 def _named_request(rule: Rule, automatic: Request, node: Node) -> Request:
     if rule.use == "auto":
         return automatic
+    if rule.use == "float":
+        return replace(_FLOAT, origin=Origin.FLOAT_RULE)
     # An embedding can only be weight-only, whatever the layers around it use.
     if rule.use == "weight-only" or (automatic.scheme is Scheme.WEIGHT_ONLY and rule.use != "float16"):
         return Request(Precision.WEIGHT_ONLY, weight_format=weight_only_format(rule.bits), origin=Origin.RULE)
-    if rule.use == "static":
-        return replace(automatic, precision=Precision.STATIC, origin=Origin.RULE, reason=NO_REASON)
     precision = Precision(rule.use)
+    if precision.scheme is Scheme.STATIC:
+        return replace(automatic, precision=precision, origin=Origin.RULE, reason=NO_REASON)
     # A later pass may turn a convolution into a linear layer, so convolutions keep the rotation.
     if precision is Precision.ROTATED and not channel_axes.is_plain_layer(node):
         precision = Precision.PER_ROW
@@ -120,5 +123,6 @@ def rules_for(program: Program) -> list[Rule]:
             elif precision is Precision.ROTATED and target.takes_rows(op_def.name, Scheme.DYNAMIC):
                 # This kernel always rotates. A recipe that asked for rotation would slow other targets down.
                 precision = Precision.PER_ROW
-            rules.append(Rule(rule_name(precision), name=node.name, bits=request.bits))
+            may_fuse = precision is Precision.FLOAT and not request.is_left_alone and float_kernel(target, node)
+            rules.append(Rule("float" if may_fuse else rule_name(precision), name=node.name, bits=request.bits))
     return rules

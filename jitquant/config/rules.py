@@ -16,7 +16,7 @@ from ..passes.ops import kinds, table
 from ..passes.quant.precision import Precision, Scheme
 
 _DYNAMIC = tuple(precision.value for precision in Precision if precision.scheme is Scheme.DYNAMIC)
-SCHEME_NAMES = ("auto", "static", *_DYNAMIC, "float16", "weight-only")
+SCHEME_NAMES = ("auto", "static", "static-winograd", *_DYNAMIC, "float16", "weight-only", "float")
 SELECTORS = ("path", "regex", "module_type", "op", "method", "name")
 _LOW_BIT_SCHEMES = (*_DYNAMIC, "weight-only")
 
@@ -29,8 +29,8 @@ class Rule:
     """Applies ``use`` to the ops that meet all the selectors given. Of several rules, the last wins.
 
     Args:
-        use: None for float, a qconfig, or one of "auto", "static", "dynamic", "dynamic-per-row",
-            "dynamic-rotated", "dynamic-per-sample", "float16" and "weight-only".
+        use: None for float, a qconfig, or one of "auto", "static", "static-winograd", "dynamic",
+            "dynamic-per-row", "dynamic-rotated", "dynamic-per-sample", "float16", "weight-only" and "float".
         path: A module's dotted path, or a glob. It covers the modules inside too, as do the next two.
         regex: A pattern for a module's whole path.
         module_type: A module's exact class, or the name of one.

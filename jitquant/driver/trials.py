@@ -50,7 +50,8 @@ class Trial:
             new = raised.get(name, present)
             if new.precision is not Precision.STATIC_WITH_FALLBACK:
                 request = chosen.requests[name].at(new.precision, new.reason)
-                chosen.requests[name] = replace(request, weight_format=new.weight_format, origin=Origin.RULE)
+                origin = Origin.FLOAT_RULE if new.precision is Precision.FLOAT else Origin.RULE
+                chosen.requests[name] = replace(request, weight_format=new.weight_format, origin=origin)
         run(chosen, pipelines.CHOOSE, dump)
         return Trial.of(self.measured, chosen, self.validator, dump)
 

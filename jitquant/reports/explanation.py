@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import compiler, tracing
-from ..options import Options
+from ..options import Options, takes_options
 from ..passes import pipelines, run
 from ..passes.errors import ConfigError
 from ..passes.program import manifest
@@ -98,6 +98,7 @@ class Explanation:
         return f"{'Dry run for' if self.dry_run else 'Quantized for'} {self.target}: "
 
 
+@takes_options
 def explain(model: models.Model, calibration: Calibration | None = None, **options: Any) -> Explanation:
     """Each op's scheme and kernel, or the reason that it stays float.
 

@@ -49,7 +49,7 @@ def written_inputs(node: Node) -> list[Value]:
     elif node.has_arg("running_mean"):
         flags = [node.arg(name) for name in ("training", "use_input_stats") if node.has_arg(name)]
         if any(constant(flag) is not False for flag in flags):
-            written += [node.arg("running_mean"), node.arg("running_var")]
+            written += [x for x in map(node.arg, ("running_mean", "running_var")) if constant(x) is not None]
     return written
 
 

@@ -63,6 +63,7 @@ class Costs:
     """``slow_path`` is what a convolution takes beyond its arithmetic. An op of a kind in
     ``fewest_channels`` is slower than float on an image with fewer channels. ``sample_ranges`` is the
     fixed time of finding a convolution's ranges, for each sample in a kernel that ``takes_one_sample``.
+    ``float_depthwise`` is the time of the target's own kernel for such a layer, if it has one.
     Without a ``grouping``, a target computes every row of a batch, all at once."""
 
     multiply_adds_per_microsecond: float = 80e3
@@ -75,6 +76,7 @@ class Costs:
     outputs_per_microsecond: float = 2.2e3
     sample_ranges: float = 60.0
     takes_one_sample: bool = False
+    float_depthwise: Callable[[Convolution], float] | None = None
     grouping: Grouping | None = None
 
     def to_convert(self, elements: int) -> float:

@@ -71,6 +71,7 @@ class Kernel:
         takes_rows: It works under any Hadamard rotation. If it is dynamic, it quantizes each row of its input
             by the row's largest magnitude, and is quick enough to stand in for a static kernel.
         gives_levels: It is dynamic, but can apply ``tails`` and quantize its result to fixed qparams.
+        has_winograd: It also takes the convolutions at ``Precision.WINOGRAD``.
     """
 
     label: str
@@ -86,6 +87,7 @@ class Kernel:
     takes_rows: bool = False
     float_tails: Sequence[Tail] = ()
     gives_levels: bool = False
+    has_winograd: bool = False
 
     def refusal(self, op: Candidate) -> str | None:
         """The reason of the first unsupported case that applies."""

@@ -13,9 +13,9 @@ from . import turbo_shapes
 from .library import Library
 
 NAMESPACE = "jitquant_turbo"
-VERSION = 3
+VERSION = 4
 # The oldest version that has every op that the target emits, which is all that a result asks for.
-RESULT_VERSION = 3
+RESULT_VERSION = 4
 
 
 def path() -> Path:

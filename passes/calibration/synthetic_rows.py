@@ -61,6 +61,12 @@ def _patches_like(stats: ChannelStats, conv: Node, input_shape: tuple[int, ...])
     return (patches * inside.unsqueeze(1)).flatten(1)
 
 
+def image_like(stats: ChannelStats, size: int) -> Tensor:
+    """A square image without a batch axis."""
+    pixels = _normal(stats, size * size, 1)[..., 0].clamp(stats.low, stats.high)
+    return pixels.t().reshape(-1, size, size)
+
+
 def _normal(stats: ChannelStats, rows: int, taps: int) -> Tensor:
     """(row, channel, tap). The seed is fixed, so equal statistics give equal rows."""
     shape, generator = (rows, len(stats.mean), taps), torch.Generator().manual_seed(0)

@@ -17,6 +17,8 @@ def higher_precisions(layer: Node, current: Request, program: Program) -> list[R
     """Requests of ever higher precision than the ``current`` one. The last is for float."""
     at_8_bits = replace(current, weight_format=None)
     found = [at_8_bits] if current.bits < 8 else []
+    if current.precision is Precision.WINOGRAD:
+        found.append(current.at(Precision.STATIC))
     if channel_axes.is_dynamic_linear(layer):
         if not current.precision.is_per_row:
             found.append(at_8_bits.at(Precision.PER_ROW))

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 
 from ..analysis.disjoint_sets import DisjointSets
 from ..backend.costs import Convolution
-from ..backend.target import Target
+from ..backend.target import Candidate, Target
 from ..ir import Node
 from ..ops import geometry, kinds, table, work
 from ..ops.traits import Trait
@@ -28,6 +28,8 @@ _FLOAT_OUTPUTS = 1.2e3
 _FLOAT_MULTIPLIES = 4e3
 
 _ROTATION_CALL = 15.0
+# The 8-bit form of Winograd's algorithm takes about this share of a direct layer's time.
+_WINOGRAD_SHARE = 0.75
 _FLOAT_LANES = 8
 _ASSUMED_ROWS = 32
 _ASSUMED_OUTPUTS = 2**17
@@ -167,6 +169,8 @@ def _times(node: Node, request: Request, program: Program) -> tuple[float, float
     if request.scheme is Scheme.FLOAT16:
         return in_float, costs.dynamic_call + macs / _FLOAT_MACS + 2 * weight.numel() / _WEIGHT_BYTES
     in_int8 = macs / costs.multiply_adds_per_microsecond + weight.numel() * request.bits / 8 / _WEIGHT_BYTES
+    if request.precision is Precision.WINOGRAD:
+        in_int8 *= _WINOGRAD_SHARE
     if shapes and request.precision is Precision.PER_SAMPLE:
         in_int8 += target.call_time + costs.to_quantize_samples(shapes)
     elif request.scheme is Scheme.DYNAMIC:
@@ -177,9 +181,13 @@ def _times(node: Node, request: Request, program: Program) -> tuple[float, float
             in_int8 += _ROTATION_CALL + macs / len(weight) * (BLOCK / _FLOAT_MACS + 1 / _FLOAT_MULTIPLIES)
     else:
         in_int8 += target.call_time
+    in_float += outputs / _FLOAT_OUTPUTS
     if shapes and node.kind in kinds.CONVOLUTIONS:
-        in_int8 += costs.slow_path(Convolution.of(node, shapes))
-    return in_float + outputs / _FLOAT_OUTPUTS, in_int8 + outputs / costs.outputs_per_microsecond
+        conv, own = Convolution.of(node, shapes), target.kernels.get(("conv", Scheme.FLOAT))
+        in_int8 += costs.slow_path(conv)
+        if costs.float_depthwise and own and not own.refusal(Candidate(node, IN_FLOAT)):
+            in_float = target.call_time + costs.float_depthwise(conv)
+    return in_float, in_int8 + outputs / costs.outputs_per_microsecond
 
 
 def _assumed_shapes(conv: Node) -> OpShapes:

@@ -19,7 +19,7 @@ from ..ir import Block, Builder, Node, Value
 from ..planning.passes import target_of
 from ..program import Program
 from ..quant.plan import Decision
-from ..quant.precision import Scheme
+from ..quant.precision import Precision, Scheme
 from ..range_analysis.input_scale import arguments
 
 _Use = tuple[Node, Value]
@@ -37,6 +37,11 @@ def guard_inputs(program: Program) -> bool:
     flow, aliases = Flow(program), Aliases(program)
     elsewhere = _uses(unchecked, _on_callers_device(program, flow, set(quantized))) if target.lowers else []
     hiding = [node for node in automatic if _hides_nan(quantized[node])]
+    if target.conversions:
+        # A check on a convolution's floats would keep the next kernel from having it quantize them.
+        before = flow.before(node.inputs[0] for node in hiding if node.block.owner is None)
+        passing = (node for node in automatic if quantized[node].precision is Precision.PER_SAMPLE)
+        hiding = sorted({*hiding, *(node for node in passing if node.output in before)}, key=automatic.index)
     not_finite = _unchecked_operands(hiding, program, flow, aliases)
     _insert(input_checks.check_device, elsewhere, aliases)
     _insert(input_checks.check_finite, not_finite, aliases)

@@ -22,6 +22,7 @@ from ..quant.precision import Scheme
 from ..quant.request import IN_FLOAT
 
 _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
+_IMAGE_NORMS = kinds.aten("group_norm instance_norm")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
 
 
@@ -30,7 +31,7 @@ def preserve_layout(program: Program) -> bool:
     static = {
         name
         for decision in (*program.plan.quantized(), *program.plan.with_float_kernels())
-        if decision.scheme is Scheme.STATIC or decision.kind in kinds.CONVOLUTIONS
+        if decision.scheme is Scheme.STATIC or decision.kind in kinds.CONVOLUTIONS | _IMAGE_NORMS
         for name in (decision.name, *decision.fused)
     }
     if not static and not any(node.role is Role.ROWS_AS_PIXELS for node in program.walk()):
@@ -140,7 +141,15 @@ class _Restorer:
                 if not weight.is_contiguous() and weight.stride(1) == 1:
                     return CHANNELS_LAST[weight.dim()]
             value = operands[0]
-        return CONTIGUOUS if value in self.quantized or table.has(value.node, Trait.RESETS_LAYOUT) else value
+        return CONTIGUOUS if value in self.quantized or _is_contiguous(value) else value
+
+
+def _is_contiguous(value: Value) -> bool:
+    """Whether the float program makes it so on every path, as a scripted instance norm's two paths do."""
+    node = value.node
+    if node.kind == "prim::If":
+        return all(_is_contiguous(block.results[node.outputs.index(value)]) for block in node.blocks)
+    return _is_contiguous(node.inputs[0]) if node.kind == "aten::squeeze" else table.has(node, Trait.RESETS_LAYOUT)
 
 
 def _is_view(node: Node) -> bool:

@@ -14,14 +14,14 @@ import torch
 
 from ..backend import input_checks, per_row, per_sample
 from ..ir import Builder, Constant, Node, Role, Value
-from ..ops import geometry, table
+from ..ops import geometry, table, winograd
 from ..ops.definition import Op, results
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.plan import Decision
 from ..quant.precision import Precision, Scheme
 from ..quant.rotation import RotatedWeight
-from ..quant.weights import Weight
+from ..quant.weights import QuantizedWeight, Weight
 from . import fallbacks
 
 
@@ -53,6 +53,10 @@ class _Writer:
         elif op_def.operands:
             self.convert_operand(head, dtype, decision)
         self.replace_weights(head, op_def)
+        if decision.precision is Precision.WINOGRAD:
+            (weight,), qparams = self.program.weights[decision.name], self.tensors[decision.inputs[0]].qparams
+            assert isinstance(weight, QuantizedWeight)
+            winograd.mark(head, qparams.scale, weight.levels, weight.scale)
         for result in results(group[-1]):
             self.quantize_result(result, group, decision, dtype)
 

@@ -201,7 +201,7 @@ _NORMS = (
         "instance_norm",
         aten("instance_norm"),
         refusal=unsupported.instance_norm,
-        traits=_IMAGE_NORM | Trait.BOUNDED,
+        traits=_IMAGE_NORM | Trait.RESETS_LAYOUT | Trait.BOUNDED,
     ),
 )
 

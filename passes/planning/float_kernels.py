@@ -10,6 +10,7 @@ from ..backend.target import Candidate, Kernel, Target
 from ..ir import Node, Value
 from ..ops import composite_table, table
 from ..ops.definition import results
+from ..ops.traits import Trait
 from ..quant.plan import Decision, Plan
 from ..quant.precision import Scheme
 from ..quant.request import IN_FLOAT
@@ -57,6 +58,8 @@ class _FloatPlanner:
         self.static = {self.nodes[name] for decision in static for name in decision.ops}
         self.quantized = {x for d in plan.quantized() if d.output for x in results(self.nodes[d.last])}
         self.from_float_kernels: set[Value] = set()
+        convolutions = (d for d in plan.quantized() if table.has(self.nodes[d.name], Trait.CHANGES_LAYOUT))
+        self.channels_last = {self.nodes[name].outputs[0] for d in convolutions for name in d.ops}
 
     @functools.cached_property
     def facts(self) -> TensorFacts:
@@ -101,6 +104,8 @@ class _FloatPlanner:
         self.taken.update(ops, [self.nodes[decision.name]])
         for node in ops:
             decision.fused.append(node.name)
+            if self.nodes[decision.name].outputs[0] in self.channels_last:
+                self.channels_last.add(node.output)
             del self.plan.decisions[node.name]
 
     def reads_plain_float32(self, ops: list[Node]) -> bool:
@@ -114,6 +119,9 @@ class _FloatPlanner:
         if not self.quantized.isdisjoint(ops[0].inputs):
             return True
         if kernel.float_output and not self.from_float_kernels.isdisjoint(ops[0].inputs):
+            return True
+        # Torch is slow to reduce over the pixels of an image in the kernels' layout.
+        if table.has(ops[0], Trait.SUMMARIZES | Trait.NORM) and ops[0].inputs[0] in self.channels_last:
             return True
         users = ops[-1].output.users
         return kernel.float_output and bool(users) and self.static.issuperset(users)

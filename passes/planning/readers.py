@@ -14,7 +14,7 @@ def values_before_static_layers(program: Program) -> set[Value]:
 
     def is_static(layer: Node) -> bool:
         request = program.requests.get(layer.name)
-        return request is not None and request.precision is Precision.STATIC
+        return request is not None and request.precision in (Precision.STATIC, Precision.WINOGRAD)
 
     def is_between_layers(edge: Edge) -> bool:
         return not table.describe(edge.node).weights

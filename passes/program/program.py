@@ -17,7 +17,7 @@ from ..ir import Constant, InvalidIR, Node, show_block, types, verify_block
 from ..ir.data import Method, tensors_in
 from ..ir.graph import GET_STATE, SET_STATE
 from ..notices import quiet
-from ..ops import composite_table
+from ..ops import composite_table, winograd
 from ..quant.cache import WeightCache
 from ..quant.plan import Plan
 from ..quant.ranges import Ranges
@@ -154,8 +154,9 @@ class Program:
             clone = self.copy()
             write_in_float(clone.walk())
             return clone.to_module(share_weights)
-        if any(map(composite_table.lookup, self.walk())):
+        if any(composite_table.lookup(node) or winograd.is_marked(node) for node in self.walk()):
             clone = self.copy()
+            winograd.spell_out(clone.walk())
             composite_table.decompose(clone.walk())
             clone.name_nodes()
             return clone.to_module(share_weights)

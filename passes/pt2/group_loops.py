@@ -92,11 +92,14 @@ class GroupInterpreter(Interpreter):
         operands, enter = self.captured(loop)
         operands = tuple(_unshared(operands))
         count = len(loop.outputs) - 1
+        # Saving a model may reorder what its loops carry.
+        at = [value.type for value in loop.outputs].index(types.INT)
 
         def trip(start: Tensor, wholes: Sequence[Tensor | None], given: Sequence[Any]) -> Sequence[Any]:
             first = _read(start)
             torch._check(first >= 0)
-            goes_on, following, *filled = enter(given).run(loop.blocks[0], [0, first, *wholes])
+            goes_on, *filled = enter(given).run(loop.blocks[0], [0, *wholes[:at], first, *wholes[at:]])
+            following = filled.pop(at)
             return (
                 torch.scalar_tensor(goes_on, dtype=torch.bool).logical_not(),
                 start + (following - first),
@@ -118,10 +121,10 @@ class GroupInterpreter(Interpreter):
             for x, order in zip(tried, orders, strict=True)
         ]
         initial = torch.zeros([], dtype=torch.bool), start, *wholes
-        _, *results = torch.ops.higher_order.while_loop(
+        _, end, *results = torch.ops.higher_order.while_loop(
             lambda is_done, *_: is_done.logical_not(), body, initial, operands
         )
-        return list(results)
+        return [*results[:at], end, *results[at:]]
 
 
 def _decides_split(condition: Value) -> bool:

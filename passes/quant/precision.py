@@ -23,6 +23,8 @@ class Precision(str, Enum):
     """Scales are fixed by calibration."""
     STATIC_WITH_FALLBACK = "static-with-fallback"
     """As ``STATIC``, but a sample that leaves the calibrated range runs in float."""
+    WINOGRAD = "static-winograd"
+    """As ``STATIC``, but by Winograd's algorithm, which rounds the input and the weight again."""
     DYNAMIC = "dynamic"
     """The whole input gets one scale at run time."""
     PER_ROW = "dynamic-per-row"
@@ -58,6 +60,7 @@ class Precision(str, Enum):
 
 _SCHEMES = {
     Precision.STATIC_WITH_FALLBACK: Scheme.STATIC,
+    Precision.WINOGRAD: Scheme.STATIC,
     Precision.PER_ROW: Scheme.DYNAMIC,
     Precision.ROTATED: Scheme.DYNAMIC,
     Precision.PER_SAMPLE: Scheme.DYNAMIC,

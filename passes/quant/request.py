@@ -32,6 +32,8 @@ class Origin(Enum):
     """Nobody has yet, so the compiler may pick another."""
     RULE = "rule"
     """A rule fixes it. The compiler still picks the scales."""
+    FLOAT_RULE = "float-rule"
+    """A rule or repair keeps it in float, where it may still run on one of the target's float kernels."""
     QCONFIG = "qconfig"
     """The user's observers or training give it. It is carried out as given, with no accuracy passes."""
 

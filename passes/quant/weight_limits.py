@@ -25,7 +25,7 @@ class Pairing(Enum):
     FILTER = auto()
     """Neighbours in each output channel's flattened (*window, input channel) filter."""
     ROWS = auto()
-    """Vertical neighbours in each column of a depthwise window."""
+    """Vertical neighbours in each column of a depthwise window, whose slices follow one another."""
 
     def bound(self, weight: Tensor) -> Tensor:
         """Per output channel, the largest magnitude of one weight or of a pair's sum."""
@@ -33,7 +33,7 @@ class Pairing(Enum):
             return pair_bound(weight)
         if self is Pairing.FILTER:
             return pair_bound(weight.movedim(1, -1).flatten(1))
-        columns = weight.transpose(-1, -2).flatten(0, -2)
+        columns = weight.flatten(2, -2).transpose(-1, -2).flatten(0, -2)
         return pair_bound(columns).view(len(weight), -1).amax(1)
 
 

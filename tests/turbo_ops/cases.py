@@ -5,7 +5,7 @@ import random
 
 import torch
 from turbo_ops import reference_ops
-from turbo_ops.reference_ops import Int4Weights, Int8Weights
+from turbo_ops.reference_ops import Int4Weights, Int8Weights, WinogradWeights
 
 # These counts lie around each width of a vector and of a tile.
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 70, 130)
@@ -95,7 +95,7 @@ class RandomArguments(random.Random):
 
     def image(self, least, channels=None, batched=False):
         """The shape of an image that has at least these sizes, and often no more."""
-        sizes = [max(1, size) + self.choice([0, 0, 1, 2, 5, 11]) for size in least]
+        sizes = [max(1, size) + self.choice([0, 0, 1, 2, 5, 11 if len(least) < 3 else 3]) for size in least]
         batch = [self.batch()] if batched or self.chance(0.85) else []
         return [*batch, channels or self.choice(CHANNELS), *sizes]
 
@@ -173,10 +173,12 @@ class RandomArguments(random.Random):
         return tensors, scales, zero_points, dim, *self.choice([parts[0][1:], (self.scale(0.04), 100)])
 
     def _window(self, dilations):
-        axes = self.choice([1, 2, 2])
+        axes = self.choice([1, 2, 2, 3])
         size, stride = self.each_axis(axes, [1, 2, 3, 3, 5]), self.each_axis(axes, [1, 2, 2, 3])
         dilation, padding = self.each_axis(axes, dilations), [self.randint(0, k // 2) for k in size]
         least = [d * (k - 1) + 1 - 2 * p for k, d, p in zip(size, dilation, padding, strict=True)]
+        # Torch refuses a volume that is smaller than an average's window without its padding.
+        least = list(map(max, least, size)) if axes == 3 else least
         return self.image(least), size, stride, padding, dilation
 
     def max_pool(self):
@@ -189,11 +191,11 @@ class RandomArguments(random.Random):
         return *self.operand(shape), *window, self.chance(), self.chance(), divisor, *self.output_qparams()
 
     def adaptive_avg_pool(self):
-        size = self.each_axis(self.choice([1, 2, 2]), [1, 1, 2, 3, 7])
+        size = self.each_axis(self.choice([1, 2, 2, 3]), [1, 1, 2, 3, 7])
         return *self.operand(self.image([1] * len(size))), size, *self.output_qparams()
 
     def resize(self):
-        axes, mode = self.choice([1, 2, 2]), self.choice(["nearest", "linear"])
+        axes, mode = self.choice([1, 2, 2, 3]), self.choice(["nearest", "linear"])
         size, factors = self.each_axis(axes, [1, 2, 4, 7, 12, 26]), None
         if self.chance():
             # Where another factor gives just once or twice the size, torch's nearest kernels disagree.
@@ -227,9 +229,9 @@ class RandomArguments(random.Random):
         )
 
     def convolution(self):
-        axes, (groups, inputs, outputs) = self.choice([1, 2, 2, 2]), self._channels()
+        axes, (groups, inputs, outputs) = self.choice([1, 1, 2, 2, 2, 2, 2, 3]), self._channels()
         size, stride = (
-            self.each_axis(axes, [1, 1, 2, 3, 3, 3, 5, 7]),
+            self.each_axis(axes, [1, 1, 2, 3, 3, 3, 5, 7] if axes < 3 else [1, 2, 3]),
             self.each_axis(axes, [1, 1, 1, 2, 2, 3]),
         )
         dilation = self.each_axis(axes, [1, 1, 1, 2, 3])
@@ -260,7 +262,7 @@ class RandomArguments(random.Random):
         return *layer, *self.post_ops(shape)
 
     def preactivated_convolution(self):
-        batch, _, *sizes = self.image([1] * self.choice([1, 2, 2]), batched=True)
+        batch, _, *sizes = self.image([1] * self.choice([1, 2, 2, 3]), batched=True)
         widths, outputs = [self.choice(CHANNELS) for _ in range(self.randint(1, 3))], self.choice(CHANNELS)
         parts = [self.quantized([batch, width, *sizes]) for width in widths]
         # These are powers of two, so that the activated values are rounded as the reference rounds them.
@@ -278,6 +280,51 @@ class RandomArguments(random.Random):
         )
         weights = self.weights((outputs, sum(widths), *[1] * len(sizes)))
         return parts, *first, weights, *self.post_ops([batch, outputs, *sizes])
+
+    def winograd_convolution(self):
+        inputs, outputs = self.choice([32, 64, 96]), self.choice([64, 128])
+        padding = self.each_axis(2, [0, 1, 1, 2])
+        x = self.operand(self.image([3 - 2 * p for p in padding], inputs))
+        sizes = [size + 2 * p - 2 for size, p in zip(x[0].shape[-2:], padding, strict=True)]
+        weights = WinogradWeights(*self.weights((outputs, inputs, 3, 3))[:3])
+        return *x, weights, padding, *self.post_ops([*x[0].shape[:-3], outputs, *sizes])
+
+    def convolution_chain(self):
+        *batch, _, height, width = self.image([9, 9])
+        # A tall image is cut into bands.
+        height += 5000 * self.chance(0.15)
+        widths = [self.choice([3, 8, 16]) for _ in range(self.randint(1, 2))]
+        parts = [self.operand([*batch, channels, height, width]) for channels in widths]
+        # The later qparams are powers of two, so that the reference rounds as the kernels do.
+        exact, channels, layers = RandomArguments(self.random(), exact=True), sum(widths), []
+        for _ in range(self.randint(1, 3)):
+            groups = self.choice([1, 1, channels])
+            outputs = channels if groups > 1 else self.choice([4, 17])
+            size, stride = self.each_axis(2, [1, 3, 3]), self.each_axis(2, [1, 1, 2])
+            padding = [self.choice([k // 2, k // 2, k]) for k in size]
+            height, width = (
+                (n + 2 * p - k) // s + 1 for n, p, k, s in zip((height, width), padding, size, stride, strict=True)
+            )
+            weights = exact.weights((outputs, channels // groups, *size), groups)
+            window = [outputs, *size, *stride, *padding, 1, 1]
+            layers.append((weights, exact.scale(0.02), self.zero_point(), window, *exact.activation()))
+            channels = outputs
+        packs, scales, zero_points, windows, names, alphas, betas = map(list, zip(*layers, strict=True))
+        qparams = [exact.scale(0.02) for _ in parts] + scales, [part[2] for part in parts] + zero_points
+        first = [part[0] for part in parts], self.choice([-3, len(batch)]), packs, *qparams
+        result = self.post_ops([*batch, channels, height, width])[3:]
+        return *first, [x for window in windows for x in window], " ".join(names), alphas, betas, *result
+
+    def global_average(self):
+        axes = self.randint(1, 3)
+        return self.strided(self.floats(*self.image([1] * axes))), axes
+
+    def group_norm(self):
+        groups, size = self.choice([1, 2, 5, 17]), self.choice([1, 3, 16])
+        x = self.floats(*self.image([3] * self.randint(1, 3), groups * size, batched=True)) + 2
+        x = self.strided(x) if len(x) else x
+        weight, bias = (self.choice([None, self.strided(self.floats(groups * size))]) for _ in range(2))
+        return x, self.choice([groups, None]), weight, bias, 0.01, *self.activation(), *self.output_qparams()
 
     def _depthwise(self, channels, inputs):
         """The shape of an image, and the arguments from the weight on."""

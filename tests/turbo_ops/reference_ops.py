@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from jitquant.passes.ops import winograd
+
 ACTIVATIONS = {
     "none": lambda x, alpha, beta: x,
     "relu": lambda x, alpha, beta: x.relu(),
@@ -45,6 +47,14 @@ class Int8Weights(NamedTuple):
 
     def dequantized(self):
         return self.quantized.double() * self.scale.double().view(-1, *[1] * (self.quantized.dim() - 1))
+
+
+class WinogradWeights(NamedTuple):
+    """A 3x3 layer's plain weights, which are transformed before they are packed."""
+
+    quantized: torch.Tensor
+    scale: torch.Tensor
+    bias: torch.Tensor
 
 
 class Int4Weights(NamedTuple):
@@ -107,21 +117,25 @@ def cat(parts, scales, zero_points, dim, scale, zero_point):
     return quantize(torch.cat(list(map(dequantize, parts, scales, zero_points)), dim), scale, zero_point)
 
 
+def _of_axes(name, setting):
+    return getattr(F, f"{name}{len(setting)}d")
+
+
 def max_pool(x, size, stride, padding, dilation, ceil_mode):
-    pool = F.max_pool1d if len(size) == 1 else F.max_pool2d
-    return pool(x.double(), size, stride, padding, dilation, ceil_mode).clamp(min=0).to(torch.uint8)
+    pool = _of_axes("max_pool", size)
+    return pool(x.double().contiguous(), size, stride, padding, dilation, ceil_mode).clamp(min=0).to(torch.uint8)
 
 
 def avg_pool(x, x_scale, x_zero_point, size, stride, padding, ceil_mode, count_include_pad, divisor, *out):
     floats, rest = dequantize(x, x_scale, x_zero_point), (ceil_mode, count_include_pad, divisor)
-    if len(size) == 2:
-        return quantize(F.avg_pool2d(floats, size, stride, padding, *rest), *out)
+    if len(size) > 1:
+        return quantize(_of_axes("avg_pool", size)(floats, size, stride, padding, *rest), *out)
     rows = F.avg_pool2d(floats.unsqueeze(-2), [1, *size], [1, *stride], [0, *padding], *rest)
     return quantize(rows.squeeze(-2), *out)
 
 
 def adaptive_avg_pool(x, x_scale, x_zero_point, size, *out):
-    pool = F.adaptive_avg_pool1d if len(size) == 1 else F.adaptive_avg_pool2d
+    pool = _of_axes("adaptive_avg_pool", size)
     return quantize(pool(dequantize(x, x_scale, x_zero_point), size), *out)
 
 
@@ -130,7 +144,7 @@ def resize(x, x_scale, x_zero_point, size, factors, mode, align_corners, *out):
     floats = dequantize(x, x_scale, x_zero_point).float().contiguous()
     if mode == "nearest":
         return quantize(F.interpolate(floats, size, factors), *out)
-    mode = "linear" if x.dim() == 3 else "bilinear"
+    mode = ["linear", "bilinear", "trilinear"][x.dim() - 3]
     return quantize(F.interpolate(floats, size, factors, mode, align_corners), *out)
 
 
@@ -142,10 +156,10 @@ def linear(x, x_scale, x_zero_point, weights, *post_ops):
 def convolution(x, x_scale, x_zero_point, weights, stride, padding, dilation, output_padding, *post_ops):
     floats, weight, bias = dequantize(x, x_scale, x_zero_point), weights.dequantized(), weights.bias.double()
     if output_padding is None:
-        convolve = F.conv1d if len(stride) == 1 else F.conv2d
+        convolve = _of_axes("conv", stride)
         return _epilogue(convolve(floats, weight, bias, stride, padding, dilation, weights.groups), *post_ops)
     weight = weight.unflatten(0, (weights.groups, -1)).transpose(1, 2).flatten(0, 1)
-    convolve = F.conv_transpose1d if len(stride) == 1 else F.conv_transpose2d
+    convolve = _of_axes("conv_transpose", stride)
     return _epilogue(
         convolve(floats, weight, bias, stride, padding, output_padding, weights.groups, dilation), *post_ops
     )
@@ -157,6 +171,30 @@ def preactivated_convolution(parts, x_scale, x_zero_point, gain, bias, low, high
     window = ones, [0] * len(ones), ones, None
     quantized = quantize(activated, scale, zero_point).rounded()
     return convolution(quantized, scale, zero_point, layer[0], *window, *layer[1:])
+
+
+def winograd_convolution(x, x_scale, x_zero_point, weights, padding, *post_ops):
+    weight = winograd.dequantized(weights.quantized, weights.scale).double()
+    floats = dequantize(x, x_scale, x_zero_point)
+    return _epilogue(winograd.convolve(floats, x_scale, weight, weights.bias.double(), padding), *post_ops)
+
+
+def convolution_chain(parts, dim, packs, scales, zero_points, windows, names, alphas, betas, *result):
+    inputs = list(zip(scales, zero_points, strict=True))[len(parts) :]
+    x = cat(parts, scales, zero_points, dim, *inputs[0])
+    for index, activation in enumerate(zip(names.split(), alphas, betas, strict=True)):
+        window = [windows[9 * index + first :][:2] for first in (3, 5, 7)]
+        x = convolution(x.rounded(), *inputs[index], packs[index], *window, None, *activation, *[*inputs, result][index + 1])
+    return x
+
+
+def global_average(x, axes):
+    return x.double().mean(list(range(-axes, 0)), keepdim=True)
+
+
+def group_norm(x, groups, weight, bias, eps, *post_ops):
+    weight, bias = (each if each is None else each.double() for each in (weight, bias))
+    return _epilogue(F.group_norm(x.double(), groups or x.size(1), weight, bias, eps), *post_ops)
 
 
 def float_depthwise(x, x_scale, x_zero_point, weight, bias, stride, padding, dilation, *post_ops):

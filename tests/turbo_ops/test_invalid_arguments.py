@@ -46,6 +46,11 @@ def valid_calls():
     first = {"first_activation": "none", "first_alpha": 0.0, "first_beta": 0.0}
     norm = {"parts": [quantized(1, 2, 6, 6)] * 2, "x_scale": 1.0, "x_zero_point": 0, "low": 0.0, "high": 1.0}
     norm |= {"gain": torch.ones(4), "bias": torch.ones(4), "activated_scale": 1.0, "activated_zero_point": 0}
+    transformed = {"x": quantized(1, 32, 6, 6), "packed": OPS.pack(*weights(17 * 64, 32))}
+    chain = {"parts": [quantized(1, 2, 6, 6)] * 2, "dim": 1, "packs": [layer["packed"]], "activations": "relu"}
+    chain |= {"scales": [1.0] * 3, "zero_points": [0] * 3, "alphas": [0.0], "betas": [0.0]}
+    chain |= {"windows": [8, 3, 3, 1, 1, 0, 0, 1, 1]}
+    affine = {"weight": torch.ones(4), "bias": torch.ones(4)}
     return {
         "quantize": {"x": torch.ones(3), **out},
         "dequantize": {"x": quantized(3), **out},
@@ -68,6 +73,10 @@ def valid_calls():
         "float_depthwise": depthwise,
         "expand_depthwise": depthwise | pointwise | first,
         "preactivated_convolution": norm | pointwise | POST_OPS,
+        "winograd_convolution": {**image, **transformed, "padding": [0, 0], **POST_OPS},
+        "convolution_chain": chain | out,
+        "global_average": {"x": torch.ones(1, 4, 6, 6), "axes": 2},
+        "group_norm": {"x": torch.ones(1, 4, 6), "groups": 2, **affine, "eps": 0.1, **POST_OPS},
         "dynamic_linear": {"x": torch.ones(2, 6), **rows, "activation": "none", "alpha": 0.0, "beta": 0.0},
         "linear_block": {**block, "activation": "gelu", "alpha": 0.0, "beta": 0.0},
         "embedding": {"indices": torch.tensor([0, 5]), **rows},
@@ -88,7 +97,7 @@ def invalid_values(key, value):
         return [value.double(), value.short()]
     if key.endswith("scale"):
         return [0.0, -1.0, 1e-60, 1e60, torch.inf, torch.nan]
-    lists = [[], [1, 1, 1], [-1, 1], [1, 2**62]] if key in ("size", "stride", "padding", "dilation") else []
+    lists = [[], [1, 1, 1, 1], [-1, 1], [1, 2**62]] if key in ("size", "stride", "padding", "dilation") else []
     return (
         [-1, 256]
         if key.endswith("zero_point")
@@ -148,6 +157,18 @@ def test_arguments_that_do_not_fit_together_are_refused():
             *({"parts": [quantized(*shape) for shape in shapes]} for shapes in unlike_parts),
             *({"packed": window}, {"gain": torch.ones(5)}, {"bias": torch.ones(5)}, {"low": 2.0}),
         ],
+        "winograd_convolution": [
+            *({"x": quantized(*shape)} for shape in [(1, 64, 6, 6), (1, 32, 2, 6), (32, 6)]),
+            *({"packed": pack} for pack in (window, matrix, int4, OPS.pack(*weights(64, 32)))),
+        ],
+        "convolution_chain": [
+            *({"parts": [quantized(*shape) for shape in shapes]} for shapes in unlike_parts),
+            *({key: []} for key in ("packs", "scales", "zero_points", "windows", "alphas", "betas")),
+            *({"windows": [*first, 1, 0, 0, 1, 1]} for first in ([7, 3, 3, 1], [8, 3, 1, 1], [8, 3, 3, 0])),
+            *({"packs": [matrix]}, {"activations": ""}, {"dim": 2}, {"scales": [1.0, 1.0, 0.0]}),
+        ],
+        "global_average": [{"axes": 0}, {"axes": 4}, {"x": torch.ones(1, 4, 0, 6)}],
+        "group_norm": [{"groups": 3}, {"groups": 0}, {"x": torch.ones(4)}, {"weight": torch.ones(5)}],
         "dynamic_linear": [{"x": torch.ones(7)}, {"factors": torch.ones(5)}, {"residual": torch.ones(5)}],
         "linear_block": [
             *(

@@ -9,9 +9,11 @@ from support import python
 from turbo_ops import reference_ops
 from turbo_ops.cases import RandomArguments
 from turbo_ops.float_cases import RandomFloatArguments
-from turbo_ops.reference_ops import Int4Weights, Int8Weights, Unrounded
+from turbo_ops.reference_ops import Int4Weights, Int8Weights, Unrounded, WinogradWeights
 
 from jitquant.passes.backend import turbo_library
+from jitquant.passes.ops.winograd import OUTPUT_STEP
+from jitquant.passes.targets.turbo.winograd import packed_products
 
 pytestmark = pytest.mark.usefixtures("kernel_library")
 
@@ -20,11 +22,16 @@ COUNTS = {"convolution": 400, "linear": 100, "dynamic_linear": 150, "add": 80, "
 COUNTS |= dict.fromkeys(["quantize", "dequantize", "activate", "multiply", "affine", "cat"], 40)
 COUNTS |= dict.fromkeys(["max_pool", "avg_pool", "adaptive_avg_pool", "embedding", "shuffle_channels"], 60)
 COUNTS |= dict.fromkeys(["float_depthwise", "expand_depthwise", "preactivated_convolution"], 150)
+COUNTS |= dict.fromkeys(["winograd_convolution", "convolution_chain", "global_average", "group_norm"], 40)
 EXACT = ["convolution", "linear", "quantize", "activate", "add", "multiply", "affine", "cat", "avg_pool"]
 NO_ACTIVATION = ("none", 0.0, 0.0)
 
 
 def packed(argument):
+    if isinstance(argument, list):
+        return list(map(packed, argument))
+    if isinstance(argument, WinogradWeights):
+        return packed_products(*argument, OUTPUT_STEP)
     if isinstance(argument, Int8Weights):
         return OPS.pack(*argument)
     return OPS.pack_4bit(*argument) if isinstance(argument, Int4Weights) else argument

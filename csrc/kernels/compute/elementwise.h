@@ -74,7 +74,7 @@ JITQUANT_INLINE void combine_operands(const ElementwiseParams& params, int64_t f
   }
 }
 
-JITQUANT_KERNEL void elementwise_in_registers(const ElementwiseParams params, const Epilogue epilogue) {
+JITQUANT_INLINE void finish_in_registers(const ElementwiseParams& params, const Epilogue& epilogue) {
   const auto finish = [&](auto& values, int64_t row, int64_t column, int count) {
     if (epilogue.activation.kind == ActivationKind::kClamp) {
       JITQUANT_UNROLL for (Floats& value : values) {
@@ -92,6 +92,30 @@ JITQUANT_KERNEL void elementwise_in_registers(const ElementwiseParams params, co
     }
   };
   combine_operands(params, 0, params.rows, 0, params.columns, finish);
+}
+
+JITQUANT_KERNEL void elementwise_in_registers(const ElementwiseParams params, const Epilogue epilogue) {
+  finish_in_registers(params, epilogue);
+}
+
+// Returns whether the op only converts its operand, or multiplies it by a row of floats first.
+inline bool only_scales(const ElementwiseParams& params, const Epilogue& epilogue) {
+  const ElementwiseOperand& factor = params.factor;
+  return epilogue.activation.kind == ActivationKind::kNone && params.addend.data == nullptr &&
+         !params.x.is_broadcast && (factor.data == nullptr || (factor.is_float && !factor.is_broadcast));
+}
+
+// Restating what `only_scales` found lets the compiler drop the branches, which would take longer than the
+// arithmetic of a short row.
+template <bool kReadsFloats, bool kWritesFloats>
+JITQUANT_KERNEL void scale_rows(ElementwiseParams params, Epilogue epilogue) {
+  params.x.is_float = kReadsFloats;
+  params.x.is_broadcast = params.factor.is_broadcast = false;
+  params.factor.is_float = true;
+  params.addend.data = nullptr;
+  epilogue.activation.kind = ActivationKind::kNone;
+  epilogue.output_is_float = kWritesFloats;
+  finish_in_registers(params, epilogue);
 }
 
 JITQUANT_KERNEL void elementwise_spilled(const ElementwiseParams params, const Epilogue& epilogue) {
@@ -117,11 +141,15 @@ JITQUANT_KERNEL void elementwise_spilled(const ElementwiseParams params, const E
 
 inline void elementwise(const ElementwiseParams& params, const Epilogue& epilogue) {
   const ActivationKind kind = epilogue.activation.kind;
-  if ((kind == ActivationKind::kNone || kind == ActivationKind::kClamp) && epilogue.residual == nullptr &&
-      epilogue.gate == nullptr) {
-    elementwise_in_registers(params, epilogue);
-  } else {
+  if ((kind != ActivationKind::kNone && kind != ActivationKind::kClamp) || epilogue.residual != nullptr ||
+      epilogue.gate != nullptr) {
     elementwise_spilled(params, epilogue);
+  } else if (!only_scales(params, epilogue)) {
+    elementwise_in_registers(params, epilogue);
+  } else if (params.x.is_float) {
+    (epilogue.output_is_float ? scale_rows<true, true> : scale_rows<true, false>)(params, epilogue);
+  } else {
+    (epilogue.output_is_float ? scale_rows<false, true> : scale_rows<false, false>)(params, epilogue);
   }
 }
 

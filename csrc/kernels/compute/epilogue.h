@@ -165,8 +165,8 @@ inline void store_spilled(const SpilledRows spilled, const Epilogue epilogue) {
   }
 }
 
-// Applies the activation function and stores the values in one pass. Each row must be a whole number of pairs
-// of vectors. `Element` is the type of the output.
+// Applies the activation function and stores the values in one pass. Each row must be a whole number of
+// vectors. `Element` is the type of the output.
 template <class Element, class Function>
 JITQUANT_INLINE void activate_and_store(const SpilledRows spilled, const Epilogue epilogue,
                                         Function function) {
@@ -174,27 +174,35 @@ JITQUANT_INLINE void activate_and_store(const SpilledRows spilled, const Epilogu
   Element* output = static_cast<Element*>(epilogue.output) + spilled.output_base;
   const int64_t* row_offset = spilled.output_offsets;
   int64_t column = 0;
-  const auto store_pair = [&](Floats first, Floats second) {
-    Element* const dst = output + *row_offset + column;
+  const auto store_next = [&](auto... values) {
+    Element* dst = output + *row_offset + column;
     if constexpr (kIsQuantized) {
-      store_u8(dst, scale_and_clamp(first, epilogue), scale_and_clamp(second, epilogue));
+      store_u8(dst, scale_and_clamp(values, epilogue)...);
     } else {
       // This is what `scale_and_clamp` does to an unscaled output. It turns -0 into 0.
-      store(dst, first + Floats{});
-      store(dst + kLanes, second + Floats{});
+      ((store(dst, values + Floats{}), dst += kLanes), ...);
     }
-    column += 2 * kLanes;
+    column += int64_t{sizeof...(values)} * kLanes;
     if (column == spilled.columns) {
       column = 0;
       ++row_offset;
     }
   };
+  const bool has_whole_pairs = spilled.columns % (2 * kLanes) == 0;
   for (const Floats *value = spilled.values, *end = value + spilled.vectors(); value < end;
        value += kBatchVectors) {
     const auto batch = function(VectorBatch<kIsQuantized>{{value[0], value[1], value[2], value[3]}});
-    store_pair(batch.vectors[0], batch.vectors[1]);
-    if (value + 2 < end) {
-      store_pair(batch.vectors[2], batch.vectors[3]);
+    if (JITQUANT_LIKELY(has_whole_pairs)) {
+      store_next(batch.vectors[0], batch.vectors[1]);
+      if (value + 2 < end) {
+        store_next(batch.vectors[2], batch.vectors[3]);
+      }
+      continue;
+    }
+    JITQUANT_UNROLL for (int index = 0; index < kBatchVectors; ++index) {
+      if (value + index < end) {
+        store_next(batch.vectors[index]);
+      }
     }
   }
 }
@@ -220,8 +228,7 @@ JITQUANT_KERNEL void apply_epilogue_spilled(const SpilledRows& spilled, const Ep
   const bool ends_with_activation = epilogue.gate == nullptr && !epilogue.residual_last;
   const bool is_unscaled = epilogue.multiplier == 1 && epilogue.addend == 0 &&
                            epilogue.output_min == -INFINITY && epilogue.output_max == INFINITY;
-  if (ends_with_activation && (!epilogue.output_is_float || is_unscaled) &&
-      spilled.columns % (2 * kLanes) == 0) {
+  if (ends_with_activation && (!epilogue.output_is_float || is_unscaled) && spilled.columns % kLanes == 0) {
     return dispatch_activation(epilogue.activation, [&](auto function) {
       epilogue.output_is_float ? activate_and_store<float>(spilled, epilogue, function)
                                : activate_and_store<uint8_t>(spilled, epilogue, function);

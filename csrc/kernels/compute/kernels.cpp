@@ -12,7 +12,9 @@
 #include "compute/pool_resize.h"
 #include "compute/recurrent.h"
 #include "compute/rope.h"
+#include "compute/statistics.h"
 #include "compute/winograd.h"
+#include "compute/winograd_8bit.h"
 
 #ifdef JITQUANT_HAS_AMX
 #include "compute/gemm_amx.h"
@@ -37,11 +39,15 @@ Kernels make_kernels() {
   kernels.depthwise_float = depthwise_float;
   kernels.gemm_int4 = run_gemm<Int4Microkernel>;
   kernels.winograd = winograd;
+  kernels.winograd_8bit_inputs = winograd_8bit_inputs;
+  kernels.winograd_8bit_outputs = winograd_8bit_outputs;
   kernels.largest_filter_norm = largest_filter_norm;
   kernels.interleave = interleave_pixels;
   kernels.multiply_at_peak = multiply_at_peak;
   kernels.elementwise = elementwise;
   kernels.requantize_channels = requantize_channels;
+  kernels.sum_moments = sum_moments;
+  kernels.find_extremes = find_extremes;
   kernels.max_pixels = max_pixels<>;
   kernels.sum_pixels = sum_pixels;
   kernels.weighted_sum_pixels = weighted_sum_pixels;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "compute/gemm.h"
+#include "compute/winograd_tiles.h"
 #include "compute/winograd_transforms.h"
 
 namespace turbo::JITQUANT_ISA {
@@ -37,29 +38,12 @@ struct WinogradBuffers {
 
 JITQUANT_KERNEL void transform_inputs(const WinogradParams params, const WinogradTile tile,
                                       WinogradBuffers::Inputs* transformed) {
-  const uint8_t* pixels[kWinogradInputs][kWinogradInputs];
-  for_each_in_tile<kWinogradInputs, kWinogradInputs>([&](int row, int column) {
-    const int64_t y = tile.input_row + row;
-    const int64_t x = tile.input_column + column;
-    const bool is_inside = static_cast<uint64_t>(y) < static_cast<uint64_t>(params.height) &&
-                           static_cast<uint64_t>(x) < static_cast<uint64_t>(params.width);
-    pixels[row][column] = is_inside ? tile.image + (y * params.width + x) * params.inputs : params.padding;
-  });
-  for_each_vector(params.inputs / 2, [&](int64_t pair, int pairs) {
-    const int64_t channel = 2 * pair;
-    const auto read = [&](int row, int column) {
-      const uint8_t* src = pixels[row][column] + channel;
-      if (pairs == kLanes) {
-        return Halves(widen_u8_to_pairs(src));
-      }
-      const Bytes bytes = load_bytes(src, 2 * pairs);
-      return Halves(widen_u8_to_pairs(reinterpret_cast<const uint8_t*>(&bytes)));
-    };
+  for_each_input_vector<kWinogradInputs>(params, tile, [&](int64_t channel, auto read) {
     auto& positions = transformed[channel / kWinogradChunk * params.tile_count];
     transform_square<InputTransform>(read, [&](int row, Halves(&values)[kWinogradInputs]) {
       // A constant shows only at this position, multiplied by 36.
       if (row == 1) {
-        values[1] -= 36 * kWinogradCentre;
+        values[1] -= uint16_t{36 * kWinogradCentre};
       }
       JITQUANT_UNROLL for (int column = 0; column < kWinogradInputs; ++column) {
         store(&positions[row * kWinogradInputs + column][channel % kWinogradChunk], values[column]);
@@ -132,7 +116,6 @@ struct WinogradOutputs {
   Floats bias[kVectors];
   int64_t output_base;
   int columns;
-  bool spills;
 };
 
 template <int kVectors>
@@ -151,29 +134,7 @@ JITQUANT_KERNEL void finish_tile(const Epilogue& epilogue, const WinogradParams&
       }
     });
   }
-  int64_t offsets[kWinogradOutputs][kWinogradOutputs];
-  for (int row = 0; row < tile.rows; ++row) {
-    JITQUANT_UNROLL for (int column = 0; column < kWinogradOutputs; ++column) {
-      offsets[row][column] = tile.output_offset + (row * params.output_width + column) * params.outputs;
-    }
-    // A pixel past the edge repeats the row's first, so that every row has one shape.
-    for (int column = tile.columns; column < kWinogradOutputs; ++column) {
-      offsets[row][column] = offsets[row][0];
-      std::memcpy(values[row][column], values[row][0], sizeof values[row][0]);
-    }
-    if (!outputs.spills) {
-      Floats in_registers[kWinogradOutputs][kVectors];
-      for_each_in_tile<kWinogradOutputs, kVectors>(
-          [&](int column, int vector) { in_registers[column][vector] = values[row][column][vector]; });
-      apply_epilogue_in_registers(in_registers, epilogue,
-                                  {offsets[row], outputs.output_base, outputs.columns});
-    }
-  }
-  if (outputs.spills) {
-    apply_epilogue_spilled({reinterpret_cast<Floats*>(values), int64_t{tile.rows} * kWinogradOutputs,
-                            outputs.columns, reinterpret_cast<const int64_t*>(offsets), outputs.output_base},
-                           epilogue);
-  }
+  store_tile(values, epilogue, params, tile, outputs.output_base, outputs.columns);
 }
 
 template <int kVectors>
@@ -188,7 +149,6 @@ void run_winograd_n_tile(const GemmParams& gemm, const WinogradParams& params, i
   }
   outputs.output_base = gemm.output_base + channel;
   outputs.columns = static_cast<int>(columns);
-  outputs.spills = !epilogue_fits_in_registers(gemm.epilogue, columns);
 
   const WinogradBuffers buffers(params);
   const int64_t register_tiles = divide_up(params.tile_count, kWinogradRows);

@@ -69,23 +69,4 @@ struct OutputTransform {
   }
 };
 
-// Transforms a square along both axes. It reads `read(row, column)`, and calls `write(row, values)`.
-template <class Transform, class Read, class Write>
-JITQUANT_INLINE void transform_square(Read read, Write write) {
-  using Vector = decltype(read(0, 0));
-  Vector halfway[Transform::kTo][Transform::kFrom];
-  JITQUANT_UNROLL for (int column = 0; column < Transform::kFrom; ++column) {
-    Vector from[Transform::kFrom];
-    Vector to[Transform::kTo];
-    JITQUANT_UNROLL for (int row = 0; row < Transform::kFrom; ++row) { from[row] = read(row, column); }
-    Transform::apply(from, to);
-    JITQUANT_UNROLL for (int row = 0; row < Transform::kTo; ++row) { halfway[row][column] = to[row]; }
-  }
-  JITQUANT_UNROLL for (int row = 0; row < Transform::kTo; ++row) {
-    Vector to[Transform::kTo];
-    Transform::apply(halfway[row], to);
-    write(row, to);
-  }
-}
-
 }  // namespace turbo::JITQUANT_ISA

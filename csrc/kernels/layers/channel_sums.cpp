@@ -16,7 +16,7 @@ void ChannelSums::ThreadSums::add(const int64_t* offsets, int64_t count, Range c
     return;
   }
   const ImageView& x = total_->image_;
-  const int64_t image_size = x.height * x.width * x.channels;
+  const int64_t image_size = x.image_pixels() * x.channels;
   for (const int64_t* end = offsets + count; offsets != end;) {
     const int64_t image = *offsets / image_size;
     const int64_t* next = std::find_if(offsets, end, [=](int64_t offset) {
@@ -29,7 +29,7 @@ void ChannelSums::ThreadSums::add(const int64_t* offsets, int64_t count, Range c
 }
 
 void ChannelSums::write_means(float* means) const {
-  const int64_t pixels = image_.height * image_.width;
+  const int64_t pixels = image_.image_pixels();
   std::transform(sums_.begin(), sums_.end(), means, [=, qparams = image_.qparams](int64_t sum) {
     return mean_of(sum, pixels, pixels, qparams);
   });

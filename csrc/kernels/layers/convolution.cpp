@@ -10,9 +10,10 @@ namespace turbo {
 
 namespace {
 
-// A rectangle of output pixels, in every image of the batch, whose windows have the same taps inside the
+// A box of output pixels, in every image of the batch, whose windows have the same taps inside the
 // input.
 struct OutputRegion {
+  OutputSegment depth;
   OutputSegment vertical;
   OutputSegment horizontal;
   std::vector<KSegment> k_segments;
@@ -20,34 +21,43 @@ struct OutputRegion {
 };
 
 // Adjacent taps in a row of the window form one K segment, if their channels are contiguous in the input.
-std::vector<KSegment> k_segments_of(const ConvolutionLayer& layer, const OutputSegment& vertical,
-                                    const OutputSegment& horizontal) {
+std::vector<KSegment> k_segments_of(const ConvolutionLayer& layer, const OutputSegment& depth,
+                                    const OutputSegment& vertical, const OutputSegment& horizontal) {
   const WeightShape& shape = layer.weights.shape();
   const int64_t inputs = shape.merged_group_inputs();
   const bool is_adjacent =
       inputs == layer.x.channels && horizontal.taps.step == 1 && horizontal.tap_distance == 1;
   const int64_t length = is_adjacent ? horizontal.taps.count : 1;
   std::vector<KSegment> k_segments;
-  k_segments.reserve(vertical.taps.count * horizontal.taps.count);
-  for (int64_t y = 0; y < vertical.taps.count; ++y) {
-    for (int64_t x = 0; x < horizontal.taps.count; x += length) {
-      const int64_t pixel = y * vertical.tap_distance * layer.x.width + x * horizontal.tap_distance;
-      const int64_t tap = vertical.taps[y] * shape.width + horizontal.taps[x];
-      k_segments.push_back({pixel * layer.x.channels, static_cast<int>(tap * inputs / kKR),
-                            static_cast<int>(length * inputs / kKR), static_cast<int>(tap),
-                            static_cast<int>(tap + length)});
+  k_segments.reserve(depth.taps.count * vertical.taps.count * horizontal.taps.count);
+  for (int64_t z = 0; z < depth.taps.count; ++z) {
+    for (int64_t y = 0; y < vertical.taps.count; ++y) {
+      const int64_t input_row = z * depth.tap_distance * layer.x.height + y * vertical.tap_distance;
+      const int64_t window_row = depth.taps[z] * layer.vertical.taps + vertical.taps[y];
+      for (int64_t x = 0; x < horizontal.taps.count; x += length) {
+        const int64_t pixel = input_row * layer.x.width + x * horizontal.tap_distance;
+        const int64_t tap = window_row * shape.width + horizontal.taps[x];
+        k_segments.push_back({pixel * layer.x.channels, static_cast<int>(tap * inputs / kKR),
+                              static_cast<int>(length * inputs / kKR), static_cast<int>(tap),
+                              static_cast<int>(tap + length)});
+      }
     }
   }
   return k_segments;
 }
 
 std::vector<OutputRegion> regions_of(const ConvolutionLayer& layer) {
+  const std::vector<OutputSegment> rows = segments_of(layer.vertical);
   const std::vector<OutputSegment> columns = segments_of(layer.horizontal);
   std::vector<OutputRegion> regions;
-  for (const OutputSegment& vertical : segments_of(layer.vertical)) {
-    for (const OutputSegment& horizontal : columns) {
-      const int64_t pixels = layer.x.batch * vertical.outputs.count * horizontal.outputs.count;
-      regions.push_back({vertical, horizontal, k_segments_of(layer, vertical, horizontal), pixels});
+  for (const OutputSegment& depth : segments_of(layer.depth)) {
+    for (const OutputSegment& vertical : rows) {
+      for (const OutputSegment& horizontal : columns) {
+        const int64_t pixels =
+            layer.x.batch * depth.outputs.count * vertical.outputs.count * horizontal.outputs.count;
+        regions.push_back(
+            {depth, vertical, horizontal, k_segments_of(layer, depth, vertical, horizontal), pixels});
+      }
     }
   }
   return regions;
@@ -58,7 +68,7 @@ bool is_pointwise(const ConvolutionLayer& layer) {
   const auto is_identity = [](const WindowAxis& axis) {
     return axis.taps == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
   };
-  return is_identity(layer.vertical) && is_identity(layer.horizontal);
+  return is_identity(layer.depth) && is_identity(layer.vertical) && is_identity(layer.horizontal);
 }
 
 // im2col copies the rows to a buffer in the cache. A layer needs it if its input channels are not whole K
@@ -98,6 +108,7 @@ class ConvolutionWorker {
   }
 
   void add(const OutputRegion& region, Range pixels) {
+    const OutputSegment& depth = region.depth;
     const OutputSegment& vertical = region.vertical;
     const OutputSegment& horizontal = region.horizontal;
     const ImageView& x = layer_.x;
@@ -106,20 +117,24 @@ class ConvolutionWorker {
       const int64_t last = std::min(capacity_, first + pixels.end - pixel);
       int64_t column = pixel % horizontal.outputs.count;
       int64_t row = pixel / horizontal.outputs.count % vertical.outputs.count;
-      int64_t image = pixel / horizontal.outputs.count / vertical.outputs.count;
+      int64_t slice = pixel / horizontal.outputs.count / vertical.outputs.count % depth.outputs.count;
+      int64_t image = pixel / horizontal.outputs.count / vertical.outputs.count / depth.outputs.count;
       while (rows_ < last) {
         const int64_t count = std::min(last - rows_, horizontal.outputs.count - column);
+        const int64_t input_slice = image * x.depth + depth.inputs[slice];
+        const int64_t output_slice = image * layer_.depth.output + depth.outputs[slice];
         const int64_t input_pixel =
-            (image * x.height + vertical.inputs[row]) * x.width + horizontal.inputs[column];
+            (input_slice * x.height + vertical.inputs[row]) * x.width + horizontal.inputs[column];
         const int64_t output_pixel =
-            (image * layer_.vertical.output + vertical.outputs[row]) * layer_.horizontal.output +
+            (output_slice * layer_.vertical.output + vertical.outputs[row]) * layer_.horizontal.output +
             horizontal.outputs[column];
         add_row({input_pixel * x.channels, count, horizontal.inputs.step * x.channels},
                 {output_pixel * shape_.outputs, count, horizontal.outputs.step * shape_.outputs});
         column = 0;
         if (++row == vertical.outputs.count) {
           row = 0;
-          ++image;
+          slice = slice + 1 == depth.outputs.count ? 0 : slice + 1;
+          image += slice == 0 ? 1 : 0;
         }
       }
       m_blocks_.push_back({&input_rows_[first], &output_offsets_[first], static_cast<int>(last - first),
@@ -200,10 +215,12 @@ class ConvolutionWorker {
       uint8_t* dst = im2col_row + k_segment->first_tap * inputs;
       // The last row has the highest address, so only it is checked. Bytes written past a K segment are
       // overwritten by the next one.
-      if (is_whole && length <= 3 * kCopyBytes &&
+      if (is_whole && length <= 2 * kCopyBytes &&
           layer_.x.end() - m_block.input_rows[m_block.rows - 1] >= offset + length + kCopyBytes) {
-        for (int64_t pos = 0; pos < length; pos += kCopyBytes) {
-          copy_from_rows(m_block, offset + pos, kCopyBytes, dst + pos, row_stride);
+        if (length <= kCopyBytes) {
+          copy_from_rows(m_block, offset, kCopyBytes, dst, row_stride);
+        } else {
+          copy_from_rows(m_block, offset, 2 * kCopyBytes, dst, row_stride);
         }
       } else {
         copy_from_rows(m_block, offset, length, dst, row_stride);
@@ -223,8 +240,8 @@ class ConvolutionWorker {
     const Epilogue epilogue = make_epilogue({}, {im2col_buffer_.data(), false, layer_.gate.qparams});
     const int64_t first_pixel = (input_rows_[0] - x.data) / x.channels;
     for (int64_t row = 0, count = 0; row < rows_; row += count) {
-      const int64_t image = (first_pixel + row) / (x.height * x.width);
-      count = std::min(rows_, (image + 1) * x.height * x.width - first_pixel) - row;
+      const int64_t image = (first_pixel + row) / x.image_pixels();
+      count = std::min(rows_, (image + 1) * x.image_pixels() - first_pixel) - row;
       const ElementwiseOperand input{input_rows_[row], false,           false,
                                      x.channels,       x.qparams.scale, x.qparams.zero_point};
       const ElementwiseOperand factors{layer_.gate.factors + image * x.channels, true};
@@ -251,6 +268,31 @@ class ConvolutionWorker {
   int64_t rows_ = 0;
 };
 
+// The rows of a pointwise layer are evenly spaced, so one indirection buffer serves every block.
+void run_pointwise(const ConvolutionLayer& layer, const GemmPartition& partition) {
+  const WeightShape& shape = layer.weights.shape();
+  const int64_t block_rows = partition.block_rows(shape.inputs);
+  const Scratch<const uint8_t*> input_rows(block_rows);
+  const Scratch<int64_t> output_offsets(block_rows);
+  for (int64_t row = 0; row < std::min(block_rows, partition.rows.size()); ++row) {
+    input_rows[row] = layer.x.data + row * shape.inputs;
+    output_offsets[row] = row * shape.outputs;
+  }
+  const KSegment whole_row{0, 0, static_cast<int>(shape.packed_rows_per_block()), 0, 1};
+  MBlock m_block{input_rows.data(), output_offsets.data(), 0, &whole_row, 1};
+  m_block.row_stride = shape.inputs;
+  GemmParams gemm = make_gemm_params(layer.x.qparams, layer.post_ops);
+  gemm.m_blocks = &m_block;
+  gemm.m_block_count = 1;
+  gemm.nr_blocks = layer.weights.nr_blocks(0, partition.channels);
+  for (int64_t first = partition.rows.begin; first < partition.rows.end; first += block_rows) {
+    m_block.rows = static_cast<int>(std::min(block_rows, partition.rows.end - first));
+    gemm.input_base = first * shape.inputs;
+    gemm.output_base = first * shape.outputs + partition.channels.begin;
+    kernels().gemm_int8(gemm);
+  }
+}
+
 }  // namespace
 
 void convolve(const ConvolutionLayer& layer) {
@@ -266,6 +308,10 @@ void convolve(const ConvolutionLayer& layer) {
 
 void convolve_by_gemm(const ConvolutionLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
+  if (is_pointwise(layer) && shape.groups == 1 && !uses_im2col(layer) && layer.sums == nullptr) {
+    return for_each_partition(layer.output_pixels(), shape.outputs, shape, false,
+                              [&](const GemmPartition& partition) { run_pointwise(layer, partition); });
+  }
   const std::vector<OutputRegion> regions = regions_of(layer);
   const auto run_partition = [&](const GemmPartition& partition) {
     ConvolutionWorker worker(layer, partition);

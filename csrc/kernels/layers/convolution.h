@@ -25,8 +25,11 @@ struct ConvolutionLayer {
   ChannelGate gate;
   // If this is set, the quantized output is added to it as it is written.
   ChannelSums* sums = nullptr;
+  WindowAxis depth{};
 
-  int64_t output_pixels() const { return x.batch * vertical.output * horizontal.output; }
+  int64_t output_slices() const { return x.batch * depth.output; }
+  int64_t output_pixels() const { return output_slices() * vertical.output * horizontal.output; }
+  bool is_flat() const { return weights.shape().window_axes < 3; }
 };
 
 void convolve(const ConvolutionLayer& layer);

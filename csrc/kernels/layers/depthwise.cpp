@@ -9,8 +9,8 @@ namespace turbo {
 
 namespace {
 
-constexpr int64_t kSliceChannels = 64;
-// This many interleaved K groups for each channel of one slice fit in the L1 cache.
+constexpr int64_t kPartChannels = 64;
+// This many interleaved K groups for each channel of one part fit in the L1 cache.
 constexpr int64_t kBlockKGroups = 80;
 constexpr int64_t kMinColumns = 20;
 
@@ -32,7 +32,7 @@ struct DepthwiseBlocking {
         horizontal_k_groups(layer.weights.shape().horizontal_k_groups()) {
     const WindowAxis& horizontal = layer.horizontal;
     pixel_step = horizontal.stride;
-    k_group_step = horizontal.dilation * (layer.vertical.taps == 1 ? kKR : 1);
+    k_group_step = horizontal.dilation * (layer.weights.shape().height == 1 ? kKR : 1);
     const int64_t usual = std::min(kMinColumns, horizontal.output);
     reuses_columns = !horizontal.is_transposed && columns_for(usual) <= usual * horizontal_k_groups;
     if (!reuses_columns) {
@@ -57,7 +57,7 @@ class DepthwiseWorker {
   DepthwiseWorker(const ConvolutionLayer& layer, const DepthwiseBlocking& blocking)
       : layer_(layer),
         blocking_(blocking),
-        column_stride_(kKR * std::min(kSliceChannels, round_up(layer.x.channels, kNR))),
+        column_stride_(kKR * std::min(kPartChannels, round_up(layer.x.channels, kNR))),
         gemm_(make_gemm_params(layer.x.qparams, layer.post_ops)),
         padding_(layer.x.channels + kMaxVectorBytes, static_cast<uint8_t>(layer.x.qparams.zero_point)),
         column_offsets_(blocking.columns()),
@@ -78,23 +78,23 @@ class DepthwiseWorker {
     }
   }
 
-  void run(int64_t image, Range rows, Range columns) {
+  void run(int64_t slice, Range rows, Range columns) {
     if (columns.begin != located_column_) {
       locate_columns(columns.begin);
     }
-    const int64_t k_group_count = locate_k_groups(image, rows);
-    const int64_t pixels = locate_pixels(image, rows, columns);
+    const int64_t k_group_count = locate_k_groups(slice, rows);
+    const int64_t pixels = locate_pixels(slice, rows, columns);
     const MBlock m_block{input_rows_.data(), output_offsets_.data(), static_cast<int>(pixels),
                          k_segments_.data(), static_cast<int>(k_segments_.size())};
     GemmParams gemm = gemm_;
     gemm.m_blocks = &m_block;
     gemm.m_block_count = 1;
     const int64_t channels = layer_.x.channels;
-    for (int64_t first = 0; first < channels; first += kSliceChannels) {
-      const Range slice{first, std::min(channels, first + kSliceChannels)};
-      kernels().interleave({interleave_sources_.data(), k_group_count, first, static_cast<int>(slice.size()),
+    for (int64_t first = 0; first < channels; first += kPartChannels) {
+      const Range part{first, std::min(channels, first + kPartChannels)};
+      kernels().interleave({interleave_sources_.data(), k_group_count, first, static_cast<int>(part.size()),
                             is_near_end_ ? layer_.x.end() : nullptr, interleaved_.data(), column_stride_});
-      gemm.nr_blocks = layer_.weights.nr_blocks(0, slice);
+      gemm.nr_blocks = layer_.weights.nr_blocks(0, part);
       gemm.output_base = first;
       kernels().gemm_depthwise(gemm);
     }
@@ -107,7 +107,7 @@ class DepthwiseWorker {
   // Finds, for each byte of each column's K group, its offset in an input row, or -1 if it is in the padding.
   void locate_columns(int64_t first_pixel) {
     const WindowAxis& horizontal = layer_.horizontal;
-    const bool is_one_row = layer_.vertical.taps == 1;
+    const bool is_one_row = layer_.weights.shape().height == 1;
     for (int64_t column = 0; column < blocking_.columns(); ++column) {
       for (int byte = 0; byte < kKR; ++byte) {
         const int64_t later_taps = is_one_row ? byte : 0;
@@ -123,7 +123,15 @@ class DepthwiseWorker {
     located_column_ = first_pixel;
   }
 
-  int64_t locate_k_groups(int64_t image, Range rows) {
+  // Returns the row of the whole batch that a row of the window reads, or -1 if that is in the padding.
+  int64_t input_row(int64_t slice, int64_t row, int64_t window_row) const {
+    const WindowAxis& depth = layer_.depth;
+    const int64_t z = depth.input_index(slice % depth.output, window_row / layer_.vertical.taps);
+    const int64_t y = layer_.vertical.input_index(row, window_row % layer_.vertical.taps);
+    return z < 0 || y < 0 ? -1 : (slice / depth.output * depth.input + z) * layer_.x.height + y;
+  }
+
+  int64_t locate_k_groups(int64_t slice, Range rows) {
     const ImageView& x = layer_.x;
     const int64_t row_size = x.width * x.channels;
     const uint8_t* padding = padding_.data();
@@ -135,13 +143,13 @@ class DepthwiseWorker {
       for (int64_t row_group = 0; row_group < blocking_.row_groups; ++row_group, sources += columns) {
         for (int byte = 0; byte < kKR; ++byte) {
           const int64_t y =
-              layer_.vertical.input_index(row, layer_.vertical.taps == 1 ? 0 : row_group * kKR + byte);
+              input_row(slice, row, layer_.weights.shape().height == 1 ? 0 : row_group * kKR + byte);
           if (y < 0) {
             std::for_each(sources, sources + columns,
                           [=](InterleaveSources& k_group) { k_group.pixels[byte] = padding; });
             continue;
           }
-          const uint8_t* start = x.data + (image * x.height + y) * row_size;
+          const uint8_t* start = x.data + y * row_size;
           is_near_end_ |= x.end() - start < row_size + kMaxVectorBytes;
 #pragma GCC unroll 4
           for (int64_t column = 0; column < columns; ++column) {
@@ -154,7 +162,7 @@ class DepthwiseWorker {
     return sources - interleave_sources_.data();
   }
 
-  int64_t locate_pixels(int64_t image, Range rows, Range columns) {
+  int64_t locate_pixels(int64_t slice, Range rows, Range columns) {
     const int64_t channels = layer_.x.channels;
     const int64_t step = blocking_.pixel_step * column_stride_;
     const uint8_t** input_rows = input_rows_.data();
@@ -163,7 +171,7 @@ class DepthwiseWorker {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const uint8_t* k_groups =
           &interleaved_[(row - rows.begin) * blocking_.row_groups * blocking_.columns() * column_stride_];
-      const int64_t first = (image * layer_.vertical.output + row) * layer_.horizontal.output + columns.begin;
+      const int64_t first = (slice * layer_.vertical.output + row) * layer_.horizontal.output + columns.begin;
       for (int64_t column = 0; column < columns.size(); ++column, ++pixel) {
         input_rows[pixel] = k_groups + column * step;
         output_offsets[pixel] = (first + column) * channels;
@@ -216,7 +224,7 @@ void convolve_depthwise(const ConvolutionLayer& layer) {
   }
   const DepthwiseBlocking blocking(layer);
   const int64_t height = layer.vertical.output;
-  const int64_t all_rows = layer.x.batch * height;
+  const int64_t all_rows = layer.output_slices() * height;
   const int64_t column_blocks = divide_up(layer.horizontal.output, blocking.width);
   const int64_t blocks = std::max(all_rows / blocking.height, column_blocks);
   parallel_run_with_stealing(gemm_cycles(layer.output_pixels(), shape), blocks, [&](Shard shard) {

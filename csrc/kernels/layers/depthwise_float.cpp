@@ -30,16 +30,6 @@ struct Tiling {
         bands(divide_up(layer.vertical.output, band_height)) {}
 };
 
-// Returns the input positions that some outputs read, of which some may be in the padding.
-Range inputs_of(const WindowAxis& axis, Range outputs) {
-  const int64_t first = outputs.begin * axis.stride - axis.padding;
-  return {first, first + (outputs.size() - 1) * axis.stride + axis.dilated_size()};
-}
-
-Range without_padding(const WindowAxis& axis, Range inputs) {
-  return {std::clamp<int64_t>(inputs.begin, 0, axis.input), std::clamp<int64_t>(inputs.end, 0, axis.input)};
-}
-
 // The input of one strip as floats, for some channels. Columns in the padding are zero.
 class RowRing {
  public:

@@ -82,7 +82,7 @@ void slide_over(const ConvolutionLayer& layer, int window, const InputRows& inpu
 
 bool try_depthwise_sliding(const ConvolutionLayer& layer) {
   const int window = square_window_of(layer.horizontal);
-  if (window < 0 || layer.vertical.taps != layer.horizontal.taps) {
+  if (window < 0 || !layer.is_flat() || layer.vertical.taps != layer.horizontal.taps) {
     return false;
   }
   const InputRows input(layer.x);

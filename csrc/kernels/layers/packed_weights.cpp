@@ -127,9 +127,10 @@ void WeightShape::check() const {
   require(is_within(inputs, kMaxFilterSize) && is_within(height, kMaxFilterSize) &&
               is_within(width, kMaxFilterSize) && filter_size() <= kMaxFilterSize,
           "a filter has 1 to ", kMaxFilterSize, " weights, not ", inputs, " x ", height, " x ", width, ".");
-  const bool fits_axes =
+  const bool is_flat =
       window_axes == 2 || (window_axes == 1 && height == 1) || (window_axes == 0 && taps() == 1);
-  require(fits_axes, "a window has at most two axes.");
+  require(depth > 0 ? window_axes == 3 && height % depth == 0 : depth == 0 && is_flat,
+          "a window has at most three axes.");
   require(window_axes > 0 || groups == 1, "a linear layer has no groups.");
   require(bits == 8 || (bits == 4 && window_axes == 0), "weights have 8 bits, or 4 in a linear layer.");
 }

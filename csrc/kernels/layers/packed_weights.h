@@ -18,8 +18,10 @@ struct WeightShape {
   // This counts the input channels of one group.
   int64_t inputs = 0;
   int64_t groups = 1;
-  // This is 0 for a linear layer, and 1 or 2 for a convolution.
-  int64_t window_axes = 0;
+  // This is 0 for a linear layer, and from 1 to 3 for a convolution.
+  int32_t window_axes = 0;
+  // This is 0 unless the window has three axes. `height` then counts the rows of all its slices.
+  int32_t depth = 0;
   int64_t height = 1;
   int64_t width = 1;
 

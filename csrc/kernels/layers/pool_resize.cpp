@@ -11,13 +11,32 @@ namespace {
 constexpr int64_t kMaxFloatSumPixels = 64;
 constexpr int64_t kMaxPixelsPerCall = int64_t{1} << 20;
 
-// Calls `visit(pixels, vertical, horizontal, output_offset)` for each output pixel, on several threads.
+struct InputBox {
+  InputWindow depth;
+  InputWindow vertical;
+  InputWindow horizontal;
+
+  // Calls `visit(z, y, x)` with the indices in the three windows, in the order of the pixels in memory.
+  template <class Visit>
+  void for_each_pixel(const Visit& visit) const {
+    for (int64_t z = 0; z < depth.positions.count; ++z) {
+      for (int64_t y = 0; y < vertical.positions.count; ++y) {
+        for (int64_t x = 0; x < horizontal.positions.count; ++x) {
+          visit(z, y, x);
+        }
+      }
+    }
+  }
+};
+
+// Calls `visit(pixels, box, output_offset)` for each output pixel, on several threads.
 template <class Visit>
 void for_each_window(const PoolResizeLayer& layer, const Visit& visit) {
   const ImageView x = layer.x;
+  const auto depth = static_cast<int64_t>(layer.depth.size());
   const auto height = static_cast<int64_t>(layer.vertical.size());
   const auto width = static_cast<int64_t>(layer.horizontal.size());
-  const int64_t outputs = x.batch * height * width;
+  const int64_t outputs = x.batch * depth * height * width;
   if (outputs == 0 || x.channels == 0) {
     return;
   }
@@ -25,20 +44,25 @@ void for_each_window(const PoolResizeLayer& layer, const Visit& visit) {
     std::vector<int64_t> offsets;
     const Range range = shard.range_of(outputs);
     for (int64_t row = range.begin / width; row * width < range.end; ++row) {
-      const InputWindow vertical = layer.vertical[row % height];
-      const uint8_t* image = x.data + row / height * x.height * x.width * x.channels;
+      InputBox box{layer.depth[row / height % depth], layer.vertical[row % height], {}};
+      const uint8_t* image = x.data + row / height / depth * x.image_pixels() * x.channels;
+      StridedRange listed{0, -1, 0};
       for (int64_t pixel = std::max(range.begin, row * width); pixel < std::min(range.end, (row + 1) * width);
            ++pixel) {
-        const InputWindow horizontal = layer.horizontal[pixel - row * width];
-        const int64_t count = vertical.positions.count * horizontal.positions.count;
-        offsets.resize(std::max<size_t>(offsets.size(), count));
-        int64_t* offset = offsets.data();
-        for (int64_t y = 0; y < vertical.positions.count; ++y) {
-          for (int64_t column = 0; column < horizontal.positions.count; ++column) {
-            *offset++ = (vertical.positions[y] * x.width + horizontal.positions[column]) * x.channels;
-          }
+        box.horizontal = layer.horizontal[pixel - row * width];
+        const StridedRange columns = box.horizontal.positions;
+        // Most windows of a row differ only in where they start, so they share their offsets.
+        if (columns.count != listed.count || columns.step != listed.step) {
+          listed = columns;
+          offsets.clear();
+          box.for_each_pixel([&](int64_t z, int64_t y, int64_t column) {
+            const int64_t input_row = box.depth.positions[z] * x.height + box.vertical.positions[y];
+            offsets.push_back((input_row * x.width + column * columns.step) * x.channels);
+          });
         }
-        visit(PixelList{image, offsets.data(), count, x.channels}, vertical, horizontal, pixel * x.channels);
+        const auto count = static_cast<int64_t>(offsets.size());
+        visit(PixelList{image + columns.first * x.channels, offsets.data(), count, x.channels}, box,
+              pixel * x.channels);
       }
     }
   });
@@ -118,18 +142,17 @@ InputWindows linear_windows(int64_t input, int64_t output, std::optional<double>
 
 void run_max_pool(const PoolResizeLayer& layer) {
   const auto max_pixels = kernels().max_pixels;
-  for_each_window(
-      layer, [&](const PixelList& pixels, const InputWindow&, const InputWindow&, int64_t output_offset) {
-        max_pixels(pixels, static_cast<uint8_t*>(layer.y.data) + output_offset);
-      });
+  for_each_window(layer, [&](const PixelList& pixels, const InputBox&, int64_t output_offset) {
+    max_pixels(pixels, static_cast<uint8_t*>(layer.y.data) + output_offset);
+  });
 }
 
 void run_avg_pool(const PoolResizeLayer& layer, std::optional<int64_t> divisor) {
   const QParams qparams = layer.x.qparams;
   const Epilogue epilogue = make_epilogue({}, layer.y);
-  for_each_window(layer, [&](const PixelList& pixels, const InputWindow& vertical,
-                             const InputWindow& horizontal, int64_t output_offset) {
-    const int64_t window_divisor = divisor.value_or(vertical.divisor * horizontal.divisor);
+  for_each_window(layer, [&](const PixelList& pixels, const InputBox& box, int64_t output_offset) {
+    const int64_t window_divisor =
+        divisor.value_or(box.depth.divisor * box.vertical.divisor * box.horizontal.divisor);
     if (pixels.count > kMaxFloatSumPixels || pixels.count == 0) {
       return average_exactly(pixels, window_divisor, qparams, epilogue, output_offset);
     }
@@ -143,20 +166,17 @@ void run_resize(const PoolResizeLayer& layer) {
   const QParams qparams = layer.x.qparams;
   const Epilogue epilogue = make_epilogue({}, layer.y);
   const bool keeps_qparams = !layer.y.is_float && layer.y.qparams == qparams;
-  for_each_window(layer, [&](const PixelList& pixels, const InputWindow& vertical,
-                             const InputWindow& horizontal, int64_t output_offset) {
+  for_each_window(layer, [&](const PixelList& pixels, const InputBox& box, int64_t output_offset) {
     if (pixels.count == 1 && keeps_qparams) {
       std::copy_n(pixels.image + *pixels.offsets, pixels.channels,
                   static_cast<uint8_t*>(layer.y.data) + output_offset);
       return;
     }
-    float weights[4];
+    float weights[8];
     float* weight = weights;
-    for (int64_t y = 0; y < vertical.positions.count; ++y) {
-      for (int64_t x = 0; x < horizontal.positions.count; ++x) {
-        *weight++ = qparams.scale * vertical.weight(y) * horizontal.weight(x);
-      }
-    }
+    box.for_each_pixel([&](int64_t z, int64_t y, int64_t x) {
+      *weight++ = qparams.scale * box.depth.weight(z) * box.vertical.weight(y) * box.horizontal.weight(x);
+    });
     kernels().weighted_sum_pixels(pixels, weights, qparams.zero_point, epilogue, output_offset);
   });
 }

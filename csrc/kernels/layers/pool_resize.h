@@ -1,4 +1,4 @@
-// Pooling and resizing. Both compute an output pixel from a rectangle of input pixels, which is given by one
+// Pooling and resizing. Both compute an output pixel from a box of input pixels, which is given by one
 // window along each axis.
 #pragma once
 
@@ -13,7 +13,7 @@ namespace turbo {
 // The input positions that one output position reads along an axis.
 struct InputWindow {
   StridedRange positions;
-  // An average divides by the product of the two axes' divisors.
+  // An average divides by the product of the axes' divisors.
   int64_t divisor = 1;
   // A linear resize gives this weight to the second position.
   float fraction = 0;
@@ -34,6 +34,7 @@ struct PoolResizeLayer {
   InputWindows vertical;
   InputWindows horizontal;
   OutputView y;
+  InputWindows depth = {{{0, 1, 1}}};
 };
 
 // The output of a max pool has the qparams of its input.

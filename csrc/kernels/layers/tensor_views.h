@@ -27,7 +27,8 @@ struct OutputView {
   QParams qparams;
 };
 
-// A quantized batch of images in contiguous NHWC layout. A sequence is an image with one row.
+// A quantized batch of images in contiguous NHWC layout. A sequence is an image with one row, and a volume is
+// an image with several slices.
 struct ImageView {
   const uint8_t* data;
   QParams qparams;
@@ -35,8 +36,10 @@ struct ImageView {
   int64_t height;
   int64_t width;
   int64_t channels;
+  int64_t depth = 1;
 
-  int64_t pixels() const { return batch * height * width; }
+  int64_t image_pixels() const { return depth * height * width; }
+  int64_t pixels() const { return batch * image_pixels(); }
   const uint8_t* end() const { return data + pixels() * channels; }
 };
 

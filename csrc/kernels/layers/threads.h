@@ -36,10 +36,25 @@ struct Shard {
   }
 };
 
+// While one of these lives, the layers that its thread calls use no other thread.
+class SerialScope {
+ public:
+  SerialScope() { ++depth_; }
+  ~SerialScope() { --depth_; }
+  SerialScope(const SerialScope&) = delete;
+  SerialScope& operator=(const SerialScope&) = delete;
+
+  static bool is_active() { return depth_ > 0; }
+
+ private:
+  static inline thread_local int depth_ = 0;
+};
+
 // Returns how many threads are worth using for work that takes roughly this many cycles.
 inline int threads_for(int64_t cycles) {
   constexpr int64_t kMinCyclesPerThread = 8000;
-  return static_cast<int>(std::clamp<int64_t>(cycles / kMinCyclesPerThread, 1, thread_count()));
+  const int most = SerialScope::is_active() ? 1 : thread_count();
+  return static_cast<int>(std::clamp<int64_t>(cycles / kMinCyclesPerThread, 1, most));
 }
 
 // Calls `task(shard)` once on each of `threads_for(cycles)` threads.

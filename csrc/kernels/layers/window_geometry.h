@@ -30,6 +30,16 @@ struct WindowAxis {
   }
 };
 
+// Returns the input positions that some outputs read, of which some may be in the padding.
+inline Range inputs_of(const WindowAxis& axis, Range outputs) {
+  const int64_t first = outputs.begin * axis.stride - axis.padding;
+  return {first, first + (outputs.size() - 1) * axis.stride + axis.dilated_size()};
+}
+
+inline Range without_padding(const WindowAxis& axis, Range inputs) {
+  return {std::clamp<int64_t>(inputs.begin, 0, axis.input), std::clamp<int64_t>(inputs.end, 0, axis.input)};
+}
+
 // Returns the index in kSquareWindows of the window that is like this one along its axis, or -1.
 int square_window_of(const WindowAxis& axis);
 

@@ -78,7 +78,8 @@ PackedArgument::PackedArgument(const Tensor& tensor)
 
 Sizes PackedArgument::weight_sizes() const {
   const WeightShape& shape = weights.shape();
-  Sizes sizes = {shape.outputs, shape.inputs, shape.height, shape.width};
+  Sizes sizes = {shape.outputs, shape.inputs, shape.depth, shape.height / std::max(shape.depth, 1),
+                 shape.width};
   sizes.erase(sizes.begin() + 2, sizes.end() - shape.window_axes);
   return sizes;
 }

@@ -3,7 +3,6 @@
 
 #include "layers/convolution.h"
 #include "ops/exported.h"
-#include "ops/images.h"
 
 namespace turbo {
 
@@ -28,37 +27,6 @@ Tensor linear(const Tensor& x, double x_scale, int64_t x_zero_point, const Tenso
     convolve({image, {}, {count, count}, weights.weights, post_ops, {}});
   };
   return post_op_arguments.run(sizes, contiguous_strides(sizes), compute).array.tensor();
-}
-
-const WeightShape& convolution_shape(const PackedArgument& weights) {
-  const WeightShape& shape = weights.weights.shape();
-  require(shape.window_axes > 0, "a convolution cannot take the weights of a linear layer.");
-  return shape;
-}
-
-// Returns the window's axes with their output sizes. `given` is the tensor that `x` was made from.
-std::array<WindowAxis, 2> checked_windows(const ImageArray& x, const Array& given, const WeightShape& shape,
-                                          const Sizes& stride, const Sizes& padding, const Sizes& dilation,
-                                          const std::optional<Sizes>& output_padding) {
-  require(x.image().channels == shape.groups * shape.inputs, "the layer takes ", shape.groups * shape.inputs,
-          " channels, but x has the sizes ", given.sizes(), ".");
-  const Sizes taps = shape.window_axes == 2 ? Sizes{shape.height, shape.width} : Sizes{shape.width};
-  std::array<WindowAxis, 2> axes = x.windows(taps, stride, padding, dilation);
-  for (size_t index = 0; index < axes.size(); ++index) {
-    WindowAxis& axis = axes[index];
-    if (!output_padding) {
-      axis.output = window_count(axis, false);
-      continue;
-    }
-    const int64_t extra = x.per_axis(*output_padding, 0, "output_padding")[index];
-    require(extra < std::max(axis.stride, axis.dilation),
-            "output_padding must be under the stride or the dilation.");
-    axis.is_transposed = true;
-    axis.output = (axis.input - 1) * axis.stride - 2 * axis.padding + axis.dilated_size() + extra;
-    require(axis.output > 0, "an input of size ", axis.input, " is too small for a padding of ", axis.padding,
-            ".");
-  }
-  return axes;
 }
 
 bool is_all(const Sizes& setting, int64_t value) {
@@ -114,25 +82,26 @@ auto convolution(const Tensor& x, double x_scale, int64_t x_zero_point, const Te
   }
 
   const ImageArray input(quantized, shape.window_axes);
-  const auto axes = checked_windows(input, quantized.array, shape, stride, padding, dilation, output_padding);
-  const Sizes sizes = input.sizes_for(shape.outputs, axes[0].output, axes[1].output);
+  const auto axes = checked_windows(input.image(), weights, stride, padding, dilation, output_padding);
+  const Sizes sizes = input.sizes_for(shape.outputs, outputs_of(axes));
 
   std::optional<ChannelSums> sums;
   const MaybeQuantized y =
       post_op_arguments.run(sizes, input.strides_for(sizes), [&](const PostOps& post_ops) {
         if (kWithMean && !post_ops.output.is_float) {
           sums.emplace(ImageView{static_cast<uint8_t*>(post_ops.output.data), post_ops.output.qparams,
-                                 input.image().batch, axes[0].output, axes[1].output, shape.outputs});
+                                 input.image().batch, axes[1].output, axes[2].output, shape.outputs,
+                                 axes[0].output});
         }
-        convolve({input.image(), axes[0], axes[1], weights.weights, post_ops, channel_gate,
-                  sums ? &*sums : nullptr});
+        convolve({input.image(), axes[1], axes[2], weights.weights, post_ops, channel_gate,
+                  sums ? &*sums : nullptr, axes[0]});
       });
   if constexpr (kWithMean) {
     const ImageArray result(y, shape.window_axes);
     if (!sums) {
       add_all(result.image(), sums.emplace(result.image()));
     }
-    const Sizes mean_sizes = result.sizes_for(result.image().channels, 1, 1);
+    const Sizes mean_sizes = result.sizes_for(result.image().channels, kOnePixel);
     const Array means = Array::empty(mean_sizes, kFloat32, result.strides_for(mean_sizes));
     sums->write_means(means.data<float>());
     return {y.array.tensor(), means.tensor()};
@@ -163,14 +132,45 @@ std::optional<MaybeQuantized> residual_of(const std::optional<Tensor>& residual,
   return residual ? std::optional(values_of(*residual, scale, zero_point, "residual")) : std::nullopt;
 }
 
+const WeightShape& convolution_shape(const PackedArgument& weights) {
+  const WeightShape& shape = weights.weights.shape();
+  require(shape.window_axes > 0, "a convolution cannot take the weights of a linear layer.");
+  return shape;
+}
+
+WindowAxes checked_windows(const ImageView& x, const PackedArgument& weights, const Sizes& stride,
+                           const Sizes& padding, const Sizes& dilation,
+                           const std::optional<Sizes>& output_padding) {
+  const WeightShape& shape = weights.weights.shape();
+  require(x.channels == shape.groups * shape.inputs, "the layer takes ", shape.groups * shape.inputs,
+          " channels, but x has ", x.channels, ".");
+  const Sizes sizes = weights.weight_sizes();
+  WindowAxes axes = window_axes(x, {sizes.begin() + 2, sizes.end()}, stride, padding, dilation);
+  for (size_t index = 0; index < axes.size(); ++index) {
+    WindowAxis& axis = axes[index];
+    if (!output_padding) {
+      axis.output = window_count(axis, false);
+      continue;
+    }
+    const int64_t extra = per_axis(*output_padding, shape.window_axes, 0, "output_padding")[index];
+    require(extra < std::max(axis.stride, axis.dilation),
+            "output_padding must be under the stride or the dilation.");
+    axis.is_transposed = true;
+    axis.output = (axis.input - 1) * axis.stride - 2 * axis.padding + axis.dilated_size() + extra;
+    require(axis.output > 0, "an input of size ", axis.input, " is too small for a padding of ", axis.padding,
+            ".");
+  }
+  return axes;
+}
+
 Array convolution_op(const MaybeQuantized& x, const PackedArgument& weights, const Sizes& stride,
                      const Sizes& padding, const Sizes& dilation, const PostOpArguments& post_op_arguments) {
   const WeightShape& shape = convolution_shape(weights);
   const ImageArray input(x, shape.window_axes);
-  const auto axes = checked_windows(input, x.array, shape, stride, padding, dilation, std::nullopt);
-  const Sizes sizes = input.sizes_for(shape.outputs, axes[0].output, axes[1].output);
+  const auto axes = checked_windows(input.image(), weights, stride, padding, dilation, std::nullopt);
+  const Sizes sizes = input.sizes_for(shape.outputs, outputs_of(axes));
   const auto compute = [&](const PostOps& post_ops) {
-    convolve({input.image(), axes[0], axes[1], weights.weights, post_ops, {}});
+    convolve({input.image(), axes[1], axes[2], weights.weights, post_ops, {}, nullptr, axes[0]});
   };
   return post_op_arguments.run(sizes, input.strides_for(sizes), compute).array;
 }

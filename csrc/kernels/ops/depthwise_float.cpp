@@ -27,6 +27,8 @@ struct Depthwise {
   Results run(const MaybeQuantized& x, const PackedWeights* expansion,
               Activation expansion_activation) const {
     const Array weights = Array(weight, kFloat32, "weight").contiguous();
+    require(weights.rank() <= 3, "a window has at most two axes here, but weight has the sizes ",
+            weights.sizes(), ".");
     const ImageArray input(x, weights.rank() - 1);
     const int64_t channels = weights.sizes().back();
     const Array biases = Array(bias, kFloat32, "bias").require_sizes({channels}, "bias").contiguous();
@@ -35,25 +37,25 @@ struct Depthwise {
             x.array.sizes(), ".");
     require(expansion == nullptr || expansion->shape().outputs == channels,
             "the expansion must give the weight's ", channels, " channels.");
-    auto axes =
-        input.windows({weights.sizes().begin(), weights.sizes().end() - 1}, stride, padding, dilation);
+    auto axes = window_axes(input.image(), {weights.sizes().begin(), weights.sizes().end() - 1}, stride,
+                            padding, dilation);
     for (WindowAxis& axis : axes) {
       require(std::max(axis.stride, axis.dilated_size()) <= kMaxWindowSetting,
               "a window spans and steps over at most ", kMaxWindowSetting, " positions.");
       axis.output = window_count(axis, false);
     }
-    const Sizes sizes = input.sizes_for(channels, axes[0].output, axes[1].output);
+    const Sizes sizes = input.sizes_for(channels, outputs_of(axes));
     const MaybeQuantized y = output_spec.make(sizes, input.strides_for(sizes));
     require(!with_mean || y.output().is_float, "only a float result has a mean.");
-    const Sizes mean_sizes = input.sizes_for(channels, 1, 1);
+    const Sizes mean_sizes = input.sizes_for(channels, kOnePixel);
     std::optional<Array> means;
     if (with_mean) {
       means = Array::empty(mean_sizes, kFloat32, input.strides_for(mean_sizes));
     }
     convolve(FloatDepthwiseLayer{{input.image().data, x.input().is_float, x.qparams},
                                  input.image().batch,
-                                 axes[0],
                                  axes[1],
+                                 axes[2],
                                  channels,
                                  weights.data<float>(),
                                  biases.data<float>(),

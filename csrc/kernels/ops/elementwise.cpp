@@ -74,37 +74,11 @@ Tensor cat(const std::vector<Tensor>& tensors, const std::vector<double>& scales
   require(!tensors.empty() && scales.size() == tensors.size() && zero_points.size() == tensors.size(),
           "cat needs some parts, with a scale and a zero point for each.");
   std::vector<MaybeQuantized> parts;
+  parts.reserve(tensors.size());
   for (size_t index = 0; index < tensors.size(); ++index) {
-    MaybeQuantized part = values_of(tensors[index], scales[index], zero_points[index], "a part");
-    // As in torch, an empty 1-d tensor can be concatenated with a tensor of any shape.
-    if (part.array.sizes() != Sizes{0} || (parts.empty() && index + 1 == tensors.size())) {
-      parts.push_back(std::move(part));
-    }
+    parts.push_back(values_of(tensors[index], scales[index], zero_points[index], "a part"));
   }
-  const Array* largest = &parts[0].array;
-  const int64_t rank = largest->rank();
-  require(dim >= -rank && dim < rank, "cat cannot join tensors of ", rank, " axes along axis ", dim, ".");
-  const int64_t axis = dim < 0 ? dim + rank : dim;
-  Sizes sizes = largest->sizes();
-  int64_t length = 0;
-  for (const MaybeQuantized& part : parts) {
-    sizes[axis] = part.array.rank() == rank ? part.array.sizes()[axis] : 0;
-    part.array.require_sizes(sizes, "a part");
-    length += sizes[axis];
-    largest = part.array.count() > largest->count() ? &part.array : largest;
-  }
-  sizes[axis] = length;
-  const MaybeQuantized y =
-      OutputSpec(scale, zero_point).make(sizes, dense_strides(sizes, largest->strides()));
-  int64_t first = 0;
-  for (const MaybeQuantized& part : parts) {
-    const Sizes& part_sizes = part.array.sizes();
-    const MaybeQuantized slice{y.array.narrowed(axis, first, part_sizes[axis]), y.qparams};
-    run_elementwise(
-        {part_sizes, broadcast(&part, part_sizes), {}, {}, {}, slice.output(), y.array.strides()});
-    first += part_sizes[axis];
-  }
-  return y.array.tensor();
+  return cat_op(std::move(parts), dim, qparams_of(scale, zero_point)).array.tensor();
 }
 
 #define JITQUANT_ELEMENTWISE_SCHEMA JITQUANT_ACTIVATION_SCHEMA ", " JITQUANT_OUTPUT_SCHEMA ") -> Tensor"
@@ -140,6 +114,37 @@ MaybeQuantized elementwise_op(const MaybeQuantized& x, const MaybeQuantized* fac
   MaybeQuantized y = output_spec.make(sizes, dense_strides(sizes, broadcast(largest, sizes).strides));
   run_elementwise({sizes, broadcast(&x, sizes), broadcast(factor, sizes), broadcast(addend, sizes),
                    activation, y.output(), y.array.strides()});
+  return y;
+}
+
+MaybeQuantized cat_op(std::vector<MaybeQuantized> parts, int64_t dim, const QParams& qparams) {
+  // As in torch, an empty 1-d tensor can be concatenated with a tensor of any shape.
+  const auto is_skipped = [](const MaybeQuantized& part) { return part.array.sizes() == Sizes{0}; };
+  if (!std::all_of(parts.begin(), parts.end(), is_skipped)) {
+    parts.erase(std::remove_if(parts.begin(), parts.end(), is_skipped), parts.end());
+  }
+  const Array* largest = &parts[0].array;
+  const int64_t rank = largest->rank();
+  require(dim >= -rank && dim < rank, "cat cannot join tensors of ", rank, " axes along axis ", dim, ".");
+  const int64_t axis = dim < 0 ? dim + rank : dim;
+  Sizes sizes = largest->sizes();
+  int64_t length = 0;
+  for (const MaybeQuantized& part : parts) {
+    sizes[axis] = part.array.rank() == rank ? part.array.sizes()[axis] : 0;
+    part.array.require_sizes(sizes, "a part");
+    length += sizes[axis];
+    largest = part.array.count() > largest->count() ? &part.array : largest;
+  }
+  sizes[axis] = length;
+  MaybeQuantized y = OutputSpec(qparams).make(sizes, dense_strides(sizes, largest->strides()));
+  int64_t first = 0;
+  for (const MaybeQuantized& part : parts) {
+    const Sizes& part_sizes = part.array.sizes();
+    const MaybeQuantized slice{y.array.narrowed(axis, first, part_sizes[axis]), y.qparams};
+    run_elementwise(
+        {part_sizes, broadcast(&part, part_sizes), {}, {}, {}, slice.output(), y.array.strides()});
+    first += part_sizes[axis];
+  }
   return y;
 }
 

@@ -11,6 +11,9 @@ MaybeQuantized elementwise_op(const MaybeQuantized& x, const MaybeQuantized* fac
                               const MaybeQuantized* addend, const Activation& activation,
                               const OutputSpec& output_spec);
 
+// Concatenates at least one part.
+MaybeQuantized cat_op(std::vector<MaybeQuantized> parts, int64_t dim, const QParams& qparams);
+
 // The arguments of an op that describe its post-ops.
 struct PostOpArguments {
   Activation activation;

@@ -20,10 +20,14 @@ Tensor packed_from(const WeightShape& shape, const Unpacked& unpacked) {
 Tensor pack_8bit(const Tensor& weight, const Tensor& scale, const Tensor& bias, int64_t groups) {
   const Array quantized = Array(weight, ScalarType::Char, "weight").contiguous();
   const Sizes& sizes = quantized.sizes();
-  const int64_t axes = quantized.rank() - 2;
-  require(axes >= 0 && axes <= 2, "weight must have 2 to 4 axes, but has the sizes ", sizes, ".");
-  const WeightShape shape{
-      8, sizes[0], sizes[1], groups, axes, axes == 2 ? sizes[2] : 1, axes > 0 ? sizes.back() : 1};
+  const auto axes = static_cast<int32_t>(quantized.rank() - 2);
+  require(axes >= 0 && axes <= 3, "weight must have 2 to 5 axes, but has the sizes ", sizes, ".");
+  WeightShape shape{8, sizes[0], sizes[1], groups, axes};
+  if (axes > 0) {
+    shape.depth = axes == 3 ? static_cast<int32_t>(sizes[2]) : 0;
+    shape.height = element_count({sizes.begin() + 2, sizes.end() - 1});
+    shape.width = sizes.back();
+  }
   shape.check();
   const Array scales = dense(scale, kFloat32, {shape.outputs}, "scale");
   const Array biases = dense(bias, kFloat32, {shape.outputs}, "bias");

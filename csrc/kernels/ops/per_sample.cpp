@@ -1,25 +1,13 @@
-// The convolution that quantizes each sample with its own range. A TorchScript result has a loop in its
-// place, which torch.export cannot trace, as it runs over the batch and computes qparams from the data.
+// The convolution that quantizes each sample with its own range.
 #include <cmath>
 
+#include "layers/statistics.h"
 #include "ops/convolution.h"
 #include "ops/exported.h"
 
 namespace turbo {
 
 namespace {
-
-// Returns the least and the greatest of the values and zero. Both are NaN if a value is.
-std::pair<double, double> extremes_of(const Tensor& x) {
-  if (x.numel() == 0) {
-    return {0, 0};
-  }
-  // Torch would first copy a tensor that is not contiguous.
-  const Tensor dense =
-      x.dim() < 2 || x.is_contiguous() ? x : call_op("aten::movedim", "int", x, int64_t{1}, int64_t{-1});
-  const auto [low, high] = call_op<2>("aten::aminmax", "", dense, std::nullopt, false);
-  return {std::min(*Array(low).data<float>(), 0.F), std::max(*Array(high).data<float>(), 0.F)};
-}
 
 Tensor sample_of(const Tensor& batch, int64_t index) {
   return call_op("aten::narrow", "", batch, int64_t{0}, index, int64_t{1});
@@ -33,8 +21,11 @@ Tensor per_sample_convolution(const Tensor& x, const Tensor& packed, const Sizes
   const Activation activation = activation_of(name, alpha, beta);
   const PackedArgument weights(packed);
   const auto convolve = [&](const Tensor& sample, const std::optional<Tensor>& addend) {
-    const MaybeQuantized floats{Array(sample, kFloat32, "x"), {}};
-    const auto [low, high] = extremes_of(sample);
+    const Array given(sample, kFloat32, "x");
+    const MaybeQuantized floats{given.with_strides(dense_strides(given.sizes(), given.strides())), {}};
+    const Extremes extremes = extremes_of(floats.array.data<float>(), floats.array.count());
+    const double low = extremes.low;
+    const double high = extremes.high;
     const bool is_finite = std::isfinite(high - low);
     require(is_finite || !scale, "the input of a quantized layer holds NaN or infinity.");
     const double x_scale = is_finite ? std::max((high - low) / intervals, least_scale) : 1;

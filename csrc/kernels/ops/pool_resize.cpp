@@ -8,20 +8,27 @@ namespace turbo {
 
 namespace {
 
-template <class Compute>
-Tensor pool_or_resize(const ImageArray& x, InputWindows vertical, InputWindows horizontal,
-                      const OutputSpec& output_spec, const Compute& compute) {
-  const Sizes sizes = x.sizes_for(x.image().channels, static_cast<int64_t>(vertical.size()),
-                                  static_cast<int64_t>(horizontal.size()));
+// `windows_along(axis)` gives the windows along the depth, the height or the width.
+template <class WindowsAlong, class Compute>
+Tensor pool_or_resize(const ImageArray& x, const WindowsAlong& windows_along, const OutputSpec& output_spec,
+                      const Compute& compute) {
+  PoolResizeLayer layer{x.image(), windows_along(1), windows_along(2), {}, windows_along(0)};
+  const auto length = [](const InputWindows& windows) { return static_cast<int64_t>(windows.size()); };
+  const Sizes sizes = x.sizes_for(x.image().channels,
+                                  {length(layer.depth), length(layer.vertical), length(layer.horizontal)});
   const MaybeQuantized y = output_spec.make(sizes, x.strides_for(sizes));
-  compute({x.image(), std::move(vertical), std::move(horizontal), y.output()});
+  layer.y = y.output();
+  compute(layer);
   return y.array.tensor();
 }
 
-InputWindows checked_pooling_windows(WindowAxis axis, bool ceil_mode, bool count_include_pad) {
-  require(2 * axis.padding <= axis.dilated_size(), "a pool's padding is at most half its window.");
-  axis.output = window_count(axis, ceil_mode);
-  return pooling_windows(axis, count_include_pad);
+auto checked_pooling_windows(const WindowAxes& axes, bool ceil_mode, bool count_include_pad) {
+  return [=](int index) {
+    WindowAxis axis = axes[index];
+    require(2 * axis.padding <= axis.dilated_size(), "a pool's padding is at most half its window.");
+    axis.output = window_count(axis, ceil_mode);
+    return pooling_windows(axis, count_include_pad);
+  };
 }
 
 int64_t axes_of(const Sizes& setting) { return static_cast<int64_t>(setting.size()); }
@@ -29,9 +36,8 @@ int64_t axes_of(const Sizes& setting) { return static_cast<int64_t>(setting.size
 Tensor max_pool(const Tensor& x, const Sizes& size, const Sizes& stride, const Sizes& padding,
                 const Sizes& dilation, bool ceil_mode) {
   const ImageArray input(x, 1, 0, axes_of(size));
-  const auto [vertical, horizontal] = input.windows(size, stride, padding, dilation);
-  return pool_or_resize(input, checked_pooling_windows(vertical, ceil_mode, false),
-                        checked_pooling_windows(horizontal, ceil_mode, false), OutputSpec(QParams{}),
+  const WindowAxes axes = window_axes(input.image(), size, stride, padding, dilation);
+  return pool_or_resize(input, checked_pooling_windows(axes, ceil_mode, false), OutputSpec(QParams{}),
                         run_max_pool);
 }
 
@@ -40,9 +46,8 @@ Tensor avg_pool(const Tensor& x, double x_scale, int64_t x_zero_point, const Siz
                 std::optional<double> scale, int64_t zero_point) {
   require(divisor != 0, "a pool's divisor cannot be 0.");
   const ImageArray input(x, x_scale, x_zero_point, axes_of(size));
-  const auto [vertical, horizontal] = input.windows(size, stride, padding, Sizes(size.size(), 1));
-  return pool_or_resize(input, checked_pooling_windows(vertical, ceil_mode, count_include_pad),
-                        checked_pooling_windows(horizontal, ceil_mode, count_include_pad),
+  const WindowAxes axes = window_axes(input.image(), size, stride, padding, Sizes(size.size(), 1));
+  return pool_or_resize(input, checked_pooling_windows(axes, ceil_mode, count_include_pad),
                         {scale, zero_point},
                         [=](const PoolResizeLayer& layer) { run_avg_pool(layer, divisor); });
 }
@@ -50,9 +55,11 @@ Tensor avg_pool(const Tensor& x, double x_scale, int64_t x_zero_point, const Siz
 Tensor adaptive_avg_pool(const Tensor& x, double x_scale, int64_t x_zero_point, const Sizes& size,
                          std::optional<double> scale, int64_t zero_point) {
   const ImageArray input(x, x_scale, x_zero_point, axes_of(size));
-  const auto [height, width] = input.per_axis(size, 0, "size");
-  return pool_or_resize(input, adaptive_windows(input.image().height, size.size() == 2 ? height : 1),
-                        adaptive_windows(input.image().width, width), {scale, zero_point},
+  const PerAxis outputs = per_axis(size, axes_of(size), 0, "size");
+  const auto windows_along = [&](int axis) {
+    return adaptive_windows(input.lengths()[axis], axis + axes_of(size) < 3 ? 1 : outputs[axis]);
+  };
+  return pool_or_resize(input, windows_along, {scale, zero_point},
                         [](const PoolResizeLayer& layer) { run_avg_pool(layer, std::nullopt); });
 }
 
@@ -76,19 +83,17 @@ Tensor resize_image(const Tensor& x, double x_scale, int64_t x_zero_point, const
   require(size.has_value() != factors.has_value(), "resize needs either a size or factors.");
   const MaybeQuantized quantized{Array(x, kUInt8, "x"), qparams_of(x_scale, x_zero_point)};
   const ImageArray input(quantized, quantized.array.rank() - 2);
-  const ImageView& image = input.image();
-  require(image.height > 0 && image.width > 0, "x has no pixels.");
-  const auto [height, width] =
-      input.per_axis(size ? *size : scaled_sizes(quantized.array, *factors), 1, "size");
-  const auto windows_for = [&](int64_t from, int64_t to, std::optional<double> factor) {
-    return mode == "nearest" ? nearest_windows(from, to, factor)
-                             : linear_windows(from, to, factor, align_corners);
+  require(input.image().image_pixels() > 0, "x has no pixels.");
+  const PerAxis outputs =
+      per_axis(size ? *size : scaled_sizes(quantized.array, *factors), quantized.array.rank() - 2, 1, "size");
+  const auto windows_along = [&](int axis) {
+    const int64_t given = axis + quantized.array.rank() - 5;
+    const auto factor = factors && given >= 0 ? std::optional((*factors)[given]) : std::nullopt;
+    const int64_t from = input.lengths()[axis];
+    return mode == "nearest" ? nearest_windows(from, outputs[axis], factor)
+                             : linear_windows(from, outputs[axis], factor, align_corners);
   };
-  const auto vertical_factor =
-      factors && factors->size() == 2 ? std::optional(factors->front()) : std::nullopt;
-  const auto horizontal_factor = factors ? std::optional(factors->back()) : std::nullopt;
-  return pool_or_resize(input, windows_for(image.height, height, vertical_factor),
-                        windows_for(image.width, width, horizontal_factor), {scale, zero_point}, run_resize);
+  return pool_or_resize(input, windows_along, {scale, zero_point}, run_resize);
 }
 
 const ExportedOp kOps[] = {

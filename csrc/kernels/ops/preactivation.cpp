@@ -35,8 +35,7 @@ Tensor preactivated_convolution(const std::vector<Tensor>& parts, double x_scale
     require(part.dim() == shape.window_axes + 2, "a part must have ", shape.window_axes + 2, " axes, not ",
             part.dim(), ".");
     const ImageView& image = images.emplace_back(part, x_scale, x_zero_point, shape.window_axes).image();
-    const ImageView& first = images[0].image();
-    Array(part).require_sizes(images[0].sizes_for(image.channels, first.height, first.width), "a part");
+    Array(part).require_sizes(images[0].sizes_for(image.channels, images[0].lengths()), "a part");
     rows.push_back({image.data, image.channels});
     channels += image.channels;
   }
@@ -46,7 +45,7 @@ Tensor preactivated_convolution(const std::vector<Tensor>& parts, double x_scale
   const Array biases = Array(bias, kFloat32, "bias").require_sizes({channels}, "bias").contiguous();
   const QParams activated = qparams_of(activated_scale, activated_zero_point);
   const ImageView& image = images[0].image();
-  const Sizes sizes = images[0].sizes_for(shape.outputs, image.height, image.width);
+  const Sizes sizes = images[0].sizes_for(shape.outputs, images[0].lengths());
   const auto compute = [&](const PostOps& post_ops) {
     convolve(PreactivatedLayer{rows, image.qparams, image.pixels(), gains.data<float>(), biases.data<float>(),
                                static_cast<float>(low), static_cast<float>(high), activated, weights.weights,

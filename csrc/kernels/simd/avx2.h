@@ -101,6 +101,10 @@ JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
   return acc;
 }
 
+JITQUANT_INLINE Ints multiply_fixed(Ints x, Ints m) {
+  return Ints(_mm256_mulhrs_epi16(__m256i(x), __m256i(m)));
+}
+
 JITQUANT_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }

@@ -42,6 +42,10 @@ JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
 #endif
 }
 
+JITQUANT_INLINE Ints multiply_fixed(Ints x, Ints m) {
+  return Ints(_mm512_mulhrs_epi16(__m512i(x), __m512i(m)));
+}
+
 JITQUANT_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }

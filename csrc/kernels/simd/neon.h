@@ -33,6 +33,10 @@ JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
   return Ints(vmlal_high_laneq_s16(first, int16x8_t(w), int16x8_t(x), 1));
 }
 
+JITQUANT_INLINE Ints multiply_fixed(Ints x, Ints m) {
+  return Ints(vqrdmulhq_s16(int16x8_t(x), int16x8_t(m)));
+}
+
 JITQUANT_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 JITQUANT_INLINE Floats fmadd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 JITQUANT_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }

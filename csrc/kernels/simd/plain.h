@@ -38,6 +38,13 @@ JITQUANT_INLINE Ints dot2(Ints acc, Ints x, Ints w) {
   return Ints(Wrapping(acc) + Wrapping(low) + Wrapping((x >> 16) * (w >> 16)));
 }
 
+JITQUANT_INLINE Ints multiply_fixed(Ints x, Ints m) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  using Wide = int32_t __attribute__((vector_size(32)));
+  const Wide products = __builtin_convertvector(Shorts(x), Wide) * __builtin_convertvector(Shorts(m), Wide);
+  return Ints(__builtin_convertvector((products + (1 << 14)) >> 15, Shorts));
+}
+
 inline Floats square_root(Floats x) {
   return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }

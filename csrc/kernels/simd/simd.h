@@ -12,6 +12,7 @@
 //   the
 //                            same, and `w` comes from `arrange_pairs`
 //   arrange_pairs(w)         a vector of two int16 in each lane, in the order that `dot2` reads fastest
+//   multiply_fixed(x, m)     `x * m / 2^15` for each int16, with ties rounded up; `m` is not negative
 //   square_root(x)           the square roots, correctly rounded
 //   fmadd(a, b, c)           a * b + c, rounded once
 //   minimum, maximum         of two float vectors; they give the second operand if either is NaN

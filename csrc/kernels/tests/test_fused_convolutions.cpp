@@ -1,5 +1,7 @@
 // Tests of the float depthwise layer, and of the layers that do more than one convolution does.
-#include "layers/convolution.h"
+#include <deque>
+
+#include "layers/convolution_chain.h"
 #include "layers/depthwise_float.h"
 #include "layers/preactivation.h"
 #include "tests/random_weights.h"
@@ -130,7 +132,66 @@ void preactivated(Rng& rng) {
   expect(y.floats == expected.floats && y.quantized == expected.quantized, "the bits of the separate layers");
 }
 
-const Test kTests[] = {{"float_depthwise", 200, float_depthwise}, {"preactivated", 100, preactivated}};
+// Returns an axis whose windows all reach the input.
+WindowAxis axis_over(Rng& rng, int64_t input) {
+  WindowAxis axis{input, 1, rng.pick({1, 3, 3, 5})};
+  axis.stride = rng.pick({1, 1, 1, 2, 3});
+  axis.dilation = rng.pick({1, 1, 1, 2});
+  const int64_t size = axis.dilated_size();
+  axis.padding = rng.between(std::max<int64_t>(0, divide_up(size - input, 2)), size - 1);
+  axis.output = (input + 2 * axis.padding - size) / axis.stride + 1;
+  return axis;
+}
+
+void chains(Rng& rng) {
+  ImageView x{nullptr, {.25, 7}, rng.between(1, 2), rng.between(1, 24), rng.between(1, 4), 0};
+  ConvolutionChain chain;
+  std::vector<std::vector<uint8_t>> data(rng.between(1, 2));
+  for (std::vector<uint8_t>& part : data) {
+    const int64_t channels = rng.pick({1, 3, 4, 8});
+    part = rng.bytes(x.pixels() * channels, 0, 200);
+    chain.parts.push_back(
+        {part.data(), {.25, static_cast<int>(rng.pick({7, 7, 2}))}, x.batch, x.height, x.width, channels});
+    x.channels += channels;
+  }
+  Buffer expected{{}, {}, false, x.qparams};
+  for (int64_t pixel = 0; pixel < x.pixels(); ++pixel) {
+    for (const ImageView& part : chain.parts) {
+      for (int64_t index = pixel * part.channels; index < (pixel + 1) * part.channels; ++index) {
+        expected.quantized.push_back(part.data[index] - part.qparams.zero_point + x.qparams.zero_point);
+      }
+    }
+  }
+  std::deque<RandomWeights> weights;
+  Buffer residual;
+  for (int64_t left = rng.between(1, 3); left-- > 0;) {
+    const WindowAxis vertical = axis_over(rng, x.height);
+    const WindowAxis horizontal = axis_over(rng, x.width);
+    const int64_t groups = rng.one_in(3) ? x.channels : 1;
+    const int64_t outputs = groups > 1 ? groups : rng.pick({3, 4, 17});
+    weights.emplace_back(
+        rng, WeightShape{8, outputs, x.channels / groups, groups, 2, 0, vertical.taps, horizontal.taps});
+    const int64_t count = x.batch * vertical.output * horizontal.output * outputs;
+    Buffer y = rng.buffer(count, left == 0 && rng.one_in(3));
+    residual = rng.buffer(count, rng.one_in(3));
+    chain.post_ops = {rng.activation(), y.output(),
+                      left == 0 && rng.one_in(2) ? residual.input() : InputView{}};
+    chain.layers.push_back(
+        {x.qparams, vertical, horizontal, weights.back().view(), chain.post_ops.activation});
+    x.data = expected.quantized.data();
+    convolve(ConvolutionLayer{x, vertical, horizontal, weights.back().view(), chain.post_ops, {}});
+    x = {nullptr, y.qparams, x.batch, vertical.output, horizontal.output, outputs};
+    expected = std::move(y);
+  }
+  Buffer y = rng.buffer(x.pixels() * x.channels, expected.is_float);
+  y.qparams = expected.qparams;
+  chain.post_ops.output = y.output();
+  convolve(chain, rng.between(1, 5));
+  expect(y.floats == expected.floats && y.quantized == expected.quantized, "the bits of the separate layers");
+}
+
+const Test kTests[] = {
+    {"float_depthwise", 200, float_depthwise}, {"preactivated", 100, preactivated}, {"chains", 150, chains}};
 
 }  // namespace
 

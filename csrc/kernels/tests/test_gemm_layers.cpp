@@ -60,15 +60,19 @@ Doubles convolved(const ConvolutionLayer& layer, const RandomWeights& weights, c
   const WeightShape& shape = layer.weights.shape();
   const std::vector<int64_t> rows = input_indices(layer.vertical);
   const std::vector<int64_t> columns = input_indices(layer.horizontal);
+  const std::vector<int64_t> slices = input_indices(layer.depth);
   Doubles sums(layer.output_pixels() * shape.outputs);
   for (int64_t pixel = 0; pixel < layer.output_pixels(); ++pixel) {
     const int64_t output_row = pixel / layer.horizontal.output;
     for (int64_t tap = 0; tap < shape.taps(); ++tap) {
-      const int64_t row = rows[output_row % layer.vertical.output * shape.height + tap / shape.width];
+      const auto [slice_tap, row_tap] = std::div(tap / shape.width, layer.vertical.taps);
+      const auto [image, output_slice] = std::div(output_row / layer.vertical.output, layer.depth.output);
+      const int64_t slice = slices[output_slice * layer.depth.taps + slice_tap];
+      const int64_t row = rows[output_row % layer.vertical.output * layer.vertical.taps + row_tap];
       const int64_t column = columns[pixel % layer.horizontal.output * shape.width + tap % shape.width];
-      if (row >= 0 && column >= 0) {
+      if (slice >= 0 && row >= 0 && column >= 0) {
         const int64_t input_pixel =
-            (output_row / layer.vertical.output * layer.x.height + row) * layer.x.width + column;
+            ((image * layer.x.depth + slice) * layer.x.height + row) * layer.x.width + column;
         add_tap(shape, weights, tap, &x[input_pixel * layer.x.channels], &sums[pixel * shape.outputs]);
       }
     }
@@ -84,7 +88,7 @@ Doubles gated_input(const Buffer& x, const ConvolutionLayer& layer) {
   for (int64_t index = 0; index < image.pixels() * image.channels; ++index) {
     values[index] = x.dequantized(index);
     if (const float* factors = layer.gate.factors) {
-      const int64_t batch = index / (image.height * image.width * image.channels);
+      const int64_t batch = index / (image.image_pixels() * image.channels);
       const QParams qparams = layer.gate.qparams;
       const double unrounded =
           values[index] * factors[batch * image.channels + index % image.channels] / qparams.scale;
@@ -97,7 +101,7 @@ Doubles gated_input(const Buffer& x, const ConvolutionLayer& layer) {
 }
 
 void expect_means(const ChannelSums& sums, const ImageView& image, const Buffer& y) {
-  const int64_t pixels = image.height * image.width;
+  const int64_t pixels = image.image_pixels();
   Doubles expected(image.batch * image.channels);
   for (int64_t index = 0; index < image.pixels() * image.channels; ++index) {
     const int64_t batch = index / (pixels * image.channels);
@@ -110,26 +114,27 @@ void expect_means(const ChannelSums& sums, const ImageView& image, const Buffer&
 }
 
 void check_convolution(Rng& rng, const WeightShape& shape, const WindowAxis& vertical,
-                       const WindowAxis& horizontal, bool is_gated = false) {
+                       const WindowAxis& horizontal, bool is_gated = false, const WindowAxis& depth = {}) {
   const RandomWeights weights(rng, shape);
   const int64_t batch = rng.pick({0, 1, 1, 1, 1, 1, 2, 3});
   const int64_t channels = shape.groups * shape.inputs;
-  const int64_t count = batch * vertical.output * horizontal.output * shape.outputs;
-  const Buffer x = rng.buffer(batch * vertical.input * horizontal.input * channels, false);
+  const int64_t count = batch * depth.output * vertical.output * horizontal.output * shape.outputs;
+  const Buffer x = rng.buffer(batch * depth.input * vertical.input * horizontal.input * channels, false);
   const Buffer residual = rng.buffer(count, rng.one_in(3));
   Buffer y = rng.buffer(count, rng.one_in(3));
   const PostOps post_ops{rng.activation(), y.output(), rng.one_in(2) ? residual.input() : InputView{},
                          rng.one_in(2)};
-  const ImageView image{x.quantized.data(), x.qparams, batch, vertical.input, horizontal.input, channels};
-  ConvolutionLayer layer{image, vertical, horizontal, weights.view(), post_ops, {}};
+  const ImageView image{x.quantized.data(), x.qparams, batch,      vertical.input,
+                        horizontal.input,   channels,  depth.input};
+  ConvolutionLayer layer{image, vertical, horizontal, weights.view(), post_ops, {}, nullptr, depth};
 
   std::vector<float> factors(batch * channels);
   if (is_gated) {
     std::generate(factors.begin(), factors.end(), [&] { return static_cast<float>(rng.between(0, 9)) / 7; });
     layer.gate = {factors.data(), {x.qparams.scale, static_cast<int>(rng.between(0, 255))}};
   }
-  const ImageView result{y.quantized.data(), y.qparams,         batch,
-                         vertical.output,    horizontal.output, shape.outputs};
+  const ImageView result{y.quantized.data(), y.qparams,     batch,       vertical.output,
+                         horizontal.output,  shape.outputs, depth.output};
   ChannelSums sums(result);
   layer.sums = !y.is_float && rng.one_in(2) ? &sums : nullptr;
   convolve(layer);
@@ -154,7 +159,7 @@ void check_windows(Rng& rng, int64_t groups, int64_t inputs, int64_t outputs, in
   const bool is_sequence = rng.one_in(4);
   const WindowAxis vertical =
       is_sequence ? WindowAxis{} : random_axis(rng, rng.pick({1, 2, width, width}), is_transposed, 4);
-  const WeightShape shape{8, groups * outputs, inputs, groups, is_sequence ? 1 : 2, vertical.taps, width};
+  const WeightShape shape{8, groups * outputs, inputs, groups, is_sequence ? 1 : 2, 0, vertical.taps, width};
   check_convolution(rng, shape, vertical, horizontal);
 }
 
@@ -175,6 +180,25 @@ void depthwise(Rng& rng) {
   check_windows(rng, groups, 1, multiplier, rng.one_in(10) ? 100 : 10);
 }
 
+void volumes(Rng& rng) {
+  const bool is_transposed = rng.one_in(4);
+  const WindowAxis depth = random_axis(rng, rng.between(1, 3), is_transposed, 2);
+  const WindowAxis vertical = random_axis(rng, rng.between(1, 3), is_transposed, 2);
+  const WindowAxis horizontal = random_axis(rng, rng.between(1, 3), is_transposed, 2);
+  const int64_t groups = rng.pick({1, 1, 2, 17});
+  const int64_t inputs = groups > 2 ? 1 : rng.pick({1, 3, 4});
+  const int64_t outputs = groups * (groups > 2 ? 1 : rng.pick({1, 5, 17}));
+  const WeightShape shape{8,
+                          outputs,
+                          inputs,
+                          groups,
+                          3,
+                          static_cast<int32_t>(depth.taps),
+                          depth.taps * vertical.taps,
+                          horizontal.taps};
+  check_convolution(rng, shape, vertical, horizontal, false, depth);
+}
+
 void sliding_depthwise(Rng& rng) {
   const auto [taps, stride] = kSquareWindows[rng.between(0, std::size(kSquareWindows) - 1)];
   WindowAxis horizontal{1, 1, taps, stride, rng.pick({0, taps / 2, taps / 2, taps})};
@@ -183,7 +207,7 @@ void sliding_depthwise(Rng& rng) {
   horizontal.output = (horizontal.input + 2 * horizontal.padding - taps) / stride + 1;
   const WindowAxis vertical = random_axis(rng, taps, false, horizontal.input < 4 ? 20 : 3);
   const int64_t groups = horizontal.input > 20 ? rng.between(2, 20) : rng.channels();
-  check_convolution(rng, {8, groups, 1, groups, 2, taps, taps}, vertical, horizontal);
+  check_convolution(rng, {8, groups, 1, groups, 2, 0, taps, taps}, vertical, horizontal);
 }
 
 void pointwise(Rng& rng) {
@@ -199,7 +223,7 @@ void long_rows(Rng& rng) {
   const int64_t inputs = rng.pick({64, 68, 100, 128, 132, 148, 200, 260}) / (taps == 1 ? 1 : 2);
   const int64_t height = rng.between(1, 3);
   const int64_t width = rng.pick({2, 5, 8, 11, 16, 17, 24, 33});
-  const WeightShape shape{8, rng.channels(), inputs, 1, 2, taps, taps};
+  const WeightShape shape{8, rng.channels(), inputs, 1, 2, 0, taps, taps};
   check_convolution(rng, shape, {height, height, taps, 1, taps / 2}, {width, width, taps, 1, taps / 2});
 }
 
@@ -314,6 +338,7 @@ const Test kTests[] = {
     {"dense", 600, dense},
     {"grouped", 300, grouped},
     {"depthwise", 500, depthwise},
+    {"volumes", 120, volumes},
     {"sliding_depthwise", 400, sliding_depthwise},
     {"pointwise", 750, pointwise},
     {"long_rows", 60, long_rows},

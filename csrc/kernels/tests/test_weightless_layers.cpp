@@ -171,26 +171,33 @@ void accumulate_pixel(const Buffer& x, int64_t first, int64_t channels, double w
   }
 }
 
-void check_pool_or_resize(Rng& rng, const AxisCase& vertical, const AxisCase& horizontal,
-                          void (*compute)(const PoolResizeLayer&)) {
+void check_pool_or_resize(Rng& rng, AxisCase (*random_axis)(Rng&), void (*compute)(const PoolResizeLayer&)) {
+  const AxisCase depth = rng.one_in(8) ? random_axis(rng) : AxisCase{1, {{{0, 1, 1}}}, {{1}}};
+  const AxisCase vertical = random_axis(rng);
+  const AxisCase horizontal = random_axis(rng);
   const bool is_maximum = compute == run_max_pool;
   const int64_t batch = rng.pick({0, 1, 1, 1, 2});
-  const int64_t channels = rng.one_in(40) ? 530 : rng.channels();
-  const int64_t inputs = vertical.input * horizontal.input;
+  const int64_t channels = depth.input > 1 ? rng.between(1, 5) : rng.one_in(40) ? 530 : rng.channels();
+  const int64_t inputs = depth.input * vertical.input * horizontal.input;
+  const auto slices = static_cast<int64_t>(depth.matrix.size());
   const auto height = static_cast<int64_t>(vertical.matrix.size());
   const auto width = static_cast<int64_t>(horizontal.matrix.size());
+  const int64_t outputs = slices * height * width;
   const Buffer x = rng.buffer(batch * inputs * channels, false);
-  Buffer y = rng.buffer(batch * height * width * channels, !is_maximum && rng.one_in(3));
+  Buffer y = rng.buffer(batch * outputs * channels, !is_maximum && rng.one_in(3));
   y.qparams = is_maximum || rng.one_in(2) ? x.qparams : y.qparams;
-  const ImageView image{x.quantized.data(), x.qparams, batch, vertical.input, horizontal.input, channels};
-  compute({image, vertical.windows, horizontal.windows, y.output()});
+  const ImageView image{x.quantized.data(), x.qparams, batch,      vertical.input,
+                        horizontal.input,   channels,  depth.input};
+  compute({image, vertical.windows, horizontal.windows, y.output(), depth.windows});
 
-  Doubles expected(batch * height * width * channels, is_maximum ? -1e3 : 0);
-  for (int64_t pixel = 0; pixel < batch * height * width; ++pixel) {
+  Doubles expected(batch * outputs * channels, is_maximum ? -1e3 : 0);
+  for (int64_t pixel = 0; pixel < batch * outputs; ++pixel) {
     for (int64_t src = 0; src < inputs; ++src) {
-      const double weight = vertical.matrix[pixel / width % height][src / horizontal.input] *
+      const auto [slice, row] = std::div(src / horizontal.input, vertical.input);
+      const double weight = depth.matrix[pixel / width / height % slices][slice] *
+                            vertical.matrix[pixel / width % height][row] *
                             horizontal.matrix[pixel % width][src % horizontal.input];
-      const int64_t first = (pixel / width / height * inputs + src) * channels;
+      const int64_t first = (pixel / outputs * inputs + src) * channels;
       accumulate_pixel(x, first, channels, weight, is_maximum, &expected[pixel * channels]);
     }
   }
@@ -198,20 +205,15 @@ void check_pool_or_resize(Rng& rng, const AxisCase& vertical, const AxisCase& ho
 }
 
 void max_pools(Rng& rng) {
-  const AxisCase vertical = random_pool_axis(rng, true);
-  check_pool_or_resize(rng, vertical, random_pool_axis(rng, true), run_max_pool);
+  check_pool_or_resize(rng, [](Rng& own) { return random_pool_axis(own, true); }, run_max_pool);
 }
 
 void avg_pools(Rng& rng) {
-  const AxisCase vertical = random_pool_axis(rng, false);
   const auto average = [](const PoolResizeLayer& layer) { run_avg_pool(layer, std::nullopt); };
-  check_pool_or_resize(rng, vertical, random_pool_axis(rng, false), average);
+  check_pool_or_resize(rng, [](Rng& own) { return random_pool_axis(own, false); }, average);
 }
 
-void resizes(Rng& rng) {
-  const AxisCase vertical = random_resize_axis(rng);
-  check_pool_or_resize(rng, vertical, random_resize_axis(rng), run_resize);
-}
+void resizes(Rng& rng) { check_pool_or_resize(rng, random_resize_axis, run_resize); }
 
 const Test kTests[] = {
     {"elementwise", 1200, elementwise},

@@ -18,7 +18,7 @@ void same_bits(Rng& rng) {
   const int64_t inputs = is_large ? 4 : rng.pick({4, 8, 12, 16, 20, 32, 36, 64, 132, 260});
   const WindowAxis vertical = random_axis(rng, is_large ? 50 : 6);
   const WindowAxis horizontal = random_axis(rng, is_large ? 50 : inputs > 64 ? 5 : 18);
-  const WeightShape shape{8, is_large ? 5 : rng.channels(), inputs, 1, 2, 3, 3};
+  const WeightShape shape{8, is_large ? 5 : rng.channels(), inputs, 1, 2, 0, 3, 3};
   const RandomWeights weights(rng, shape);
   const int64_t batch = rng.between(1, 2);
   const int64_t count = batch * vertical.output * horizontal.output * shape.outputs;
@@ -43,7 +43,7 @@ void same_bits(Rng& rng) {
 // One filter has the largest sum of magnitudes that is exact, or one more. The inputs drive it to an extreme.
 void largest_sums(Rng& rng) {
   constexpr int64_t kLimit = (int64_t{1} << 18) - 1;
-  const WeightShape shape{8, 17, 232, 1, 2, 3, 3};
+  const WeightShape shape{8, 17, 232, 1, 2, 0, 3, 3};
   const int64_t norm = kLimit + rng.between(0, 1);
   const int weight = static_cast<int>(rng.pick({-128, 127}));
   const int64_t output = rng.between(0, shape.outputs - 1);

@@ -14,6 +14,8 @@ from .meta import Meta, Size, channels_last, contiguous, elementwise, in_order_o
 
 Sizes = Sequence[Size]
 
+_WINOGRAD_PRODUCTS = 17
+
 
 def _dtype(scale: float | None) -> torch.dtype:
     return torch.float32 if scale is None else torch.uint8
@@ -72,7 +74,7 @@ def recurrent(gates: Tensor, hidden: Tensor, cell: Tensor | None, **_: Any) -> t
     return contiguous([gates.size(0), *state.shape]), state, None if cell is None else state
 
 
-def _window_count(length: Size, taps: Size, stride: Size, padding: Size, dilation: Size, ceil: bool) -> Size:
+def _window_count(length: Size, taps: Size, stride: Size, padding: Size, dilation: Size, ceil: bool = False) -> Size:
     room = 2 * padding - (taps - 1) * dilation - 1
     if ceil:
         # The last window may reach past the padding, but does not start in it.
@@ -103,7 +105,7 @@ def convolution(
         outputs, _inputs, *taps = weight_sizes
         window = shape[-axes:], taps, stride, padding, dilation
         if output_padding is None:
-            sizes = [outputs, *map(_window_count, *window, [False] * axes)]
+            sizes = [outputs, *map(_window_count, *window)]
         else:
             sizes = [outputs, *map(_transposed_length, *window, output_padding)]
     return _with_residual(channels_last([*shape[: -axes - 1], *sizes], _dtype(scale), axes), residual)
@@ -117,6 +119,21 @@ def convolution_with_mean(stride: Sizes, **arguments: Any) -> tuple[Meta, Meta]:
 def preactivated_convolution(parts: list[Tensor], **arguments: Any) -> Meta:
     ones = [1] * (parts[0].dim() - 2)
     return convolution(parts[0], ones, [0] * len(ones), ones, **arguments)
+
+
+def winograd_convolution(weight_sizes: Sizes | None = None, **arguments: Any) -> Meta:
+    sizes = weight_sizes and [weight_sizes[0] // _WINOGRAD_PRODUCTS, weight_sizes[1], 3, 3]
+    return convolution(stride=[1, 1], dilation=[1, 1], weight_sizes=sizes, **arguments)
+
+
+def convolution_chain(
+    parts: list[Tensor], dim: int, windows: Sizes, scale: float | None, residual: Tensor | None, **_: Any
+) -> Meta:
+    *batch, _channels, height, width = cat(parts, dim).shape
+    for first in range(0, len(windows), 9):
+        outputs, *pairs = windows[first : first + 9]
+        height, width = _window_count(height, *pairs[0::2]), _window_count(width, *pairs[1::2])
+    return _with_residual(channels_last([*batch, outputs, height, width], _dtype(scale), 2), residual)
 
 
 def depthwise(weight: Tensor, with_mean: bool, **arguments: Any) -> tuple[Meta, Meta | None]:
@@ -156,6 +173,14 @@ def resize(
     return _resized(x, size or list(map(_scaled, x.shape[2:], factors or ())), _dtype(scale))
 
 
+def global_average(x: Tensor, axes: int, **_: Any) -> Meta:
+    return _resized(x, [1] * axes, torch.float32)
+
+
+def group_norm(x: Tensor, scale: float | None, **_: Any) -> Meta:
+    return channels_last(x.shape, _dtype(scale), x.dim() - 2)
+
+
 def pack(**_: Any) -> Meta:
     return contiguous([None], torch.uint8)
 
@@ -178,12 +203,16 @@ SHAPE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "convolution_with_mean": convolution_with_mean,
     "per_sample_convolution": convolution,
     "preactivated_convolution": preactivated_convolution,
+    "winograd_convolution": winograd_convolution,
+    "convolution_chain": convolution_chain,
     "float_depthwise": depthwise,
     "expand_depthwise": depthwise,
     "max_pool": pool,
     "avg_pool": pool,
     "adaptive_avg_pool": resize,
     "resize": resize,
+    "global_average": global_average,
+    "group_norm": group_norm,
     "pack": pack,
     "pack_4bit": pack,
 }

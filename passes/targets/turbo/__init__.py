@@ -19,6 +19,7 @@ from . import (
     excitation,
     layers,
     linear_blocks,
+    norms,
     per_sample,
     pointwise,
     preactivation,
@@ -28,6 +29,7 @@ from . import (
     transformer,
 )
 from .absorb_views import absorb_views
+from .chains import chain_convolutions
 from .conversions import absorb_conversions
 from .join_linears import join_linears
 from .layouts import keep_channels_innermost
@@ -37,7 +39,7 @@ from .window_copies import save_window_copies
 OLDEST_TORCH = (2, 11)
 NAMESPACES = (schemas.NAMESPACE,)
 
-_FAMILIES = (layers, per_sample, depthwise, pointwise, spatial, dynamic_linear, transformer, recurrent)
+_FAMILIES = (layers, per_sample, depthwise, pointwise, spatial, norms, dynamic_linear, transformer, recurrent)
 
 _NR = 16
 
@@ -47,6 +49,10 @@ def _unused_lanes(conv: Convolution) -> float:
     if conv.groups * conv.outputs >= _NR // 4:
         return 0.0
     return conv.pixels * (0.01 + _NR * conv.inputs * conv.taps / 100e3)
+
+
+def _float_depthwise(conv: Convolution) -> float:
+    return conv.multiply_adds / 40e3 + conv.pixels * conv.groups / 6e3
 
 
 _COSTS = Costs(
@@ -59,6 +65,7 @@ _COSTS = Costs(
     sample_ranges=15.0,
     takes_one_sample=True,
     slow_path=_unused_lanes,
+    float_depthwise=_float_depthwise,
     grouping=Grouping(row_bytes=4 * 2**20, image_bytes=8 * 2**20, spare_rows=12),
     fewest_channels={"aten::upsample_bilinear2d": 8, "aten::upsample_nearest2d": 4, "aten::avg_pool2d": 4},
 )
@@ -86,6 +93,7 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
         after_lowering=[
             absorb_conversions,
             keep_channels_innermost,
+            chain_convolutions,
             absorb_views,
             save_window_copies,
         ],

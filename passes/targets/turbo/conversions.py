@@ -13,7 +13,7 @@ _QUANTIZE, _DEQUANTIZE = map(schemas.op, ("quantize", "dequantize"))
 # These give floats or quantized values, as their arguments say.
 _QUANTIZING = (
     *map(schemas.op, ("convolution", "linear", "add", "multiply", "activate", "affine")),
-    schemas.op("preactivated_convolution"),
+    *map(schemas.op, ("preactivated_convolution", "winograd_convolution", "group_norm")),
     depthwise.FLOAT_DEPTHWISE,
     depthwise.EXPAND_DEPTHWISE,
 )

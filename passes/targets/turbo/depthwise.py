@@ -31,7 +31,7 @@ _MIN_CHANNELS = 8
 
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     traps = [
-        schemas.VOLUMES,
+        Trap("it has three axes", lambda op: geometry.spatial_axes(op.node) == 3),
         Trap(
             f"it is not depthwise over at least {_MIN_CHANNELS} channels",
             lambda op: not _is_depthwise(op.node),

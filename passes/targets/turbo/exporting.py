@@ -57,6 +57,8 @@ def _is_empty(argument: Any) -> bool:
 
 def _finite(argument: Any) -> Any:
     """AOTInductor cannot load a call that holds infinity. The kernels round the largest double to it."""
+    if isinstance(argument, list):
+        return list(map(_finite, argument))
     is_infinite = isinstance(argument, float) and math.isinf(argument)
     return math.copysign(sys.float_info.max, argument) if is_infinite else argument
 
@@ -80,7 +82,7 @@ def _layers(program: Program) -> list[Node]:
 
 
 def _replace_loop(layer: Node) -> None:
-    """Undo what ``per_sample._by_sample`` spells out."""
+    """Results for library versions up to 3 spell ``per_sample_convolution`` out as a loop over the batch."""
     loop = layer.block.owner
     assert loop is not None
     kept = "packed stride padding dilation activation alpha beta scale zero_point residual_last".split()

@@ -1,5 +1,6 @@
 """Static convolutions and linear layers, with their activation and residual."""
 
+import math
 from functools import partial
 
 import torch
@@ -10,11 +11,11 @@ from ...backend.target import Candidate, Kernel, Trap
 from ...ir import Node, Value
 from ...ops import channel_axes, geometry, kinds
 from ...quant import observer_traits
-from ...quant.precision import Scheme
+from ...quant.precision import Precision, Scheme
 from ...quant.request import Request
 from ...quant.weight_limits import Pairing
 from ...quant.weights import QuantizedWeight
-from . import schemas
+from . import schemas, winograd
 
 # A group of one input and this many outputs runs on the GEMM kernel, not the depthwise one.
 _MATRIX_OUTPUTS = 16
@@ -26,7 +27,7 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         Kernel, tails=schemas.LAYER_TAILS, float_output=True, mixes_operands=True, pairing=pairing
     )
     convolution = layer(
-        schemas.op("convolution"), _convolution, [schemas.VOLUMES, *traps], float_tails=schemas.LAYER_TAILS
+        schemas.op("convolution"), _convolution, traps, float_tails=schemas.LAYER_TAILS, has_winograd=True
     )
     return {
         ("conv", Scheme.STATIC): convolution,
@@ -39,7 +40,7 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
 
 def has_transposed_kernel(layer: Node, request: Request) -> bool:
     """Whether a transposed convolution is to stay one. An observer's scales are for the rewritten form."""
-    return observer_traits.channel_axis(request.weight) is None or geometry.spatial_axes(layer) == 3
+    return observer_traits.channel_axis(request.weight) is None
 
 
 def _channels(layer: Node) -> tuple[int, int]:
@@ -60,7 +61,7 @@ def pairing(layer: Node) -> Pairing:
     outputs, inputs = _channels(layer)
     is_depthwise = geometry.groups(layer) > 1 and inputs == 1 and outputs < _MATRIX_OUTPUTS
     window = layer.const("weight").shape[2:]
-    has_rows = len(window) == 2 and window[0] > 1
+    has_rows = math.prod(window[:-1]) > 1
     return Pairing.ROWS if is_depthwise and has_rows else Pairing.FILTER
 
 
@@ -77,8 +78,13 @@ def _linear(match: Match) -> Value:
 
 
 def _convolution(match: Match) -> Value:
-    arguments = *schemas.operand(match.inputs[0]), *convolution_arguments(match)
-    return match.build.op(schemas.op("convolution"), *arguments)
+    x = schemas.operand(match.inputs[0])
+    if match.request.precision is Precision.WINOGRAD:
+        layer = winograd.packed(match), geometry.per_axis(match.node, "padding"), *post_ops(match)
+        return match.build.op(schemas.op("winograd_convolution"), *x, *layer)
+    conv = match.build.invoke(schemas.op("convolution"), *x, *convolution_arguments(match))
+    conv.serves = match.node.name
+    return conv.output
 
 
 def convolution_arguments(match: Match) -> list[object]:

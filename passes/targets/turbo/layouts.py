@@ -14,7 +14,7 @@ from ...ir.types import CONTIGUOUS
 from ...program import Program
 from . import schemas
 
-_CONVOLUTIONS = (schemas.op("convolution"), schemas.op("convolution_with_mean"))
+_CONVOLUTIONS = tuple(map(schemas.op, ("convolution", "convolution_with_mean", "winograd_convolution")))
 # Their results have one layout, whatever that of their operand.
 _REARRANGING = (*_CONVOLUTIONS, schemas.op("max_pool"), "aten::contiguous")
 
@@ -68,7 +68,7 @@ def _pads_a_sequence(node: Node) -> bool:
     if node.kind != "aten::constant_pad_nd" or node.const("pad") is ... or len(node.const("pad")) != 2:
         return False
     users = effects.data_users(node.output)
-    return bool(users) and all(u.kind in _CONVOLUTIONS and len(u.const("stride")) == 1 for u in users)
+    return bool(users) and all(u.kind in _CONVOLUTIONS and len(u.const("padding")) == 1 for u in users)
 
 
 def _pad_by_rows(pad: Node) -> None:

@@ -12,7 +12,7 @@ from ...backend import turbo_library
 from ...backend.match import Match, Operand
 from ...backend.target import Trap
 from ...ir import Builder, Node, Value, constant
-from ...ops import geometry, table
+from ...ops import table
 from ...quant.qparams import QParams
 
 NAMESPACE = turbo_library.NAMESPACE
@@ -35,7 +35,6 @@ LAYER_TAILS = (
 LARGEST_FILTER = 65_000
 
 SCALED_ELU = Trap("its ELU has a scale", lambda op: any(map(is_scaled_elu, (op.node, *op.tail))))
-VOLUMES = Trap("the turbo target has no 3-d kernels", lambda op: geometry.spatial_axes(op.node) == 3)
 CAST_BEFORE_SUM = Trap(
     "its result is cast before the sum",
     lambda op: (

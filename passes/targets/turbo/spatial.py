@@ -6,7 +6,7 @@ from ...backend.match import Match
 from ...backend.target import MISSES_INPUT, Candidate, Kernel, Trap
 from ...ir import Builder, Node, Value, constant
 from ...lowering.layout import picks_by_layout
-from ...ops import geometry
+from ...ops import geometry, kinds
 from ...program import Program
 from ...quant.precision import Scheme
 from . import schemas
@@ -19,12 +19,12 @@ _OTHER_AXES = Trap(
 def kernels() -> dict[tuple[str, Scheme], Kernel]:
     overdetermined = Trap("it is given both a size and scale factors", _has_size_and_factors)
     ambiguous = Trap("the pixels that torch picks depend on the layout", lambda op: picks_by_layout(op.node))
-    resize_traps = [schemas.VOLUMES, overdetermined, ambiguous]
+    resize_traps = [overdetermined, ambiguous]
     adaptive = schemas.op("adaptive_avg_pool")
     by_name = {
-        "max_pool": Kernel(schemas.op("max_pool"), _max_pool, [schemas.VOLUMES, MISSES_INPUT]),
-        "avg_pool": Kernel(schemas.op("avg_pool"), _avg_pool, [schemas.VOLUMES], float_output=True),
-        "adaptive_avg_pool": Kernel(adaptive, _average, [schemas.VOLUMES], float_output=True),
+        "max_pool": Kernel(schemas.op("max_pool"), _max_pool, [MISSES_INPUT]),
+        "avg_pool": Kernel(schemas.op("avg_pool"), _avg_pool, float_output=True),
+        "adaptive_avg_pool": Kernel(adaptive, _average, float_output=True),
         "mean": Kernel(adaptive, _average, [_OTHER_AXES], float_output=True),
         "upsample": Kernel(schemas.op("resize"), _resize, resize_traps, float_output=True),
     }
@@ -46,9 +46,9 @@ def note_ranks(program: Program) -> bool:
 
 def averaged_axes(node: Node) -> int:
     """How many axes an adaptive pool, or a mean over an image's positions, averages. 0 for any other op."""
-    if node.kind in ("aten::adaptive_avg_pool1d", "aten::adaptive_avg_pool2d"):
+    if node.kind in kinds.ADAPTIVE_POOLS:
         return geometry.spatial_axes(node)
-    if (node.kind, node.overload) != ("aten::mean", "dim") or node.rank not in (3, 4):
+    if (node.kind, node.overload) != ("aten::mean", "dim") or node.rank not in (3, 4, 5):
         return 0
     dims = node.const("dim")
     if not isinstance(dims, list) or node.const("keepdim") is ... or node.const("dtype") is not None:
@@ -60,7 +60,7 @@ def averaged_axes(node: Node) -> int:
 def is_global_average(node: Node) -> bool:
     if not averaged_axes(node):
         return False
-    return node.kind == "aten::mean" or node.const("output_size") in ([1], [1, 1])
+    return node.kind == "aten::mean" or node.const("output_size") in ([1], [1, 1], [1, 1, 1])
 
 
 def shaped_as_result(build: Builder, node: Node, pooled: Value) -> Value:
@@ -72,8 +72,8 @@ def shaped_as_result(build: Builder, node: Node, pooled: Value) -> Value:
 def _average(match: Match) -> Value:
     node, x = match.node, match.unconverted(match.node.inputs[0])
     if isinstance(x, Value):
-        # The operand's layout had to be restored on the way.
-        return match.repeat(node, x).output
+        pooled = match.build.op(schemas.op("global_average"), x, averaged_axes(node))
+        return shaped_as_result(match.build, node, pooled)
     size = [1] * averaged_axes(node) if node.kind == "aten::mean" else node.arg("output_size")
     pooled = match.build.op(
         schemas.op("adaptive_avg_pool"), *schemas.operand(x), size, *schemas.output(match.output)
@@ -116,7 +116,7 @@ def _listed(given: list[int], axes: int, default: list[int]) -> list[int]:
 
 
 def _has_size_and_factors(op: Candidate) -> bool:
-    factors = [name for name in ("scales", "scales_h", "scales_w") if op.node.has_arg(name)]
+    factors = [name for name in ("scales", "scales_d", "scales_h", "scales_w") if op.node.has_arg(name)]
     return any(op.node.const(name) is not None for name in factors)
 
 

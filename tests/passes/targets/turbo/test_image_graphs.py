@@ -34,7 +34,7 @@ ONE, TWO = "quantize convolution", "quantize convolution convolution"
         ("return self.wide(torch.cat([self.a(x), self.b(x)], 1))", f"{TWO} cat convolution"),
         ("return self.b(F.avg_pool2d(self.a(x), 2))", f"{ONE} avg_pool convolution"),
         ("return self.b(F.interpolate(self.a(x), None, 2, 'bilinear'))", f"{ONE} resize convolution"),
-        ("return self.b(F.silu(F.group_norm(self.a(x), 2)))", f"{ONE} activate convolution"),
+        ("return self.b(F.silu(F.group_norm(self.a(x), 2)))", f"{ONE} group_norm convolution"),
         ("return F.layer_norm(self.a(x).relu().permute(0, 2, 3, 1), [8])", f"{ONE} normalize"),
         (
             "y = self.a(x).relu(); return self.b(y), y.mean((2, 3))",
@@ -147,18 +147,10 @@ def test_a_sequence_is_padded_with_its_channels_innermost():
     assert ops(result)["aten::transpose"] == 2 and ops(result)["aten::constant_pad_nd"] == 1
 
 
-@pytest.mark.parametrize(
-    ("layer", "shape", "reason"),
-    [
-        (lambda: nn.Conv3d(2, 2, 1), (1, 2, 3, 3, 3), "no 3-d kernels"),
-        (lambda: nn.ConvTranspose3d(2, 2, 2), (1, 2, 3, 3, 3), "no 3-d kernels"),
-        (lambda: nn.Conv1d(13_001, 1, 5), (1, 13_001, 5), "overflow 32 bits"),
-    ],
-)
-def test_a_layer_without_a_kernel_stays_float_and_says_why(layer, shape, reason):
-    x = noise(*shape)
-    (op,) = jitquant.explain(torchscript.trace(layer(), x), [x], target="turbo", cost_model=False).ops
-    assert op.scheme == "float" and reason in op.reason
+def test_a_layer_without_a_kernel_stays_float_and_says_why():
+    layer, x = nn.Conv1d(13_001, 1, 5), noise(1, 13_001, 5)
+    (op,) = jitquant.explain(torchscript.trace(layer, x), [x], target="turbo", cost_model=False).ops
+    assert op.scheme == "float" and "overflow 32 bits" in op.reason
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 6, 6), (1, 9, 6, 6)])

@@ -235,6 +235,7 @@ constexpr int kWinogradChunk = 128;
 // The first input pixel of a tile may be in the padding. A tile at an edge has fewer `rows` or `columns`.
 struct WinogradTile {
   const uint8_t* image;
+  int64_t input_slice;
   int64_t input_row;
   int64_t input_column;
   int64_t output_offset;
@@ -243,9 +244,12 @@ struct WinogradTile {
 };
 
 // `inputs` and `outputs` count channels, and the first must be whole K groups.
+// In a volume, the channels of the `slices` slices that a window covers count as one pixel's.
 struct WinogradParams {
   const WinogradTile* tiles;
   int64_t tile_count;
+  int64_t slices;
+  int64_t depth;
   int64_t height;
   int64_t width;
   int64_t inputs;
@@ -499,6 +503,8 @@ struct Kernels {
   Extremes (*find_extremes)(const float* x, int64_t count);
 
   void (*max_pixels)(const PixelList& pixels, uint8_t* maxima);
+  // The pixels hold floats, though `channels` and the offsets count bytes. This propagates NaN.
+  void (*max_float_pixels)(const PixelList& pixels, uint8_t* maxima);
   // This adds each channel's values to `sums`. It takes at most 2^23 pixels in one call.
   void (*sum_pixels)(const PixelList& pixels, int64_t* sums);
   // This passes the sum of `weight * (value - zero_point)` over the pixels to the epilogue.

@@ -22,7 +22,8 @@ from ..quant.precision import Scheme
 from ..quant.request import IN_FLOAT
 
 _NEAREST = kinds.aten("upsample_nearest2d upsample_nearest3d")
-_IMAGE_NORMS = kinds.aten("group_norm instance_norm")
+# A float kernel for one of these gives a channels-last result too.
+_ON_IMAGES = kinds.CONVOLUTIONS | kinds.MAX_POOLS | kinds.aten("group_norm instance_norm")
 _RELAXED = {("aten::view", ""): "aten::reshape", ("aten::view_as", ""): "aten::reshape_as"}
 
 
@@ -31,7 +32,7 @@ def preserve_layout(program: Program) -> bool:
     static = {
         name
         for decision in (*program.plan.quantized(), *program.plan.with_float_kernels())
-        if decision.scheme is Scheme.STATIC or decision.kind in kinds.CONVOLUTIONS | _IMAGE_NORMS
+        if decision.scheme is Scheme.STATIC or decision.kind in _ON_IMAGES
         for name in (decision.name, *decision.fused)
     }
     if not static and not any(node.role is Role.ROWS_AS_PIXELS for node in program.walk()):

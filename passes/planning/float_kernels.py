@@ -121,7 +121,7 @@ class _FloatPlanner:
         if kernel.float_output and not self.from_float_kernels.isdisjoint(ops[0].inputs):
             return True
         # Torch is slow to reduce over the pixels of an image in the kernels' layout.
-        if table.has(ops[0], Trait.SUMMARIZES | Trait.NORM) and ops[0].inputs[0] in self.channels_last:
+        if table.has(ops[0], Trait.RESAMPLES | Trait.SUMMARIZES | Trait.NORM) and ops[0].inputs[0] in self.channels_last:
             return True
         users = ops[-1].output.users
         return kernel.float_output and bool(users) and self.static.issuperset(users)

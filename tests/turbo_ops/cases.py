@@ -185,6 +185,10 @@ class RandomArguments(random.Random):
         shape, *window = self._window([1, 1, 2, 3])
         return self.quantized(shape), *window, self.chance()
 
+    def float_max_pool(self):
+        shape, *window = self._window([1])
+        return self.strided(self.floats(*shape)), *window, self.chance()
+
     def avg_pool(self):
         shape, *window, _ = self._window([1])
         divisor = 4 if self.exact else self.choice([None, None, None, 5])

@@ -121,9 +121,12 @@ def _of_axes(name, setting):
     return getattr(F, f"{name}{len(setting)}d")
 
 
-def max_pool(x, size, stride, padding, dilation, ceil_mode):
-    pool = _of_axes("max_pool", size)
-    return pool(x.double().contiguous(), size, stride, padding, dilation, ceil_mode).clamp(min=0).to(torch.uint8)
+def float_max_pool(x, size, *window):
+    return _of_axes("max_pool", size)(x.double().contiguous(), size, *window)
+
+
+def max_pool(*arguments):
+    return float_max_pool(*arguments).clamp(min=0).to(torch.uint8)
 
 
 def avg_pool(x, x_scale, x_zero_point, size, stride, padding, ceil_mode, count_include_pad, divisor, *out):

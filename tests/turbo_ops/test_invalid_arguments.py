@@ -60,6 +60,7 @@ def valid_calls():
         "affine": {**image, "gain": torch.ones(6), "bias": torch.ones(6), **POST_OPS},
         "cat": {"parts": [quantized(2, 3)] * 2, "scales": [1.0] * 2, "zero_points": [0] * 2, "dim": 0, **out},
         "max_pool": {"x": image["x"], **pool, "dilation": [1, 1]},
+        "float_max_pool": {"x": torch.ones(1, 4, 6, 6), **pool, "dilation": [1, 1]},
         "avg_pool": {**image, **pool, "count_include_pad": True, "divisor": None, **out},
         "adaptive_avg_pool": {**image, "size": [1, 1], **out},
         "resize": {**image, "size": [3, 3], "factors": None, "mode": "linear", "align_corners": False, **out},

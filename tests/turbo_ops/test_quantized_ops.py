@@ -22,7 +22,8 @@ COUNTS = {"convolution": 400, "linear": 100, "dynamic_linear": 150, "add": 80, "
 COUNTS |= dict.fromkeys(["quantize", "dequantize", "activate", "multiply", "affine", "cat"], 40)
 COUNTS |= dict.fromkeys(["max_pool", "avg_pool", "adaptive_avg_pool", "embedding", "shuffle_channels"], 60)
 COUNTS |= dict.fromkeys(["float_depthwise", "expand_depthwise", "preactivated_convolution"], 150)
-COUNTS |= dict.fromkeys(["winograd_convolution", "convolution_chain", "global_average", "group_norm"], 40)
+COUNTS |= dict.fromkeys(["winograd_convolution", "convolution_chain", "group_norm"], 40)
+COUNTS |= dict.fromkeys(["global_average", "float_max_pool"], 40)
 EXACT = ["convolution", "linear", "quantize", "activate", "add", "multiply", "affine", "cat", "avg_pool"]
 NO_ACTIVATION = ("none", 0.0, 0.0)
 
@@ -154,6 +155,13 @@ def test_a_row_that_is_not_finite_gives_nan_and_spares_the_others():
         x[0, 69], x[2, 3] = torch.nan, torch.inf
         result = call("dynamic_linear", (x, weights, None, True, *NO_ACTIVATION))
         assert result[::2].isnan().all() and torch.equal(result[1::2], clean[1::2])
+
+
+def test_a_float_max_pool_passes_nan_on():
+    for position in range(4):
+        x = torch.ones(1, 3, 4)
+        x[0, 1, position] = torch.nan
+        assert OPS.float_max_pool(x, [4], [1], [0], [1], False).isnan().flatten().tolist() == [False, True, False]
 
 
 def test_a_linear_block_gives_what_its_ops_give():

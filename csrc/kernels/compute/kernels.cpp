@@ -49,6 +49,7 @@ Kernels make_kernels() {
   kernels.sum_moments = sum_moments;
   kernels.find_extremes = find_extremes;
   kernels.max_pixels = max_pixels<>;
+  kernels.max_float_pixels = max_float_pixels;
   kernels.sum_pixels = sum_pixels;
   kernels.weighted_sum_pixels = weighted_sum_pixels;
   kernels.transform_row = transform_row;

@@ -27,6 +27,19 @@ void max_pixels(const PixelList& pixels, uint8_t* maxima) {
   }
 }
 
+JITQUANT_KERNEL void max_float_pixels(const PixelList& given, uint8_t* maxima) {
+  const PixelList pixels = given;
+  for_each_vector(pixels.channels / int64_t{sizeof(float)}, [&](int64_t channel, int count) {
+    Floats highest = splat(-INFINITY);
+    for (int64_t index = 0; index < pixels.count; ++index) {
+      const Floats x =
+          load_floats(reinterpret_cast<const float*>(pixels.image + pixels.offsets[index]) + channel, count);
+      highest = x == x ? maximum(x, highest) : x;  // NOLINT(misc-redundant-expression)
+    }
+    store_floats(reinterpret_cast<float*>(maxima) + channel, highest, count);
+  });
+}
+
 JITQUANT_KERNEL void sum_pixels(const PixelList& pixels, int64_t* sums) {
   const uint8_t* image = pixels.image;
   const int64_t* offsets = pixels.offsets;

@@ -60,10 +60,12 @@ JITQUANT_INLINE Halves widen_pair(Words k_groups) {
   return Halves(Shorts(spread) >> 8);
 }
 
-// `packed_rows` points to the chunk's first K group in the first tap of each vector of channels.
+// Transforms a chunk's K groups, from `first` on. `packed_rows` has the weights of each vector of channels.
 template <int kVectors>
-JITQUANT_KERNEL void transform_weights(const int8_t* const (&packed_rows)[kVectors], int64_t tap_bytes,
-                                       int64_t k_groups, WinogradBuffers::Weights* transformed) {
+JITQUANT_KERNEL void transform_weights(const int8_t* const (&packed_rows)[kVectors], int64_t tap_k_groups,
+                                       int64_t first, int64_t k_groups,
+                                       WinogradBuffers::Weights* transformed) {
+  const int64_t tap_bytes = tap_k_groups * kPackedRowBytes;
   const auto transform_pair = [&](const int8_t* src, auto widen, int64_t index) {
     const auto read = [&](int row, int column) {
       return widen(load<Words>(src + (row * 3 + column) * tap_bytes));
@@ -74,9 +76,12 @@ JITQUANT_KERNEL void transform_weights(const int8_t* const (&packed_rows)[kVecto
       }
     });
   };
+  int64_t slice = first / tap_k_groups;
   for (int64_t k_group = 0; k_group < k_groups; ++k_group) {
+    slice += first + k_group == (slice + 1) * tap_k_groups ? 1 : 0;
     for (int vector = 0; vector < kVectors; ++vector) {
-      const int8_t* src = packed_rows[vector] + k_group * kPackedRowBytes;
+      // Each earlier slice has eight more taps.
+      const int8_t* src = packed_rows[vector] + (first + k_group) * kPackedRowBytes + slice * 8 * tap_bytes;
       transform_pair(src, [](Words x) { return widen_pair<false>(x); }, 2 * k_group * kVectors + vector);
       transform_pair(src, [](Words x) { return widen_pair<true>(x); }, (2 * k_group + 1) * kVectors + vector);
     }
@@ -144,7 +149,8 @@ void run_winograd_n_tile(const GemmParams& gemm, const WinogradParams& params, i
   WinogradOutputs<kVectors> outputs;
   load_scale_and_bias(gemm, channel, outputs.scale, outputs.bias);
   for (int vector = 0; vector < kVectors; ++vector) {
-    const int32_t* sums = nr_blocks.tap_sums + 9 * nr_blocks.tap_sums_stride + channel + vector * kLanes;
+    const int32_t* sums =
+        nr_blocks.tap_sums + 9 * params.slices * nr_blocks.tap_sums_stride + channel + vector * kLanes;
     outputs.offset[vector] = load<Ints>(sums) * (kWinogradCentre - gemm.zero_point);
   }
   outputs.output_base = gemm.output_base + channel;
@@ -152,26 +158,28 @@ void run_winograd_n_tile(const GemmParams& gemm, const WinogradParams& params, i
 
   const WinogradBuffers buffers(params);
   const int64_t register_tiles = divide_up(params.tile_count, kWinogradRows);
-  for (int64_t input = 0; input < params.inputs; input += kWinogradChunk) {
-    const int64_t count = params.inputs - input < kWinogradChunk ? params.inputs - input : kWinogradChunk;
-    const int8_t* packed_rows[kVectors];
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const int64_t output = channel + vector * kLanes;
-      const int64_t packed_row = output / kNR * nr_blocks.packed_rows_per_block + input / kKR;
-      packed_rows[vector] = nr_blocks.packed_rows + packed_row * kPackedRowBytes + output % kNR * kKR;
-    }
-    transform_weights(packed_rows, params.inputs / kKR * kPackedRowBytes, count / kKR, buffers.weights);
+  const int8_t* packed_rows[kVectors];
+  for (int vector = 0; vector < kVectors; ++vector) {
+    const int64_t output = channel + vector * kLanes;
+    packed_rows[vector] = nr_blocks.packed_rows +
+                          output / kNR * nr_blocks.packed_rows_per_block * kPackedRowBytes +
+                          output % kNR * kKR;
+  }
+  const int64_t inputs = params.slices * params.inputs;
+  for (int64_t input = 0; input < inputs; input += kWinogradChunk) {
+    const int64_t count = inputs - input < kWinogradChunk ? inputs - input : kWinogradChunk;
+    transform_weights(packed_rows, params.inputs / kKR, input / kKR, count / kKR, buffers.weights);
     for (int64_t index = 0; index < register_tiles; ++index) {
       const int64_t first = params.tile_count * index / register_tiles;
       const int64_t rows = params.tile_count * (index + 1) / register_tiles - first;
       WinogradBuffers own = buffers;
       own.inputs += input / kWinogradChunk * params.tile_count + first;
       // With one chunk, all register tiles use the same memory, which then stays in the cache.
-      own.products += params.inputs > kWinogradChunk ? first : 0;
+      own.products += inputs > kWinogradChunk ? first : 0;
       dispatch_constant<kWinogradRows>(rows, [&](auto constant) {
         multiply_positions<decltype(constant)::value, kVectors>(own, count, input == 0);
       });
-      for (int64_t row = 0; row < rows && input + count == params.inputs; ++row) {
+      for (int64_t row = 0; row < rows && input + count == inputs; ++row) {
         finish_tile(gemm.epilogue, params, params.tiles[first + row], outputs, own.products[row]);
       }
     }

@@ -10,24 +10,32 @@ namespace turbo::JITQUANT_ISA {
 template <int kSize, class Visit>
 JITQUANT_INLINE void for_each_input_vector(const WinogradParams& params, const WinogradTile& tile,
                                            Visit visit) {
-  const uint8_t* pixels[kSize][kSize];
-  for_each_in_tile<kSize, kSize>([&](int row, int column) {
-    const int64_t y = tile.input_row + row;
-    const int64_t x = tile.input_column + column;
-    const bool is_inside = static_cast<uint64_t>(y) < static_cast<uint64_t>(params.height) &&
-                           static_cast<uint64_t>(x) < static_cast<uint64_t>(params.width);
-    pixels[row][column] = is_inside ? tile.image + (y * params.width + x) * params.inputs : params.padding;
-  });
-  for_each_vector(params.inputs / 2, [&](int64_t pair, int pairs) {
-    visit(2 * pair, [&](int row, int column) {
-      const uint8_t* src = pixels[row][column] + 2 * pair;
-      if (pairs == kLanes) {
-        return Halves(widen_u8_to_pairs(src));
-      }
-      const Bytes bytes = load_bytes(src, 2 * pairs);
-      return Halves(widen_u8_to_pairs(reinterpret_cast<const uint8_t*>(&bytes)));
+  for (int64_t slice = 0; slice < params.slices; ++slice) {
+    const uint8_t* pixels[kSize][kSize];
+    const auto is_within = [](int64_t index, int64_t size) {
+      return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
+    };
+    const int64_t z = tile.input_slice + slice;
+    for_each_in_tile<kSize, kSize>([&](int row, int column) {
+      const int64_t y = tile.input_row + row;
+      const int64_t x = tile.input_column + column;
+      const bool is_inside =
+          is_within(z, params.depth) && is_within(y, params.height) && is_within(x, params.width);
+      pixels[row][column] = is_inside
+                                ? tile.image + ((z * params.height + y) * params.width + x) * params.inputs
+                                : params.padding;
     });
-  });
+    for_each_vector(params.inputs / 2, [&](int64_t pair, int pairs) {
+      visit(slice * params.inputs + 2 * pair, [&](int row, int column) {
+        const uint8_t* src = pixels[row][column] + 2 * pair;
+        if (pairs == kLanes) {
+          return Halves(widen_u8_to_pairs(src));
+        }
+        const Bytes bytes = load_bytes(src, 2 * pairs);
+        return Halves(widen_u8_to_pairs(reinterpret_cast<const uint8_t*>(&bytes)));
+      });
+    });
+  }
 }
 
 // Transforms a square along both axes. It reads `read(row, column)`, and calls `write(row, values)`.

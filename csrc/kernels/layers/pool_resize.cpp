@@ -140,8 +140,10 @@ InputWindows linear_windows(int64_t input, int64_t output, std::optional<double>
   return windows;
 }
 
-void run_max_pool(const PoolResizeLayer& layer) {
-  const auto max_pixels = kernels().max_pixels;
+void run_max_pool(const PoolResizeLayer& given) {
+  PoolResizeLayer layer = given;
+  layer.x.channels *= layer.y.is_float ? int64_t{sizeof(float)} : 1;
+  const auto max_pixels = layer.y.is_float ? kernels().max_float_pixels : kernels().max_pixels;
   for_each_window(layer, [&](const PixelList& pixels, const InputBox&, int64_t output_offset) {
     max_pixels(pixels, static_cast<uint8_t*>(layer.y.data) + output_offset);
   });

@@ -37,8 +37,8 @@ struct PoolResizeLayer {
   InputWindows depth = {{{0, 1, 1}}};
 };
 
-// The output of a max pool has the qparams of its input.
-void run_max_pool(const PoolResizeLayer& layer);
+// The output of a max pool has the qparams of its input. If it is floats, so is the input.
+void run_max_pool(const PoolResizeLayer& given);
 void run_avg_pool(const PoolResizeLayer& layer, std::optional<int64_t> divisor);
 void run_resize(const PoolResizeLayer& layer);
 

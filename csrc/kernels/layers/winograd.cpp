@@ -25,6 +25,9 @@ int64_t inside_taps(const WindowAxis& axis) {
   return count;
 }
 
+// The slices that a window covers count as more channels.
+int64_t inputs_of(const ConvolutionLayer& layer) { return layer.depth.taps * layer.x.channels; }
+
 bool has_exact_sums(const ConvolutionLayer& layer) {
   const WeightShape& shape = layer.weights.shape();
   return shape.filter_size() * 128 < kFilterNormLimit ||
@@ -32,8 +35,8 @@ bool has_exact_sums(const ConvolutionLayer& layer) {
 }
 
 void run_partition(const ConvolutionLayer& layer, const WinogradTiling& tiling, Range tiles, Range channels) {
-  const int64_t block_tiles = balanced_block_size(tiles.size(), max_block_tiles(layer.x.channels));
-  const Scratch<uint8_t> workspace(winograd_workspace_bytes(block_tiles, layer.x.channels));
+  const int64_t block_tiles = balanced_block_size(tiles.size(), max_block_tiles(inputs_of(layer)));
+  const Scratch<uint8_t> workspace(winograd_workspace_bytes(block_tiles, inputs_of(layer)));
   GemmParams gemm = make_gemm_params(layer.x.qparams, layer.post_ops);
   gemm.nr_blocks = layer.weights.nr_blocks(0, channels);
   gemm.output_base = channels.begin;
@@ -42,7 +45,8 @@ void run_partition(const ConvolutionLayer& layer, const WinogradTiling& tiling, 
 }
 
 WinogradTiling tiling_of(const ConvolutionLayer& layer) {
-  return {layer.x, layer.vertical, layer.horizontal, layer.weights.shape().outputs, kWinogradOutputs};
+  return {layer.x,          layer.vertical, layer.horizontal, layer.weights.shape().outputs,
+          kWinogradOutputs, layer.depth};
 }
 
 }  // namespace
@@ -54,14 +58,18 @@ bool winograd_is_faster(const ConvolutionLayer& layer) {
   constexpr int64_t kWeightTransform = 100;
   const WeightShape& shape = layer.weights.shape();
   const int64_t tiles = tiling_of(layer).tiles();
-  const int64_t tile_time = kWinogradPositions * shape.inputs / 2 + kOutputTransform +
-                            kInputTransform * round_up(shape.inputs, kMaxVectorBytes / 2) / shape.outputs;
+  const int64_t tile_time =
+      kWinogradPositions * inputs_of(layer) / 2 + kOutputTransform +
+      kInputTransform * layer.depth.taps * round_up(shape.inputs, kMaxVectorBytes / 2) / shape.outputs;
   const int64_t weight_time =
-      divide_up(tiles, max_block_tiles(shape.inputs)) * kWeightTransform * shape.inputs;
-  const int64_t taps = layer.x.batch * inside_taps(layer.vertical) * inside_taps(layer.horizontal);
+      divide_up(tiles, max_block_tiles(inputs_of(layer))) * kWeightTransform * inputs_of(layer);
+  const int64_t taps =
+      layer.x.batch * inside_taps(layer.depth) * inside_taps(layer.vertical) * inside_taps(layer.horizontal);
   const int64_t k_groups = taps * (shape.inputs / kKR);
+  // A GEMM with one NR block waits for its loads.
+  const float slowdown = shape.outputs <= kNR ? 1.3F : 1;
   return static_cast<float>(tiles * tile_time + weight_time) <
-         static_cast<float>(k_groups) * kernels().dot4_time;
+         static_cast<float>(k_groups) * kernels().dot4_time * slowdown;
 }
 
 bool suits_winograd(const ConvolutionLayer& layer) {
@@ -69,7 +77,12 @@ bool suits_winograd(const ConvolutionLayer& layer) {
     return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1 && !axis.is_transposed;
   };
   const WeightShape& shape = layer.weights.shape();
-  return layer.is_flat() && is_plain(layer.vertical) && is_plain(layer.horizontal) && shape.groups == 1 &&
+  // No vector of a later slice may cross the end of a chunk.
+  constexpr int64_t kVectorInputs = kMaxVectorBytes / 2;
+  const bool fits_chunks = layer.depth.taps == 1 || shape.inputs % kVectorInputs == 0 ||
+                           inputs_of(layer) + kVectorInputs <= kWinogradChunk;
+  const bool is_plain_depth = layer.depth.dilation == 1 && !layer.depth.is_transposed && fits_chunks;
+  return is_plain_depth && is_plain(layer.vertical) && is_plain(layer.horizontal) && shape.groups == 1 &&
          shape.inputs % kKR == 0 && layer.sums == nullptr;
 }
 
@@ -82,7 +95,7 @@ bool try_winograd(const ConvolutionLayer& layer) {
   const int64_t tiles = tiling.tiles();
   // Each thread transforms all of the operand that is not split, and a weight costs less than a pixel does.
   const bool splits_channels = tiles < shape.outputs / 4 && shape.outputs >= 2 * kMaxNTile;
-  const int64_t max_partitions = splits_channels ? 1 : tiles / max_block_tiles(shape.inputs);
+  const int64_t max_partitions = splits_channels ? 1 : tiles / max_block_tiles(inputs_of(layer));
   parallel_run_with_stealing(gemm_cycles(layer.output_pixels(), shape) / 2, max_partitions, [&](Shard shard) {
     const Range own_tiles = (splits_channels ? Shard{} : shard).range_of(tiles);
     const Range channels = (splits_channels ? shard : Shard{}).range_of(shape.outputs, 2 * kNR);

@@ -15,19 +15,21 @@ struct WinogradTiling {
   int64_t outputs;
   // A tile has this many output pixels along each axis.
   int64_t size;
+  WindowAxis depth{};
 
   int64_t tiles_along(const WindowAxis& axis) const { return divide_up(axis.output, size); }
-  int64_t tiles() const { return x.batch * tiles_along(vertical) * tiles_along(horizontal); }
+  int64_t tiles() const { return x.batch * depth.output * tiles_along(vertical) * tiles_along(horizontal); }
 
   WinogradTile tile_at(int64_t index) const {
     const int64_t column = index % tiles_along(horizontal) * size;
     index /= tiles_along(horizontal);
     const int64_t row = index % tiles_along(vertical) * size;
-    const int64_t image = index / tiles_along(vertical);
-    return {x.data + image * x.image_pixels() * x.channels,
+    const int64_t slice = index / tiles_along(vertical);
+    return {x.data + slice / depth.output * x.image_pixels() * x.channels,
+            slice % depth.output * depth.stride - depth.padding,
             row - vertical.padding,
             column - horizontal.padding,
-            ((image * vertical.output + row) * horizontal.output + column) * outputs,
+            ((slice * vertical.output + row) * horizontal.output + column) * outputs,
             static_cast<int>(std::min(size, vertical.output - row)),
             static_cast<int>(std::min(size, horizontal.output - column))};
   }
@@ -43,8 +45,8 @@ struct WinogradTiling {
       for (int64_t index = 0; index < count; ++index) {
         block[index] = tile_at(first + index);
       }
-      visit(WinogradParams{block.data(), count, x.height, x.width, x.channels, horizontal.output, outputs,
-                           padding.data(), workspace});
+      visit(WinogradParams{block.data(), count, depth.taps, x.depth, x.height, x.width, x.channels,
+                           horizontal.output, outputs, padding.data(), workspace});
     }
   }
 };

@@ -33,12 +33,13 @@ auto checked_pooling_windows(const WindowAxes& axes, bool ceil_mode, bool count_
 
 int64_t axes_of(const Sizes& setting) { return static_cast<int64_t>(setting.size()); }
 
+template <bool kIsFloat>
 Tensor max_pool(const Tensor& x, const Sizes& size, const Sizes& stride, const Sizes& padding,
                 const Sizes& dilation, bool ceil_mode) {
-  const ImageArray input(x, 1, 0, axes_of(size));
+  const ImageArray input({Array(x, kIsFloat ? kFloat32 : kUInt8, "x"), {}}, axes_of(size));
   const WindowAxes axes = window_axes(input.image(), size, stride, padding, dilation);
-  return pool_or_resize(input, checked_pooling_windows(axes, ceil_mode, false), OutputSpec(QParams{}),
-                        run_max_pool);
+  return pool_or_resize(input, checked_pooling_windows(axes, ceil_mode, false),
+                        kIsFloat ? OutputSpec() : OutputSpec(QParams{}), run_max_pool);
 }
 
 Tensor avg_pool(const Tensor& x, double x_scale, int64_t x_zero_point, const Sizes& size, const Sizes& stride,
@@ -96,9 +97,12 @@ Tensor resize_image(const Tensor& x, double x_scale, int64_t x_zero_point, const
   return pool_or_resize(input, windows_along, {scale, zero_point}, run_resize);
 }
 
+#define JITQUANT_MAX_POOL_SCHEMA \
+  "Tensor x, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode) -> Tensor"
+
 const ExportedOp kOps[] = {
-    {"max_pool(Tensor x, int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode) -> Tensor",
-     overloads<TORCH_BOX(&max_pool)>()},
+    {"max_pool(" JITQUANT_MAX_POOL_SCHEMA, overloads<TORCH_BOX(&max_pool<false>)>()},
+    {"float_max_pool(" JITQUANT_MAX_POOL_SCHEMA, overloads<TORCH_BOX(&max_pool<true>)>()},
     {"avg_pool(" JITQUANT_OPERAND_SCHEMA("x") ", int[] size, int[] stride, int[] padding, bool ceil_mode, "
                                               "bool count_include_pad, int? divisor, " JITQUANT_OUTPUT_SCHEMA
                                               ") -> Tensor",

@@ -183,11 +183,16 @@ void check_pool_or_resize(Rng& rng, AxisCase (*random_axis)(Rng&), void (*comput
   const auto height = static_cast<int64_t>(vertical.matrix.size());
   const auto width = static_cast<int64_t>(horizontal.matrix.size());
   const int64_t outputs = slices * height * width;
-  const Buffer x = rng.buffer(batch * inputs * channels, false);
-  Buffer y = rng.buffer(batch * outputs * channels, !is_maximum && rng.one_in(3));
+  Buffer y = rng.buffer(batch * outputs * channels, rng.one_in(3));
+  const Buffer x = rng.buffer(batch * inputs * channels, is_maximum && y.is_float);
   y.qparams = is_maximum || rng.one_in(2) ? x.qparams : y.qparams;
-  const ImageView image{x.quantized.data(), x.qparams, batch,      vertical.input,
-                        horizontal.input,   channels,  depth.input};
+  const ImageView image{static_cast<const uint8_t*>(x.data()),
+                        x.qparams,
+                        batch,
+                        vertical.input,
+                        horizontal.input,
+                        channels,
+                        depth.input};
   compute({image, vertical.windows, horizontal.windows, y.output(), depth.windows});
 
   Doubles expected(batch * outputs * channels, is_maximum ? -1e3 : 0);

@@ -18,18 +18,22 @@ void same_bits(Rng& rng) {
   const int64_t inputs = is_large ? 4 : rng.pick({4, 8, 12, 16, 20, 32, 36, 64, 132, 260});
   const WindowAxis vertical = random_axis(rng, is_large ? 50 : 6);
   const WindowAxis horizontal = random_axis(rng, is_large ? 50 : inputs > 64 ? 5 : 18);
-  const WeightShape shape{8, is_large ? 5 : rng.channels(), inputs, 1, 2, 0, 3, 3};
+  const bool is_volume = !is_large && (inputs <= 32 || inputs == 64) && rng.one_in(4);
+  const WindowAxis depth = is_volume ? WindowAxis{3, 2, 3, 2, 1} : WindowAxis{};
+  const WeightShape shape{
+      8, is_large ? 5 : rng.channels(), inputs, 1, is_volume ? 3 : 2, is_volume ? 3 : 0, 3 * depth.taps, 3};
   const RandomWeights weights(rng, shape);
   const int64_t batch = rng.between(1, 2);
-  const int64_t count = batch * vertical.output * horizontal.output * shape.outputs;
-  const Buffer x = rng.buffer(batch * vertical.input * horizontal.input * inputs, false);
+  const int64_t count = batch * depth.output * vertical.output * horizontal.output * shape.outputs;
+  const Buffer x = rng.buffer(batch * depth.input * vertical.input * horizontal.input * inputs, false);
   const Buffer residual = rng.buffer(count, rng.one_in(3));
   Buffer y = rng.buffer(count, rng.one_in(3));
   Buffer expected = y;
   const PostOps post_ops{rng.activation(), y.output(), rng.one_in(2) ? residual.input() : InputView{},
                          rng.one_in(2)};
-  const ImageView image{x.quantized.data(), x.qparams, batch, vertical.input, horizontal.input, inputs};
-  ConvolutionLayer layer{image, vertical, horizontal, weights.view(), post_ops, {}};
+  const ImageView image{x.quantized.data(), x.qparams, batch,      vertical.input,
+                        horizontal.input,   inputs,    depth.input};
+  ConvolutionLayer layer{image, vertical, horizontal, weights.view(), post_ops, {}, nullptr, depth};
   expect(suits_winograd(layer), "a layer that suits the algorithm");
   // Random weights may all have the largest magnitude.
   const bool has_run = try_winograd(layer);

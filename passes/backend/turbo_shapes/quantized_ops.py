@@ -208,6 +208,7 @@ SHAPE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "float_depthwise": depthwise,
     "expand_depthwise": depthwise,
     "max_pool": pool,
+    "float_max_pool": lambda **arguments: pool(scale=None, **arguments),
     "avg_pool": pool,
     "adaptive_avg_pool": resize,
     "resize": resize,

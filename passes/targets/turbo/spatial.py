@@ -30,8 +30,10 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
     }
     partial = Trap("it averages only a part of the image", lambda op: not is_global_average(op.node))
     in_float = Kernel(adaptive, _average, [partial], incidental=True)
+    floats = {"adaptive_avg_pool": in_float, "mean": in_float}
+    floats["max_pool"] = Kernel(schemas.op("float_max_pool"), _max_pool, [MISSES_INPUT], incidental=True)
     return {(name, Scheme.STATIC): kernel for name, kernel in by_name.items()} | {
-        (name, Scheme.FLOAT): in_float for name in ("adaptive_avg_pool", "mean")
+        (name, Scheme.FLOAT): kernel for name, kernel in floats.items()
     }
 
 
@@ -83,7 +85,9 @@ def _average(match: Match) -> Value:
 
 def _max_pool(match: Match) -> Value:
     settings = (*_window(match), _per_axis(match, "dilation"), match.node.arg("ceil_mode"))
-    return match.build.op(schemas.op("max_pool"), match.x, *settings)
+    if match.inputs:
+        return match.build.op(schemas.op("max_pool"), match.x, *settings)
+    return match.build.op(schemas.op("float_max_pool"), match.node.inputs[0], *settings)
 
 
 def _avg_pool(match: Match) -> Value:

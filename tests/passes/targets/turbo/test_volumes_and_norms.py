@@ -75,5 +75,5 @@ def test_volumes_are_exported_with_equal_bits(tmp_path):
     result, x = jitquant.quantize(model, data, target="turbo", cost_model=False), noise(*OTHER_VOLUMES)
     assert sqnr(model(x), result(x)) > 25
     module, called = exported(result, [data[0], x], tmp_path)
-    assert called >= overloads("per_sample_convolution group_norm convolution")
+    assert called >= overloads("per_sample_convolution group_norm float_max_pool")
     assert_same_bits(module, result, torch.randn(3, 8, 2, 5, 7))

@@ -133,7 +133,11 @@ def takes_options(function: _Function) -> _Function:
     """Have ``help`` and ``inspect.signature`` list each option in place of a function's ``**options``."""
     signature = inspect.signature(function)
     *own, _ = signature.parameters.values()
-    options = (each for name, each in inspect.signature(Options).parameters.items() if name not in signature.parameters)
+    options = (
+        each
+        for name, each in inspect.signature(Options).parameters.items()
+        if name not in signature.parameters
+    )
     vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
     return function
 

@@ -409,6 +409,19 @@ struct AttentionParams {
   float* scores;
 };
 
+// A few queries that share their keys and values, as in decoding. Each has AttentionParams of its own, whose
+// keys and values are ignored. They have the same sizes and the same `scores`, with a row for each.
+struct DecodingParams {
+  const AttentionParams* queries;
+  int count;
+  // These hold floats, or the bits of float16. Each row is contiguous.
+  MatrixView<void> keys;
+  MatrixView<void> values;
+  bool is_float16;
+};
+
+constexpr int kMaxDecodingQueries = 4;
+
 // The 16-bit attention kernel takes this many queries at once. It skips masked keys in steps of
 // kInt16KeyStep, and gives each query's softmax weights one scale for each tile of keys.
 constexpr int kInt16QueryBlock = 16;
@@ -531,8 +544,11 @@ struct Kernels {
   // These three return false if they meet NaN or infinity, and their output is then invalid.
   // `attention_unpacked` needs no `pack_kv`, but each query, key and value must be contiguous.
   bool (*attention_packed)(const AttentionParams& params, float key_absmax);
-  bool (*attention_unpacked)(const AttentionParams& params);
+  bool (*attention_unpacked)(const DecodingParams& params);
   bool (*normalize)(const NormParams& params, int64_t rows);
+  // This returns false if a value is NaN or too large, and its output is then invalid.
+  bool (*to_float16)(const float* x, int64_t count, uint16_t* y);
+  void (*from_float16)(const uint16_t* x, int64_t count, float* y);
   // This applies rotary position embedding (RoPE) to one row of `2 * half` features.
   void (*rope)(const float* x, const float* cos, const float* sin, int64_t half, float* y);
   void (*lstm_step)(const RecurrentStep& step);

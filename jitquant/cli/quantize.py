@@ -21,7 +21,6 @@ from ..data.overwriting import check_outputs
 from ..export.formats import FORMATS, format_of
 from ..hf.subject import Subject
 from ..metrics.judge import Verdict
-from ..options import Options
 from ..passes.errors import CalibrationError
 from ..reports import explain, summary, text
 from ..reports.comparison import compare_as_planned
@@ -60,7 +59,7 @@ def run(options: argparse.Namespace) -> Outcome:
         )
     subject = model_options.load(options, options.model, may_generate=not format_ or format_.holds_generators)
     model, inputs = subject.model, subject.samples
-    winner = compiler.quantize(model, inputs, Options(progress=True, **settings))
+    winner = compiler.quantize(model, inputs, subject.options(progress=True, **settings))
     result, verdicts = winner.module, winner.verdicts if winner.validator.samples else None
     notes = _write(subject.served(result), options, subject)
 

@@ -123,6 +123,10 @@ def rules_for(program: Program) -> list[Rule]:
             elif precision is Precision.ROTATED and target.takes_rows(op_def.name, Scheme.DYNAMIC):
                 # This kernel always rotates. A recipe that asked for rotation would slow other targets down.
                 precision = Precision.PER_ROW
-            may_fuse = precision is Precision.FLOAT and not request.is_left_alone and float_kernel(target, node)
-            rules.append(Rule("float" if may_fuse else rule_name(precision), name=node.name, bits=request.bits))
+            may_fuse = (
+                precision is Precision.FLOAT and not request.is_left_alone and float_kernel(target, node)
+            )
+            rules.append(
+                Rule("float" if may_fuse else rule_name(precision), name=node.name, bits=request.bits)
+            )
     return rules

@@ -112,7 +112,8 @@ class _DecoderMethods:
         mask = torch.cat([cache[0], given["attention_mask"]], 1)
         own = self._as_cache(cache[1:end])
         sliding_windows.resume(own, self.windows, cache[0])
-        cross, first = self._as_cache(cache[end + 2 :]), given["first"]
+        # A generator may keep these in float16.
+        cross, first = self._as_cache([x.float() for x in cache[end + 2 :]]), given["first"]
         # The head is often the largest layer by far, so it skips the positions before ``first``.
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, first:]):
             logits = self._decode(model, tokens, mask, own, cache[end : end + 2], cross)

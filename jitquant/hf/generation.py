@@ -18,14 +18,16 @@ from ..passes.ir.graph import GET_STATE
 from ..passes.ir.signatures import Argument
 from ..passes.program import manifest
 from ..passes.simplify.freeze import freeze
+from ..passes.targets.turbo import caches
 from ..runtime.calls import inference
 from ..tracing import Arguments
-from . import generation_config, rotary
+from . import generation_config, rotary, sliding_windows
 from .decoders import begin_arguments, forward_arguments
 from .generation_config import ARGUMENTS, Settings
 from .generator import Decoder, EncoderDecoder, Length, Parts
 from .inputs import Batches
 from .pretrained import Pretrained
+from .prompt_lookup import PromptLookup
 from .sampling import Sampling
 from .search import BeamSearch, GreedySearch
 from .stepper import Stepper
@@ -34,6 +36,8 @@ _CALIBRATED_TOKENS = 24
 # The head is often the largest layer, so calibration runs it only on the last positions of a prompt.
 _CALIBRATED_LOGITS = 32
 _DEFAULT_NEW_TOKENS = 32
+# A prompt is read this many tokens at a time.
+_CHUNK = 512
 
 
 def generator_for(pretrained: Pretrained, core: ScriptModule) -> ScriptModule:
@@ -80,7 +84,14 @@ def core_of(pretrained: Pretrained, result: ScriptModule) -> ScriptModule:
 def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
     settings, model = Settings(pretrained), pretrained.model
     ends, pad = settings.tokens("eos_token_id"), settings.tokens("pad_token_id")
-    stepper = Stepper(core, _max_positions(pretrained), rotary.short_positions(model))
+    is_whole, is_narrow = rotary.depends_on_length(model), _has_float16_cache(core)
+    limits = _max_positions(pretrained), rotary.short_positions(model)
+    stepper = Stepper(core, *limits, chunk=0 if is_whole else _CHUNK, reads_float16=is_narrow)
+    lookup = None
+    # A sliding window has dropped the keys that would be needed again after a wrong proposal.
+    if is_narrow and not is_whole and not sliding_windows.sizes_of(model):
+        has_text = model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+        lookup = PromptLookup(limits[0], searches_source=has_text)
     shared = stepper, generation_config.processors(pretrained), generation_config.sampler(settings), pad
     beam = None
     if settings["num_beams"]:
@@ -91,11 +102,16 @@ def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
             renormalizes=bool(settings["renormalize_logits"]),
             samples=model.config.model_type != "whisper",
         )
-    parts = Parts(GreedySearch(*shared), beam, _length(pretrained, settings), ends)
+    parts = Parts(GreedySearch(*shared, lookup), beam, _length(pretrained, settings), ends)
     if model.config.is_encoder_decoder:
         return EncoderDecoder(parts, generation_config.decoder_prefix(pretrained), *_source_sizes(pretrained))
     # An end token in a prompt may be a part of its text.
     return Decoder(parts, masked_token=pad[0] if pad and pad[0] not in ends else -1)
+
+
+def _has_float16_cache(core: ScriptModule) -> bool:
+    appends = core.graph.findAllNodes(caches.APPEND_IN_PLACE, True)
+    return bool(appends) and all(node.inputsAt(3).toIValue() for node in appends)
 
 
 def _length(pretrained: Pretrained, settings: Settings) -> Length:
@@ -176,7 +192,8 @@ class DecoderCalls:
             prefix = self._generator._start(cache or self._core.begin(**start), None)
             room = (_max_positions(self._pretrained) or sys.maxsize) - prefix.tokens.size(1)
             count, greedy = min(_CALIBRATED_TOKENS, room), Sampling(0.0, 0, 1.0, 0.0)
-            tokens = self._generator._search(start["source"], prefix, count, None, greedy, 1)
+            penalty = float(Settings(self._pretrained)["repetition_penalty"] or 1)
+            tokens = self._generator._search(start["source"], prefix, count, None, greedy, 1, penalty, False)
             # The last token is left for the step.
             self._generated[index] = tokens[:, :-1]
         return self._generated[index]

@@ -52,8 +52,8 @@ def _bad_words(words: list[list[int]], settings: Settings) -> nn.Module:
 # These two tables are in the order in which transformers applies them.
 _PROCESSORS: dict[str, Callable[[Any, Settings], nn.Module]] = {
     "sequence_bias": lambda biases, s: lp.SequenceBias(s.biases(biases)),
-    "encoder_repetition_penalty": lambda penalty, _: lp.RepetitionPenalty(1 / penalty, of_source=True),
-    "repetition_penalty": lambda penalty, _: lp.RepetitionPenalty(penalty),
+    "encoder_repetition_penalty": lambda penalty, _: lp.SourcePenalty(1 / penalty),
+    "repetition_penalty": lambda *_: lp.RepetitionPenalty(),
     "no_repeat_ngram_size": lambda size, _: lp.NoRepeatNGram(size),
     "encoder_no_repeat_ngram_size": lambda size, _: lp.NoRepeatNGram(size, of_source=True),
     "bad_words_ids": _bad_words,
@@ -74,7 +74,7 @@ _CUTOFFS: dict[str, Callable[[float], nn.Module]] = {
     "eta_cutoff": sampling.EtaCutoff,
 }
 # Each is the default of the argument of ``generate`` that has its name.
-ARGUMENTS = {"top_k": int, "top_p": float, "min_p": float, "num_beams": int}
+ARGUMENTS = {"top_k": int, "top_p": float, "min_p": float, "num_beams": int, "repetition_penalty": float}
 
 _SUPPORTED = frozenset({
     *_PROCESSORS, *_CUTOFFS, *ARGUMENTS,
@@ -112,7 +112,7 @@ def check(pretrained: Pretrained) -> None:
 
 def processors(pretrained: Pretrained) -> lp.Chain:
     settings = Settings(pretrained)
-    names = set(settings)
+    names = {*settings, "repetition_penalty"}
     if "min_new_tokens" in settings:
         names -= {"min_length"}
     if pretrained.model.main_input_name != "input_ids":

@@ -79,6 +79,8 @@ class _Generator(nn.Module):
         end_tokens: list[int] | None,
         sampling: Sampling,
         beams: int,
+        repetition_penalty: float,
+        prompt_lookup: bool,
     ) -> Tensor:
         temperature, top_k, top_p, min_p = sampling
         if not (temperature >= 0) & (top_k >= 0):
@@ -87,9 +89,11 @@ class _Generator(nn.Module):
             raise ValueError("top_p and min_p must be between 0 and 1.")
         if beams < 1:
             raise ValueError("num_beams must be at least 1.")
+        if not repetition_penalty > 0:
+            raise ValueError("repetition_penalty must be positive.")
         ends = self.end_tokens if end_tokens is None else torch.tensor(end_tokens, dtype=torch.long)
         length = start.tokens.size(1)
-        context = Context(source, ends, length, self.length(length, max_new_tokens))
+        context = Context(source, ends, length, self.length(length, max_new_tokens), repetition_penalty)
         if self.beam is not None:
             if (beams > 1) & ((temperature == 0) | self.beam.samples):
                 found: Tensor = self.beam(start, context, sampling, beams)
@@ -99,7 +103,7 @@ class _Generator(nn.Module):
                 "This result has no beam search, as its model asks for none. Set num_beams in the model's "
                 "generation_config.json, and quantize it again."
             )
-        tokens: Tensor = self.greedy(start, context, sampling)
+        tokens: Tensor = self.greedy(start, context, sampling, prompt_lookup)
         return tokens
 
 
@@ -132,10 +136,21 @@ class Decoder(_Generator):
         top_p: float = 1.0,
         min_p: float = 0.0,
         num_beams: int = 1,
+        repetition_penalty: float = 1.0,
+        prompt_lookup: bool = True,
     ) -> Tensor:
         """Each prompt as it was given, followed by its new tokens."""
         start, sampling = self._start(source, attention_mask), Sampling(temperature, top_k, top_p, min_p)
-        tokens = self._search(source.long(), start, max_new_tokens, end_tokens, sampling, num_beams)
+        tokens = self._search(
+            source.long(),
+            start,
+            max_new_tokens,
+            end_tokens,
+            sampling,
+            num_beams,
+            repetition_penalty,
+            prompt_lookup,
+        )
         return torch.cat([source, tokens[:, source.size(1) :]], 1)
 
     def _start(self, source: Tensor, attention_mask: Tensor | None) -> Start:
@@ -184,11 +199,15 @@ class EncoderDecoder(_Generator):
         top_p: float = 1.0,
         min_p: float = 0.0,
         num_beams: int = 1,
+        repetition_penalty: float = 1.0,
+        prompt_lookup: bool = True,
     ) -> Tensor:
         """The decoder's opening, followed by its new tokens."""
         start = self._start(self._encoded(source, attention_mask), decoder_input_ids)
         sampling = Sampling(temperature, top_k, top_p, min_p)
-        return self._search(source, start, max_new_tokens, end_tokens, sampling, num_beams)
+        return self._search(
+            source, start, max_new_tokens, end_tokens, sampling, num_beams, repetition_penalty, prompt_lookup
+        )
 
     def _start(self, cache: list[Tensor], given: Tensor | None) -> Start:
         tokens = self._opened(cache) if given is None else self.opening(given.long())

@@ -19,6 +19,7 @@ class Context(NamedTuple):
     end_tokens: Tensor
     prompt_length: int
     max_length: int
+    repetition_penalty: float
 
 
 class Chain(nn.Module):
@@ -50,17 +51,29 @@ class SequenceBias(nn.Module):
 
 
 class RepetitionPenalty(nn.Module):
-    """Makes the tokens so far less likely, or else those of the source."""
-
-    def __init__(self, penalty: float, of_source: bool = False) -> None:
-        super().__init__()
-        self.penalty, self.of_source = float(penalty), of_source
+    """Makes the tokens so far less likely, by the call's penalty."""
 
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
-        seen = context.source if self.of_source else torch.where(tokens < 0, tokens[:, -1:], tokens)
-        seen = seen.clamp(min=0)
-        used = scores.gather(1, seen)
-        return scores.scatter(1, seen, torch.where(used < 0, used * self.penalty, used / self.penalty))
+        if context.repetition_penalty == 1:
+            return scores
+        return _penalized(scores, torch.where(tokens < 0, tokens[:, -1:], tokens), context.repetition_penalty)
+
+
+class SourcePenalty(nn.Module):
+    """Makes the tokens of the source less likely."""
+
+    def __init__(self, penalty: float) -> None:
+        super().__init__()
+        self.penalty = float(penalty)
+
+    def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
+        return _penalized(scores, context.source, self.penalty)
+
+
+def _penalized(scores: Tensor, tokens: Tensor, penalty: float) -> Tensor:
+    seen = tokens.clamp(min=0)
+    used = scores.gather(1, seen)
+    return scores.scatter(1, seen, torch.where(used < 0, used * penalty, used / penalty))
 
 
 class NoRepeatNGram(nn.Module):

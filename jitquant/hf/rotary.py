@@ -23,10 +23,19 @@ def without_state(model: nn.Module) -> Iterator[None]:
     """Have each such embedding compute its frequencies from the positions alone."""
     with contextlib.ExitStack() as patches:
         for module in model.modules():
-            if any(kind in _LENGTH_DEPENDENT for kind in _kinds(module).values()):
+            if _depends_on_length(module):
                 forward = functools.partial(_embedded, module)
                 patches.enter_context(mock.patch.object(module, "forward", forward))
         yield
+
+
+def depends_on_length(model: nn.Module) -> bool:
+    """Whether a token's keys depend on how many later tokens are read in the same pass."""
+    return any(map(_depends_on_length, model.modules()))
+
+
+def _depends_on_length(module: nn.Module) -> bool:
+    return any(kind in _LENGTH_DEPENDENT for kind in _kinds(module).values())
 
 
 def short_positions(model: Any) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .logits_processors import Chain, Context
+from .prompt_lookup import PromptLookup, adjusted_trust, no_proposal
 from .sampling import Sampler, Sampling
 from .stepper import Stepper
 
@@ -42,25 +43,63 @@ class _DecodingLoop(nn.Module):
 
 
 class GreedySearch(_DecodingLoop):
-    """Takes the likeliest token at each step, or draws one."""
+    """Takes the likeliest token at each step, or draws one. A sequence that has ended is not read."""
 
-    def forward(self, start: Start, context: Context, sampling: Sampling) -> Tensor:
+    def __init__(
+        self,
+        stepper: Stepper,
+        processors: Chain,
+        sampler: Sampler,
+        pad_token: list[int],
+        lookup: PromptLookup | None,
+    ) -> None:
+        super().__init__(stepper, processors, sampler, pad_token)
+        self.lookup = lookup
+
+    def forward(self, start: Start, context: Context, sampling: Sampling, may_look_up: bool) -> Tensor:
         tokens, unread, mask, cache = start
-        has_ended, padding = torch.zeros(tokens.size(0), dtype=torch.bool), self._padding(context)
-        while tokens.size(1) < context.max_length and not bool(has_ended.all()):
-            logits, grown = self.stepper(unread, mask, cache, -1)
-            scores = self._scores(logits[:, -1], tokens, context)
-            if sampling.temperature > 0:
-                # Less their greatest, the scores cannot overflow at a low temperature.
-                scores = self.sampler(scores - scores.amax(1, keepdim=True), sampling, 1)
-                token = torch.multinomial(scores.softmax(1), 1).squeeze(1)
-            else:
-                token = scores.argmax(1)
-            token = torch.where(has_ended, padding, token)
-            has_ended = has_ended | torch.isin(token, context.end_tokens)
-            unread, mask = token.unsqueeze(1), self.stepper.mask_after(has_ended)
-            tokens, cache = torch.cat([tokens, unread], 1), grown + cache[len(grown) :]
+        batch, padding = tokens.size(0), self._padding(context)
+        has_ended, rows = torch.zeros(batch, dtype=torch.bool), torch.arange(batch)
+        proposal, trust = no_proposal(), 0
+        while tokens.size(1) < context.max_length and rows.size(0) > 0:
+            logits, grown = self.stepper(unread, mask, cache, -1 - proposal.count)
+            if rows.size(0) < batch:
+                # Each sequence keeps its row, so that a seed draws what it does in transformers.
+                logits = logits.new_zeros(batch, logits.size(1), logits.size(2)).index_copy(0, rows, logits)
+            accepted, is_right = -1, True
+            while is_right and accepted < proposal.count:
+                accepted += 1
+                token = torch.where(
+                    has_ended, padding, self._chosen(logits[:, accepted], tokens, context, sampling)
+                )
+                has_ended = has_ended | torch.isin(token, context.end_tokens)
+                tokens = torch.cat([tokens, token.unsqueeze(1)], 1)
+                is_right = accepted < len(proposal.tokens) and int(token) == proposal.tokens[accepted]
+                if accepted == 0 and len(proposal.tokens) > 0:
+                    trust = adjusted_trust(trust, is_right)
+                is_right = is_right and not bool(has_ended)
+            unread = tokens[:, -1:].index_select(0, rows)
+            if self.lookup is not None:
+                if may_look_up and batch == 1:
+                    grown = self.lookup.without_last(grown, proposal.count - accepted)
+                    proposal = self.lookup(tokens, context, trust, grown)
+                    unread = torch.cat(
+                        [unread, torch.tensor([proposal.tokens[: proposal.count]], dtype=torch.long)], 1
+                    )
+            cache, goes_on = grown + cache[len(grown) :], ~has_ended.index_select(0, rows)
+            if not bool(goes_on.all()):
+                kept = goes_on.nonzero().flatten()
+                rows, unread, cache = rows[kept], unread[kept], [x.index_select(0, kept) for x in cache]
+            mask = torch.ones_like(unread)
         return tokens
+
+    def _chosen(self, logits: Tensor, tokens: Tensor, context: Context, sampling: Sampling) -> Tensor:
+        scores = self._scores(logits, tokens, context)
+        if sampling.temperature == 0:
+            return scores.argmax(1)
+        # Less their greatest, the scores cannot overflow at a low temperature.
+        scores = self.sampler(scores - scores.amax(1, keepdim=True), sampling, 1)
+        return torch.multinomial(scores.softmax(1), 1).squeeze(1)
 
 
 class _Finished(NamedTuple):
@@ -110,7 +149,13 @@ class BeamSearch(_DecodingLoop):
         rows = torch.arange(batch).repeat_interleave(beams)
         tokens, unread, mask = start.tokens[rows], start.unread[rows], start.mask[rows]
         cache = [x.index_select(0, rows) for x in start.cache]
-        context = Context(context.source[rows], context.end_tokens, context.prompt_length, context.max_length)
+        context = Context(
+            context.source[rows],
+            context.end_tokens,
+            context.prompt_length,
+            context.max_length,
+            context.repetition_penalty,
+        )
         while tokens.size(1) < context.max_length and bool(is_open.any()):
             logits, grown = self.stepper(unread, mask, cache, -1)
             scores = self._scores(logits[:, -1].log_softmax(1), tokens, context)

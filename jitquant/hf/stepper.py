@@ -10,15 +10,22 @@ class Stepper(nn.Module):
     """Each limit is 0 for a model that does not have it.
 
     The position embedding has ``max_positions`` rows. Past ``short_positions`` the rotary frequencies change,
-    so all keys are computed again. For that the cache ends with the tokens so far.
+    so all keys are computed again. For that the cache ends with the tokens so far. The core reads at most
+    ``chunk`` tokens at once, so that its masks grow only in proportion to the length. If it
+    ``reads_float16``, the keys and values of an encoder's states are kept so.
     """
 
-    def __init__(self, core: Any, max_positions: int, short_positions: int) -> None:
+    def __init__(
+        self, core: Any, max_positions: int, short_positions: int, chunk: int, reads_float16: bool
+    ) -> None:
         super().__init__()
         self.core, self.max_positions, self.short_positions = core, max_positions, short_positions
+        self.chunk, self.reads_float16 = chunk, reads_float16
 
     def begin(self, source: Tensor, mask: Tensor) -> list[Tensor]:
         cache: list[Tensor] = self.core.begin(source, mask)
+        if self.reads_float16:
+            cache = [_narrowed(x) for x in cache]
         return cache + cache[:1] if self.short_positions > 0 else cache
 
     def forward(
@@ -36,12 +43,43 @@ class Stepper(nn.Module):
             whole = torch.cat([cache[0], mask], 1)
             if _longest(cache[0]) <= self.short_positions < _longest(whole):
                 tokens, mask, cache = history[0], whole, self.core.begin(history[0], whole)
-        logits, grown = self.core(tokens, mask, cache, torch.tensor(first))
+        logits, grown = self._in_chunks(tokens, mask, cache, first)
+        for x in cache:
+            # Torch has no derivative for heaviside, so a backward pass raises where it would be partial.
+            if x.requires_grad:
+                logits = logits + torch.heaviside(x.flatten()[:0].float(), torch.zeros([0])).sum()
         return logits, grown + history if self.short_positions > 0 else grown
+
+    def _in_chunks(
+        self, tokens: Tensor, mask: Tensor, cache: list[Tensor], first: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        length = tokens.size(1)
+        chunk, first = self.chunk if self.chunk > 0 else length, first + length if first < 0 else first
+        parts: list[Tensor] = []
+        grown: list[Tensor] = []
+        for start in range(0, length, chunk):
+            count = min(chunk, length - start)
+            # The core gives the logits of at least one position.
+            skipped = torch.full([], min(max(first - start, 0), count - 1), dtype=torch.long)
+            whole = grown + cache[len(grown) :]
+            logits, grown = self.core(
+                tokens.narrow(1, start, count), mask.narrow(1, start, count), whole, skipped
+            )
+            if first < start + count:
+                parts.append(logits)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1), grown
 
     def mask_after(self, has_ended: Tensor) -> Tensor:
         """The mask of one more token. A sequence that has ended must not run past the last position."""
         return (~has_ended if self.max_positions > 0 else torch.ones_like(has_ended)).long().unsqueeze(1)
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """Keys or values in float16, if they fit. Anything else is left as it is."""
+    if x.dim() != 4 or x.numel() == 0:
+        return x
+    narrow = x.to(torch.float16).contiguous()
+    return narrow if bool(narrow.amax().isfinite() & narrow.amin().isfinite()) else x
 
 
 def _longest(mask: Tensor) -> int:

@@ -3,12 +3,14 @@
 import functools
 import io
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.jit import ScriptModule
 
+from ..options import Options
 from ..passes.errors import ConfigError
+from ..passes.program.settings import PassSettings
 from ..runtime import archives, shape_note
 from . import decoders, encoders, generation, inputs, single_pass, validation
 from .inputs import Batches
@@ -21,13 +23,19 @@ def _unchanged(model: ScriptModule) -> ScriptModule:
     return model
 
 
+class _DecoderOptions(Options):
+    def for_passes(self) -> PassSettings:
+        return replace(super().for_passes(), is_decoder=True)
+
+
 @dataclass(frozen=True)
 class Subject:
     """A float ``model`` and its ``samples``, with the ``files`` that go with its result.
 
     A generator's model is only its core. ``served`` makes the module that users call from a quantized
     one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module. ``check`` raises if
-    that module, once it is saved and loaded, does not do what its core does.
+    that module, once it is saved and loaded, does not do what its core does. ``options`` is the class to
+    give the user's options to.
     """
 
     model: ScriptModule
@@ -38,6 +46,7 @@ class Subject:
     served: Callable[[ScriptModule], ScriptModule] = _unchanged
     core_of: Callable[[ScriptModule], ScriptModule] = _unchanged
     check: Callable[[ScriptModule], None] | None = None
+    options: type[Options] = Options
 
     def archive_of(self, served: ScriptModule) -> bytes:
         files = self.files | shape_note.for_samples(served, self.served_samples)
@@ -65,4 +74,4 @@ def traced(pretrained: Pretrained, batches: Batches | None, may_generate: bool) 
     core_of = functools.partial(generation.core_of, pretrained)
     checked = batches or [inputs.example_batch(pretrained)]
     check = functools.partial(validation.check_written, pretrained, checked)
-    return Subject(core, calls, samples, files, size, served, core_of, check)
+    return Subject(core, calls, samples, files, size, served, core_of, check, _DecoderOptions)

@@ -18,8 +18,8 @@ FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden
 _AVX512_VNNI = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 # Oldest ISA first: the linker keeps the first copy of an inline function, and every CPU must run that copy.
 X86_ISAS = {
-    "avx2": ["-mavx2", "-mfma"],
-    "avx_vnni": ["-mavx2", "-mfma", "-mavxvnni"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx_vnni": ["-mavx2", "-mfma", "-mf16c", "-mavxvnni"],
     "avx512_vnni": _AVX512_VNNI,
     "amx": [*_AVX512_VNNI, "-mamx-tile", "-mamx-int8"],
 }

@@ -30,7 +30,10 @@ def guard_gradients(program: Program) -> bool:
     if not quantized:
         return False
     guard = _Guard(program, quantized)
-    bodies = [method.body for method in program.methods.values()]
+    # A generator's stepper guards the cache, and a barrier for each of its tensors would slow a step down.
+    bodies = [
+        m.body for name, m in program.methods.items() if name != "forward" or not program.settings.is_decoder
+    ]
     guarded = [body for body in bodies if any(node in guard.exits for node in _users(body))]
     for body in guarded:
         guard.insert(body, None)

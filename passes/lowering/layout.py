@@ -150,7 +150,11 @@ def _is_contiguous(value: Value) -> bool:
     node = value.node
     if node.kind == "prim::If":
         return all(_is_contiguous(block.results[node.outputs.index(value)]) for block in node.blocks)
-    return _is_contiguous(node.inputs[0]) if node.kind == "aten::squeeze" else table.has(node, Trait.RESETS_LAYOUT)
+    return (
+        _is_contiguous(node.inputs[0])
+        if node.kind == "aten::squeeze"
+        else table.has(node, Trait.RESETS_LAYOUT)
+    )
 
 
 def _is_view(node: Node) -> bool:

@@ -48,8 +48,8 @@ def spell_out(nodes: Iterable[Node]) -> None:
 def transformed(levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 weights of 17 products, as (product, output, input), and their scales.
 
-    The last product is the remainder of the position that stays exact. No pair of weights can saturate, unless
-    one of ``levels`` does.
+    The last product is the remainder of the position that stays exact. No pair of weights can saturate,
+    unless one of ``levels`` does.
     """
     rows = _spread(levels.permute(2, 3, 0, 1).to(torch.int16).contiguous().unbind())
     weights: list[Tensor] = []

@@ -79,6 +79,8 @@ class _FloatPlanner:
                     decision.has_float_kernel = True
                     if not kernel.incidental:
                         self.from_float_kernels.add([node, *epilogue][-1].output)
+                    if table.has(node, Trait.CHANGES_LAYOUT):
+                        self.channels_last.add(node.output)
                     self.fuse(decision, epilogue)
             return
         decision.has_float_kernel = refusal is None
@@ -121,7 +123,10 @@ class _FloatPlanner:
         if kernel.float_output and not self.from_float_kernels.isdisjoint(ops[0].inputs):
             return True
         # Torch is slow to reduce over the pixels of an image in the kernels' layout.
-        if table.has(ops[0], Trait.RESAMPLES | Trait.SUMMARIZES | Trait.NORM) and ops[0].inputs[0] in self.channels_last:
+        if (
+            table.has(ops[0], Trait.RESAMPLES | Trait.SUMMARIZES | Trait.NORM)
+            and ops[0].inputs[0] in self.channels_last
+        ):
             return True
         users = ops[-1].output.users
         return kernel.float_output and bool(users) and self.static.issuperset(users)

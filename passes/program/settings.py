@@ -7,10 +7,13 @@ class PassSettings:
 
     A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
     the cost model off. The runner leaves out the passes in ``skipped``. With ``grams``, calibration
-    also gathers what ``compensate_rounding`` needs. ``weight_bits`` is for ``narrow_weights``.
+    also gathers what ``compensate_rounding`` needs. ``weight_bits`` is for ``narrow_weights``. With
+    ``is_decoder``, the model is a generator's core. Only it reads the keys and values that it returns, so a
+    target may grow them in place, and store them in another dtype.
     """
 
     cost_margin: float = 0.0
     skipped: frozenset[str] = frozenset()
     grams: bool = False
     weight_bits: int = 8
+    is_decoder: bool = False

@@ -1,3 +1,4 @@
+import inspect
 import json
 import operator
 
@@ -380,3 +381,10 @@ def test_a_failed_save_keeps_the_old_recipe(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     with pytest.raises(ConfigError, match="cannot be read"):
         jitquant.load_recipe(tmp_path / "missing.json")
+
+
+@pytest.mark.parametrize("function", [jitquant.quantize, jitquant.explain])
+def test_a_signature_lists_each_option_with_its_default(function):
+    parameters = inspect.signature(function).parameters
+    assert list(parameters)[:3] == ["model", "calibration", "target"]
+    assert (parameters["repair"].default, parameters["weight_bits"].default) == (True, 8)

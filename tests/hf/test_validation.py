@@ -45,8 +45,8 @@ def test_a_faulty_wrapper_is_not_written(calibrated, tmp_path, capsys, monkeypat
         for node in program.methods["prompt"].body.walk():
             if node.kind == "aten::select" and node.const("index") == -1:
                 node.set_arg("index", Constant(0))
-            if node.kind == "aten::tensor" and getattr(node.inputs[0], "data", None) == -1:
-                node.set_input(0, Constant(0))
+            if node.kind == "aten::full":
+                node.set_arg("fill_value", Constant(0))
         return program.to_module()
 
     monkeypatch.setattr(generation, "generator_for", with_first_logits_for_last)

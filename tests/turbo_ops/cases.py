@@ -307,7 +307,8 @@ class RandomArguments(random.Random):
             size, stride = self.each_axis(2, [1, 3, 3]), self.each_axis(2, [1, 1, 2])
             padding = [self.choice([k // 2, k // 2, k]) for k in size]
             height, width = (
-                (n + 2 * p - k) // s + 1 for n, p, k, s in zip((height, width), padding, size, stride, strict=True)
+                (n + 2 * p - k) // s + 1
+                for n, p, k, s in zip((height, width), padding, size, stride, strict=True)
             )
             weights = exact.weights((outputs, channels // groups, *size), groups)
             window = [outputs, *size, *stride, *padding, 1, 1]

@@ -187,7 +187,15 @@ def convolution_chain(parts, dim, packs, scales, zero_points, windows, names, al
     x = cat(parts, scales, zero_points, dim, *inputs[0])
     for index, activation in enumerate(zip(names.split(), alphas, betas, strict=True)):
         window = [windows[9 * index + first :][:2] for first in (3, 5, 7)]
-        x = convolution(x.rounded(), *inputs[index], packs[index], *window, None, *activation, *[*inputs, result][index + 1])
+        x = convolution(
+            x.rounded(),
+            *inputs[index],
+            packs[index],
+            *window,
+            None,
+            *activation,
+            *[*inputs, result][index + 1],
+        )
     return x
 
 

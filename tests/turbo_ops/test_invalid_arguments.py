@@ -47,7 +47,12 @@ def valid_calls():
     norm = {"parts": [quantized(1, 2, 6, 6)] * 2, "x_scale": 1.0, "x_zero_point": 0, "low": 0.0, "high": 1.0}
     norm |= {"gain": torch.ones(4), "bias": torch.ones(4), "activated_scale": 1.0, "activated_zero_point": 0}
     transformed = {"x": quantized(1, 32, 6, 6), "packed": OPS.pack(*weights(17 * 64, 32))}
-    chain = {"parts": [quantized(1, 2, 6, 6)] * 2, "dim": 1, "packs": [layer["packed"]], "activations": "relu"}
+    chain = {
+        "parts": [quantized(1, 2, 6, 6)] * 2,
+        "dim": 1,
+        "packs": [layer["packed"]],
+        "activations": "relu",
+    }
     chain |= {"scales": [1.0] * 3, "zero_points": [0] * 3, "alphas": [0.0], "betas": [0.0]}
     chain |= {"windows": [8, 3, 3, 1, 1, 0, 0, 1, 1]}
     affine = {"weight": torch.ones(4), "bias": torch.ones(4)}
@@ -98,7 +103,9 @@ def invalid_values(key, value):
         return [value.double(), value.short()]
     if key.endswith("scale"):
         return [0.0, -1.0, 1e-60, 1e60, torch.inf, torch.nan]
-    lists = [[], [1, 1, 1, 1], [-1, 1], [1, 2**62]] if key in ("size", "stride", "padding", "dilation") else []
+    lists = (
+        [[], [1, 1, 1, 1], [-1, 1], [1, 2**62]] if key in ("size", "stride", "padding", "dilation") else []
+    )
     return (
         [-1, 256]
         if key.endswith("zero_point")

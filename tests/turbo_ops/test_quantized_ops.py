@@ -161,7 +161,11 @@ def test_a_float_max_pool_passes_nan_on():
     for position in range(4):
         x = torch.ones(1, 3, 4)
         x[0, 1, position] = torch.nan
-        assert OPS.float_max_pool(x, [4], [1], [0], [1], False).isnan().flatten().tolist() == [False, True, False]
+        assert OPS.float_max_pool(x, [4], [1], [0], [1], False).isnan().flatten().tolist() == [
+            False,
+            True,
+            False,
+        ]
 
 
 def test_a_linear_block_gives_what_its_ops_give():

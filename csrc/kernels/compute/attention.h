@@ -1,5 +1,4 @@
-// Attention in float32. With many queries it runs on packed keys and values. With a few, as in decoding, it
-// reads the KV cache in place.
+// Attention in float32 for many queries, on packed keys and values.
 #pragma once
 
 #include <cmath>
@@ -186,86 +185,6 @@ inline bool attention_packed(const AttentionParams& params, float key_absmax) {
     }
   }
   return true;
-}
-
-// Writes kVectors vectors of the softmax-weighted sum of the values. Each vector has `count` lanes in use.
-template <int kVectors>
-JITQUANT_INLINE void weighted_sum_values(const AttentionParams& params, int64_t feature, int count,
-                                         float inverse_sum, float* output, AbsMax& absmax) {
-  Floats acc[kVectors] = {};
-  const float* values = params.values.data + feature;
-  for (int64_t key = 0; key < params.key_count; ++key) {
-    const Floats weight = splat(params.scores[key]);
-    const float* row = values + key * params.values.row_stride;
-    JITQUANT_UNROLL for (int part = 0; part < kVectors; ++part) {
-      acc[part] = fmadd(weight, load_floats(row + int64_t{part} * kLanes, count), acc[part]);
-    }
-  }
-  JITQUANT_UNROLL for (int part = 0; part < kVectors; ++part) {
-    absmax.update(acc[part]);
-    store_floats(output + feature + int64_t{part} * kLanes, acc[part] * inverse_sum, count);
-  }
-}
-
-// Adds one query's scaled dot products to its additive mask. Returns zero if all are finite, and NaN
-// otherwise.
-JITQUANT_INLINE float add_query_key_scores(const AttentionParams& params, int64_t query) {
-  constexpr int kKeys = 4;
-  const float* query_row = params.queries.data + query * params.queries.row_stride;
-  const int64_t last = params.key_count - 1;
-  float nan_check = 0;
-  for (int64_t first = 0; first <= last; first += kKeys) {
-    const float* keys[kKeys];
-    JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
-      keys[key] = params.keys.data + (first + key < last ? first + key : last) * params.keys.row_stride;
-    }
-    const auto add = [&](MultiSum<kKeys> products, int64_t pos, int count) {
-      const Floats chunk = load_floats(query_row + pos, count);
-      JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
-        products.sums[key] = fmadd(chunk, load_floats(keys[key] + pos, count), products.sums[key]);
-      }
-      return products;
-    };
-    const auto products = partial_sums_of_row<MultiSum<kKeys>>(params.head_dim, add);
-    JITQUANT_UNROLL for (int key = 0; key < kKeys; ++key) {
-      const float score = horizontal_sum(products.sums[key]) * params.scale;
-      nan_check += score * 0;
-      params.scores[first + key] += score;
-    }
-  }
-  return nan_check;
-}
-
-JITQUANT_KERNEL bool attention_unpacked(const AttentionParams& given) {
-  constexpr int kWideVectors = kLanes == 16 ? 4 : 8;
-  const AttentionParams params = given;
-  const int64_t length = round_up(params.key_count, kPartialSums);
-  AbsMax values;
-  Floats bias_total{};
-  float nan_check = 0;
-  for (int64_t query = 0; query < params.query_count; ++query) {
-    write_additive_mask(params, query, length, params.scores, bias_total);
-    nan_check += add_query_key_scores(params, query);
-    float inverse_sums[1];
-    if (!softmax_rows(params, length, length, inverse_sums)) {
-      return false;
-    }
-    const float inverse_sum = inverse_sums[0];
-    float* output = params.output + query * params.output_stride;
-    int64_t feature = 0;
-    for (; feature + int64_t{kWideVectors} * kLanes <= params.value_dim;
-         feature += int64_t{kWideVectors} * kLanes) {
-      weighted_sum_values<kWideVectors>(params, feature, kLanes, inverse_sum, output, values);
-    }
-    for (; feature + int64_t{2} * kLanes <= params.value_dim; feature += int64_t{2} * kLanes) {
-      weighted_sum_values<2>(params, feature, kLanes, inverse_sum, output, values);
-    }
-    for (; feature < params.value_dim; feature += kLanes) {
-      weighted_sum_values<1>(params, feature, lanes_before(params.value_dim, feature), inverse_sum, output,
-                             values);
-    }
-  }
-  return nan_check == 0 && values.value() < INFINITY && horizontal_sum(bias_total) < INFINITY;
 }
 
 }  // namespace turbo::JITQUANT_ISA

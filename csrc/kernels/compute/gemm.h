@@ -80,7 +80,7 @@ JITQUANT_KERNEL void run_register_tiles(NTileState<kVectors>& state, const MBloc
 template <class Microkernel, int kVectors>
 JITQUANT_INLINE void run_rows(NTileState<kVectors>& state, const MBlock& m_block, int first_row, int rows,
                               Floats* spilled) {
-  constexpr int kMax = kVectors > kNTileVectors ? 1 : Microkernel::kMaxRows;
+  constexpr int kMax = Microkernel::kMaxRows;
   while (rows > 0) {
     int height = kMax;
     int tiles = rows / kMax - (rows % kMax == 0 ? 0 : 1);
@@ -181,10 +181,10 @@ void run_gemm(const GemmParams& gemm) {
   }
   const int64_t channels = gemm.nr_blocks.channels;
   int64_t channel = 0;
-  // A GEMV is bound by memory, which is faster when several NR blocks are read at once.
   if constexpr (Microkernel::kInputBytesPerChannel == 0) {
-    for (; rows == 1 && channel + kMaxNTile <= channels; channel += kMaxNTile) {
-      run_n_tile<Microkernel, kMaxNTile / kLanes>(gemm, channel, kMaxNTile, 0);
+    using Streaming = StreamingMicrokernel<Microkernel>;
+    for (; rows <= Streaming::kMaxRows && channel + kMaxNTile <= channels; channel += kMaxNTile) {
+      run_n_tile<Streaming, kMaxNTile / kLanes>(gemm, channel, kMaxNTile, 0);
     }
   }
   // At this prefetch rate, the next N tile's weights have arrived when the current one is done.

@@ -188,4 +188,34 @@ struct Int4Microkernel {
   }
 };
 
+// With few rows a GEMM is bound by memory, which is fastest if it is read in order. So this runs a
+// microkernel on one NR block after another, while it prefetches the next.
+template <class Microkernel>
+struct StreamingMicrokernel {
+  static constexpr int kBlockVectors = kNR / kLanes;
+  static constexpr int kMaxRows = kBlockVectors == 1 ? 8 : Microkernel::kMaxRows;
+  static constexpr int kInputBytesPerChannel = 0;
+
+  template <int kRows, int kVectors>
+  static JITQUANT_INLINE void compute(NTile<kVectors>& n_tile, const MBlock& m_block, int first_row,
+                                      Floats (&values)[kRows][kVectors]) {
+    NTile<kBlockVectors> block{n_tile.packed_rows,
+                               n_tile.nr_block_bytes,
+                               n_tile.input_base,
+                               n_tile.is_pair_safe,
+                               0,
+                               kPackedRowBytes,
+                               {},
+                               nullptr};
+    for (int first = 0; first < kVectors; first += kBlockVectors, block.packed_rows += block.nr_block_bytes) {
+      block.prefetch_address = reinterpret_cast<uintptr_t>(block.packed_rows) + block.nr_block_bytes;
+      std::memcpy(block.initial_acc, &n_tile.initial_acc[first], sizeof block.initial_acc);
+      Floats own[kRows][kBlockVectors];
+      Microkernel::compute(block, m_block, first_row, own);
+      for_each_in_tile<kRows, kBlockVectors>(
+          [&](int row, int vector) { values[row][first + vector] = own[row][vector]; });
+    }
+  }
+};
+
 }  // namespace turbo::JITQUANT_ISA

@@ -1,5 +1,6 @@
 // Fills the table of kernels. This file is compiled once for each ISA, with that ISA's flags.
 #include "compute/attention.h"
+#include "compute/attention_decoding.h"
 #include "compute/attention_int16.h"
 #include "compute/depthwise_float.h"
 #include "compute/depthwise_sliding.h"
@@ -62,6 +63,8 @@ Kernels make_kernels() {
   kernels.pack_kv_int16 = pack_kv_int16;
   kernels.attention_int16 = attention_int16;
   kernels.normalize = normalize;
+  kernels.to_float16 = to_float16;
+  kernels.from_float16 = from_float16;
   kernels.rope = rope;
   kernels.lstm_step = lstm_step;
   kernels.gru_step = gru_step;

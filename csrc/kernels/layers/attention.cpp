@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "layers/attention_heads.h"
 #include "layers/isa.h"
+#include "layers/kv_cache.h"
 #include "layers/threads.h"
 
 namespace turbo {
@@ -13,6 +13,9 @@ namespace {
 
 // With at most this many queries for each key head, packing the keys and values costs more than it saves.
 constexpr int64_t kMaxUnpackedQueries = 6;
+// A cache in float16 is read in place for this many positions, so that a pass that verifies proposed tokens
+// gives the bits of single steps.
+constexpr int64_t kMaxDecodingPositions = 8;
 // A mask that differs between heads is searched for keys to skip only if it has more keys than this.
 constexpr int64_t kMaxUnscannedKeys = 64;
 // The kernels hold key indices in floats, which are exact up to this count.
@@ -41,6 +44,73 @@ AttentionParams common_params(const AttentionLayer& layer) {
   params.min_row_max = layer.fill + kFillMargin;
   params.zero_masked_rows = layer.zero_masked_rows;
   return params;
+}
+
+// Points the parameters at some queries of one head.
+void select_queries(AttentionParams& params, const AttentionLayer& layer, const HeadTensor<float>& output,
+                    int64_t batch, int64_t head, Range positions) {
+  params.first_query = positions.begin;
+  params.query_count = positions.size();
+  params.queries = matrix_of(layer.queries, batch, head, positions.begin);
+  params.biases[0] = matrix_of(layer.biases[0], batch, head, positions.begin);
+  params.biases[1] = matrix_of(layer.biases[1], batch, head, positions.begin);
+  params.bool_mask = matrix_of(layer.bool_mask, batch, head, positions.begin);
+  params.output = output.row(batch, head, positions.begin);
+  params.output_stride = output.strides[kPosition];
+}
+
+bool is_decoding(const AttentionLayer& layer) {
+  const int64_t positions = layer.queries.sizes[kPosition];
+  const int64_t group = layer.queries.sizes[kHead] / layer.keys.sizes[kHead];
+  // A short sequence that attends to itself runs on the kernel that it would run on if it were padded.
+  const bool has_few_queries =
+      layer.keys.is_float16 ? positions <= kMaxDecodingPositions : group * positions <= kMaxUnpackedQueries;
+  return layer.has_dense_rows() && layer.keys.is_float16 == layer.values.is_float16 &&
+         (positions == 1 || (has_few_queries && layer.keys.sizes[kPosition] != positions));
+}
+
+// The queries of the heads that share keys and values read them together, and in place.
+bool run_decoding(const AttentionLayer& layer, const HeadTensor<float>& output) {
+  const int64_t positions = layer.queries.sizes[kPosition];
+  const int64_t key_heads = layer.keys.sizes[kHead];
+  const int64_t key_count = layer.keys.sizes[kPosition];
+  const int64_t group = layer.queries.sizes[kHead] / key_heads;
+  const int64_t rows = group * positions;
+  std::atomic<bool> succeeded = true;
+  parallel_run(layer.queries.elements() * key_count / 4, [&](Shard shard) {
+    const Scratch<float> scores(kMaxDecodingQueries * round_up(key_count, kMaxAttentionTile));
+    AttentionParams queries[kMaxDecodingQueries];
+    std::fill_n(queries, kMaxDecodingQueries, common_params(layer));
+    const Range own = shard.range_of(layer.queries.sizes[kBatch] * key_heads * rows);
+    for (int64_t first = own.begin, count = 0; first < own.end; first += count) {
+      const auto [batch, key_head] = std::div(first / rows, key_heads);
+      count = std::min<int64_t>({kMaxDecodingQueries, own.end - first, rows - first % rows});
+      for (int64_t index = 0; index < count; ++index) {
+        const auto [head, position] = std::div(first % rows + index, positions);
+        select_queries(queries[index], layer, output, batch, key_head * group + head,
+                       {position, position + 1});
+        queries[index].scores = scores.data();
+      }
+      const MatrixView<void> keys{layer.keys.row(batch, key_head, 0), layer.keys.strides[kPosition], 1};
+      const MatrixView<void> values{layer.values.row(batch, key_head, 0), layer.values.strides[kPosition], 1};
+      if (!kernels().attention_unpacked(
+              {queries, static_cast<int>(count), keys, values, layer.keys.is_float16})) {
+        succeeded = false;
+      }
+    }
+  });
+  return succeeded;
+}
+
+// The other kernels pack floats.
+bool run_widened(AttentionLayer layer, CacheTensor AttentionLayer::* member,
+                 const HeadTensor<float>& output) {
+  CacheTensor& narrow = layer.*member;
+  const Scratch<float> floats(narrow.elements());
+  const CacheTensor wide{dense_layout(narrow.rank, narrow.sizes, false), floats.data(), false};
+  copy_positions(narrow, wide, 0);
+  narrow = wide;
+  return layer.run(output);
 }
 
 }  // namespace
@@ -77,15 +147,17 @@ std::optional<HeadSizes> AttentionLayer::broadcast_operands() {
 }
 
 bool AttentionLayer::run(const HeadTensor<float>& output) const {
+  if (is_decoding(*this)) {
+    return run_decoding(*this, output);
+  }
+  if (keys.is_float16 || values.is_float16) {
+    return run_widened(*this, keys.is_float16 ? &AttentionLayer::keys : &AttentionLayer::values, output);
+  }
   const int64_t heads = queries.sizes[kHead];
   const int64_t positions = queries.sizes[kPosition];
   const int64_t group = heads / keys.sizes[kHead];
   const int64_t key_count = keys.sizes[kPosition];
-  const bool is_dense = queries.has_dense_rows() && keys.has_dense_rows() && values.has_dense_rows();
-  // A short sequence that attends to itself runs on the kernel that it would run on if it were padded.
-  const bool is_unpacked =
-      is_dense && (positions == 1 || (group * positions <= kMaxUnpackedQueries && key_count != positions));
-  const bool is_int16 = allows_int16 && is_dense && !is_unpacked;
+  const bool is_int16 = allows_int16 && has_dense_rows();
   const auto is_shared = [](const auto& mask) { return mask.data == nullptr || mask.strides[kHead] == 0; };
   const bool shares_masks =
       heads == 1 || (is_shared(biases[0]) && is_shared(biases[1]) && is_shared(bool_mask));
@@ -94,7 +166,6 @@ bool AttentionLayer::run(const HeadTensor<float>& output) const {
   parallel_run(queries.elements() * key_count / 4, [&](Shard shard) {
     const auto [begin, end] = shard.range_of(queries.sizes[kBatch] * heads * chunks);
     AttentionParams params = common_params(*this);
-    params.output_stride = output.strides[kPosition];
     FloatHeads floats;
     std::optional<Int16Heads> integers;
     if (is_int16) {
@@ -104,17 +175,12 @@ bool AttentionLayer::run(const HeadTensor<float>& output) const {
       const int64_t batch = index / chunks / heads;
       const int64_t head = index / chunks % heads;
       const int64_t first = index % chunks * kQueriesPerChunk;
-      params.first_query = first;
-      params.query_count = std::min(kQueriesPerChunk, positions - first);
-      params.queries = matrix_of(queries, batch, head, first);
-      params.keys = matrix_of(keys, batch, head / group);
-      params.values = matrix_of(values, batch, head / group);
-      params.biases[0] = matrix_of(biases[0], batch, head, first);
-      params.biases[1] = matrix_of(biases[1], batch, head, first);
-      params.bool_mask = matrix_of(bool_mask, batch, head, first);
-      params.output = output.row(batch, head, first);
+      select_queries(params, *this, output, batch, head,
+                     {first, std::min(first + kQueriesPerChunk, positions)});
+      params.keys = matrix_of(keys.floats(), batch, head / group);
+      params.values = matrix_of(values.floats(), batch, head / group);
       const int64_t mask_id = batch * heads + (shares_masks ? 0 : head);
-      if (!(integers ? integers->run(params, mask_id, floats) : floats.run(params, is_unpacked))) {
+      if (!(integers ? integers->run(params, mask_id, floats) : floats.run(params))) {
         succeeded = false;
       }
     }
@@ -137,28 +203,6 @@ void apply_rope(const HeadTensor<const float>& x, const HeadTensor<const float>&
         rope(x.row(batch, head, pos), cos.row(batch, head, pos), sin.row(batch, head, pos), features / 2,
              output.row(batch, head, pos));
       }
-    }
-  });
-}
-
-void append_kv_cache(const HeadTensor<const float>& cache, const HeadTensor<const float>& x,
-                     const HeadTensor<float>& output) {
-  const int64_t heads = output.sizes[kHead];
-  const int64_t features = output.sizes[kFeature];
-  const auto copy = [=](const HeadTensor<const float>& part, int64_t batch, int64_t head, float* dst) {
-    const int64_t positions = part.sizes[kPosition];
-    const int64_t rows_per_copy = part.strides[kPosition] == features ? positions : 1;
-    for (int64_t pos = 0; pos < positions; pos += rows_per_copy) {
-      std::memcpy(dst + pos * features, part.row(batch, head, pos), rows_per_copy * features * sizeof(float));
-    }
-  };
-  parallel_run(output.elements() / 2, [&](Shard shard) {
-    const auto [begin, end] = shard.range_of(output.sizes[kBatch] * heads);
-    for (int64_t index = begin; index < end; ++index) {
-      const int64_t batch = index / heads;
-      const int64_t head = index % heads;
-      copy(cache, batch, head, output.row(batch, head, 0));
-      copy(x, batch, head, output.row(batch, head, cache.sizes[kPosition]));
     }
   });
 }

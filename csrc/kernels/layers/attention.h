@@ -1,4 +1,4 @@
-// Attention on floats, with the RoPE and the KV cache that come before it.
+// Attention on floats, with the RoPE that comes before it.
 #pragma once
 
 #include <cmath>
@@ -12,8 +12,8 @@ namespace turbo {
 // explains the fields that it shares with this struct.
 struct AttentionLayer {
   HeadTensor<const float> queries;
-  HeadTensor<const float> keys;
-  HeadTensor<const float> values;
+  CacheTensor keys;
+  CacheTensor values;
   HeadTensor<const float> biases[2];
   HeadTensor<const uint8_t> bool_mask;
   bool masked_value = false;
@@ -29,6 +29,9 @@ struct AttentionLayer {
   // If this is true, operands are quantized to 16 bits wherever that is faster and accurate.
   bool allows_int16 = false;
 
+  bool has_dense_rows() const {
+    return queries.has_dense_rows() && keys.has_dense_rows() && values.has_dense_rows();
+  }
   // Broadcasts the operands, and returns the sizes of the output. Returns nothing if their sizes do not match
   // or one is empty.
   std::optional<HeadSizes> broadcast_operands();
@@ -41,10 +44,5 @@ struct AttentionLayer {
 // and contiguous rows.
 void apply_rope(const HeadTensor<const float>& x, const HeadTensor<const float>& cos,
                 const HeadTensor<const float>& sin, const HeadTensor<float>& output);
-
-// Concatenates two tensors along the position axis. Their rows must be contiguous, and so must each head of
-// the output.
-void append_kv_cache(const HeadTensor<const float>& cache, const HeadTensor<const float>& x,
-                     const HeadTensor<float>& output);
 
 }  // namespace turbo

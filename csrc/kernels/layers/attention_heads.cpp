@@ -33,10 +33,10 @@ bool PackedHead::changes_to(const AttentionParams& params) {
   return differs;
 }
 
-bool FloatHeads::run(AttentionParams params, bool is_unpacked) {
+bool FloatHeads::run(AttentionParams params) {
   const int64_t padded_keys = round_up(params.key_count, kMaxAttentionTile);
-  const int64_t keys = is_unpacked ? 0 : padded_keys * params.head_dim;
-  const int64_t values = is_unpacked ? 0 : params.key_count * round_up(params.value_dim, kMaxAttentionTile);
+  const int64_t keys = padded_keys * params.head_dim;
+  const int64_t values = params.key_count * round_up(params.value_dim, kMaxAttentionTile);
   const int64_t scores = kQueryBlock * padded_keys;
   if (!scratch_) {
     scratch_.emplace(keys + values + scores + kQueryBlock * params.head_dim + kMaxAttentionTile);
@@ -45,9 +45,6 @@ bool FloatHeads::run(AttentionParams params, bool is_unpacked) {
   params.packed_values = params.packed_keys + keys;
   params.scores = params.packed_values + values;
   params.query_block = params.scores + scores;
-  if (is_unpacked) {
-    return kernels().attention_unpacked(params);
-  }
   if (packed_.changes_to(params)) {
     key_absmax_ = kernels().pack_kv(params);
   }
@@ -83,7 +80,7 @@ bool Int16Heads::run(AttentionParams params, int64_t mask_id, FloatHeads& floats
     max_key_norm_ = isa.pack_kv_int16(params, state);
   }
   if (max_key_norm_ == INFINITY) {
-    return floats.run(params, false);
+    return floats.run(params);
   }
   if (int64_t& scanned = mask_ids_[params.first_query / kQueriesPerChunk]; scanned != mask_id) {
     isa.find_key_spans(params, scans_masks_, spans);
@@ -94,7 +91,7 @@ bool Int16Heads::run(AttentionParams params, int64_t mask_id, FloatHeads& floats
   bool* const end = is_declined + params.query_count;
   for (bool* first = std::find(is_declined, end, true); first != end;) {
     bool* const last = std::find(first, end, false);
-    if (!floats.run(narrowed(params, first - is_declined, last - first), false)) {
+    if (!floats.run(narrowed(params, first - is_declined, last - first))) {
       return false;
     }
     first = std::find(last, end, true);

@@ -23,11 +23,11 @@ class PackedHead {
   const float* values_ = nullptr;
 };
 
-// All calls must have the same sizes of keys and values, and the same `is_unpacked`.
+// All calls must have the same sizes of keys and values.
 class FloatHeads {
  public:
   // Returns false if it meets NaN or infinity.
-  [[nodiscard]] bool run(AttentionParams params, bool is_unpacked);
+  [[nodiscard]] bool run(AttentionParams params);
 
  private:
   std::optional<Scratch<float>> scratch_;

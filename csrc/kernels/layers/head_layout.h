@@ -37,6 +37,25 @@ struct HeadTensor : HeadLayout {
   }
 };
 
+// Keys or values, as floats or as the bits of float16.
+struct CacheTensor : HeadLayout {
+  void* data = nullptr;
+  bool is_float16 = false;
+
+  CacheTensor() = default;
+  CacheTensor(const HeadLayout& layout, void* elements, bool holds_float16)
+      : HeadLayout(layout), data(elements), is_float16(holds_float16) {}
+  // NOLINTNEXTLINE(google-explicit-constructor): floats are one of the two forms.
+  CacheTensor(const HeadTensor<const float>& x) : CacheTensor(x, const_cast<float*>(x.data), false) {}
+
+  [[nodiscard]] int64_t element_bytes() const { return is_float16 ? 2 : 4; }
+  [[nodiscard]] void* row(int64_t batch, int64_t head, int64_t position) const {
+    return static_cast<char*>(data) + element_bytes() * (batch * strides[kBatch] + head * strides[kHead] +
+                                                         position * strides[kPosition]);
+  }
+  [[nodiscard]] HeadTensor<const float> floats() const { return {*this, static_cast<const float*>(data)}; }
+};
+
 // Returns a layout without gaps. Its order in memory is (batch, position, head, feature) if `heads_inside` is
 // true, and (batch, head, position, feature) otherwise.
 HeadLayout dense_layout(int rank, const HeadSizes& sizes, bool heads_inside);

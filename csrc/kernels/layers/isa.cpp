@@ -35,7 +35,12 @@ constexpr bool kIsEmulated = false;
 #endif
 
 #if defined(__x86_64__)
-[[maybe_unused]] bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+[[maybe_unused]] bool has_avx2() {
+  unsigned features = 0;
+  unsigned unused = 0;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __get_cpuid(1, &unused, &unused, &features, &unused) != 0 && (features & bit_F16C) != 0;
+}
 
 // Some compilers can build AVX-VNNI but do not know its name in __builtin_cpu_supports.
 [[maybe_unused]] bool has_avx_vnni() {

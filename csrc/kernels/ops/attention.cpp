@@ -1,4 +1,4 @@
-// The ops for attention, RoPE and appending to a KV cache.
+// The ops for attention and RoPE.
 #include "layers/attention.h"
 
 #include <cfloat>
@@ -12,6 +12,12 @@ namespace {
 
 bool read(HeadTensor<const float>& heads, Tensor& x, const Sizes& view) {
   const auto viewed = viewed_heads(x, view);
+  heads = viewed.value_or(heads);
+  return viewed.has_value();
+}
+
+bool read(CacheTensor& heads, Tensor& x, const Sizes& view) {
+  const auto viewed = viewed_cache(x, view);
   heads = viewed.value_or(heads);
   return viewed.has_value();
 }
@@ -82,6 +88,9 @@ MaybeTensor eager_attention(Tensor query, const Sizes& query_view, Tensor key, c
       !read_mask(layer.bool_mask, hidden, ScalarType::Bool) || overflows(fill)) {
     return std::nullopt;
   }
+  if (is_key_transposed && layer.keys.is_float16) {
+    return std::nullopt;
+  }
   if (is_key_transposed) {
     layer.keys.swap_last_axes();
   }
@@ -113,25 +122,6 @@ MaybeTensor rotary(Tensor x, const Sizes& x_view, Tensor cos, Tensor sin, int64_
   return y;
 }
 
-MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
-  HeadTensor<const float> cached;
-  HeadTensor<const float> appended;
-  if (!read(cached, cache, {}) || !read(appended, x, x_view) || cached.rank != 4 || appended.rank != 4) {
-    return std::nullopt;
-  }
-  HeadSizes sizes = cached.sizes;
-  sizes[kPosition] = appended.sizes[kPosition];
-  if (sizes != appended.sizes || appended.elements() == 0 || !cached.has_dense_rows() ||
-      !appended.has_dense_rows()) {
-    return std::nullopt;
-  }
-  sizes[kPosition] += cached.sizes[kPosition];
-  const HeadLayout layout = dense_layout(4, sizes, false);
-  Tensor y = empty_floats(layout);
-  append_kv_cache(cached, appended, writable(y, layout));
-  return y;
-}
-
 #define JITQUANT_HEADS_SCHEMA \
   "(Tensor query, int[] query_view, Tensor key, int[] key_view, Tensor value, int[] value_view, "
 #define JITQUANT_ATTENTION_SCHEMA                                                \
@@ -154,11 +144,10 @@ const ExportedOp kOps[] = {
      overloads_with_fallback<&eager_attention<true>, &eager_attention_by_torch>(), kAnyDevice},
 };
 
-// An exported program uses torch's ops for these, which give the same bits.
+// An exported program uses torch's ops for this, which give the same bits.
 const Op kUnexportedOps[] = {
     {"rotary(Tensor x, int[] x_view, Tensor cos, Tensor sin, int axis, int? half) -> Tensor?",
      TORCH_BOX(&rotary), kAnyDevice},
-    {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kAnyDevice},
 };
 
 }  // namespace

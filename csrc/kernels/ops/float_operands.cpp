@@ -28,6 +28,17 @@ std::optional<HeadTensor<const float>> viewed_heads(Tensor& x, const Sizes& view
   return HeadTensor<const float>{*layout, static_cast<const float*>(x.const_data_ptr()) + start};
 }
 
+std::optional<CacheTensor> viewed_cache(Tensor& x, const Sizes& view) {
+  if (const auto floats = viewed_heads(x, view)) {
+    return *floats;
+  }
+  const auto narrow = heads_of<uint16_t>(x, ScalarType::Half);
+  if (!narrow || !is_identity(view) || !narrow->has_dense_rows()) {
+    return std::nullopt;
+  }
+  return CacheTensor{*narrow, const_cast<uint16_t*>(narrow->data), true};
+}
+
 void make_contiguous(Tensor& x) {
   if (!x.is_contiguous()) {
     x = Array(x).contiguous().tensor();

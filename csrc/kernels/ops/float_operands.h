@@ -37,6 +37,9 @@ inline bool is_identity(const Sizes& view) { return view.empty() || (view.size()
 // `x` may be replaced by a contiguous copy, so it must outlive the result.
 std::optional<HeadTensor<const float>> viewed_heads(Tensor& x, const Sizes& view = {});
 
+// The same for keys or values. They may also be float16, if they have contiguous rows and no view.
+std::optional<CacheTensor> viewed_cache(Tensor& x, const Sizes& view = {});
+
 void make_contiguous(Tensor& x);
 Tensor empty_floats(const HeadLayout& layout);
 HeadTensor<float> writable(const Tensor& x, const HeadLayout& layout);

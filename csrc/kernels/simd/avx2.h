@@ -119,6 +119,18 @@ JITQUANT_INLINE Floats swap_lanes(Floats x) {
   }
 }
 
+#ifndef JITQUANT_EMULATED
+#define JITQUANT_HAS_FLOAT16
+
+JITQUANT_INLINE Floats widen_f16(const uint16_t* src) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(src)));
+}
+
+JITQUANT_INLINE void store_f16(uint16_t* dst, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(dst), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
 JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(src))));
 }

@@ -68,6 +68,18 @@ JITQUANT_INLINE __m512i transposed(__m512i x) {
   return _mm512_permutexvar_epi32(__m512i(order), x);
 }
 
+#ifndef JITQUANT_EMULATED
+#define JITQUANT_HAS_FLOAT16
+
+JITQUANT_INLINE Floats widen_f16(const uint16_t* src) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(src)));
+}
+
+JITQUANT_INLINE void store_f16(uint16_t* dst, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(dst), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
 JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
   return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(src))));
 }

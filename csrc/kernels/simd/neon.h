@@ -47,6 +47,15 @@ JITQUANT_INLINE Floats swap_lanes(Floats x) {
   return kDistance == 1 ? vrev64q_f32(x) : vextq_f32(x, x, 2);
 }
 
+#define JITQUANT_HAS_FLOAT16
+
+JITQUANT_INLINE Floats widen_f16(const uint16_t* src) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(src)));
+}
+JITQUANT_INLINE void store_f16(uint16_t* dst, Floats x) {
+  vst1_u16(dst, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
 JITQUANT_INLINE Ints widen_u8(const uint8_t* src) {
   uint32_t bytes = 0;
   std::memcpy(&bytes, src, sizeof bytes);

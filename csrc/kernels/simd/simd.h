@@ -23,6 +23,8 @@
 //                            ties round to even, and negative values and NaN become 0
 //   interleave(a, b, c, d)   four vectors in which each K group has one byte of each operand
 //   load_interleaved<n>      kLanes bytes from each of n rows, as the first n bytes of each K group
+//   widen_f16, store_f16     kLanes float16, if JITQUANT_HAS_FLOAT16 is defined; ties round to even, and no
+//                            value that is stored may overflow
 //   load_bytes, store_bytes  masked access to a vector's first bytes, if JITQUANT_HAS_MASKS is defined
 #pragma once
 
@@ -101,12 +103,34 @@ JITQUANT_INLINE Ints splat_k_group(const void* src) { return Ints{} + load<int32
 JITQUANT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 JITQUANT_INLINE Floats absolute(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 
+#ifndef JITQUANT_HAS_FLOAT16
+using Float16s = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+JITQUANT_INLINE Floats widen_f16(const uint16_t* src) {
+  const Words bits = __builtin_convertvector(load<Float16s>(src), Words);
+  const Words magnitude = bits & 0x7FFF;
+  const Words normal =
+      (magnitude << 13) + (magnitude >= 0x7C00 ? Words{} + (224 << 23) : Words{} + (112 << 23));
+  return Floats((magnitude < 0x400 ? Words(to_floats(Ints(magnitude)) * 0x1p-24F) : normal) | (bits & 0x8000)
+                                                                                                  << 16);
+}
+
+JITQUANT_INLINE void store_f16(uint16_t* dst, Floats x) {
+  const auto magnitude = Words(absolute(x));
+  // Adding a half rounds to a multiple of the smallest subnormal, which is then in the low bits.
+  const Words subnormal = Words(absolute(x) + .5F) - Words(splat(.5F));
+  const Words normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const Words bits = (magnitude < 113 << 23 ? subnormal : normal) | (Words(x) >> 16 & 0x8000);
+  store(dst, __builtin_convertvector(bits, Float16s));
+}
+#endif
+
 // This propagates NaN.
 JITQUANT_INLINE Floats clamp(Floats x, float low, float high) {
   return minimum(splat(high), maximum(splat(low), x));
 }
 
-// These four functions access only `count` elements, from 1 to kLanes. A load sets the other lanes to zero.
+// These functions access only `count` elements, from 1 to kLanes. A load sets the other lanes to zero.
 JITQUANT_INLINE Floats load_floats(const float* src, int count) {
   return count == kLanes ? load<Floats>(src) : Floats(load_bytes(src, 4 * count));
 }
@@ -117,6 +141,24 @@ JITQUANT_INLINE void store_floats(float* dst, Floats x, int count) {
   } else {
     store_bytes(dst, Bytes(x), 4 * count);
   }
+}
+
+JITQUANT_INLINE Floats load_floats(const uint16_t* src, int count) {
+  if (count == kLanes) {
+    return widen_f16(src);
+  }
+  uint16_t padded[2 * kLanes];
+  store(padded, load_bytes(src, 2 * count));
+  return widen_f16(padded);
+}
+
+JITQUANT_INLINE void store_floats(uint16_t* dst, Floats x, int count) {
+  if (count == kLanes) {
+    return store_f16(dst, x);
+  }
+  uint16_t padded[2 * kLanes] = {};
+  store_f16(padded, x);
+  store_bytes(dst, load<Bytes>(padded), 2 * count);
 }
 
 JITQUANT_INLINE Ints load_u8(const uint8_t* src, int count) {

@@ -28,7 +28,7 @@ Doubles attended(const AttentionLayer& layer) {
     for (int64_t key = 0; key < layer.keys.sizes[kPosition]; ++key) {
       for (int64_t pos = 0; pos < layer.keys.sizes[kFeature]; ++pos) {
         scores[key] += layer.scale * element(layer.queries, batch, head, query, pos) *
-                       element(layer.keys, batch, head / group, key, pos);
+                       element(layer.keys.floats(), batch, head / group, key, pos);
       }
       scores[key] += element(layer.biases[0], batch, head, query, key) +
                      element(layer.biases[1], batch, head, query, key);
@@ -45,7 +45,7 @@ Doubles attended(const AttentionLayer& layer) {
     for (int64_t pos = 0; pos < layer.values.sizes[kFeature]; ++pos) {
       double sum = 0;
       for (int64_t key = 0; key < layer.keys.sizes[kPosition]; ++key) {
-        sum += scores[key] * element(layer.values, batch, head / group, key, pos);
+        sum += scores[key] * element(layer.values.floats(), batch, head / group, key, pos);
       }
       expected.push_back(sum / total);
     }

@@ -31,23 +31,6 @@ void rotary_embedding(Rng& rng) {
   expect_close(y.buffer, expected);
 }
 
-void caches(Rng& rng) {
-  const int64_t features = rng.channels();
-  const int64_t cached = rng.between(0, 60);
-  const RandomHeads cache(rng, {2, 3, cached, features}, true);
-  const RandomHeads x(rng, {2, 3, 2, features}, true);
-  const OutputHeads y(rng, {2, 3, cached + 2, features});
-  append_kv_cache(cache.heads, x.heads, y.heads);
-  Doubles expected;
-  for_each_row(y.heads.sizes, [&](int64_t batch, int64_t head, int64_t position) {
-    for (int64_t pos = 0; pos < features; ++pos) {
-      expected.push_back(position < cached ? cache.at(batch, head, position, pos)
-                                           : x.at(batch, head, position - cached, pos));
-    }
-  });
-  expect_close(y.buffer, expected);
-}
-
 void norms(Rng& rng) {
   const int64_t rows = rng.pick({1, 3, 300});
   const int64_t features = rng.channels();
@@ -121,7 +104,6 @@ void recurrent_steps(Rng& rng) {
 
 const Test kTests[] = {{"recurrent_steps", 20, recurrent_steps},
                        {"rotary_embedding", 15, rotary_embedding},
-                       {"caches", 15, caches},
                        {"norms", 30, norms}};
 
 }  // namespace

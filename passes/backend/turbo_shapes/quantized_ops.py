@@ -74,7 +74,9 @@ def recurrent(gates: Tensor, hidden: Tensor, cell: Tensor | None, **_: Any) -> t
     return contiguous([gates.size(0), *state.shape]), state, None if cell is None else state
 
 
-def _window_count(length: Size, taps: Size, stride: Size, padding: Size, dilation: Size, ceil: bool = False) -> Size:
+def _window_count(
+    length: Size, taps: Size, stride: Size, padding: Size, dilation: Size, ceil: bool = False
+) -> Size:
     room = 2 * padding - (taps - 1) * dilation - 1
     if ceil:
         # The last window may reach past the padding, but does not start in it.

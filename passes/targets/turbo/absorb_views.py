@@ -24,11 +24,10 @@ from ...ops import table
 from ...program import Program
 from ...reasons import Reason
 from ...simplify.dead_code import remove_dead_code
-from . import heads, schemas, transformer
+from . import caches, heads, transformer
 
-_APPEND = schemas.op("append")
 _ATTENTIONS = (*transformer.ATTENTIONS, *transformer.EAGER_ATTENTIONS)
-_DECLINING = (*_ATTENTIONS, transformer.ROTARY, transformer.NORMALIZE, _APPEND)
+_DECLINING = (*_ATTENTIONS, transformer.ROTARY, transformer.NORMALIZE, *caches.APPENDS)
 _PLUMBING = ("prim::ListConstruct", "prim::ListUnpack", "aten::to", "aten::cat")
 
 
@@ -45,7 +44,7 @@ def absorb_views(program: Program) -> bool:
             _write_merged(found)
     for call in program.walk():
         if call.kind in _ATTENTIONS:
-            _read_attention_in_place(call, aliases)
+            _read_attention_in_place(call, aliases, program.settings.is_decoder)
         elif call.kind == transformer.ROTARY:
             _read_in_place(call, "x", call.arg("x"), aliases)
     remove_dead_code(program)
@@ -122,7 +121,7 @@ def _write_merged(found: Found) -> None:
     fallback.end.set_inputs([root.output])
 
 
-def _read_attention_in_place(call: Node, aliases: Aliases) -> None:
+def _read_attention_in_place(call: Node, aliases: Aliases, is_decoder: bool) -> None:
     _read_in_place(call, "query", call.arg("query"), aliases)
     is_eager = call.kind in transformer.EAGER_ATTENTIONS
     key = heads.untransposed(call.arg("key")) if is_eager else call.arg("key")
@@ -138,32 +137,15 @@ def _read_attention_in_place(call: Node, aliases: Aliases) -> None:
         call.set_arg("is_key_transposed", Constant(False))
     for name, x in (("key", key), ("value", value)):
         is_beside = not isinstance(x, Constant) and x.node.block is call.block
-        _read_in_place(call, name, _appended(x, aliases) if is_beside else x, aliases)
+        _read_in_place(
+            call, name, caches.as_stored(call, x, aliases, is_decoder) if is_beside else x, aliases
+        )
 
 
 def _read_in_place(call: Node, name: str, x: Value, aliases: Aliases) -> None:
     source, view = heads.source(x, aliases)
     call.set_arg(name, source)
     call.set_arg(f"{name}_view", Builder(call).value(view))
-
-
-def _appended(x: Value, aliases: Aliases) -> Value:
-    """``x``, or its replacement by the kernel if it is a cache with new keys or values at its end."""
-    parts = heads.cache_and_new(x, aliases)
-    if parts is None:
-        return x
-    (cache, new), cat = parts, x.node
-    build, users = Builder(cat), x.users
-    call = build.invoke(_APPEND, cache, *heads.source(new, aliases))
-
-    def by_torch(fallback: Builder) -> Value:
-        cat.move_before(fallback.anchor)
-        return x
-
-    has_result = transformer.has_result(build, call)
-    result = build.choose(has_result, lambda then: transformer.as_tensor(then, call.output), by_torch)
-    x.replace_uses(result, users)
-    return result
 
 
 def _sink_into_fallbacks(program: Program) -> None:

@@ -1,8 +1,8 @@
 """Runs convolutions in a row as one op, which takes a large image through them in bands of rows.
 
-    %joined = cat([%a, %b], ...)
-    %wide = convolution(%joined, ...)
-    %y = convolution(%wide, ...)                %y = convolution_chain([%a, %b], ...)
+%joined = cat([%a, %b], ...)
+%wide = convolution(%joined, ...)
+%y = convolution(%wide, ...)                %y = convolution_chain([%a, %b], ...)
 """
 
 import math
@@ -18,13 +18,17 @@ _RESULT = ("scale", "zero_point", "residual", "residual_scale", "residual_zero_p
 
 
 def chain_convolutions(program: Program) -> bool:
-    """Join each convolution to the convolution or concatenation before it, if only it reads a large result."""
+    """Join a convolution to the convolution or concatenation before it, if it alone reads a large result."""
     changed = False
     for last in reversed(list(program.walk())):
         if last.erased or not _is_link(last):
             continue
         layers = [last]
-        while (before := _large_source(layers[0], program)) and _is_link(before) and before.const("residual") is None:
+        while (
+            (before := _large_source(layers[0], program))
+            and _is_link(before)
+            and before.const("residual") is None
+        ):
             layers.insert(0, before)
         cat = before if before and before.kind == _CAT and before.const("dim") in (1, -3) else None
         if cat or len(layers) > 1:
@@ -36,7 +40,11 @@ def chain_convolutions(program: Program) -> bool:
 
 
 def _is_link(node: Node) -> bool:
-    if node.kind != _CONVOLUTION or node.const("gate") is not None or node.const("output_padding") is not None:
+    if (
+        node.kind != _CONVOLUTION
+        or node.const("gate") is not None
+        or node.const("output_padding") is not None
+    ):
         return False
     return bool(node.serves) and len(node.const("stride")) == 2
 
@@ -45,7 +53,10 @@ def _large_source(conv: Node, program: Program) -> Node | None:
     """The op that gives a convolution's input, if that is large and has no other reader."""
     x = conv.arg("x")
     is_private = x.users == [conv] and conv.inputs.count(x) == 1 and x.made_by(_CONVOLUTION, _CAT)
-    is_large = conv.serves in program.statistics.shapes and math.prod(program.statistics.shapes[conv.serves].input_shape[-3:]) >= _MIN_BYTES
+    is_large = (
+        conv.serves in program.statistics.shapes
+        and math.prod(program.statistics.shapes[conv.serves].input_shape[-3:]) >= _MIN_BYTES
+    )
     return x.node if is_private and is_large and x.node.block is conv.block else None
 
 

@@ -78,11 +78,11 @@ def cache_and_new(x: Value, aliases: Aliases) -> tuple[Value, Value] | None:
 
 
 def _is_empty_float_vector(x: Value) -> bool:
-    while x.made_by("aten::detach") or _casts_to_float32(x):
+    while x.made_by("aten::detach") or casts_to_float32(x):
         x = x.node.inputs[0]
     return isinstance(x, Constant) and x.data.shape == (0,) and x.data.dtype == torch.float32
 
 
-def _casts_to_float32(x: Value) -> bool:
+def casts_to_float32(x: Value) -> bool:
     cast = x.made_by("aten::to")
     return cast is not None and cast.has_arg("dtype") and is_same(cast.arg("dtype"), Constant(torch.float32))

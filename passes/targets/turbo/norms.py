@@ -19,7 +19,12 @@ def kernels() -> dict[tuple[str, Scheme], Kernel]:
         schemas.SCALED_ELU,
     ]
     kernel = Kernel(
-        schemas.op("group_norm"), _norm, traps, float_output=True, float_tails=schemas.ACTIVATION_TAILS, incidental=True
+        schemas.op("group_norm"),
+        _norm,
+        traps,
+        float_output=True,
+        float_tails=schemas.ACTIVATION_TAILS,
+        incidental=True,
     )
     return {(name, Scheme.FLOAT): kernel for name in ("group_norm", "instance_norm")}
 
@@ -37,4 +42,6 @@ def _norm(match: Match) -> Value:
     node = match.node
     groups = node.arg("num_groups") if node.has_arg("num_groups") else None
     norm = groups, *map(node.arg, ("weight", "bias", "eps"))
-    return match.build.op(schemas.op("group_norm"), node.inputs[0], *norm, *schemas.epilogue(match, match.tail))
+    return match.build.op(
+        schemas.op("group_norm"), node.inputs[0], *norm, *schemas.epilogue(match, match.tail)
+    )

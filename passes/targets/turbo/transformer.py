@@ -23,6 +23,7 @@ from . import dynamic_linear, schemas
 ATTENTION, EAGER_ATTENTION = schemas.op("attention"), schemas.op("eager_attention")
 ATTENTIONS = (ATTENTION, f"{ATTENTION}_int16")
 EAGER_ATTENTIONS = (EAGER_ATTENTION, f"{EAGER_ATTENTION}_int16")
+INT16_ATTENTIONS = ATTENTIONS[1], EAGER_ATTENTIONS[1]
 ROTARY, NORMALIZE = schemas.op("rotary"), schemas.op("normalize")
 
 _DYNAMIC_LAYERS = (dynamic_linear.LINEAR, dynamic_linear.LINEAR_BLOCK)

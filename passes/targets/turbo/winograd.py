@@ -37,4 +37,6 @@ def packed(match: Match) -> Value:
     channels = len(weight.levels)
     scale = match.packer.once((weight, WinogradWeights), lambda: weight.scale.float().expand(channels))
     state = weight.levels, scale, schemas.bias_or_zeros(match, match.bias, channels), OUTPUT_STEP
-    return match.build.attribute(match.packer.hold(match.build, WinogradWeights, *state), "packed", types.TENSOR)
+    return match.build.attribute(
+        match.packer.hold(match.build, WinogradWeights, *state), "packed", types.TENSOR
+    )

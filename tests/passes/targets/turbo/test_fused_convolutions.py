@@ -120,9 +120,15 @@ def test_they_are_exported_with_equal_bits(body, names, tmp_path):
 
 def test_a_float_depthwise_layer_keeps_its_kernel_under_repair_and_in_a_recipe(tmp_path):
     def depthwise_is_float(model):
-        return float(ops(model)["jitquant_turbo::convolution"] + ops(model)["jitquant_turbo::per_sample_convolution"] < 3)
+        return float(
+            ops(model)["jitquant_turbo::convolution"] + ops(model)["jitquant_turbo::per_sample_convolution"]
+            < 3
+        )
 
-    model, data = traced("return self.r(self.depthwise(self.a(x)))", depthwise=conv(groups=8)), samples(*IMAGES)
+    model, data = (
+        traced("return self.r(self.depthwise(self.a(x)))", depthwise=conv(groups=8)),
+        samples(*IMAGES),
+    )
     ends = [jitquant.Rule("static", path=name) for name in "ar"]
     options = {"target": "turbo", **EVERY_LAYER, **STATIC_INPUTS}
     budget = {"evaluate": depthwise_is_float, "max_drop": 0.5, "save_recipe": tmp_path / "r.json"}
@@ -134,7 +140,9 @@ def test_a_float_depthwise_layer_keeps_its_kernel_under_repair_and_in_a_recipe(t
 def test_nan_is_caught_before_the_first_layer_so_that_float_kernels_can_quantize():
     model = traced(f"return self.r(F.relu(self.depthwise({WIDE})))", **uneven())
     rules = [jitquant.Rule("float", path="depthwise"), jitquant.Rule("static", path="r")]
-    result = jitquant.quantize(model, samples(*IMAGES, count=4), target="turbo", config=rules, cost_model=False)
+    result = jitquant.quantize(
+        model, samples(*IMAGES, count=4), target="turbo", config=rules, cost_model=False
+    )
     assert calls(result) == "per_sample_convolution float_depthwise convolution"
     with pytest.raises((RuntimeError, torch.jit.Error), match="NaN or infinity"):
         result(torch.full(IMAGES, torch.nan))

@@ -36,7 +36,9 @@ def precisions(result):
 def test_operands_that_need_no_rounding_give_the_plain_convolution(shape, padding):
     x, levels = torch.randint(-31, 32, shape).float(), torch.randint(-7, 8, (64, 32, 3, 3)).float()
     bias = torch.arange(64.0)
-    actual = winograd.convolve(x / 4, 0.25, winograd.dequantized(levels, torch.full([64], 2.0)), bias, padding)
+    actual = winograd.convolve(
+        x / 4, 0.25, winograd.dequantized(levels, torch.full([64], 2.0)), bias, padding
+    )
     assert torch.equal(actual, F.conv2d(x, levels / 2, bias, 1, padding))
 
 

@@ -110,7 +110,8 @@ def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
 
 
 def _has_float16_cache(core: ScriptModule) -> bool:
-    appends = core.graph.findAllNodes(caches.APPEND_IN_PLACE, True)
+    graph: Any = core.graph
+    appends = graph.findAllNodes(caches.APPEND_IN_PLACE, True)
     return bool(appends) and all(node.inputsAt(3).toIValue() for node in appends)
 
 

@@ -13,10 +13,10 @@ from .logits_processors import Context
 
 
 class Proposal(NamedTuple):
-    """Only the first ``count`` tokens are verified. With none, the next token still shows if it would pay."""
+    """The first ``to_verify`` tokens are tried. With none, the next token still shows if it would pay."""
 
     tokens: list[int]
-    count: int
+    to_verify: int
 
 
 def no_proposal() -> Proposal:

@@ -62,12 +62,12 @@ class GreedySearch(_DecodingLoop):
         has_ended, rows = torch.zeros(batch, dtype=torch.bool), torch.arange(batch)
         proposal, trust = no_proposal(), 0
         while tokens.size(1) < context.max_length and rows.size(0) > 0:
-            logits, grown = self.stepper(unread, mask, cache, -1 - proposal.count)
+            logits, grown = self.stepper(unread, mask, cache, -1 - proposal.to_verify)
             if rows.size(0) < batch:
                 # Each sequence keeps its row, so that a seed draws what it does in transformers.
                 logits = logits.new_zeros(batch, logits.size(1), logits.size(2)).index_copy(0, rows, logits)
             accepted, is_right = -1, True
-            while is_right and accepted < proposal.count:
+            while is_right and accepted < proposal.to_verify:
                 accepted += 1
                 token = torch.where(
                     has_ended, padding, self._chosen(logits[:, accepted], tokens, context, sampling)
@@ -81,10 +81,10 @@ class GreedySearch(_DecodingLoop):
             unread = tokens[:, -1:].index_select(0, rows)
             if self.lookup is not None:
                 if may_look_up and batch == 1:
-                    grown = self.lookup.without_last(grown, proposal.count - accepted)
+                    grown = self.lookup.without_last(grown, proposal.to_verify - accepted)
                     proposal = self.lookup(tokens, context, trust, grown)
                     unread = torch.cat(
-                        [unread, torch.tensor([proposal.tokens[: proposal.count]], dtype=torch.long)], 1
+                        [unread, torch.tensor([proposal.tokens[: proposal.to_verify]], dtype=torch.long)], 1
                     )
             cache, goes_on = grown + cache[len(grown) :], ~has_ended.index_select(0, rows)
             if not bool(goes_on.all()):

@@ -51,12 +51,12 @@ def transformed(levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     The last product is the remainder of the position that stays exact. No pair of weights can saturate,
     unless one of ``levels`` does.
     """
-    rows = _spread(levels.permute(2, 3, 0, 1).to(torch.int16).contiguous().unbind())
+    rows = _spread(list(levels.permute(2, 3, 0, 1).to(torch.int16).contiguous().unbind()))
     weights: list[Tensor] = []
     steps: list[Tensor] = []
     remainder, ones = rows[0][0], torch.ones(levels.size(0), dtype=torch.float32)
     for row in range(4):
-        for column, taps in enumerate(_spread(rows[row].unbind())):
+        for column, taps in enumerate(_spread(list(rows[row].unbind()))):
             sums, halvings = taps.float(), int(row in [1, 2]) + int(column in [1, 2])
             if row == 1 and column == 1:
                 step = ones * 18

@@ -109,8 +109,7 @@ EXCUSES = {
     ],
     "turbo": [
         r"(group|layer|instance)_norm: .* no static kernel",
-        r"upsample_nearest3d: .* no 3-d kernels",
-        r"upsample_nearest2d: the pixels that torch picks",
+        r"upsample_nearest[23]d: the pixels that torch picks",
         r"mean: only a mean over an image's positions",
     ],
 }

@@ -12,8 +12,8 @@ template <class Element>
 JITQUANT_INLINE void prefetch_ahead(const Element* row, int64_t features) {
   constexpr int kDistance = 4096;
   for (int64_t offset = 0; offset < features * int64_t{sizeof(Element)}; offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + kDistance +
-                                                     offset));  // NOLINT(performance-no-int-to-ptr)
+    const uintptr_t address = reinterpret_cast<uintptr_t>(row) + kDistance + offset;
+    __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
   }
 }
 

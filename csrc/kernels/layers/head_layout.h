@@ -45,7 +45,7 @@ struct CacheTensor : HeadLayout {
   CacheTensor() = default;
   CacheTensor(const HeadLayout& layout, void* elements, bool holds_float16)
       : HeadLayout(layout), data(elements), is_float16(holds_float16) {}
-  // NOLINTNEXTLINE(google-explicit-constructor): floats are one of the two forms.
+  // NOLINTNEXTLINE(misc-explicit-constructor): floats are one of the two forms.
   CacheTensor(const HeadTensor<const float>& x) : CacheTensor(x, const_cast<float*>(x.data), false) {}
 
   [[nodiscard]] int64_t element_bytes() const { return is_float16 ? 2 : 4; }

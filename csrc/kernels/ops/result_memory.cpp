@@ -38,7 +38,10 @@ std::optional<Allocation> take(int64_t bytes) {
 }  // namespace
 
 std::optional<Tensor> pooled_tensor(const Sizes& sizes, const Sizes& strides, ScalarType dtype) {
-  int64_t bytes = dtype == ScalarType::Float ? 4 : dtype == ScalarType::Half ? 2 : 1;
+  int64_t bytes = dtype == ScalarType::Half ? 2 : 1;
+  if (dtype == ScalarType::Float) {
+    bytes = 4;
+  }
   bool is_poolable = kForkHandlers == 0 && (bytes > 1 || dtype == ScalarType::Byte);
   for (const int64_t size : sizes) {
     is_poolable &= size > 0 && !__builtin_mul_overflow(bytes, size, &bytes);

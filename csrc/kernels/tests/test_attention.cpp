@@ -165,10 +165,13 @@ void padded_batches(Rng& rng) {
   const Buffer together = result_of(rng, padded);
   for (int64_t sample = 0; sample < kSamples; ++sample) {
     AttentionLayer alone = unmasked;
-    for (HeadTensor<const float>* operand : {&alone.queries, &alone.keys, &alone.values}) {
-      operand->data = operand->row(sample, 0, 0);
-      operand->sizes = {1, kHeads, lengths[sample], features};
-    }
+    const auto select_sample = [&](auto& operand) {
+      operand.data = operand.row(sample, 0, 0);
+      operand.sizes = {1, kHeads, lengths[sample], features};
+    };
+    select_sample(alone.queries);
+    select_sample(alone.keys);
+    select_sample(alone.values);
     const Buffer y = result_of(rng, alone);
     for (int64_t head = 0; head < kHeads; ++head) {
       const int64_t count = lengths[sample] * features;

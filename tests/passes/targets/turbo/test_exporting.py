@@ -74,6 +74,17 @@ def test_a_range_for_each_sample_needs_no_loop(convolution, axes, tmp_path):
         torch.ops.jitquant_turbo.per_sample_convolution(x[:, :2], pack, *settings)
 
 
+def test_a_stored_result_with_a_loop_over_samples_runs_and_exports(tmp_path):
+    result = jitquant.load(STORED / "turbo-per-sample.1.pt")
+    means = result(torch.linspace(-1, 1, 96).view(2, 3, 4, 4)).mean((2, 3))[:, :3]
+    expected = torch.tensor([[0.1138, 0.3086, 0.4382], [0.0565, 0.0127, 0.3321]])
+    torch.testing.assert_close(means, expected, rtol=0, atol=1e-4)
+    module, called = exported(result, samples(2, 3, 6, 6, count=2), tmp_path)
+    assert called == overloads("per_sample_convolution")
+    for batch in (1, 4):
+        assert_same_bits(module, result, torch.randn(batch, 3, 9, 5))
+
+
 def test_a_float_op_after_a_batch_of_signals_sums_in_the_same_order(tmp_path):
     model, inputs = nn.Sequential(nn.Conv1d(3, 16, 3), nn.AdaptiveAvgPool1d(1)), samples(4, 3, 50, count=2)
     config = {"0": "dynamic-per-sample", "1": None}

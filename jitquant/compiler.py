@@ -148,6 +148,8 @@ def _measure(given: _Input, options: Options) -> tuple[Program, Validator]:
             read_statistics(program, prepared)
     steps.convert(program, prepared, given.swaps, target)
     program.target, program.settings = target, options.for_passes()
+    if is_prepared(given.model):
+        program.settings = replace(program.settings, grams=bool(program.statistics.grams))
     phases.check_calibrated(program)
     if options.tune:
         margin = tuning.fastest_margin(program, running.replayable(program, shapes.calls()))

@@ -22,7 +22,7 @@ from .quant.formats import INT8, WeightFormat
 from .quant.precision import Scheme
 from .quant.qparams import QMAX
 from .quant.rotation import RotatedWeight, Rotation
-from .quant.statistics import ChannelStats, operand_key, result_key
+from .quant.statistics import ChannelStats, operand_key
 from .quant.weight_limits import WEIGHT_LIMIT, pair_bound
 from .quant.weights import GroupedWeight
 
@@ -189,20 +189,6 @@ def mean_error(layer: Node, weight_error: Tensor, program: Program) -> Tensor | 
         return None
     error = _grouped(layer, weight_error).float()
     return (error * rows.mean(0).view(error.shape[1:])).sum((2, 3)).t().flatten()
-
-
-def correlation_gain(layer: Node, program: Program) -> float:
-    """The power of a linear layer's result, over what it would be if its input's channels were uncorrelated.
-
-    Synthetic rows are uncorrelated, so their errors are divided by this gain to compare layers.
-    """
-    error = ExpectedError.of(layer, program)
-    result = program.statistics.channel_stats.get(result_key(layer.name))
-    if error is None or result is None or len(result.mean) != len(error.weight):
-        return 1.0
-    from_means = (error.weight.flatten(1).float() @ error.stats.mean).square().sum() + TINY
-    uncorrelated = error.output_power(error.stats.variance).sum()
-    return float((from_means + result.variance.sum()) / (from_means + uncorrelated))
 
 
 def _grouped(layer: Node, weight: Tensor) -> Tensor:

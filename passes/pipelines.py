@@ -47,9 +47,11 @@ from .simplify.fold_batch_norm import fold_batch_norm
 from .simplify.freeze import fold_constants, freeze
 from .simplify.functionalize import functionalize
 from .simplify.open_attention import spell_out_attention
+from .simplify.split_experts import split_experts
 from .simplify.split_weights import split_shared_weights
 from .targets.engines.onednn_fusions import reuse_dead_residuals
 from .targets.rewrites.group_heads import group_heads
+from .targets.rewrites.grow_caches import grow_caches
 from .targets.rewrites.merge_linears import merge_linears
 from .targets.rewrites.reuse_memory import reuse_memory
 from .targets.rewrites.share_ranges import share_concatenated_ranges
@@ -59,13 +61,17 @@ from .targets.rewrites.transposed import rewrite_transposed_convolutions
 from .targets.server.matmul import offer_matmul
 from .targets.server.residuals import reuse_residuals
 from .targets.turbo.absorb_views import absorb_views
+from .targets.turbo.cached_attention import fuse_cached_attention
 from .targets.turbo.chains import chain_convolutions
 from .targets.turbo.conversions import absorb_conversions
+from .targets.turbo.decoder_layers import fuse_decoder_layers
 from .targets.turbo.excitation import keep_pooled_rows_flat
 from .targets.turbo.join_linears import join_linears
 from .targets.turbo.layouts import keep_channels_innermost
 from .targets.turbo.pointwise import narrow_leaky_ranges
+from .targets.turbo.shortlist import shortlist_head
 from .targets.turbo.spatial import note_ranks
+from .targets.turbo.tensor_lists import keep_lists_apart
 from .targets.turbo.window_copies import save_window_copies
 from .training.adopt import QatConversion
 
@@ -73,7 +79,7 @@ from .training.adopt import QatConversion
 @Compound
 def canonicalize(program: Program) -> list[Rewrite]:
     """Rewrite each op to its one spelling, and in-place ops to pure ones where that is safe."""
-    return [spell_out_attention, respell_ops, split_shared_weights, rename_ops]
+    return [spell_out_attention, split_experts, respell_ops, split_shared_weights, rename_ops]
 
 
 @Compound
@@ -118,7 +124,7 @@ for _native_pass in (rewrites.cancel_requantization, rewrites.fuse_relu, rewrite
 
 # The sequences hold these as functions, so a user's pass may take one's name and change nothing.
 PARTS = (
-    *_register(spell_out_attention, respell_ops, split_shared_weights, rename_ops),
+    *_register(spell_out_attention, split_experts, respell_ops, split_shared_weights, rename_ops),
     *_register(
         rewrite_transposed_convolutions, merge_linears, share_concatenated_ranges, needs=Stage.UNPLANNED
     ),
@@ -127,8 +133,9 @@ PARTS = (
     *_register(name_new_ops),
     *_register(emit_kernels, needs=Stage.REFERENCE),
     *_register(reuse_residuals, reuse_dead_residuals, reuse_memory, offer_matmul, needs=Stage.LOWERED),
-    *_register(group_heads, remove_replaced_ops, needs=Stage.LOWERED),
-    *_register(absorb_views, save_window_copies, needs=Stage.LOWERED),
+    *_register(group_heads, grow_caches, remove_replaced_ops, needs=Stage.LOWERED),
+    *_register(fuse_cached_attention, fuse_decoder_layers, shortlist_head, needs=Stage.LOWERED),
+    *_register(absorb_views, save_window_copies, keep_lists_apart, needs=Stage.LOWERED),
     *_register(absorb_conversions, keep_channels_innermost, chain_convolutions, needs=Stage.LOWERED),
     *_register(insert_taps, insert_gains, needs=Stage.PLANNED),
 )

@@ -28,6 +28,9 @@ struct Kernels {
   void (*depthwise_float)(const FloatDepthwiseParams& params, const Epilogue& epilogue);
   // The input rows are signed and contiguous, so the K segments are ignored.
   void (*gemm_int4)(const GemmParams& gemm);
+  // So are these. Each packed row holds two K groups of unsigned nibbles. An accumulator is 16 times their
+  // dot product, plus the row's one value in `group_sums`.
+  void (*gemm_high_nibbles)(const GemmParams& gemm);
   // This takes the weights and the epilogue from `gemm`, and ignores its M blocks.
   void (*winograd)(const GemmParams& gemm, const WinogradParams& params);
   void (*winograd_8bit_inputs)(const WinogradParams& params, int zero_point, const Winograd8Rows& rows);

@@ -137,7 +137,7 @@ def goal_for(first: Trial, options: Options) -> Goal | None:
 
 # With 4-bit weights, a layer gets 8 bits if its error is this many times the median, up to a share of the
 # weights.
-_OUTLIER_ERROR, _MAX_AT_8_BITS = 1.5, 0.05
+_OUTLIER_ERROR, _MAX_AT_8_BITS = 1.5, 0.04
 
 
 def within_size(

@@ -12,9 +12,12 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..metrics import thresholds
 from ..metrics.judge import Verdict
+from ..metrics.output_error import errors_between
 from ..passes import Program, pipelines, run
 from ..passes.choosing import low_bits
+from ..passes.ir import Node
 from ..passes.log import logger, timed
 from ..passes.notices import notify
 from ..passes.program.runner import Dump
@@ -50,12 +53,30 @@ def first_trial(measured: Program, validator: Validator, dump: Dump | None) -> T
     chosen = measured.copy()
     run(chosen, pipelines.CHOOSE, dump)
     if chosen.settings.weight_bits < 8:
-        _raise_outliers_to_8_bits(chosen)
+        _raise_outliers_to_8_bits(chosen, _low_bit_errors(chosen, validator))
     return Trial.of(measured, chosen, validator, dump)
 
 
-def _raise_outliers_to_8_bits(chosen: Program) -> None:
-    errors, choices = low_bits.errors(chosen), {}
+def _low_bit_errors(chosen: Program, validator: Validator) -> dict[Node, float]:
+    """For each low-bit layer, the noise that it adds to the outputs for each of its weights."""
+    layers = low_bits.linear_layers(chosen)
+    if not (layers and validator.samples):
+        return {}
+    planned = chosen.copy()
+    run(planned, pipelines.PLAN)
+    outputs = errors_between(validator.methods, validator.expected, validator.expected)
+    judged, samples = [Verdict(name, 0.0, "") for name in outputs], running.few(chosen, validator.samples)
+    with timed("sensitivity analysis"):
+        noises = sensitivities(planned, samples, judged, thresholds.REQUIRED, validator.logit_widths)
+    return {
+        layer: sum(noises[each.name] for each in siblings) / low_bits.weight_count(siblings)
+        for siblings in low_bits.by_input(layers)
+        for layer in siblings
+    }
+
+
+def _raise_outliers_to_8_bits(chosen: Program, errors: Mapping[Node, float]) -> None:
+    choices = {}
     for layers in low_bits.by_input(errors):
         request, size = chosen.requests[layers[0].name], low_bits.weight_count(layers)
         noise = size * sum(errors[layer] for layer in layers) / len(layers)

@@ -62,6 +62,8 @@ class Trial:
 
     @functools.cached_property
     def errors(self) -> Errors:
+        # This reads every float weight, so it comes before the module takes its memory.
+        self.validator.run_float_model()
         module = self.module
         with timed("validation"):
             return self.validator.errors_of_saved(module, self.program)

@@ -14,7 +14,7 @@ from ..metrics.output_error import Errors, errors_between
 from ..metrics.thresholds import Tolerance
 from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
-from ..passes.bridge import assembler
+from ..passes.bridge import assembler, scratch_weights
 from ..passes.errors import PLEASE_REPORT, VerificationError, last_line
 from ..passes.log import timed
 from ..passes.measure.logits import logit_widths
@@ -25,7 +25,7 @@ from ..runtime.calls import Call
 from . import diagnosis, running
 
 _SHOWN = 3
-_FOUR_BITS = ' About 20 dB a layer is usual with 4-bit weights, and effort="high" wins some back.'
+_FOUR_BITS = " About 20 dB a layer is usual with 4-bit weights."
 
 
 class Validator:
@@ -43,6 +43,11 @@ class Validator:
     def expected(self) -> list[Any]:
         expected, self._is_random = self._float_outputs(seed=0)
         return expected
+
+    def run_float_model(self) -> None:
+        """Compute what ``expected`` and ``chance`` keep."""
+        _ = self.chance
+        scratch_weights.page_out()
 
     @functools.cached_property
     def chance(self) -> Errors:

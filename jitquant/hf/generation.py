@@ -111,8 +111,12 @@ def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
 
 def _has_float16_cache(core: ScriptModule) -> bool:
     graph: Any = core.graph
-    appends = graph.findAllNodes(caches.APPEND_IN_PLACE, True)
-    return bool(appends) and all(node.inputsAt(3).toIValue() for node in appends)
+    flags = [node.namedInput("may_narrow") for node in graph.findAllNodes(caches.APPEND_IN_PLACE, True)]
+    flags += [
+        node.namedInput("is_quantized_next") for node in graph.findAllNodes(caches.CACHED_ATTENTION, True)
+    ]
+    has_appends = bool(flags or graph.findAllNodes(caches.DECODER_LAYERS, True))
+    return has_appends and all(flag.toIValue() for flag in flags)
 
 
 def _length(pretrained: Pretrained, settings: Settings) -> Length:

@@ -22,6 +22,15 @@ class Context(NamedTuple):
     repetition_penalty: float
 
 
+class Processor(nn.Module):
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        """Tokens among which are all whose scores may fall, or None if a score may rise.
+
+        ``texts`` hold every token that comes before those that are scored.
+        """
+        return None
+
+
 class Chain(nn.Module):
     def __init__(self, processors: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -32,8 +41,19 @@ class Chain(nn.Module):
             scores = processor(scores, tokens, context)
         return scores
 
+    def lowered(self, texts: list[Tensor], context: Context) -> Tensor | None:
+        """What all processors give for ``Processor.lowered``, as one vector."""
+        parts, may_rise = [context.end_tokens[:0]], False
+        for processor in self.processors:
+            own = processor.lowered(texts, context)  # type: ignore[operator]
+            if own is None:
+                may_rise = True
+            else:
+                parts += [tokens.flatten() for tokens in own]
+        return None if may_rise else torch.cat(parts)
 
-class SequenceBias(nn.Module):
+
+class SequenceBias(Processor):
     """Adds a bias to the last token of each sequence whose other tokens have just come."""
 
     def __init__(self, biases: Mapping[tuple[int, ...], float]) -> None:
@@ -43,14 +63,18 @@ class SequenceBias(nn.Module):
         rows = [[-1] * (width - len(sequence)) + list(sequence) for sequence in biases]
         self.sequences = torch.tensor(rows, dtype=torch.long).view(-1, width)
         self.biases = torch.tensor(list(biases.values()), dtype=torch.float32)
+        self.may_raise = any(bias > 0 for bias in biases.values())
 
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
         prefixes = self.sequences[:, :-1]
         differs = ((_last(tokens, prefixes.size(1)) != prefixes) & (prefixes >= 0)).any(2)
         return scores.index_add(1, self.sequences[:, -1], self.biases.masked_fill(differs, 0.0))
 
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        return None if self.may_raise else [self.sequences[:, -1]]
 
-class RepetitionPenalty(nn.Module):
+
+class RepetitionPenalty(Processor):
     """Makes the tokens so far less likely, by the call's penalty."""
 
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
@@ -58,8 +82,13 @@ class RepetitionPenalty(nn.Module):
             return scores
         return _penalized(scores, torch.where(tokens < 0, tokens[:, -1:], tokens), context.repetition_penalty)
 
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        if context.repetition_penalty == 1:
+            return texts[:0]
+        return texts if context.repetition_penalty > 1 else None
 
-class SourcePenalty(nn.Module):
+
+class SourcePenalty(Processor):
     """Makes the tokens of the source less likely."""
 
     def __init__(self, penalty: float) -> None:
@@ -76,7 +105,7 @@ def _penalized(scores: Tensor, tokens: Tensor, penalty: float) -> Tensor:
     return scores.scatter(1, seen, torch.where(used < 0, used * penalty, used / penalty))
 
 
-class NoRepeatNGram(nn.Module):
+class NoRepeatNGram(Processor):
     """Bans each token that would complete an n-gram of the tokens so far, or else of the source."""
 
     def __init__(self, size: int, of_source: bool = False) -> None:
@@ -90,8 +119,11 @@ class NoRepeatNGram(nn.Module):
         bans = torch.zeros_like(is_repeat, dtype=scores.dtype).masked_fill(is_repeat, -math.inf)
         return scores.scatter_add(1, ngrams[:, :, -1].clamp(min=0), bans)
 
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        return [context.source.long()] if self.of_source else texts
 
-class MinLength(nn.Module):
+
+class MinLength(Processor):
     def __init__(self, length: int, counts_prompt: bool) -> None:
         super().__init__()
         self.length, self.counts_prompt = length, counts_prompt
@@ -100,8 +132,11 @@ class MinLength(nn.Module):
         length = tokens.size(1) if self.counts_prompt else tokens.size(1) - context.prompt_length
         return _without(scores, context.end_tokens) if length < self.length else scores
 
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        return [context.end_tokens]
 
-class ForcedToken(nn.Module):
+
+class ForcedToken(Processor):
     """Allows only these tokens at the last position, or else after a single token."""
 
     def __init__(self, tokens: Sequence[int], is_last: bool) -> None:
@@ -113,13 +148,17 @@ class ForcedToken(nn.Module):
             return torch.full_like(scores, -math.inf).index_fill(1, self.tokens, 0.0)
         return scores
 
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        # A forced token does not depend on the scores.
+        return texts[:0]
 
-class FiniteScores(nn.Module):
+
+class FiniteScores(Processor):
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
         return scores.nan_to_num()
 
 
-class ExponentialDecay(nn.Module):
+class ExponentialDecay(Processor):
     """Raises the scores of the end tokens more and more, once there are ``start`` new tokens."""
 
     def __init__(self, start: int, factor: float) -> None:
@@ -133,7 +172,7 @@ class ExponentialDecay(nn.Module):
         return scores.index_copy(1, context.end_tokens, torch.where(ending.isfinite(), ending + gain, ending))
 
 
-class SuppressTokens(nn.Module):
+class SuppressTokens(Processor):
     def __init__(self, tokens: Sequence[int]) -> None:
         super().__init__()
         self.tokens = torch.tensor(tokens, dtype=torch.long)
@@ -141,8 +180,11 @@ class SuppressTokens(nn.Module):
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
         return _without(scores, self.tokens)
 
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        return [self.tokens]
 
-class SuppressFirstTokens(nn.Module):
+
+class SuppressFirstTokens(Processor):
     """Bans these as the first new token that is not forced."""
 
     def __init__(self, tokens: Sequence[int], has_forced_token: bool) -> None:
@@ -153,6 +195,9 @@ class SuppressFirstTokens(nn.Module):
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
         is_first = tokens.size(1) == max(context.prompt_length, self.earliest)
         return _without(scores, self.tokens) if is_first else scores
+
+    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+        return [self.tokens]
 
 
 def _without(scores: Tensor, tokens: Tensor) -> Tensor:

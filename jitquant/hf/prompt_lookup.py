@@ -24,9 +24,16 @@ def no_proposal() -> Proposal:
     return Proposal(tokens, 0)
 
 
-def adjusted_trust(trust: int, was_right: bool) -> int:
+def with_proposal(token: Tensor, proposal: Proposal) -> Tensor:
+    """What the decoder reads to verify the proposal."""
+    return torch.cat([token, torch.tensor([proposal.tokens[: proposal.to_verify]], dtype=torch.long)], 1)
+
+
+def adjusted_trust(trust: int, proposal: Proposal, next_token: int) -> int:
     """How many more tokens to verify than a match's length suggests. Wrong proposals switch lookup off."""
-    return min(trust + 2, 4) if was_right else max(trust - 1, -3)
+    if len(proposal.tokens) == 0:
+        return trust
+    return min(trust + 2, 4) if next_token == proposal.tokens[0] else max(trust - 1, -3)
 
 
 class PromptLookup(nn.Module):

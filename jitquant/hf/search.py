@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .logits_processors import Chain, Context
-from .prompt_lookup import PromptLookup, adjusted_trust, no_proposal
+from .prompt_lookup import PromptLookup, Proposal, adjusted_trust, no_proposal, with_proposal
 from .sampling import Sampler, Sampling
-from .stepper import Stepper
+from .stepper import Promise, Stepper
 
 
 class Start(NamedTuple):
@@ -58,40 +58,56 @@ class GreedySearch(_DecodingLoop):
 
     def forward(self, start: Start, context: Context, sampling: Sampling, may_look_up: bool) -> Tensor:
         tokens, unread, mask, cache = start
-        batch, padding = tokens.size(0), self._padding(context)
+        batch = tokens.size(0)
         has_ended, rows = torch.zeros(batch, dtype=torch.bool), torch.arange(batch)
         proposal, trust = no_proposal(), 0
         while tokens.size(1) < context.max_length and rows.size(0) > 0:
-            logits, grown = self.stepper(unread, mask, cache, -1 - proposal.to_verify)
+            promise = self._promise(tokens, unread, context, sampling)
+            logits, grown = self.stepper(unread, mask, cache, -1 - proposal.to_verify, promise)
             if rows.size(0) < batch:
                 # Each sequence keeps its row, so that a seed draws what it does in transformers.
                 logits = logits.new_zeros(batch, logits.size(1), logits.size(2)).index_copy(0, rows, logits)
-            accepted, is_right = -1, True
-            while is_right and accepted < proposal.to_verify:
-                accepted += 1
-                token = torch.where(
-                    has_ended, padding, self._chosen(logits[:, accepted], tokens, context, sampling)
-                )
-                has_ended = has_ended | torch.isin(token, context.end_tokens)
-                tokens = torch.cat([tokens, token.unsqueeze(1)], 1)
-                is_right = accepted < len(proposal.tokens) and int(token) == proposal.tokens[accepted]
-                if accepted == 0 and len(proposal.tokens) > 0:
-                    trust = adjusted_trust(trust, is_right)
-                is_right = is_right and not bool(has_ended)
+            length = tokens.size(1)
+            tokens, has_ended = self._extended(tokens, has_ended, logits, proposal, context, sampling)
             unread = tokens[:, -1:].index_select(0, rows)
             if self.lookup is not None:
                 if may_look_up and batch == 1:
-                    grown = self.lookup.without_last(grown, proposal.to_verify - accepted)
+                    trust = adjusted_trust(trust, proposal, int(tokens[0, length]))
+                    grown = self.lookup.without_last(grown, length + logits.size(1) - tokens.size(1))
                     proposal = self.lookup(tokens, context, trust, grown)
-                    unread = torch.cat(
-                        [unread, torch.tensor([proposal.tokens[: proposal.to_verify]], dtype=torch.long)], 1
-                    )
-            cache, goes_on = grown + cache[len(grown) :], ~has_ended.index_select(0, rows)
+                    unread = with_proposal(unread, proposal)
+            fixed, goes_on = cache[len(grown) :], ~has_ended.index_select(0, rows)
             if not bool(goes_on.all()):
                 kept = goes_on.nonzero().flatten()
-                rows, unread, cache = rows[kept], unread[kept], [x.index_select(0, kept) for x in cache]
-            mask = torch.ones_like(unread)
+                rows, unread = rows[kept], unread[kept]
+                grown, fixed = self.stepper.select(grown, kept), [x.index_select(0, kept) for x in fixed]
+            cache, mask = grown + fixed, torch.ones_like(unread)
         return tokens
+
+    def _promise(self, tokens: Tensor, unread: Tensor, context: Context, sampling: Sampling) -> Promise:
+        """The best logits are enough if a token is chosen among them, and no processor can raise another."""
+        best = 1 if sampling.temperature == 0 else sampling.top_k
+        lowered = self.processors.lowered([tokens, unread], context)
+        return Promise(0 if lowered is None else best, lowered)
+
+    def _extended(
+        self,
+        tokens: Tensor,
+        has_ended: Tensor,
+        logits: Tensor,
+        proposal: Proposal,
+        context: Context,
+        sampling: Sampling,
+    ) -> tuple[Tensor, Tensor]:
+        """Append a token for each position of the logits, up to the first that is not the proposed one."""
+        for position in range(logits.size(1)):
+            chosen = self._chosen(logits[:, position], tokens, context, sampling)
+            token = torch.where(has_ended, self._padding(context), chosen)
+            has_ended = has_ended | torch.isin(token, context.end_tokens)
+            tokens = torch.cat([tokens, token.unsqueeze(1)], 1)
+            if position == proposal.to_verify or bool(has_ended) or int(token) != proposal.tokens[position]:
+                break
+        return tokens, has_ended
 
     def _chosen(self, logits: Tensor, tokens: Tensor, context: Context, sampling: Sampling) -> Tensor:
         scores = self._scores(logits, tokens, context)
@@ -148,7 +164,8 @@ class BeamSearch(_DecodingLoop):
 
         rows = torch.arange(batch).repeat_interleave(beams)
         tokens, unread, mask = start.tokens[rows], start.unread[rows], start.mask[rows]
-        cache = [x.index_select(0, rows) for x in start.cache]
+        # The beams of one prompt share the memory of an encoder's part, which then stays in the CPU's cache.
+        cache = [x.expand([beams] + list(x.shape[1:])) if batch == 1 else x[rows] for x in start.cache]
         context = Context(
             context.source[rows],
             context.end_tokens,
@@ -176,7 +193,7 @@ class BeamSearch(_DecodingLoop):
             tokens, rows = _picked(candidates, kept).flatten(0, 1), rows.gather(1, kept).flatten()
             unread, mask = tokens[:, -1:], self.stepper.mask_after(~is_open.repeat_interleave(beams))
             # An encoder's part of the cache is the same for all beams of a prompt.
-            cache = [x.index_select(0, rows) for x in grown] + cache[len(grown) :]
+            cache = self.stepper.select(grown, rows) + cache[len(grown) :]
         return finished.tokens[:, : int(finished.length.max())]
 
     def _candidates(

@@ -72,6 +72,9 @@ def files_of(processors: list[Any], configs: dict[str, Any]) -> dict[str, bytes]
     with tempfile.TemporaryDirectory(prefix="jitquant-") as name:
         folder = Path(name)
         _save(processors, configs, folder)
+        if (file := folder / "tokenizer.json").exists():
+            # Indentation is nearly half of the file.
+            require("tokenizers", "hf").Tokenizer.from_file(str(file)).save(str(file), pretty=False)
         files = sorted(file for file in folder.rglob("*") if file.is_file())
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 

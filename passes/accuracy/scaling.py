@@ -254,14 +254,14 @@ def _rescaled(
 ) -> Statistics:
     """The statistics once the channels of the tensors that these layers read are multiplied by ``gain``."""
 
-    def per_tap(matrix: Tensor) -> Tensor:
-        return gain.repeat_interleave(matrix.shape[1] // len(gain))
+    def per_tap(width: int) -> Tensor:
+        return gain.repeat_interleave(width // len(gain))
 
     names = {reader.name for reader in readers}
     stats = {key: statistics.channel_stats[key] for key in keys if key in statistics.channel_stats}
     scaled = {key: x.scaled(gain) if x.mean.shape == gain.shape else None for key, x in stats.items()}
-    rows = {op: x * per_tap(x) for op, x in statistics.rows.items() if op in names}
-    grams = {op: x * per_tap(x) * per_tap(x)[:, None] for op, x in statistics.grams.items() if op in names}
+    rows = {op: x * per_tap(x.shape[1]) for op, x in statistics.rows.items() if op in names}
+    grams = {op: x.scaled(per_tap(x.columns[-1].stop)) for op, x in statistics.grams.items() if op in names}
     return statistics.updated(channel_stats=scaled, rows=rows, grams=grams)
 
 

@@ -133,3 +133,12 @@ def _through_state(nodes: list[Node]) -> Iterator[Edge]:
     for first, *others in reads.values():
         for other in others:
             yield from (Edge(first, other.node, other), Edge(other, other.node, first))
+
+
+def are_read_after(values: Iterable[Value], node: Node, besides: Iterable[Node] = ()) -> bool:
+    """Whether the values could come from an op right after ``node``, if ``besides`` did not read them."""
+    allowed = set(besides)
+    while node is not node.block.end:
+        node = node.next
+        allowed |= {node, *(inner for block in node.blocks for inner in block.walk_with_ends())}
+    return all(allowed.issuperset(value.users) for value in values)

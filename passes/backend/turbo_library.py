@@ -13,9 +13,9 @@ from . import turbo_shapes
 from .library import Library
 
 NAMESPACE = "jitquant_turbo"
-VERSION = 4
+VERSION = 5
 # The oldest version that has every op that the target emits, which is all that a result asks for.
-RESULT_VERSION = 4
+RESULT_VERSION = 5
 
 
 def path() -> Path:

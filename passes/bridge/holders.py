@@ -48,6 +48,11 @@ def instance_of(cls: type, state: Sequence[Any]) -> Slot:
     return _restored(_type_of(cls), state)
 
 
+def state_of(holder: Slot) -> tuple[Any, ...]:
+    """What the object would save."""
+    return tuple(holder.value._get_method("__getstate__")())
+
+
 def _restored(type_: Any, state: Sequence[Any]) -> Slot:
     holder = _C._create_object_with_type(type_)
     holder._get_method("__setstate__")(tuple(map(_own, state)))

@@ -8,7 +8,7 @@ from ..bridge.assembler import Slot
 from ..ir import Block, Builder, Constant, Node, Value
 from ..notices import notify
 from ..ops import table
-from ..ops.channel_axes import channel_axis, is_dynamic_linear, layer_axis
+from ..ops.channel_axes import channel_axis, is_dynamic_linear, is_linear, layer_axis
 from ..ops.traits import Trait
 from ..program import Program
 from ..quant.plan import Plan
@@ -17,9 +17,11 @@ from ..quant.statistics import Statistics, operand_key, result_key
 from ..range_analysis import joins, singularities
 from ..torchscript import script
 from . import aggregates, channel_stats, synthetic_rows, tensor_stats
+from .grams import GramProfiler, has_gram, read_gram
 from .recorders import SCOPE, call_module
 
 _TENSOR_RECORDERS = f"{SCOPE}.gauges"
+_HELD_OUT = "_held_out"
 
 
 def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
@@ -29,6 +31,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
     by_value: dict[tuple[Value, str, Block, int], str] = {}
     by_key: dict[str, str] = {}
     grams: dict[str, str] = {}
+    gram_paths: dict[str, str] = {}
     matmuls: dict[str, str] = {}
 
     def record(path: str, value: Value, axis: int, build: Builder) -> str:
@@ -52,10 +55,13 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if (axis := layer_axis(node)) is not None:
             key = operand_key(node.name, 0)
             attach(key, next(iter(decision.inputs), key), node.inputs[0], axis, Builder(node))
-            if program.settings.grams and channel_stats.has_gram(node):
-                path = grams[node.name] = f"{SCOPE}.grams.{len(grams)}"
-                program.state[path] = Slot.of_module(script(channel_stats.GramProfiler(node)))
-                call_module(program, Builder(node), path, node.inputs[0])
+            has_few_bits = min(program.settings.weight_bits, program.requests[node.name].bits) < 8
+            if (program.settings.grams or has_few_bits) and has_gram(node):
+                # Linear layers with one input have one matrix.
+                source = by_key[key] if is_linear(node) else node.name
+                if source not in gram_paths:
+                    gram_paths[source] = _attach_grams(program, node, f"{SCOPE}.grams.{len(gram_paths)}")
+                grams[node.name] = gram_paths[source]
         op_def = table.lookup(node)
         if decision.output and op_def and op_def.derive is None:
             if (axis := channel_axis(last.outputs[0])) is not None:
@@ -65,6 +71,13 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
             matmuls[key] = record(f"{SCOPE}.products.{len(matmuls)}", node.output, -1, Builder.after(node))
     tensor_paths = _attach_tensor_recorders(program, measured)
     return {"profilers": by_key, "products": matmuls, "grams": grams, "gauges": tensor_paths}
+
+
+def _attach_grams(program: Program, layer: Node, path: str) -> str:
+    for own_path, holds_out in ((path, False), (path + _HELD_OUT, True)):
+        program.state[own_path] = Slot.of_module(script(GramProfiler(layer, holds_out)))
+        call_module(program, Builder(layer), own_path, layer.inputs[0])
+    return path
 
 
 def _tensors_to_measure(program: Program, plan: Plan) -> Iterator[tuple[str, Value, Node]]:
@@ -110,14 +123,17 @@ def read_profilers(program: Program, content: Mapping[str, Any], modules: Mappin
             "one run. Give each shard more samples, or merge the shards before saving."
         )
     read = {path: channel_stats.read_channel_stats(states[path]) for path in set(profiled.values())}
-    grams = {name: states[path] for name, path in content["grams"].items()}
+    grams = {}
+    for path in set(content["grams"].values()):
+        held_out = modules.get(path + _HELD_OUT)
+        grams[path] = read_gram(states[path], {} if held_out is None else aggregates.recorded(held_out))
     tensor_paths = content["gauges"]
     of_tensors = {key: tensor_stats.read_tensor_stats(modules[path]) for key, path in tensor_paths.items()}
     statistics = Statistics(
         shapes=program.statistics.shapes,
         channel_stats={key: stats for key, path in profiled.items() if (stats := read[path])},
         tensor_stats={key: stats for key, stats in of_tensors.items() if stats is not None},
-        grams={name: gram["sums"] for name, gram in grams.items() if aggregates.is_representative(gram)},
+        grams={name: gram for name, path in content["grams"].items() if (gram := grams[path])},
     )
     by_key = {key: states[path] for key, path in content["profilers"].items()}
     return statistics.updated(rows=dict(synthetic_rows.of_layers(program, statistics, by_key)))

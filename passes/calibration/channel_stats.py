@@ -3,17 +3,10 @@
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ir import Node
-from ..ops import channel_axes, geometry
 from ..quant.statistics import ChannelStats
 from .aggregates import Aggregates, is_representative
-
-# A Gram matrix of this many rows takes 256 MiB.
-MAX_GRAM_SIZE = 8192
-_GRAM_PATCHES = 512
 
 
 class Profiler(nn.Module):
@@ -47,41 +40,6 @@ class Profiler(nn.Module):
                     self.aggregates.add("shares", squares.div_(power).sum(axes).double())
                     self.aggregates.add("log_power", power.double().log().sum())
                 self.aggregates.count(values, self.axis)
-
-
-class GramProfiler(nn.Module):
-    """Sums the outer products of the rows, or image patches, that a layer's weight multiplies."""
-
-    def __init__(self, layer: Node) -> None:
-        super().__init__()
-        weight = layer.const("weight")
-        self.patches = _GRAM_PATCHES
-        self.is_convolution = weight.dim() == 4
-        self.window = tuple(weight.shape[2:]) or (1, 1)
-        self.dilation, self.padding, self.stride = (
-            tuple(geometry.for_each_axis(layer.const(name), 2)) if self.is_convolution else (1, 1)
-            for name in ("dilation", "padding", "stride")
-        )
-        self.width = weight[0].numel()
-        self.aggregates = Aggregates(fewest=self.width)
-
-    def forward(self, x: Tensor) -> None:
-        if x.numel() > 0 and not x.is_nested:
-            rows = x.detach().float()
-            if self.is_convolution:
-                rows = F.unfold(rows, self.window, self.dilation, self.padding, self.stride).transpose(-1, -2)
-            rows = rows.reshape(-1, self.width)
-            # An odd step does not keep hitting the same columns of an image.
-            rows = rows[:: rows.size(0) // self.patches // 2 * 2 + 1]
-            held = self.aggregates.tensors
-            sums = held["sums"].to(x.device) if "sums" in held else rows.new_zeros([self.width, self.width])
-            held["sums"] = sums.addmm_(rows.t(), rows)
-            self.aggregates.count(rows, -1)
-
-
-def has_gram(layer: Node) -> bool:
-    is_dense = channel_axes.is_linear(layer) or (layer.kind == "aten::conv2d" and layer.const("groups") == 1)
-    return is_dense and layer.const("weight")[0].numel() <= MAX_GRAM_SIZE
 
 
 def read_channel_stats(state: Mapping[str, Tensor]) -> ChannelStats | None:

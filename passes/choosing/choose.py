@@ -24,6 +24,7 @@ from ..quant.statistics import operand_key
 from ..range_analysis import channels, growth, input_scale, joins, scores, singularities
 from ..range_analysis.findings import Findings
 from ..reasons import NO_REASON, Reason
+from ..simplify.split_experts import is_expert
 from . import cost_model, low_bits, without_data
 from .candidates import can_run_per_sample
 from .pixel_rows import can_take_rows
@@ -71,6 +72,8 @@ def _choose_for_linear(layer: Node, request: Request, program: Program) -> None:
     # A dynamic layer is always per row. A batch may hold an outlier, which must not set the others' scale.
     if program.target is not None and program.target.takes_rows("linear", Scheme.DYNAMIC):
         _set(program, layer, Precision.PER_ROW)
+    elif is_expert(layer):
+        _set(program, layer, Precision.PER_ROW, Reason("calibration may have sent it too few rows"))
     elif program.statistics.shapes and layer.name not in program.statistics.shapes:
         _set(program, layer, Precision.PER_ROW, Reason("calibration never ran it"))
     elif (sqnr := static_input_sqnr(layer, program)) < _STATIC_SQNR:

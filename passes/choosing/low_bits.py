@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
-from ..accuracy import factors
 from ..analysis.flow import Flow
 from ..ir import Node, Value
 from ..ir.data import identity
-from ..layer_error import correlation_gain
 from ..ops import table
 from ..planning.passes import target_of
 from ..program import Program
@@ -58,11 +56,9 @@ def sensitive_ops(nodes: list[Node], program: Program) -> dict[str, Reason]:
     return reasons
 
 
-def errors(program: Program) -> dict[Node, float]:
-    """The estimated error of each automatic linear layer that has low-bit weights."""
-    layers = [node for node in _low_bit_ops(program) if program.requests[node.name].scheme is Scheme.DYNAMIC]
-    rotations = {layer: factors.best_rotation([layer], program) for layer in layers}
-    return {layer: found[1] / correlation_gain(layer, program) for layer, found in rotations.items() if found}
+def linear_layers(program: Program) -> list[Node]:
+    """The automatic linear layers that have low-bit weights."""
+    return [node for node in _low_bit_ops(program) if program.requests[node.name].scheme is Scheme.DYNAMIC]
 
 
 def by_input(layers: Iterable[Node]) -> list[list[Node]]:

@@ -1,19 +1,27 @@
 """What methods and attributes are made of, and how to tell whether two hold the same data."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from .graph import Block
-from .signatures import Signature
+from .graph import Block, Value
+from .signatures import Argument, Signature
+from .types import Type
 
 
 @dataclass
 class Method:
     signature: Signature
     body: Block
+
+    def add_argument(self, name: str, type_: Type, default: Any) -> Value:
+        """Append an optional argument, and give its value in the body."""
+        arguments = (*self.signature.arguments, Argument(name, type_, default))
+        self.signature = replace(self.signature, arguments=arguments)
+        self.body.parameters.append(Value(type_, self.body.start))
+        return self.body.parameters[-1]
 
 
 def tensors_in(data: Any) -> Iterator[torch.Tensor]:

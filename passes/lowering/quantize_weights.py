@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..bridge import scratch_weights
 from ..ir import Node
 from ..ir.data import identity
 from ..notices import notify
@@ -38,6 +39,7 @@ def quantize_weights(program: Program) -> bool:
         if op_def is not None and op_def.weights and decision.name not in program.weights:
             matrices = op_def.matrices(node)
             program.weights[decision.name] = [quantizer.quantize(m, node, op_def, decision) for m in matrices]
+            scratch_weights.page_out()
     if names := quantizer.at_risk:
         notify(
             f"{len(names)} layer(s), such as {names[0]}, multiply full 8-bit activations by full 8-bit "

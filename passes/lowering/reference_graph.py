@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from ..backend import input_checks, per_row, per_sample
+from ..bridge import scratch_weights
 from ..ir import Builder, Constant, Node, Role, Value
 from ..ops import geometry, table, winograd
 from ..ops.definition import Op, results
 from ..ops.traits import Trait
 from ..program import Program
+from ..quant.mse_search import SearchedWeight
 from ..quant.plan import Decision
 from ..quant.precision import Precision, Scheme
 from ..quant.rotation import RotatedWeight
@@ -42,6 +44,8 @@ class _Writer:
         # The float32 result of a dequantize, for the value that other users see.
         self.dequantize_results: dict[tuple[Value, str], Value] = {}
         self.stored: dict[Weight, Constant] = {}
+        count = sum(weight.shape.numel() for weight in program.weight_uses())
+        self.saves_memory = count >= scratch_weights.LARGE and not program.settings.is_differentiated
 
     def write(self, decision: Decision) -> None:
         group = [self.nodes[name] for name in (decision.name, *decision.fused)]
@@ -146,8 +150,10 @@ class _Writer:
                     head.set_input(index, Constant(value.data.detach().float()))
 
     def dequantized(self, build: Builder, weight: Weight) -> Value:
+        in_float = self.program.target is not None and self.program.target.simulates_in_float
+        if in_float and self.saves_memory and (matrix := _dequantized_in_each_call(build, weight)):
+            return matrix
         if weight not in self.stored:
-            in_float = self.program.target is not None and self.program.target.simulates_in_float
             self.stored[weight] = Constant(weight.dequantize() if in_float else weight.stored())
         if self.stored[weight].data.is_quantized:
             return build.op("aten::dequantize.self", self.stored[weight])
@@ -167,6 +173,26 @@ class _Writer:
         result.replace_uses(visible, users)
         if key is not None:
             self.dequantize_results[visible, key] = y
+
+
+def _dequantized_in_each_call(build: Builder, weight: Weight) -> Value | None:
+    """A matrix that the graph holds as integers, though the target has no quantized dtypes."""
+    if isinstance(weight, SearchedWeight):
+        group_size = weight.format.group_size or weight.shape[1]
+    elif isinstance(weight, QuantizedWeight) and (len(weight.shape), weight.axis) == (2, 0):
+        group_size = weight.shape[1]
+    else:
+        return None
+    return build.inline(_dequantize_groups, weight.levels, weight.scale, weight.zero_point, group_size)
+
+
+def _dequantize_groups(
+    levels: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, group_size: int
+) -> torch.Tensor:
+    rows, width = levels.size()
+    groups = torch.constant_pad_nd(levels, [0, -width % group_size]).float().reshape(rows, -1, group_size)
+    centered = groups - zero_point.float().reshape(rows, -1, 1)
+    return (centered * scale.float().reshape(rows, -1, 1)).flatten(1).narrow(1, 0, width)
 
 
 def _cast(build: Builder, value: Value, current: torch.dtype, wanted: torch.dtype) -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..bridge import scratch_weights
 from ..errors import ConfigError, JitquantError, PassError
 from ..log import timed
 from ..notices import quiet
@@ -149,6 +150,7 @@ def _apply(step: Pass, subject: Subject, dump: Dump | None) -> bool:
         raise too_late or PassError(
             f"The pass {step.name} failed: {type(error).__name__}: {error}"
         ) from error
+    scratch_weights.page_out()
     if dump is not None:
         dump(step.name, str(subject if isinstance(subject, Program) else flatten(subject)))
     return changed

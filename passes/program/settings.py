@@ -6,10 +6,11 @@ class PassSettings:
     """What passes need to know of the user's options.
 
     A layer is quantized if its estimated time in 8 bits, times ``cost_margin``, beats float; 0 turns
-    the cost model off. The runner leaves out the passes in ``skipped``. With ``grams``, calibration
-    also gathers what ``compensate_rounding`` needs. ``weight_bits`` is for ``narrow_weights``. With
+    the cost model off. The runner leaves out the passes in ``skipped``. With ``grams``,
+    ``compensate_rounding`` takes 8-bit weights too. ``weight_bits`` is for ``narrow_weights``. With
     ``is_decoder``, the model is a generator's core. Only it reads the keys and values that it returns, so a
-    target may grow them in place, and store them in another dtype.
+    target may grow them in place, and store them in another dtype. With ``is_differentiated``, autograd will
+    keep each dequantized weight that a call computes.
     """
 
     cost_margin: float = 0.0
@@ -17,3 +18,4 @@ class PassSettings:
     grams: bool = False
     weight_bits: int = 8
     is_decoder: bool = False
+    is_differentiated: bool = False

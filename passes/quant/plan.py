@@ -88,7 +88,7 @@ class Plan:
 
     ``libraries`` holds the version of each kernel library that the lowered graph needs, by name.
     ``repair`` says which layers got a higher precision to bring the outputs within tolerance, and the cost.
-    ``other_weight_bytes`` are those of float weights that belong to no layer, such as stacked experts.
+    ``other_weight_bytes`` are those of float weights that belong to no layer.
     ``batching`` says which rows are left out and how batches are split, or why they are not.
     """
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .gram import Gram
 from .qparams import QMAX
 
 
@@ -107,7 +108,7 @@ class Statistics:
     shapes: Mapping[str, OpShapes] = field(default_factory=dict)
     channel_stats: Mapping[str, ChannelStats] = field(default_factory=dict)
     tensor_stats: Mapping[str, TensorStats] = field(default_factory=dict)
-    grams: Mapping[str, Tensor] = field(default_factory=dict)
+    grams: Mapping[str, Gram] = field(default_factory=dict)
     rows: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -316,7 +316,7 @@ class RandomArguments(random.Random):
             channels = outputs
         packs, scales, zero_points, windows, names, alphas, betas = map(list, zip(*layers, strict=True))
         qparams = [exact.scale(0.02) for _ in parts] + scales, [part[2] for part in parts] + zero_points
-        first = [part[0] for part in parts], self.choice([-3, len(batch)]), packs, *qparams
+        first = [part[0] for part in parts] + packs, self.choice([-3, len(batch)]), *qparams
         result = self.post_ops([*batch, channels, height, width])[3:]
         return *first, [x for window in windows for x in window], " ".join(names), alphas, betas, *result
 

@@ -182,7 +182,8 @@ def winograd_convolution(x, x_scale, x_zero_point, weights, padding, *post_ops):
     return _epilogue(winograd.convolve(floats, x_scale, weight, weights.bias.double(), padding), *post_ops)
 
 
-def convolution_chain(parts, dim, packs, scales, zero_points, windows, names, alphas, betas, *result):
+def convolution_chain(tensors, dim, scales, zero_points, windows, names, alphas, betas, *result):
+    parts, packs = tensors[: -len(alphas)], tensors[-len(alphas) :]
     inputs = list(zip(scales, zero_points, strict=True))[len(parts) :]
     x = cat(parts, scales, zero_points, dim, *inputs[0])
     for index, activation in enumerate(zip(names.split(), alphas, betas, strict=True)):

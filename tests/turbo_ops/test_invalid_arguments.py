@@ -48,9 +48,8 @@ def valid_calls():
     norm |= {"gain": torch.ones(4), "bias": torch.ones(4), "activated_scale": 1.0, "activated_zero_point": 0}
     transformed = {"x": quantized(1, 32, 6, 6), "packed": OPS.pack(*weights(17 * 64, 32))}
     chain = {
-        "parts": [quantized(1, 2, 6, 6)] * 2,
+        "tensors": [quantized(1, 2, 6, 6)] * 2 + [layer["packed"]],
         "dim": 1,
-        "packs": [layer["packed"]],
         "activations": "relu",
     }
     chain |= {"scales": [1.0] * 3, "zero_points": [0] * 3, "alphas": [0.0], "betas": [0.0]}
@@ -170,10 +169,16 @@ def test_arguments_that_do_not_fit_together_are_refused():
             *({"packed": pack} for pack in (window, matrix, int4, OPS.pack(*weights(64, 32)))),
         ],
         "convolution_chain": [
-            *({"parts": [quantized(*shape) for shape in shapes]} for shapes in unlike_parts),
-            *({key: []} for key in ("packs", "scales", "zero_points", "windows", "alphas", "betas")),
+            *({"tensors": [*(quantized(*shape) for shape in shapes), window]} for shapes in unlike_parts),
+            {"tensors": [window]},
+            *({key: []} for key in ("scales", "zero_points", "windows", "alphas", "betas")),
             *({"windows": [*first, 1, 0, 0, 1, 1]} for first in ([7, 3, 3, 1], [8, 3, 1, 1], [8, 3, 3, 0])),
-            *({"packs": [matrix]}, {"activations": ""}, {"dim": 2}, {"scales": [1.0, 1.0, 0.0]}),
+            *(
+                {"tensors": [quantized(1, 2, 6, 6)] * 2 + [matrix]},
+                {"activations": ""},
+                {"dim": 2},
+                {"scales": [1.0, 1.0, 0.0]},
+            ),
         ],
         "global_average": [{"axes": 0}, {"axes": 4}, {"x": torch.ones(1, 4, 0, 6)}],
         "group_norm": [{"groups": 3}, {"groups": 0}, {"x": torch.ones(4)}, {"weight": torch.ones(5)}],

@@ -118,3 +118,14 @@ def test_attention_reads_a_cache_in_float16(positions, dtypes):
         query, key.float(), value.float(), enable_gqa=True
     )
     assert sqnr(expected, actual) > 60
+
+
+@pytest.mark.parametrize("rows", [[1, 1, 0], []])
+def test_selected_sequences_are_copies_that_grow_in_place(rows):
+    rows, x = torch.tensor(rows, dtype=torch.long), noise(2, 3, 5, 20)
+    caches = [appended(EMPTY, x), x, x.transpose(2, 3).contiguous().transpose(2, 3)]
+    for cache, selected in zip(caches, OPS.select_caches(caches, rows), strict=True):
+        assert torch.equal(selected, cache[rows]) and not shares_memory(selected, cache)
+        assert not len(rows) or shares_memory(appended(selected, x[rows]), selected)
+    with pytest.raises((RuntimeError, ValueError), match="has none at 2"):
+        OPS.select_caches(caches, torch.tensor([2]))

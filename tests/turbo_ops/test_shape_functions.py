@@ -20,8 +20,9 @@ pytestmark = pytest.mark.usefixtures("kernel_library")
 OPS = torch.ops.jitquant_turbo
 # These give numbers or ranks that are in the data of a pack. A model calls them only when it is saved.
 READ_PACKS = {"unpack", "unpack_4bit", "is_pair_safe", "weight_sizes"}
-# Only a generator calls these, and no exported program holds one. Their dtypes and strides depend on the data.
-GROW_CACHES = {"append_in_place", "truncate_caches"}
+# Only a generator calls these, and no exported program holds one.
+OF_GENERATORS = {"append_in_place", "truncate_caches", "select_caches", "cached_attention", "decoder_layers"}
+OF_GENERATORS |= {"high_nibbles", "shortlisted_linear"}
 TRACED = sorted(set(turbo_shapes.SHAPE_FUNCTIONS) - {"pack", "pack_4bit"})
 EXPORTED = sorted(set(TRACED) - {"recurrent", "shuffle_channels", "rotary", "append"})
 
@@ -93,7 +94,7 @@ def test_every_op_on_tensors_has_a_shape_function():
         for op in on_tensors
         if torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel is None
     ]
-    assert {op.overloadpacket.__name__ for op in lacking} == READ_PACKS | GROW_CACHES
+    assert {op.overloadpacket.__name__ for op in lacking} == READ_PACKS | OF_GENERATORS
     assert (
         sorted(op.overloadpacket.__name__ for op in on_tensors if op._overloadname == "exported") == EXPORTED
     )

@@ -171,6 +171,15 @@ JITQUANT_KERNEL void run_n_tile(const GemmParams& gemm, int64_t channel, int64_t
   }
 }
 
+// These are read in runs that are too short for the hardware prefetcher.
+JITQUANT_INLINE void prefetch_channel_vectors(const NrBlocks& nr_blocks, int64_t channel) {
+  const void* const vectors[] = {nr_blocks.scale, nr_blocks.bias, nr_blocks.tap_sums,
+                                 nr_blocks.tap_sums + nr_blocks.tap_sums_stride};
+  for_each_in_tile<4, kMaxNTile / kNR>([&](int vector, int block) {
+    prefetch(reinterpret_cast<uintptr_t>(vectors[vector]) + (channel + block * kNR) * sizeof(float));
+  });
+}
+
 template <class Microkernel>
 void run_gemm(const GemmParams& gemm) {
   constexpr int kNTile = kNTileVectors * kLanes;
@@ -184,6 +193,7 @@ void run_gemm(const GemmParams& gemm) {
   if constexpr (Microkernel::kInputBytesPerChannel == 0) {
     using Streaming = StreamingMicrokernel<Microkernel>;
     for (; rows <= Streaming::kMaxRows && channel + kMaxNTile <= channels; channel += kMaxNTile) {
+      prefetch_channel_vectors(gemm.nr_blocks, channel + kMaxNTile);
       run_n_tile<Streaming, kMaxNTile / kLanes>(gemm, channel, kMaxNTile, 0);
     }
   }

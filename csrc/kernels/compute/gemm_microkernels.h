@@ -142,6 +142,18 @@ struct DepthwiseInput {
   }
 };
 
+// Adds the products of one half of each byte of a packed row, whose low halves start at `feature`.
+template <int kHalf, int kRows, int kVectors>
+JITQUANT_INLINE void add_nibbles(const NTile<kVectors>& n_tile, const int8_t* packed_row,
+                                 const uint8_t* const* input_rows, int64_t feature,
+                                 Ints (&acc)[kRows][kVectors]) {
+  for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
+    const auto weights = Ints(Words(n_tile.weights(packed_row, vector)) >> (4 * kHalf)) & 0x0F0F0F0F;
+    acc[row][vector] =
+        dot4(acc[row][vector], weights, splat_k_group(input_rows[row] + feature + kHalf * kKR));
+  });
+}
+
 // The microkernel for 4-bit weights, which scales its accumulators after each quantization group. Here the
 // weights are the unsigned operand and the inputs are the signed one. No pair of products can then saturate,
 // and the weights' zero point is cancelled with the sum of the inputs in the group.
@@ -161,7 +173,9 @@ struct Int4Microkernel {
       JITQUANT_UNROLL for (int feature = 0; feature < kInt4GroupSize;
                            feature += 2 * kKR, packed_row += kPackedRowBytes) {
         n_tile.template prefetch_next<kRows>(packed_row);
-        add_packed_row(n_tile, packed_row, m_block.input_rows + first_row, group * kInt4GroupSize + feature,
+        add_nibbles<0>(n_tile, packed_row, m_block.input_rows + first_row, group * kInt4GroupSize + feature,
+                       acc);
+        add_nibbles<1>(n_tile, packed_row, m_block.input_rows + first_row, group * kInt4GroupSize + feature,
                        acc);
       }
       n_tile.template prefetch_next<kRows>(packed_row);
@@ -173,18 +187,30 @@ struct Int4Microkernel {
       });
     }
   }
+};
+
+// The microkernel for the high nibbles of 8-bit weights.
+struct HighNibbleMicrokernel {
+  static constexpr int kMaxRows = kMR > 4 ? 4 : kMR;
+  static constexpr int kInputBytesPerChannel = 0;
 
   template <int kRows, int kVectors>
-  static JITQUANT_INLINE void add_packed_row(const NTile<kVectors>& n_tile, const int8_t* packed_row,
-                                             const uint8_t* const* input_rows, int64_t feature,
-                                             Ints (&acc)[kRows][kVectors]) {
-    JITQUANT_UNROLL for (int half = 0; half < 2; ++half) {
-      for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
-        const auto weights = Ints(Words(n_tile.weights(packed_row, vector)) >> (4 * half)) & 0x0F0F0F0F;
-        acc[row][vector] =
-            dot4(acc[row][vector], weights, splat_k_group(input_rows[row] + feature + half * kKR));
-      });
+  static JITQUANT_INLINE void compute(NTile<kVectors>& n_tile, const MBlock& m_block, int first_row,
+                                      Floats (&values)[kRows][kVectors]) {
+    // With one accumulator, the latency of the dot product would be the limit, and not memory.
+    Ints low[kRows][kVectors] = {};
+    Ints high[kRows][kVectors] = {};
+    const int8_t* packed_row = n_tile.packed_rows;
+    for (int64_t feature = 0; packed_row != n_tile.packed_rows + n_tile.nr_block_bytes;
+         feature += 2 * kKR, packed_row += kPackedRowBytes) {
+      n_tile.template prefetch_next<kRows>(packed_row);
+      add_nibbles<0>(n_tile, packed_row, m_block.input_rows + first_row, feature, low);
+      add_nibbles<1>(n_tile, packed_row, m_block.input_rows + first_row, feature, high);
     }
+    for_each_in_tile<kRows, kVectors>([&](int row, int vector) {
+      values[row][vector] = fmadd(to_floats(low[row][vector] + high[row][vector]), splat(16),
+                                  splat(m_block.group_sums[first_row + row]));
+    });
   }
 };
 

@@ -39,6 +39,7 @@ Kernels make_kernels() {
   kernels.depthwise_sliding = depthwise_sliding;
   kernels.depthwise_float = depthwise_float;
   kernels.gemm_int4 = run_gemm<Int4Microkernel>;
+  kernels.gemm_high_nibbles = run_gemm<HighNibbleMicrokernel>;
   kernels.winograd = winograd;
   kernels.winograd_8bit_inputs = winograd_8bit_inputs;
   kernels.winograd_8bit_outputs = winograd_8bit_outputs;

@@ -53,6 +53,10 @@ struct CacheTensor : HeadLayout {
     return static_cast<char*>(data) + element_bytes() * (batch * strides[kBatch] + head * strides[kHead] +
                                                          position * strides[kPosition]);
   }
+  [[nodiscard]] CacheTensor sequence(int64_t batch) const {
+    return {
+        {rank, {1, sizes[kHead], sizes[kPosition], sizes[kFeature]}, strides}, row(batch, 0, 0), is_float16};
+  }
   [[nodiscard]] HeadTensor<const float> floats() const { return {*this, static_cast<const float*>(data)}; }
 };
 

@@ -63,4 +63,26 @@ struct PackedArgument {
   Sizes result_sizes(const Array& rows) const;
 };
 
+// An optional float for each feature, and the array that keeps them alive.
+struct VectorArgument {
+  std::optional<Array> array;
+
+  VectorArgument(const std::optional<Tensor>& tensor, int64_t features, const char* name) {
+    if (tensor) {
+      array = Array(*tensor, kFloat32, name).require_sizes({features}, name).contiguous();
+    }
+  }
+
+  const float* data() const { return array ? array->data<float>() : nullptr; }
+};
+
+// A RowTransform, and the array that keeps its factors alive.
+struct RowTransformArgument {
+  VectorArgument factors;
+  RowTransform row;
+
+  RowTransformArgument(const std::optional<Tensor>& tensor, bool is_rotated, int64_t features)
+      : factors(tensor, features, "factors"), row{factors.data(), is_rotated, features} {}
+};
+
 }  // namespace turbo

@@ -85,30 +85,31 @@ Tensor run(const std::vector<MaybeQuantized>& parts, int64_t dim, const std::vec
   return last.run(sizes, images[0].strides_for(sizes), compute).array.tensor();
 }
 
-Tensor convolution_chain(const std::vector<Tensor>& tensors, int64_t dim, const std::vector<Tensor>& packs,
-                         const std::vector<double>& scales, const Sizes& zero_points, const Sizes& windows,
-                         StringHandle names, const std::vector<double>& alphas,
-                         const std::vector<double>& betas, std::optional<double> scale, int64_t zero_point,
+Tensor convolution_chain(const std::vector<Tensor>& tensors, int64_t dim, const std::vector<double>& scales,
+                         const Sizes& zero_points, const Sizes& windows, StringHandle names,
+                         const std::vector<double>& alphas, const std::vector<double>& betas,
+                         std::optional<double> scale, int64_t zero_point,
                          const std::optional<Tensor>& residual, double residual_scale,
                          int64_t residual_zero_point, bool residual_last) {
   std::istringstream activations(take_string(names));
-  require(!tensors.empty() && !packs.empty(), "a chain needs at least one part and one layer.");
-  require(scales.size() == tensors.size() + packs.size() && zero_points.size() == scales.size(),
+  require(tensors.size() > alphas.size() && !alphas.empty(),
+          "a chain needs at least one part and one layer.");
+  const size_t part_count = tensors.size() - alphas.size();
+  require(scales.size() == tensors.size() && zero_points.size() == scales.size(),
           "a chain needs a scale and a zero point for each part, and then for each layer's input.");
-  require(windows.size() == kWindowEntries * packs.size() && alphas.size() == packs.size() &&
-              betas.size() == packs.size(),
+  require(windows.size() == kWindowEntries * alphas.size() && betas.size() == alphas.size(),
           "each layer of a chain needs ", kWindowEntries, " entries in windows, an alpha and a beta.");
   std::vector<MaybeQuantized> parts;
-  parts.reserve(tensors.size());
-  for (size_t index = 0; index < tensors.size(); ++index) {
+  parts.reserve(part_count);
+  for (size_t index = 0; index < part_count; ++index) {
     parts.push_back({Array(tensors[index], kUInt8, "a part"), qparams_of(scales[index], zero_points[index])});
   }
   std::vector<LayerArguments> layers;
-  for (size_t index = 0; index < packs.size(); ++index) {
+  for (size_t index = 0; index < alphas.size(); ++index) {
     const int64_t* window = &windows[index * kWindowEntries];
     std::string name;
     activations >> name;
-    layers.push_back({PackedArgument(packs[index]),
+    layers.push_back({PackedArgument(tensors[part_count + index]),
                       qparams_of(scales[parts.size() + index], zero_points[parts.size() + index]),
                       activation_of(name, alphas[index], betas[index]),
                       {window[3], window[4]},
@@ -125,10 +126,10 @@ Tensor convolution_chain(const std::vector<Tensor>& tensors, int64_t dim, const 
               residual_last});
 }
 
-// `activations` has each layer's name, with spaces between them.
+// `tensors` has the parts that are joined, and then each layer's pack. `activations` has each layer's name,
+// with spaces between them.
 const ExportedOp kOp(
-    "convolution_chain(Tensor[] parts, int dim, Tensor[] packs, float[] scales, int[] zero_points, int[] "
-    "windows, "
+    "convolution_chain(Tensor[] tensors, int dim, float[] scales, int[] zero_points, int[] windows, "
     "str activations, float[] alphas, float[] betas, " JITQUANT_OUTPUT_SCHEMA ", " JITQUANT_RESIDUAL_SCHEMA
     ") -> Tensor",
     overloads<TORCH_BOX(&convolution_chain)>());

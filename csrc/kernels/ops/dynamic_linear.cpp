@@ -8,28 +8,6 @@ namespace turbo {
 
 namespace {
 
-// An optional float for each feature, and the array that keeps them alive.
-struct VectorArgument {
-  std::optional<Array> array;
-
-  VectorArgument(const std::optional<Tensor>& tensor, int64_t features, const char* name) {
-    if (tensor) {
-      array = Array(*tensor, kFloat32, name).require_sizes({features}, name).contiguous();
-    }
-  }
-
-  const float* data() const { return array ? array->data<float>() : nullptr; }
-};
-
-// A RowTransform, and the array that keeps its factors alive.
-struct RowTransformArgument {
-  VectorArgument factors;
-  RowTransform row;
-
-  RowTransformArgument(const std::optional<Tensor>& tensor, bool is_rotated, int64_t features)
-      : factors(tensor, features, "factors"), row{factors.data(), is_rotated, features} {}
-};
-
 Tensor dynamic_linear(const Tensor& x, const Tensor& packed, const std::optional<Tensor>& factors,
                       bool is_rotated, StringHandle name, double alpha, double beta, bool is_gated,
                       const std::optional<Tensor>& residual) {

@@ -1,7 +1,7 @@
-// The ops that append to a KV cache, and that truncate one.
-#include "layers/kv_cache.h"
+// The ops that append to a KV cache, truncate it, and select its sequences.
+#include "ops/kv_cache.h"
 
-#include "ops/float_operands.h"
+#include "layers/kv_cache.h"
 
 namespace turbo {
 
@@ -13,9 +13,8 @@ struct Append {
   CacheTensor appended;
   HeadSizes sizes;
 
-  static std::optional<Append> of(Tensor& cache, Tensor& x, const Sizes& x_view) {
+  static std::optional<Append> of(Tensor& cache, const std::optional<HeadTensor<const float>>& appended) {
     const auto cached = viewed_cache(cache);
-    const auto appended = viewed_heads(x, x_view);
     if (!cached || !appended || cached->rank != 4 || appended->rank != 4) {
       return std::nullopt;
     }
@@ -53,7 +52,7 @@ CacheHeader* header_of(const Tensor& cache, CacheTensor& view) {
 }
 
 MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
-  const auto operands = Append::of(cache, x, x_view);
+  const auto operands = Append::of(cache, viewed_heads(x, x_view));
   if (!operands || operands->cached.is_float16) {
     return std::nullopt;
   }
@@ -63,22 +62,92 @@ MaybeTensor append(Tensor cache, Tensor x, const Sizes& x_view) {
   return y;
 }
 
-MaybeTensor in_new_memory(const Append& operands, bool is_float16) {
-  CacheTensor y{CacheHeader::layout_for(operands.sizes), nullptr, is_float16};
-  const Array memory =
-      Array::empty({CacheHeader::bytes_for(y) / y.element_bytes()}, is_float16 ? ScalarType::Half : kFloat32);
-  y.data = memory.data<char>() + CacheHeader::kBytes;
-  CacheHeader::create(y);
-  if (!operands.write_all(y)) {
-    return std::nullopt;
+// A cache with spare positions, whose values are yet to be written.
+struct NewCache {
+  CacheTensor view;
+  Array memory;
+
+  NewCache(const HeadSizes& sizes, bool is_float16)
+      : view(CacheHeader::layout_for(sizes), nullptr, is_float16),
+        memory(Array::empty({CacheHeader::bytes_for(view) / view.element_bytes()},
+                            is_float16 ? ScalarType::Half : kFloat32)) {
+    view.data = memory.data<char>() + CacheHeader::kBytes;
+    CacheHeader::create(view);
   }
-  return view_of(memory.tensor(), y.sizes, y.strides, CacheHeader::kBytes / y.element_bytes());
+
+  Tensor tensor() const {
+    return view_of(memory.tensor(), view.sizes, view.strides, CacheHeader::kBytes / view.element_bytes());
+  }
+};
+
+MaybeTensor in_new_memory(const Append& operands, bool is_float16) {
+  const NewCache y(operands.sizes, is_float16);
+  return operands.write_all(y.view) ? MaybeTensor(y.tensor()) : std::nullopt;
 }
 
-// An empty cache becomes float16 if `may_narrow` is true. It changes to float32 for good at a value that does
-// not fit.
 MaybeTensor append_in_place(Tensor cache, Tensor x, const Sizes& x_view, bool may_narrow) {
-  auto operands = Append::of(cache, x, x_view);
+  const auto heads = viewed_heads(x, x_view);
+  return heads ? appended_in_place(cache, *heads, may_narrow) : std::nullopt;
+}
+
+CacheTensor checked_cache(Tensor& cache) {
+  const auto view = viewed_cache(cache);
+  require(view && view->rank == 4, "a cache has four axes, and holds float32 or float16 on the CPU.");
+  return *view;
+}
+
+// Returns each cache without its last `count` positions, which a later append then overwrites.
+std::vector<Tensor> truncate_caches(std::vector<Tensor> caches, int64_t count) {
+  for (Tensor& cache : caches) {
+    CacheTensor view = checked_cache(cache);
+    HeadSizes sizes = view.sizes;
+    require(count >= 0 && count <= sizes[kPosition], "a cache of ", sizes[kPosition],
+            " positions cannot lose ", count, ".");
+    if (CacheHeader* const header = header_of(cache, view)) {
+      header->move_end(view, -count);
+    }
+    sizes[kPosition] -= count;
+    cache = view_of(cache, sizes, view.strides, 0);
+  }
+  return caches;
+}
+
+// Returns each cache's sequences at `rows`. Unlike those of `index_select`, they have room to grow.
+std::vector<Tensor> select_caches(std::vector<Tensor> caches, const Tensor& rows) {
+  const Array indices = Array(rows, ScalarType::Long, "rows").contiguous();
+  for (Tensor& cache : caches) {
+    if (!checked_cache(cache).has_dense_rows()) {
+      make_contiguous(cache);
+    }
+    const CacheTensor view = checked_cache(cache);
+    require(view.elements() > 0, "a cache to select from is not empty.");
+    HeadSizes sizes = view.sizes;
+    sizes[kBatch] = indices.count();
+    const NewCache y(sizes, view.is_float16);
+    for (int64_t row = 0; row < sizes[kBatch]; ++row) {
+      const int64_t index = indices.data<int64_t>()[row];
+      require(index >= 0 && index < view.sizes[kBatch], "a cache of ", view.sizes[kBatch],
+              " sequences has none at ", index, ".");
+      copy_positions(view.sequence(index), y.view.sequence(row), 0);
+    }
+    cache = y.tensor();
+  }
+  return caches;
+}
+
+// An exported program uses torch's ops in place of these.
+const Op kOps[] = {
+    {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kAnyDevice},
+    {"append_in_place(Tensor cache, Tensor x, int[] x_view, bool may_narrow) -> Tensor?",
+     TORCH_BOX(&append_in_place), kAnyDevice},
+    {"truncate_caches(Tensor[] caches, int count) -> Tensor[]", TORCH_BOX(&truncate_caches), kAnyDevice},
+    {"select_caches(Tensor[] caches, Tensor rows) -> Tensor[]", TORCH_BOX(&select_caches), kAnyDevice},
+};
+
+}  // namespace
+
+MaybeTensor appended_in_place(Tensor& cache, const HeadTensor<const float>& x, bool may_narrow) {
+  auto operands = Append::of(cache, x);
   if (!operands) {
     return std::nullopt;
   }
@@ -92,32 +161,5 @@ MaybeTensor append_in_place(Tensor cache, Tensor x, const Sizes& x_view, bool ma
   const MaybeTensor narrow = narrows ? in_new_memory(*operands, true) : std::nullopt;
   return narrow ? narrow : in_new_memory(*operands, false);
 }
-
-// Returns each cache without its last `count` positions, which a later append then overwrites.
-std::vector<Tensor> truncate_caches(std::vector<Tensor> caches, int64_t count) {
-  for (Tensor& cache : caches) {
-    auto view = viewed_cache(cache);
-    require(view && view->rank == 4, "a cache has four axes, and holds float32 or float16 on the CPU.");
-    HeadSizes sizes = view->sizes;
-    require(count >= 0 && count <= sizes[kPosition], "a cache of ", sizes[kPosition],
-            " positions cannot lose ", count, ".");
-    if (CacheHeader* const header = header_of(cache, *view)) {
-      header->move_end(*view, -count);
-    }
-    sizes[kPosition] -= count;
-    cache = view_of(cache, sizes, view->strides, 0);
-  }
-  return caches;
-}
-
-// An exported program uses torch's ops in place of these.
-const Op kOps[] = {
-    {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kAnyDevice},
-    {"append_in_place(Tensor cache, Tensor x, int[] x_view, bool may_narrow) -> Tensor?",
-     TORCH_BOX(&append_in_place), kAnyDevice},
-    {"truncate_caches(Tensor[] caches, int count) -> Tensor[]", TORCH_BOX(&truncate_caches), kAnyDevice},
-};
-
-}  // namespace
 
 }  // namespace turbo

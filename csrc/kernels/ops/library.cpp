@@ -9,7 +9,7 @@ namespace turbo {
 namespace {
 
 // The version goes up when ops are added. A released op never changes.
-constexpr int64_t kVersion = 4;
+constexpr int64_t kVersion = 5;
 
 int64_t version() { return kVersion; }
 

@@ -129,9 +129,9 @@ def winograd_convolution(weight_sizes: Sizes | None = None, **arguments: Any) ->
 
 
 def convolution_chain(
-    parts: list[Tensor], dim: int, windows: Sizes, scale: float | None, residual: Tensor | None, **_: Any
+    tensors: list[Tensor], dim: int, windows: Sizes, scale: float | None, residual: Tensor | None, **_: Any
 ) -> Meta:
-    *batch, _channels, height, width = cat(parts, dim).shape
+    *batch, _channels, height, width = cat(tensors[: -(len(windows) // 9)], dim).shape
     for first in range(0, len(windows), 9):
         outputs, *pairs = windows[first : first + 9]
         height, width = _window_count(height, *pairs[0::2]), _window_count(width, *pairs[1::2])

@@ -13,6 +13,7 @@ from ...backend.reference_target import RELU
 from ...backend.target import Target
 from ...ops import quantized_ops
 from ...ops.traits import Trait
+from ..rewrites.grow_caches import grow_caches
 from ..rewrites.transposed import rewrite_transposed_convolutions
 from . import convolutions, elementwise, layers, onednn_fusions, other_engines, spatial
 from .slow_paths import costs_of
@@ -51,5 +52,5 @@ def engine_target(name: str, on_arm: bool = True) -> Target:
         costs=costs_of(engines),
         saturates=name != "qnnpack",
         before_planning=[partial(rewrite_transposed_convolutions, keep=keep)],
-        after_lowering=[onednn_fusions.reuse_dead_residuals] if name == "onednn" else [],
+        after_lowering=[*([onednn_fusions.reuse_dead_residuals] if name == "onednn" else []), grow_caches],
     )

@@ -15,6 +15,7 @@ import torch
 
 from ...analysis import effects
 from ...analysis.aliasing import Aliases
+from ...bridge import scratch_weights
 from ...ir import Builder, Node, Role, Value, signatures
 from ...ir.data import identity
 from ...ops import kinds, table
@@ -82,7 +83,7 @@ def merge(
         for node, w in zip(group, weights, strict=True)
     ]
     if identity(weights) not in joined:
-        joined[identity(weights)] = torch.cat(weights)
+        joined[identity(weights)] = scratch_weights.joined(weights)
     bias = torch.cat(biases) if any(node.const("bias") is not None for node in group) else None
     merged = Builder(first).invoke("aten::linear", first.inputs[0], joined[identity(weights)], bias)
     merged.inherit(first)

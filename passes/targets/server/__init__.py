@@ -16,6 +16,7 @@ from ...quant.precision import Scheme
 from ..engines import engine_target
 from ..engines.slow_paths import onednn_slow_path
 from ..rewrites.group_heads import group_heads
+from ..rewrites.grow_caches import grow_caches
 from ..rewrites.merge_linears import merge_linears
 from ..rewrites.reuse_memory import reuse_memory
 from ..rewrites.share_ranges import share_concatenated_ranges
@@ -68,7 +69,13 @@ def server_target(runtime: Runtime = THIS_TORCH) -> Target:
             simplify_sizes,
             simplify_masks,
         ],
-        after_lowering=[residuals.reuse_residuals, reuse_memory, matmul.offer_matmul, group_heads],
+        after_lowering=[
+            residuals.reuse_residuals,
+            reuse_memory,
+            matmul.offer_matmul,
+            group_heads,
+            grow_caches,
+        ],
         conversions=(conversions.quantize, conversions.dequantize),
         costs=Costs(slow_path=onednn_slow_path, grouping=_GROUPING),
         namespaces=NAMESPACES,

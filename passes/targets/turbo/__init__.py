@@ -29,10 +29,14 @@ from . import (
     transformer,
 )
 from .absorb_views import absorb_views
+from .cached_attention import fuse_cached_attention
 from .chains import chain_convolutions
 from .conversions import absorb_conversions
+from .decoder_layers import fuse_decoder_layers
 from .join_linears import join_linears
 from .layouts import keep_channels_innermost
+from .shortlist import shortlist_head
+from .tensor_lists import keep_lists_apart
 from .window_copies import save_window_copies
 
 # The first version with the stable ABI that the library registers its ops through.
@@ -95,7 +99,11 @@ def turbo_target(runtime: Runtime = THIS_TORCH) -> Target:
             keep_channels_innermost,
             chain_convolutions,
             absorb_views,
+            fuse_cached_attention,
+            fuse_decoder_layers,
+            shortlist_head,
             save_window_copies,
+            keep_lists_apart,
         ],
         costs=_COSTS,
         oldest_torch=OLDEST_TORCH,

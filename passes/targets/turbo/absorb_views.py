@@ -54,10 +54,7 @@ def absorb_views(program: Program) -> bool:
 
 
 def _call_behind(branch: Node) -> Node | None:
-    """The call of a kernel, if this is the branch that falls back when it declines."""
-    if branch.kind != "prim::If" or not branch.inputs[0].made_by("aten::__isnot__"):
-        return None
-    return branch.inputs[0].node.inputs[0].made_by(*_DECLINING)
+    return transformer.call_behind(branch, _DECLINING)
 
 
 def _merged_heads() -> Pattern:

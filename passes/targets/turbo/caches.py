@@ -14,6 +14,7 @@ from ...ir import Builder, Node, Value
 from . import heads, schemas, transformer
 
 APPENDS = APPEND, APPEND_IN_PLACE = schemas.op("append"), schemas.op("append_in_place")
+CACHED_ATTENTION, DECODER_LAYERS = schemas.op("cached_attention"), schemas.op("decoder_layers")
 
 
 def as_stored(attention: Node, x: Value, aliases: Aliases, is_decoder: bool) -> Value:

@@ -2,7 +2,7 @@
 
 %joined = cat([%a, %b], ...)
 %wide = convolution(%joined, ...)
-%y = convolution(%wide, ...)                %y = convolution_chain([%a, %b], ...)
+%y = convolution(%wide, ...)                %y = convolution_chain([%a, %b, ...], ...)
 """
 
 import math
@@ -65,15 +65,15 @@ def _chain(cat: Node | None, layers: list[Node], program: Program) -> Value:
         return [layer.const(name) for layer in layers]
 
     scales, zero_points = of_layers("x_scale"), of_layers("x_zero_point")
+    parts = cat.arg("parts").node.inputs if cat else [layers[0].arg("x")]
     windows: list[int] = []
     for layer in layers:
         outputs, _, *size = program.weights[layer.serves][0].shape
         windows += [outputs, *size, *layer.const("stride"), *layer.const("padding"), *layer.const("dilation")]
     return Builder(layers[-1]).op(
         schemas.op("convolution_chain"),
-        parts=cat.arg("parts") if cat else [layers[0].arg("x")],
+        tensors=[*parts, *(layer.arg("packed") for layer in layers)],
         dim=cat.const("dim") if cat else -3,
-        packs=[layer.arg("packed") for layer in layers],
         scales=[*(cat.const("scales") if cat else scales[:1]), *scales],
         zero_points=[*(cat.const("zero_points") if cat else zero_points[:1]), *zero_points],
         windows=windows,

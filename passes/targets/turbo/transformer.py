@@ -54,6 +54,13 @@ def as_tensor(build: Builder, result: Value) -> Value:
     return build.node("prim::unchecked_cast", [result], [types.TENSOR]).output
 
 
+def call_behind(branch: Node, kinds: Sequence[str]) -> Node | None:
+    """The call of one of these kernels, if this is the branch that falls back when it declines."""
+    if branch.kind != "prim::If" or not branch.inputs[0].made_by("aten::__isnot__"):
+        return None
+    return branch.inputs[0].node.inputs[0].made_by(*kinds)
+
+
 def _or_body(match: Match, call: Node, count: int = 1) -> list[Value]:
     """The first ``count`` results of the call, or those of torch's ops if it was declined."""
 

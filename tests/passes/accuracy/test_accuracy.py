@@ -198,11 +198,40 @@ def test_compensate_rounding_gains_on_correlated_input(layer):
 
     def error():
         rows = (program.weights[node.name][0].dequantize() - node.const("weight")).flatten(1)
-        return float((rows @ program.statistics.grams[node.name] * rows).sum().detach())
+        return float((rows @ program.statistics.grams[node.name].blocks[0] * rows).sum().detach())
 
     nearest = error()
     assert jitquant.passes.run(program, ["compensate_rounding"])
     assert error() < nearest / 5
+
+
+def compensated(data, width=64):
+    """The errors of a layer's weight, before and after its rounding is compensated."""
+    program, _ = decided(script(nn.Sequential(nn.Linear(width, 64))), data, effort="high", **EVERYTHING)
+    (node,), errors = [node for node in program.walk() if node.kind == "aten::linear"], []
+    for name in ("quantize_weights", "compensate_rounding"):
+        jitquant.passes.run(program, [name])
+        errors.append((program.weights[node.name][0].dequantize() - node.const("weight")).detach())
+    return program.statistics.grams[node.name], *errors
+
+
+def test_a_wide_layers_gram_matrix_is_kept_in_blocks():
+    rows = noise(400, 4) @ torch.randn(4, 900)
+    gram, before, after = compensated([rows], 900)
+    assert [len(block) for block in gram.blocks] == [768, 132]
+    assert (rows @ after.t()).norm() < (rows @ before.t()).norm() / 2
+
+
+def test_compensation_that_held_out_rows_contradict_is_dropped():
+    seen, held_out = noise(300, 4) @ torch.randn(4, 64), noise(100, 64)
+    _, before, after = compensated([torch.cat([seen, held_out])])
+    assert (held_out @ after.t()).norm() <= 1.01 * (held_out @ before.t()).norm()
+
+
+def test_a_few_huge_rows_do_not_decide_the_compensation():
+    rows = noise(400, 4) @ torch.randn(4, 64)
+    _, before, after = compensated([torch.cat([1000 * noise(2, 64), rows])])
+    assert (rows @ after.t()).norm() < (rows @ before.t()).norm() / 2
 
 
 class Block(nn.Module):

@@ -252,18 +252,27 @@ void convolve(const FloatDepthwiseLayer& layer) {
   const int64_t parts = tiling.strips * tiling.bands;
   const Scratch<float> sums(layer.means == nullptr ? 0 : layer.batch * parts * layer.channels);
   const int64_t channel_tiles = divide_up(layer.channels, kDepthwiseChannels);
-  // A column is all the bands of one strip and one tile of channels. Threads split these, then their bands.
+  // A column is all the bands of one strip and one tile of channels.
   const int64_t columns = layer.batch * tiling.strips * channel_tiles;
   const int64_t cycles = outputs * (layer.vertical.taps * layer.horizontal.taps + 16) / 16;
-  parallel_run_with_stealing(cycles, columns, [&](Shard shard) {
+  // The layers around this one give each thread some rows, which are then in its cache. So threads split the
+  // rows of one tall image first, and otherwise the columns.
+  constexpr int64_t kMinRowsPerThread = 14;
+  const int threads = threads_for(cycles);
+  const int slabs = layer.batch == 1 && layer.vertical.output >= kMinRowsPerThread * threads ? threads : 1;
+  parallel_run_with_stealing(cycles, columns * slabs, [&](Shard shard) {
     Worker worker(layer, tiling, layer.means == nullptr ? nullptr : sums.data());
-    const Range bands = shard.range_of(columns * tiling.bands);
-    for (int64_t column = bands.begin / tiling.bands; column * tiling.bands < bands.end; ++column) {
-      const int64_t first = column * tiling.bands;
+    const int shards_per_slab = shard.count / slabs;
+    const Range slab = Shard{shard.index / shards_per_slab, slabs}.range_of(tiling.bands);
+    const Range own = Shard{shard.index % shards_per_slab, shards_per_slab}.range_of(columns * slab.size());
+    for (int64_t next = own.begin; next < own.end;) {
+      const auto [column, band] = std::div(next, slab.size());
+      const int64_t count = std::min(slab.size() - band, own.end - next);
       const int64_t channel = column % channel_tiles * kDepthwiseChannels;
       worker.run(column / channel_tiles / tiling.strips, column / channel_tiles % tiling.strips,
-                 {std::max<int64_t>(bands.begin - first, 0), std::min(bands.end - first, tiling.bands)},
+                 {slab.begin + band, slab.begin + band + count},
                  {channel, std::min(channel + kDepthwiseChannels, layer.channels)});
+      next += count;
     }
   });
   if (layer.means != nullptr) {

@@ -20,7 +20,7 @@ import torch
 
 import jitquant
 
-from . import batches, commands, peers, tables
+from . import batches, chat, commands, peers, tables
 from .workload import FULL, SMOKE, Workload
 
 SUITES = {
@@ -28,6 +28,7 @@ SUITES = {
     "batches": (batches.measure, batches.MODELS),
     "commands": (commands.measure_command, commands.MODELS),
     "generation": (commands.measure_generation, commands.GENERATORS),
+    "chat": (chat.measure, commands.LARGEST),
     "loading": (commands.measure_loading, commands.LARGEST),
 }
 PACKAGES = ("torch", "transformers", "onnxruntime", "openvino", "nncf")

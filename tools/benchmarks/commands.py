@@ -66,6 +66,18 @@ class Embedder(Decoder):
         return self.original(dict(inputs))[self.output]
 
 
+class Translator(Decoder):
+    kind, task = "AutoModelForSeq2SeqLM", "translate English to German: "
+
+    def write_calibration(self, passages: list[str], folder: Path) -> Path:
+        return super().write_calibration([self.task + passage for passage in passages], folder)
+
+    def inputs(self, passage: str, folder: Path) -> Inputs:
+        """The decoder is given the float model's translation."""
+        source = super().inputs(self.task + first_words(passage, SPOKEN_WORDS), folder)
+        return source | {"decoder_input_ids": self.original.generate(**source, max_new_tokens=NEW_TOKENS)}
+
+
 class Whisper(Decoder):
     kind = "AutoModelForSpeechSeq2Seq"
 
@@ -89,16 +101,17 @@ class Whisper(Decoder):
 
 MODELS = {
     "MiniLM": Embedder("sentence-transformers/all-MiniLM-L6-v2"),
+    "t5-small": Translator("google-t5/t5-small"),
     "whisper-tiny": Whisper("openai/whisper-tiny"),
     "SmolLM2-135M": Decoder("HuggingFaceTB/SmolLM2-135M-Instruct", (DEFAULT, TURBO, FOUR_BITS)),
 }
-GENERATORS = ("whisper-tiny", "SmolLM2-135M")
+GENERATORS = ("t5-small", "whisper-tiny", "SmolLM2-135M")
 LARGEST = ("SmolLM2-135M",)
 
 
 @functools.cache
 def quantized(name: str, workload: Workload) -> dict[str, tuple[Path, dict[str, float]]]:
-    """Each variant's file, and what it cost to make. The three suites share them."""
+    """Each variant's file, and what it cost to make. The suites share them."""
     model, made = MODELS[name], {}
     (folder := workload.scratch / name).mkdir(exist_ok=True)
     calibration = model.write_calibration(workload.passages().calibration, folder)

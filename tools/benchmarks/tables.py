@@ -18,7 +18,15 @@ MARKED = re.compile(r"^(<!-- benchmark: (\S+) -->\n).*?^(<!-- end -->)", re.DOTA
 FLOAT, DEFAULT, TURBO = "Float", "jitquant", "jitquant turbo"
 # The ways in which the batches suite feeds its texts, and their headings.
 FEEDS = {"single": "Alone, ms", "arrival": "As they arrive, ms", "by_length": "By length, ms"}
-TIMES = {"ms": "Time, ms", **FEEDS}
+CHAT_JOBS = {
+    "prompt512": "Prompt of 512, ms",
+    "prompt2048": "Of 2,048, ms",
+    "token": "A token, ms",
+    "token2048": "After 2,048, ms",
+    "batch8": "In a batch of 8, ms",
+    "rewrite": "In a rewrite, ms",
+}
+TIMES = {"ms": "Time, ms", **FEEDS, **CHAT_JOBS}
 
 # The median in milliseconds, and the ``low`` and ``high`` ends of the spread.
 Timing = dict[str, float]
@@ -133,7 +141,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "setup": setup_list,
     **{
         suite: partial(suite_table, suite)
-        for suite in ("peers", "batches", "commands", "generation", "loading")
+        for suite in ("peers", "batches", "commands", "generation", "chat", "loading")
     },
 }
 

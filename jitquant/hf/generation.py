@@ -81,17 +81,22 @@ def core_of(pretrained: Pretrained, result: ScriptModule) -> ScriptModule:
     return core
 
 
+def stepper_for(pretrained: Pretrained, core: ScriptModule) -> Stepper:
+    model = pretrained.model
+    limits = _max_positions(pretrained), rotary.short_positions(model)
+    chunk = 0 if rotary.depends_on_length(model) else _CHUNK
+    return Stepper(core, *limits, chunk=chunk, reads_float16=_has_float16_cache(core))
+
+
 def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
     settings, model = Settings(pretrained), pretrained.model
     ends, pad = settings.tokens("eos_token_id"), settings.tokens("pad_token_id")
-    is_whole, is_narrow = rotary.depends_on_length(model), _has_float16_cache(core)
-    limits = _max_positions(pretrained), rotary.short_positions(model)
-    stepper = Stepper(core, *limits, chunk=0 if is_whole else _CHUNK, reads_float16=is_narrow)
+    stepper = stepper_for(pretrained, core)
     lookup = None
     # A sliding window has dropped the keys that would be needed again after a wrong proposal.
-    if is_narrow and not is_whole and not sliding_windows.sizes_of(model):
+    if stepper.reads_float16 and stepper.chunk and not sliding_windows.sizes_of(model):
         has_text = model.config.is_encoder_decoder and model.main_input_name == "input_ids"
-        lookup = PromptLookup(limits[0], searches_source=has_text)
+        lookup = PromptLookup(stepper.max_positions, searches_source=has_text)
     shared = stepper, generation_config.processors(pretrained), generation_config.sampler(settings), pad
     beam = None
     if settings["num_beams"]:
@@ -104,7 +109,7 @@ def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
         )
     parts = Parts(GreedySearch(*shared, lookup), beam, _length(pretrained, settings), ends)
     if model.config.is_encoder_decoder:
-        return EncoderDecoder(parts, generation_config.decoder_prefix(pretrained), *_source_sizes(pretrained))
+        return EncoderDecoder(parts, generation_config.decoder_prefix(pretrained), *source_sizes(pretrained))
     # An end token in a prompt may be a part of its text.
     return Decoder(parts, masked_token=pad[0] if pad and pad[0] not in ends else -1)
 
@@ -140,7 +145,7 @@ def _is_rotary(config: Any) -> bool:
     return bool(getattr(config, "rope_parameters", None))
 
 
-def _source_sizes(pretrained: Pretrained) -> tuple[range, str]:
+def source_sizes(pretrained: Pretrained) -> tuple[range, str]:
     """The sizes that the last axis of the encoder's input may have, and the error for any other."""
     model = pretrained.model
     config = model.get_encoder().config

@@ -18,6 +18,7 @@ from .drop_in import (
     script_qconfig_dict,
 )
 from .export import export_executorch, export_mobile, export_onnx, export_pt2
+from .hf.api import load_pretrained, quantize_pretrained
 from .jit import load, script, trace
 from .observers import (
     FixedQParamsObserver,
@@ -133,6 +134,7 @@ __all__ = [
     "get_default_qat_qconfig",
     "get_default_qconfig",
     "load",
+    "load_pretrained",
     "load_recipe",
     "merge_calibration",
     "per_channel_dynamic_qconfig",
@@ -144,6 +146,7 @@ __all__ = [
     "quantize_dynamic_jit",
     "quantize_jit",
     "quantize_ondevice_dynamic_jit",
+    "quantize_pretrained",
     "read_samples",
     "register_observed_custom_module_mapping",
     "register_quantized_custom_module_mapping",

@@ -77,6 +77,23 @@ def embedder():
     return hf.BertModel(hf.BertConfig(**TOKENS, **LAYERS, **LIVELY)), tokenizer("token_type_ids")
 
 
+def bare_encoder():
+    return hf.BertModel(hf.BertConfig(**TOKENS, **LAYERS, **LIVELY, output_hidden_states=True)), tokenizer()
+
+
+def tagger():
+    config = hf.BertConfig(**TOKENS, **LAYERS, **LIVELY, num_labels=3)
+    return hf.BertForTokenClassification(config), word_pieces()
+
+
+def filler():
+    return hf.BertForMaskedLM(hf.BertConfig(**TOKENS, **LAYERS, **LIVELY)), word_pieces()
+
+
+def answerer():
+    return hf.BertForQuestionAnswering(hf.BertConfig(**TOKENS, **LAYERS, **LIVELY)), word_pieces()
+
+
 def vit():
     model = hf.ViTForImageClassification(hf.ViTConfig(**LAYERS, image_size=16, patch_size=4, num_labels=5))
     return model, hf.ViTImageProcessorPil(size={"height": 16, "width": 16})
@@ -94,6 +111,17 @@ def llama():
     model = hf.LlamaForCausalLM(config)
     model.generation_config.repetition_penalty = 1.3
     return model, tokenizer()
+
+
+def chatting():
+    model, words = llama()
+    words.chat_template = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}<s>"
+    return model, words
+
+
+def windowed():
+    config = hf.MistralConfig(**TOKENS, **LAYERS, **LIVELY, num_key_value_heads=2, sliding_window=4)
+    return hf.MistralForCausalLM(config), tokenizer()
 
 
 def gpt2():
@@ -129,6 +157,40 @@ def whisper():
         begin_suppress_tokens=[2, 10, 11],
     )
     return model, hf.WhisperFeatureExtractor(feature_size=16, chunk_length=1), tokenizer()
+
+
+def timed_whisper():
+    """It has Whisper's own tokenizer, and a token for each time in its window of one second."""
+    special = [
+        "<|endoftext|>",
+        "<|startoftranscript|>",
+        "<|en|>",
+        "<|de|>",
+        "<|translate|>",
+        "<|transcribe|>",
+    ]
+    special += ["<|startofprev|>", "<|nospeech|>", "<|notimestamps|>"]
+    words = hf.WhisperTokenizer(vocab={f"Ġ{word}": index for index, word in enumerate(WORDS)}, merges=[])
+    words.add_special_tokens({"additional_special_tokens": special, "pad_token": special[0]})
+    words.add_tokens([f"<|{index / 50:.2f}|>" for index in range(51)])
+    end, start, english, german, _, transcribe, previous, _, untimed = words.convert_tokens_to_ids(special)
+    tokens = {"decoder_start_token_id": start, "eos_token_id": end, "pad_token_id": end, "bos_token_id": end}
+    sizes = {"num_mel_bins": 16, "max_source_positions": 50, "max_target_positions": 40}
+    model = hf.WhisperForConditionalGeneration(
+        hf.WhisperConfig(**BOTH_STACKS | tokens, **sizes, vocab_size=len(words))
+    )
+    model.generation_config = hf.GenerationConfig(
+        **tokens,
+        max_length=12,
+        is_multilingual=True,
+        lang_to_id={"<|en|>": english, "<|de|>": german},
+        task_to_id={"transcribe": transcribe},
+        no_timestamps_token_id=untimed,
+        prev_sot_token_id=previous,
+        suppress_tokens=list(range(start, untimed)),
+        begin_suppress_tokens=[end],
+    )
+    return model, hf.WhisperFeatureExtractor(feature_size=16, chunk_length=1), words
 
 
 def save(family, folder):

@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         f"{inputs.SAMPLES_OF_A_GENERATOR} for a generator.",
     )
     group.add_argument("--hf", action="store_true", help="the model is a name on the hub, or its folder")
+    group.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     group.add_argument(
         "--column", dest="columns", action="append", default=[], metavar="NAME",
         help="the column of a CSV, TSV or JSONL file that holds the text; give two for pairs",
@@ -40,6 +41,8 @@ def load(options: argparse.Namespace, model: Path, may_generate: bool = True) ->
         return _pretrained(options, model.as_posix(), may_generate)
     if options.columns:
         raise ConfigError("--column picks the text for a tokenizer, so it needs --hf.")
+    if options.revision:
+        raise ConfigError("--revision picks a version of a model on the hub, so it needs --hf.")
     if not model.is_file() and ((model / "config.json").exists() or _is_like_a_hub_name(model)):
         raise ConfigError(f"There is no model file at {model}. If that is a Hugging Face model, add --hf.")
     archive = models.compiled(model)
@@ -53,8 +56,7 @@ def _is_like_a_hub_name(model: Path) -> bool:
 
 def _pretrained(options: argparse.Namespace, name: str, may_generate: bool) -> Subject:
     path = sample_options.path_for_processor(options)
-    pretrained = hf.load(name)
+    pretrained = hf.load(name, options.revision)
     # Transformers has made very many objects, which Python's collector would search again and again.
     gc.freeze()
-    batches = None if path is None else inputs.read(pretrained, path, options.columns, options.max_samples)
-    return traced(pretrained, batches, may_generate)
+    return traced(pretrained, path, options.columns, options.max_samples, may_generate)

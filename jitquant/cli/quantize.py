@@ -16,7 +16,6 @@ from pathlib import Path
 
 from torch.jit import ScriptModule
 
-from .. import compiler
 from ..data.overwriting import check_outputs
 from ..export.formats import FORMATS, format_of
 from ..hf.subject import Subject
@@ -59,7 +58,7 @@ def run(options: argparse.Namespace) -> Outcome:
         )
     subject = model_options.load(options, options.model, may_generate=not format_ or format_.holds_generators)
     model, inputs = subject.model, subject.samples
-    winner = compiler.quantize(model, inputs, subject.options(progress=True, **settings))
+    winner = subject.quantized(progress=True, **settings)
     result, verdicts = winner.module, winner.verdicts if winner.validator.samples else None
     notes = _write(subject.served(result), options, subject)
 

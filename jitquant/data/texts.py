@@ -1,7 +1,8 @@
 """Reads samples of text: the lines of a file, or columns of a table."""
 
+import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..passes.errors import CalibrationError
@@ -27,8 +28,26 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
     It has a string for each of ``columns``. Without any, it has the line, or the only column of text.
     A conversation is a ``Chat``.
     """
-    try:
+    with _reading(path):
         samples = _samples(_lines(path), path.suffix.lower(), columns)
+    # The user chose these lines or columns, so only warn. In a pair, one of the two may well be a label.
+    if all(map(are_labels, zip(*samples, strict=True))) and len(samples) >= _MIN_LABELS:
+        notify(
+            f"The samples in {path} look like labels, such as {samples[0][0]!r}. Give the model's real input."
+        )
+    return list(evenly_spaced(samples, limit))
+
+
+def read_text(path: Path) -> str:
+    """The whole file, as one text."""
+    with _reading(path):
+        return "".join(_lines(path)).strip()
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise CalibrationError(
             f"{path} cannot be opened ({error.strerror}). Check the path and its permissions."
@@ -40,12 +59,6 @@ def read_texts(path: Path, columns: Sequence[str] = (), limit: int | None = None
         ) from error
     except ValueError as error:
         raise CalibrationError(f"{path} cannot be used: {error}.") from error
-    # The user chose these lines or columns, so only warn. In a pair, one of the two may well be a label.
-    if all(map(are_labels, zip(*samples, strict=True))) and len(samples) >= _MIN_LABELS:
-        notify(
-            f"The samples in {path} look like labels, such as {samples[0][0]!r}. Give the model's real input."
-        )
-    return list(evenly_spaced(samples, limit))
 
 
 def _lines(path: Path) -> list[str]:

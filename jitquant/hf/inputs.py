@@ -1,14 +1,15 @@
 """Feeds text, images or audio through a model's own tokenizer or processor."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..data import audio, images
+from ..data import audio, images, objects
 from ..data.chats import Chat
 from ..data.folders import find_files
 from ..data.texts import read_texts
@@ -17,6 +18,8 @@ from ..runtime.extras import require
 from .pretrained import Modality, Pretrained
 
 Batch = dict[str, Tensor]
+# A file or a folder, or the samples themselves.
+Source = str | os.PathLike[str] | Iterable[Any]
 
 # A generator takes fewer samples, as each one covers many positions and is slow to run.
 SAMPLES, SAMPLES_OF_A_GENERATOR = 100, 32
@@ -45,23 +48,27 @@ class Batches(Sequence[Batch]):
         return self._process(self._groups[index])
 
 
-def read(pretrained: Pretrained, path: Path, columns: Sequence[str], limit: int | None) -> Batches:
-    limit = limit or (SAMPLES_OF_A_GENERATOR if pretrained.generates else SAMPLES)
+def read(pretrained: Pretrained, source: Source, columns: Sequence[str], limit: int | None) -> Batches:
+    if limit is None:
+        limit = SAMPLES_OF_A_GENERATOR if pretrained.generates else SAMPLES
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    rows = [] if path else objects.rows_of(source, columns, limit)
     if pretrained.modality is Modality.TEXT:
         if len(columns) > 2:
-            raise CalibrationError("A tokenizer takes one text or a pair, so give --column at most twice.")
-        texts = read_texts(path, columns, limit)
+            raise CalibrationError("A tokenizer takes one text or a pair, so give at most two columns.")
+        texts = read_texts(path, columns, limit) if path else objects.texts_of(rows, pretrained.generates)
         # Texts come alone and in padded batches, as they will when the model is served. But what a decoder
         # computes at its padding is noise, which repair would try to preserve.
         groups = _grouped(texts, (1,) if pretrained.generates else (1, 3))
         return Batches(list(groups), _tokenizing(pretrained))
-    if columns:
-        raise CalibrationError(
-            f"{pretrained.name} takes {pretrained.modality.value}, which have no --column."
-        )
-    suffixes = images.SUFFIXES if pretrained.modality is Modality.IMAGES else audio.SUFFIXES
-    files = find_files(path, suffixes, pretrained.modality.value, limit)
-    return Batches(files, lambda file: _from_file(pretrained, file))
+    if path:
+        if columns:
+            raise CalibrationError(
+                f"{pretrained.name} takes {pretrained.modality.value}, which have no --column."
+            )
+        suffixes = images.SUFFIXES if pretrained.modality is Modality.IMAGES else audio.SUFFIXES
+        rows = find_files(path, suffixes, pretrained.modality.value, limit)
+    return Batches(rows, lambda item: _from_medium(pretrained, item))
 
 
 def example_batch(pretrained: Pretrained, is_square: bool = True) -> Batch:
@@ -119,17 +126,21 @@ def _templated(pretrained: Pretrained, chat: Chat) -> str:
     return text
 
 
-def _from_file(pretrained: Pretrained, file: Path) -> Batch:
+def _from_medium(pretrained: Pretrained, item: Any) -> Batch:
     try:
         if pretrained.modality is Modality.IMAGES:
-            is_gray = getattr(pretrained.model.config, "num_channels", 3) == 1
-            return _processed(pretrained, [images.decode_image(file, "L" if is_gray else "RGB")])
+            return _processed(pretrained, [objects.image_of(item, image_mode(pretrained.model.config))])
         rate = pretrained.processor.sampling_rate
-        return _processed(pretrained, [audio.read_audio(file, rate)[: _MAX_SECONDS * rate]])
+        return _processed(pretrained, [objects.waveform_of(item, rate)[: _MAX_SECONDS * rate]])
     except JitquantError:
         raise
     except Exception as error:
-        raise CalibrationError(f"The model's processor refuses {file}: {last_line(error)}") from error
+        shown = item if isinstance(item, str | os.PathLike) else f"a {type(item).__name__}"
+        raise CalibrationError(f"The model's processor refuses {shown}: {last_line(error)}") from error
+
+
+def image_mode(config: Any) -> str:
+    return "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
 
 
 def _processed(pretrained: Pretrained, items: list[Any]) -> Batch:

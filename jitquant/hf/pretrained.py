@@ -1,8 +1,11 @@
 """Loads a model with its head, and its tokenizer or processor. No code from its repository ever runs."""
 
+import contextlib
+import copy
 import functools
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -10,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ..passes.errors import JitquantError, ModelError, last_line
+from ..passes.errors import ConfigError, JitquantError, ModelError, last_line
 from ..runtime.extras import require
-from . import sentence_models, tokenization
+from . import copies, sentence_models, tokenization
 from .sentence_models import Pipeline
 
 # Older checkpoints name classes that have since been renamed.
@@ -25,11 +28,19 @@ class Modality(Enum):
     AUDIO = "audio"
 
 
-_MODALITIES = {
+MODALITIES = {
     "input_ids": Modality.TEXT,
     "pixel_values": Modality.IMAGES,
     "input_features": Modality.AUDIO,
     "input_values": Modality.AUDIO,
+}
+
+
+# The class that loads each part of a processor, and the class that all such parts derive from.
+PROCESSOR_PARTS = {
+    "tokenizer": ("AutoTokenizer", "PreTrainedTokenizerBase"),
+    "image_processor": ("AutoImageProcessor", "ImageProcessingMixin"),
+    "feature_extractor": ("AutoFeatureExtractor", "FeatureExtractionMixin"),
 }
 
 
@@ -76,14 +87,34 @@ def _most_positions(model: Any, of_decoder: bool) -> int | None:
     return limit
 
 
-def load(name: str) -> Pretrained:
-    """``name`` is a model's on the hub, or a folder that ``save_pretrained`` wrote."""
+def load(source: Any, revision: str | None = None, processor: Any = None) -> Pretrained:
+    """``source`` is a model's name on the hub, a folder that ``save_pretrained`` wrote, or a loaded model.
+
+    A ``processor`` takes the place of the model's own.
+    """
     transformers = require("transformers", "hf")
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    is_named = isinstance(source, str | Path)
+    name = str(source) if is_named else f"this {type(source).__name__}"
+    if revision is not None and (not is_named or Path(name).exists()):
+        raise ConfigError(f"A revision goes with a name on the hub, and {name} is not one.")
+    with library_errors(name):
+        if is_named:
+            return _load(transformers, name, revision, processor)
+        model = copies.in_float32(transformers, source)
+        if isinstance(model, transformers.PreTrainedModel):
+            _check_is_float(name, model.config.to_dict())
+            model.set_attn_implementation(_attention_for(type(model), model.config))
+            return _with_processor(transformers, name, model, processor or model.name_or_path, None)
+        return _with_tokenizer(name, sentence_models.pipeline_of(name, model), processor)
+
+
+@contextlib.contextmanager
+def library_errors(name: str) -> Iterator[None]:
     try:
-        return _load(transformers, name)
+        yield
     except JitquantError:
         raise
     except Exception as error:
@@ -91,27 +122,31 @@ def load(name: str) -> Pretrained:
         raise ModelError(f"Hugging Face's libraries cannot load {name}: {last_line(error)}") from error
 
 
-def _load(transformers: Any, name: str) -> Pretrained:
+def _load(transformers: Any, name: str, revision: str | None, processor: Any) -> Pretrained:
     if Path(name).is_file():
         raise ModelError(f"{name} is a file. With --hf, give a model's name, or the folder that holds it.")
-    read = functools.partial(_read, transformers, name)
+    read = functools.partial(_read, transformers, name, revision)
     if steps := sentence_models.steps_of(read):
-        return _load_pipeline(transformers, name, read, steps[0])
-    model = _model(transformers, name, _config(transformers, name))
+        return _with_tokenizer(name, _load_pipeline(transformers, name, revision, read, steps[0]), processor)
+    model = _model(transformers, name, _config(transformers, name, revision), revision)
+    return _with_processor(transformers, name, model, processor or name, None if processor else revision)
+
+
+def _with_processor(transformers: Any, name: str, model: Any, given: Any, revision: str | None) -> Pretrained:
+    """``given`` is the processor, or where to load it from."""
     config = model.config
-    modality = _MODALITIES.get(model.main_input_name)
+    modality = MODALITIES.get(model.main_input_name)
     if modality is None or (hasattr(config, "text_config") and hasattr(config, "vision_config")):
         raise ModelError(
             f"{name} is a {type(model).__name__}, which does not take just text, images or audio. Load it "
             "in Python, and give it to jitquant.quantize with samples."
         )
+    part = functools.partial(_part_of, transformers, name, given, revision)
     parts = []
     if modality is not Modality.TEXT:
-        is_image = modality is Modality.IMAGES
-        auto = transformers.AutoImageProcessor if is_image else transformers.AutoFeatureExtractor
-        parts.append(auto.from_pretrained(name, trust_remote_code=False))
+        parts.append(part("image_processor" if modality is Modality.IMAGES else "feature_extractor"))
     if modality is Modality.TEXT or model.can_generate() or type(model).__name__.endswith("ForCTC"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = part("tokenizer")
         tokenization.check_has_words(name, tokenizer)
         tokenization.ensure_padding(tokenizer, config)
         parts.append(tokenization.configured(tokenizer, _truncation_length(model, tokenizer)))
@@ -119,6 +154,15 @@ def _load(transformers: Any, name: str) -> Pretrained:
     if model.can_generate():
         configs["generation_config.json"] = model.generation_config
     return Pretrained(name, model, modality, parts[0], None, tokenization.files_of(parts, configs))
+
+
+def _part_of(transformers: Any, name: str, given: Any, revision: str | None, part: str) -> Any:
+    auto, base = (getattr(transformers, cls) for cls in PROCESSOR_PARTS[part])
+    if given and isinstance(given, str | Path):
+        return auto.from_pretrained(given, revision=revision, trust_remote_code=False)
+    if not isinstance(found := getattr(given, part, given), base):
+        raise ConfigError(f"The result stores the {part.replace('_', ' ')} of {name}. Pass it as processor.")
+    return copy.deepcopy(found)
 
 
 def _truncation_length(model: Any, tokenizer: Any) -> int | None:
@@ -131,15 +175,26 @@ def _truncation_length(model: Any, tokenizer: Any) -> int | None:
     return tokenization.limit_of(tokenizer, positions)
 
 
-def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read, first: Any) -> Pretrained:
+def _load_pipeline(
+    transformers: Any, name: str, revision: str | None, read: sentence_models.Read, first: Any
+) -> Pipeline:
     if sentence_models.is_encoder(first):
-        _config(transformers, name, first["path"])
-    pipeline = sentence_models.load(name, read)
+        _config(transformers, name, revision, first["path"])
+    pipeline = sentence_models.load(name, read, revision)
     model = pipeline.root
     if pipeline.has_encoder:
         # sentence-transformers does not say which weights it missed. Pooling reads no pooler.
-        options = {"config": model.config, "subfolder": first["path"], "dtype": "auto"}
+        options = {"config": model.config, "subfolder": first["path"], "dtype": "auto", "revision": revision}
         _with_weights(type(model), name, ["pooler."] if model.base_model is model else [], **options)
+    return pipeline
+
+
+def _with_tokenizer(name: str, pipeline: Pipeline, processor: Any) -> Pretrained:
+    if processor is not None:
+        raise ConfigError(
+            f"{name} is from sentence-transformers, and has its tokenizer. Leave out processor."
+        )
+    model = pipeline.root
     configs = {} if model.config is None else {"config.json": model.config}
     limit = tokenization.limit_of(pipeline.tokenizer, _most_positions(model, of_decoder=False))
 
@@ -150,18 +205,18 @@ def _load_pipeline(transformers: Any, name: str, read: sentence_models.Read, fir
         )
 
     tokenizer = tokenizer_with(pipeline.prompt)
-    files = tokenization.files_of([tokenizer], configs)
-    if settings := read(sentence_models.SETTINGS_FILE):
-        files[sentence_models.SETTINGS_FILE] = json.dumps(settings).encode()
+    files = tokenization.files_of([tokenizer], configs) | pipeline.files()
     if pipeline.prompt:
-        files["tokenizer_without_prompt.json"] = tokenizer_with("").backend_tokenizer.to_str().encode()
+        files[sentence_models.PLAIN_TOKENIZER_FILE] = tokenizer_with("").backend_tokenizer.to_str().encode()
     return Pretrained(name, model, Modality.TEXT, tokenizer, pipeline, files)
 
 
-def _read(transformers: Any, name: str, file: str) -> Any:
+def _read(transformers: Any, name: str, revision: str | None, file: str) -> Any:
     """The content of a JSON file of the model, or None if it has no such file."""
     try:
-        found = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        found = transformers.utils.cached_file(
+            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
     except (OSError, ValueError) as error:
         raise ModelError(
             f"{name} is neither a folder with a config.json nor a model that the hub will serve. Check the "
@@ -170,15 +225,21 @@ def _read(transformers: Any, name: str, file: str) -> Any:
     return None if found is None else json.loads(Path(found).read_bytes())
 
 
-def _config(transformers: Any, name: str, subfolder: str = "") -> Any:
-    fields = _read(transformers, name, Path(subfolder, "config.json").as_posix())
+def _config(transformers: Any, name: str, revision: str | None, subfolder: str = "") -> Any:
+    fields = _read(transformers, name, revision, Path(subfolder, "config.json").as_posix())
     if fields is None:
         raise ModelError(f"{name} has no config.json. Give a folder that save_pretrained wrote.")
-    if fields.get("quantization_config"):
-        raise ModelError(f"{name} is quantized already. Give the float model that it was made from.")
+    _check_is_float(name, fields)
     if fields.get("model_type") not in transformers.CONFIG_MAPPING and "model_type" in fields:
         raise _unknown(name, f"the model type {fields['model_type']!r}")
-    return transformers.AutoConfig.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
+    return transformers.AutoConfig.from_pretrained(
+        name, subfolder=subfolder, revision=revision, trust_remote_code=False
+    )
+
+
+def _check_is_float(name: str, fields: dict[str, Any]) -> None:
+    if fields.get("quantization_config"):
+        raise ModelError(f"{name} is quantized already. Give the float model that it was made from.")
 
 
 def _unknown(name: str, what: str) -> ModelError:
@@ -188,7 +249,7 @@ def _unknown(name: str, what: str) -> ModelError:
     )
 
 
-def _class_of(transformers: Any, name: str, config: Any) -> Any:
+def class_of(transformers: Any, name: str, config: Any) -> Any:
     if not config.architectures:
         # timm's checkpoints name no class, though they have a head.
         if config.model_type == "timm_wrapper" and config.num_labels:
@@ -201,17 +262,27 @@ def _class_of(transformers: Any, name: str, config: Any) -> Any:
     return cls
 
 
-def _model(transformers: Any, name: str, config: Any) -> Any:
-    cls = _class_of(transformers, name, config)
+def _attention_for(cls: Any, config: Any) -> str:
     # Choose the attention here, as the config could name a kernel to download. A submodel may lack SDPA.
     is_fused = cls._supports_sdpa and not config.sub_configs
     if config.output_attentions and cls.can_generate():
         config.output_attentions = False
-    attention = "sdpa" if is_fused and not config.output_attentions else "eager"
+    return "sdpa" if is_fused and not config.output_attentions else "eager"
+
+
+def _model(transformers: Any, name: str, config: Any, revision: str | None) -> Any:
+    cls = class_of(transformers, name, config)
+    attention = _attention_for(cls, config)
     # A decoder reads no pooler, and only training reads the vector that masks speech.
     unread = ["masked_spec_embed", *(["pooler."] if cls.can_generate() else [])]
     model = _with_weights(
-        cls, name, unread, config=config, dtype=torch.float32, attn_implementation=attention
+        cls,
+        name,
+        unread,
+        config=config,
+        dtype=torch.float32,
+        attn_implementation=attention,
+        revision=revision,
     )
     return model.eval().requires_grad_(False)
 

@@ -26,12 +26,21 @@ Batch = dict[str, Tensor]
 Read = Callable[[str], Any]
 
 SETTINGS_FILE = "config_sentence_transformers.json"
+PLAIN_TOKENIZER_FILE = "tokenizer_without_prompt.json"
+# How the library turns text into this model's input, and the tasks of ``encode`` that the trace serves.
+INPUT_FILE = "jitquant_sentence_input.json"
+# Starts the names of the files of the model's own tokenizer, if texts go through its chat template.
+CHAT_PREFIX = "original."
+INPUT_SETTINGS = (
+    "transformer_task", "modality_config", "module_output_name", "processing_kwargs", "query_length",
+    "document_length", "do_lower_case",
+)  # fmt: skip
 _ONE_CHUNK = 2**30
 # A model's own files could otherwise name a kernel to download, or ask for a pickle to be run.
 _LOADING = {"dtype": torch.float32, "attn_implementation": None, "use_kernels": False, "weights_only": True}
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     """The modules store their result under ``feature``, and the traced model returns it as ``output``."""
 
     feature: str
@@ -41,19 +50,19 @@ class _Kind(NamedTuple):
     takes_pairs: bool = False
 
 
-_KINDS = {
-    "SentenceTransformer": _Kind("sentence_embedding", "sentence_embedding", "encode", {}),
-    "SparseEncoder": _Kind(
+KINDS = {
+    "SentenceTransformer": Kind("sentence_embedding", "sentence_embedding", "encode", {}),
+    "SparseEncoder": Kind(
         "sentence_embedding", "sentence_embedding", "encode", {"convert_to_sparse_tensor": False}
     ),
-    "CrossEncoder": _Kind("scores", "logits", "predict", {"activation_fn": nn.Identity()}, takes_pairs=True),
+    "CrossEncoder": Kind("scores", "logits", "predict", {"activation_fn": nn.Identity()}, takes_pairs=True),
 }
 
 
 class Pipeline:
     """A model's modules. ``root`` is the one to trace, so the paths of layers start from it."""
 
-    def __init__(self, name: str, modules: Any, kind: _Kind) -> None:
+    def __init__(self, name: str, modules: Any, kind: Kind) -> None:
         self._name, self._modules, self._kind = name, modules, kind
         self.takes_pairs = kind.takes_pairs
         self.has_encoder = hasattr(modules[0], "auto_model")
@@ -67,6 +76,22 @@ class Pipeline:
         self._takes_bags = "offsets" in features
         prompts = set(filter(None, modules.prompts.values())) if self.skips_prompts else set()
         self._prompt_prefixes = sorted(self._prompt_prefix(prompt) for prompt in prompts)
+
+    def files(self) -> dict[str, bytes]:
+        """What it takes to call the result as the library's own class."""
+        first = _input_module(self._modules)
+        own = first.get_config_dict() | {"do_lower_case": getattr(first, "do_lower_case", False)}
+        settings = {name: own[name] for name in INPUT_SETTINGS if name in own}
+        routes = [module.default_route for module in self._modules if _has_several_routes(module)]
+        contents = {
+            SETTINGS_FILE: self._modules._get_model_config(),
+            INPUT_FILE: {"settings": settings, "tasks": routes or None},
+        }
+        files = {name: json.dumps(content).encode() for name, content in contents.items()}
+        if "message" in first.modalities:
+            chat = tokenization.files_of([self.tokenizer], {})
+            files |= {CHAT_PREFIX + name: content for name, content in chat.items()}
+        return files
 
     def _samples(self, texts: list[str]) -> list[Any]:
         return [(text, self._texts[0]) for text in texts] if self.takes_pairs else list(texts)
@@ -157,8 +182,16 @@ def _default_route(module: Any) -> Any:
     return None if route is None else module.sub_modules[route]
 
 
+def _has_several_routes(module: Any) -> bool:
+    return bool(_default_route(module)) and len(module.sub_modules) > 1
+
+
+def _input_module(modules: Any) -> Any:
+    return (_default_route(modules[0]) or modules)[0]
+
+
 def _tokenizer_of(name: str, modules: Any) -> Any:
-    first = (_default_route(modules[0]) or modules)[0]
+    first = _input_module(modules)
     transformers, tokenizer = require("transformers", "hf"), getattr(first, "tokenizer", None)
     if isinstance(tokenizer, require("tokenizers", "hf").Tokenizer):
         limit = (tokenizer.truncation or {}).get("max_length")
@@ -180,17 +213,16 @@ def steps_of(read: Read) -> list[dict[str, Any]]:
     if len(steps) != 1 or not is_encoder(steps[0]):
         return steps
     config = read(Path(steps[0]["path"], "sentence_bert_config.json").as_posix()) or {}
-    return steps if config.get("module_output_name") in {kind.feature for kind in _KINDS.values()} else []
+    return steps if config.get("module_output_name") in {kind.feature for kind in KINDS.values()} else []
 
 
 def is_encoder(step: dict[str, Any]) -> bool:
     return bool(step["type"].endswith("Transformer"))
 
 
-def load(name: str, read: Read) -> Pipeline:
+def load(name: str, read: Read, revision: str | None) -> Pipeline:
     steps, kind = steps_of(read), (read(SETTINGS_FILE) or {}).get("model_type", "SentenceTransformer")
-    if kind not in _KINDS:
-        raise ModelError(f"{name} is a {kind}. Of sentence-transformers, jitquant takes {', '.join(_KINDS)}.")
+    _check_kind(name, kind)
     for step in steps:
         _check_is_builtin(name, step["type"], "sentence_transformers.")
         if step["type"].endswith(".Dense"):
@@ -203,17 +235,29 @@ def load(name: str, read: Read) -> Pipeline:
         modules = cls(
             source,
             device="cpu",
+            revision=revision,
             trust_remote_code=False,
             local_files_only=is_local,
             model_kwargs={**_LOADING},
         )
+    return pipeline_of(name, modules)
+
+
+def _check_kind(name: str, kind: str) -> None:
+    if kind not in KINDS:
+        raise ModelError(f"{name} is a {kind}. Of sentence-transformers, jitquant takes {', '.join(KINDS)}.")
+
+
+def pipeline_of(name: str, modules: Any) -> Pipeline:
+    """``modules`` is a model of the library, which this changes."""
+    _check_kind(name, kind := modules.model_type)
     for module in modules:
-        if _default_route(module) and len(module.sub_modules) > 1:
+        if _has_several_routes(module):
             notify(f"{name} has several routes. The result takes {module.default_route!r}, as encode does.")
         if hasattr(module, "chunk_size"):
             # A trace would fix the number of chunks, which only save memory.
             module.chunk_size = _ONE_CHUNK
-    return Pipeline(name, modules.float().eval().requires_grad_(False), _KINDS[kind])
+    return Pipeline(name, modules.float().eval().requires_grad_(False), KINDS[kind])
 
 
 def _check_is_builtin(name: str, cls: str, package: str) -> None:

@@ -2,18 +2,19 @@
 
 import functools
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.jit import ScriptModule
 
+from .. import compiler
+from ..driver.trials import Trial
 from ..options import Options
 from ..passes.errors import ConfigError
 from ..passes.program.settings import PassSettings
 from ..runtime import archives, shape_note
 from . import decoders, encoders, generation, inputs, single_pass, validation
-from .inputs import Batches
 from .pretrained import Pretrained
 
 Samples = Mapping[str, Any]
@@ -48,6 +49,9 @@ class Subject:
     check: Callable[[ScriptModule], None] | None = None
     options: type[Options] = Options
 
+    def quantized(self, **options: Any) -> Trial:
+        return compiler.quantize(self.model, self.samples, self.options(**options))
+
     def archive_of(self, served: ScriptModule) -> bytes:
         files = self.files | shape_note.for_samples(served, self.served_samples)
         content = archives.archive_of(served, files)
@@ -56,8 +60,15 @@ class Subject:
         return content
 
 
-def traced(pretrained: Pretrained, batches: Batches | None, may_generate: bool) -> Subject:
+def traced(
+    pretrained: Pretrained,
+    calibration: inputs.Source | None,
+    columns: Sequence[str] = (),
+    limit: int | None = None,
+    may_generate: bool = True,
+) -> Subject:
     """Unless ``may_generate``, the model has one method, as an ONNX file needs."""
+    batches = None if calibration is None else inputs.read(pretrained, calibration, columns, limit)
     samples = None if batches is None else {"forward": batches}
     files, size = pretrained.files, pretrained.weight_bytes
     if not pretrained.generates:

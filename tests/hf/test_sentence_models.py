@@ -9,24 +9,10 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 from support import reload, sqnr
+from tiny_sentence_models import CHAT, PROMPTS, TEXTS, decoder, encoder, pooled, static
 
 from jitquant import JitquantWarning, ModelError, hf
 from jitquant.hf import encoders, sentence_models
-
-TEXTS = ["the cat", "A Dog ran HOME slowly", " ".join(tiny.sentences(9))]
-PROMPTS = {"query": "query: ", "document": "passage: the "}
-
-
-def encoder(folder, tokenizer=None, cls=transformers.BertModel, config=(), **options):
-    tokenizer = tokenizer or tiny.word_pieces()
-    sizes = tiny.TOKENS | tiny.LAYERS | tiny.LIVELY | {"vocab_size": len(tokenizer)} | dict(config)
-    for part in (cls(cls.config_class(**sizes)), tokenizer):
-        part.save_pretrained(folder)
-    return modules.Transformer(str(folder), max_seq_length=40, **options)
-
-
-def decoder(folder, **options):
-    return encoder(folder, tiny.byte_pairs(padding_side="left", **options), transformers.LlamaModel)
 
 
 def traced(model, folder, **options):
@@ -43,10 +29,6 @@ def assert_same(expected, result, files, folder, texts=TEXTS, key="sentence_embe
         assert actual.shape == expected.shape and sqnr(expected, actual) > 80
 
 
-def pooled(first, *later, mode="mean", **options):
-    return st.SentenceTransformer(modules=[first, modules.Pooling(32, mode), *later], device="cpu", **options)
-
-
 def with_fixed_padding(folder):
     first = encoder(folder)
     first.tokenizer.backend_tokenizer.enable_padding(length=16)
@@ -60,12 +42,6 @@ def with_layer_weights(folder):
     return st.SentenceTransformer(modules=[*steps, modules.LayerNorm(32)], device="cpu")
 
 
-def static(_):
-    bags = modules.StaticEmbedding(tiny.word_pieces(), embedding_dim=8)
-    return st.SentenceTransformer(modules=[bags, modules.Normalize()], device="cpu")
-
-
-CHAT = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>"
 MODELS = {
     "fixed padding": with_fixed_padding,
     "a residual": lambda f: pooled(encoder(f), modules.Dense(32, 8, use_residual=True), modules.Normalize()),

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import errno
 import gc
 import json
 import logging
@@ -23,13 +22,11 @@ from ..passes.errors import BudgetError, JitquantError, PassError, VerificationE
 from ..passes.log import logger
 from ..reports.text import as_json
 from ..runtime import libraries
-from . import bench, compare, export, inspect, library, opt, quantize
+from . import bench, compare, export, inspect, library, opt, quantize, run
 from .option_types import positive
-from .outcome import EXIT_CODES, Exit, Outcome
+from .outcome import EXIT_CODES, Exit, Outcome, print_out
 
-_COMMANDS = (quantize, inspect, compare, bench, export, opt, library)
-# Windows reports a closed pipe as an invalid argument.
-_READER_HAS_LEFT = (errno.EPIPE, errno.EINVAL)
+_COMMANDS = (quantize, run, inspect, compare, bench, export, opt, library)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = json.dumps(content, indent=2, allow_nan=False)
     try:
         if report:
-            _print(report)
+            print_out(report)
     except OSError as error:
         outcome = Outcome.failure(Exit.BAD_INPUT, f"Cannot write to stdout: {error.strerror}.")
     if outcome.complaint:
@@ -133,14 +130,3 @@ def _stopping_cleanly() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except OSError as error:
-        # Python would flush once more on exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if error.errno not in _READER_HAS_LEFT:
-            raise

@@ -1,5 +1,8 @@
-"""What a command hands back."""
+"""What a command hands back, and how it is printed."""
 
+import errno
+import os
+import sys
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -12,6 +15,8 @@ exit codes:
   3    a result failed its own check, or jitquant has a fault
   130  interrupted
 """
+# Windows reports a closed pipe as an invalid argument.
+_READER_HAS_LEFT = (errno.EPIPE, errno.EINVAL)
 
 
 class Exit(IntEnum):
@@ -34,3 +39,14 @@ class Outcome:
     @classmethod
     def failure(cls, code: Exit, message: str) -> "Outcome":
         return cls("", {"error": message}, code, f"error: {message}")
+
+
+def print_out(text: str, end: str = "\n") -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    except OSError as error:
+        # Python would flush once more on exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno not in _READER_HAS_LEFT:
+            raise

@@ -17,7 +17,7 @@ from .drop_in import (
     script_qconfig,
     script_qconfig_dict,
 )
-from .export import export_executorch, export_mobile, export_onnx, export_pt2
+from .export import export_executorch, export_mobile, export_onnx, export_pt2, export_triton
 from .hf.api import load_pretrained, quantize_pretrained
 from .jit import load, script, trace
 from .observers import (
@@ -127,6 +127,7 @@ __all__ = [
     "export_mobile",
     "export_onnx",
     "export_pt2",
+    "export_triton",
     "extend",
     "float16_dynamic_qconfig",
     "freeze_bn_stats",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import executorch, executorch_session, mobile, onnx, onnx_session, pt2, pt2_session
+from . import executorch, executorch_session, mobile, onnx, onnx_session, pt2, pt2_session, triton
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ FORMATS = {
         describe=executorch.describe,
     ),
 }
+# It is a folder, with no suffix.
+TRITON = Format(triton.RUNTIME, triton.export_triton, dict, describe=triton.describe)
 
 
 def format_of(path: Path) -> Format | None:

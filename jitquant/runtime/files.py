@@ -1,9 +1,10 @@
-"""Writes files atomically."""
+"""Writes files and folders atomically."""
 
 import contextlib
 import os
 import secrets
 import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ..passes.errors import ConfigError
@@ -43,3 +44,37 @@ def write(path: Path, content: bytes) -> None:
             # Windows does not delete a read-only file.
             scratch.chmod(0o600)
             scratch.unlink()
+
+
+def check_replaceable(folder: Path, names: Collection[str], inputs: Collection[Path] = ()) -> None:
+    """Raise unless the folder is new, or holds no other files than ``names``, and none of the ``inputs``."""
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"Cannot write the folder {folder}, as a file has that name.")
+    for path in folder.rglob("*"):
+        if path.is_symlink() or (not path.is_dir() and path.relative_to(folder).as_posix() not in names):
+            raise ConfigError(
+                f"{folder} holds {path.relative_to(folder)}, which would be lost. Choose another output."
+            )
+        if any(is_same_file(path, each) for each in inputs):
+            raise ConfigError(f"{path} is an input, and would be overwritten. Choose another output.")
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """Replace the folder with one of these files. On failure it is left as it was."""
+    check_replaceable(path, files)
+    destination, token = Path(os.path.realpath(path)), secrets.token_hex(6)
+    scratch, earlier = (destination.with_name(f".{token}.{use}") for use in ("partial", "earlier"))
+    try:
+        for name, content in files.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            write(scratch / name, content)
+        # A folder cannot be renamed onto one that holds files.
+        if destination.exists():
+            shutil.copymode(destination, scratch)
+            destination.rename(earlier)
+        scratch.rename(destination)
+    finally:
+        if earlier.exists() and not destination.exists():
+            earlier.rename(destination)
+        for leftover in (scratch, earlier):
+            shutil.rmtree(leftover, ignore_errors=True)

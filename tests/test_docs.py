@@ -9,6 +9,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import soundfile
 import tiny_pretrained as tiny
 import torch
 from benchmarks import tables
@@ -25,7 +26,8 @@ PAGES = tables.pages()
 STAND_INS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": tiny.classifier,
     "sentence-transformers/all-MiniLM-L6-v2": tiny.embedder,
-    "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.llama,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": tiny.chatting,
+    "openai/whisper-tiny": tiny.timed_whisper,
 }
 
 
@@ -46,6 +48,10 @@ def blocks(page, language):
 def commands(page):
     lines = [line for block in blocks(page, "sh") for line in block[1].splitlines()]
     return [shlex.split(line)[1:] for line in lines if line.startswith("jitquant ")]
+
+
+def is_about_the_hub(command):
+    return "--hf" in command or command[0] == "run"
 
 
 def uses_the_hub(page):
@@ -76,9 +82,15 @@ def test_python_examples(page, seed, tmp_path, monkeypatch):
 def test_pages_about_pretrained_models(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A folder with a model's name takes the place of the hub.
-    for name in {command[1] for command in commands(page) if "--hf" in command}:
+    text = page.read_text("utf-8")
+    for name in filter(text.__contains__, STAND_INS):
         tiny.save(STAND_INS[name], tmp_path / name)
-    run_commands(command for command in commands(page) if "--hf" in command)
+    for name in re.findall(r'"(\w+\.txt)"', text):
+        Path(name).write_text("\n".join(tiny.sentences(4)))
+    Path("recordings").mkdir()
+    for name, wave in zip(("talk.wav", "recordings/a.wav"), tiny.waves(2), strict=True):
+        soundfile.write(name, wave, 16000)
+    run_commands(filter(is_about_the_hub, commands(page)))
     for seed in (1, 2):
         run_python(page, seed, tmp_path, monkeypatch)
 
@@ -113,14 +125,14 @@ def test_the_graphs_after_each_pass_are_real(page):
     assert len(shown) == 4 and [graph for graph in shown if graph not in graphs] == []
 
 
-@on_pages(lambda page: any("--hf" not in command for command in commands(page)))
+@on_pages(lambda page: not all(map(is_about_the_hub, commands(page))))
 def test_commands_on_archives(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = torchscript.trace(Residual().eval(), noise(1, 3, 8, 8))
     model.save("model.pt")
     # A page may go on from this result without making it.
     run_commands(["quantize model.pt --calibration photos --imagenet -o model.int8.pt".split()])
-    run_commands(command for command in commands(page) if "--hf" not in command)
+    run_commands(command for command in commands(page) if not is_about_the_hub(command))
 
 
 def leads_somewhere(page, link):

@@ -270,6 +270,23 @@ def test_a_quantized_generator_from_several_threads():
     assert not list(stand_in.parameters()) and not list(stand_in.buffers())
 
 
+def test_the_core_is_asked_for_fewer_logits_only_where_no_others_matter(monkeypatch):
+    _, stand_in = in_float(tiny.t5, "turbo")
+    asked, step = set(), stand_in._step
+    monkeypatch.setattr(stand_in, "_step", lambda *a: asked.add(a[4] and a[4].best) or step(*a))
+    for options, best in (
+        ({}, 1),
+        ({"do_sample": True, "temperature": 0.5, "top_k": 5, "top_p": 0.9}, 5),
+        ({"do_sample": True, "top_k": 0}, 0),
+        ({"do_sample": True, "top_k": 5, "repetition_penalty": 1.2}, 0),
+        ({"output_logits": True, "return_dict_in_generate": True}, 0),
+        ({"num_beams": 2}, None),
+    ):
+        asked.clear()
+        stand_in.generate(IDS, max_new_tokens=3, **options)
+        assert asked == {best}, options
+
+
 def test_a_saved_file_needs_no_network_and_runs_no_code_of_its_configs(tmp_path, monkeypatch):
     def with_code(files):
         auto_map = dict.fromkeys(("AutoConfig", "AutoModelForSequenceClassification"), "custom.Custom")

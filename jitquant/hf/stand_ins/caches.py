@@ -58,7 +58,3 @@ def store(cache: Any, tensors: list[Tensor], length: int) -> None:
         if not layer.is_initialized:
             layer.lazy_initialization(keys, values)
         layer.keys, layer.values, layer.dropped = keys, values, length - keys.size(2)
-
-
-def reorder(cache: Any, rows: Tensor) -> None:
-    store(cache, [x.index_select(0, rows) for x in tensors_in(cache)], cache.get_seq_length())

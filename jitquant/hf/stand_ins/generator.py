@@ -14,7 +14,7 @@ from ...passes.errors import ConfigError
 from ...runtime.optimizer import bypass_optimizer
 from .. import generation
 from ..pretrained import MODALITIES, Pretrained
-from ..stepper import Stepper
+from ..stepper import Promise, Stepper
 from . import caches
 from .base import ModelStandIn, refuse_others, stand_in, transformers
 from .stored import Stored
@@ -85,7 +85,7 @@ class GeneratorStandIn(ModelStandIn):
         stepper = generation.stepper_for(pretrained, core)
         # The model's own generate starts afresh when the rotary frequencies change.
         stepper.short_positions = 0
-        self._begin, self._step = stepper.begin, stepper.forward
+        self._begin, self._step, self._select = stepper.begin, stepper.forward, stepper.select
         takes_cache = "cache" in inspect.signature(layers.forward).parameters
         self._cache_name = "cache" if takes_cache else "past_key_values"
         if config.is_encoder_decoder:
@@ -110,9 +110,17 @@ class GeneratorStandIn(ModelStandIn):
         finally:
             _LAST_SOURCES.reset(token)
 
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' loop without beams. It passes each cache once, and hands ``promise`` to forward."""
+        promise = Promise(_needed_logits(kwargs["generation_config"], kwargs["logits_processor"]), None)
+        return super()._sample(*args, **kwargs, promise=promise)  # type: ignore[misc]
+
     def _reorder_cache(self, cache: Any, rows: Tensor) -> Any:
         # The encoder's part is the same for all beams of a prompt.
-        caches.reorder(getattr(cache, "self_attention_cache", cache), rows)
+        own = getattr(cache, "self_attention_cache", cache)
+        # The core's cache starts with its mask, which transformers keeps for itself.
+        _, *selected = self._select([torch.empty(len(rows), 0), *caches.tensors_in(own)], rows.long())
+        caches.store(own, selected, own.get_seq_length())
         return cache
 
     def _outputs(self, given: dict[str, Any]) -> Any:
@@ -125,6 +133,7 @@ class GeneratorStandIn(ModelStandIn):
         keeps_cache, kept = given.pop("use_cache", True) or cache is not None, given.pop("logits_to_keep", 0)
         source = [given.pop(name, None) for name in (self.main_input_name, "attention_mask")]
         encoded: Any = given.pop("encoder_outputs", None) if has_encoder else None
+        promise = given.pop("promise", None)
         # generate passes on the tokenizer that it was given for stop strings.
         refuse_others(given | {"tokenizer": None})
         if tokens is None:
@@ -142,7 +151,7 @@ class GeneratorStandIn(ModelStandIn):
             held = self._with_source(held, cross, encoded, source[1])
         held = held or self._begin(tokens, mask)[1:]
         first = -min(kept, tokens.size(1)) if isinstance(kept, int) else 0
-        logits, grown = self._step(tokens, mask[:, past:], [mask[:, :past], *held], first)
+        logits, grown = self._step(tokens, mask[:, past:], [mask[:, :past], *held], first, promise)
         caches.store(own, grown[1:], mask.size(1))
 
         fields = {"logits": logits if isinstance(kept, int) else logits[:, kept]}
@@ -168,6 +177,16 @@ class GeneratorStandIn(ModelStandIn):
             caches.store(cross, list(map(repeated, begun[end + 2 :])), begun[-1].size(2))
         mask = repeated(begun[end]) if mask is None or not self.encoder.takes_mask else mask.long()
         return [*(held or map(repeated, begun[1:end])), mask, states, *caches.tensors_in(cross)]
+
+
+def _needed_logits(config: Any, processors: list[Any]) -> int:
+    """How many of the highest logits decide the next token, or 0 if any may matter."""
+    if config.output_scores or config.output_logits:
+        return 0
+    others = [each for each in processors if type(each) is not transformers.TemperatureLogitsWarper]
+    if not others:
+        return 0 if config.do_sample else 1
+    return int(others[0].top_k) if type(others[0]) is transformers.TopKLogitsWarper else 0
 
 
 def _whole_mask(mask: Tensor | None, tokens: Tensor, past: int) -> Tensor:

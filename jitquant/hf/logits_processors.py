@@ -23,10 +23,10 @@ class Context(NamedTuple):
 
 
 class Processor(nn.Module):
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
         """Tokens among which are all whose scores may fall, or None if a score may rise.
 
-        ``texts`` hold every token that comes before those that are scored.
+        ``text`` holds every token that comes before those that are scored.
         """
         return None
 
@@ -41,15 +41,15 @@ class Chain(nn.Module):
             scores = processor(scores, tokens, context)
         return scores
 
-    def lowered(self, texts: list[Tensor], context: Context) -> Tensor | None:
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
         """What all processors give for ``Processor.lowered``, as one vector."""
-        parts, may_rise = [context.end_tokens[:0]], False
+        parts, may_rise = [text[:0]], False
         for processor in self.processors:
-            own = processor.lowered(texts, context)  # type: ignore[operator]
+            own = processor.lowered(text, context)  # type: ignore[operator]
             if own is None:
                 may_rise = True
             else:
-                parts += [tokens.flatten() for tokens in own]
+                parts.append(own)
         return None if may_rise else torch.cat(parts)
 
 
@@ -70,8 +70,8 @@ class SequenceBias(Processor):
         differs = ((_last(tokens, prefixes.size(1)) != prefixes) & (prefixes >= 0)).any(2)
         return scores.index_add(1, self.sequences[:, -1], self.biases.masked_fill(differs, 0.0))
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
-        return None if self.may_raise else [self.sequences[:, -1]]
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
+        return None if self.may_raise else self.sequences[:, -1]
 
 
 class RepetitionPenalty(Processor):
@@ -82,10 +82,10 @@ class RepetitionPenalty(Processor):
             return scores
         return _penalized(scores, torch.where(tokens < 0, tokens[:, -1:], tokens), context.repetition_penalty)
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
         if context.repetition_penalty == 1:
-            return texts[:0]
-        return texts if context.repetition_penalty > 1 else None
+            return text[:0]
+        return text if context.repetition_penalty > 1 else None
 
 
 class SourcePenalty(Processor):
@@ -119,8 +119,9 @@ class NoRepeatNGram(Processor):
         bans = torch.zeros_like(is_repeat, dtype=scores.dtype).masked_fill(is_repeat, -math.inf)
         return scores.scatter_add(1, ngrams[:, :, -1].clamp(min=0), bans)
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
-        return [context.source.long()] if self.of_source else texts
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
+        # A view would alias the caller's tensor, and keep the other processors' tokens from being constants.
+        return context.source.flatten().clone() if self.of_source else text
 
 
 class MinLength(Processor):
@@ -132,8 +133,8 @@ class MinLength(Processor):
         length = tokens.size(1) if self.counts_prompt else tokens.size(1) - context.prompt_length
         return _without(scores, context.end_tokens) if length < self.length else scores
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
-        return [context.end_tokens]
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
+        return context.end_tokens
 
 
 class ForcedToken(Processor):
@@ -148,9 +149,9 @@ class ForcedToken(Processor):
             return torch.full_like(scores, -math.inf).index_fill(1, self.tokens, 0.0)
         return scores
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
         # A forced token does not depend on the scores.
-        return texts[:0]
+        return text[:0]
 
 
 class FiniteScores(Processor):
@@ -180,8 +181,8 @@ class SuppressTokens(Processor):
     def forward(self, scores: Tensor, tokens: Tensor, context: Context) -> Tensor:
         return _without(scores, self.tokens)
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
-        return [self.tokens]
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
+        return self.tokens
 
 
 class SuppressFirstTokens(Processor):
@@ -196,8 +197,8 @@ class SuppressFirstTokens(Processor):
         is_first = tokens.size(1) == max(context.prompt_length, self.earliest)
         return _without(scores, self.tokens) if is_first else scores
 
-    def lowered(self, texts: list[Tensor], context: Context) -> list[Tensor] | None:
-        return [self.tokens]
+    def lowered(self, text: Tensor, context: Context) -> Tensor | None:
+        return self.tokens
 
 
 def _without(scores: Tensor, tokens: Tensor) -> Tensor:

@@ -24,9 +24,9 @@ def no_proposal() -> Proposal:
     return Proposal(tokens, 0)
 
 
-def with_proposal(token: Tensor, proposal: Proposal) -> Tensor:
-    """What the decoder reads to verify the proposal."""
-    return torch.cat([token, torch.tensor([proposal.tokens[: proposal.to_verify]], dtype=torch.long)], 1)
+def with_proposal(tokens: Tensor, proposal: Proposal) -> Tensor:
+    """One row of tokens, followed by those that are to be verified."""
+    return torch.cat([tokens, torch.tensor([proposal.tokens[: proposal.to_verify]], dtype=torch.long)], 1)
 
 
 def adjusted_trust(trust: int, proposal: Proposal, next_token: int) -> int:

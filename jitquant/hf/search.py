@@ -62,7 +62,7 @@ class GreedySearch(_DecodingLoop):
         has_ended, rows = torch.zeros(batch, dtype=torch.bool), torch.arange(batch)
         proposal, trust = no_proposal(), 0
         while tokens.size(1) < context.max_length and rows.size(0) > 0:
-            promise = self._promise(tokens, unread, context, sampling)
+            promise = self._promise(tokens, proposal, context, sampling)
             logits, grown = self.stepper(unread, mask, cache, -1 - proposal.to_verify, promise)
             if rows.size(0) < batch:
                 # Each sequence keeps its row, so that a seed draws what it does in transformers.
@@ -84,10 +84,10 @@ class GreedySearch(_DecodingLoop):
             cache, mask = grown + fixed, torch.ones_like(unread)
         return tokens
 
-    def _promise(self, tokens: Tensor, unread: Tensor, context: Context, sampling: Sampling) -> Promise:
+    def _promise(self, tokens: Tensor, proposal: Proposal, context: Context, sampling: Sampling) -> Promise:
         """The best logits are enough if a token is chosen among them, and no processor can raise another."""
         best = 1 if sampling.temperature == 0 else sampling.top_k
-        lowered = self.processors.lowered([tokens, unread], context)
+        lowered = self.processors.lowered(with_proposal(tokens.reshape(1, -1), proposal)[0], context)
         return Promise(0 if lowered is None else best, lowered)
 
     def _extended(

@@ -9,6 +9,7 @@ from torch.jit import ScriptModule
 
 from ..passes.calibration import aggregates
 from ..passes.errors import CalibrationError
+from ..passes.program import migrations
 
 # Each recorder's tensors, by its path and their names.
 Records = dict[str, dict[str, Tensor]]
@@ -68,11 +69,13 @@ def merged_records(ours: Records, theirs: Records) -> Records:
     """Merge two models with the same setup. Either may lack a recorder, or a profiler's statistic."""
     merged = dict(ours)
     for path in ours.keys() & theirs.keys():
-        optional = (ours[path].keys() ^ theirs[path].keys()) & {*aggregates.BOOKKEEPING, *_PROFILED}
-        first, second = (
-            {k: x for k, x in side[path].items() if k not in optional} for side in (ours, theirs)
+        own, other = (
+            migrations.gram_like(ours[path], theirs[path]),
+            migrations.gram_like(theirs[path], ours[path]),
         )
-        merged[path] = ours[path] | theirs[path] | merged_state(first, second)
+        optional = (own.keys() ^ other.keys()) & {*aggregates.BOOKKEEPING, *_PROFILED}
+        first, second = ({k: x for k, x in side.items() if k not in optional} for side in (own, other))
+        merged[path] = own | other | merged_state(first, second)
     return merged
 
 

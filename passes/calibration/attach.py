@@ -60,7 +60,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
                 # Linear layers with one input have one matrix.
                 source = by_key[key] if is_linear(node) else node.name
                 if source not in gram_paths:
-                    gram_paths[source] = _attach_grams(program, node, f"{SCOPE}.grams.{len(gram_paths)}")
+                    gram_paths[source] = _attach_grams(program, node, f"{SCOPE}.grams.{len(grams)}")
                 grams[node.name] = gram_paths[source]
         op_def = table.lookup(node)
         if decision.output and op_def and op_def.derive is None:

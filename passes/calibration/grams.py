@@ -48,9 +48,9 @@ class GramProfiler(nn.Module):
                 sums = (
                     held["sums"].to(x.device) if "sums" in held else rows.new_zeros([self.width, self.block])
                 )
-                for index, part in enumerate(rows.split(self.block, 1)):
+                for index, part in enumerate(rows.split(sums.size(1), 1)):
                     size = part.size(1)
-                    sums.narrow(0, index * self.block, size).narrow(1, 0, size).addmm_(part.t(), part)
+                    sums.narrow(0, index * sums.size(1), size).narrow(1, 0, size).addmm_(part.t(), part)
                 held["sums"] = sums
                 self.aggregates.count(rows, -1)
 
@@ -76,8 +76,10 @@ def read_gram(whole: Mapping[str, Tensor], held_out: Mapping[str, Tensor]) -> Gr
     if not is_representative(whole):
         return None
     # Nothing can be subtracted from a sum unless both cover the same calls.
-    is_usable = is_representative(held_out) and "left_out" not in whole
     sums = whole["sums"]
+    is_usable = (
+        is_representative(held_out) and "left_out" not in whole and held_out["sums"].shape == sums.shape
+    )
     rows = int(whole.get("row_count", len(sums)))
     return Gram(_blocks(sums), rows, _blocks(held_out["sums"]) if is_usable else ())
 

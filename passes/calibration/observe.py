@@ -47,7 +47,7 @@ from .recorders import SCOPE, call_module
 
 _SHAPE_LOG = f"{SCOPE}.ledger"
 # The parts of a manifest on which two shards must agree. A shard may lack "gauges" and "products".
-_SETUP = ("classes", "custom", "folded", "initial", "profilers", "grams", "probes")
+_SETUP = ("classes", "custom", "folded", "initial", "profilers", "probes")
 
 
 def insert_observers(program: Program) -> bool:
@@ -186,7 +186,10 @@ def setup_of(prepared: torch.jit.ScriptModule) -> dict[str, Any]:
     content = manifest.read(prepared)
     requests = [stored.read_request(row, observer_at=str) for row in content["requests"]]
     ops = [(*op[:5], None if op[5] is None else requests[op[5]]) for op in content["ops"]]
-    return {"ops": ops} | {part: content.get(part) or None for part in _SETUP}
+    # Layers with one input may share a Gram matrix, which is then that of the first.
+    return {"ops": ops, "grams": list(content["grams"])} | {
+        part: content.get(part) or None for part in _SETUP
+    }
 
 
 def read_observers(prepared: torch.jit.ScriptModule, preserved: Sequence[str] = ()) -> Program:

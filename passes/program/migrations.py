@@ -87,3 +87,12 @@ def recorder_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     kept = {name: tensor for name, tensor in state.items() if not name.endswith("hashed_rows")}
     has_run = any(name in state and state[name].any() for name in ("sums", "observer.counts"))
     return kept | ({"pooled": torch.tensor(True)} if has_run else {})
+
+
+def gram_like(state: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A Gram matrix in blocks, as a whole matrix if it is to be merged with one. Format 1 had only those."""
+    own, whole = state.get("sums", torch.empty(0)), other.get("sums", torch.empty(0))
+    if not (own.dim() == 2 and own.shape[1] < len(own) and whole.shape == (len(own), len(own))):
+        return dict(state)
+    blocks = (block[:, : len(block)] for block in own.split(own.shape[1]))
+    return {**state, "sums": torch.block_diag(*blocks)}

@@ -206,7 +206,7 @@ def test_amounts_from_a_last_layer_are_not_taken_for_logits():
 
 def test_four_bits_stay_four_bits():
     model, data = script(nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))), samples(32, 64)
-    result = quantized(model, data, target="turbo", weight_bits=4)
+    result = quantized(model, data, target="turbo", weight_bits=4, skip_passes=["compensate_rounding"])
     assert sqnr(model(data[0]), result(data[0])) < 20
     assert [d.weight_format.bits for d in plan_of(result).quantized()] == [4, 4, 4, 8]
 

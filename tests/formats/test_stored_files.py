@@ -1,13 +1,15 @@
 """Files in each format that a release wrote. They are never regenerated: a new format adds new ones."""
 
+import io
 import json
+import lzma
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from formats.custom_layers import CLASSES
-from support import feed, needs_engine, reload, saved
+from support import feed, needs_engine, reload, saved, sqnr
 
 import jitquant
 from jitquant.passes import torchscript
@@ -89,13 +91,31 @@ def test_a_pickled_qconfig_of_the_first_release_loads():
     )
 
 
+def test_whole_gram_matrices_merge_with_those_that_are_shared_and_in_blocks():
+    """The stored model has two layers of 800 inputs on one tensor, and a third after them."""
+    stored = torchscript.load(io.BytesIO(lzma.decompress((HERE / "prepared-wide.1.pt.xz").read_bytes())))
+    model, rows = torchscript.load(HERE / "float-wide.pt"), torch.randn(900, 800)
+    old = read_observers(stored).statistics.grams
+    for is_calibrated in (False, True):
+        fresh = jitquant.prepare(model, effort="high")
+        if is_calibrated:
+            fresh(rows)
+        jitquant.merge_calibration(fresh, stored)
+        fresh(rows)
+        new = read_observers(fresh).statistics.grams
+        assert [x.blocks[0].shape for x in new.values()] == [x.blocks[0].shape for x in old.values()]
+        added = new["a:linear"].blocks[0] - old["a:linear"].blocks[0]
+        assert added.trace() == pytest.approx(900 * (1 + is_calibrated), rel=1e-3)
+        assert sqnr(model(rows), jitquant.quantize(fresh, cost_model=False)(rows)) > 30
+
+
 def test_a_prepared_model_with_sampled_rows_converts_and_merges_into_one_without():
     stored = torchscript.load(HERE / "prepared-rows.1.pt")
     assert_is_quantized(jitquant.quantize(stored, cost_model=False, effort="high"))
     fresh = jitquant.prepare(HERE / "float.pt", effort="high")
     jitquant.merge_calibration(fresh, stored)
     old, new = (read_observers(model).statistics for model in (stored, reload(fresh)))
-    torch.testing.assert_close(new.grams, old.grams)
+    torch.testing.assert_close(*({name: x.blocks for name, x in each.grams.items()} for each in (new, old)))
     torch.testing.assert_close(*([vars(p) for _, p in sorted(e.channel_stats.items())] for e in (new, old)))
     hashed = next(x for name, x in stored.state_dict().items() if name.endswith("sampler.hashed_rows"))
     patch = hashed[0, 1:].numpy().tobytes()

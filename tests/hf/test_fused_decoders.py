@@ -122,11 +122,11 @@ def test_generate_grows_the_cache_in_place_with_stock_ops(family, target):
     for position in range(-80, 0):
         assert torch.equal(logits.argmax(1), tokens[:, position])
         logits, cache = generator.step(tokens[:, position], cache)
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+    with torch.autograd.profiler.profile() as profile:
         generator.generate(IDS, max_new_tokens=80, end_tokens=[])
-    made = (event.input_shapes[0] for event in profile.function_events if event.name == "aten::new_empty")
+    callers = (event.cpu_parent.name for event in profile.function_events if event.name == "aten::new_empty")
     # Each tensor of keys or values moves once at the start, and once when it is full.
-    assert sum(len(shape) == 4 for shape in made) == 2 * (6 if family is WINDOWED else 2)
+    assert sum(not name.startswith("aten::") for name in callers) == 2 * (6 if family is WINDOWED else 2)
 
 
 @pytest.mark.parametrize("target", ["turbo", "auto"])

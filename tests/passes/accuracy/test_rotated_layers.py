@@ -78,7 +78,7 @@ def test_four_bits_shrink_the_file_and_spare_the_last_layer():
 
 
 class Branches(nn.Module):
-    """The last branch nearly cancels its input's few directions, so its error is large beside its result."""
+    """The head gives the small branch most of the say in the output."""
 
     def __init__(self, activation):
         super().__init__()
@@ -88,16 +88,16 @@ class Branches(nn.Module):
             nn.Linear(64, 16, bias=False),
             nn.Linear(1296, 4),
         )
-        self.other, self.directions = nn.Linear(64, 640), torch.linalg.qr(torch.randn(64, 8)).Q.t()
-        self.small.weight.data -= 0.9 * self.small.weight.data @ self.directions.t() @ self.directions
+        self.other = nn.Linear(64, 640)
+        self.head.weight.data[:, -16:] *= 10
 
     def forward(self, x):
-        small = self.activation(self.small(x[:, :8] @ self.directions))
+        small = self.activation(self.small(x.flip(1)))
         return self.head(torch.cat([self.wide(x), self.other(-x), small], 1))
 
 
 @pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU(), nn.ReLU(inplace=True)])
-def test_the_layer_that_suffers_most_keeps_eight_bits(activation):
+def test_the_layer_that_matters_most_keeps_eight_bits(activation):
     decisions = plan_of(turbo(script(Branches(activation)), [noise(64, 64)], weight_bits=4)).decisions
     assert "times the usual noise" in str(decisions["small:linear"].reason)
     assert [decisions[f"{name}:linear"].weight_format.bits for name in ("wide", "small")] == [4, 8]
@@ -109,12 +109,15 @@ def test_a_large_embedding_gets_four_bits_and_a_small_one_does_not():
         assert bits(turbo(model, weight_bits=4)) == [expected, 8]
 
 
-@pytest.mark.parametrize(("option", "gain"), [({"effort": "high"}, 4), ({"skip_passes": ()}, 2)])
-def test_high_effort_and_bias_correction_help_four_bits(option, gain):
+@pytest.mark.parametrize(("name", "gain"), [("compensate_rounding", 4), ("correct_bias", 2)])
+def test_compensation_and_bias_correction_each_help_four_bits(name, gain):
     mixing = torch.randn(12, 96)
     data, x = (noise(300, 12) @ mixing + 6 for _ in range(2))
-    model, usual = stack(1), {"config": [Rule("dynamic", bits=4)], "skip_passes": ["correct_bias"]}
-    before, after = (sqnr(model(x), turbo(model, [data], **each)(x)) for each in (usual, usual | option))
+    model, both = stack(1), {"compensate_rounding", "correct_bias"}
+    before, after = (
+        sqnr(model(x), turbo(model, [data], config=[Rule("dynamic", bits=4)], skip_passes=skipped)(x))
+        for skipped in (both, both - {name})
+    )
     assert after > before + gain
 
 

@@ -114,6 +114,10 @@ class Options:
     def has_budget(self) -> bool:
         return self.max_drop is not None or self.min_sqnr is not None
 
+    @property
+    def has_low_bits(self) -> bool:
+        return self.weight_bits < 8 or any(rule.bits < 8 for rule in as_rules(self.config))
+
     def chosen_target(self) -> Target:
         oldest = None if self.oldest_torch is None else parse_version(self.oldest_torch)
         target = registry.find(self.target, Runtime(oldest, self.quantized_dtypes))
@@ -126,7 +130,13 @@ class Options:
 
     def for_passes(self) -> PassSettings:
         grams = self.effort == "high"
-        return PassSettings(float(self.cost_model), frozenset(self.skip_passes), grams, self.weight_bits)
+        return PassSettings(
+            float(self.cost_model),
+            frozenset(self.skip_passes),
+            grams,
+            self.weight_bits,
+            progress=self.progress,
+        )
 
 
 def takes_options(function: _Function) -> _Function:

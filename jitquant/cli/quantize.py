@@ -99,7 +99,8 @@ def _accuracy(verdicts: list[Verdict] | None) -> str:
 def _write(result: ScriptModule, options: argparse.Namespace, subject: Subject) -> list[str]:
     """Write the result, and give what the summary says about the file."""
     if (format_ := format_of(options.output)) is None:
-        write(options.output, subject.archive_of(result))
+        with subject.saved(result) as archive:
+            write(options.output, archive)
         return []
     inputs, files = subject.served_samples, subject.files
     if format_ is FORMATS[".pt2"]:

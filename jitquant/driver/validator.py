@@ -14,7 +14,7 @@ from ..metrics.output_error import Errors, errors_between
 from ..metrics.thresholds import Tolerance
 from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
-from ..passes.bridge import assembler, scratch_weights
+from ..passes.bridge import assembler, process, scratch_weights
 from ..passes.errors import PLEASE_REPORT, VerificationError, last_line
 from ..passes.log import timed
 from ..passes.measure.logits import logit_widths
@@ -48,6 +48,7 @@ class Validator:
         """Compute what ``expected`` and ``chance`` keep."""
         _ = self.chance
         scratch_weights.page_out()
+        process.release_heap()
 
     @functools.cached_property
     def chance(self) -> Errors:

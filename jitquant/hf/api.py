@@ -1,7 +1,6 @@
 """``quantize_pretrained`` and ``load_pretrained``."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -50,8 +49,9 @@ def quantize_pretrained(
             options["evaluate"] = lambda module: evaluate(
                 stand_ins.build(Stored(loaded.name, subject.served(module), subject.files), None)
             )
-        archive = subject.archive_of(subject.served(subject.quantized(**options).module))
-    return load_pretrained(io.BytesIO(archive))
+        served = subject.served(subject.quantized(**options).module)
+    with subject.saved(served) as archive:
+        return load_pretrained(archive)
 
 
 def load_pretrained(path: str | os.PathLike[str] | BinaryIO, *, library: str | None = None) -> Any:

@@ -42,7 +42,7 @@ _CHUNK = 512
 
 def generator_for(pretrained: Pretrained, core: ScriptModule) -> ScriptModule:
     """A module with ``forward``, ``prompt``, ``step`` and ``generate``, and the manifest of ``core``."""
-    program = flatten(torchscript.script(_generator(pretrained, core).eval()), opaque=["core"])
+    program = flatten(torchscript.script(eager_generator(pretrained, core).eval()), opaque=["core"])
     _hold_core_once(program)
     # With the settings as constants, only the code that this model needs is left.
     freeze(program)
@@ -88,7 +88,8 @@ def stepper_for(pretrained: Pretrained, core: ScriptModule) -> Stepper:
     return Stepper(core, *limits, chunk=chunk, reads_float16=_has_float16_cache(core))
 
 
-def _generator(pretrained: Pretrained, core: ScriptModule) -> Any:
+def eager_generator(pretrained: Pretrained, core: ScriptModule) -> Any:
+    """The generator as a Python module, which ``generator_for`` compiles."""
     settings, model = Settings(pretrained), pretrained.model
     ends, pad = settings.tokens("eos_token_id"), settings.tokens("pad_token_id")
     stepper = stepper_for(pretrained, core)
@@ -170,7 +171,7 @@ class DecoderCalls:
     def __init__(self, pretrained: Pretrained, core: Any, batches: Batches) -> None:
         self._pretrained, self._core, self._batches = pretrained, core, batches
         self._has_encoder = pretrained.model.config.is_encoder_decoder
-        self._generator = _generator(pretrained, core)
+        self._generator = eager_generator(pretrained, core)
         self._generated: dict[int, Tensor] = {}
 
     def __len__(self) -> int:

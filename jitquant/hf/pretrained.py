@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -288,9 +289,25 @@ def _model(transformers: Any, name: str, config: Any, revision: str | None) -> A
 
 
 def _with_weights(cls: Any, name: str, unread: list[str], **options: Any) -> Any:
-    model, report = cls.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
+    with _read_without_mapping():
+        model, report = cls.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True, **options
+        )
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unread)):
         raise ModelError(
             f"{name} has no weights for {missing[0]}, so a {cls.__name__} would compute with random ones."
         )
     return model
+
+
+@contextlib.contextmanager
+def _read_without_mapping() -> Iterator[None]:
+    """A mapped checkpoint would stay in memory beside its float32 copy until all of it was read."""
+    modeling = require("transformers.modeling_utils", "hf")
+    original = modeling.safe_open
+
+    def safe_open(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | ({"backend": "pread"} if "backend" in kwargs else {}))
+
+    with mock.patch.object(modeling, "safe_open", safe_open):
+        yield

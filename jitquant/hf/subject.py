@@ -1,8 +1,8 @@
 """A float model that is ready for ``quantize``, with what it takes to write its result."""
 
+import contextlib
 import functools
-import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +11,17 @@ from torch.jit import ScriptModule
 from .. import compiler
 from ..driver.trials import Trial
 from ..options import Options
+from ..passes.bridge import assembler, scratch_weights
 from ..passes.errors import ConfigError
 from ..passes.program.settings import PassSettings
 from ..runtime import archives, shape_note
-from . import decoders, encoders, generation, inputs, single_pass, validation
+from ..runtime.archive_formats import File
+from . import decoders, encoders, generation, inputs, own_text, single_pass, validation
 from .pretrained import Pretrained
 
 Samples = Mapping[str, Any]
+
+_MAX_CODE_BYTES = 2**28
 
 
 def _unchanged(model: ScriptModule) -> ScriptModule:
@@ -36,7 +40,7 @@ class Subject:
     A generator's model is only its core. ``served`` makes the module that users call from a quantized
     one, ``core_of`` is its inverse, and ``served_samples`` are inputs for that module. ``check`` raises if
     that module, once it is saved and loaded, does not do what its core does. ``options`` is the class to
-    give the user's options to.
+    give the user's options to. ``low_bit_samples`` makes those that serve weights of under 8 bits better.
     """
 
     model: ScriptModule
@@ -48,16 +52,23 @@ class Subject:
     core_of: Callable[[ScriptModule], ScriptModule] = _unchanged
     check: Callable[[ScriptModule], None] | None = None
     options: type[Options] = Options
+    low_bit_samples: Callable[[], Samples] | None = None
 
-    def quantized(self, **options: Any) -> Trial:
-        return compiler.quantize(self.model, self.samples, self.options(**options))
+    def quantized(self, **given: Any) -> Trial:
+        options = self.options(**given)
+        samples = self.low_bit_samples() if self.low_bit_samples and options.has_low_bits else self.samples
+        return compiler.quantize(self.model, samples, options)
 
-    def archive_of(self, served: ScriptModule) -> bytes:
+    @contextlib.contextmanager
+    def saved(self, served: ScriptModule) -> Iterator[File]:
+        """The checked archive of the module that users call, for a while."""
         files = self.files | shape_note.for_samples(served, self.served_samples)
-        content = archives.archive_of(served, files)
-        if self.check:
-            self.check(archives.load(io.BytesIO(content)))
-        return content
+        # A layer may have a float form beside a quantized one.
+        max_bytes = 2 * self.size_bytes + sum(map(len, files.values())) + _MAX_CODE_BYTES
+        with assembler.saved(served, max_bytes, files) as archive:
+            if self.check:
+                self.check(archives.load(archive))
+            yield archive
 
 
 def traced(
@@ -69,6 +80,7 @@ def traced(
 ) -> Subject:
     """Unless ``may_generate``, the model has one method, as an ONNX file needs."""
     batches = None if calibration is None else inputs.read(pretrained, calibration, columns, limit)
+    scratch_weights.move_to_file(pretrained.model)
     samples = None if batches is None else {"forward": batches}
     files, size = pretrained.files, pretrained.weight_bytes
     if not pretrained.generates:
@@ -85,4 +97,10 @@ def traced(
     core_of = functools.partial(generation.core_of, pretrained)
     checked = batches or [inputs.example_batch(pretrained)]
     check = functools.partial(validation.check_written, pretrained, checked)
-    return Subject(core, calls, samples, files, size, served, core_of, check, _DecoderOptions)
+
+    def with_own_text() -> Samples:
+        texts = [*(batches or ()), *own_text.written_by(pretrained, core)]
+        return validation.calibration_for(pretrained, core, inputs.Batches(texts, lambda batch: batch))
+
+    low_bits = with_own_text if own_text.is_useful(pretrained, has_samples=batches is not None) else None
+    return Subject(core, calls, samples, files, size, served, core_of, check, _DecoderOptions, low_bits)

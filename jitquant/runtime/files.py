@@ -1,6 +1,7 @@
 """Writes files and folders atomically."""
 
 import contextlib
+import io
 import os
 import secrets
 import shutil
@@ -23,15 +24,19 @@ def is_same_file(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def write(path: Path, content: bytes) -> None:
-    """Replace the file atomically. On failure it is left as it was."""
+def write(path: Path, content: bytes | io.BytesIO | Path) -> None:
+    """Replace the file atomically, with bytes or another file's. On failure it is left as it was."""
     check_writable(path)
     destination = Path(os.path.realpath(path))
     scratch = destination.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         # Windows syncs only a file that is open for writing, and renames only one that is closed.
         with scratch.open("wb") as file:
-            file.write(content)
+            if isinstance(content, Path):
+                with content.open("rb") as source:
+                    shutil.copyfileobj(source, file)
+            else:
+                file.write(content if isinstance(content, bytes) else content.getvalue())
             file.flush()
             os.fsync(file.fileno())
         if destination.exists():

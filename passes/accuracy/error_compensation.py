@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..bridge import scratch_weights
+from ..log import with_progress
 from ..ops import table
 from ..planning.passes import target_of
 from ..program import Program
@@ -26,7 +27,9 @@ def compensate_rounding(program: Program) -> bool:
     """Round weights column by column, and let later columns absorb the error of earlier ones."""
     nodes, changed = program.named_nodes(), False
     users = program.weight_uses()
-    for name, (nearest, *_) in program.weights.items():
+    for name, (nearest, *_) in with_progress(
+        program.weights.items(), "compensating", program.settings.progress
+    ):
         gram = program.statistics.grams.get(name)
         if gram is None or users[nearest] > 1:
             continue

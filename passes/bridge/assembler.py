@@ -4,12 +4,13 @@ Weights become attributes rather than graph constants: torch never frees a compi
 constant would outlive the module.
 """
 
+import contextlib
 import copy
 import io
 import re
 import shutil
 import tempfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -25,6 +26,8 @@ from ..ir.graph import Constant
 from ..ir.outline import outline_branches
 from ..ir.signatures import REQUIRED, Signature
 from ..ir.writer import GraphWriter
+from ..notices import quiet
+from . import process
 
 _C: Any = torch._C
 
@@ -84,17 +87,32 @@ def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
 
 
 def reload(model: torch.jit.ScriptModule, max_bytes: int | None = None) -> torch.jit.ScriptModule:
-    """What a user would get from saving and loading the model, whose archive has at most ``max_bytes``.
+    """What a user would get from saving and loading the model, whose archive has at most ``max_bytes``."""
+    with saved(model, max_bytes) as archive:
+        return torchscript.load(archive)
+
+
+@contextlib.contextmanager
+def saved(
+    model: torch.jit.ScriptModule, max_bytes: int | None, extra_files: Mapping[str, bytes] | None = None
+) -> Iterator[Path | io.BytesIO]:
+    """The model's archive, for a while.
 
     In memory, torch holds three copies of the archive at once. A file avoids those, but torch aborts
     the process if it cannot finish writing one, so a file is used only if there is room for it.
     """
     if max_bytes is None or not _has_scratch_room(max_bytes):
-        return torchscript.load(io.BytesIO(model.save_to_buffer()))
+        with quiet():
+            content = model.save_to_buffer(_extra_files=extra_files or {})
+        yield io.BytesIO(content)
+        return
     with tempfile.TemporaryDirectory(prefix="jitquant-") as folder:
         archive = Path(folder, "model.pt")
-        model.save(archive)
-        return torchscript.load(archive)
+        with quiet():
+            model.save(archive, _extra_files=extra_files or {})
+        # Saving has unpacked each weight.
+        process.release_heap()
+        yield archive
 
 
 def _has_scratch_room(size: int) -> bool:

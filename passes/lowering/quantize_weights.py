@@ -9,6 +9,7 @@ import torch
 from ..bridge import scratch_weights
 from ..ir import Node
 from ..ir.data import identity
+from ..log import with_progress
 from ..notices import notify
 from ..ops import channel_axes, kinds, table
 from ..ops.definition import Op
@@ -33,7 +34,7 @@ _ACCUMULATOR_LIMIT = 2.0**30
 def quantize_weights(program: Program) -> bool:
     """Quantize each op's weights to the plan's format. A weight that ops share is quantized once."""
     nodes, quantizer = program.named_nodes(), _WeightQuantizer(program)
-    for decision in program.plan.quantized():
+    for decision in with_progress(program.plan.quantized(), "quantizing weights", program.settings.progress):
         node = nodes[decision.name]
         op_def = table.lookup(node)
         if op_def is not None and op_def.weights and decision.name not in program.weights:

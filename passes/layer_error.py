@@ -127,7 +127,7 @@ class SimulatedError:
         limits = None
         if request.scheme is Scheme.STATIC:
             limits = seen.qparams.limits if (seen := program.ranges.usable(key)) else stats.limits
-        is_corrected = format.searched and len(ops) == 1 and "correct_bias" not in program.settings.skipped
+        is_corrected = needs_bias_correction(first, format, program) and len(ops) == 1
         return cls(
             torch.cat(rows).view(-1, *weight.shape[1:]),
             weight[:: max(1, len(weight) // _SIMULATED_OUTPUTS)].float(),
@@ -180,6 +180,13 @@ def stacked_weight(layers: Sequence[Node]) -> Tensor:
     distinct = {identity(layer.const("weight")): layer.const("weight").detach() for layer in layers}
     weights = list(distinct.values())
     return torch.cat(weights) if len(weights) > 1 else weights[0]
+
+
+def needs_bias_correction(layer: Node, format: WeightFormat | None, program: Program) -> bool:
+    """Whether a dynamic layer has so few bits that its mean error matters, and no Gram matrix covers that."""
+    is_searched = format is not None and format.searched
+    is_compensated = layer.name in program.statistics.grams
+    return is_searched and not is_compensated and "correct_bias" not in program.settings.skipped
 
 
 def mean_error(layer: Node, weight_error: Tensor, program: Program) -> Tensor | None:

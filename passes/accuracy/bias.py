@@ -3,7 +3,8 @@
 Inputs seldom average to zero, so quantized weights shift each output channel by
 ``(W_quantized - W) @ mean(x)``, and later layers pass such shifts on undiminished. Dynamic linear layers
 are left alone: they mostly see sequences, whose mean is that of the padding. Those with
-MSE-searched weights are corrected, as so few bits shift a result by much more.
+MSE-searched weights are corrected, as so few bits shift a result by much more, unless their
+rounding is compensated.
 
 A window that lies partly in the padding is shifted less. So a correction is kept only if it lowers the
 error on the layer's synthetic rows. A convolution that takes the model's input at any size is left alone
@@ -14,7 +15,7 @@ import torch
 
 from ..analysis.flow import Flow
 from ..ir import Constant
-from ..layer_error import mean_error
+from ..layer_error import mean_error, needs_bias_correction
 from ..ops import channel_axes
 from ..program import Program
 from ..quant.precision import Precision, Scheme
@@ -31,9 +32,9 @@ def correct_bias(program: Program) -> bool:
         if stats is None or users[quantized] > 1 or not channel_axes.is_plain_layer(node):
             continue
         decision = program.plan.decisions[name]
-        is_searched = decision.weight_format is not None and decision.weight_format.searched
+        has_few_bits = needs_bias_correction(node, decision.weight_format, program)
         is_per_sample = decision.precision is Precision.PER_SAMPLE
-        is_eligible = decision.scheme is Scheme.STATIC or is_searched or is_per_sample
+        is_eligible = decision.scheme is Scheme.STATIC or has_few_bits or is_per_sample
         takes_any_range = is_per_sample or decision.precision is Precision.STATIC_WITH_FALLBACK
         if program.requests[name].from_qconfig or not is_eligible:
             continue

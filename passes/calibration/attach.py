@@ -55,8 +55,7 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
         if (axis := layer_axis(node)) is not None:
             key = operand_key(node.name, 0)
             attach(key, next(iter(decision.inputs), key), node.inputs[0], axis, Builder(node))
-            has_few_bits = min(program.settings.weight_bits, program.requests[node.name].bits) < 8
-            if (program.settings.grams or has_few_bits) and has_gram(node):
+            if _is_compensated(node, program):
                 # Linear layers with one input have one matrix.
                 source = by_key[key] if is_linear(node) else node.name
                 if source not in gram_paths:
@@ -71,6 +70,14 @@ def attach_profilers(program: Program, plan: Plan) -> dict[str, Any]:
             matmuls[key] = record(f"{SCOPE}.products.{len(matmuls)}", node.output, -1, Builder.after(node))
     tensor_paths = _attach_tensor_recorders(program, measured)
     return {"profilers": by_key, "products": matmuls, "grams": grams, "gauges": tensor_paths}
+
+
+def _is_compensated(layer: Node, program: Program) -> bool:
+    settings = program.settings
+    has_few_bits = min(settings.weight_bits, program.requests[layer.name].bits) < 8
+    return (
+        (settings.grams or has_few_bits) and has_gram(layer) and "compensate_rounding" not in settings.skipped
+    )
 
 
 def _attach_grams(program: Program, layer: Node, path: str) -> str:

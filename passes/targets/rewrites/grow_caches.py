@@ -65,7 +65,10 @@ def _appended(cache: Tensor, x: Tensor) -> Tensor:
     if length > 0 and list(cache.stride()) == strides and end <= capacity:
         grown = cache.as_strided([batch, heads, total, width], strides)
     else:
-        grown = x.new_empty([batch, heads, total + max(64, total // 4), width]).narrow(2, 0, total)
+        memory = x.new_empty([batch, heads, total + max(64, total // 4), width])
+        # Saving a view writes all of its memory, which must hold nothing of an earlier owner.
+        memory[:, :, total:].zero_()
+        grown = memory.narrow(2, 0, total)
         grown.narrow(2, 0, length).copy_(cache)
     grown.narrow(2, length, x.size(2)).copy_(x)
     return grown

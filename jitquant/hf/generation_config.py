@@ -102,8 +102,9 @@ def check(pretrained: Pretrained) -> None:
     if settings["do_sample"]:
         temperature = float(settings["temperature"] or 1)
         notify(
-            f"{pretrained.name} asks for do_sample, but the result's generate is greedy unless it is given a "
-            f"temperature. To sample as the model does, pass temperature={temperature}."
+            f"{pretrained.name} asks for do_sample, but the TorchScript model's own generate is greedy "
+            "unless it is given a temperature. To sample as the model does, use load_pretrained, or pass "
+            f"temperature={temperature}."
         )
     left = settings.keys() - _SUPPORTED - _WITHOUT_EFFECT - {"do_sample", "temperature"}
     if names := sorted(name for name in left if not name.startswith("_")):

@@ -134,11 +134,14 @@ class Program:
         kept = self.used_state() | self.preserved | self.carried
         return {path: slot for path, slot in self.state.items() if path in kept}
 
+    def _saved_state(self) -> dict[str, Slot]:
+        return self.live_state() | {path: self.state[path] for path in sorted(self.for_host)}
+
     def max_archive_bytes(self) -> int:
         """A generous bound on the saved size of this program, and of any that it is lowered to."""
         nodes = list(self.walk())
         constants = [x.data for node in nodes for x in node.inputs if isinstance(x, Constant)]
-        tensors = tensors_in([constants, [slot.value for slot in self.state.values()]])
+        tensors = tensors_in([constants, [slot.value for slot in self._saved_state().values()]])
         return sum(2 * x.numel() * x.element_size() for x in tensors) + _BYTES_PER_NODE * len(nodes) + 2**24
 
     def to_module(self, share_weights: bool = False) -> torch.jit.ScriptModule:
@@ -160,7 +163,7 @@ class Program:
             composite_table.decompose(clone.walk())
             clone.name_nodes()
             return clone.to_module(share_weights)
-        state = self.live_state() | {path: self.state[path] for path in sorted(self.for_host)}
+        state = self._saved_state()
         if manifest.ATTRIBUTE not in state:
             state[manifest.ATTRIBUTE] = Slot(manifest.describe(self), types.STR)
         with quiet():

@@ -1,6 +1,7 @@
 """The suite on the jobs of a chat model: long prompts, long contexts, batches, and answers that repeat."""
 
 import functools
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -38,13 +39,13 @@ def measure(name: str, workload: Workload) -> Rows:
     }
     rows: Rows = {variant: {} for variant in models}
     for job, (prompts, count) in jobs.items():
-        requests = {
-            (variant, tokens): _request(model, prompts, 1 + tokens)
+        timers = {
+            (variant, tokens): _timer(model, prompts, 1 + tokens)
             for variant, model in models.items()
             for tokens in {0, count}
         }
-        rounds = time_interleaved(list(requests.values()), workload.sizes.slow_rounds)
-        seconds = dict(zip(requests, map(torch.tensor, rounds), strict=True))
+        rounds = time_interleaved(list(timers.values()), workload.sizes.slow_rounds)
+        seconds = dict(zip(timers, map(torch.tensor, rounds), strict=True))
         for variant in models:
             first, whole = seconds[variant, 0], seconds[variant, count]
             each = (whole - first) / (count * len(prompts)) if count else first
@@ -52,5 +53,6 @@ def measure(name: str, workload: Workload) -> Rows:
     return rows
 
 
-def _request(model: torch.jit.ScriptModule, prompts: Tensor, tokens: int) -> Callable[[], object]:
-    return functools.partial(model.generate, prompts, max_new_tokens=tokens, end_tokens=[])
+def _timer(model: torch.jit.ScriptModule, prompts: Tensor, tokens: int) -> Callable[[], float]:
+    request = functools.partial(model.generate, prompts, max_new_tokens=tokens, end_tokens=[])
+    return functools.partial(timeit.timeit, request, number=1)

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 
 from ..options import Options, takes_options
 from ..passes.errors import ConfigError
-from ..runtime import archives
+from ..runtime import archive_formats, archives
 from ..runtime.extras import require
-from . import inputs, pretrained, stand_ins
+from . import inputs, loading, stand_ins
 from .stand_ins.stored import Stored
 from .subject import traced
 
@@ -41,9 +41,7 @@ def quantize_pretrained(
     # A bad option should show before a download starts.
     Options(**options).chosen_target()
     with _logging_restored():
-        loaded = pretrained.load(
-            Path(model) if isinstance(model, os.PathLike) else model, revision, processor
-        )
+        loaded = loading.load(Path(model) if isinstance(model, os.PathLike) else model, revision, processor)
         subject = traced(loaded, calibration, [columns] if isinstance(columns, str) else columns, max_samples)
         if evaluate := options.get("evaluate"):
             options["evaluate"] = lambda module: evaluate(
@@ -69,7 +67,9 @@ def load_pretrained(path: str | os.PathLike[str] | BinaryIO, *, library: str | N
     require("transformers", "hf")
     file = archives.as_file(path)
     name = str(file) if isinstance(file, Path) else "The file"
-    return stand_ins.build(Stored(name, archives.load(file), archives.extra_files(file)), library)
+    module, files = archives.load(file), archives.extra_files(file)
+    # Another torch may write the same model a little larger.
+    return stand_ins.build(Stored(name, module, files, 2 * archive_formats.unpacked_size(file)), library)
 
 
 @contextlib.contextmanager

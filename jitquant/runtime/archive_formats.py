@@ -96,6 +96,11 @@ def stored_plans(file: File) -> list[dict[str, Any]]:
         return [content["plan"] for content in manifest.in_pickle(archive.read(member)) if "plan" in content]
 
 
+def unpacked_size(file: File) -> int:
+    with zipfile.ZipFile(file) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
 def _opened(file: File) -> BinaryIO:
     return file.open("rb") if isinstance(file, Path) else io.BytesIO(file.getvalue())
 

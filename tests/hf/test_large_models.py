@@ -61,3 +61,10 @@ def test_without_room_for_the_file_the_weights_stay_in_memory(folder, monkeypatc
     addresses = [x.data_ptr() for x in model.parameters()]
     scratch_weights.move_to_file(model)
     assert [x.data_ptr() for x in model.parameters()] == addresses
+
+
+def test_a_stand_in_is_saved_without_a_copy_in_memory(folder, monkeypatch):
+    model = jitquant.quantize_pretrained(folder)
+    monkeypatch.delattr(torch.jit.RecursiveScriptModule, "save_to_buffer")
+    model.save(folder / "model.pt")
+    assert torch.equal(jitquant.load_pretrained(folder / "model.pt")(IDS).logits, model(IDS).logits)

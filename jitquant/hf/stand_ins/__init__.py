@@ -8,7 +8,7 @@ calls the result. Those modules import the libraries, so they are imported only 
 from typing import Any
 
 from ...passes.errors import ConfigError
-from ..pretrained import library_errors
+from ..loading import library_errors
 from .stored import Stored
 
 LIBRARIES = TRANSFORMERS, SENTENCE_TRANSFORMERS = "transformers", "sentence-transformers"

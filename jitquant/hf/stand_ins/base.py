@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.jit import ScriptModule
 
+from ...passes.bridge import assembler
 from ...passes.errors import ConfigError
-from ...runtime import archives
 from ...runtime.extras import require
 from ...runtime.files import write
-from ..pretrained import PROCESSOR_PARTS, class_of
+from ..checkpoints import class_of
+from ..pretrained import PROCESSOR_PARTS
 from . import tasks
 from .stored import Stored
 
@@ -42,7 +43,9 @@ class StandIn:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result with the config and processor that it was made with, as one file."""
-        write(Path(path), archives.archive_of(self._stored.module, self._stored.files))
+        stored = self._stored
+        with assembler.saved(stored.module, stored.max_bytes, stored.files) as archive:
+            write(Path(path), archive)
 
     def save_pretrained(self, *_: Any, **__: Any) -> NoReturn:
         raise ConfigError(

@@ -25,9 +25,12 @@ _RERANKER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function
 
 @dataclass(frozen=True, repr=False)
 class Stored:
+    """``max_bytes`` bounds the size of its archive, if that is known."""
+
     name: str
     module: ScriptModule
     files: dict[str, bytes]
+    max_bytes: int | None = None
 
     def check(self) -> None:
         has_processor = self.files.keys() & {"tokenizer_config.json", "preprocessor_config.json"}

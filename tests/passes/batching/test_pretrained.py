@@ -9,7 +9,7 @@ from batches import TARGETS, assert_same, in_float, odd_texts, shapes_given_to, 
 from support import EVERY_LAYER, ops, reload
 
 import jitquant
-from jitquant.hf import encoders, pretrained
+from jitquant.hf import encoders, loading
 
 small_groups = batches.small_groups
 pytestmark = pytest.mark.usefixtures("small_groups")
@@ -29,7 +29,7 @@ def traced(family, folder):
     )
     hf.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    return encoders.trace_encoder(pretrained.load(str(folder)))
+    return encoders.trace_encoder(loading.load(str(folder)))
 
 
 def as_words(ids, mask):

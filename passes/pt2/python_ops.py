@@ -35,6 +35,10 @@ def _same_values(x: Tensor, y: Tensor) -> RuntimeScalar:
     return RuntimeScalar((x == y).all())
 
 
+def _as_list(x: Tensor, *_: int) -> Any:
+    return list(map(_as_list, x.unbind())) if x.dim() else RuntimeScalar(x)
+
+
 def _max_pool1d(
     x: Tensor, window: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> Tensor:
@@ -53,6 +57,7 @@ ON_TENSOR: dict[str, Callable[..., Any]] = {
     "dtype": lambda x: types.dtype_code(x.dtype),
     "layout": lambda x: 0,
     "data": Tensor.detach,
+    "tolist": _as_list,
     "max_pool1d": _max_pool1d,
     "equal": _same_values,
     "allclose": lambda *args: RuntimeScalar(torch.isclose(*args).all()),

@@ -20,11 +20,15 @@ _DTYPES = {"BoolType": torch.bool, "IntType": torch.int64, "FloatType": torch.fl
 _KINDS = {bool: torch.bool, torch.SymBool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RuntimeScalar:
     """A number that depends on a tensor's values. It stays in a 0-d tensor until an op needs it."""
 
     tensor: Tensor
+
+    def __eq__(self, other: object) -> bool:
+        """A search in a list or a dict would otherwise take it to equal nothing."""
+        raise NotImplementedError("it looks for a number that depends on a tensor's values.")
 
     @classmethod
     def of(cls, tensor: Tensor, type_kind: str) -> "RuntimeScalar":

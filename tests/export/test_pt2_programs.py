@@ -226,7 +226,8 @@ def test_state_becomes_buffers(tmp_path):
     [
         ("while bool(x.abs().max() > 0.1):\n  x = x / 2\nreturn x", "a loop in inner: its number of steps"),
         ("y = x + 1\nif bool(x.sum() > 0):\n  y.neg_()\nreturn y", "a branch in inner: .* writes"),
-        ("return x * sum(torch.jit.annotate(List[float], x.flatten().tolist()))", "prim::tolist in inner"),
+        ("return x * sum(torch.jit.annotate(List[float], x.flatten().tolist()))", "aten::sum in inner"),
+        ("return x + 1 if 0 in [int(x[0, 0]), int(x[0, 1])] else x", "__contains__ in inner: it looks for"),
         ("self.memory = torch.cat([self.memory, x])\nreturn self.memory", "changes those of inner.memory"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from export.pt2_files import loaded
 from sources import define
 from support import noise, sqnr
 
@@ -32,3 +33,12 @@ def test_an_expert_that_calibration_hardly_ran_gets_no_fixed_range():
     samples = [(noise(3, 64).sign(), torch.tensor([1, 2, 3], dtype=torch.int32))]
     result = jitquant.quantize(model, samples, cost_model=False, repair=False, skip_passes=["protect_inputs"])
     assert 30 < sqnr(model(*x), result(*x)) < 60
+
+
+@pytest.mark.usefixtures("kernel_library")
+@pytest.mark.filterwarnings(r"ignore:The .pt2 file refuses some sizes.*int32\[5\]")
+@pytest.mark.parametrize("target", ["reference", "turbo"])
+def test_an_exported_mixture_takes_another_routing(target, tmp_path):
+    model, other = mixture(), routed(0, 7, 9)
+    result = jitquant.quantize(model, target=target, cost_model=False)
+    assert sqnr(model(*other), loaded(result, [routed(2, 5, 9)], tmp_path)(*other)) > 30

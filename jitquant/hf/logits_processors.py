@@ -22,6 +22,11 @@ class Context(NamedTuple):
     repetition_penalty: float
 
 
+def for_rows(context: Context, rows: Tensor) -> Context:
+    source, end_tokens, prompt_length, max_length, repetition_penalty = context
+    return Context(source[rows], end_tokens, prompt_length, max_length, repetition_penalty)
+
+
 class Processor(nn.Module):
     def lowered(self, text: Tensor, context: Context) -> Tensor | None:
         """Tokens among which are all whose scores may fall, or None if a score may rise.

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .logits_processors import Chain, Context
+from .logits_processors import Chain, Context, for_rows
 from .prompt_lookup import PromptLookup, Proposal, adjusted_trust, no_proposal, with_proposal
 from .sampling import Sampler, Sampling
 from .stepper import Promise, Stepper
@@ -34,7 +34,7 @@ class _DecodingLoop(nn.Module):
 
     def _scores(self, logits: Tensor, tokens: Tensor, context: Context) -> Tensor:
         scores: Tensor = self.processors(logits, tokens, context)
-        if bool(scores.max().isnan()):
+        if bool(scores.amax().isnan()):
             raise ValueError("The scores of the next token hold NaN. Check the input for NaN.")
         return scores
 
@@ -64,11 +64,8 @@ class GreedySearch(_DecodingLoop):
         while tokens.size(1) < context.max_length and rows.size(0) > 0:
             promise = self._promise(tokens, proposal, context, sampling)
             logits, grown = self.stepper(unread, mask, cache, -1 - proposal.to_verify, promise)
-            if rows.size(0) < batch:
-                # Each sequence keeps its row, so that a seed draws what it does in transformers.
-                logits = logits.new_zeros(batch, logits.size(1), logits.size(2)).index_copy(0, rows, logits)
             length = tokens.size(1)
-            tokens, has_ended = self._extended(tokens, has_ended, logits, proposal, context, sampling)
+            tokens, has_ended = self._extended(tokens, has_ended, rows, logits, proposal, context, sampling)
             unread = tokens[:, -1:].index_select(0, rows)
             if self.lookup is not None:
                 if may_look_up and batch == 1:
@@ -79,7 +76,7 @@ class GreedySearch(_DecodingLoop):
             fixed, goes_on = cache[len(grown) :], ~has_ended.index_select(0, rows)
             if not bool(goes_on.all()):
                 kept = goes_on.nonzero().flatten()
-                rows, unread = rows[kept], unread[kept]
+                rows, unread, context = rows[kept], unread[kept], for_rows(context, kept)
                 grown, fixed = self.stepper.select(grown, kept), [x.index_select(0, kept) for x in fixed]
             cache, mask = grown + fixed, torch.ones_like(unread)
         return tokens
@@ -94,6 +91,7 @@ class GreedySearch(_DecodingLoop):
         self,
         tokens: Tensor,
         has_ended: Tensor,
+        rows: Tensor,
         logits: Tensor,
         proposal: Proposal,
         context: Context,
@@ -101,7 +99,8 @@ class GreedySearch(_DecodingLoop):
     ) -> tuple[Tensor, Tensor]:
         """Append a token for each position of the logits, up to the first that is not the proposed one."""
         for position in range(logits.size(1)):
-            chosen = self._chosen(logits[:, position], tokens, context, sampling)
+            scores = self._scores(logits[:, position], tokens.index_select(0, rows), context)
+            chosen = self._chosen(scores, rows, tokens.size(0), sampling)
             token = torch.where(has_ended, self._padding(context), chosen)
             has_ended = has_ended | torch.isin(token, context.end_tokens)
             tokens = torch.cat([tokens, token.unsqueeze(1)], 1)
@@ -109,13 +108,14 @@ class GreedySearch(_DecodingLoop):
                 break
         return tokens, has_ended
 
-    def _chosen(self, logits: Tensor, tokens: Tensor, context: Context, sampling: Sampling) -> Tensor:
-        scores = self._scores(logits, tokens, context)
+    def _chosen(self, scores: Tensor, rows: Tensor, batch: int, sampling: Sampling) -> Tensor:
+        """A token for each sequence of the batch, from the scores of those at ``rows``."""
         if sampling.temperature == 0:
-            return scores.argmax(1)
+            return _spread(scores.argmax(1), rows, batch, 0.0)
         # Less their greatest, the scores cannot overflow at a low temperature.
         scores = self.sampler(scores - scores.amax(1, keepdim=True), sampling, 1)
-        return torch.multinomial(scores.softmax(1), 1).squeeze(1)
+        # Each sequence keeps its row, so that a seed draws what it does in transformers.
+        return torch.multinomial(_spread(scores.softmax(1), rows, batch, 1.0), 1).squeeze(1)
 
 
 class _Finished(NamedTuple):
@@ -166,16 +166,13 @@ class BeamSearch(_DecodingLoop):
         tokens, unread, mask = start.tokens[rows], start.unread[rows], start.mask[rows]
         # The beams of one prompt share the memory of an encoder's part, which then stays in the CPU's cache.
         cache = [x.expand([beams] + list(x.shape[1:])) if batch == 1 else x[rows] for x in start.cache]
-        context = Context(
-            context.source[rows],
-            context.end_tokens,
-            context.prompt_length,
-            context.max_length,
-            context.repetition_penalty,
-        )
+        # The cache holds only the beams at these rows, whose prompts are open.
+        context, held = for_rows(context, rows), torch.arange(batch * beams)
         while tokens.size(1) < context.max_length and bool(is_open.any()):
-            logits, grown = self.stepper(unread, mask, cache, -1)
-            scores = self._scores(logits[:, -1].log_softmax(1), tokens, context)
+            logits, grown = self.stepper(unread, mask, cache, -1, Promise(0, None))
+            scores = self._scores(
+                _spread(logits[:, -1].log_softmax(1), held, batch * beams, 0.0), tokens, context
+            )
             scores, places = self._candidates(scores, running, context, sampling)
             rows = torch.div(places, logits.size(2), rounding_mode="floor")
             rows = rows + torch.arange(batch).unsqueeze(1) * beams
@@ -191,9 +188,15 @@ class BeamSearch(_DecodingLoop):
             running, kept = torch.where(ends, scores + self.EMPTY, scores).topk(beams, 1)
             is_open = is_open & self._may_improve(finished.scores[:, -1], running[:, 0], count, context)
             tokens, rows = _picked(candidates, kept).flatten(0, 1), rows.gather(1, kept).flatten()
-            unread, mask = tokens[:, -1:], self.stepper.mask_after(~is_open.repeat_interleave(beams))
             # An encoder's part of the cache is the same for all beams of a prompt.
-            cache = self.stepper.select(grown, rows) + cache[len(grown) :]
+            fixed = cache[len(grown) :]
+            grown = self.stepper.reorder(grown, torch.searchsorted(held, rows[held]), count - 1)
+            kept = is_open.repeat_interleave(beams)[held].nonzero().flatten()
+            if 0 < kept.size(0) < held.size(0):
+                held = held[kept]
+                grown, fixed = self.stepper.select(grown, kept), [x.index_select(0, kept) for x in fixed]
+            unread = tokens[:, -1:].index_select(0, held)
+            cache, mask = grown + fixed, torch.ones_like(unread)
         return finished.tokens[:, : int(finished.length.max())]
 
     def _candidates(
@@ -218,6 +221,13 @@ class BeamSearch(_DecodingLoop):
         count = context.max_length - context.prompt_length if self.hopes_for_length else count
         is_better: Tensor = best_running / count**self.length_penalty > worst
         return is_better & (worst == self.EMPTY) if self.stops_when_full else is_better
+
+
+def _spread(x: Tensor, rows: Tensor, batch: int, fill: float) -> Tensor:
+    """A batch that has the rows of ``x`` at ``rows``."""
+    if rows.size(0) == batch:
+        return x
+    return x.new_full([batch] + list(x.shape[1:]), fill).index_copy_(0, rows, x)
 
 
 def _entered(finished: _Finished, scores: Tensor, candidates: Tensor, padding: Tensor) -> _Finished:

@@ -108,9 +108,21 @@ class Stepper(nn.Module):
         else:
             return [x.index_select(0, rows) for x in grown]
 
-    def mask_after(self, has_ended: Tensor) -> Tensor:
-        """The mask of one more token. A sequence that has ended must not run past the last position."""
-        return (~has_ended if self.max_positions > 0 else torch.ones_like(has_ended)).long().unsqueeze(1)
+    def reorder(self, grown: list[Tensor], rows: Tensor, count: int) -> list[Tensor]:
+        """As ``select``, but in place, for beams that differ only in their last ``count`` tokens."""
+        if self.has_cache_kernels:
+            reordered: list[Tensor] = torch.ops.jitquant_turbo.reorder_caches(grown[1:], rows, count)
+            return [grown[0]] + reordered
+        else:
+            return [_reordered(x, rows, count) for x in grown]
+
+
+def _reordered(x: Tensor, rows: Tensor, count: int) -> Tensor:
+    if x.dim() != 4:
+        return x.index_select(0, rows)
+    last = x[:, :, max(x.size(2) - count, 0) :]
+    last.copy_(last.index_select(0, rows))
+    return x
 
 
 def _narrowed(x: Tensor) -> Tensor:

@@ -117,6 +117,25 @@ def test_a_sequence_that_has_ended_is_read_no_more():
     assert torch.equal(generate()[1], free[1])
 
 
+def test_the_beams_of_a_prompt_that_has_ended_are_read_no_more():
+    model, generator = generator_with(tiny.llama, num_beams=2, early_stopping=True)
+    ends = model.generate(IDS[:1], max_new_tokens=2, num_return_sequences=2)[:, -2:].unique().tolist()
+    generate = functools.partial(generator.generate, IDS, max_new_tokens=12, end_tokens=ends)
+    shapes = input_shapes(generate, "aten::embedding")
+    assert [shapes[index][-4][0] for index in (0, -1)] == [4, 2]
+    assert torch.equal(generate(), model.generate(IDS, max_new_tokens=12, eos_token_id=ends))
+
+
+def test_each_layer_reads_one_masked_position_bias():
+    def family():
+        model, tokenizer = tiny.t5()
+        model.config.update({"num_layers": 3, "num_decoder_layers": 3})
+        return type(model)(model.config), tokenizer
+
+    wheres = [str(on_turbo(each)[1].core.graph).count("aten::where") for each in (tiny.t5, family)]
+    assert wheres[0] == wheres[1] > 0
+
+
 @pytest.mark.parametrize("family", [tiny.llama, tiny.gpt2])
 def test_a_prompt_in_chunks_gives_the_logits_of_one_pass(family, monkeypatch):
     model, whole = generator_with(family)

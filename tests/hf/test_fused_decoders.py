@@ -109,6 +109,18 @@ def test_a_shortlist_changes_no_token(settings, options, is_shortlisted):
     assert ("shortlisted_linear" in called(lambda: generated(fused))) == is_shortlisted
 
 
+@pytest.mark.parametrize(("family", "target"), [(WINDOWED, "turbo"), (tiny.t5, "turbo"), (WINDOWED, "auto")])
+def test_beams_in_place_give_the_tokens_of_copied_ones(family, target):
+    pretrained, core = pretrained_with(family, num_beams=3), core_of(family, target)
+    copying = generation.eager_generator(pretrained, core)
+    copying.stepper.reorder = lambda grown, rows, _: copying.stepper.select(grown, rows)
+    generator, batch = generation.generator_for(pretrained, core), torch.cat([IDS, IDS.flip(1) + 2])
+    ends = generator.generate(batch, max_new_tokens=4, end_tokens=[])[0, -2:].tolist()
+    for options in ({"end_tokens": []}, {"end_tokens": ends}):
+        found = generator.generate(batch, max_new_tokens=12, **options)
+        assert torch.equal(found, copying.generate(batch, max_new_tokens=12, num_beams=3, **options))
+
+
 def test_a_head_is_stored_once_with_its_embedding():
     sizes = [len(core_of(WORDY, is_fused=is_fused).save_to_buffer()) for is_fused in (True, False)]
     assert sizes[0] < sizes[1] + 10_000

@@ -97,6 +97,34 @@ def test_generate(family, target):
     assert same(*(m.generate(**alone, num_beams=3, max_new_tokens=6) for m in (model, stand_in)))
 
 
+@pytest.mark.parametrize(
+    "family, target",
+    [(tiny.llama, "auto"), (tiny.chatting, "turbo"), (tiny.t5, "turbo"), (tiny.windowed, "auto")],
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 3},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"num_beams": 3, "early_stopping": True, "do_sample": True},
+    ],
+    ids=["greedy", "sampling", "beams", "sampled beams"],
+)
+def test_a_sequence_that_has_ended_is_computed_no_more(family, target, options, monkeypatch):
+    model, stand_in = in_float(family, target)
+    side = "right" if model.config.is_encoder_decoder else "left"
+    batch = stand_in.tokenizer(tiny.sentences(6), padding=True, padding_side=side, return_tensors="pt")
+    ends = model.generate(**batch, max_new_tokens=6, eos_token_id=[])[:2, -3:].unique().tolist()
+    rows, step = [], stand_in._stepper.forward
+    monkeypatch.setattr(stand_in._stepper, "forward", lambda *a: rows.append(len(a[0])) or step(*a))
+    expected, actual = (
+        (torch.manual_seed(2), m.generate(**batch, **options, max_new_tokens=20, eos_token_id=ends))[1]
+        for m in (model, stand_in)
+    )
+    assert actual.tolist() == expected.tolist() and rows[-1] < rows[0]
+
+
 def test_stop_strings_processors_streamers_and_prompt_lookup(capsys):
     model, stand_in = in_float(tiny.chatting, "turbo")
     tokenizer = copy.deepcopy(stand_in.tokenizer)
@@ -272,15 +300,15 @@ def test_a_quantized_generator_from_several_threads():
 
 def test_the_core_is_asked_for_fewer_logits_only_where_no_others_matter(monkeypatch):
     _, stand_in = in_float(tiny.t5, "turbo")
-    asked, step = set(), stand_in._step
-    monkeypatch.setattr(stand_in, "_step", lambda *a: asked.add(a[4] and a[4].best) or step(*a))
+    asked, step = set(), stand_in._stepper.forward
+    monkeypatch.setattr(stand_in._stepper, "forward", lambda *a: asked.add(a[4] and a[4].best) or step(*a))
     for options, best in (
         ({}, 1),
         ({"do_sample": True, "temperature": 0.5, "top_k": 5, "top_p": 0.9}, 5),
         ({"do_sample": True, "top_k": 0}, 0),
         ({"do_sample": True, "top_k": 5, "repetition_penalty": 1.2}, 0),
         ({"output_logits": True, "return_dict_in_generate": True}, 0),
-        ({"num_beams": 2}, None),
+        ({"num_beams": 2}, 0),
     ):
         asked.clear()
         stand_in.generate(IDS, max_new_tokens=3, **options)

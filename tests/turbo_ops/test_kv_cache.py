@@ -129,3 +129,20 @@ def test_selected_sequences_are_copies_that_grow_in_place(rows):
         assert not len(rows) or shares_memory(appended(selected, x[rows]), selected)
     with pytest.raises((RuntimeError, ValueError), match="has none at 2"):
         OPS.select_caches(caches, torch.tensor([2]))
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2, 3], [1, 2, 3, 0], [0, 0, 1, 1], [3, 3, 3, 2]])
+@pytest.mark.parametrize("count", [0, 2, 9])
+def test_reordering_overwrites_only_the_last_positions(rows, count):
+    rows, x = torch.tensor(rows), noise(4, 3, 5, 20)
+    grown, first = appended(torch.zeros(4, 3, 0, 20), x), max(5 - count, 0)
+    caches = [grown, x.clone(), x.transpose(2, 3).contiguous().transpose(2, 3), x[:1].expand_as(x)]
+    expected = [torch.cat([cache[:, :, :first], cache[rows, :, first:]], 2) for cache in caches]
+    reordered = OPS.reorder_caches(caches, rows, count)
+    assert all(map(torch.equal, reordered, expected)) and shares_memory(appended(reordered[0], x), grown)
+
+
+def test_rows_that_do_not_fit_a_cache_are_refused():
+    for rows, count in (([0], 1), ([0, 2], 1), ([-1, 0], 1), ([0, 1], -1)):
+        with pytest.raises((RuntimeError, ValueError), match="jitquant: "):
+            OPS.reorder_caches([noise(2, 3, 5, 20)], torch.tensor(rows), count)

@@ -22,7 +22,7 @@ OPS = torch.ops.jitquant_turbo
 READ_PACKS = {"unpack", "unpack_4bit", "is_pair_safe", "weight_sizes"}
 # Only a generator calls these, and no exported program holds one.
 OF_GENERATORS = {"append_in_place", "truncate_caches", "select_caches", "cached_attention", "decoder_layers"}
-OF_GENERATORS |= {"high_nibbles", "shortlisted_linear"}
+OF_GENERATORS |= {"reorder_caches", "high_nibbles", "shortlisted_linear"}
 TRACED = sorted(set(turbo_shapes.SHAPE_FUNCTIONS) - {"pack", "pack_4bit"})
 EXPORTED = sorted(set(TRACED) - {"recurrent", "shuffle_channels", "rotary", "append"})
 

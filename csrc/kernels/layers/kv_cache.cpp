@@ -3,6 +3,7 @@
 #include <cstring>
 #include <new>
 
+#include "layers/buffer_pool.h"
 #include "layers/isa.h"
 #include "layers/threads.h"
 
@@ -52,6 +53,32 @@ bool copy_positions(const CacheTensor& x, const CacheTensor& y, int64_t first) {
     }
   });
   return fits;
+}
+
+void reorder_sequences(const CacheTensor& cache, const int64_t* sources, int64_t count) {
+  const int64_t batch = cache.sizes[kBatch];
+  const int64_t first = cache.sizes[kPosition] - count;
+  const int64_t bytes = count * cache.sizes[kFeature] * cache.element_bytes();
+  if (bytes == 0) {
+    return;
+  }
+  const auto moves = [&](int64_t sequence) { return sources[sequence] != sequence; };
+  const Scratch<char> saved(batch * bytes);
+  for (int64_t head = 0; head < cache.sizes[kHead]; ++head) {
+    const auto last = [&](int64_t sequence) { return cache.row(sequence, head, first); };
+    // A source that is itself overwritten is read from a copy.
+    for (int64_t sequence = 0; sequence < batch; ++sequence) {
+      if (moves(sources[sequence])) {
+        std::memcpy(&saved[sequence * bytes], last(sources[sequence]), bytes);
+      }
+    }
+    for (int64_t sequence = 0; sequence < batch; ++sequence) {
+      if (moves(sequence)) {
+        const int64_t source = sources[sequence];
+        std::memcpy(last(sequence), moves(source) ? &saved[sequence * bytes] : last(source), bytes);
+      }
+    }
+  }
 }
 
 static_assert(sizeof(CacheHeader) <= CacheHeader::kBytes);

@@ -14,6 +14,10 @@ namespace turbo {
 // false if a value does not fit float16.
 bool copy_positions(const CacheTensor& x, const CacheTensor& y, int64_t first);
 
+// Overwrites the last `count` positions of each sequence with those that its source had. The positions of a
+// head must be contiguous.
+void reorder_sequences(const CacheTensor& cache, const int64_t* sources, int64_t count);
+
 class CacheHeader {
  public:
   static constexpr int64_t kBytes = 64;

@@ -93,11 +93,16 @@ class BlockFinisher {
       const Range channels = channels_of(block);
       bounds[block] = {highest(y + channels.begin, channels.size()), block};
     }
-    std::priority_queue<std::pair<float, int32_t>> candidates({}, std::move(bounds));
+    // The highest blocks come first, so that most of the others then fall short.
+    const int64_t leaders = std::min(shortlist.best, static_cast<int64_t>(bounds.size()));
+    std::partial_sort(bounds.begin(), bounds.begin() + leaders, bounds.end(), std::greater<>());
     std::priority_queue<float, std::vector<float>, std::greater<>> best;
     const auto is_full = [&] { return static_cast<int64_t>(best.size()) == shortlist.best; };
-    for (; !candidates.empty() && !(is_full() && candidates.top().first < best.top()); candidates.pop()) {
-      const Range channels = finish(candidates.top().second);
+    for (const auto& [bound, block] : bounds) {
+      if (is_full() && bound < best.top()) {
+        continue;
+      }
+      const Range channels = finish(block);
       for (int64_t output = channels.begin; output < channels.end; ++output) {
         if (shortlist.excluded[output] == 0 && y[output] > (is_full() ? best.top() : -INFINITY)) {
           if (is_full()) {

@@ -1,8 +1,7 @@
 // A language model's head that computes exactly only the outputs that may be among the highest.
 //
 // The high nibbles of the weights take half as long to read, and give an upper bound for each output. NR
-// blocks are then computed in full, from the highest bound down, until no bound is left that reaches the best
-// outputs.
+// blocks are then computed in full if their bound reaches the best outputs so far.
 #pragma once
 
 #include "layers/dynamic_linear.h"

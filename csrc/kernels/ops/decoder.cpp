@@ -87,6 +87,7 @@ struct SelfAttention {
     };
     const int64_t width = y.sizes().back();
     const int64_t key_width = (columns - width) / 2;
+    require(width + 2 * key_width == columns, "a projection has as many keys as values.");
     NewTokens tokens;
     tokens.queries = heads(0, width);
     tokens.keys = heads(width, key_width);

@@ -1,4 +1,4 @@
-// The ops that append to a KV cache, truncate it, and select its sequences.
+// The ops that append to a KV cache, truncate it, and select or reorder its sequences.
 #include "ops/kv_cache.h"
 
 #include "layers/kv_cache.h"
@@ -135,6 +135,28 @@ std::vector<Tensor> select_caches(std::vector<Tensor> caches, const Tensor& rows
   return caches;
 }
 
+// Overwrites the last `count` positions of each sequence with those of the sequence at its place in `rows`.
+std::vector<Tensor> reorder_caches(std::vector<Tensor> caches, const Tensor& rows, int64_t count) {
+  const Array indices = Array(rows, ScalarType::Long, "rows").contiguous();
+  const int64_t batch = indices.count();
+  const int64_t* const sources = indices.data<int64_t>();
+  require(count >= 0, "count is ", count, ", and cannot be negative.");
+  require(std::all_of(sources, sources + batch, [&](int64_t row) { return row >= 0 && row < batch; }),
+          "a cache of ", batch, " sequences has none at one of the rows.");
+  for (Tensor& cache : caches) {
+    const CacheTensor given = checked_cache(cache);
+    require(given.sizes[kBatch] == batch, "a cache to reorder has one sequence for each row.");
+    if (given.strides[kFeature] != 1 || given.strides[kPosition] != given.sizes[kFeature] ||
+        given.strides[kBatch] == 0) {
+      make_contiguous(cache);
+    }
+    CacheTensor view = checked_cache(cache);
+    view.data = cache.mutable_data_ptr();
+    reorder_sequences(view, sources, std::min(count, view.sizes[kPosition]));
+  }
+  return caches;
+}
+
 // An exported program uses torch's ops in place of these.
 const Op kOps[] = {
     {"append(Tensor cache, Tensor x, int[] x_view) -> Tensor?", TORCH_BOX(&append), kAnyDevice},
@@ -142,6 +164,8 @@ const Op kOps[] = {
      TORCH_BOX(&append_in_place), kAnyDevice},
     {"truncate_caches(Tensor[] caches, int count) -> Tensor[]", TORCH_BOX(&truncate_caches), kAnyDevice},
     {"select_caches(Tensor[] caches, Tensor rows) -> Tensor[]", TORCH_BOX(&select_caches), kAnyDevice},
+    {"reorder_caches(Tensor[] caches, Tensor rows, int count) -> Tensor[]", TORCH_BOX(&reorder_caches),
+     kAnyDevice},
 };
 
 }  // namespace

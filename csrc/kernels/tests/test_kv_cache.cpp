@@ -99,7 +99,27 @@ void decoding(Rng& rng) {
   expect_close(together.buffer, {alone.buffer.floats.begin(), alone.buffer.floats.end()}, 0);
 }
 
-const Test kTests[] = {{"growing_caches", 150, growing}, {"decoding", 90, decoding}};
+void reordering(Rng& rng) {
+  const HeadSizes sizes{rng.between(1, 6), 2, rng.between(1, 9), rng.channels()};
+  const RandomHeads x(rng, sizes, true);
+  const Cache cache(x.heads, false);
+  std::vector<int64_t> sources(sizes[kBatch]);
+  std::generate(sources.begin(), sources.end(), [&] { return rng.between(0, sizes[kBatch] - 1); });
+  const int64_t first = rng.between(0, sizes[kPosition]);
+  reorder_sequences(cache.view, sources.data(), sizes[kPosition] - first);
+  const OutputHeads y(rng, sizes);
+  copy_positions(cache.view, {y.heads, y.heads.data, false}, 0);
+  Doubles expected;
+  for_each_row(sizes, [&](int64_t batch, int64_t head, int64_t position) {
+    for (int64_t pos = 0; pos < sizes[kFeature]; ++pos) {
+      expected.push_back(x.at(position < first ? batch : sources[batch], head, position, pos));
+    }
+  });
+  expect_close(y.buffer, expected, 0);
+}
+
+const Test kTests[] = {
+    {"growing_caches", 150, growing}, {"reordering", 60, reordering}, {"decoding", 90, decoding}};
 
 }  // namespace
 

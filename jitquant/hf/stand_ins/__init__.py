@@ -2,7 +2,8 @@
 
 ``stored`` reads the result's files. A stand-in is of a subclass of the model's class, with no layers:
 ``base`` has what all share, and ``encoder``, ``generator`` and ``sentence`` each have a ``forward`` that
-calls the result. Those modules import the libraries, so they are imported only when they are needed.
+calls the result. A generator's ``loops`` run on its ``decoding``, or on transformers' ``caches``. Those
+modules import the libraries, so they are imported only when they are needed.
 """
 
 from typing import Any

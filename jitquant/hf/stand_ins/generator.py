@@ -1,7 +1,6 @@
 """The stand-in for a decoder or an encoder-decoder, which transformers' own ``generate`` drives."""
 
 import inspect
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,16 +13,14 @@ from ...passes.errors import ConfigError
 from ...runtime.optimizer import bypass_optimizer
 from .. import generation
 from ..pretrained import MODALITIES, Pretrained
-from ..stepper import Promise, Stepper
+from ..stepper import Stepper
 from . import caches
 from .base import ModelStandIn, refuse_others, stand_in, transformers
+from .loops import Loops, current_call
 from .stored import Stored
 
 _outputs = transformers.modeling_outputs
 _BaseModelOutput: Any = _outputs.BaseModelOutput
-# Within a call of generate, each encoder's last source and mask, and what ``begin`` gave for them. Whisper
-# asks for a window again to detect the language or silence, and for each temperature.
-_LAST_SOURCES: ContextVar[dict[nn.Module, list[Tensor]]] = ContextVar("sources")
 
 
 def build(stored: Stored, folder: Path) -> Any:
@@ -61,14 +58,14 @@ class Encoder(nn.Module):
             raise ValueError(self._size_error.format(source.size(-1)))
         if attention_mask is None or not self.takes_mask:
             attention_mask = torch.ones(source.shape[:2])
-        arguments, sources = [source, attention_mask.long()], _LAST_SOURCES.get({})
+        arguments, sources = [source, attention_mask.long()], current_call().sources
         last = sources.get(self)
         begun = last[2:] if last and all(map(torch.equal, last, arguments)) else self._begin(*arguments)
         sources[self] = [*arguments, *begun]
         return Encoded(last_hidden_state=begun[_end_of_own(begun) + 1], begun=begun)
 
 
-class GeneratorStandIn(ModelStandIn):
+class GeneratorStandIn(Loops, ModelStandIn):
     main_input_name: str
     original_class: Any
 
@@ -85,7 +82,8 @@ class GeneratorStandIn(ModelStandIn):
         stepper = generation.stepper_for(pretrained, core)
         # The model's own generate starts afresh when the rotary frequencies change.
         stepper.short_positions = 0
-        self._begin, self._step, self._select = stepper.begin, stepper.forward, stepper.select
+        # As a child, it would show the core among the stand-in's modules.
+        vars(self)["_stepper"] = stepper
         takes_cache = "cache" in inspect.signature(layers.forward).parameters
         self._cache_name = "cache" if takes_cache else "past_key_values"
         if config.is_encoder_decoder:
@@ -95,35 +93,10 @@ class GeneratorStandIn(ModelStandIn):
             first = SimpleNamespace(conv1=layers.model.encoder.conv1, conv2=layers.model.encoder.conv2)
             self.model = SimpleNamespace(encoder=first)
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The original's ``generate``, with all its arguments but those that need the inner layers."""
-        if kwargs.get("return_token_timestamps"):
-            raise ConfigError(
-                "A quantized model gives no attention weights, so it cannot time words. Pass "
-                "return_timestamps=True for the times of segments."
-            )
-        if kwargs.get("cache_implementation") not in (None, "dynamic"):
-            raise ConfigError("A quantized model has its own cache. Leave out cache_implementation.")
-        token = _LAST_SOURCES.set({})
-        try:
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            _LAST_SOURCES.reset(token)
-
-    def _sample(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers' loop without beams. It passes each cache once, and hands ``promise`` to forward."""
-        promise = Promise(_needed_logits(kwargs["generation_config"], kwargs["logits_processor"]), None)
-        return super()._sample(*args, **kwargs, promise=promise)  # type: ignore[misc]
-
-    def _reorder_cache(self, cache: Any, rows: Tensor) -> Any:
-        # The encoder's part is the same for all beams of a prompt.
-        own = getattr(cache, "self_attention_cache", cache)
-        # The core's cache starts with its mask, which transformers keeps for itself.
-        _, *selected = self._select([torch.empty(len(rows), 0), *caches.tensors_in(own)], rows.long())
-        caches.store(own, selected, own.get_seq_length())
-        return cache
-
     def _outputs(self, given: dict[str, Any]) -> Any:
+        decoding = given.pop("decoding", None)
+        if decoding and decoding.has_started:
+            return decoding.step(given["input_ids"])
         has_encoder = self.config.is_encoder_decoder
         prefix = "decoder_" if has_encoder else ""
         tokens, mask, positions = (
@@ -149,16 +122,19 @@ class GeneratorStandIn(ModelStandIn):
         if has_encoder:
             encoded = self.encoder(*source) if encoded is None else encoded
             held = self._with_source(held, cross, encoded, source[1])
-        held = held or self._begin(tokens, mask)[1:]
+        held = held or self._stepper.begin(tokens, mask)[1:]
         first = -min(kept, tokens.size(1)) if isinstance(kept, int) else 0
-        logits, grown = self._step(tokens, mask[:, past:], [mask[:, :past], *held], first, promise)
+        logits, grown = self._stepper.forward(tokens, mask[:, past:], [mask[:, :past], *held], first, promise)
         caches.store(own, grown[1:], mask.size(1))
 
         fields = {"logits": logits if isinstance(kept, int) else logits[:, kept]}
         fields |= {self._cache_name: cache} if keeps_cache else {}
-        if has_encoder:
-            return _outputs.Seq2SeqLMOutput(**fields, encoder_last_hidden_state=encoded.last_hidden_state)
-        return _outputs.CausalLMOutputWithPast(**fields)
+        fields |= {"encoder_last_hidden_state": encoded.last_hidden_state} if has_encoder else {}
+        outputs = (_outputs.Seq2SeqLMOutput if has_encoder else _outputs.CausalLMOutputWithPast)(**fields)
+        # After padding on the right, the next step's positions have yet to be checked.
+        if decoding and not past and mask[:, -1].all():
+            decoding.start(grown, held[len(grown) - 1 :], outputs)
+        return outputs
 
     def _with_source(self, held: list[Tensor], cross: Any, encoded: Any, mask: Tensor | None) -> list[Tensor]:
         """The decoder's own keys and values, followed by the encoder's part. This fills ``cross``."""
@@ -177,16 +153,6 @@ class GeneratorStandIn(ModelStandIn):
             caches.store(cross, list(map(repeated, begun[end + 2 :])), begun[-1].size(2))
         mask = repeated(begun[end]) if mask is None or not self.encoder.takes_mask else mask.long()
         return [*(held or map(repeated, begun[1:end])), mask, states, *caches.tensors_in(cross)]
-
-
-def _needed_logits(config: Any, processors: list[Any]) -> int:
-    """How many of the highest logits decide the next token, or 0 if any may matter."""
-    if config.output_scores or config.output_logits:
-        return 0
-    others = [each for each in processors if type(each) is not transformers.TemperatureLogitsWarper]
-    if not others:
-        return 0 if config.do_sample else 1
-    return int(others[0].top_k) if type(others[0]) is transformers.TopKLogitsWarper else 0
 
 
 def _whole_mask(mask: Tensor | None, tokens: Tensor, past: int) -> Tensor:

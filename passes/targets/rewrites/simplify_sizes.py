@@ -149,9 +149,9 @@ def _known_result(node: Node, aliases: Aliases) -> Value | None:
 
 
 def _earlier_duplicate(node: Node, aliases: Aliases, seen: dict[Hashable, Node]) -> Value | None:
-    """The result of an equal op on sizes, or of an equal ``unsqueeze``, which each layer repeats."""
+    """The result of an equal op on sizes, or on a mask, which each layer repeats."""
     is_on_sizes = node.kind in _ON_SIZES and node.outputs[0].type == types.INT
-    if not is_on_sizes and (node.kind != "aten::unsqueeze" or aliases.escapes(node.output)):
+    if not is_on_sizes and (not _prepares_a_mask(node, aliases) or aliases.escapes(node.output)):
         return None
     variables = [value for value in node.inputs if not isinstance(value, Constant)]
     if any(value.is_tensor and aliases.is_reshaped(value) for value in (*variables, node.output)):
@@ -162,3 +162,12 @@ def _earlier_duplicate(node: Node, aliases: Aliases, seen: dict[Hashable, Node])
         return earlier.output
     seen[key] = node
     return None
+
+
+def _prepares_a_mask(node: Node, aliases: Aliases) -> bool:
+    """T5 masks its position bias with ``where``, which gives a value for each head, query and key."""
+    where = node.inputs[0].node if node.kind == "aten::contiguous" else node
+    if where.kind == "aten::where" and node.output.is_tensor:
+        tensors = [value for value in (*where.inputs, where.output, node.output) if value.is_tensor]
+        return not any(map(aliases.is_written, tensors))
+    return node.kind == "aten::unsqueeze"

@@ -157,7 +157,9 @@ JITQUANT_KERNEL void run_n_tile(const GemmParams& gemm, int64_t channel, int64_t
   Floats spilled[round_up(kSpilledRows * kVectors, kBatchVectors)];
   const bool spills = !epilogue_fits_in_registers(gemm.epilogue, columns);
   for (const MBlock* m_block = gemm.m_blocks; m_block != gemm.m_blocks + gemm.m_block_count; ++m_block) {
-    init_accumulators(gemm, *m_block, channel, state.n_tile.initial_acc);
+    if constexpr (kCancelsZeroPoint<Microkernel>) {
+      init_accumulators(gemm, *m_block, channel, state.n_tile.initial_acc);
+    }
     if (!spills) {
       run_rows<Microkernel>(state, *m_block, 0, m_block->rows, nullptr);
       continue;
@@ -172,10 +174,11 @@ JITQUANT_KERNEL void run_n_tile(const GemmParams& gemm, int64_t channel, int64_t
 }
 
 // These are read in runs that are too short for the hardware prefetcher.
+template <class Microkernel>
 JITQUANT_INLINE void prefetch_channel_vectors(const NrBlocks& nr_blocks, int64_t channel) {
   const void* const vectors[] = {nr_blocks.scale, nr_blocks.bias, nr_blocks.tap_sums,
                                  nr_blocks.tap_sums + nr_blocks.tap_sums_stride};
-  for_each_in_tile<4, kMaxNTile / kNR>([&](int vector, int block) {
+  for_each_in_tile<kCancelsZeroPoint<Microkernel> ? 4 : 2, kMaxNTile / kNR>([&](int vector, int block) {
     prefetch(reinterpret_cast<uintptr_t>(vectors[vector]) + (channel + block * kNR) * sizeof(float));
   });
 }
@@ -193,7 +196,7 @@ void run_gemm(const GemmParams& gemm) {
   if constexpr (Microkernel::kInputBytesPerChannel == 0) {
     using Streaming = StreamingMicrokernel<Microkernel>;
     for (; rows <= Streaming::kMaxRows && channel + kMaxNTile <= channels; channel += kMaxNTile) {
-      prefetch_channel_vectors(gemm.nr_blocks, channel + kMaxNTile);
+      prefetch_channel_vectors<Microkernel>(gemm.nr_blocks, channel + kMaxNTile);
       run_n_tile<Streaming, kMaxNTile / kLanes>(gemm, channel, kMaxNTile, 0);
     }
   }

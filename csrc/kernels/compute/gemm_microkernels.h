@@ -4,6 +4,8 @@
 // floats.
 #pragma once
 
+#include <type_traits>
+
 #include "compute/epilogue.h"
 
 namespace turbo::JITQUANT_ISA {
@@ -214,6 +216,11 @@ struct HighNibbleMicrokernel {
   }
 };
 
+// The microkernels for nibbles take signed inputs, so they do not read the weight sums.
+template <class Microkernel>
+constexpr bool kCancelsZeroPoint =
+    !std::is_same_v<Microkernel, Int4Microkernel> && !std::is_same_v<Microkernel, HighNibbleMicrokernel>;
+
 // With few rows a GEMM is bound by memory, which is fastest if it is read in order. So this runs a
 // microkernel on one NR block after another, while it prefetches the next.
 template <class Microkernel>
@@ -235,7 +242,9 @@ struct StreamingMicrokernel {
                                nullptr};
     for (int first = 0; first < kVectors; first += kBlockVectors, block.packed_rows += block.nr_block_bytes) {
       block.prefetch_address = reinterpret_cast<uintptr_t>(block.packed_rows) + block.nr_block_bytes;
-      std::memcpy(block.initial_acc, &n_tile.initial_acc[first], sizeof block.initial_acc);
+      if constexpr (kCancelsZeroPoint<Microkernel>) {
+        std::memcpy(block.initial_acc, &n_tile.initial_acc[first], sizeof block.initial_acc);
+      }
       Floats own[kRows][kBlockVectors];
       Microkernel::compute(block, m_block, first_row, own);
       for_each_in_tile<kRows, kBlockVectors>(
@@ -243,5 +252,8 @@ struct StreamingMicrokernel {
     }
   }
 };
+
+template <class Microkernel>
+constexpr bool kCancelsZeroPoint<StreamingMicrokernel<Microkernel>> = kCancelsZeroPoint<Microkernel>;
 
 }  // namespace turbo::JITQUANT_ISA

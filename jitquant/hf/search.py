@@ -73,9 +73,8 @@ class GreedySearch(_DecodingLoop):
                     grown = self.lookup.without_last(grown, length + logits.size(1) - tokens.size(1))
                     proposal = self.lookup(tokens, context, trust, grown)
                     unread = with_proposal(unread, proposal)
-            fixed, goes_on = cache[len(grown) :], ~has_ended.index_select(0, rows)
-            if not bool(goes_on.all()):
-                kept = goes_on.nonzero().flatten()
+            fixed, kept = cache[len(grown) :], self.stepper.needed(~has_ended.index_select(0, rows))
+            if kept.size(0) < rows.size(0):
                 rows, unread, context = rows[kept], unread[kept], for_rows(context, kept)
                 grown, fixed = self.stepper.select(grown, kept), [x.index_select(0, kept) for x in fixed]
             cache, mask = grown + fixed, torch.ones_like(unread)
@@ -191,7 +190,7 @@ class BeamSearch(_DecodingLoop):
             # An encoder's part of the cache is the same for all beams of a prompt.
             fixed = cache[len(grown) :]
             grown = self.stepper.reorder(grown, torch.searchsorted(held, rows[held]), count - 1)
-            kept = is_open.repeat_interleave(beams)[held].nonzero().flatten()
+            kept = self.stepper.needed(is_open.repeat_interleave(beams)[held])
             if 0 < kept.size(0) < held.size(0):
                 held = held[kept]
                 grown, fixed = self.stepper.select(grown, kept), [x.index_select(0, kept) for x in fixed]

@@ -22,8 +22,8 @@ class Stepper(nn.Module):
 
     The position embedding has ``max_positions`` rows. Past ``short_positions`` the rotary frequencies change,
     so all keys are computed again. For that the cache ends with the tokens so far. The core reads at most
-    ``chunk`` tokens at once, so that its masks grow only in proportion to the length. If it
-    ``reads_float16``, the keys and values of an encoder's states are kept so.
+    ``chunk`` tokens at once, so that its masks grow only in proportion to the length. That is 0 if keys
+    depend on the length. If it ``reads_float16``, the keys and values of an encoder's states are kept so.
     """
 
     # TorchScript compiles only the branch that such a constant takes.
@@ -99,6 +99,10 @@ class Stepper(nn.Module):
         else:
             logits, grown = self.core(tokens, mask, cache, first)
         return logits, grown
+
+    def needed(self, goes_on: Tensor) -> Tensor:
+        """The sequences that the core must still read. Where the longest sets all keys, none ends alone."""
+        return (goes_on if self.chunk > 0 else goes_on | goes_on.any()).nonzero().flatten()
 
     def select(self, grown: list[Tensor], rows: Tensor) -> list[Tensor]:
         """These sequences of the part of a cache that grows."""

@@ -173,6 +173,16 @@ FAR_REACHING = {
 }
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "longrope", "longrope with old keys"])
+def test_the_longest_sequence_sets_the_rotary_frequencies_after_it_has_ended(kind):
+    model, generator = generator_with(FAR_REACHING[kind], eos_token_id=None)
+    ids = words(4, 20)
+    ids[1:, :14] = 0
+    end = int(model.generate(ids, max_new_tokens=1)[0, -1])
+    expected = model.generate(ids, max_new_tokens=12, eos_token_id=end)
+    assert generator.generate(ids, None, 12, end_tokens=[end]).tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("kind", FAR_REACHING)
 def test_long_sequences_have_the_tokens_of_transformers(kind):
     model, generator = generator_with(FAR_REACHING[kind], eos_token_id=None)

@@ -228,6 +228,7 @@ def test_a_prompt_that_outgrows_the_short_rotary_frequencies():
         "output_logits": True,
     }
     assert same(*(model.generate(IDS, **options).logits for model in in_float(phi)))
+    assert same(*(model.generate(IDS, min_new_tokens=40, max_new_tokens=40) for model in in_float(phi)))
 
 
 def changed_states(model):

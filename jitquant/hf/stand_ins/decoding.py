@@ -47,7 +47,7 @@ class Decoding:
 
     def drop(self, has_ended: Tensor) -> None:
         """Stop computing these rows, unless none would be left."""
-        kept = (~has_ended[self.running]).nonzero().flatten()
+        kept = self.stepper.needed(~has_ended[self.running])
         if 0 < len(kept) < len(self.running):
             self.running = self.running[kept]
             self.grown = self.stepper.select(self.grown, kept)

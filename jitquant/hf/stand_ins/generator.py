@@ -67,7 +67,6 @@ class Encoder(nn.Module):
 
 class GeneratorStandIn(Loops, ModelStandIn):
     main_input_name: str
-    original_class: Any
 
     def __init__(self, stored: Stored, folder: Path, config: Any) -> None:
         super().__init__(stored, folder, config)

@@ -38,6 +38,7 @@ def current_call() -> Call:
 class Loops:
     """Comes before the library's class among the bases. It hands ``promise`` and ``decoding`` to forward."""
 
+    original_class: Any
     _stepper: Stepper
     _cache_name: str
 
@@ -74,7 +75,12 @@ class Loops:
     def _begin_loop(self, config: Any, promise: Promise) -> Decoding | None:
         call = current_call()
         is_hidden = not (call.has_callers_cache or config.return_dict_in_generate)
-        is_plain = config.use_cache and not config.prefill_chunk_size
+        # Some models change their inputs between steps, as Phi-3 does.
+        has_plain_steps = all(
+            getattr(self.original_class, name) is getattr(transformers.GenerationMixin, name)
+            for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+        )
+        is_plain = has_plain_steps and config.use_cache and not config.prefill_chunk_size
         call.decoding = Decoding(self._stepper, promise) if is_hidden and is_plain else None
         return call.decoding
 

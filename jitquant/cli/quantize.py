@@ -14,9 +14,8 @@ examples:
 import argparse
 from pathlib import Path
 
-from torch.jit import ScriptModule
-
 from ..data.overwriting import check_outputs
+from ..driver.trials import Trial
 from ..export.formats import FORMATS, format_of
 from ..hf.subject import Subject
 from ..metrics.judge import Verdict
@@ -59,11 +58,11 @@ def run(options: argparse.Namespace) -> Outcome:
     subject = model_options.load(options, options.model, may_generate=not format_ or format_.holds_generators)
     model, inputs = subject.model, subject.samples
     winner = subject.quantized(progress=True, **settings)
-    result, verdicts = winner.module, winner.verdicts if winner.validator.samples else None
-    notes = _write(subject.served(result), options, subject)
+    verdicts = winner.verdicts if winner.validator.samples else None
+    plan, explanation = summary.plan_of(winner.module), explain(winner.module)
+    notes = _write(winner, options, subject)
 
     before, after = subject.size_bytes, options.output.stat().st_size
-    plan = summary.plan_of(result)
     lines = [f"{options.output}: {text.size(before)} -> {text.size(after)}, for "]
     if format_ and not format_.runs_torchscript:
         lines[0] += format_.runtime
@@ -76,10 +75,10 @@ def run(options: argparse.Namespace) -> Outcome:
         "size_bytes": [before, after],
         "oldest_torch": plan.oldest_torch,
         "accuracy": None if verdicts is None else {v.output: v.figures for v in verdicts},
-        "explanation": explain(result).to_json(),
+        "explanation": explanation.to_json(),
     }
     if options.report and inputs:
-        comparison = compare_as_planned(model, result, inputs, winner.program, progress=True)
+        comparison = compare_as_planned(model, winner.module, inputs, winner.program, progress=True)
         title = f"{options.output.name} against {options.model.name}, on its calibration data"
         comparison.save_report(options.report, title=title, min_sqnr=settings.get("min_sqnr"))
         lines.append(f"{options.report}: {text.decibels(comparison.sqnr)} on the calibration data")
@@ -96,13 +95,13 @@ def _accuracy(verdicts: list[Verdict] | None) -> str:
     return f"on calibration samples, {verdicts[0].output}{worst} has {' and '.join(verdicts[0].figures)}"
 
 
-def _write(result: ScriptModule, options: argparse.Namespace, subject: Subject) -> list[str]:
+def _write(winner: Trial, options: argparse.Namespace, subject: Subject) -> list[str]:
     """Write the result, and give what the summary says about the file."""
     if (format_ := format_of(options.output)) is None:
-        with subject.saved(result) as archive:
+        with subject.saved(subject.served(winner.take_module())) as archive:
             write(options.output, archive)
         return []
-    inputs, files = subject.served_samples, subject.files
+    result, inputs, files = subject.served(winner.module), subject.served_samples, subject.files
     if format_ is FORMATS[".pt2"]:
         files = files | shape_note.for_samples(result, inputs)
     own = {"named_outputs": options.hf} if format_ is FORMATS[".onnx"] else {}

@@ -116,6 +116,7 @@ def _own_search(first: Trial, goal: Goal, progress: bool) -> tuple[_Raised, Tria
         return _Raised(), None
     if (verdict := goal.verdict(first)).is_met:
         return _Raised(), None
+    first.release()
     # This comes first, so that a higher precision never hides a broken kernel.
     validator = first.validator
     if unusable := validator.unusable(first.errors, first.program):
@@ -135,7 +136,6 @@ class _Search:
         self.first, self.goal, self.bar = first, goal, bar
         self.tried, self.passed = {0: verdict}, dict[int, Trial]()
         self.judged = first.validator.verdicts(first.errors, goal.tolerance)
-        first.release()
         self.samples = running.few(first.chosen, first.validator.samples)
         present = self.analyze(first.program)
         self.noise = sum(present.values()) or _MIN_NOISE
@@ -232,6 +232,8 @@ class _Search:
 
     def margin_at(self, count: int) -> float:
         if count not in self.tried:
+            for earlier in self.passed.values() if self.first.is_large else ():
+                earlier.release()
             with timed(f"trial of {count} steps"):
                 trial = self.first.raising(self.raised(count))
                 self.tried[count] = self.goal.verdict(trial)

@@ -105,8 +105,7 @@ class _Analysis:
         self.generator = torch.Generator().manual_seed(0)
 
     def by_gradients(self, samples: Sequence[Call]) -> Noises:
-        settings = replace(self.program.settings, is_differentiated=True)
-        module = build(replace(self.program, settings=settings), pipelines.INFLUENCES)
+        module = build(self.program, pipelines.INFLUENCES)
         total: Noises = defaultdict(float)
         with running.seeded(), quiet(), torch.inference_mode(False), torch.enable_grad():
             # For a custom op with no derivative, autograd only warns, and goes on with none.

@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from torch.jit import ScriptModule
 
 from ..metrics.judge import Verdict
 from ..metrics.output_error import Errors
-from ..passes import Program, pipelines, run
+from ..passes import Program, pipelines, run, torchscript
+from ..passes.bridge import assembler, process, scratch_weights
 from ..passes.log import timed
 from ..passes.ops import table
 from ..passes.program import manifest
 from ..passes.program.runner import Dump
 from ..passes.quant.precision import Precision
 from ..passes.quant.request import Origin, Request
+from ..runtime.archive_formats import File
 from . import phases
 from .validator import Validator
 
@@ -64,9 +67,27 @@ class Trial:
     def errors(self) -> Errors:
         # This reads every float weight, so it comes before the module takes its memory.
         self.validator.run_float_model()
-        module = self.module
+        saving = assembler.saved(self.take_module(), self.program.max_archive_bytes())
         with timed("validation"):
-            return self.validator.errors_of_saved(module, self.program)
+            return self.validator.errors_of_saved(lambda: self._reloaded(saving), self.program)
+
+    def _reloaded(self, saving: AbstractContextManager[File]) -> ScriptModule:
+        """The copy takes the place of a large module, so that only one is in memory."""
+        with saving as archive:
+            loaded: ScriptModule = torchscript.load(archive)
+        vars(self).setdefault("module", loaded)
+        return loaded
+
+    @functools.cached_property
+    def is_large(self) -> bool:
+        return scratch_weights.is_large(self.measured.max_archive_bytes())
+
+    def take_module(self) -> ScriptModule:
+        """The module, which the trial no longer holds if it is large."""
+        module = self.module
+        if self.is_large:
+            self.release()
+        return module
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -87,3 +108,5 @@ class Trial:
     def release(self) -> None:
         """Free the module's memory. It would be built again."""
         vars(self).pop("module", None)
+        if self.is_large:
+            process.release_garbage()

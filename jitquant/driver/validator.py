@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..metrics.output_error import Errors, errors_between
 from ..metrics.thresholds import Tolerance
 from ..passes import Program, pipelines
 from ..passes.backend.packing import using_engine
-from ..passes.bridge import assembler, process, scratch_weights
+from ..passes.bridge import process, scratch_weights
 from ..passes.errors import PLEASE_REPORT, VerificationError, last_line
 from ..passes.log import timed
 from ..passes.measure.logits import logit_widths
@@ -75,11 +75,11 @@ class Validator:
         with self._on_target():
             return self._errors(running.outputs(model, self.samples))
 
-    def errors_of_saved(self, model: ScriptModule, planned: Program) -> Errors:
+    def errors_of_saved(self, reload: Callable[[], ScriptModule], planned: Program) -> Errors:
         """The errors of a model once it is saved and loaded. Raise if any of that fails."""
         with self._on_target():
             try:
-                loaded = assembler.reload(model, planned.max_archive_bytes())
+                loaded = reload()
             except (OSError, MemoryError):
                 raise
             except Exception as error:

@@ -47,8 +47,8 @@ def quantize_pretrained(
             options["evaluate"] = lambda module: evaluate(
                 stand_ins.build(Stored(loaded.name, subject.served(module), subject.files), None)
             )
-        served = subject.served(subject.quantized(**options).module)
-    with subject.saved(served) as archive:
+        saving = subject.saved(subject.served(subject.quantized(**options).module))
+    with saving as archive:
         return load_pretrained(archive)
 
 

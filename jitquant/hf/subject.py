@@ -65,7 +65,10 @@ class Subject:
         files = self.files | shape_note.for_samples(served, self.served_samples)
         # A layer may have a float form beside a quantized one.
         max_bytes = 2 * self.size_bytes + sum(map(len, files.values())) + _MAX_CODE_BYTES
-        with assembler.saved(served, max_bytes, files) as archive:
+        saving = assembler.saved(served, max_bytes, files)
+        # If the caller has let go of the module too, its copy takes its place in memory.
+        del served
+        with saving as archive:
             if self.check:
                 self.check(archives.load(archive))
             yield archive

@@ -27,7 +27,7 @@ from ..ir.outline import outline_branches
 from ..ir.signatures import REQUIRED, Signature
 from ..ir.writer import GraphWriter
 from ..notices import quiet
-from . import process
+from . import process, scratch_weights
 
 _C: Any = torch._C
 
@@ -86,9 +86,9 @@ def rebind(model: torch.jit.ScriptModule, new: torch.jit.ScriptModule) -> None:
         model.__dict__["_modules"] = torchscript.OrderedModuleDict(new._c, dict(new._modules.items()))
 
 
-def reload(model: torch.jit.ScriptModule, max_bytes: int | None = None) -> torch.jit.ScriptModule:
-    """What a user would get from saving and loading the model, whose archive has at most ``max_bytes``."""
-    with saved(model, max_bytes) as archive:
+def reload(model: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """What a user would get from saving and loading the model."""
+    with saved(model, None) as archive:
         return torchscript.load(archive)
 
 
@@ -96,7 +96,7 @@ def reload(model: torch.jit.ScriptModule, max_bytes: int | None = None) -> torch
 def saved(
     model: torch.jit.ScriptModule, max_bytes: int | None, extra_files: Mapping[str, bytes] | None = None
 ) -> Iterator[Path | io.BytesIO]:
-    """The model's archive, for a while.
+    """The model's archive, for a while. This does not keep the model alive.
 
     In memory, torch holds three copies of the archive at once. A file avoids those, but torch aborts
     the process if it cannot finish writing one, so a file is used only if there is room for it.
@@ -104,14 +104,16 @@ def saved(
     if max_bytes is None or not _has_scratch_room(max_bytes):
         with quiet():
             content = model.save_to_buffer(_extra_files=extra_files or {})
+        del model
         yield io.BytesIO(content)
         return
     with tempfile.TemporaryDirectory(prefix="jitquant-") as folder:
         archive = Path(folder, "model.pt")
         with quiet():
             model.save(archive, _extra_files=extra_files or {})
+        del model
         # Saving has unpacked each weight.
-        process.release_heap()
+        (process.release_garbage if scratch_weights.is_large(max_bytes) else process.release_heap)()
         yield archive
 
 

@@ -1,6 +1,7 @@
 """Manages what models leave in the process: OpenMP's threads, and freed heap."""
 
 import ctypes
+import gc
 import os
 
 import torch
@@ -9,6 +10,7 @@ _OMP_PAUSE_SOFT = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # A symbol is looked up in the libraries that torch links, so these are torch's OpenMP and its allocator.
 _LINKED = ctypes.CDLL(torch._C.__file__) if os.name == "posix" else None
+_reuses_heap = False
 
 
 def release_threads() -> None:
@@ -31,8 +33,22 @@ def release_heap() -> None:
         trim(0)
 
 
+def release_garbage() -> None:
+    """A module's Python wrapper refers to itself, so only the collector frees its weights."""
+    gc.collect()
+    release_heap()
+
+
 def reuse_heap() -> None:
     """Have glibc keep up to 1 GiB of freed tensors, whose pages would otherwise be faulted in again."""
+    global _reuses_heap
     if mallopt := getattr(_LINKED, "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**27)
         mallopt(_M_TRIM_THRESHOLD, 2**30)
+        _reuses_heap = True
+
+
+def keep_matrices_off_heap() -> None:
+    """Limit ``reuse_heap``. Small tensors split each freed matrix, so the heap would grow by one a layer."""
+    if _reuses_heap and _LINKED:
+        _LINKED.mallopt(_M_MMAP_THRESHOLD, 2**23)

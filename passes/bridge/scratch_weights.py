@@ -22,6 +22,11 @@ _ALIGNMENT = 64
 _MAPS: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
 
 
+def is_large(max_archive_bytes: int) -> bool:
+    """A bound on an archive's size counts each float32 weight twice."""
+    return max_archive_bytes >= 8 * LARGE
+
+
 def move_to_file(model: nn.Module) -> None:
     """Move the parameters of a large model, which keep their order. Without room for them, they stay."""
     parameters = [x for x in model.parameters() if x.is_contiguous() and x.numel() > 0]
@@ -39,6 +44,7 @@ def move_to_file(model: nn.Module) -> None:
         _MAPS[mapped] = torch.frombuffer(mapped, dtype=torch.uint8, count=1).data_ptr()
         for parameter, offset in zip(parameters, offsets, strict=True):
             parameter.data = _tensor_in(mapped, offset, parameter.shape, parameter.dtype)
+    process.keep_matrices_off_heap()
     process.release_heap()
 
 

@@ -45,7 +45,7 @@ class _Writer:
         self.dequantize_results: dict[tuple[Value, str], Value] = {}
         self.stored: dict[Weight, Constant] = {}
         count = sum(weight.shape.numel() for weight in program.weight_uses())
-        self.saves_memory = count >= scratch_weights.LARGE and not program.settings.is_differentiated
+        self.saves_memory = count >= scratch_weights.LARGE
 
     def write(self, decision: Decision) -> None:
         group = [self.nodes[name] for name in (decision.name, *decision.fused)]

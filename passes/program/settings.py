@@ -9,8 +9,8 @@ class PassSettings:
     the cost model off. The runner leaves out the passes in ``skipped``. With ``grams``,
     ``compensate_rounding`` takes 8-bit weights too. ``weight_bits`` is for ``narrow_weights``. With
     ``is_decoder``, the model is a generator's core. Only it reads the keys and values that it returns, so a
-    target may grow them in place, and store them in another dtype. With ``is_differentiated``, autograd will
-    keep each dequantized weight that a call computes. With ``progress``, slow passes show a bar.
+    target may grow them in place, and store them in another dtype. With ``progress``, slow passes show a
+    bar.
     """
 
     cost_margin: float = 0.0
@@ -18,5 +18,4 @@ class PassSettings:
     grams: bool = False
     weight_bits: int = 8
     is_decoder: bool = False
-    is_differentiated: bool = False
     progress: bool = False

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import weakref
 
 import pytest
 import tiny_pretrained as tiny
@@ -9,6 +10,10 @@ import torch
 
 import jitquant
 from jitquant import hf
+from jitquant.cli import main
+from jitquant.driver import phases
+from jitquant.hf import generation
+from jitquant.passes import torchscript
 from jitquant.passes.bridge import scratch_weights
 
 pytestmark = pytest.mark.usefixtures("kernel_library")
@@ -68,3 +73,34 @@ def test_a_stand_in_is_saved_without_a_copy_in_memory(folder, monkeypatch):
     monkeypatch.delattr(torch.jit.RecursiveScriptModule, "save_to_buffer")
     model.save(folder / "model.pt")
     assert torch.equal(jitquant.load_pretrained(folder / "model.pt")(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("is_command", [False, True])
+def test_only_one_copy_of_a_large_result_is_in_memory_at_a_time(folder, monkeypatch, is_command):
+    results, alive = weakref.WeakSet(), []
+
+    def watched(make):
+        def call(*args):
+            alive.append(len(results))
+            results.add(module := make(*args))
+            return module
+
+        return call
+
+    monkeypatch.setattr(scratch_weights, "LARGE", 1)
+    for owner, name in ((phases, "finish"), (torchscript, "load"), (generation, "generator_for")):
+        monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
+    (folder / "texts.txt").write_text("\n".join(tiny.sentences(4)))
+    gc.disable()
+    try:
+        if is_command:
+            given = f"{folder} --hf --calibration {folder}/texts.txt --min-sqnr 40 -o {folder}/model.pt"
+            assert main(f"quantize {given} --target turbo --no-cost-model".split()) == 0
+        else:
+            jitquant.quantize_pretrained(
+                folder, folder / "texts.txt", target="turbo", cost_model=False, min_sqnr=40
+            )
+    finally:
+        gc.enable()
+    # The generator shares the weights of the result that it is made from.
+    assert len(alive) > 5 and sum(alive) == 1

@@ -75,7 +75,7 @@ class GreedySearch(_DecodingLoop):
                     unread = with_proposal(unread, proposal)
             fixed, kept = cache[len(grown) :], self.stepper.needed(~has_ended.index_select(0, rows))
             if kept.size(0) < rows.size(0):
-                rows, unread, context = rows[kept], unread[kept], for_rows(context, kept)
+                rows, unread = rows[kept], unread[kept]
                 grown, fixed = self.stepper.select(grown, kept), [x.index_select(0, kept) for x in fixed]
             cache, mask = grown + fixed, torch.ones_like(unread)
         return tokens
@@ -98,7 +98,7 @@ class GreedySearch(_DecodingLoop):
     ) -> tuple[Tensor, Tensor]:
         """Append a token for each position of the logits, up to the first that is not the proposed one."""
         for position in range(logits.size(1)):
-            scores = self._scores(logits[:, position], tokens.index_select(0, rows), context)
+            scores = self._scores(logits[:, position], tokens.index_select(0, rows), for_rows(context, rows))
             chosen = self._chosen(scores, rows, tokens.size(0), sampling)
             token = torch.where(has_ended, self._padding(context), chosen)
             has_ended = has_ended | torch.isin(token, context.end_tokens)

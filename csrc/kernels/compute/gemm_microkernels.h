@@ -161,7 +161,8 @@ JITQUANT_INLINE void add_nibbles(const NTile<kVectors>& n_tile, const int8_t* pa
 // and the weights' zero point is cancelled with the sum of the inputs in the group.
 struct Int4Microkernel {
   // Each result takes two registers. AVX-512 has those for three rows.
-  static constexpr int kMaxRows = kLanes == 16 ? 3 : kMR > 4 ? 4 : kMR;
+  static constexpr int kRowsThatFit = kLanes == 16 ? 3 : 4;
+  static constexpr int kMaxRows = kMR > kRowsThatFit ? kRowsThatFit : kMR;
   static constexpr int kInputBytesPerChannel = 0;
 
   template <int kRows, int kVectors>

@@ -1,4 +1,5 @@
 // Tests of the KV cache, and of attention that reads one in float16.
+#include <algorithm>
 #include <cmath>
 
 #include "layers/attention.h"
